@@ -1,0 +1,1 @@
+"""The OpenCL device behind torch-custom. Private to the project, and free of torch."""

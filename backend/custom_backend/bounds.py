@@ -1,0 +1,215 @@
+"""Bounds checks: kernels raise a flag on the device, and the host turns it into an exception.
+
+Each device has one sticky status record (kernels/status.cl). A kernel that meets a bad index sets
+its flag; `offender.cl` then finds the first such index and seals the record. Kernels that write
+look at the flag first, so a failed op changes nothing.
+"""
+
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from custom_backend.dtypes import UINT8
+from custom_backend.kernels import offender
+from custom_backend.kernels.copy import copy, fill_zero
+from custom_backend.runtime import devices
+from custom_backend.runtime.counters import Purpose
+from custom_backend.runtime.device import Buffer, Device
+from custom_backend.view import View
+
+MODES = ("immediate", "deferred")
+_RECORD = struct.Struct("2i5q16s")  # mirrors Status in status.cl
+MAILBOX_BYTES = 16
+
+
+class Complaint(NamedTuple):
+    """What a broken rule raises. The text may use {value}, {position}, {size} and {largest}."""
+
+    exception: type[Exception]
+    text: str
+
+
+class Rule(NamedTuple):
+    """Every element of `values` lies in [low, size)."""
+
+    values: View
+    low: int
+    size: int
+    complaint: Complaint
+
+
+class _Status:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.record = self._cleared()
+        self.never_raised = self._cleared()
+        self.unsettled = False  # deferred checks have run since the record was last read
+
+    def _cleared(self) -> View:
+        view = View(self.device.allocate(_RECORD.size), 0, (_RECORD.size,), (1,), UINT8)
+        fill_zero(view)
+        return view
+
+    def read(self, purpose: Purpose) -> tuple[int, ...]:
+        host = bytearray(_RECORD.size)
+        self.device.download(memoryview(host), self.record.buffer, 0, purpose)
+        return _RECORD.unpack(host)
+
+    def settle(self, purpose: Purpose = "status") -> bytes:
+        """Raise the sealed error, if there is one. Otherwise return the mailbox."""
+        raised, _, _, site, position, value, size, mailbox = self.read(purpose)
+        deferred, self.unsettled = self.unsettled, False
+        if not raised:
+            return bytes(mailbox)
+        fill_zero(self.record)
+        op, complaint = _sites[site]
+        text = complaint.text.format(value=value, size=size, largest=size - 1, position=position)
+        if deferred:
+            text += f' (found in {op}, which ran under bounds_check("deferred"))'
+        raise complaint.exception(text)
+
+
+_lock = threading.Lock()
+_statuses: dict[Device, _Status] = {}
+_sites: list[tuple[str, Complaint]] = []  # the record names its op and complaint by position here
+_site_numbers: dict[tuple[str, Complaint], int] = {}
+_modes: dict[object, str] = {None: "immediate"}  # the newest wins, whichever thread ends first
+_deferred = False
+devices.keep_in_forked_child(_statuses)
+
+
+def _status(device: Device) -> _Status:
+    if device not in _statuses:
+        with device.lock:
+            if device not in _statuses:
+                _statuses[device] = _Status(device)
+    return _statuses[device]
+
+
+def _site(op: str, complaint: Complaint) -> int:
+    with _lock:
+        if (op, complaint) not in _site_numbers:
+            _sites.append((op, complaint))
+            _site_numbers[op, complaint] = len(_sites) - 1
+        return _site_numbers[op, complaint]
+
+
+class Check:
+    """One checked op: `require` its rules, launch kernels that test them, `conclude`, then write.
+
+    It holds the device's lock, so that no other thread's op is blamed or skipped.
+    """
+
+    def __init__(self, device: Device, op: str) -> None:
+        self.device = device
+        self._op = op
+        self._status = _status(device)
+        self._stages: list[tuple[Rule, ...]] = []
+        self.flag: Buffer = self._status.record.buffer
+
+    def __enter__(self) -> "Check":
+        self.device.lock.acquire()
+        return self
+
+    def __exit__(self, exception_type: object, *_: object) -> None:
+        try:
+            if self._stages and exception_type is None:
+                self.conclude()
+            elif self._stages:
+                self._abandon()
+        finally:
+            self.device.lock.release()
+
+    def require(self, *rules: Rule) -> None:
+        """Earlier calls take the blame first. Within a call, the earliest position does."""
+        if not self._stages and self._status.unsettled and not _deferred:
+            self._status.settle()
+        self._stages.append(rules)
+
+    def conclude(self) -> None:
+        """Raise now in immediate mode. In deferred mode, leave any error for a later download."""
+        if not self._stages:
+            return
+        if _deferred:
+            self._seal()
+            self._status.unsettled = True
+        elif self._status.read("status")[0]:
+            self._seal()
+            self._status.settle()
+        self._stages = []
+
+    def _seal(self) -> None:
+        rules = [(stage, rule) for stage, group in enumerate(self._stages) for rule in group]
+        for count, (stage, rule) in enumerate(rules, 1):
+            site = _site(self._op, rule.complaint)
+            offender.find(
+                self.flag, rule.values, rule.low, rule.size, stage, site, seal=count == len(rules)
+            )
+
+    def _abandon(self) -> None:
+        """An interrupted op must not leave a flag for the next one to trip over."""
+        if self._status.unsettled:
+            self._seal()
+        else:
+            fill_zero(self._status.record)
+
+
+def unguarded(device: Device) -> Buffer:
+    """A flag that is never raised, for kernels whose indices cannot be out of range."""
+    return _status(device).never_raised.buffer
+
+
+def settle(device: Device) -> None:
+    """Raise the error that a deferred check has found, if any."""
+    status = _statuses.get(device)
+    if status and status.unsettled:
+        with device.lock:
+            if status.unsettled:
+                status.settle()
+
+
+def settle_with(element: View, purpose: Purpose) -> bytes | None:
+    """Settle and read one element in a single download. None if there is nothing to settle."""
+    status, size = _statuses.get(element.device), element.dtype.size
+    if not (status and status.unsettled):
+        return None
+    with element.device.lock:
+        start = _RECORD.size - MAILBOX_BYTES
+        source = View(element.buffer, element.offset * size, (size,), (1,), UINT8)
+        copy(status.record.shaped((size,), (1,), start), source)
+        return status.settle(purpose)[:size]
+
+
+@contextmanager
+def mode(name: str) -> Iterator[None]:
+    if name not in MODES:
+        raise ValueError(f'The bounds_check mode must be "immediate" or "deferred", not {name!r}.')
+    token = object()
+    try:
+        _switch(token, name)
+        yield
+    finally:
+        _switch(token, None)
+
+
+def _switch(token: object, name: str | None) -> None:
+    global _deferred
+    with _lock:
+        if name is None:
+            _modes.pop(token, None)
+        else:
+            _modes[token] = name
+        _deferred = next(reversed(_modes.values())) == "deferred"
+    if name != "deferred":
+        _settle_all(devices.opened())
+
+
+def _settle_all(remaining: list[Device]) -> None:
+    """Every device is cleared, even when the first one raises."""
+    if remaining:
+        try:
+            settle(remaining[0])
+        finally:
+            _settle_all(remaining[1:])

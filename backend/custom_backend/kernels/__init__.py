@@ -1,0 +1,1 @@
+"""Kernel families: each launcher (.py) stands beside its OpenCL C (.cl)."""

@@ -1,0 +1,82 @@
+// Bags of embedding rows. Bag b holds the ids from bounds[b] up to bounds[b + 1].
+// The ids and bounds have been checked, and are contiguous.
+#include "arithmetic.cl"
+#include "status.cl"
+#include "walk.cl"
+
+typedef STORAGE(INDEX) Index;
+
+#ifdef BUILD_reduce_bags
+typedef STORAGE(T) Element;
+#define LANES (CPU_SCHEDULE ? 64 : 1)
+#define IDS_AHEAD 8
+#define SUM 0
+#define MEAN 1
+#define MAX 2
+
+// Operands: out (and winners, laid out alike), the weight's column, the bag's number.
+KERNEL reduce_bags(Walk walk, global Element *out, global Index *winners, global Index *sizes,
+                   global const Element *weight, long row_stride, global const Index *ids,
+                   long id_count, global const long *bounds, global const Element *factors,
+                   long padding, long width, global const Status *status) {
+  const bool failed = status->raised;
+  FOR_EACH_RUN(walk, run) {
+    // Runs cross bags only where the rows are one element wide.
+    const long most = STEP(walk, 2) ? 1 : LANES;
+    for (long done = 0; done < run.length; done += most) {
+      const int lanes = min(run.length - done, most);
+      const long bag = AT(walk, run, 2, done), end = failed ? 0 : bounds[bag + 1];
+      Value total[LANES];
+      Index winner[LANES];
+      for (int lane = 0; lane < lanes; lane++) total[lane] = winner[lane] = 0;
+      long size = 0;
+      for (long n = failed ? 0 : bounds[bag]; n < end; n++) {
+        global const Element *columns = weight + AT(walk, run, 1, done);
+        if (NATIVE_CPU && n + IDS_AHEAD < id_count) {
+          prefetch_row(columns + ids[n + IDS_AHEAD] * row_stride, lanes * sizeof(Element));
+        }
+        const long id = ids[n];
+        if (id == padding) continue;
+        VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+          const Value value = DECODE(T, columns[id * row_stride + lane * STEP(walk, 1)]);
+#if MODE == MAX
+          const bool wins = size == 0 || value > total[lane];
+          total[lane] = wins ? value : total[lane];
+          winner[lane] = wins ? id : winner[lane];
+#elif FACTORS
+          total[lane] = add_scaled(total[lane], value, DECODE(T, factors[n]));
+#else
+          total[lane] += value;
+#endif
+        }
+        size++;
+      }
+      for (int lane = 0; lane < lanes; lane++) {
+        const long at = AT(walk, run, 0, done + lane);
+        if (MODE == MEAN && size) total[lane] = mean_of(total[lane], size);
+        out[at] = ENCODE(T, total[lane]);
+        if (MODE == MAX) winners[at] = winner[lane];
+      }
+      if (AT(walk, run, 0, done) == bag * width) sizes[bag] = size;
+    }
+  }
+}
+#endif
+
+#ifdef BUILD_find_bags
+// The bag of each id. One that is in no bag gets the number of bags.
+KERNEL find_bags(Walk walk, global Index *bag_of, global const long *bounds, long bags) {
+  FOR_EACH_RUN(walk, run) {
+    for (long i = 0; i < run.length; i++) {
+      const long n = AT(walk, run, 0, i);
+      long low = 0, high = bags;
+      while (low < high) {
+        const long middle = low + (high - low) / 2;
+        if (bounds[middle + 1] > n) high = middle;
+        else low = middle + 1;
+      }
+      bag_of[n] = low;
+    }
+  }
+}
+#endif

@@ -1,0 +1,55 @@
+"""Launches bags.cl. Every array but the weight is contiguous and starts at its buffer's start."""
+
+from typing import NamedTuple
+
+from custom_backend.dtypes import FLOAT32
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.walk import in_memory_order, in_row_major_order
+from custom_backend.runtime.device import Buffer
+from custom_backend.view import View
+
+MODES = ("SUM", "MEAN", "MAX")
+
+
+class Bags(NamedTuple):
+    ids: View
+    bounds: View  # int64, one more than there are bags
+    factors: View | None  # a weight for each id
+    padding: int  # an id that is left out, or -1
+
+
+def reduce_bags(
+    out: View, winners: View, sizes: View, weight: View, bags: Bags, mode: int, guard: Buffer
+) -> None:
+    """Fill `out`, each bag's size and, for MAX, the id behind each element. Zeros on an error."""
+    device, width = out.device, out.sizes[1]
+    walk = in_row_major_order(device, out.sizes, out.strides, (0, weight.strides[1]), (1, 0))
+    program = kernel(
+        device,
+        "bags.cl",
+        "reduce_bags",
+        T=out.dtype,
+        INDEX=bags.ids.dtype,
+        MODE=MODES[mode],
+        FACTORS=bags.factors is not None,
+        **walk.macros,
+    )
+    device.launch(
+        program,
+        walk.items,
+        walk.at(0, weight.offset, 0),
+        *(view.buffer for view in (out, winners, sizes, weight)),
+        *longs(weight.strides[0]),
+        bags.ids.buffer,
+        *longs(bags.ids.numel),
+        bags.bounds.buffer,
+        (bags.factors or out).buffer,
+        *longs(bags.padding, width),
+        guard,
+    )
+
+
+def find_bags(bag_of: View, bounds: View) -> None:
+    device, walk = bag_of.device, in_memory_order(bag_of)
+    program = kernel(device, "bags.cl", "find_bags", T=FLOAT32, INDEX=bag_of.dtype, **walk.macros)
+    device.launch(program, walk.items, walk.at(0), bag_of.buffer, bounds.buffer, *longs(bounds.numel - 1))

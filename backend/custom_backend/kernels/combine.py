@@ -1,0 +1,36 @@
+"""The ways in which a scatter joins an old element and new values."""
+
+from typing import NamedTuple
+
+from custom_backend.dtypes import BITS, DType
+
+EXPRESSIONS = {
+    "assign": "b",
+    "sum": "add(a, b)",
+    "scaled_sum": "add_scaled(a, b, scale)",
+    "frequency_scaled_sum": "add_scaled(a, b, scale)",  # by one over the number of values
+    "mean": "add(a, b)",
+    "prod": "multiply(a, b)",
+    "amax": "maximum(a, b)",
+    "amin": "minimum(a, b)",
+}
+
+
+class Combine(NamedTuple):
+    name: str = "assign"
+    wide: bool = False  # narrow floats are rounded once at the end, not at each step
+    scale: bytes = b""  # for scaled_sum, in the widened dtype
+    counts_old: bool = True  # for mean: whether the old element is one of those averaged
+
+    def element_dtype(self, dtype: DType) -> DType:
+        return BITS[dtype.size] if self.name == "assign" else dtype
+
+    def macros(self, dtype: DType) -> dict[str, DType | str]:
+        return {"T": self.element_dtype(dtype), "COMBINE": EXPRESSIONS[self.name]}
+
+    def scale_argument(self, dtype: DType) -> bytes:
+        return self.scale or bytes(self.element_dtype(dtype).widened.size)
+
+    def needs_whole_chain(self, dtype: DType) -> bool:
+        """Whether the stored element is too little state to keep between one value and the next."""
+        return self.name in ("mean", "frequency_scaled_sum") or (self.wide and dtype.widened is not dtype)

@@ -1,0 +1,45 @@
+"""Copies, casts and fills for any layout."""
+
+from custom_backend.dtypes import BITS, DType
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.runtime.device import Buffer
+from custom_backend.view import Constant, View, scratch
+
+
+def _identity(dtype: DType) -> Formula:
+    return Formula("a", (dtype,), dtype, dtype)
+
+
+def copy(target: View, source: View, guard: Buffer | None = None) -> None:
+    """Broadcast and convert `source` into `target`. Equal dtypes keep every bit."""
+    if target.dtype is source.dtype:
+        target, source = target.bits(), source.bits()
+    apply(_identity(source.dtype), target, [source], guard)
+
+
+def fill(target: View, element: bytes) -> None:
+    dtype = BITS[len(element)]
+    apply(_identity(dtype), target.unexpanded().bits(), [Constant(element, dtype)])
+
+
+def fill_zero(target: View) -> None:
+    fill(target, bytes(target.dtype.size))
+
+
+def contiguous_copy(source: View, dtype: DType | None = None) -> View:
+    result = scratch(source.device, source.sizes, dtype or source.dtype)
+    copy(result, source)
+    return result
+
+
+def apart_from(target: View, source: View, in_step: bool = False) -> View:
+    """`source`, or a copy of it if writing to `target` could change it.
+
+    A kernel that works `in_step` reads each position just before it writes the same one.
+    """
+    if not source.may_overlap(target):
+        return source
+    layouts = [(view.offset, view.sizes, view.strides, view.dtype.size) for view in (target, source)]
+    if in_step and layouts[0] == layouts[1]:
+        return source
+    return contiguous_copy(source.unexpanded()).expanded(source.sizes)

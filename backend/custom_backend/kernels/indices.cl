@@ -1,0 +1,47 @@
+// Checks one index array, and turns it into slots that later kernels can trust.
+#include "status.cl"
+#include "types.cl"
+#include "walk.cl"
+
+#ifdef BUILD_check
+KERNEL check(Walk walk, global const STORAGE(INDEX) *index, long low, long size,
+             global Status *status) {
+  int bad = 0;
+  FOR_EACH_RUN(walk, run) {
+    VECTOR_LOOP for (long i = 0; i < run.length; i++) {
+      bad |= !in_range(index[AT(walk, run, 0, i)], low, size);
+    }
+  }
+  if (bad) raise_flag(status);
+}
+#endif
+
+#ifdef BUILD_resolve
+// slot = index * weight, added to the slot so far with ADD_TO_SLOTS. With UNRAVEL the index counts
+// a whole array's elements, and this launch takes one digit of it. The index `skipped` gets the
+// largest slot, which writes pass over.
+KERNEL resolve(Walk walk, global STORAGE(SLOT) *slots, global const STORAGE(INDEX) *index, long low,
+               long size, long weight, long divisor, long modulus, long skipped,
+               global Status *status) {
+  int bad = 0;
+  FOR_EACH_RUN(walk, run) {
+    VECTOR_LOOP for (long i = 0; i < run.length; i++) {
+      const long given = index[AT(walk, run, 1, i)];
+      const bool valid = in_range(given, low, size);
+      bad |= !valid;
+      long slot = valid ? wrapped(given, size) : 0;
+#if UNRAVEL
+      slot = slot / divisor % modulus;
+#endif
+#if WEIGHTED
+      slot *= weight;
+#endif
+#if ADD_TO_SLOTS
+      slot += slots[AT(walk, run, 0, i)];
+#endif
+      slots[AT(walk, run, 0, i)] = slot == skipped ? -1 : slot;
+    }
+  }
+  if (bad) raise_flag(status);
+}
+#endif

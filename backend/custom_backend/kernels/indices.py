@@ -1,0 +1,105 @@
+"""Launches indices.cl: from users' indices to checked slots."""
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+from custom_backend.bounds import Check, Rule
+from custom_backend.dtypes import INT64, UINT8, UINT32, DType
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.walk import Dim, dims_of, in_memory_order, merged
+from custom_backend.view import Ints, View, scratch
+
+
+class Axis(NamedTuple):
+    """An index array (the rule's values) that picks positions along one dimension of a table."""
+
+    rule: Rule
+    stride: int
+
+
+class Slots(NamedTuple):
+    """At each position, the table's element lies `slot * stride` further on.
+
+    Slots are below `count`, except that a larger one marks a position for writes to pass over.
+    """
+
+    view: View
+    count: int
+    stride: int
+
+
+class _Digit(NamedTuple):
+    rule: Rule
+    size: int
+    stride: int
+    divisor: int = 0  # set where the index counts all the elements of an array
+
+
+def check_rule(check: Check, rule: Rule) -> None:
+    """Require and test a rule on its own."""
+    values, device = rule.values.unexpanded(), check.device
+    if values.numel:
+        check.require(rule)
+        walk = in_memory_order(values)
+        program = kernel(device, "indices.cl", "check", INDEX=values.dtype, **walk.macros)
+        arguments = (walk.at(values.offset), values.buffer, *longs(rule.low, rule.size))
+        device.launch(program, walk.items, *arguments, check.flag)
+
+
+def resolve(check: Check, axes: Sequence[Axis], skipped: int = -1) -> Slots:
+    """Check index arrays of one shape and combine them. A single axis may have a skipped index."""
+    check.require(*(axis.rule for axis in axes))
+    return _combine(check, [_Digit(rule, rule.size, stride) for rule, stride in axes], skipped)
+
+
+def resolve_flat(check: Check, rule: Rule, sizes: Ints, strides: Ints) -> Slots:
+    """Check an index that counts the elements of a strided array in row-major order."""
+    check.require(rule)
+    dims = merged(dims_of(sizes, strides)) or [Dim(1, (1,))]
+    digits, divisor = [], 1
+    for size, (stride,) in reversed(dims):
+        digits.append(_Digit(rule, size, stride, divisor if len(dims) > 1 else 0))
+        divisor *= size
+    return _combine(check, digits, -1)
+
+
+def slot_dtype(count: int) -> DType:
+    """The narrowest type with room for a skipped slot too: narrow slots save memory traffic."""
+    return UINT8 if count < 2**8 else UINT32 if count < 2**32 else INT64
+
+
+def _combine(check: Check, digits: list[_Digit], skipped: int) -> Slots:
+    device, shape = check.device, digits[0].rule.values.sizes
+    stride = gcd(*(digit.stride for digit in digits))
+    weights = [digit.stride // stride if stride else 0 for digit in digits]
+    count = 1 + sum(max(d.size - 1, 0) * weight for d, weight in zip(digits, weights, strict=True))
+
+    # A dimension along which no index changes needs only one slot.
+    varying = zip(shape, *(digit.rule.values.strides for digit in digits), strict=True)
+    slots = scratch(device, [size if any(each) else 1 for size, *each in varying], slot_dtype(count))
+    for number, (digit, weight) in enumerate(zip(digits, weights, strict=True)):
+        rule = digit.rule
+        index = rule.values.shaped(slots.sizes, rule.values.strides)
+        walk = in_memory_order(slots, index)
+        program = kernel(
+            device,
+            "indices.cl",
+            "resolve",
+            INDEX=index.dtype,
+            SLOT=slots.dtype,
+            UNRAVEL=digit.divisor > 0,
+            WEIGHTED=weight != 1,
+            ADD_TO_SLOTS=number > 0,
+            **walk.macros,
+        )
+        device.launch(
+            program,
+            walk.items,
+            walk.at(slots.offset, index.offset),
+            slots.buffer,
+            index.buffer,
+            *longs(rule.low, rule.size, weight, digit.divisor, digit.size, skipped),
+            check.flag,
+        )
+    return Slots(slots.expanded(shape), count, stride)

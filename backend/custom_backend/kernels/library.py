@@ -1,0 +1,68 @@
+"""Turns a .cl file and its macro definitions into a kernel, once for each device."""
+
+import re
+import struct
+from functools import cache
+from pathlib import Path
+
+import pyopencl as cl
+
+from custom_backend.dtypes import BY_NAME, DType
+from custom_backend.errors import UnsupportedError
+from custom_backend.runtime import devices
+from custom_backend.runtime.device import Device
+
+_LONG = struct.Struct("q")
+_INCLUDE = re.compile(r'^#include "(\w+\.cl)"$', re.MULTILINE)
+_WIDE_TYPES = re.compile("|".join(name for name, one in BY_NAME.items() if one.needs_float64))
+
+_kernels: dict[tuple[object, ...], cl.Kernel] = {}
+devices.keep_in_forked_child(_kernels)
+
+
+def kernel(device: Device, file: str, name: str, **macros: int | str | DType) -> cl.Kernel:
+    """Macros name dtypes and layout classes, never sizes or values, so the cache stays bounded."""
+    key = (device, device.schedule, file, name, *macros.items())
+    found = _kernels.get(key)
+    if found is None:
+        found = _kernels[key] = device.build(_source(device, file, name, macros), name)
+    return found
+
+
+def _source(device: Device, file: str, name: str, macros: dict[str, int | str | DType]) -> str:
+    uses_float64 = bool(_WIDE_TYPES.search(repr(macros)))
+    if uses_float64 and not device.info.has_float64:
+        raise UnsupportedError(f"{device.info.name} has no float64 or complex128; use float32.")
+    macros = {
+        f"BUILD_{name}": 1,  # a file's other kernels are left out, to save compile time
+        "CPU_SCHEDULE": device.schedule.is_cpu,
+        "NATIVE_CPU": device.schedule.is_cpu and device.info.kind == "cpu",
+        "GROUP": device.schedule.group,
+        "USES_FLOAT64": uses_float64,
+        **macros,
+    }
+    lines = []
+    for macro, value in macros.items():
+        lines.append(f"#define {macro} {int(value) if isinstance(value, bool) else value}")
+        if isinstance(value, DType):
+            lines.append(f"#define {macro}_IS_{value.kind.upper()} 1")
+            lines.append(f"#define {macro}_BYTES {value.size}")
+    return "\n".join([*lines, _with_includes(file, set())])
+
+
+def _with_includes(file: str, seen: set[str]) -> str:
+    """Includes are pasted here, once each, so that the program cache's key covers them."""
+    if file in seen:
+        return ""
+    seen.add(file)
+    return _INCLUDE.sub(lambda match: _with_includes(match[1], seen), _read(file))
+
+
+@cache
+def _read(file: str) -> str:
+    return Path(__file__).with_name(file).read_text(encoding="utf-8")
+
+
+def longs(*values: int) -> list[bytes]:
+    """Kernel arguments of type `long`."""
+    return [_LONG.pack(value) for value in values]

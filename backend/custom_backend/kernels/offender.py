@@ -1,0 +1,14 @@
+"""Launches offender.cl, which does nothing unless the flag is raised."""
+
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.walk import in_row_major_order
+from custom_backend.runtime.device import Buffer
+from custom_backend.view import View
+
+
+def find(flag: Buffer, values: View, low: int, size: int, stage: int, site: int, seal: bool) -> None:
+    device = values.device
+    walk = in_row_major_order(device, values.sizes, values.strides)
+    program = kernel(device, "offender.cl", "find", INDEX=values.dtype, **walk.macros)
+    rule = longs(low, size, stage, site, seal)
+    device.launch(program, 1, walk.at(values.offset), values.buffer, *rule, flag)

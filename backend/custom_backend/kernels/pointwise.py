@@ -1,0 +1,103 @@
+"""Launches pointwise.cl: any formula over broadcast, strided and converted inputs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from string import ascii_lowercase
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from custom_backend.dtypes import DType
+from custom_backend.kernels.casts import converted, rounded
+from custom_backend.kernels.library import kernel
+from custom_backend.kernels.walk import Walk, plan
+from custom_backend.runtime.device import Buffer, Device
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import Constant, Ints, View, broadcast_strides
+
+
+class Formula(NamedTuple):
+    """An OpenCL C expression over the inputs a, b, c..., which may use arithmetic.cl."""
+
+    expression: str
+    inputs: tuple[DType, ...]  # each input is first converted to its dtype here
+    compute: DType  # the T of arithmetic.cl
+    result: DType
+
+
+_Layout = tuple[DType, Ints, Ints] | tuple[DType]  # of a View, or of a Constant
+
+
+def apply(
+    formula: Formula, out: View, inputs: Sequence[View | Constant], guard: Buffer | None = None
+) -> None:
+    """Inputs broadcast to `out`, and overlap it exactly or not at all. A raised guard skips it."""
+    if 0 in out.sizes:
+        return
+    layouts: list[_Layout] = []
+    offsets = [out.offset]
+    arguments: list[Buffer | bytes] = [out.buffer]
+    for one in inputs:
+        if isinstance(one, View):
+            layouts.append((one.dtype, one.sizes, one.strides))
+            offsets.append(one.offset)
+            arguments.append(one.buffer)
+        else:
+            layouts.append((one.dtype,))
+            arguments.append(one.data)
+    if guard is not None:
+        arguments.append(guard)
+    device = out.buffer.device
+    program, walk = _prepare(
+        device, device.schedule, formula, out.dtype, out.sizes, out.strides, tuple(layouts),
+        guard is not None,
+    )  # fmt: skip
+    device.launch(program, walk.items, walk.at(*offsets), *arguments)
+
+
+@lru_cache(maxsize=4096)
+def _prepare(
+    device: Device,
+    schedule: Schedule,
+    formula: Formula,
+    out: DType,
+    sizes: Ints,
+    out_strides: Ints,
+    layouts: tuple[_Layout, ...],
+    guarded: bool,
+) -> tuple[cl.Kernel, Walk]:
+    strides = [out_strides]
+    parameters, loads = [], []
+    for name, layout, wanted in zip(ascii_lowercase, layouts, formula.inputs, strict=False):
+        dtype = layout[0]
+        if len(layout) == 1:
+            parameters.append(f", STORAGE({dtype}) {name}_in")
+            element = f"{name}_in"
+        else:
+            parameters.append(f", global const STORAGE({dtype}) *{name}_in")
+            element = f"{name}_in[AT(walk, run, {len(strides)}, i)]"
+            strides.append(broadcast_strides(layout[1], layout[2], len(sizes)))
+        value = rounded(f"DECODE({dtype}, {element})", dtype, wanted)
+        loads.append(f"const VALUE({wanted}) {name} = {value};")
+    if guarded:
+        parameters.append(", global const Status *status")
+
+    result = "result"
+    if formula.result is not out:  # round to the result's dtype first, as the CPU does
+        result = converted(rounded(result, formula.result.widened, formula.result), formula.result, out)
+    walk = plan(device, schedule, sizes, tuple(strides), True)
+    program = kernel(
+        device,
+        "pointwise.cl",
+        "pointwise",
+        T=formula.compute,
+        OUT=out,
+        RESULT=formula.result,
+        GUARDED=guarded,
+        PARAMETERS="".join(parameters),
+        LOAD_INPUTS=" ".join(loads),
+        FORMULA=formula.expression,
+        CONVERTED_RESULT=result,
+        **walk.macros,
+    )
+    return program, walk

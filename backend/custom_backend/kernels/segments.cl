@@ -1,0 +1,106 @@
+// A scatter as a stable sort by destination, then one pass along each chain of equal keys.
+// An entry is a position of the index; a column is a position along which the index is constant.
+#include "status.cl"
+#include "types.cl"
+#include "walk.cl"
+
+typedef STORAGE(KEY) Key;
+
+#ifdef BUILD_make_keys
+// Operands: entry number, slots, and the first key of the part of the table that the entry is in.
+KERNEL make_keys(Walk walk, global Key *keys, global Key *entries, global const STORAGE(SLOT) *slots,
+                 long slot_count, long skipped_key) {
+  FOR_EACH_RUN(walk, run) {
+    for (long i = 0; i < run.length; i++) {
+      const long entry = AT(walk, run, 0, i);
+      const ulong slot = slots[AT(walk, run, 1, i)];
+      keys[entry] = slot < slot_count ? AT(walk, run, 2, i) + slot : skipped_key;
+      entries[entry] = entry;
+    }
+  }
+}
+#endif
+
+#ifdef BUILD_reduce_chains
+#include "combine.cl"
+
+// Columns that a work-item carries along a chain at once.
+#define LANES (CPU_SCHEDULE ? 64 : 1)
+
+typedef struct {
+  long begin, end;  // the sorted entries of this launch; a longer chain goes on in the next
+  long count, slot_count, stride, skipped_key, counts_old;
+} Window;
+
+// The first sorted entry of [begin, end) whose key is above `key` (or is not below it).
+INLINE long boundary(global const Key *keys, long begin, long end, Key key, bool above) {
+  while (begin < end) {
+    const long middle = begin + (end - begin) / 2;
+    if (above ? keys[middle] > key : keys[middle] >= key) end = middle;
+    else begin = middle + 1;
+  }
+  return begin;
+}
+
+// Doubles its step, so that a short chain costs little and a long one is not walked twice.
+INLINE long chain_end(global const Key *keys, long first, long count) {
+  long step = 1;
+  while (first + step < count && keys[first + step] == keys[first]) step *= 2;
+  return boundary(keys, first + step / 2 + 1, min(first + step, count), keys[first], true);
+}
+
+// Both walks have the operands table and values.
+KERNEL reduce_chains(Walk entry_walk, Walk columns, Window window, global Element *table,
+                     global const Element *values, global const Key *keys, global const Key *entries,
+                     global const Value *carried_in, global Value *carried_out, Value scale,
+                     global const Status *status) {
+  if (status->raised) return;
+  // A task is one sorted entry with all its columns, or on the gpu schedule with one of them.
+  const long tasks_per_entry = CPU_SCHEDULE ? 1 : columns.count;
+  FOR_EACH_TASK(task, (window.end - window.begin) * tasks_per_entry) {
+    const long first = window.begin + task / tasks_per_entry, first_column = task % tasks_per_entry;
+    const long last_column = CPU_SCHEDULE ? columns.count : first_column + 1;
+    const Key key = keys[first];
+    const bool continues = first > 0 && keys[first - 1] == key;
+    if (key == window.skipped_key || (continues && first != window.begin)) continue;
+
+    const long end = chain_end(keys, first, window.count), stop = min(end, window.end);
+    const long target = element_at(&entry_walk, entries[first]).at[0] +
+                        (long)(key % (Key)window.slot_count) * window.stride;
+    const long length = end - (continues ? boundary(keys, 0, first, key, false) : first);
+#if BY_FREQUENCY
+    scale = divide((Value)1, (Value)length);
+#endif
+    long column = first_column;
+    FOR_EACH_RUN_BETWEEN(columns, run, first_column, last_column) {
+      for (long done = 0; done < run.length; done += LANES) {
+        const int lanes = min(run.length - done, (long)LANES);
+        global Element *old = table + target + AT(columns, run, 0, done);
+        Value total[LANES];
+        for (int lane = 0; lane < lanes; lane++) {
+          total[lane] = continues ? carried_in[column + lane] : DECODE(T, old[lane * STEP(columns, 0)]);
+        }
+        for (long link = LAST_WINS ? stop - 1 : first; link < stop; link++) {
+          global const Element *source =
+              values + element_at(&entry_walk, entries[link]).at[1] + AT(columns, run, 1, done);
+          VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+            const Value joined = combine(total[lane], DECODE(T, source[lane * STEP(columns, 1)]), scale);
+            total[lane] = WIDE ? joined : DECODE(T, ENCODE(T, joined));
+          }
+        }
+        if (stop < end) {
+          for (int lane = 0; lane < lanes; lane++) carried_out[column + lane] = total[lane];
+        } else {
+#if MEAN
+          for (int lane = 0; lane < lanes; lane++) {
+            total[lane] = mean_of(total[lane], length + window.counts_old);
+          }
+#endif
+          for (int lane = 0; lane < lanes; lane++) old[lane * STEP(columns, 0)] = ENCODE(T, total[lane]);
+        }
+        column += lanes;
+      }
+    }
+  }
+}
+#endif

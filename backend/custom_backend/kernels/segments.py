@@ -1,0 +1,84 @@
+"""Launches segments.cl: the gpu schedule's scatter, and any scatter that needs a whole chain."""
+
+from math import prod
+
+from custom_backend.dtypes import UINT32, UINT64
+from custom_backend.kernels.combine import Combine
+from custom_backend.kernels.indices import Slots
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.sort import sort_pairs
+from custom_backend.kernels.walk import Dim, Walk, dims_of, walk_pair, work_items
+from custom_backend.runtime.device import Buffer
+from custom_backend.view import View, contiguous_strides, scratch
+
+# A chain is sequential. Cutting it keeps any one launch short enough for a GPU's watchdog.
+WINDOW = 1 << 20
+
+
+def scatter_sorted(table: View, slots: Slots, values: View, combine: Combine, guard: Buffer) -> None:
+    device = table.device
+    dims = dims_of(table.sizes, table.strides, values.strides, slots.view.strides)
+    entry_dims = [dim for dim in dims if dim.strides[2] or not dim.strides[0]]
+    column_dims = [dim for dim in dims if dim.strides[0] and not dim.strides[2]]
+    column_dims.sort(key=lambda dim: -dim.strides[0])
+    keys, entries, skipped_key = _sorted_entries(slots, entry_dims)
+
+    pairs = [[Dim(dim.size, dim.strides[:2]) for dim in each] for each in (entry_dims, column_dims)]
+    entry_walk, columns = walk_pair(device, *pairs)
+    program = kernel(
+        device,
+        "segments.cl",
+        "reduce_chains",
+        KEY=keys.dtype,
+        WIDE=combine.wide,
+        MEAN=combine.name == "mean",
+        BY_FREQUENCY=combine.name == "frequency_scaled_sum",
+        LAST_WINS=combine.name == "assign",
+        **combine.macros(table.dtype),
+        **columns.macros,
+    )
+    count = keys.numel
+    carried = [
+        scratch(device, [columns.count if count > WINDOW else 1], table.dtype.widened) for _ in range(2)
+    ]
+    for begin in range(0, count, WINDOW):
+        end = min(begin + WINDOW, count)
+        window = longs(begin, end, count, slots.count, slots.stride, skipped_key, combine.counts_old)
+        device.launch(
+            program,
+            work_items(device.schedule, (end - begin) * columns.count),
+            entry_walk.at(table.offset, values.offset),
+            columns.at(0, 0),
+            b"".join(window),
+            *(view.buffer for view in (table, values, keys, entries, *carried)),
+            combine.scale_argument(table.dtype),
+            guard,
+        )
+        carried.reverse()
+
+
+def _sorted_entries(slots: Slots, dims: list[Dim]) -> tuple[View, View, int]:
+    """Keys that are equal where entries write the same elements, and the entry behind each."""
+    device, sizes = slots.view.device, tuple(dim.size for dim in dims)
+    # Entries that differ along a dimension which the table has too can never collide.
+    parts = tuple(dim.size if dim.strides[0] else 1 for dim in dims)
+    part_strides = [
+        stride * slots.count if part > 1 else 0
+        for part, stride in zip(parts, contiguous_strides(parts), strict=True)
+    ]
+    skipped_key = prod(parts) * slots.count
+    dtype = UINT32 if max(skipped_key, prod(sizes)) < 2**32 else UINT64
+    keys, entries = (scratch(device, [prod(sizes)], dtype) for _ in range(2))
+
+    slot_strides = tuple(dim.strides[2] for dim in dims)
+    walk = Walk(device, dims_of(sizes, contiguous_strides(sizes), slot_strides, tuple(part_strides)), 3)
+    device.launch(
+        kernel(device, "segments.cl", "make_keys", KEY=dtype, SLOT=slots.view.dtype, **walk.macros),
+        walk.items,
+        walk.at(0, slots.view.offset, 0),
+        keys.buffer,
+        entries.buffer,
+        slots.view.buffer,
+        *longs(slots.count, skipped_key),
+    )
+    return *sort_pairs(keys, entries, skipped_key.bit_length()), skipped_key

@@ -1,0 +1,120 @@
+"""Plans how a kernel steps through strided operands: the host's half of walk.cl."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from custom_backend.errors import UnsupportedError
+from custom_backend.runtime.device import Device
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import Ints, View
+
+GRAIN = 16384  # fewer positions are not worth waking another core for
+CHUNKS_PER_UNIT = 8  # evens out cores that start late
+_GPU_GROUPS_PER_UNIT = 256
+_OTHER_ARGUMENT_BYTES = 160
+_ANY_STEP = 2
+
+
+class Dim(NamedTuple):
+    size: int
+    strides: Ints  # one for each operand
+
+
+def dims_of(sizes: Ints, *strides: Ints) -> list[Dim]:
+    """The dimensions that matter, outermost first."""
+    return [Dim(size, tuple(each)) for size, *each in zip(sizes, *strides, strict=True) if size != 1]
+
+
+def merged(dims: Iterable[Dim]) -> list[Dim]:
+    """Join neighbours that every operand steps through as one."""
+    result: list[Dim] = []
+    for dim in dims:
+        if result and result[-1].strides == tuple(stride * dim.size for stride in dim.strides):
+            dim = Dim(result.pop().size * dim.size, dim.strides)
+        result.append(dim)
+    return result
+
+
+def ceil_div(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def chunk_size(schedule: Schedule, count: int, multiple: int = 64) -> int:
+    """Consecutive positions for each work-group, when `count` of them are shared out."""
+    least = GRAIN if schedule.is_cpu else 4 * schedule.group
+    chunk = max(ceil_div(count, schedule.units * CHUNKS_PER_UNIT), least)
+    return ceil_div(chunk, multiple) * multiple
+
+
+def work_items(schedule: Schedule, count: int) -> int:
+    """How many work-items share `count` positions."""
+    if schedule.is_cpu:
+        return ceil_div(count, chunk_size(schedule, count))
+    return min(count, schedule.units * _GPU_GROUPS_PER_UNIT * schedule.group)
+
+
+class Walk:
+    """A Walk argument, less the operands' offsets, and the macros and launch size that go with it."""
+
+    def __init__(
+        self, device: Device, dims: Sequence[Dim], operands: int, *, multiple: int = 64, rank: int = 0, copies: int = 1
+    ) -> None:
+        """`multiple` aligns the chunks. A kernel that takes several `copies` needs one `rank`."""
+        schedule = device.schedule
+        inner_first = merged(dims)[::-1] or [Dim(1, (1,) * operands)]
+        self.count = prod(dim.size for dim in inner_first)
+        self.inner = inner_first[0]
+        self.rank = max(rank, _rank_class(schedule, len(inner_first)))
+        self.chunk = chunk_size(schedule, self.count, multiple)
+        self.chunks = ceil_div(self.count, self.chunk)
+        self.items = self.chunks if schedule.is_cpu else work_items(schedule, self.count)
+
+        classes = (min(step, _ANY_STEP) if schedule.is_cpu else _ANY_STEP for step in self.inner.strides)
+        steps = sum(step << 2 * operand for operand, step in enumerate(classes))
+        self.macros = {"OPERANDS": operands, "RANK": self.rank, "STEPS": steps}
+
+        padded = inner_first + [Dim(1, (0,) * operands)] * (self.rank - len(inner_first))
+        words = [self.count, self.chunk, *(dim.size for dim in padded)]
+        words += [dim.strides[operand] for operand in range(operands) for dim in padded]
+        self._layout = struct.pack(f"{len(words)}q", *words)
+        self._offsets = struct.Struct(f"{operands}q")
+        if copies * len(self._layout) + _OTHER_ARGUMENT_BYTES > device.max_argument_bytes:
+            raise UnsupportedError(
+                f"{len(inner_first)} dimensions that cannot be merged are more than the kernel "
+                f"arguments of {device.info.name} hold."
+            )
+
+    def at(self, *offsets: int) -> bytes:
+        return self._offsets.pack(*offsets) + self._layout
+
+
+def _rank_class(schedule: Schedule, rank: int) -> int:
+    # Unused dimensions cost the cpu schedule once a run, and the gpu schedule once an element.
+    return rank if rank <= 2 and not schedule.is_cpu else ceil_div(rank, 4) * 4
+
+
+def walk_pair(device: Device, first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Walk, Walk]:
+    """Two walks of two operands each, for one kernel."""
+    rank = _rank_class(device.schedule, max(len(merged(first)), len(merged(second)), 1))
+    return Walk(device, first, 2, rank=rank, copies=2), Walk(device, second, 2, rank=rank, copies=2)
+
+
+def in_memory_order(*views: View) -> Walk:
+    """For work whose order is free: follows the first view's memory. All have one shape."""
+    device = views[0].device
+    return plan(device, device.schedule, views[0].sizes, tuple([v.strides for v in views]), True)
+
+
+def in_row_major_order(device: Device, sizes: Ints, *strides: Ints) -> Walk:
+    return plan(device, device.schedule, sizes, strides, False)
+
+
+@lru_cache(maxsize=4096)
+def plan(device: Device, _: Schedule, sizes: Ints, strides: tuple[Ints, ...], reorder: bool) -> Walk:
+    dims = dims_of(sizes, *strides)
+    if reorder:
+        dims.sort(key=lambda dim: -dim.strides[0])
+    return Walk(device, dims, len(strides))

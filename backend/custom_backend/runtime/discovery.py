@@ -1,0 +1,155 @@
+"""Finds OpenCL devices and puts them in order, without opening any."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import pyopencl as cl
+
+from custom_backend.cache import writable_folder
+from custom_backend.errors import DeviceError
+from custom_backend.runtime.signals import handlers_preserved
+
+NO_RUNTIME = (
+    "No OpenCL device was found. For a GPU, install its vendor's OpenCL driver. For the CPU, run "
+    "`pip install intel-opencl-rt intel-cmplr-lib-rt` (x86-64) or install PoCL "
+    "(`apt install pocl-opencl-icd`)."
+)
+
+# A part of the platform's name, and the short name that TORCH_CUSTOM_DEVICES takes.
+_RUNTIMES = {
+    "portable computing language": "pocl",
+    "oclgrind": "oclgrind",
+    "intel": "intel",
+    "nvidia": "nvidia",
+    "amd": "amd",
+    "rusticl": "rusticl",
+}
+_CPU_PREFERENCE = {"intel": 0, "pocl": 1}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    runtime: str
+    kind: str  # gpu, cpu or other
+    platform: str
+    driver_version: str
+    compute_units: int
+    total_memory: int
+    largest_buffer: int
+    has_float64: bool
+    handle: cl.Device = field(repr=False, compare=False)
+
+
+def discover() -> list[DeviceInfo]:
+    """The devices in `custom:N` order. Raises DeviceError if there are none."""
+    with _loader_environment(), handlers_preserved():
+        found = list(_enumerate())
+    if not found:
+        raise DeviceError(NO_RUNTIME)
+    return select(found, os.environ.get("TORCH_CUSTOM_DEVICES", ""))
+
+
+def select(found: Sequence[DeviceInfo], request: str) -> list[DeviceInfo]:
+    """The devices that `request` names; by default every GPU, then one CPU runtime."""
+    words = [word for part in request.lower().split(",") if (word := part.strip())]
+    if not words:
+        cpus = [info for info in found if info.kind == "cpu"]
+        cpus.sort(key=lambda info: _CPU_PREFERENCE.get(info.runtime, len(_CPU_PREFERENCE)))
+        return [info for info in found if info.kind == "gpu"] + cpus[:1] or list(found[:1])
+    chosen: dict[int, DeviceInfo] = {}
+    for word in words:
+        # PoCL names its device after the processor, so "intel" must not match device names.
+        if word in ("gpu", "cpu", *_RUNTIMES.values()):
+            matches = [info for info in found if word in (info.runtime, info.kind)]
+        else:
+            matches = [info for info in found if word in f"{info.platform} {info.name}".lower()]
+        if not matches:
+            present = "; ".join(f"{info.runtime} ({info.name})" for info in found)
+            raise DeviceError(
+                f"TORCH_CUSTOM_DEVICES names {word!r}, which matches no OpenCL device. "
+                f"Install that runtime, or choose from: {present}."
+            )
+        chosen.update((id(info), info) for info in matches)
+    return list(chosen.values())
+
+
+def _enumerate() -> Iterator[DeviceInfo]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return
+    seen = set()
+    for platform in platforms:
+        # The embedded runtime may also be installed system-wide.
+        if platform.name in seen or "fpga emulation" in platform.name.lower():
+            continue
+        seen.add(platform.name)
+        with suppress(cl.Error):  # a driver without its hardware
+            yield from (_describe(platform, one) for one in platform.get_devices() if one.available)
+
+
+def _describe(platform: cl.Platform, device: cl.Device) -> DeviceInfo:
+    lowered = platform.name.lower()
+    runtime = next((short for part, short in _RUNTIMES.items() if part in lowered), lowered)
+    # A simulator claims every type at once.
+    kinds = {int(cl.device_type.GPU): "gpu", int(cl.device_type.CPU): "cpu"}
+    kind = kinds.get(device.type & (cl.device_type.GPU | cl.device_type.CPU), "other")
+    total = device.global_mem_size
+    if kind == "cpu":
+        total = min(total, _host_memory() * 4 // 5)  # the rest of the process needs some too
+    return DeviceInfo(
+        name=device.name.strip(),
+        runtime=runtime,
+        kind=kind,
+        platform=platform.name,
+        driver_version=device.driver_version,
+        compute_units=device.max_compute_units,
+        total_memory=total,
+        largest_buffer=device.max_mem_alloc_size,
+        has_float64="cl_khr_fp64" in device.extensions.split(),
+        handle=device,
+    )
+
+
+def _host_memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such controller, or "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+@contextmanager
+def _loader_environment() -> Iterator[None]:
+    """Variables that the loader and the runtimes read once, as they start."""
+    changes = {}
+    embedded = _embedded_runtime()
+    # When OCL_ICD_VENDORS names a file, adding to OCL_ICD_FILENAMES hides every runtime.
+    if embedded and not os.path.isfile(os.environ.get("OCL_ICD_VENDORS", "")):
+        listed = [os.environ.get("OCL_ICD_FILENAMES"), embedded]
+        changes["OCL_ICD_FILENAMES"] = os.pathsep.join(filter(None, listed))
+    if "POCL_CACHE_DIR" not in os.environ:
+        changes["POCL_CACHE_DIR"] = str(writable_folder("pocl"))  # PoCL cannot start without one
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _embedded_runtime() -> str | None:
+    """The library of the intel-opencl-rt wheel, whose .icd file holds a wrong path."""
+    try:
+        files = metadata.files("intel-opencl-rt") or []
+    except metadata.PackageNotFoundError:
+        return None
+    paths = (os.path.abspath(file.locate()) for file in files if file.name == "libintelocl.so")
+    return next(filter(os.path.exists, paths), None)

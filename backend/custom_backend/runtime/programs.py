@@ -1,0 +1,72 @@
+"""Builds OpenCL programs, and keeps their binaries on disk."""
+
+import hashlib
+import os
+import tempfile
+import warnings
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import pyopencl as cl
+
+from custom_backend.cache import configured_folder
+from custom_backend.errors import DeviceError
+from custom_backend.runtime import counters
+from custom_backend.runtime.discovery import DeviceInfo
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# PoCL has a cache of its own, and asking it for a binary compiles the program a second time.
+_UNCACHED_RUNTIMES = ("pocl", "oclgrind")
+
+
+def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
+    options = ["-cl-std=CL1.2"]
+    if info.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    path = None if info.runtime in _UNCACHED_RUNTIMES else _cache_path(info, options, source)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel logs its successes too
+        if path and (binary := _load(path)):
+            with suppress(cl.Error):
+                return cl.Program(context, [info.handle], [binary]).build(options)
+        try:
+            program = cl.Program(context, source).build(options)
+        except cl.Error as error:
+            raise DeviceError(f"A kernel failed to build on {info.name}: {error}") from None
+    counters.count("builds")
+    if path:
+        _store(path, program.binaries[0])
+    return program
+
+
+def _cache_path(info: DeviceInfo, options: list[str], source: str) -> Path:
+    key = (info.platform, info.name, info.driver_version, _processor_features(), options, source)
+    return configured_folder("kernels") / hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+@cache
+def _processor_features() -> str:
+    """Virtual machines give different processors one name, and may share a home folder."""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return ""
+
+
+def _load(path: Path) -> bytes | None:
+    """A driver may crash on a damaged binary, so each file starts with its digest."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    digest, binary = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    return binary if hashlib.sha256(binary).digest() == digest else None
+
+
+def _store(path: Path, binary: bytes) -> None:
+    with suppress(OSError):  # without a cache, programs are only slower to start
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(binary).digest() + binary)
+            os.replace(draft, path)

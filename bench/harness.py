@@ -1,0 +1,46 @@
+"""The timing method that every benchmark shares."""
+
+import os
+import platform
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+# With these, glibc keeps freed memory, so the CPU is not charged for page faults on its outputs.
+WARM_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+SETTLE_SECONDS = 0.02  # lets the other side's spinning worker threads go to sleep
+
+
+def restart_with_warm_malloc():
+    if any(os.environ.get(name) != value for name, value in WARM_MALLOC.items()):
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | WARM_MALLOC)
+
+
+def seconds(function):
+    """One call, with all the device work that it queued."""
+    time.sleep(SETTLE_SECONDS)
+    start = time.perf_counter()
+    function()
+    torch.custom.synchronize()
+    return time.perf_counter() - start
+
+
+def alternate(functions, rounds):
+    """The median seconds of each function. They take turns, so noise falls on all alike."""
+    for function in functions * 2:
+        seconds(function)
+    times = [[seconds(function) for function in functions] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    device = torch.custom.get_device_properties()
+    return (
+        f"CPU: {next(names, platform.machine())}, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}\nDevice: {device.name} ({device.runtime} {device.driver_version})"
+    )

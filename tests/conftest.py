@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torch_custom  # noqa: F401
+
+# With more threads the CPU itself resolves repeated indices differently from run to run.
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("TEST_EXAMPLES", "60")),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def simulator_reports_nothing():
+    """Under Oclgrind, a bad access or a race fails the test that caused it."""
+    log = Path(os.environ.get("OCLGRIND_LOG", os.devnull))
+    before = log.stat().st_size if log.exists() else 0
+    yield
+    if torch.custom.is_initialized():
+        torch.custom.synchronize()
+    reported = log.read_bytes()[before:].decode() if log.exists() else ""
+    assert not reported, reported[:4000]

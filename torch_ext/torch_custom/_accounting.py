@@ -1,0 +1,119 @@
+"""Decides which downloads are fallbacks, applies the policy, and tells the trackers."""
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from custom_backend.runtime import counters
+from torch_custom import _shim, _user_code
+from torch_custom._tracker import Tracker
+
+_POLICIES = ("warn", "allow", "error")
+# Inside only these, a download is what the user asked for.
+_TRANSFER_OPS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("to", "_to_copy", "_to_cpu", "type_as"),
+        *("copy_", "_foreach_copy_", "_copy_from", "_copy_from_and_resize"),
+    )
+)
+
+trackers: list[Tracker] = []
+strict_scopes: list[object] = []
+_warned: set[str] = set()
+
+
+class FallbackError(NotImplementedError):
+    """An op would have run on the host where that is forbidden."""
+
+    __module__ = "torch_custom.readback"
+
+
+class FallbackWarning(UserWarning):
+    """An op ran on the host. Given once for each op."""
+
+    __module__ = "torch_custom.readback"
+
+
+class _ThisThread(threading.local):
+    hosted_op: str | None = None
+    last_counted_call: _shim.Call | None = None
+
+
+_thread = _ThisThread()
+
+
+def install() -> None:
+    counters.download_observers.append(_on_download)
+
+
+@contextmanager
+def on_host(op: str) -> Iterator[None]:
+    """Count `op` as a fallback, or refuse it. Downloads inside the block are its operands."""
+    _count_fallback(op)
+    outer, _thread.hosted_op = _thread.hosted_op, op
+    try:
+        yield
+    finally:
+        _thread.hosted_op = outer
+
+
+def _policy() -> str:
+    policy = os.environ.get("TORCH_CUSTOM_FALLBACK", "").strip().lower() or "warn"
+    if policy not in _POLICIES:
+        raise ValueError(f"TORCH_CUSTOM_FALLBACK must be warn, allow or error, not {policy!r}.")
+    return policy
+
+
+def _count_fallback(op: str) -> None:
+    policy = _policy()
+    if strict_scopes or policy == "error":
+        cause = "readback.strict()" if strict_scopes else "TORCH_CUSTOM_FALLBACK=error"
+        raise FallbackError(f"{op} would read its operands on the host, which {cause} forbids.")
+    if policy == "warn" and op not in _warned:
+        text = (
+            f"{op} has no route on the custom device, so it runs on the CPU. "
+            "TORCH_CUSTOM_FALLBACK=allow silences this, and =error forbids it."
+        )
+        warnings.warn_explicit(text, FallbackWarning, *_user_code.current_line())
+        _warned.add(op)
+    if trackers:
+        line = _user_code.current_line()
+        with counters.lock:
+            for tracker in trackers:
+                tracker._add_fallback(op, line)
+
+
+def _on_download(purpose: counters.Purpose, nbytes: int) -> None:
+    op = _thread.hosted_op
+    carries_data = purpose in ("explicit", "operand")
+    if op is not None:
+        purpose = "operand" if carries_data else purpose
+    elif carries_data or trackers:
+        stack = _shim.op_stack()
+        inside = [call for call in stack if call.op.partition(".")[0] not in _TRANSFER_OPS]
+        if carries_data and inside and not _in_saved_tensor_hook():
+            call, purpose = inside[-1], "operand"
+            op = call.op
+            if call != _thread.last_counted_call:  # once a call, however many operands it reads
+                _count_fallback(op)
+                _thread.last_counted_call = call
+        else:
+            op = stack[0].op if stack else "(outside any op)"
+    if trackers and op is not None:
+        line = _user_code.current_line()
+        with counters.lock:
+            for tracker in trackers:
+                tracker._add_download(op, line, purpose, nbytes)
+
+
+def _in_saved_tensor_hook() -> bool:
+    """Such a hook (`save_on_cpu`, for one) is the user's own code, although an op calls it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    code = hooks and getattr(hooks[0], "__code__", None)
+    return any(frame.f_code is code for frame in _user_code.frames(sys._getframe())) if code else False

@@ -1,0 +1,102 @@
+"""What the C++ shim asks of the device. Each function is a private op that it calls by name."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import torch
+
+from custom_backend import bounds, transfers
+from custom_backend.errors import DeviceError
+from custom_backend.kernels.copy import copy
+from custom_backend.runtime import devices
+from custom_backend.runtime.device import Device
+from torch_custom import _memory, _shim
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_library = torch.library.Library("_torch_custom", "FRAGMENT")
+_events: dict[int, tuple[Device, Any]] = {}
+devices.keep_in_forked_child(_events)
+
+
+def _callback(signature: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        _library.define(function.__name__ + signature)
+        _library.impl(function.__name__, function, "CPU")
+        return function
+
+    return register
+
+
+@_callback("() -> int")
+@cache
+def count_devices() -> int:
+    try:
+        return len(devices.available())
+    except DeviceError as error:
+        warnings.warn(f"The custom device is unavailable. {error}", stacklevel=2)
+        return 0
+
+
+@_callback("(int index) -> (int, int, bool)")
+def open_device(index: int) -> tuple[int, int, bool]:
+    device = devices.get(index)
+    device.borrow = partial(_memory.borrow, index)
+    _shim.watch_ops()
+    return device.info.total_memory, device.info.largest_buffer, device.info.has_float64
+
+
+@_callback("(int index, int address, int nbytes) -> ()")
+def create_block(index: int, address: int, nbytes: int) -> None:
+    _memory.create_block(devices.get(index), address, nbytes)
+
+
+@_callback("(int index, int[] addresses) -> ()")
+def release_blocks(index: int, addresses: list[int]) -> None:
+    _memory.release_blocks(devices.get(index), addresses)
+
+
+@_callback("(int target, int source, int nbytes) -> ()")
+def copy_bytes(target: int, source: int, nbytes: int) -> None:
+    to, origin = _memory.bytes_at(target, nbytes), _memory.bytes_at(source, nbytes)
+    if to.device is not origin.device:
+        raise RuntimeError("A storage can be cloned only while its own device is the current one.")
+    copy(to, origin)
+
+
+@_callback("(int index) -> ()")
+def synchronize(index: int) -> None:
+    transfers.synchronize(devices.get(index))
+
+
+@_callback("(int index) -> bool")
+def is_idle(index: int) -> bool:
+    return devices.get(index).is_idle()
+
+
+@_callback("(int event, int index) -> ()")
+def record_event(event: int, index: int) -> None:
+    device = devices.get(index)
+    _events[event] = device, device.mark()
+
+
+@_callback("(int event) -> bool")
+def query_event(event: int) -> bool:
+    device, marker = _events[event]
+    return device.has_reached(marker)
+
+
+@_callback("(int event) -> ()")
+def wait_for_event(event: int) -> None:
+    device, marker = _events[event]
+    device.wait_for(marker)
+    bounds.settle(device)
+
+
+@_callback("(int start, int end) -> float")
+def milliseconds_between(start: int, end: int) -> float:
+    (device, first), (other, last) = _events[start], _events[end]
+    if device is not other:
+        raise RuntimeError("Both events must be recorded on the same device.")
+    return (device.nanoseconds_at(last) - device.nanoseconds_at(first)) / 1e6

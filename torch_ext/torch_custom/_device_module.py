@@ -1,0 +1,287 @@
+"""`torch.custom`: the device's functions, under the names that `torch.cuda` gives them."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from custom_backend import bounds
+from custom_backend.runtime import devices
+from torch_custom import _callbacks, _shim
+
+__all__ = [
+    "Event",
+    "Stream",
+    "bounds_check",
+    "current_device",
+    "current_stream",
+    "default_stream",
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_per_process_memory_fraction",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stream",
+    "synchronize",
+]
+_HOOKS = ["_is_in_bad_fork", "_lazy_init"]  # private names that PyTorch looks for
+
+_Device = torch.device | str | int | None
+
+
+def _index(device: _Device) -> int:
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != "custom":
+            raise ValueError(f"Expected a custom device, but got: {device}")
+        device = device.index
+    index = current_device() if device is None or device < 0 else device
+    devices.describe(index)
+    return index
+
+
+def bounds_check(mode: Literal["immediate", "deferred"]) -> AbstractContextManager[None]:
+    """Choose, for the whole process, when a bad index raises.
+
+    "immediate" raises at the call, for one small download an op. "deferred" downloads nothing,
+    and raises at the next download or synchronize, or on leaving the block.
+    """
+    return bounds.mode(mode)
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def device_count() -> int:
+    return _callbacks.count_devices()
+
+
+def is_initialized() -> bool:
+    return bool(devices.opened())
+
+
+def _lazy_init() -> None:
+    devices.available()
+    _shim.watch_ops()
+
+
+def init() -> None:
+    devices.get(current_device())
+
+
+def _is_in_bad_fork() -> bool:
+    return devices.in_bad_fork()
+
+
+def current_device() -> int:
+    return torch.accelerator.current_device_index()
+
+
+def set_device(device: _Device) -> None:
+    torch.accelerator.set_device_index(_index(device))
+
+
+@contextmanager
+def device(device: _Device) -> Iterator[None]:
+    """Make `device` the current one inside the block."""
+    before = current_device()
+    set_device(device)
+    try:
+        yield
+    finally:
+        set_device(before)
+
+
+@dataclass(frozen=True)
+class _DeviceProperties:
+    name: str
+    runtime: str
+    type: str
+    driver_version: str
+    total_memory: int
+    max_allocation: int
+    multi_processor_count: int
+    has_float64: bool
+
+
+def get_device_properties(device: _Device = None) -> _DeviceProperties:
+    info = devices.describe(_index(device))
+    return _DeviceProperties(
+        name=info.name,
+        runtime=info.runtime,
+        type=info.kind,
+        driver_version=info.driver_version,
+        total_memory=info.total_memory,
+        max_allocation=info.largest_buffer,
+        multi_processor_count=info.compute_units,
+        has_float64=info.has_float64,
+    )
+
+
+def get_device_name(device: _Device = None) -> str:
+    return get_device_properties(device).name
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """bfloat16 is stored as such, and computed in float32."""
+    return including_emulation
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    """None: there are no autocast rules, so `torch.autocast` warns and stays off."""
+    return []
+
+
+def synchronize(device: _Device = None) -> None:
+    _callbacks.synchronize(_index(device))
+
+
+class Stream(torch.Stream):
+    """An alias of the device's one in-order queue."""
+
+    def __new__(cls, device: _Device = None, priority: int = 0) -> "Stream":
+        where = torch.device("custom", _index(device))
+        return super().__new__(cls, where, priority=priority)  # type: ignore[call-arg]
+
+
+class Event(torch.Event):
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> "Event":
+        if interprocess:
+            raise NotImplementedError("Events of the custom device cannot cross processes.")
+        return super().__new__(cls, "custom", enable_timing=enable_timing)  # type: ignore[call-arg]
+
+
+def current_stream(device: _Device = None) -> torch.Stream:
+    return torch.accelerator.current_stream(_index(device))
+
+
+def default_stream(device: _Device = None) -> torch.Stream:
+    now = current_stream(device)
+    return torch.Stream(stream_id=0, device_index=now.device_index, device_type=now.device_type)
+
+
+def set_stream(stream: torch.Stream) -> None:
+    torch.accelerator.set_stream(stream)
+
+
+def stream(stream: torch.Stream | None) -> AbstractContextManager[Any]:
+    return nullcontext() if stream is None else stream
+
+
+def empty_cache() -> None:
+    torch.accelerator.empty_cache()
+
+
+def memory_stats(device: _Device = None) -> dict[str, Any]:
+    return torch.accelerator.memory_stats(_index(device))
+
+
+def memory_allocated(device: _Device = None) -> int:
+    return torch.accelerator.memory_allocated(_index(device))
+
+
+def max_memory_allocated(device: _Device = None) -> int:
+    return torch.accelerator.max_memory_allocated(_index(device))
+
+
+def memory_reserved(device: _Device = None) -> int:
+    return torch.accelerator.memory_reserved(_index(device))
+
+
+def max_memory_reserved(device: _Device = None) -> int:
+    return torch.accelerator.max_memory_reserved(_index(device))
+
+
+def reset_peak_memory_stats(device: _Device = None) -> None:
+    if torch._C._accelerator_isAllocatorInitialized():
+        torch.accelerator.reset_peak_memory_stats(_index(device))
+
+
+def reset_accumulated_memory_stats(device: _Device = None) -> None:
+    if torch._C._accelerator_isAllocatorInitialized():
+        torch.accelerator.reset_accumulated_memory_stats(_index(device))
+
+
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    """The bytes left of this process's budget, and the device's total."""
+    return torch.accelerator.get_memory_info(_index(device))
+
+
+def set_per_process_memory_fraction(fraction: float, device: _Device = None) -> None:
+    """Set the allocator's budget, as a share of the device's total memory."""
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    _shim.set_memory_fraction(_index(device), fraction)
+
+
+def _generator(device: _Device = None) -> torch.Generator:
+    return _shim.default_generator(_index(device))
+
+
+def manual_seed(seed: int) -> None:
+    _generator().manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    _shim.seed_all(int(seed))
+
+
+def seed() -> None:
+    _generator().seed()
+
+
+def seed_all() -> None:
+    manual_seed_all(secrets.randbits(64))
+
+
+def initial_seed() -> int:
+    return _generator().initial_seed()
+
+
+def get_rng_state(device: _Device = "custom") -> torch.Tensor:
+    return _generator(device).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = "custom") -> None:
+    _generator(device).set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)

@@ -1,0 +1,144 @@
+"""Runs an op that has no device route on the CPU."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import torch
+from torch._ops import OpOverload
+
+from torch_custom import _accounting, _host_random, _shim
+from torch_custom._mirror import Mirror, Operand
+from torch_custom._transfer import move
+
+# Arguments that PyTorch lets stay on the CPU beside device tensors.
+_CPU_ARGUMENTS = frozenset(
+    ("batch_sizes", "indices", "input_lengths", "lengths", "offsets", "target_lengths", "targets")
+)
+# These update their running statistics, although their schemas do not say so.
+_UNDECLARED_UPDATES = ("aten::native_batch_norm", "aten::batch_norm_update_stats")
+_LAYOUT_KEYS = {
+    "SparsePrivateUse1": "sparse",
+    "SparseCsrPrivateUse1": "compressed sparse",
+    "QuantizedPrivateUse1": "quantized",
+    "NestedTensorPrivateUse1": "nested",
+}
+
+_everything = torch.library.Library("_", "IMPL")
+_aten = torch.library.Library("aten", "IMPL")
+rerouted_ops: set[str] = set()
+
+
+class _Parameter(NamedTuple):
+    name: str
+    type: str
+    use: Literal["read", "updated", "out"]
+
+
+def install() -> None:
+    _everything.fallback(run_on_host, "PrivateUse1")
+    _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for key, layout in _LAYOUT_KEYS.items():
+        _everything.fallback(partial(_refuse_layout, layout), key)
+
+
+def reroute(op: OpOverload) -> None:
+    """Send an op to the host although PyTorch has a generic kernel for it."""
+    rerouted_ops.add(op.name())
+    _aten.impl(op, partial(run_on_host, op), "PrivateUse1")
+
+
+def run_on_host(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    parameters = _parameters(op)
+    given = dict(zip(parameters, args, strict=False)) | kwargs
+    device = _device_of(op, given)
+    with _accounting.on_host(op.name()):
+        mirror = Mirror(
+            Operand(tensor, parameters[name].use)
+            for name, value in given.items()
+            for tensor in _tensors_in(value)
+            if not tensor.is_cpu
+        )
+        hosted = {name: _to_host(value, parameters[name], mirror) for name, value in given.items()}
+        generators = [one.name for one in parameters.values() if "Generator" in one.type]
+        for name in generators:
+            hosted[name] = _host_random.cpu_generator(given.get(name), device)
+        uses_default = not generators and torch.Tag.nondeterministic_seeded in op.tags
+        with _host_random.as_default_cpu_generator(device) if uses_default else nullcontext():
+            positional = [hosted.pop(name) for name in list(parameters)[: len(args)]]
+            result = op(*positional, **hosted)
+        # Results first: if one cannot be held, the operands are still as they were.
+        result = _to_device(op, result, device, mirror)
+        mirror.write_back()
+    return result
+
+
+@cache
+def _parameters(op: OpOverload) -> dict[str, _Parameter]:
+    schema = op._schema
+    if any(result.alias_info and not result.alias_info.is_write for result in schema.returns):
+        raise NotImplementedError(f"{op.name()} makes a view, so it cannot run on a host copy.")
+    parameters = {}
+    for argument in schema.arguments:
+        undeclared = schema.name in _UNDECLARED_UPDATES and argument.name.startswith("running_")
+        use: Literal["read", "updated", "out"] = "read"
+        if undeclared or argument.is_write:
+            # Only aten's out= arguments are sure to be overwritten whole.
+            use = "out" if argument.is_out and op.namespace == "aten" else "updated"
+        parameters[argument.name] = _Parameter(argument.name, str(argument.type), use)
+    return parameters
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return (item for item in items if isinstance(item, torch.Tensor))
+
+
+def _device_of(op: OpOverload, given: dict[str, Any]) -> torch.device:
+    """Mixed devices are refused here as a device kernel would refuse them."""
+    found = {}
+    for name, value in given.items():
+        if isinstance(value, torch.device) and value.type == "custom":
+            index = torch.accelerator.current_device_index() if value.index is None else value.index
+            found[torch.device("custom", index)] = name
+        for tensor in _tensors_in(value):
+            welcome = tensor.dim() == 0 or name in _CPU_ARGUMENTS or op.namespace != "aten"
+            if not (tensor.is_cpu and welcome and _parameters(op)[name].use == "read"):
+                found[tensor.device] = name
+    if len(found) > 1:
+        places = " and ".join(f"{name} on {device}" for device, name in found.items())
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op.name()} got {places}")
+    return next(iter(found))
+
+
+def _to_host(value: Any, parameter: _Parameter, mirror: Mirror) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value if value.is_cpu else mirror.host(value)
+    if isinstance(value, (list, tuple)):
+        return [_to_host(item, parameter, mirror) for item in value]
+    if isinstance(value, torch.device) and value.type == "custom":
+        return torch.device("cpu")
+    if "Tensor" in parameter.type and isinstance(value, (int, float, complex)):
+        return _shim.wrapped_number(value)
+    return value
+
+
+def _to_device(op: OpOverload, result: Any, device: torch.device, mirror: Mirror) -> Any:
+    if isinstance(result, (list, tuple)):
+        items = [_to_device(op, item, device, mirror) for item in result]
+        return items if isinstance(result, list) else tuple(items)
+    if not isinstance(result, torch.Tensor):
+        return result
+    if result.layout != torch.strided or result.is_quantized or result.is_nested:
+        layout = "nested" if result.is_nested else "quantized" if result.is_quantized else "sparse"
+        _refuse_layout(layout, op)
+    tensor = mirror.original(result)
+    if tensor is None:
+        tensor = torch.empty_like(result, device=device)
+        move(tensor, result)
+    return tensor
+
+
+def _refuse_layout(layout: str, op: OpOverload, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{op.name()} needs a {layout} tensor, which the custom device cannot hold.")

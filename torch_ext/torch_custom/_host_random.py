@@ -1,0 +1,38 @@
+"""Random numbers for ops that run on the host, drawn from a custom generator's state."""
+
+import hashlib
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from torch_custom import _shim
+
+_lock = threading.RLock()
+
+
+def cpu_generator(generator: torch.Generator | None, device: torch.device) -> torch.Generator:
+    """A CPU generator for one op. A custom generator moves on, so the next op's numbers differ."""
+    generator = generator or _shim.default_generator(device.index)
+    if generator.device.type != "custom":
+        return generator
+    with _lock:
+        offset = generator.get_offset()
+        generator.set_offset(offset + 4)
+        state = struct.pack("<2Q", generator.initial_seed(), offset)
+    seed = int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little")
+    return torch.Generator("cpu").manual_seed(seed)
+
+
+@contextmanager
+def as_default_cpu_generator(device: torch.device) -> Iterator[None]:
+    """For random ops that take no generator. The CPU's own sequence is left as it was."""
+    with _lock:
+        saved = torch.default_generator.get_state()
+        torch.default_generator.set_state(cpu_generator(None, device).get_state())
+        try:
+            yield
+        finally:
+            torch.default_generator.set_state(saved)

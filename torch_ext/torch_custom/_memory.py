@@ -1,0 +1,81 @@
+"""From tensors to the backend's views, by way of the allocator's made-up addresses."""
+
+import ctypes
+
+import torch
+
+from custom_backend import dtypes
+from custom_backend.dtypes import DType
+from custom_backend.runtime import devices
+from custom_backend.runtime.device import Buffer, Device
+from custom_backend.view import View, span
+
+_OFFSET_BITS = 38  # as in csrc/allocator.cpp
+_OFFSET_MASK = (1 << _OFFSET_BITS) - 1
+
+_buffers: dict[int, Buffer] = {}
+devices.keep_in_forked_child(_buffers)
+
+
+def _backend_dtype(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    return dtypes.BY_NAME.get(name) or DType(name, dtype.itemsize, "opaque")
+
+
+DTYPES = {
+    dtype: _backend_dtype(dtype)
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+
+
+def create_block(device: Device, address: int, nbytes: int) -> None:
+    _buffers[address >> _OFFSET_BITS] = device.allocate(nbytes)
+
+
+def release_blocks(device: Device, addresses: list[int]) -> None:
+    device.finish()  # queued kernels may still use them
+    for address in addresses:
+        _buffers.pop(address >> _OFFSET_BITS, None)
+
+
+def borrow(index: int, nbytes: int) -> tuple[Buffer, object]:
+    """Scratch memory for launchers, from the same cache and budget as tensors."""
+    owner = torch.empty(nbytes, dtype=torch.uint8, device=torch.device("custom", index))
+    return _buffers[owner.data_ptr() >> _OFFSET_BITS], owner
+
+
+def bytes_at(address: int, nbytes: int) -> View:
+    buffer = _buffers[address >> _OFFSET_BITS]
+    return View(buffer, address & _OFFSET_MASK, (nbytes,), (1,), dtypes.UINT8)
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    """The stored elements of a custom tensor. Its conjugate and negative bits are not applied."""
+    address, dtype = tensor.data_ptr(), DTYPES[tensor.dtype]
+    sizes, strides = tuple(tensor.shape), tensor.stride()
+    offset, length = address & _OFFSET_MASK, span(sizes, strides) * dtype.size
+    if not length:
+        return View(devices.get(tensor.get_device()).placeholder, 0, sizes, strides, dtype)
+    buffer = _buffers.get(address >> _OFFSET_BITS)
+    if buffer is None or offset + length > buffer.nbytes:
+        raise RuntimeError(
+            f"A tensor of shape {list(sizes)} reaches beyond its storage of "
+            f"{tensor.untyped_storage().nbytes()} bytes, which has been resized or freed."
+        )
+    return View(buffer, offset // dtype.size, sizes, strides, dtype, tensor)
+
+
+def host_bytes(tensor: torch.Tensor) -> memoryview:
+    """A CPU tensor's memory, from its first element to its last. Keep the tensor alive meanwhile."""
+    length = span(tuple(tensor.shape), tensor.stride()) * tensor.element_size()
+    held = tensor.untyped_storage().nbytes()
+    if tensor.storage_offset() * tensor.element_size() + length > held:
+        raise RuntimeError(
+            f"A CPU tensor of shape {list(tensor.shape)} reaches beyond its storage of {held} bytes."
+        )
+    return memoryview(_ANY_LENGTH.from_address(tensor.data_ptr())).cast("B")[:length]
+
+
+# ctypes keeps every array type that it makes, so one long type serves all lengths.
+_ANY_LENGTH = ctypes.c_ubyte * (1 << 46)

@@ -1,0 +1,91 @@
+"""CPU stand-ins for the tensors of one op call."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import torch
+
+from custom_backend import transfers
+from custom_backend.dtypes import UINT8
+from custom_backend.view import View
+from torch_custom._memory import host_bytes, view_of
+from torch_custom._transfer import move
+
+_ALIGNMENT = 16  # of the widest element
+
+
+class Operand(NamedTuple):
+    tensor: torch.Tensor
+    use: Literal["read", "updated", "out"]
+
+
+class Mirror:
+    """Downloads operands with their strides and aliasing, so the CPU's own checks see the truth."""
+
+    def __init__(self, operands: Iterable[Operand]) -> None:
+        self._hosts: dict[int, torch.Tensor] = {}
+        self._written: dict[int, torch.Tensor] = {}
+        by_storage: defaultdict[int, list[Operand]] = defaultdict(list)
+        for operand in operands:
+            by_storage[operand.tensor.untyped_storage()._cdata].append(operand)
+            if operand.use != "read":
+                self._written[id(operand.tensor)] = operand.tensor
+        for group in by_storage.values():
+            if any(operand.use != "read" for operand in group):
+                self._mirror(group)
+            else:
+                for operand in group:
+                    self._mirror([operand])
+
+    def host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._hosts[id(tensor)]
+
+    def original(self, host: torch.Tensor) -> torch.Tensor | None:
+        """The written operand that `host` stands in for, if it is one."""
+        return next((one for one in self._written.values() if self.host(one) is host), None)
+
+    def write_back(self) -> None:
+        for tensor in self._written.values():
+            host = self.host(tensor)
+            if host.shape != tensor.shape:
+                tensor.resize_(host.shape)
+                tensor.as_strided_(host.shape, torch.empty_like(host).stride())
+            move(tensor, host)
+
+    def _mirror(self, group: list[Operand]) -> None:
+        tensors = {id(one.tensor): one.tensor for one in group if id(one.tensor) not in self._hosts}
+        needs_values = any(operand.use != "out" for operand in group)
+        for key, tensor in list(tensors.items()):
+            if tensor.numel() == 0 or tensor._is_zerotensor():
+                host = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                self._hosts[key] = host.zero_()
+                del tensors[key]
+        views = [view_of(tensor) for tensor in tensors.values()]
+        if len(views) == 1 and _is_mostly_gaps(views[0]):
+            ((key, tensor),) = tensors.items()
+            self._hosts[key] = torch.empty_like(tensor, device="cpu")
+            if needs_values:
+                move(self._hosts[key], tensor)
+        elif views:
+            start = min(view.byte_range().start for view in views) // _ALIGNMENT * _ALIGNMENT
+            length = max(view.byte_range().stop for view in views) - start
+            memory = torch.empty(length, dtype=torch.uint8, device="cpu")
+            if needs_values:
+                source = View(views[0].buffer, start, (length,), (1,), UINT8)
+                transfers.download(host_bytes(memory), source, "operand")
+            for (key, tensor), view in zip(tensors.items(), views, strict=True):
+                self._hosts[key] = _alias(memory, view.offset - start // view.dtype.size, tensor)
+
+
+def _is_mostly_gaps(view: View) -> bool:
+    wanted = view.numel * view.dtype.size
+    return 0 not in view.strides and len(view.byte_range()) > max(4 * wanted, 1 << 16)
+
+
+def _alias(memory: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
+    host = torch.empty(0, dtype=like.dtype, device="cpu")
+    host.set_(memory.untyped_storage(), offset, like.shape, like.stride())
+    torch._C._set_conj(host, like.is_conj())
+    torch._C._set_neg(host, like.is_neg())
+    return host

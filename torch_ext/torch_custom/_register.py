@@ -1,0 +1,27 @@
+"""Makes "custom" a PyTorch device."""
+
+import atexit
+import sys
+from types import ModuleType
+
+import torch
+
+from custom_backend import errors
+from torch_custom import _accounting, _device_module, _exit, _fallback, _printing, ops
+
+
+def register() -> None:
+    errors.out_of_memory_type = torch.OutOfMemoryError
+    torch.utils.rename_privateuse1_backend("custom")
+    module = ModuleType("torch.custom", _device_module.__doc__)
+    for name in _device_module.__all__ + _device_module._HOOKS:
+        setattr(module, name, getattr(_device_module, name))
+    torch._register_device_module("custom", module)
+    sys.modules[module.__name__] = module
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+    _accounting.install()
+    _fallback.install()
+    _printing.install()
+    ops.install()
+    atexit.register(_exit.drain)

@@ -1,0 +1,75 @@
+"""The `torch-custom` command."""
+
+import argparse
+import atexit
+import os
+import runpy
+import sys
+import traceback
+from contextlib import ExitStack
+
+import torch
+
+from custom_backend.errors import DeviceError
+from custom_backend.runtime import devices, schedule
+from torch_custom import __version__, readback
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torch-custom", description="PyTorch on OpenCL devices.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="list the devices")
+    run = commands.add_parser("run", help="run an unedited script, then report what left the device")
+    run.add_argument("command_line", nargs=argparse.REMAINDER, metavar="script.py [args]")
+    options = parser.parse_args(arguments)
+    if options.command == "info":
+        return _info()
+    if not options.command_line:
+        run.error("name a script to run")
+    if not os.path.exists(options.command_line[0]):
+        run.error(f"cannot find the script {options.command_line[0]!r}")
+    return _run(options.command_line)
+
+
+def _info() -> int:
+    print(f"torch-custom {__version__}, torch {torch.__version__}")
+    try:
+        for index, info in enumerate(devices.available()):
+            print(
+                f"custom:{index}  {info.name}\n"
+                f"  runtime {info.runtime} ({info.platform}, driver {info.driver_version})\n"
+                f"  {info.kind}, {info.compute_units} compute units, "
+                f"{schedule.choose(info).name} schedule, {info.total_memory / 2**30:.1f} GiB, "
+                f"{'with' if info.has_float64 else 'without'} float64"
+            )
+    except DeviceError as error:
+        print(f"torch-custom: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _run(command_line: list[str]) -> int:
+    """Run a script as `python` would. Its SystemExit passes through, and so keeps its status."""
+    script = command_line[0]
+    sys.argv = command_line
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    os.environ.setdefault("TORCH_CUSTOM_AUTOLOAD", "1")  # for the processes that it starts
+    tracking, process = ExitStack(), os.getpid()
+    tracker = tracking.enter_context(readback.track())
+
+    @atexit.register  # by then the script's threads and its own exit handlers have finished
+    def report() -> None:
+        if os.getpid() == process:
+            tracking.close()
+            print(f"\n{tracker.report()}", file=sys.stderr)
+
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        frame = error.__traceback__
+        while frame and frame.tb_frame.f_code.co_filename != script:
+            frame = frame.tb_next
+        traceback.print_exception(type(error), error, frame)
+        return 1
+    return 0

@@ -1,0 +1,298 @@
+// A caching allocator. Each block is one device buffer, and is known to PyTorch by a made-up address.
+#include <c10/core/CachingDeviceAllocator.h>
+#include <pthread.h>
+
+#include <bit>
+#include <map>
+#include <mutex>
+
+#include "shim.h"
+
+namespace shim {
+namespace {
+
+// An address is this tag, a block number and a byte offset; _memory.py takes it apart. No processor
+// accepts such an address, so host code that follows one crashes instead of corrupting memory.
+constexpr uintptr_t kAddressTag = uintptr_t{1} << 62;
+constexpr int kOffsetBits = 38;
+constexpr size_t kMaxBlocks = size_t{1} << (62 - kOffsetBits);
+constexpr size_t kSmallestBlock = 512;
+constexpr size_t kAlwaysCachedBytes = size_t{256} << 20;
+
+using c10::CachingAllocator::Stat;
+using c10::CachingDeviceAllocator::DeviceStats;
+constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+
+struct Block {
+  c10::DeviceIndex device = 0;
+  size_t bytes = 0, requested = 0;
+};
+
+struct Pool {
+  std::atomic<bool> open = false;
+  bool has_float64 = false;
+  size_t capacity = 0, largest_block = 0, most_allocated = 0;
+  double fraction = 1;
+  std::multimap<size_t, size_t> cached;  // block numbers by size
+  DeviceStats stats;
+
+  size_t budget() const { return static_cast<size_t>(capacity * fraction); }
+  size_t reserved() const { return stats.reserved_bytes[kAll].current; }
+  size_t allocated() const { return stats.allocated_bytes[kAll].current; }
+
+  std::array<Stat*, 7> every_stat() {
+    return {&stats.allocation[kAll],      &stats.active[kAll],       &stats.segment[kAll],
+            &stats.allocated_bytes[kAll], &stats.active_bytes[kAll], &stats.requested_bytes[kAll],
+            &stats.reserved_bytes[kAll]};
+  }
+};
+
+void* address_of(size_t number) { return reinterpret_cast<void*>(kAddressTag | number << kOffsetBits); }
+size_t number_of(const void* address) { return (reinterpret_cast<uintptr_t>(address) ^ kAddressTag) >> kOffsetBits; }
+int64_t as_int(const void* address) { return reinterpret_cast<int64_t>(address); }
+
+// Sixteen sizes to each doubling: changing shapes reuse blocks, and at most 1/16 is wasted.
+size_t size_class(size_t bytes) {
+  const size_t step = std::max(kSmallestBlock, std::bit_floor(bytes) / 16);
+  return (bytes + step - 1) / step * step;
+}
+
+void free_block(void* address);
+
+class Allocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return allocate_on(current_device(), bytes); }
+
+  c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes) {
+    Pool& pool = opened(index);
+    void* address = bytes ? address_of(find_block(index, pool, bytes)) : nullptr;
+    return {address, address, &free_block, c10::Device(kCustom, index)};
+  }
+
+  // One in-order queue is what makes it safe to hand the block out again at once.
+  void free(void* address) {
+    std::lock_guard lock(mutex);
+    const Block& block = blocks_[number_of(address)];
+    Pool& pool = pools_[block.device];
+    account(pool, block, &Stat::decrease);
+    pool.cached.emplace(block.bytes, number_of(address));
+  }
+
+  Pool& opened(c10::DeviceIndex index) {
+    if (index >= 0 && index < kMaxDevices && pools_[index].open) return pools_[index];
+    index = checked_device(index);
+    const auto limits = call_python("open_device", {index});
+    std::lock_guard lock(mutex);
+    Pool& pool = pools_[index];
+    pool.capacity = limits[0].toInt();
+    pool.largest_block = std::min<size_t>(limits[1].toInt(), (size_t{1} << kOffsetBits) - 1);
+    pool.has_float64 = limits[2].toBool();
+    pool.open = true;
+    return pool;
+  }
+
+  bool is_open(c10::DeviceIndex index) const { return index >= 0 && index < kMaxDevices && pools_[index].open; }
+
+  c10::Device device_of(const void* address) {
+    if (!address) return {kCustom, current_device()};
+    std::lock_guard lock(mutex);
+    TORCH_CHECK(number_of(address) < blocks_.size(), "The pointer is not to memory of a custom device.");
+    return {kCustom, blocks_[number_of(address)].device};
+  }
+
+  void set_fraction(c10::DeviceIndex index, double fraction) {
+    std::lock_guard lock(mutex);
+    pools_[index].fraction = fraction;
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &free_block; }
+
+  void copy_data(void* target, const void* source, size_t bytes) const override {
+    if (bytes) call_python("copy_bytes", {as_int(target), as_int(source), static_cast<int64_t>(bytes)});
+  }
+
+  bool initialized() override {
+    return std::any_of(std::begin(pools_), std::end(pools_), [](Pool& pool) { return pool.open.load(); });
+  }
+
+  void emptyCache(c10::MempoolId_t) override {
+    for (Pool& pool : pools_) release_cached(pool);
+  }
+
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+
+  DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    Pool& pool = opened(index);
+    std::lock_guard lock(mutex);
+    return pool.stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    Pool& pool = opened(index);
+    std::lock_guard lock(mutex);
+    for (Stat* stat : pool.every_stat()) stat->reset_accumulated();
+    pool.stats.num_ooms = pool.stats.num_device_alloc = pool.stats.num_device_free = 0;
+  }
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    Pool& pool = opened(index);
+    std::lock_guard lock(mutex);
+    for (Stat* stat : pool.every_stat()) stat->reset_peak();
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    Pool& pool = opened(index);
+    std::lock_guard lock(mutex);
+    return {pool.budget() - std::min(pool.reserved(), pool.budget()), pool.capacity};
+  }
+
+  std::mutex mutex;
+
+ private:
+  size_t find_block(c10::DeviceIndex index, Pool& pool, size_t requested) {
+    std::unique_lock lock(mutex);
+    if (requested > pool.largest_block) refuse(index, pool, requested);
+    size_t bytes = std::min(size_class(requested), pool.largest_block);
+    const auto fit = pool.cached.lower_bound(requested);
+    if (fit != pool.cached.end() && fit->first <= bytes + bytes / 4 &&
+        pool.allocated() + fit->first <= pool.budget()) {
+      const size_t number = fit->second;
+      pool.cached.erase(fit);
+      return hand_out(pool, number, requested);
+    }
+
+    // Cached blocks that keep not fitting are given up before they outweigh the useful ones.
+    const size_t idle = pool.reserved() - pool.allocated();
+    if (pool.reserved() + bytes > pool.budget() || idle > std::max(pool.most_allocated, kAlwaysCachedBytes)) {
+      lock.unlock();
+      release_cached(pool);
+      lock.lock();
+    }
+    if (pool.reserved() + bytes > pool.budget()) bytes = requested;
+    if (pool.reserved() + bytes > pool.budget()) refuse(index, pool, requested);
+
+    const size_t number = reserve(pool, {index, bytes});
+    lock.unlock();
+    try {
+      call_python("create_block", {index, as_int(address_of(number)), static_cast<int64_t>(bytes)});
+    } catch (...) {
+      lock.lock();
+      unreserve(pool, number);
+      lock.unlock();
+      release_cached(pool);  // the driver ran out before the budget did, so a retry needs room
+      throw;
+    }
+    lock.lock();
+    return hand_out(pool, number, requested);
+  }
+
+  size_t hand_out(Pool& pool, size_t number, size_t requested) {
+    blocks_[number].requested = requested;
+    account(pool, blocks_[number], &Stat::increase);
+    pool.most_allocated = std::max(pool.most_allocated, pool.allocated());
+    return number;
+  }
+
+  static void account(Pool& pool, const Block& block, void (Stat::*change)(size_t)) {
+    (pool.stats.allocation[kAll].*change)(1);
+    (pool.stats.active[kAll].*change)(1);
+    (pool.stats.allocated_bytes[kAll].*change)(block.bytes);
+    (pool.stats.active_bytes[kAll].*change)(block.bytes);
+    (pool.stats.requested_bytes[kAll].*change)(block.requested);
+  }
+
+  size_t reserve(Pool& pool, Block block) {
+    if (unused_numbers_.empty()) {
+      TORCH_CHECK_WITH(OutOfMemoryError, blocks_.size() < kMaxBlocks, "custom out of memory. At most ",
+                       kMaxBlocks, " blocks can exist at once.");
+      unused_numbers_.push_back(blocks_.size());
+      blocks_.emplace_back();
+    }
+    const size_t number = unused_numbers_.back();
+    unused_numbers_.pop_back();
+    blocks_[number] = block;
+    pool.stats.segment[kAll].increase(1);
+    pool.stats.reserved_bytes[kAll].increase(block.bytes);
+    pool.stats.num_device_alloc++;
+    return number;
+  }
+
+  void unreserve(Pool& pool, size_t number) {
+    pool.stats.segment[kAll].decrease(1);
+    pool.stats.reserved_bytes[kAll].decrease(blocks_[number].bytes);
+    pool.stats.num_device_free++;
+    unused_numbers_.push_back(number);
+  }
+
+  void release_cached(Pool& pool) {
+    std::unique_lock lock(mutex);
+    auto released = std::exchange(pool.cached, {});
+    if (released.empty()) return;
+    lock.unlock();
+    std::vector<int64_t> addresses;
+    for (const auto& [bytes, number] : released) addresses.push_back(as_int(address_of(number)));
+    try {
+      call_python("release_blocks", {&pool - pools_, addresses});
+    } catch (...) {  // interrupted while it waited for the queue
+      lock.lock();
+      pool.cached.merge(released);
+      throw;
+    }
+    lock.lock();
+    for (const auto& [bytes, number] : released) unreserve(pool, number);
+  }
+
+  [[noreturn]] static void refuse(c10::DeviceIndex index, Pool& pool, size_t requested) {
+    using c10::CachingAllocator::format_size;
+    pool.stats.num_ooms++;
+    // Libraries that retry with smaller batches look for " out of memory.".
+    C10_THROW_ERROR(OutOfMemoryError,
+                    c10::str("custom out of memory. Tried to allocate ", format_size(requested), " on custom:",
+                             int{index}, ", which has a budget of ", format_size(pool.budget()), " with ",
+                             format_size(pool.allocated()), " in use, and holds at most ",
+                             format_size(pool.largest_block), " in one tensor."));
+  }
+
+  Pool pools_[kMaxDevices];
+  std::vector<Block> blocks_;
+  std::vector<size_t> unused_numbers_;
+};
+
+// Never destroyed: tensors may outlive this library's statics.
+Allocator& the_allocator = *new Allocator();
+
+void free_block(void* address) {
+  if (address) the_allocator.free(address);
+}
+
+const bool allocator_registered = [] {
+  c10::SetAllocator(kCustom, &the_allocator);
+  const auto unlock = [] { the_allocator.mutex.unlock(); };
+  return pthread_atfork([] { the_allocator.mutex.lock(); }, unlock, unlock) == 0;
+}();
+
+}  // namespace
+
+c10::Allocator* device_allocator() { return &the_allocator; }
+bool is_open(c10::DeviceIndex index) { return the_allocator.is_open(index); }
+c10::Device device_of(const void* address) { return the_allocator.device_of(address); }
+bool has_float64(c10::DeviceIndex index) { return the_allocator.opened(index).has_float64; }
+
+void check_dtype(c10::DeviceIndex index, c10::ScalarType dtype) {
+  TORCH_CHECK_NOT_IMPLEMENTED((dtype != c10::kDouble && dtype != c10::kComplexDouble) || has_float64(index),
+                              "custom:", int{index}, " has no float64 or complex128; use float32.");
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  auto replacement = the_allocator.allocate_on(storage.device().index(), bytes);
+  the_allocator.copy_data(replacement.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  storage.set_data_ptr_noswap(std::move(replacement));
+  storage.set_nbytes(bytes);
+}
+
+SHIM_EXPORT void custom_set_memory_fraction(int index, double fraction) {
+  the_allocator.set_fraction(static_cast<c10::DeviceIndex>(index), fraction);
+}
+
+}  // namespace shim

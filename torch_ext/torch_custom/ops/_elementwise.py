@@ -1,0 +1,158 @@
+"""How a row of the pointwise table becomes a kernel: promotion, broadcasting, outputs, overlap."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from custom_backend import dtypes
+from custom_backend.dtypes import DType
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.view import Constant, View, broadcast_strides
+from torch_custom._memory import DTYPES, view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._outputs import output, strides_following
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number
+
+Operand = Tensor | Number
+# An operand's dtype, and its say in promotion: a tensor (2), a 0-dim tensor (1) or a number (0).
+_Type = tuple[torch.dtype, int]
+ALL_KINDS = "bool int uint float complex"
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One pointwise op. Its arguments, in schema order, are a, b, c... in the expression."""
+
+    expression: str | dict[str, str]  # or one for each group of kinds, such as "int uint"
+    kinds: str = ALL_KINDS  # of the promoted dtype that the op accepts
+    promotion: Literal["common", "float", "bool"] = "common"  # what the result is
+    # A letter for each argument: Promoted; promoted, but as a number kept Wide rather than rounded
+    # to a narrow float; Converted to the promoted dtype without a say in it; or Boolean.
+    roles: str = "PP"
+    casts_out: bool = True  # whether `out` may have another dtype than the result
+    check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
+
+    def expression_for(self, kind: str) -> str | None:
+        forms = self.expression if isinstance(self.expression, dict) else {self.kinds: self.expression}
+        return next((form for kinds, form in forms.items() if kind in kinds.split()), None)
+
+
+def register(names: str, row: Row) -> None:
+    """Serve each overload in `names`. A structured op needs only its out= overload."""
+    for name in names.split():
+        packet, _, overload = name.partition(".")
+        schema = getattr(getattr(torch.ops.aten, packet), overload or "default")._schema
+        kernel(name)(_kernel_for(packet, row, schema.arguments))
+
+
+def _kernel_for(name: str, row: Row, arguments: list[torch.Argument]) -> Callable[..., Tensor]:
+    inputs = [(one.name, one.default_value) for one in arguments if not one.is_out]
+    out_name = next((one.name for one in arguments if one.is_out), "")
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        rest = [kwargs.get(argument, default) for argument, default in inputs[len(args) :]]
+        return compute(name, row, [*args, *rest], kwargs.get(out_name))
+
+    return run
+
+
+def compute(name: str, row: Row, operands: Sequence[Operand], out: Tensor | None) -> Tensor:
+    types = tuple([_type_of(operand) for operand in operands])
+    out_dtype = None if out is None else out.dtype
+    formula, common, result = _formula(name, row, types, out_dtype, torch.get_default_dtype())
+    if row.check:
+        row.check(operands, common)
+    tensors = [one for one in operands if isinstance(one, Tensor) and (one.dim() or not one.is_cpu)]
+    device = _checks.same_device(*tensors, out)
+    shape = _checks.broadcast_shapes(*[tuple(tensor.shape) for tensor in tensors])
+    if out is not None:
+        _checks.writable(out, *tensors, in_step=True)
+    if out is None or out.shape != shape:
+        if any(out is tensor for tensor in tensors):
+            raise RuntimeError(f"output doesn't match the broadcast shape {list(shape)}")
+        layouts = (broadcast_strides(tuple(one.shape), one.stride(), len(shape)) for one in tensors)
+        out = output(out, shape, result, device, strides_following(shape, *layouts))
+
+    target = view_of(out)
+    inputs: list[View | Constant] = []
+    for operand, wanted in zip(operands, formula.inputs, strict=True):
+        if not isinstance(operand, Tensor):
+            inputs.append(_constant(operand, wanted))
+        elif operand.is_cpu:
+            inputs.append(_constant(operand.item(), wanted))
+        else:
+            inputs.append(apart_from(target, view_of(operand), in_step=True))
+    apply(formula, target, inputs)
+    return out
+
+
+_NUMBER_TYPES = {
+    bool: (torch.bool, 0),
+    int: (torch.int64, 0),
+    float: (torch.float64, 0),
+    complex: (torch.complex128, 0),
+}
+
+
+def _type_of(operand: Operand) -> _Type:
+    if isinstance(operand, Tensor):
+        return operand.dtype, 2 if operand.dim() else 1
+    return _NUMBER_TYPES[type(operand)]
+
+
+def _promoted(types: list[_Type]) -> torch.dtype:
+    """PyTorch's own rule, applied to stand-ins."""
+
+    def stand_in(dtype: torch.dtype, say: int) -> Any:
+        if say == 0:
+            return next(kind() for kind, (own, _) in _NUMBER_TYPES.items() if own == dtype)
+        return torch.empty((1,) * (say - 1), dtype=dtype, device="cpu")
+
+    def join(first: _Type, second: _Type) -> _Type:
+        return torch.result_type(stand_in(*first), stand_in(*second)), max(first[1], second[1], 1)
+
+    ordered = sorted(types, key=lambda one: one[1])
+    return reduce(join, ordered, ordered[0])[0]
+
+
+@lru_cache(maxsize=4096)
+def _formula(
+    name: str, row: Row, types: tuple[_Type, ...], out: torch.dtype | None, default: torch.dtype
+) -> tuple[Formula, torch.dtype, torch.dtype]:
+    roles = list(zip(row.roles, types, strict=False))
+    common = _promoted([one for role, one in roles if role in "PW"])
+    if row.promotion == "float" and not (common.is_floating_point or common.is_complex):
+        common = default
+    compute = DTYPES[common]
+    expression = row.expression_for(compute.kind)
+    if expression is None:
+        raise _checks.unsupported(name, common)
+    result = torch.bool if row.promotion == "bool" else common
+    if out not in (None, result) and not (row.casts_out and torch.can_cast(result, out)):
+        raise RuntimeError(
+            f"result type {_checks.type_name(result)} can't be cast to the desired output type "
+            f"{_checks.type_name(out)}"
+        )
+    inputs = tuple(
+        dtypes.BOOL if role == "B" else compute.widened if role == "W" and say < 2 else compute
+        for role, (_, say) in roles
+    )
+    return Formula(expression, inputs, compute, DTYPES[result]), common, result
+
+
+def _constant(number: Number, wanted: DType) -> Constant:
+    """The number in a form from which the kernel's own cast gives what the CPU's would."""
+    if wanted is dtypes.BOOL:
+        return Constant(bytes([bool(number)]), wanted)
+    if wanted.is_integer:
+        return Constant(bytes(ctypes.c_int64(int(number.real))), dtypes.INT64)
+    part = ctypes.c_double if wanted.needs_float64 else ctypes.c_float
+    parts = (number.real, number.imag) if wanted.kind == "complex" else (number.real,)
+    return Constant(b"".join([bytes(part(value)) for value in parts]), wanted.widened)

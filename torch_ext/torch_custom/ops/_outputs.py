@@ -1,0 +1,70 @@
+"""Making an op's output, or fitting the user's `out=` to it."""
+
+import warnings
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from custom_backend.view import Ints, contiguous_strides
+from torch_custom.ops._checks import same_device, writable
+
+
+def check_out(out: Tensor | None, dtype: torch.dtype, *inputs: Tensor) -> None:
+    """The rules for an `out=` that is written in no particular order."""
+    if out is None:
+        return
+    same_device(*inputs, out)
+    if out.dtype != dtype:
+        raise RuntimeError(f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead")
+    writable(out, *inputs)
+
+
+def output(
+    out: Tensor | None, shape: Ints, dtype: torch.dtype, device: torch.device, strides: Ints | None = None
+) -> Tensor:
+    """A fresh tensor, or `out` with the right shape. `strides` applies unless `out` already fits."""
+    if out is None:
+        if strides is None:
+            return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if out.shape != shape:
+        if out.numel():
+            warnings.warn(
+                f"An output with one or more elements was resized since it had shape "
+                f"{list(out.shape)}, which does not match the required output shape {list(shape)}.",
+                stacklevel=3,
+            )
+        out.resize_(shape)
+        if strides is not None:
+            out.as_strided_(shape, strides)
+    return out
+
+
+@lru_cache(maxsize=4096)
+def strides_following(shape: Ints, *inputs: Ints) -> Ints:
+    """Dense strides in the order of the inputs' own, as PyTorch picks for elementwise results."""
+
+    def is_outside(first: int, second: int) -> bool | None:
+        for strides in inputs:
+            if strides[first] and strides[second]:
+                if strides[first] != strides[second]:
+                    return strides[first] > strides[second]
+                if shape[first] > shape[second]:
+                    return True
+        return None
+
+    # An insertion sort that passes over pairs which broadcasting leaves undecided.
+    inner_first = list(reversed(range(len(shape))))
+    for start in range(1, len(shape)):
+        moving = start
+        for other in reversed(range(start)):
+            verdict = is_outside(inner_first[other], inner_first[moving])
+            if verdict:
+                inner_first[other], inner_first[moving] = inner_first[moving], inner_first[other]
+                moving = other
+            elif verdict is not None:
+                break
+    order = inner_first[::-1]
+    dense = dict(zip(order, contiguous_strides(tuple(shape[dim] for dim in order)), strict=True))
+    return tuple(dense[dim] for dim in range(len(shape)))

@@ -1,0 +1,45 @@
+"""Python numbers, as the bytes that kernels take."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from custom_backend.kernels.copy import contiguous_copy, fill
+from custom_backend.runtime.device import Device
+from custom_backend.view import View, scratch
+from torch_custom._memory import DTYPES, host_bytes, view_of
+
+Number = bool | int | float | complex
+
+
+def element_bytes(value: Number, dtype: torch.dtype) -> bytes:
+    """Converted by PyTorch itself, which also refuses a value that overflows."""
+    return _element_bytes(value, dtype, repr(value))
+
+
+@lru_cache(maxsize=256)
+def _element_bytes(value: Number, dtype: torch.dtype, _tells_signed_zeros_apart: str) -> bytes:
+    element = torch.empty(2, dtype=dtype, device="cpu").fill_(value)[0]
+    return bytes(host_bytes(element))
+
+
+def element_on(device: Device, value: Number | Tensor, dtype: torch.dtype) -> View:
+    """A 0-dim view of a number or a one-element tensor, without any download."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return contiguous_copy(view_of(value).shaped((), ()), DTYPES[dtype])
+    element = scratch(device, (), DTYPES[dtype])
+    fill(element, element_bytes(value.item() if isinstance(value, Tensor) else value, dtype))
+    return element
+
+
+def identity_of(reduction: str, dtype: torch.dtype) -> Number:
+    """The value that a reduction leaves others unchanged by."""
+    if reduction not in ("amax", "amin"):
+        return int(reduction == "prod")
+    if dtype == torch.bool:
+        return reduction == "amin"
+    if dtype.is_floating_point:
+        return math.inf if reduction == "amin" else -math.inf
+    return torch.iinfo(dtype).max if reduction == "amin" else torch.iinfo(dtype).min

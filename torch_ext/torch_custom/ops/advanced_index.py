@@ -1,0 +1,187 @@
+"""`x[indices]` and `x[indices] = values`."""
+
+import warnings
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check, Rule
+from custom_backend.dtypes import INT64
+from custom_backend.kernels.combine import Combine
+from custom_backend.kernels.compact import Selection
+from custom_backend.kernels.indices import Axis, Slots, resolve
+from custom_backend.view import Ints, View, scratch, span
+from torch_custom._memory import view_of
+from torch_custom.ops import _access, _checks, masks
+from torch_custom.ops._outputs import check_out, strides_following
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import element_on
+
+_MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+class _Index(NamedTuple):
+    tensor: Tensor
+    dims: range  # those of the indexed tensor that it stands for
+
+    @property
+    def is_mask(self) -> bool:
+        return self.tensor.dtype in _MASK_DTYPES
+
+
+class _Plan(NamedTuple):
+    table: View  # has the result's shape
+    axes: list[Axis]
+    only_a_mask: bool  # then the one axis is in range and has no repeats
+
+    def slots(self, check: Check) -> Slots:
+        if self.only_a_mask:
+            rule, stride = self.axes[0]
+            return Slots(rule.values, rule.size, stride)
+        return resolve(check, self.axes)
+
+
+def _parse(self: Tensor, indices: Sequence[Tensor | None]) -> list[_Index]:
+    too_many = f"too many indices for tensor of dimension {self.dim()} (got {{}})"
+    if len(indices) > self.dim():
+        raise IndexError(too_many.format(len(indices)))
+    parsed, dim = [], 0
+    for tensor in indices:
+        if tensor is None:
+            dim += 1
+            continue
+        if tensor.dtype not in _MASK_DTYPES + _checks.INDEX_DTYPES:
+            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+        if not tensor.is_cpu and tensor.device != self.device:
+            raise RuntimeError(
+                f"indices should be either on cpu or on the same device as the indexed tensor ({self.device})"
+            )
+        index = _Index(tensor, range(dim, dim + (tensor.dim() if tensor.dtype in _MASK_DTYPES else 1)))
+        dim = index.dims.stop
+        if dim > self.dim():
+            raise IndexError(too_many.format(dim))
+        if index.is_mask:
+            _check_mask(self, index)
+        if index.dims:
+            parsed.append(index._replace(tensor=tensor.to(self.device)))
+    if not parsed:
+        raise IndexError("at least one index must be provided")
+    return parsed
+
+
+def _check_mask(self: Tensor, mask: _Index) -> None:
+    if mask.tensor.dtype == torch.uint8:
+        warnings.warn(
+            "indexing with dtype torch.uint8 is now deprecated, please use a dtype torch.bool instead.",
+            stacklevel=5,
+        )
+    for own, dim in enumerate(mask.dims):
+        if mask.tensor.shape[own] != self.shape[dim]:
+            raise IndexError(
+                f"The shape of the mask {list(mask.tensor.shape)} at index {own} does not match "
+                f"the shape of the indexed tensor {list(self.shape)} at index {dim}"
+            )
+
+
+def _axis(whole: View, index: _Index, number: int) -> Axis:
+    """A mask becomes one index: the offsets of its set positions."""
+    sizes, strides = (tuple(each[dim] for dim in index.dims) for each in (whole.sizes, whole.strides))
+    complaint = _access.out_of_bounds(IndexError, number)
+    if not index.is_mask:
+        return Axis(Rule(view_of(index.tensor), -sizes[0], sizes[0], complaint), strides[0])
+    unit = gcd(*strides) or 1
+    steps = tuple(stride // unit for stride in strides)
+    selection = Selection(view_of(index.tensor))
+    offsets = scratch(whole.device, [selection.read_total()], INT64)
+    selection.addresses(offsets, steps)
+    return Axis(Rule(offsets, 0, span(sizes, steps), complaint), unit)
+
+
+def _plan(self: Tensor, indices: list[_Index]) -> _Plan:
+    whole = view_of(self)
+    indexed = [dim for index in indices for dim in index.dims]
+    # The CPU's messages number the indexed dimensions, not the tensor's.
+    axes = [_axis(whole, index, indexed.index(index.dims[0])) for index in indices]
+    shapes = [axis.rule.values.sizes for axis in axes]
+    try:
+        picked = _checks.broadcast_shapes(*shapes)
+    except RuntimeError:
+        listed = (str(list(shape)) for shape, index in zip(shapes, indices, strict=True) for _ in index.dims)
+        raise IndexError(
+            "shape mismatch: indexing tensors could not be broadcast together with shapes " + ", ".join(listed)
+        ) from None
+    if 0 not in picked and any(self.shape[dim] == 0 for dim in indexed):
+        raise IndexError("index is out of bounds for dimension with size 0")
+
+    # The picked dimensions replace adjacent indexed ones where they stood, and separated ones in front.
+    place = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
+    others = [dim for dim in range(self.dim()) if dim not in indexed]
+
+    def around(middle: Ints, outside: Ints) -> Ints:
+        kept = tuple(outside[dim] for dim in others)
+        return kept[:place] + middle + kept[place:]
+
+    shape = around(picked, whole.sizes)
+    for number, (rule, stride) in enumerate(axes):
+        strides = around(rule.values.expanded(picked).strides, (0,) * self.dim())
+        axes[number] = Axis(rule._replace(values=_access.at_least_1d(rule.values.shaped(shape, strides))), stride)
+    table = whole.shaped(shape, around((0,) * len(picked), whole.strides))
+    return _Plan(table, axes, only_a_mask=len(indices) == 1 and indices[0].is_mask)
+
+
+@kernel("index.Tensor", "index.Tensor_out")
+def index(self: Tensor, indices: list[Tensor | None], *, out: Tensor | None = None) -> Tensor:
+    parsed = _parse(self, indices)
+    check_out(out, self.dtype, self, *(index.tensor for index in parsed))
+    if parsed[0].is_mask and len(parsed[0].dims) == self.dim():
+        return masks.select(self, parsed[0].tensor, out)
+    plan = _plan(self, parsed)
+    shape = plan.table.sizes
+    layouts = (axis.rule.values.strides[: len(shape)] for axis in plan.axes)
+    strides = strides_following(shape, plan.table.strides, *layouts)
+    axes = plan.slots if plan.only_a_mask else plan.axes
+    return _access.read("aten::index", self, _access.at_least_1d(plan.table), axes, shape, out, strides)
+
+
+@kernel("_index_put_impl_")
+def index_put_(
+    self: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Tensor:
+    """Indices are checked even when `unsafe` offers to skip that."""
+    parsed = _parse(self, indices)
+    is_cpu_scalar = values.is_cpu and values.dim() == 0
+    if not is_cpu_scalar:
+        _checks.same_device(self, values)
+    if len(parsed) == 1 and parsed[0].is_mask and values.numel() == 1 and not accumulate:
+        mask, dims = parsed[0]
+        mask = mask.view(mask.shape + (1,) * (self.dim() - dims.stop))
+        return masks.masked_fill_(self, mask, values.reshape(()))
+
+    _checks.warn_if_expanded("index_put_", self)
+    _checks.no_overlap(self, values, *(index.tensor for index in parsed))
+    plan = _plan(self, parsed)
+    if not _checks.expands_to(values.shape, plan.table.sizes):
+        raise RuntimeError(
+            f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to "
+            f"indexing result of shape {list(plan.table.sizes)}"
+        )
+    if values.dtype != self.dtype:
+        raise RuntimeError(
+            f"Index put requires the source and destination dtypes match, got "
+            f"{_checks.type_name(self.dtype)} for the destination and "
+            f"{_checks.type_name(values.dtype)} for the source."
+        )
+    table = _access.at_least_1d(plan.table)
+    if table.numel:
+        combine = Combine("sum" if accumulate else "assign")
+        _access.check_combinable("index_put", combine, self.dtype)
+        source = element_on(table.device, values, self.dtype) if is_cpu_scalar else view_of(values)
+        source = _access.values_for(self, source).expanded(table.sizes)
+        with Check(table.device, "aten::index_put_") as check:
+            slots = plan.slots(check)
+            check.conclude()
+            _access.write(self, table, slots, source, combine, check.flag, distinct=plan.only_a_mask)
+    return self

@@ -1,0 +1,46 @@
+"""Concatenation."""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from custom_backend.kernels.copy import apart_from, copy
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._outputs import output
+from torch_custom.ops._registry import kernel
+
+
+@kernel("cat.out")
+def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
+    if not tensors:
+        raise ValueError("torch.cat(): expected a non-empty list of Tensors")
+    device = _checks.same_device(*tensors, out)
+    if not torch.can_cast(reduce(torch.promote_types, (one.dtype for one in tensors)), out.dtype):
+        name = _checks.type_name(out.dtype)
+        raise TypeError(f"torch.cat(): input types can't be cast to the desired output type {name}")
+    for position, tensor in enumerate(tensors):
+        if tensor.dim() == 0:
+            raise RuntimeError(f"zero-dimensional tensor (at position {position}) cannot be concatenated")
+    parts = [one for one in tensors if one.shape != (0,)]  # such a tensor may join any shape
+    if not parts:
+        return output(out, (0,), out.dtype, device)
+
+    shape, dim = list(parts[0].shape), _checks.wrap_dim(dim, parts[0].dim())
+    for part in parts:
+        if part.dim() != len(shape) or any(
+            size != shape[each] for each, size in enumerate(part.shape) if each != dim
+        ):
+            raise RuntimeError(
+                f"Sizes of tensors must match except in dimension {dim}. "
+                f"Expected {shape} but got {list(part.shape)}."
+            )
+    shape[dim] = sum(part.shape[dim] for part in parts)
+    _checks.writable(out, *parts)
+    target = view_of(output(out, tuple(shape), out.dtype, device))
+    start = 0
+    for source in [apart_from(target, view_of(part)) for part in parts]:
+        copy(target.shaped(source.sizes, target.strides, start * target.strides[dim]), source)
+        start += source.sizes[dim]
+    return out

@@ -1,0 +1,79 @@
+"""Copies, fills, concatenation and reading one element."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from custom_backend import transfers
+from custom_backend.kernels.copy import fill, fill_zero
+from torch_custom._memory import host_bytes, view_of
+from torch_custom._transfer import move
+from torch_custom.ops import _checks
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number, element_bytes
+
+
+@kernel("copy_")
+def copy_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    """Transfers always block, so `non_blocking` changes nothing."""
+    if self._is_zerotensor():
+        raise RuntimeError("ZeroTensors are immutable. Please materialize the tensor using `.clone()`.")
+    if torch._C._is_alias_of(self, src) and _appearance(self) == _appearance(src):
+        return self
+    _checks.broadcasts_into(self, src)
+    _checks.writable(self, src, in_step=True)
+    if src.is_complex() and not self.is_complex() and self.dtype != torch.bool:
+        warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=2)
+    move(self, src)
+    return self
+
+
+def _appearance(view: Tensor) -> tuple[object, ...]:
+    return view.storage_offset(), view.shape, view.stride(), view.dtype, view.is_conj(), view.is_neg()
+
+
+@kernel("_copy_from")
+def _copy_from(self: Tensor, dst: Tensor, non_blocking: bool = False) -> Tensor:
+    return copy_(dst, self)
+
+
+@kernel("_copy_from_and_resize")
+def _copy_from_and_resize(self: Tensor, dst: Tensor) -> Tensor:
+    return copy_(dst.resize_(self.shape), self)
+
+
+@kernel("_local_scalar_dense")
+def _local_scalar_dense(self: Tensor) -> Number:
+    if self.numel() == 0:
+        raise RuntimeError("a Tensor with 0 elements cannot be converted to Scalar")
+    host = torch.empty((), dtype=self.dtype, device="cpu")
+    host_bytes(host)[:] = transfers.read_element(view_of(self), "scalar")
+    return host.item()
+
+
+@kernel("fill_.Scalar")
+def fill_(self: Tensor, value: Number) -> Tensor:
+    if self.numel() == 1 and self.dtype in (torch.float16, torch.bfloat16):
+        # Only here does the CPU let a value overflow, to infinity.
+        value = torch.scalar_tensor(value, dtype=self.dtype, device="cpu").item()
+    fill(view_of(self), element_bytes(value, self.dtype))
+    return self
+
+
+@kernel("fill_.Tensor")
+def fill_tensor_(self: Tensor, value: Tensor) -> Tensor:
+    if value.dim():
+        raise RuntimeError(
+            f"fill_ only supports 0-dimension value tensor but got tensor with {value.dim()} dimensions."
+        )
+    if value.is_cpu:
+        return fill_(self, value.item())
+    move(self, value)
+    return self
+
+
+@kernel("zero_")
+def zero_(self: Tensor) -> Tensor:
+    fill_zero(view_of(self))
+    return self

@@ -1,0 +1,228 @@
+"""Embeddings and bags of them. The forward `embedding` is PyTorch's composite of index_select."""
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.dtypes import INT64
+from custom_backend.kernels import bags
+from custom_backend.kernels.combine import Combine
+from custom_backend.kernels.copy import contiguous_copy, copy, fill
+from custom_backend.kernels.gather import gather
+from custom_backend.kernels.indices import Axis, check_rule, resolve
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.kernels.scatter import scatter
+from custom_backend.view import View, scratch
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._access import OUT_OF_RANGE, spread_along, table_along
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import element_bytes
+
+_SUM, _MEAN, _MAX = range(3)
+_BAD_ID = Complaint(
+    RuntimeError, "embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx to be {value}"
+)
+_BAD_ID_IN_FAST_SUM = Complaint(
+    RuntimeError, "Index {position} of input takes value {value} which is not in the valid range [0, {size})"
+)
+_BAD_FIRST_OFFSET = Complaint(
+    RuntimeError,
+    "offsets[0] has to be 0, i.e., the first sequence in the mini-batch has to start from position 0. "
+    "However, got {value}",
+)
+_OFFSET_PAST_END = Complaint(
+    RuntimeError, "offsets[-1] can not be greater than input's length {largest} but got offsets[-1] of {value}"
+)
+_DECREASING_OFFSETS = Complaint(
+    RuntimeError, "embedding_bag: offsets must not decrease, but bag {position} has a length of {value}"
+)
+
+
+def _rows_axis(table: Tensor, rows: Tensor, width: int) -> tuple[View, Axis]:
+    shape = (rows.numel(), width)
+    view, stride = table_along(table, shape, 0)
+    return view, Axis(Rule(spread_along(rows, shape, 0), 0, table.shape[0], OUT_OF_RANGE), stride)
+
+
+def _picked_rows(check: Check, table: Tensor, rows: Tensor) -> Tensor:
+    """`table[rows]`, as one step of a checked op."""
+    view, axis = _rows_axis(table, rows, table.shape[1])
+    picked = table.new_empty(view.sizes)
+    gather(view_of(picked), view, resolve(check, [axis]), check.flag)
+    return picked
+
+
+def _add_rows(check: Check, total: Tensor, rows: Tensor, values: Tensor, padding_idx: int, by_frequency: bool) -> None:
+    table, axis = _rows_axis(total, rows, total.shape[1])
+    slots = resolve(check, [axis], skipped=max(padding_idx, -1))
+    check.conclude()
+    combine = Combine("frequency_scaled_sum" if by_frequency else "sum", wide=True)
+    scatter(table, slots, view_of(values), combine, check.flag)
+
+
+def _check_ids(name: str, ids: Tensor) -> None:
+    if ids.dtype not in _checks.INDEX_DTYPES:
+        raise RuntimeError(f"Expected {name} to be a Long or Int tensor, but got {_checks.type_name(ids.dtype)}")
+
+
+@kernel("embedding_dense_backward")
+def embedding_dense_backward(
+    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    _checks.same_device(grad_output, indices)
+    _check_ids("indices", indices)
+    grad = grad_output.reshape(indices.numel(), grad_output.shape[-1])
+    total = grad.new_zeros(num_weights, grad.shape[1])
+    if grad.numel():
+        with Check(view_of(grad).device, "aten::embedding_dense_backward") as check:
+            _add_rows(check, total, indices.reshape(-1), grad, padding_idx, scale_grad_by_freq)
+    return total
+
+
+def _check_bags(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, factors: Tensor | None) -> None:
+    _checks.same_device(weight, indices, offsets, factors)
+    _check_ids("indices", indices)
+    _check_ids("offsets", offsets)
+    if weight.dim() != 2 or indices.dim() not in (1, 2) or offsets.dim() != 1:
+        raise RuntimeError(
+            "embedding_bag: weight must be 2-D, input 1-D or 2-D and offsets 1-D, but they have "
+            f"{weight.dim()}, {indices.dim()} and {offsets.dim()} dimensions"
+        )
+    if not weight.is_floating_point() or weight.element_size() == 1:
+        raise RuntimeError(f"embedding_bag: Expected a floating-point weight, but got {weight.dtype}")
+    if mode not in (_SUM, _MEAN, _MAX):
+        raise RuntimeError(f"embedding_bag: mode must be 0 (sum), 1 (mean) or 2 (max), not {mode}")
+    if factors is not None and mode != _SUM:
+        raise RuntimeError("embedding_bag: per_sample_weights only supported with mode='sum'")
+    if factors is not None and (factors.dtype != weight.dtype or factors.shape != (indices.numel(),)):
+        raise RuntimeError("embedding_bag: per_sample_weights needs the weight's dtype and one value for each index")
+
+
+def _checked_bounds(check: Check, offsets: Tensor, bag_count: int, id_count: int) -> View:
+    """Where each bag starts, and where the last one ends."""
+    given = view_of(offsets)
+    bounds = scratch(check.device, [bag_count + 1], INT64)
+    fill(bounds.shaped([1], [1], bag_count), element_bytes(id_count, torch.int64))
+    copy(bounds.shaped(given.sizes, [1]), given)
+    lengths = scratch(check.device, [bag_count], INT64)
+    ends_and_starts = [bounds.shaped([bag_count], [1], shift) for shift in (1, 0)]
+    apply(Formula("add(a, negate(b))", (INT64, INT64), INT64, INT64), lengths, ends_and_starts)
+    check_rule(check, Rule(bounds.shaped([1], [1]), 0, 1, _BAD_FIRST_OFFSET))
+    check_rule(check, Rule(bounds.shaped([1], [1], given.numel - 1), -(2**62), id_count + 1, _OFFSET_PAST_END))
+    check_rule(check, Rule(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
+    return bounds
+
+
+@kernel("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The bags, then for the backward pass each id's bag, each bag's size and each maximum's id."""
+    _check_bags(weight, indices, offsets, mode, per_sample_weights)
+    if include_last_offset and offsets.numel() == 0:
+        raise RuntimeError("include_last_offset: number of offset should be at least 1")
+    ids = indices.to(torch.promote_types(indices.dtype, offsets.dtype)).reshape(-1)
+    count, width = offsets.numel() - include_last_offset, weight.shape[1]
+    out, sizes = weight.new_empty(count, width), ids.new_zeros(count)
+    winners = ids.new_empty(count, width) if mode == _MAX else ids.new_zeros(count)
+    bag_of = ids.new_zeros(ids.shape)
+    if out.numel() == 0:
+        return out, bag_of, sizes, winners
+
+    fast_sum = mode != _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
+    with Check(view_of(out).device, "aten::embedding_bag") as check:
+        bounds = _checked_bounds(check, offsets, count, ids.numel())
+        packed = contiguous_copy(view_of(ids))
+        check_rule(check, Rule(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID))
+        check.conclude()
+        factors = None if per_sample_weights is None else contiguous_copy(view_of(per_sample_weights))
+        outputs = (view_of(out), view_of(winners), view_of(sizes))
+        bags.reduce_bags(*outputs, view_of(weight), bags.Bags(packed, bounds, factors, padding_idx), mode, check.flag)
+        if ids.numel():
+            bags.find_bags(view_of(bag_of), bounds)
+    return out, bag_of, sizes, winners
+
+
+def _with_zero_row(grad: Tensor) -> Tensor:
+    """Ids after the last offset are in no bag; they point at this row."""
+    return torch.cat([grad, grad.new_zeros(1, grad.shape[1])])
+
+
+@kernel("_embedding_bag_dense_backward")
+def embedding_bag_dense_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offset2bag: Tensor,
+    bag_size: Tensor,
+    maximum_indices: Tensor,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    padding_idx: int = -1,
+) -> Tensor:
+    _checks.same_device(grad, indices, offset2bag, bag_size, maximum_indices, per_sample_weights)
+    for name, ids in (("indices", indices), ("offset2bag", offset2bag)):
+        _check_ids(name, ids)
+    total = grad.new_zeros(num_weights, grad.shape[1])
+    if grad.numel() == 0 or indices.numel() == 0:
+        return total
+    if offset2bag.shape != (indices.numel(),):
+        raise RuntimeError("embedding_bag: offset2bag needs one value for each index")
+    if mode == _MAX:
+        return total.scatter_add_(0, maximum_indices, grad.masked_fill((bag_size == 0).unsqueeze(1), 0))
+    if mode == _MEAN:
+        grad = grad / bag_size.masked_fill(bag_size == 0, 1).unsqueeze(1)
+    with Check(view_of(grad).device, "aten::embedding_bag_backward") as check:
+        rows = _picked_rows(check, _with_zero_row(grad), offset2bag)
+        if per_sample_weights is not None:
+            rows *= per_sample_weights.unsqueeze(1)
+        _add_rows(check, total, indices.reshape(-1), rows, padding_idx, scale_grad_by_freq)
+    return total
+
+
+@kernel("_embedding_bag_backward")
+def embedding_bag_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    offset2bag: Tensor,
+    bag_size: Tensor,
+    maximum_indices: Tensor,
+    num_weights: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    padding_idx: int = -1,
+) -> Tensor:
+    if sparse:
+        raise NotImplementedError("embedding_bag(sparse=True) needs a sparse tensor, which the custom device cannot hold.")
+    return embedding_bag_dense_backward(
+        grad, indices, offset2bag, bag_size, maximum_indices, num_weights, scale_grad_by_freq, mode,
+        per_sample_weights, padding_idx,
+    )  # fmt: skip
+
+
+@kernel("_embedding_bag_per_sample_weights_backward")
+def embedding_bag_per_sample_weights_backward(
+    grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, offset2bag: Tensor, mode: int, padding_idx: int = -1
+) -> Tensor:
+    _checks.same_device(grad, weight, indices, offset2bag)
+    for name, ids in (("indices", indices), ("offset2bag", offset2bag)):
+        _check_ids(name, ids)
+    if grad.numel() == 0 or indices.numel() == 0:
+        return grad.new_zeros(indices.numel())
+    with Check(view_of(grad).device, "aten::embedding_bag_backward") as check:
+        products = _picked_rows(check, _with_zero_row(grad), offset2bag.reshape(-1))
+        products *= _picked_rows(check, weight, indices.reshape(-1))
+    return products.sum(1).masked_fill_(indices.reshape(-1) == padding_idx, 0)

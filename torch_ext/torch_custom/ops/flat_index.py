@@ -1,0 +1,63 @@
+"""take and put_, whose index counts a tensor's elements in row-major order."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.kernels.combine import Combine
+from custom_backend.kernels.indices import Axis, resolve_flat
+from custom_backend.view import View
+from torch_custom._memory import view_of
+from torch_custom.ops import _access, _checks
+from torch_custom.ops._outputs import check_out
+from torch_custom.ops._registry import kernel
+
+_OUT_OF_RANGE = Complaint(IndexError, "out of range: tried to access index {value} on a tensor of {size} elements.")
+
+
+def _table_and_rule(op: str, self: Tensor, index: Tensor, if_empty: str) -> tuple[View, Rule]:
+    _checks.same_device(self, index)
+    if index.dtype != torch.int64:
+        raise RuntimeError(f"{op}(): Expected a long tensor for index, but got {_checks.type_name(index.dtype)}")
+    if self.numel() == 0 and index.numel():
+        raise IndexError(f"{op}(): {if_empty}")
+    positions = _access.at_least_1d(view_of(index))
+    table = view_of(self).shaped(positions.sizes, (0,) * len(positions.sizes))
+    return table, Rule(positions, -self.numel(), self.numel(), _OUT_OF_RANGE)
+
+
+@kernel("take", "take.out")
+def take(self: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    table, rule = _table_and_rule("take", self, index, "tried to take from an empty tensor")
+    check_out(out, self.dtype, self, index)
+    unravel = partial(resolve_flat, rule=rule, sizes=tuple(self.shape), strides=self.stride())
+    axes = [Axis(rule, 1)] if self.is_contiguous() else unravel
+    return _access.read("aten::take", self, table, axes, tuple(index.shape), out)
+
+
+@kernel("put_")
+def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    table, rule = _table_and_rule("put_", self, index, "Tried to put elements into an empty tensor")
+    _checks.same_device(self, source)
+    if source.dtype != self.dtype:
+        raise RuntimeError(
+            "put_(): self and source expected to have the same dtype, but got self.dtype = "
+            f"{_checks.type_name(self.dtype)} and source.dtype = {_checks.type_name(source.dtype)}"
+        )
+    if source.numel() != index.numel():
+        raise IndexError(
+            "put_(): Expected source and index to have the same number of elements, but got "
+            f"source.numel() = {source.numel()}, index.numel() = {index.numel()}"
+        )
+    _checks.writable(self, index, source)
+    if table.numel:
+        combine = Combine("sum" if accumulate else "assign")
+        _access.check_combinable("put_", combine, self.dtype)
+        values = _access.values_for(self, source.reshape(table.sizes))
+        with Check(table.device, "aten::put_") as check:
+            slots = resolve_flat(check, rule, tuple(self.shape), self.stride())
+            check.conclude()
+            _access.write(self, table, slots, values, combine, check.flag)
+    return self

@@ -1,0 +1,61 @@
+"""The host-readback registry: what leaves the device, counted, and forbidden if you wish."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from custom_backend.runtime import counters
+from torch_custom import _accounting, _fallback
+from torch_custom._accounting import FallbackError, FallbackWarning
+from torch_custom._tracker import Tracker
+
+__all__ = ["FallbackError", "FallbackWarning", "Tracker", "host_ops", "strict", "track"]
+
+_DEVICE_ROUTES = (
+    "PrivateUse1",
+    "CompositeImplicitAutograd",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+)
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Make every fallback raise FallbackError, on all threads. `.cpu()` and `.item()` stay allowed."""
+    scope = object()
+    try:
+        _accounting.strict_scopes.append(scope)
+        yield
+    finally:
+        _accounting.strict_scopes.remove(scope)
+
+
+@contextmanager
+def track() -> Iterator[Tracker]:
+    """Count fallbacks, transfers and launches, on all threads and devices."""
+    with counters.lock:
+        tracker = Tracker()
+        _accounting.trackers.append(tracker)
+    try:
+        yield tracker
+    finally:
+        with counters.lock:
+            _accounting.trackers.remove(tracker)
+            tracker._stop()
+
+
+def host_ops() -> list[str]:
+    """The aten ops that run on the CPU, named as in `Tracker.fallbacks`.
+
+    An op that is not listed may still be composed of one that is: `sin` of `aten::sin.out`.
+    """
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    without_route = {
+        op
+        for op in torch._C._dispatch_get_all_op_names()
+        if op.startswith("aten::")
+        and has_kernel(op, "CPU")
+        and not any(has_kernel(op, key) for key in _DEVICE_ROUTES)
+    }
+    return sorted(without_route | _fallback.rerouted_ops)
