@@ -9,6 +9,11 @@ setup(
     package_data={
         "custom_backend.kernels": ["*.cl"],
         "torch_custom": ["csrc/*.cpp", "csrc/*.h"],
-        "custom_gate": ["baselines/*.json", "dashboard/*.css", "dashboard/*.html", "dashboard/*.js"],
+        "custom_gate": [
+            "baselines/*.json",
+            "dashboard/*.css",
+            "dashboard/*.html",
+            "dashboard/*.js",
+        ],
     },
 )

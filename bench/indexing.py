@@ -4,9 +4,9 @@ import argparse
 import statistics
 from types import SimpleNamespace
 
-import harness
 import torch
 
+import harness
 from torch_custom import readback
 
 ROWS, WIDTH, POINTS = 250_000, 64, 4_000_000
@@ -19,7 +19,10 @@ CASES = {
     "x[rows] += v (accumulate)": (lambda t: t.x.index_put_((t.rows,), t.v, True), "rows v x x"),
     "index_add_": (lambda t: t.x.index_add_(0, t.rows, t.v), "rows v x x"),
     "scatter_add_, expanded": (lambda t: t.x.scatter_add_(0, t.expanded, t.v), "rows v x x"),
-    "scatter_reduce_ amax, expanded": (lambda t: t.x.scatter_reduce_(0, t.expanded, t.v, "amax"), "rows v x x"),
+    "scatter_reduce_ amax, expanded": (
+        lambda t: t.x.scatter_reduce_(0, t.expanded, t.v, "amax"),
+        "rows v x x",
+    ),
     "gather, dim 1": (lambda t: t.x.gather(1, t.columns), "columns x v"),
     "scatter_, dim 1": (lambda t: t.x.scatter_(1, t.columns, t.v), "columns v x"),
     "x[mask], of elements": (lambda t: t.x[t.mask], "mask x half"),
@@ -27,7 +30,14 @@ CASES = {
     "p[i]": (lambda t: t.p[t.i], "i p q"),
     "p[i] += q (accumulate)": (lambda t: t.p.index_put_((t.i,), t.q, True), "i q p p"),
 }
-SCALED = ["x[rows]", "x[rows] = v", "x[rows] += v (accumulate)", "scatter_, dim 1", "p[i]", "p[i] += q (accumulate)"]
+SCALED = [
+    "x[rows]",
+    "x[rows] = v",
+    "x[rows] += v (accumulate)",
+    "scatter_, dim 1",
+    "p[i]",
+    "p[i] += q (accumulate)",
+]
 
 
 def operands(device, scale=1.0, all_same=False):
@@ -70,14 +80,18 @@ def compare(names, rounds):
     copies = harness.alternate([lambda t=t: t.x.copy_(t.v) for t in (host, device)], rounds)
     bandwidth = 2 * host.x.nbytes / min(copies)
     print(f"Copy bandwidth (read plus written, the faster side): {bandwidth / 1e9:.1f} GB/s\n")
-    print("| Case | CPU ms | Device ms | Speed-up | Share of copy bandwidth |\n|---|--:|--:|--:|--:|")
+    print(
+        "| Case | CPU ms | Device ms | Speed-up | Share of copy bandwidth |\n|---|--:|--:|--:|--:|"
+    )
     ratios = []
     for name in names:
         case, touched = CASES[name]
         cpu, ours = harness.alternate([lambda c=case, t=t: c(t) for t in (host, device)], rounds)
         moved = sum(getattr(host, one).nbytes for one in touched.split())
         ratios.append(cpu / ours)
-        print(f"| `{name}` | {cpu * 1e3:.1f} | {ours * 1e3:.1f} | {cpu / ours:.2f}x | {moved / ours / bandwidth:.0%} |")
+        print(
+            f"| `{name}` | {cpu * 1e3:.1f} | {ours * 1e3:.1f} | {cpu / ours:.2f}x | {moved / ours / bandwidth:.0%} |"
+        )
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 
 
@@ -88,7 +102,9 @@ def scaling(rounds):
         small, large = (operands("custom", scale, all_same) for scale in (1, 10))
         for name in SCALED:
             case = CASES[name][0]
-            base, grown = harness.alternate([lambda c=case, t=t: c(t) for t in (small, large)], rounds)
+            base, grown = harness.alternate(
+                [lambda c=case, t=t: c(t) for t in (small, large)], rounds
+            )
             growth[name].append(f"{grown / base:.1f}x ({grown * 1e3:.0f} ms)")
         del small, large
     for name, cells in growth.items():

@@ -54,7 +54,9 @@ sizes = st.sampled_from([1, 2, 3, 4, 5, 2, 3, 0])
 
 @st.composite
 def shapes(draw, min_rank=0, max_rank=4, empty=True):
-    shape = draw(st.lists(sizes if empty else sizes.filter(bool), min_size=min_rank, max_size=max_rank))
+    shape = draw(
+        st.lists(sizes if empty else sizes.filter(bool), min_size=min_rank, max_size=max_rank)
+    )
     if shape and draw(st.booleans()):  # long enough for vector loops and their tails
         shape[draw(st.integers(0, len(shape) - 1))] = draw(st.sampled_from([17, 33, 70]))
     return tuple(shape)
@@ -97,7 +99,9 @@ def assert_same(actual, expected, **tolerance):
     if tolerance:
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
         return
-    actual, expected = (one.detach().resolve_conj().resolve_neg().reshape(-1).clone() for one in (actual, expected))
+    actual, expected = (
+        one.detach().resolve_conj().resolve_neg().reshape(-1).clone() for one in (actual, expected)
+    )
     if expected.is_complex():
         actual, expected = (torch.view_as_real(one).reshape(-1) for one in (actual, expected))
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[expected.element_size()]

@@ -21,8 +21,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def simulator_log(tmp_path_factory):
+    if os.environ.get("TORCH_CUSTOM_DEVICES") == "oclgrind":  # read when the device opens
+        os.environ["OCLGRIND_LOG"] = str(tmp_path_factory.mktemp("oclgrind") / "log")
+
+
 @pytest.fixture(autouse=True)
-def simulator_reports_nothing():
+def simulator_reports_nothing(simulator_log):
     """Under Oclgrind, a bad access or a race fails the test that caused it."""
     log = Path(os.environ.get("OCLGRIND_LOG", os.devnull))
     before = log.stat().st_size if log.exists() else 0

@@ -115,12 +115,14 @@ class Check:
 
     def __exit__(self, exception_type: object, *_: object) -> None:
         try:
-            if self._stages and exception_type is None:
+            if exception_type is None:
                 self.conclude()
-            elif self._stages:
-                self._abandon()
         finally:
-            self.device.lock.release()
+            try:
+                if self._stages:
+                    self._abandon()
+            finally:
+                self.device.lock.release()
 
     def require(self, *rules: Rule) -> None:
         """Earlier calls take the blame first. Within a call, the earliest position does."""
@@ -137,7 +139,7 @@ class Check:
             self._status.unsettled = True
         elif self._status.read("status")[0]:
             self._seal()
-            self._status.settle()
+            self._status.settle()  # raises
         self._stages = []
 
     def _seal(self) -> None:

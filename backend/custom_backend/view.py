@@ -48,7 +48,9 @@ class View(NamedTuple):
     def unexpanded(self) -> "View":
         """Each element once: broadcast dimensions shrink to one."""
         pairs = zip(self.sizes, self.strides, strict=True)
-        return self.shaped([size if stride else min(size, 1) for size, stride in pairs], self.strides)
+        return self.shaped(
+            [size if stride else min(size, 1) for size, stride in pairs], self.strides
+        )
 
     def may_overlap(self, other: "View") -> bool:
         if self.buffer is not other.buffer:

@@ -116,4 +116,6 @@ def _in_saved_tensor_hook() -> bool:
     """Such a hook (`save_on_cpu`, for one) is the user's own code, although an op calls it."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     code = hooks and getattr(hooks[0], "__code__", None)
-    return any(frame.f_code is code for frame in _user_code.frames(sys._getframe())) if code else False
+    return (
+        any(frame.f_code is code for frame in _user_code.frames(sys._getframe())) if code else False
+    )

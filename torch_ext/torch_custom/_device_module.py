@@ -174,13 +174,20 @@ class Stream(torch.Stream):
         return super().__new__(cls, where, priority=priority)  # type: ignore[call-arg]
 
 
-class Event(torch.Event):
-    def __new__(
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "custom"
+
+
+class Event(metaclass=_EventType):
+    """Makes a plain `torch.Event`, whose `elapsed_time` refuses subclasses."""
+
+    def __new__(  # type: ignore[misc]
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> "Event":
+    ) -> torch.Event:
         if interprocess:
             raise NotImplementedError("Events of the custom device cannot cross processes.")
-        return super().__new__(cls, "custom", enable_timing=enable_timing)  # type: ignore[call-arg]
+        return torch.Event("custom", enable_timing=enable_timing)
 
 
 def current_stream(device: _Device = None) -> torch.Stream:

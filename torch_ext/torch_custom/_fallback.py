@@ -108,7 +108,9 @@ def _device_of(op: OpOverload, given: dict[str, Any]) -> torch.device:
                 found[tensor.device] = name
     if len(found) > 1:
         places = " and ".join(f"{name} on {device}" for device, name in found.items())
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {op.name()} got {places}")
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {op.name()} got {places}"
+        )
     return next(iter(found))
 
 
@@ -141,4 +143,6 @@ def _to_device(op: OpOverload, result: Any, device: torch.device, mirror: Mirror
 
 
 def _refuse_layout(layout: str, op: OpOverload, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(f"{op.name()} needs a {layout} tensor, which the custom device cannot hold.")
+    raise NotImplementedError(
+        f"{op.name()} needs a {layout} tensor, which the custom device cannot hold."
+    )

@@ -58,7 +58,9 @@ class Mirror:
         needs_values = any(operand.use != "out" for operand in group)
         for key, tensor in list(tensors.items()):
             if tensor.numel() == 0 or tensor._is_zerotensor():
-                host = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                host = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
+                )
                 self._hosts[key] = host.zero_()
                 del tensors[key]
         views = [view_of(tensor) for tensor in tensors.values()]

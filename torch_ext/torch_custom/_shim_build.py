@@ -69,7 +69,9 @@ def _compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     missing = f"CXX names {named[0]!r}, which was not found" if named else "none was found"
-    raise ImportError(f"torch-custom needs a C++ compiler once, but {missing}. {_INSTALL_A_COMPILER}")
+    raise ImportError(
+        f"torch-custom needs a C++ compiler once, but {missing}. {_INSTALL_A_COMPILER}"
+    )
 
 
 def _compile(path: Path) -> None:

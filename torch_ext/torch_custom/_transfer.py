@@ -31,7 +31,9 @@ def move(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def _convert(to: View, origin: View, target: torch.Tensor, source: torch.Tensor) -> None:
     """Copy on the device, from the values that `source` stands for to those that `target` does."""
-    conjugates = origin.dtype.kind == to.dtype.kind == "complex" and target.is_conj() != source.is_conj()
+    conjugates = (
+        origin.dtype.kind == to.dtype.kind == "complex" and target.is_conj() != source.is_conj()
+    )
     negates = target.is_neg() != source.is_neg()
     if not (conjugates or negates):
         copy(to, origin)
@@ -46,7 +48,9 @@ def _is_same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
     return (
         first.dtype == second.dtype
         and first.shape == second.shape
-        and (first.stride() == second.stride() or (first.is_contiguous() and second.is_contiguous()))
+        and (
+            first.stride() == second.stride() or (first.is_contiguous() and second.is_contiguous())
+        )
         and (first.is_conj(), first.is_neg()) == (second.is_conj(), second.is_neg())
         and _is_dense(first)
     )
@@ -69,7 +73,9 @@ def _device_can_hold(view: View, dtype: torch.dtype) -> bool:
 def _upload(target: torch.Tensor, host: torch.Tensor) -> None:
     to = view_of(target)
     if not _is_dense(host):  # send each element once, and let the device broadcast
-        sizes = [size if stride else 1 for size, stride in zip(host.shape, host.stride(), strict=True)]
+        sizes = [
+            size if stride else 1 for size, stride in zip(host.shape, host.stride(), strict=True)
+        ]
         host = host.as_strided(sizes, host.stride()).contiguous()
     if not _device_can_hold(to, host.dtype):
         host = host.to(target.dtype)

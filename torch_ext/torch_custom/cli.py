@@ -20,7 +20,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list the devices")
-    run = commands.add_parser("run", help="run an unedited script, then report what left the device")
+    run = commands.add_parser(
+        "run", help="run an unedited script, then report what left the device"
+    )
     run.add_argument("command_line", nargs=argparse.REMAINDER, metavar="script.py [args]")
     options = parser.parse_args(arguments)
     if options.command == "info":

@@ -52,4 +52,6 @@ def reduce_bags(
 def find_bags(bag_of: View, bounds: View) -> None:
     device, walk = bag_of.device, in_memory_order(bag_of)
     program = kernel(device, "bags.cl", "find_bags", T=FLOAT32, INDEX=bag_of.dtype, **walk.macros)
-    device.launch(program, walk.items, walk.at(0), bag_of.buffer, bounds.buffer, *longs(bounds.numel - 1))
+    device.launch(
+        program, walk.items, walk.at(0), bag_of.buffer, bounds.buffer, *longs(bounds.numel - 1)
+    )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from custom_backend.dtypes import BITS, DType
+from custom_backend.dtypes import BITS, COMPLEX128, DType
 
 EXPRESSIONS = {
     "assign": "b",
@@ -14,6 +14,8 @@ EXPRESSIONS = {
     "amax": "maximum(a, b)",
     "amin": "minimum(a, b)",
 }
+# How the CPU's scatter rounds, for this one dtype.
+_FUSED_COMPLEX_PRODUCT = "(Value)(fma(a.x, b.x, -(a.y * b.y)), fma(a.x, b.y, a.y * b.x))"
 
 
 class Combine(NamedTuple):
@@ -25,12 +27,20 @@ class Combine(NamedTuple):
     def element_dtype(self, dtype: DType) -> DType:
         return BITS[dtype.size] if self.name == "assign" else dtype
 
-    def macros(self, dtype: DType) -> dict[str, DType | str]:
-        return {"T": self.element_dtype(dtype), "COMBINE": EXPRESSIONS[self.name]}
+    def macros(self, dtype: DType) -> dict[str, DType | str | int]:
+        fused = self.name == "prod" and dtype is COMPLEX128
+        expression = _FUSED_COMPLEX_PRODUCT if fused else EXPRESSIONS[self.name]
+        return {
+            "T": self.element_dtype(dtype),
+            "COMBINE": expression,
+            "LAST_WINS": self.name == "assign",
+        }
 
     def scale_argument(self, dtype: DType) -> bytes:
         return self.scale or bytes(self.element_dtype(dtype).widened.size)
 
     def needs_whole_chain(self, dtype: DType) -> bool:
         """Whether the stored element is too little state to keep between one value and the next."""
-        return self.name in ("mean", "frequency_scaled_sum") or (self.wide and dtype.widened is not dtype)
+        return self.name in ("mean", "frequency_scaled_sum") or (
+            self.wide and dtype.widened is not dtype
+        )

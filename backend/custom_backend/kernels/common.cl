@@ -6,7 +6,13 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
+#if CPU_SCHEDULE && defined(cl_intel_vec_len_hint)
+// A group of one has no use for a copy vectorised across work-items, which is slow to compile.
+#pragma OPENCL EXTENSION cl_intel_vec_len_hint : enable
+#define KERNEL kernel __attribute__((reqd_work_group_size(1, 1, 1), intel_vec_len_hint(1))) void
+#else
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define PASTE_(a, b) a##b
@@ -14,7 +20,7 @@
 
 #if NATIVE_CPU && defined(__clang__)
 // Promises that the next loop's iterations are independent. Intel's runtime needs telling.
-#define VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+#define VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1)")
 // OpenCL's own prefetch() is slower on Intel's runtime and does nothing on PoCL.
 #define PREFETCH(pointer) __builtin_prefetch(pointer)
 #else
@@ -22,9 +28,16 @@
 #define PREFETCH(pointer)
 #endif
 
-// Asks for the start of a row. The hardware follows a longer one by itself.
+#define CACHE_LINE 64
+
+// Asks for a row, or for the start of a long one. A hint, so the address need not be valid.
 INLINE void prefetch_row(global const void *row, long bytes) {
-  for (long at = 0; at < min(bytes, 512L); at += 64) {
-    PREFETCH((global const char *)row + at);
-  }
+#define PREFETCH_LINE(n) PREFETCH((global const char *)row + (n) * CACHE_LINE);
+  PREFETCH_LINE(0)
+  if (bytes <= CACHE_LINE) return;
+  PREFETCH_LINE(1)
+  if (bytes <= 2 * CACHE_LINE) return;
+  PREFETCH_LINE(2) PREFETCH_LINE(3)
+  if (bytes <= 4 * CACHE_LINE) return;
+  PREFETCH_LINE(4) PREFETCH_LINE(5) PREFETCH_LINE(6) PREFETCH_LINE(7)
 }

@@ -49,10 +49,14 @@ KERNEL pair_up(Walk walk, global const uchar *mask, global Element *data, global
   long next = starts[chunk];
   const long stop = status->raised ? next : starts[chunk + 1];
   packed += packed_offset;
+  if (UNIT_STRIDE) packed_stride = 1;
 #if CPU_SCHEDULE
   FOR_EACH_RUN_OF_CHUNK(walk, run, chunk) {
     // No more than stop - next of these can be set, so the loop needs no test of its own.
-    for (long i = 0, safe; (safe = min(run.length, i + stop - next)) > i;) {
+    for (long i = 0, safe; (safe = min(run.length, i + min(stop - next, (long)BLOCK))) > i;) {
+      PREFETCH_AHEAD(run, 0, mask, i, safe);
+      if (MODE != ADDRESS) PREFETCH_AHEAD(run, 1, data, i, safe);
+      prefetch_row(packed + next + 4 * BLOCK, BLOCK / 2 * sizeof(Element));
       _Pragma("unroll 8") for (; i < safe; i++) {
         const bool set = mask[AT(walk, run, 0, i)];
         // A branch on a random mask is mispredicted. Packing always, and moving on only from a

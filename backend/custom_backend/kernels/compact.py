@@ -54,7 +54,15 @@ class Selection:
             return
         walk = in_row_major_order(device, mask.sizes, mask.strides, data.strides)
         device.launch(
-            kernel(device, "compact.cl", "pair_up", T=packed.dtype, MODE=mode, **walk.macros),
+            kernel(
+                device,
+                "compact.cl",
+                "pair_up",
+                T=packed.dtype,
+                MODE=mode,
+                UNIT_STRIDE=packed.strides == (1,),
+                **walk.macros,
+            ),
             walk.chunks * device.schedule.group,
             walk.at(mask.offset, data.offset),
             mask.buffer,

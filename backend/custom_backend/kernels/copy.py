@@ -39,7 +39,9 @@ def apart_from(target: View, source: View, in_step: bool = False) -> View:
     """
     if not source.may_overlap(target):
         return source
-    layouts = [(view.offset, view.sizes, view.strides, view.dtype.size) for view in (target, source)]
+    layouts = [
+        (view.offset, view.sizes, view.strides, view.dtype.size) for view in (target, source)
+    ]
     if in_step and layouts[0] == layouts[1]:
         return source
     return contiguous_copy(source.unexpanded()).expanded(source.sizes)

@@ -6,19 +6,21 @@
 
 typedef STORAGE(T) Element;
 
-#define ROWS_AHEAD 12
-#define POINT_BLOCK 32
-#define CACHED_BYTES (1 << 19)
+// The table's indexed dimension is NEAR if it stays in cache. Then 32 bits hold an offset into it,
+// which doubles the width of a vector gather.
+#if NEAR
+typedef int Offset;
+#else
+typedef long Offset;
+#endif
+
+#define ROWS_AHEAD 10
+#define POINTS_AHEAD 64
 
 KERNEL gather(Walk walk, global Element *out, global const Element *table,
               global const STORAGE(INDEX) *index, long low, long size, long stride,
               long keep_on_error, global Status *status) {
-#if CHECKING
-  const bool failed = status->sealed;
-#else
-  const bool failed = status->raised;
-#endif
-  if (failed) {
+  if (CHECKING ? status->sealed : status->raised) {
     if (keep_on_error) return;
     FOR_EACH_RUN(walk, run) {
       for (long i = 0; i < run.length; i++) out[AT(walk, run, 0, i)] = (Element)0;
@@ -26,16 +28,17 @@ KERNEL gather(Walk walk, global Element *out, global const Element *table,
     return;
   }
 
+  if (!WRAPS) low = 0;
+  if (UNIT_STRIDE) stride = 1;
   int bad = 0;
   FOR_EACH_RUN(walk, run) {
 #if STEP_CLASS(2) == 0
     // One index serves the whole run: copy a row.
-    if (run.coordinate[1] + ROWS_AHEAD < walk.size[1]) {
-      const long later = index[run.at[2] + ROWS_AHEAD * walk.stride[2][1]];
-      if (in_range(later, low, size)) {
-        prefetch_row(table + run.at[1] + ROWS_AHEAD * walk.stride[1][1] + wrapped(later, size) * stride,
-                     run.length * sizeof(Element));
-      }
+    if (NATIVE_CPU && run.coordinate[1] + ROWS_AHEAD < walk.size[1]) {
+      const long later = wrapped(index[run.at[2] + ROWS_AHEAD * walk.stride[2][1]], size);
+      const long bytes = run.length * sizeof(Element);
+      prefetch_row(table + run.at[1] + ROWS_AHEAD * walk.stride[1][1] + later * stride, bytes);
+      prefetch_row(out + run.at[0] + ROWS_AHEAD * walk.stride[0][1], bytes);
     }
     const long given = index[run.at[2]];
     if (in_range(given, low, size)) {
@@ -48,16 +51,30 @@ KERNEL gather(Walk walk, global Element *out, global const Element *table,
       for (long i = 0; i < run.length; i++) out[AT(walk, run, 0, i)] = (Element)0;
     }
 #else
-    VECTOR_LOOP for (long i = 0; i < run.length; i++) {
-      const long given = index[AT(walk, run, 2, i)];
-      const bool valid = in_range(given, low, size);
-      bad |= !valid;
-      const Element found = table[AT(walk, run, 1, i) + (valid ? wrapped(given, size) : 0) * stride];
-      out[AT(walk, run, 0, i)] = valid ? found : (Element)0;
+    global const Element *row = table + run.at[1];
+    if (NATIVE_CPU && NEAR && walk.size[1] > 1) {
+      prefetch_row(row + ROWS_AHEAD * walk.stride[1][1], size * stride * sizeof(Element));
+    }
+    FOR_EACH_BLOCK(run, first, last) {
+      PREFETCH_AHEAD(run, 0, out, first, last);
+      PREFETCH_AHEAD(run, 2, index, first, last);
+#if NEAR
+      VECTOR_LOOP
+#endif
+      for (long i = first; i < last; i++) {
+        if (NATIVE_CPU && !NEAR && i + POINTS_AHEAD < run.length) {
+          const long later = wrapped(index[AT(walk, run, 2, i + POINTS_AHEAD)], size);
+          PREFETCH(row + (i + POINTS_AHEAD) * STEP(walk, 1) + later * stride);
+        }
+        const long given = index[AT(walk, run, 2, i)];
+        const bool valid = in_range(given, low, size);
+        bad |= !valid;
+        const Offset slot = valid ? (WRAPS ? wrapped(given, size) : given) : 0;
+        const Element found = (row + i * STEP(walk, 1))[slot * (Offset)stride];
+        out[AT(walk, run, 0, i)] = valid ? found : (Element)0;
+      }
     }
 #endif
   }
-#if CHECKING
-  if (bad) raise_flag(status);
-#endif
+  if (CHECKING && bad) raise_flag(status);
 }

@@ -21,21 +21,31 @@ def gather_checking(out: View, table: View, axis: Axis, check: Check) -> None:
         fill_zero(out)
         return
     check.require(rule)
-    arguments = longs(rule.low, rule.size, axis.stride, False)
-    _launch(out, table, rule.values, arguments, check.flag, checking=True)
+    positions = Slots(rule.values, rule.size, axis.stride)
+    _launch(out, table, positions, rule.low, check.flag, checking=True)
 
 
-def gather(out: View, table: View, slots: Slots, guard: Buffer, keep_on_error: bool = False) -> None:
+def gather(
+    out: View, table: View, slots: Slots, guard: Buffer, keep_on_error: bool = False
+) -> None:
     """Read through checked slots. If the guard is raised, `out` is zeroed or kept."""
-    arguments = longs(0, slots.count, slots.stride, keep_on_error)
-    _launch(out, table, slots.view, arguments, guard, checking=False)
+    _launch(out, table, slots, 0, guard, checking=False, keep_on_error=keep_on_error)
 
 
 def _launch(
-    out: View, table: View, index: View, arguments: list[bytes], flag: Buffer, checking: bool
+    out: View,
+    table: View,
+    slots: Slots,
+    low: int,
+    flag: Buffer,
+    checking: bool,
+    keep_on_error: bool = False,
 ) -> None:
-    device = out.device
+    device, index = out.device, slots.view
     walk = in_memory_order(out, table, index)
+    vectorises = (
+        device.schedule.is_cpu and walk.inner.strides[2] != 0 and slots.stay_in_cache(out.dtype)
+    )
     program = kernel(
         device,
         "gather.cl",
@@ -43,7 +53,13 @@ def _launch(
         T=BITS[out.dtype.size],
         INDEX=index.dtype,
         CHECKING=checking,
+        NEAR=vectorises,
+        UNIT_STRIDE=vectorises and slots.stride == 1,
+        WRAPS=not vectorises or low < 0,
         **walk.macros,
     )
+    arguments = longs(low, slots.count, slots.stride, keep_on_error)
     layout = walk.at(out.offset, table.offset, index.offset)
-    device.launch(program, walk.items, layout, out.buffer, table.buffer, index.buffer, *arguments, flag)
+    device.launch(
+        program, walk.items, layout, out.buffer, table.buffer, index.buffer, *arguments, flag
+    )

@@ -24,8 +24,9 @@ KERNEL resolve(Walk walk, global STORAGE(SLOT) *slots, global const STORAGE(INDE
                long size, long weight, long divisor, long modulus, long skipped,
                global Status *status) {
   int bad = 0;
-  FOR_EACH_RUN(walk, run) {
-    VECTOR_LOOP for (long i = 0; i < run.length; i++) {
+  FOR_EACH_RUN(walk, run) FOR_EACH_BLOCK(run, first, last) {
+    PREFETCH_AHEAD(run, 1, index, first, last);
+    VECTOR_LOOP for (long i = first; i < last; i++) {
       const long given = index[AT(walk, run, 1, i)];
       const bool valid = in_range(given, low, size);
       bad |= !valid;

@@ -10,6 +10,8 @@ from custom_backend.kernels.library import kernel, longs
 from custom_backend.kernels.walk import Dim, dims_of, in_memory_order, merged
 from custom_backend.view import Ints, View, scratch
 
+_CACHED_BYTES = 1 << 19
+
 
 class Axis(NamedTuple):
     """An index array (the rule's values) that picks positions along one dimension of a table."""
@@ -27,6 +29,9 @@ class Slots(NamedTuple):
     view: View
     count: int
     stride: int
+
+    def stay_in_cache(self, dtype: DType) -> bool:
+        return self.count * max(self.stride, 1) * dtype.size <= _CACHED_BYTES
 
 
 class _Digit(NamedTuple):
@@ -77,7 +82,9 @@ def _combine(check: Check, digits: list[_Digit], skipped: int) -> Slots:
 
     # A dimension along which no index changes needs only one slot.
     varying = zip(shape, *(digit.rule.values.strides for digit in digits), strict=True)
-    slots = scratch(device, [size if any(each) else 1 for size, *each in varying], slot_dtype(count))
+    slots = scratch(
+        device, [size if any(each) else 1 for size, *each in varying], slot_dtype(count)
+    )
     for number, (digit, weight) in enumerate(zip(digits, weights, strict=True)):
         rule = digit.rule
         index = rule.values.shaped(slots.sizes, rule.values.strides)

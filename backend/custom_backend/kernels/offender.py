@@ -6,7 +6,9 @@ from custom_backend.runtime.device import Buffer
 from custom_backend.view import View
 
 
-def find(flag: Buffer, values: View, low: int, size: int, stage: int, site: int, seal: bool) -> None:
+def find(
+    flag: Buffer, values: View, low: int, size: int, stage: int, site: int, seal: bool
+) -> None:
     device = values.device
     walk = in_row_major_order(device, values.sizes, values.strides)
     program = kernel(device, "offender.cl", "find", INDEX=values.dtype, **walk.macros)

@@ -67,7 +67,7 @@ def _prepare(
     guarded: bool,
 ) -> tuple[cl.Kernel, Walk]:
     strides = [out_strides]
-    parameters, loads = [], []
+    parameters, prefetches, loads = [], [], []
     for name, layout, wanted in zip(ascii_lowercase, layouts, formula.inputs, strict=False):
         dtype = layout[0]
         if len(layout) == 1:
@@ -76,6 +76,7 @@ def _prepare(
         else:
             parameters.append(f", global const STORAGE({dtype}) *{name}_in")
             element = f"{name}_in[AT(walk, run, {len(strides)}, i)]"
+            prefetches.append(f"PREFETCH_AHEAD(run, {len(strides)}, {name}_in, first, last);")
             strides.append(broadcast_strides(layout[1], layout[2], len(sizes)))
         value = rounded(f"DECODE({dtype}, {element})", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")
@@ -84,7 +85,9 @@ def _prepare(
 
     result = "result"
     if formula.result is not out:  # round to the result's dtype first, as the CPU does
-        result = converted(rounded(result, formula.result.widened, formula.result), formula.result, out)
+        result = converted(
+            rounded(result, formula.result.widened, formula.result), formula.result, out
+        )
     walk = plan(device, schedule, sizes, tuple(strides), True)
     program = kernel(
         device,
@@ -95,6 +98,7 @@ def _prepare(
         RESULT=formula.result,
         GUARDED=guarded,
         PARAMETERS="".join(parameters),
+        PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),
         FORMULA=formula.expression,
         CONVERTED_RESULT=result,

@@ -63,7 +63,9 @@ def reduce(out: View, source: View, name: str, identity: bytes, via: DType | Non
         identity,
     )
     if parts > 1:
-        reduce(out.shaped((1, *out.sizes), (0, *out.strides)), partials, name, identity, via.widened)
+        reduce(
+            out.shaped((1, *out.sizes), (0, *out.strides)), partials, name, identity, via.widened
+        )
 
 
 @lru_cache(maxsize=1024)

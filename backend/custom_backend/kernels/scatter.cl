@@ -19,65 +19,35 @@ KERNEL place(Walk walk, global Element *table, global const Element *values,
 }
 #endif
 
-#ifdef BUILD_scatter_owned
-// Repeated slots resolve in order and without atomics, because each element has one writer. A
-// work-item takes one chunk of the walk (chunks share no elements) and, of that, the slots that it
-// owns: blocks of 2^owner_shift slots are dealt in turn to `owners` items, a power of two.
-#define BATCH 256
-#define ROWS (STEP_CLASS(2) == 0 && STEP_CLASS(0) != 0)
-#define AHEAD (ROWS ? 8 : 32)
+#ifdef BUILD_scatter_in_order
+// Each work-item goes through one chunk of the walk in order. Chunks share no element of the table.
+#define ROWS_AHEAD 8
 
-// Applies a batch of owned rows or points, fetching ahead of itself.
-INLINE void apply_batch(const Walk *walk, global Element *table, global const Element *values,
-                        const long *targets, const long *sources, int count, Value scale) {
-  const long length = ROWS ? walk->size[0] : 1;
-  for (int n = -AHEAD; n < count; n++) {
-    if (n + AHEAD < count) {
-      prefetch_row(table + targets[n + AHEAD], length * sizeof(Element));
-      if (ROWS) prefetch_row(values + sources[n + AHEAD], length * sizeof(Element));
-    }
-    if (n < 0) continue;
-    global Element *target = table + targets[n];
-    global const Element *source = values + sources[n];
-    VECTOR_LOOP for (long i = 0; i < length; i++) {
-      combine_into(target + i * STEP(*walk, 0), source[i * STEP(*walk, 1)], scale);
-    }
-  }
-}
-
-KERNEL scatter_owned(Walk walk, global Element *table, global const Element *values,
-                     global const Slot *slots, long slot_count, long stride, long owners,
-                     long owner_shift, long direct, Value scale, global const Status *status) {
+KERNEL scatter_in_order(Walk walk, global Element *table, global const Element *values,
+                        global const Slot *slots, long slot_count, long stride, Value scale,
+                        global const Status *status) {
   if (status->raised) return;
-  const long me = get_global_id(0) % owners, chunk = get_global_id(0) / owners;
-
-  if (direct) {  // one owner, and elements that stay in cache
-    FOR_EACH_RUN_OF_CHUNK(walk, run, chunk) {
-      _Pragma("unroll 4") for (long i = 0; i < run.length; i++) {
+  if (UNIT_STRIDE) stride = 1;
+  FOR_EACH_RUN_OF_CHUNK(walk, run, (long)get_global_id(0)) {
+    global Element *row = table + run.at[0];
+#if WRITES_ROWS
+    const ulong slot = slots[run.at[2]];
+    if (slot < slot_count) {
+      combine_row(&walk, row + slot * stride, values + run.at[1], run.length, scale);
+    }
+#else
+    prefetch_row(row + ROWS_AHEAD * walk.stride[0][RANK > 1], slot_count * stride * sizeof(Element));
+    FOR_EACH_BLOCK(run, first, last) {
+      PREFETCH_AHEAD(run, 1, values, first, last);
+      PREFETCH_AHEAD(run, 2, slots, first, last);
+      _Pragma("unroll 8") for (long i = first; i < last; i++) {
         const ulong slot = slots[AT(walk, run, 2, i)];
         if (slot < slot_count) {
-          combine_into(table + AT(walk, run, 0, i) + slot * stride, values[AT(walk, run, 1, i)], scale);
+          combine_into(row + i * STEP(walk, 0) + slot * stride, values[AT(walk, run, 1, i)], scale);
         }
       }
     }
-    return;
+#endif
   }
-
-  // Ownership is unpredictable, so it is tested without a branch and acted on in batches.
-  long targets[BATCH], sources[BATCH];
-  int count = 0;
-  FOR_EACH_RUN_OF_CHUNK(walk, run, chunk) {
-    for (long i = 0; i < (ROWS ? 1 : run.length); i++) {
-      const ulong slot = slots[AT(walk, run, 2, i)];
-      targets[count] = AT(walk, run, 0, i) + slot * stride;
-      sources[count] = AT(walk, run, 1, i);
-      count += (slot < slot_count) & (((slot >> owner_shift) & (owners - 1)) == me);
-      if (count == BATCH) {
-        apply_batch(&walk, table, values, targets, sources, count, scale);
-        count = 0;
-      }
-    }
-  }
-  apply_batch(&walk, table, values, targets, sources, count, scale);
 }
 #endif

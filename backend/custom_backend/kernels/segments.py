@@ -15,7 +15,9 @@ from custom_backend.view import View, contiguous_strides, scratch
 WINDOW = 1 << 20
 
 
-def scatter_sorted(table: View, slots: Slots, values: View, combine: Combine, guard: Buffer) -> None:
+def scatter_sorted(
+    table: View, slots: Slots, values: View, combine: Combine, guard: Buffer
+) -> None:
     device = table.device
     dims = dims_of(table.sizes, table.strides, values.strides, slots.view.strides)
     entry_dims = [dim for dim in dims if dim.strides[2] or not dim.strides[0]]
@@ -33,17 +35,19 @@ def scatter_sorted(table: View, slots: Slots, values: View, combine: Combine, gu
         WIDE=combine.wide,
         MEAN=combine.name == "mean",
         BY_FREQUENCY=combine.name == "frequency_scaled_sum",
-        LAST_WINS=combine.name == "assign",
         **combine.macros(table.dtype),
         **columns.macros,
     )
     count = keys.numel
     carried = [
-        scratch(device, [columns.count if count > WINDOW else 1], table.dtype.widened) for _ in range(2)
+        scratch(device, [columns.count if count > WINDOW else 1], table.dtype.widened)
+        for _ in range(2)
     ]
     for begin in range(0, count, WINDOW):
         end = min(begin + WINDOW, count)
-        window = longs(begin, end, count, slots.count, slots.stride, skipped_key, combine.counts_old)
+        window = longs(
+            begin, end, count, slots.count, slots.stride, skipped_key, combine.counts_old
+        )
         device.launch(
             program,
             work_items(device.schedule, (end - begin) * columns.count),
@@ -71,7 +75,9 @@ def _sorted_entries(slots: Slots, dims: list[Dim]) -> tuple[View, View, int]:
     keys, entries = (scratch(device, [prod(sizes)], dtype) for _ in range(2))
 
     slot_strides = tuple(dim.strides[2] for dim in dims)
-    walk = Walk(device, dims_of(sizes, contiguous_strides(sizes), slot_strides, tuple(part_strides)), 3)
+    walk = Walk(
+        device, dims_of(sizes, contiguous_strides(sizes), slot_strides, tuple(part_strides)), 3
+    )
     device.launch(
         kernel(device, "segments.cl", "make_keys", KEY=dtype, SLOT=slots.view.dtype, **walk.macros),
         walk.items,

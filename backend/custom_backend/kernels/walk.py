@@ -25,7 +25,9 @@ class Dim(NamedTuple):
 
 def dims_of(sizes: Ints, *strides: Ints) -> list[Dim]:
     """The dimensions that matter, outermost first."""
-    return [Dim(size, tuple(each)) for size, *each in zip(sizes, *strides, strict=True) if size != 1]
+    return [
+        Dim(size, tuple(each)) for size, *each in zip(sizes, *strides, strict=True) if size != 1
+    ]
 
 
 def merged(dims: Iterable[Dim]) -> list[Dim]:
@@ -60,7 +62,14 @@ class Walk:
     """A Walk argument, less the operands' offsets, and the macros and launch size that go with it."""
 
     def __init__(
-        self, device: Device, dims: Sequence[Dim], operands: int, *, multiple: int = 64, rank: int = 0, copies: int = 1
+        self,
+        device: Device,
+        dims: Sequence[Dim],
+        operands: int,
+        *,
+        multiple: int = 64,
+        rank: int = 0,
+        copies: int = 1,
     ) -> None:
         """`multiple` aligns the chunks. A kernel that takes several `copies` needs one `rank`."""
         schedule = device.schedule
@@ -72,7 +81,9 @@ class Walk:
         self.chunks = ceil_div(self.count, self.chunk)
         self.items = self.chunks if schedule.is_cpu else work_items(schedule, self.count)
 
-        classes = (min(step, _ANY_STEP) if schedule.is_cpu else _ANY_STEP for step in self.inner.strides)
+        classes = (
+            min(step, _ANY_STEP) if schedule.is_cpu else _ANY_STEP for step in self.inner.strides
+        )
         steps = sum(step << 2 * operand for operand, step in enumerate(classes))
         self.macros = {"OPERANDS": operands, "RANK": self.rank, "STEPS": steps}
 
@@ -93,7 +104,9 @@ class Walk:
 
 def _rank_class(schedule: Schedule, rank: int) -> int:
     # Unused dimensions cost the cpu schedule once a run, and the gpu schedule once an element.
-    return rank if rank <= 2 and not schedule.is_cpu else ceil_div(rank, 4) * 4
+    if rank <= 2:
+        return 2 if schedule.is_cpu else rank
+    return ceil_div(rank, 4) * 4
 
 
 def walk_pair(device: Device, first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Walk, Walk]:
@@ -113,7 +126,9 @@ def in_row_major_order(device: Device, sizes: Ints, *strides: Ints) -> Walk:
 
 
 @lru_cache(maxsize=4096)
-def plan(device: Device, _: Schedule, sizes: Ints, strides: tuple[Ints, ...], reorder: bool) -> Walk:
+def plan(
+    device: Device, _: Schedule, sizes: Ints, strides: tuple[Ints, ...], reorder: bool
+) -> Walk:
     dims = dims_of(sizes, *strides)
     if reorder:
         dims.sort(key=lambda dim: -dim.strides[0])

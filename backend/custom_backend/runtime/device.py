@@ -41,6 +41,7 @@ class Device:
         self.lock = threading.RLock()
         self.forked = False
         self.queued_launches = 0
+        self._programs: list[cl.Program] = []
         self._last_launch: cl.Event | None = None
         # Gives scratch memory and its owner. A binding swaps in its own allocator.
         self.borrow: Callable[[int], tuple[Buffer, object]] = lambda n: (self.allocate(n), None)
@@ -72,7 +73,9 @@ class Device:
     def build(self, source: str, name: str) -> cl.Kernel:
         self._refuse_fork()
         with self.lock:
-            return cl.Kernel(programs.build(self._context, self.info, source), name)
+            program = programs.build(self._context, self.info, source)
+            self._programs.append(program)  # on Intel's runtime a kernel does not keep it valid
+            return cl.Kernel(program, name)
 
     def launch(self, kernel: cl.Kernel, items: int, *arguments: Buffer | bytes) -> None:
         """Enqueue at least `items` work-items, in groups of the schedule's size."""

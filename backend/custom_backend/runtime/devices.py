@@ -51,7 +51,15 @@ def in_bad_fork() -> bool:
 
 def keep_in_forked_child(container: object) -> None:
     """Releasing an OpenCL object in a child waits for threads that the fork left behind."""
-    os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(container)))
+    os.register_at_fork(
+        after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(container))
+    )
+
+
+def _drain() -> None:
+    """A child that inherits unfinished work waits for it at exit, for ever."""
+    for device in opened():
+        device.finish()
 
 
 def _close_to_child() -> None:
@@ -63,6 +71,6 @@ def _close_to_child() -> None:
         device.lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_close_to_child)
+os.register_at_fork(before=_drain, after_in_child=_close_to_child)
 keep_in_forked_child(_found)
 keep_in_forked_child(_opened)

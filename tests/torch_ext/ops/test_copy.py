@@ -6,10 +6,24 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agreement import COMMON, EVERY_DTYPE, FLOAT8, HALVES, INTEGERS, agree, assert_same, noise, shapes, tensors
+from agreement import (
+    COMMON,
+    EVERY_DTYPE,
+    FLOAT8,
+    HALVES,
+    INTEGERS,
+    agree,
+    assert_same,
+    noise,
+    shapes,
+    tensors,
+)
 from torch_custom import readback
 
-pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:Casting complex", "ignore:ComplexHalf")]
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.filterwarnings("ignore:Casting complex", "ignore:ComplexHalf"),
+]
 dtypes = st.sampled_from(EVERY_DTYPE)
 
 
@@ -30,7 +44,9 @@ def test_copy_broadcasts_between_any_layouts(data, shape, dtype):
 
 @given(st.data(), shapes(), dtypes, dtypes)
 def test_cast(data, shape, source, target):
-    agree(torch.Tensor.copy_, data.draw(tensors(shape, target)), castable(data, shape, source, target))
+    agree(
+        torch.Tensor.copy_, data.draw(tensors(shape, target)), castable(data, shape, source, target)
+    )
 
 
 @given(st.data(), shapes(), dtypes, dtypes, st.booleans())

@@ -14,7 +14,10 @@ ROWS = 7
 
 def with_gradients(function):
     def run(*arguments):
-        leaves = [one.detach().requires_grad_() if one is not None and one.is_floating_point() else one for one in arguments]
+        leaves = [
+            one.detach().requires_grad_() if one is not None and one.is_floating_point() else one
+            for one in arguments
+        ]
         result = function(*leaves)
         weights = noise(result.shape, result.dtype, 5).to(result.device)
         wanted = [one for one in leaves if one is not None and one.requires_grad]
@@ -25,7 +28,9 @@ def with_gradients(function):
 
 @given(st.data(), shapes(max_rank=2), widths, st.sampled_from(FLOATS[:2]), paddings, st.booleans())
 def test_embedding_and_its_gradient(data, shape, width, dtype, padding, by_frequency):
-    lookup = with_gradients(lambda ids, weight: F.embedding(ids, weight, padding, scale_grad_by_freq=by_frequency))
+    lookup = with_gradients(
+        lambda ids, weight: F.embedding(ids, weight, padding, scale_grad_by_freq=by_frequency)
+    )
     agree(lookup, data.draw(indices(shape, ROWS)), data.draw(tensors((ROWS, width), dtype)))
 
 
@@ -49,7 +54,9 @@ modes = st.sampled_from(["sum", "mean", "max"])
 @given(st.data(), widths, st.sampled_from(FLOATS), modes, paddings, st.booleans())
 def test_embedding_bag(data, width, dtype, mode, padding, last):
     def lookup(ids, offsets, weight):
-        return F.embedding_bag(ids, weight, offsets, mode=mode, padding_idx=padding, include_last_offset=last)
+        return F.embedding_bag(
+            ids, weight, offsets, mode=mode, padding_idx=padding, include_last_offset=last
+        )
 
     agree(lookup, *bags(data, last), data.draw(tensors((ROWS, width), dtype)))
 
@@ -57,11 +64,17 @@ def test_embedding_bag(data, width, dtype, mode, padding, last):
 @given(st.data(), widths, modes, paddings, st.booleans(), st.booleans())
 def test_embedding_bag_gradients(data, width, mode, padding, last, is_weighted):
     def lookup(ids, offsets, weight, factors):
-        options = {"padding_idx": padding, "include_last_offset": last, "per_sample_weights": factors}
+        options = {
+            "padding_idx": padding,
+            "include_last_offset": last,
+            "per_sample_weights": factors,
+        }
         return F.embedding_bag(ids, weight, offsets, mode=mode, **options)
 
     ids, offsets = bags(data, last)
-    factors = data.draw(tensors(ids.shape, torch.float64)) if is_weighted and mode == "sum" else None
+    factors = (
+        data.draw(tensors(ids.shape, torch.float64)) if is_weighted and mode == "sum" else None
+    )
     weight = data.draw(tensors((ROWS, width), torch.float64))
     agree(with_gradients(lookup), ids, offsets, weight, factors, rtol=1e-12, atol=1e-12)
 
@@ -76,7 +89,11 @@ def test_bag_gradients_scale_by_each_ids_own_frequency():
 
 @pytest.mark.parametrize(
     "offsets, message",
-    [([1, 2], r"offsets\[0\] has to be 0"), ([0, 9], "length 4 but got offsets.* of 9"), ([0, 3, 1], "must not decrease")],
+    [
+        ([1, 2], r"offsets\[0\] has to be 0"),
+        ([0, 9], "length 4 but got offsets.* of 9"),
+        ([0, 3, 1], "must not decrease"),
+    ],
 )
 def test_bad_offsets(offsets, message):
     ids, weight = torch.tensor([0, 1, 2, 1], device="custom"), torch.ones(3, 2, device="custom")

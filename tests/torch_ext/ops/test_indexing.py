@@ -7,7 +7,19 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from agreement import COMMON, COMPLEX, FLOAT8, HALVES, REALS, agree, indices, laid_out, noise, shapes, tensors
+from agreement import (
+    COMMON,
+    COMPLEX,
+    FLOAT8,
+    HALVES,
+    REALS,
+    agree,
+    indices,
+    laid_out,
+    noise,
+    shapes,
+    tensors,
+)
 
 pytestmark = pytest.mark.kernels
 dtypes = st.sampled_from(COMMON)
@@ -63,7 +75,9 @@ def index_lists(draw, shape):
 def test_index(data, shape, dtype, has_out):
     x, index = data.draw(tensors(shape, dtype, True)), data.draw(index_lists(shape))
     if has_out:
-        agree(lambda x, index: torch.ops.aten.index.Tensor_out(x, index, out=x.new_empty(0)), x, index)
+        agree(
+            lambda x, index: torch.ops.aten.index.Tensor_out(x, index, out=x.new_empty(0)), x, index
+        )
     else:
         agree(torch.ops.aten.index.Tensor, x, index)
 
@@ -71,13 +85,19 @@ def test_index(data, shape, dtype, has_out):
 @given(st.data(), shapes(min_rank=1), dtypes, st.booleans())
 def test_index_put(data, shape, dtype, accumulate):
     x, index = data.draw(tensors(shape, dtype)), data.draw(index_lists(shape))
-    target = torch.ops.aten.index(x.within(x.base), [one and one.within(one.base) for one in index]).shape
+    target = torch.ops.aten.index(
+        x.within(x.base), [one and one.within(one.base) for one in index]
+    ).shape
     value_shape = tuple(data.draw(st.sampled_from([size, size, 1])) for size in target)
     values = data.draw(tensors(value_shape[data.draw(st.integers(0, len(target))) :], dtype, True))
 
     def in_row_major_order(x, index, values):
         positions = torch.ops.aten.index(torch.arange(x.numel()).view(shape), index).flatten()
-        flat = x.flatten().clone().index_put_((positions,), values.expand(target).flatten(), accumulate)
+        flat = (
+            x.flatten()
+            .clone()
+            .index_put_((positions,), values.expand(target).flatten(), accumulate)
+        )
         return x.copy_(flat.view(shape))
 
     put = torch.ops.aten.index_put_
@@ -88,19 +108,46 @@ def test_index_put(data, shape, dtype, accumulate):
 def test_gather(data, shape, dtype, form):
     dim = data.draw(st.integers(0, max(len(shape) - 1, 0)))
     assume(0 not in shape)
-    picked = tuple(data.draw(st.integers(0, 20) if each == dim else st.integers(1, size)) for each, size in enumerate(shape))
+    picked = tuple(
+        data.draw(st.integers(0, 20) if each == dim else st.integers(1, size))
+        for each, size in enumerate(shape)
+    )
     index = data.draw(indices(picked, shape[dim] if shape else 1))
-    agree_in_form(data, form, "gather", data.draw(tensors(shape, dtype, True)), dim, index, result_shape=picked)
+    agree_in_form(
+        data,
+        form,
+        "gather",
+        data.draw(tensors(shape, dtype, True)),
+        dim,
+        index,
+        result_shape=picked,
+    )
 
 
 def scatter_operands(data, shape, dtype):
     dim = data.draw(st.integers(0, max(len(shape) - 1, 0)))
-    picked = tuple(data.draw(st.integers(1, 20 if each == dim else size)) for each, size in enumerate(shape))
-    source = data.draw(tensors(tuple(size + data.draw(st.integers(0, 1)) for size in picked), dtype, True))
-    return data.draw(tensors(shape, dtype)), dim, data.draw(indices(picked, shape[dim] if shape else 1)), source
+    picked = tuple(
+        data.draw(st.integers(1, 20 if each == dim else size)) for each, size in enumerate(shape)
+    )
+    source = data.draw(
+        tensors(tuple(size + data.draw(st.integers(0, 1)) for size in picked), dtype, True)
+    )
+    return (
+        data.draw(tensors(shape, dtype)),
+        dim,
+        data.draw(indices(picked, shape[dim] if shape else 1)),
+        source,
+    )
 
 
-@given(st.data(), shapes(empty=False), dtypes, forms, st.sampled_from([None, "add", "multiply"]), st.booleans())
+@given(
+    st.data(),
+    shapes(empty=False),
+    dtypes,
+    forms,
+    st.sampled_from([None, "add", "multiply"]),
+    st.booleans(),
+)
 def test_scatter(data, shape, dtype, form, reduce, is_scalar):
     x, dim, index, source = scatter_operands(data, shape, dtype)
     options = {"reduce": reduce} if reduce else {}
@@ -117,7 +164,14 @@ def assume_reducible(dtype, reduce):
     assume((dtype, reduce) != (torch.bool, "mean"))
 
 
-@given(st.data(), shapes(empty=False), dtypes, forms, st.sampled_from(["sum", "prod", "mean", "amax", "amin"]), st.booleans())
+@given(
+    st.data(),
+    shapes(empty=False),
+    dtypes,
+    forms,
+    st.sampled_from(["sum", "prod", "mean", "amax", "amin"]),
+    st.booleans(),
+)
 def test_scatter_reduce(data, shape, dtype, form, reduce, include_self):
     assume_reducible(dtype, reduce)
     operands = scatter_operands(data, shape, dtype)
@@ -140,12 +194,25 @@ def test_index_select(data, shape, dtype, form):
     agree_in_form(data, form, "index_select", x, dim, index, result_shape=source.shape)
 
 
-@given(st.data(), shapes(), st.sampled_from([one for one in COMMON if one not in HALVES]), forms, st.sampled_from([1, 1, 3]))
+@given(
+    st.data(),
+    shapes(),
+    st.sampled_from([one for one in COMMON if one not in HALVES]),
+    forms,
+    st.sampled_from([1, 1, 3]),
+)
 def test_index_add(data, shape, dtype, form, alpha):
     assume(alpha == 1 or dtype != torch.bool)
     is_rounded = alpha != 1 and (dtype.is_floating_point or dtype.is_complex)
     tolerance = {"rtol": 1e-5, "atol": 1e-4} if is_rounded else None
-    agree_in_form(data, form, "index_add", *slice_operands(data, shape, dtype), alpha=alpha, tolerance=tolerance)
+    agree_in_form(
+        data,
+        form,
+        "index_add",
+        *slice_operands(data, shape, dtype),
+        alpha=alpha,
+        tolerance=tolerance,
+    )
 
 
 @given(st.data(), shapes(), st.sampled_from(HALVES))
@@ -164,10 +231,19 @@ def test_index_copy(data, shape, dtype, form):
 @given(st.data(), shapes(), dtypes, st.booleans())
 def test_index_fill(data, shape, dtype, is_tensor):
     x, dim, index, _ = slice_operands(data, shape, dtype, dtypes=LONG, wraps=True)
-    agree(torch.Tensor.index_fill_, x, dim, index, data.draw(tensors((), dtype)) if is_tensor else 1)
+    agree(
+        torch.Tensor.index_fill_, x, dim, index, data.draw(tensors((), dtype)) if is_tensor else 1
+    )
 
 
-@given(st.data(), shapes(), st.sampled_from(REALS), forms, st.sampled_from(["prod", "mean", "amax", "amin"]), st.booleans())
+@given(
+    st.data(),
+    shapes(),
+    st.sampled_from(REALS),
+    forms,
+    st.sampled_from(["prod", "mean", "amax", "amin"]),
+    st.booleans(),
+)
 def test_index_reduce(data, shape, dtype, form, reduce, include_self):
     assume(dtype != torch.bool and not (dtype in HALVES and reduce == "mean"))
     operands = slice_operands(data, shape, dtype)
@@ -177,14 +253,18 @@ def test_index_reduce(data, shape, dtype, form, reduce, include_self):
 @given(st.data(), shapes(empty=False), shapes(max_rank=2), dtypes, forms.filter("in place".__ne__))
 def test_take(data, shape, picked, dtype, form):
     index = data.draw(indices(picked, math.prod(shape), wraps=True, dtypes=LONG))
-    agree_in_form(data, form, "take", data.draw(tensors(shape, dtype, True)), index, result_shape=picked)
+    agree_in_form(
+        data, form, "take", data.draw(tensors(shape, dtype, True)), index, result_shape=picked
+    )
 
 
 @given(st.data(), shapes(empty=False), shapes(max_rank=2), dtypes, st.booleans())
 def test_put(data, shape, picked, dtype, accumulate):
     index = data.draw(indices(picked, math.prod(shape), wraps=True, dtypes=LONG))
     source = data.draw(tensors(picked[::-1], dtype, True))
-    agree_in_form(data, "in place", "put", data.draw(tensors(shape, dtype)), index, source, accumulate)
+    agree_in_form(
+        data, "in place", "put", data.draw(tensors(shape, dtype)), index, source, accumulate
+    )
 
 
 @given(st.data(), shapes(), dtypes, st.booleans())
@@ -194,21 +274,37 @@ def test_nonzero(data, shape, dtype, has_out):
 
 
 def mask_for(data, shape):
-    return data.draw(tensors(tuple(data.draw(st.sampled_from([size, size, 1])) for size in shape), torch.bool, True))
+    return data.draw(
+        tensors(
+            tuple(data.draw(st.sampled_from([size, size, 1])) for size in shape), torch.bool, True
+        )
+    )
 
 
 @given(st.data(), shapes(), dtypes, st.sampled_from(["functional", "empty out"]))
 def test_masked_select(data, shape, dtype, form):
-    agree_in_form(data, form, "masked_select", data.draw(tensors(shape, dtype, True)), mask_for(data, shape))
+    agree_in_form(
+        data, form, "masked_select", data.draw(tensors(shape, dtype, True)), mask_for(data, shape)
+    )
 
 
 @given(st.data(), shapes(), dtypes, st.booleans())
 def test_masked_fill(data, shape, dtype, is_tensor):
     value = data.draw(tensors((), dtype)) if is_tensor else 1
-    agree(torch.Tensor.masked_fill_, data.draw(tensors(shape, dtype, True)), mask_for(data, shape), value)
+    agree(
+        torch.Tensor.masked_fill_,
+        data.draw(tensors(shape, dtype, True)),
+        mask_for(data, shape),
+        value,
+    )
 
 
 @given(st.data(), shapes(), dtypes)
 def test_masked_scatter(data, shape, dtype):
     source = data.draw(tensors(shape[::-1], dtype, True))
-    agree(torch.Tensor.masked_scatter_, data.draw(tensors(shape, dtype)), mask_for(data, shape), source)
+    agree(
+        torch.Tensor.masked_scatter_,
+        data.draw(tensors(shape, dtype)),
+        mask_for(data, shape),
+        source,
+    )

@@ -18,15 +18,28 @@ BITWISE = [torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor]
 
 def broadcasting(data, shape, dtype):
     kept = shape[data.draw(st.integers(0, len(shape))) :] if data.draw(st.booleans()) else shape
-    return data.draw(tensors(tuple(data.draw(st.sampled_from([size, size, 1])) for size in kept), dtype, True))
+    return data.draw(
+        tensors(tuple(data.draw(st.sampled_from([size, size, 1])) for size in kept), dtype, True)
+    )
 
 
-@given(st.data(), shapes(), st.sampled_from(ARITHMETIC + ORDERINGS + LOGIC), st.sampled_from(REALS), st.sampled_from(REALS))
+@given(
+    st.data(),
+    shapes(),
+    st.sampled_from(ARITHMETIC + ORDERINGS + LOGIC),
+    st.sampled_from(REALS),
+    st.sampled_from(REALS),
+)
 def test_binary_ops_promote_and_broadcast(data, shape, op, first, second):
     assume(op is not torch.sub or torch.bool not in (first, second))
     a, b = data.draw(tensors(shape, first)), broadcasting(data, shape, second)
     # Whether the CPU rounds a one-element operand to a narrow float depends on its layout.
-    assume(op not in (torch.mul, torch.div) or first == second or b.within(b.base).numel() > 1 and 0 not in b.strides)
+    assume(
+        op not in (torch.mul, torch.div)
+        or first == second
+        or (b.within(b.base).numel() > 1
+        and 0 not in b.strides)
+    )
     agree(op, a, b)
 
 
@@ -35,7 +48,9 @@ def test_binary_ops_promote_and_broadcast(data, shape, op, first, second):
     shapes(),
     st.sampled_from([operator.add, operator.mul, operator.truediv, operator.lt, operator.eq]),
     st.sampled_from(REALS),
-    st.sampled_from([True, 3, -2, 0.1, -1e-3, torch.tensor(0.3, dtype=torch.float64), torch.tensor(5)]),
+    st.sampled_from(
+        [True, 3, -2, 0.1, -1e-3, torch.tensor(0.3, dtype=torch.float64), torch.tensor(5)]
+    ),
 )
 def test_numbers_and_cpu_scalars(data, shape, op, dtype, number):
     agree(lambda x: op(x, number), data.draw(tensors(shape, dtype)))
@@ -60,8 +75,18 @@ def test_special_values(op):
 
 
 def test_alpha():
-    agree(lambda a, b: a.add(b, alpha=3).sub(b, alpha=-7), noise((40,), torch.int8), noise((40,), torch.int8, 1))
-    agree(lambda a, b: a.add(b, alpha=0.3), noise((64,), torch.float32), noise((64,), torch.float32, 1), rtol=1e-6, atol=1e-6)
+    agree(
+        lambda a, b: a.add(b, alpha=3).sub(b, alpha=-7),
+        noise((40,), torch.int8),
+        noise((40,), torch.int8, 1),
+    )
+    agree(
+        lambda a, b: a.add(b, alpha=0.3),
+        noise((64,), torch.float32),
+        noise((64,), torch.float32, 1),
+        rtol=1e-6,
+        atol=1e-6,
+    )
 
 
 @given(st.data(), shapes(), st.sampled_from(COMMON), st.sampled_from(COMMON))

@@ -23,7 +23,10 @@ OUT_OF_RANGE = Complaint(IndexError, "index out of range in self")
 
 
 def out_of_bounds(exception: type[Exception], dim: int, prefix: str = "") -> Complaint:
-    return Complaint(exception, f"{prefix}index {{value}} is out of bounds for dimension {dim} with size {{size}}")
+    return Complaint(
+        exception,
+        f"{prefix}index {{value}} is out of bounds for dimension {dim} with size {{size}}",
+    )
 
 
 def size_along(tensor: Tensor, dim: int) -> int:
@@ -76,12 +79,20 @@ def read(
             copy(view_of(output(out, shape, self.dtype, self.device)), view_of(staged), check.flag)
             return out
         result = output(out, shape, self.dtype, self.device, strides)
-        gather(at_least_1d(view_of(result)), table, slots, check.flag, keep_on_error=out is not None)
+        gather(
+            at_least_1d(view_of(result)), table, slots, check.flag, keep_on_error=out is not None
+        )
         return result
 
 
 def write(
-    target: Tensor, table: View, slots: Slots, values: View, combine: Combine, guard: Buffer, distinct: bool = False
+    target: Tensor,
+    table: View,
+    slots: Slots,
+    values: View,
+    combine: Combine,
+    guard: Buffer,
+    distinct: bool = False,
 ) -> None:
     """Scatter `values`, which must not overlap it, into `table`, a view of `target`."""
     if not may_overlap_itself(tuple(target.shape), target.stride()):
@@ -145,7 +156,9 @@ def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
             table, stride = table_along(target, shape, change.dim)
             slots = slots._replace(stride=stride)
             if not change.include_self:
-                identity = element_on(device, identity_of(change.combine.name, self.dtype), self.dtype)
+                identity = element_on(
+                    device, identity_of(change.combine.name, self.dtype), self.dtype
+                )
                 write(target, table, slots, identity.expanded(shape), Combine(), check.flag)
             combine = change.combine._replace(counts_old=change.include_self)
             write(target, table, slots, values, combine, check.flag)

@@ -122,7 +122,9 @@ def no_overlap(target: Tensor, *sources: Tensor | None, in_step: bool = False) -
         if source is None or not torch._C._is_alias_of(target, source):
             continue
         mine, theirs = _dense_bytes(target), _dense_bytes(source)
-        if in_step and (source is target or (mine == theirs and target.stride() == source.stride())):
+        if in_step and (
+            source is target or (mine == theirs and target.stride() == source.stride())
+        ):
             continue
         if source is target or max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
             raise RuntimeError(

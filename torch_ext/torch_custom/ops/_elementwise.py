@@ -40,7 +40,9 @@ class Row:
     check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
 
     def expression_for(self, kind: str) -> str | None:
-        forms = self.expression if isinstance(self.expression, dict) else {self.kinds: self.expression}
+        forms = (
+            self.expression if isinstance(self.expression, dict) else {self.kinds: self.expression}
+        )
         return next((form for kinds, form in forms.items() if kind in kinds.split()), None)
 
 

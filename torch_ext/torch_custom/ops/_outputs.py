@@ -16,12 +16,18 @@ def check_out(out: Tensor | None, dtype: torch.dtype, *inputs: Tensor) -> None:
         return
     same_device(*inputs, out)
     if out.dtype != dtype:
-        raise RuntimeError(f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead")
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead"
+        )
     writable(out, *inputs)
 
 
 def output(
-    out: Tensor | None, shape: Ints, dtype: torch.dtype, device: torch.device, strides: Ints | None = None
+    out: Tensor | None,
+    shape: Ints,
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: Ints | None = None,
 ) -> Tensor:
     """A fresh tensor, or `out` with the right shape. `strides` applies unless `out` already fits."""
     if out is None:

@@ -59,7 +59,9 @@ def _parse(self: Tensor, indices: Sequence[Tensor | None]) -> list[_Index]:
             raise RuntimeError(
                 f"indices should be either on cpu or on the same device as the indexed tensor ({self.device})"
             )
-        index = _Index(tensor, range(dim, dim + (tensor.dim() if tensor.dtype in _MASK_DTYPES else 1)))
+        index = _Index(
+            tensor, range(dim, dim + (tensor.dim() if tensor.dtype in _MASK_DTYPES else 1))
+        )
         dim = index.dims.stop
         if dim > self.dim():
             raise IndexError(too_many.format(dim))
@@ -88,7 +90,9 @@ def _check_mask(self: Tensor, mask: _Index) -> None:
 
 def _axis(whole: View, index: _Index, number: int) -> Axis:
     """A mask becomes one index: the offsets of its set positions."""
-    sizes, strides = (tuple(each[dim] for dim in index.dims) for each in (whole.sizes, whole.strides))
+    sizes, strides = (
+        tuple(each[dim] for dim in index.dims) for each in (whole.sizes, whole.strides)
+    )
     complaint = _access.out_of_bounds(IndexError, number)
     if not index.is_mask:
         return Axis(Rule(view_of(index.tensor), -sizes[0], sizes[0], complaint), strides[0])
@@ -109,9 +113,14 @@ def _plan(self: Tensor, indices: list[_Index]) -> _Plan:
     try:
         picked = _checks.broadcast_shapes(*shapes)
     except RuntimeError:
-        listed = (str(list(shape)) for shape, index in zip(shapes, indices, strict=True) for _ in index.dims)
+        listed = (
+            str(list(shape))
+            for shape, index in zip(shapes, indices, strict=True)
+            for _ in index.dims
+        )
         raise IndexError(
-            "shape mismatch: indexing tensors could not be broadcast together with shapes " + ", ".join(listed)
+            "shape mismatch: indexing tensors could not be broadcast together with shapes "
+            + ", ".join(listed)
         ) from None
     if 0 not in picked and any(self.shape[dim] == 0 for dim in indexed):
         raise IndexError("index is out of bounds for dimension with size 0")
@@ -127,7 +136,9 @@ def _plan(self: Tensor, indices: list[_Index]) -> _Plan:
     shape = around(picked, whole.sizes)
     for number, (rule, stride) in enumerate(axes):
         strides = around(rule.values.expanded(picked).strides, (0,) * self.dim())
-        axes[number] = Axis(rule._replace(values=_access.at_least_1d(rule.values.shaped(shape, strides))), stride)
+        axes[number] = Axis(
+            rule._replace(values=_access.at_least_1d(rule.values.shaped(shape, strides))), stride
+        )
     table = whole.shaped(shape, around((0,) * len(picked), whole.strides))
     return _Plan(table, axes, only_a_mask=len(indices) == 1 and indices[0].is_mask)
 
@@ -143,12 +154,18 @@ def index(self: Tensor, indices: list[Tensor | None], *, out: Tensor | None = No
     layouts = (axis.rule.values.strides[: len(shape)] for axis in plan.axes)
     strides = strides_following(shape, plan.table.strides, *layouts)
     axes = plan.slots if plan.only_a_mask else plan.axes
-    return _access.read("aten::index", self, _access.at_least_1d(plan.table), axes, shape, out, strides)
+    return _access.read(
+        "aten::index", self, _access.at_least_1d(plan.table), axes, shape, out, strides
+    )
 
 
 @kernel("_index_put_impl_")
 def index_put_(
-    self: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False, unsafe: bool = False
+    self: Tensor,
+    indices: list[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
 ) -> Tensor:
     """Indices are checked even when `unsafe` offers to skip that."""
     parsed = _parse(self, indices)
@@ -183,5 +200,7 @@ def index_put_(
         with Check(table.device, "aten::index_put_") as check:
             slots = plan.slots(check)
             check.conclude()
-            _access.write(self, table, slots, source, combine, check.flag, distinct=plan.only_a_mask)
+            _access.write(
+                self, table, slots, source, combine, check.flag, distinct=plan.only_a_mask
+            )
     return self

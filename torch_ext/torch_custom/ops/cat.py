@@ -22,7 +22,9 @@ def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
         raise TypeError(f"torch.cat(): input types can't be cast to the desired output type {name}")
     for position, tensor in enumerate(tensors):
         if tensor.dim() == 0:
-            raise RuntimeError(f"zero-dimensional tensor (at position {position}) cannot be concatenated")
+            raise RuntimeError(
+                f"zero-dimensional tensor (at position {position}) cannot be concatenated"
+            )
     parts = [one for one in tensors if one.shape != (0,)]  # such a tensor may join any shape
     if not parts:
         return output(out, (0,), out.dtype, device)

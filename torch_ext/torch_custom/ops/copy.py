@@ -10,7 +10,7 @@ from custom_backend.kernels.copy import fill, fill_zero
 from torch_custom._memory import host_bytes, view_of
 from torch_custom._transfer import move
 from torch_custom.ops import _checks
-from torch_custom.ops._registry import kernel
+from torch_custom.ops._registry import composite, kernel
 from torch_custom.ops._scalars import Number, element_bytes
 
 
@@ -18,7 +18,9 @@ from torch_custom.ops._scalars import Number, element_bytes
 def copy_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     """Transfers always block, so `non_blocking` changes nothing."""
     if self._is_zerotensor():
-        raise RuntimeError("ZeroTensors are immutable. Please materialize the tensor using `.clone()`.")
+        raise RuntimeError(
+            "ZeroTensors are immutable. Please materialize the tensor using `.clone()`."
+        )
     if torch._C._is_alias_of(self, src) and _appearance(self) == _appearance(src):
         return self
     _checks.broadcasts_into(self, src)
@@ -30,7 +32,14 @@ def copy_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def _appearance(view: Tensor) -> tuple[object, ...]:
-    return view.storage_offset(), view.shape, view.stride(), view.dtype, view.is_conj(), view.is_neg()
+    return (
+        view.storage_offset(),
+        view.shape,
+        view.stride(),
+        view.dtype,
+        view.is_conj(),
+        view.is_neg(),
+    )
 
 
 @kernel("_copy_from")
@@ -41,6 +50,17 @@ def _copy_from(self: Tensor, dst: Tensor, non_blocking: bool = False) -> Tensor:
 @kernel("_copy_from_and_resize")
 def _copy_from_and_resize(self: Tensor, dst: Tensor) -> Tensor:
     return copy_(dst.resize_(self.shape), self)
+
+
+@composite("_has_compatible_shallow_copy_type")
+def _can_swap_data(self: Tensor, other: Tensor) -> bool:
+    """Lets `Module.to` keep its Parameter objects, and with them tied weights and optimizers."""
+    return all(
+        one.device.type in ("cpu", "custom")
+        and one.layout == torch.strided
+        and not (one.is_quantized or one.is_nested)
+        for one in (self, other)
+    )
 
 
 @kernel("_local_scalar_dense")

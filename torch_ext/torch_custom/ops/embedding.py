@@ -21,10 +21,12 @@ from torch_custom.ops._scalars import element_bytes
 
 _SUM, _MEAN, _MAX = range(3)
 _BAD_ID = Complaint(
-    RuntimeError, "embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx to be {value}"
+    RuntimeError,
+    "embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx to be {value}",
 )
 _BAD_ID_IN_FAST_SUM = Complaint(
-    RuntimeError, "Index {position} of input takes value {value} which is not in the valid range [0, {size})"
+    RuntimeError,
+    "Index {position} of input takes value {value} which is not in the valid range [0, {size})",
 )
 _BAD_FIRST_OFFSET = Complaint(
     RuntimeError,
@@ -32,10 +34,12 @@ _BAD_FIRST_OFFSET = Complaint(
     "However, got {value}",
 )
 _OFFSET_PAST_END = Complaint(
-    RuntimeError, "offsets[-1] can not be greater than input's length {largest} but got offsets[-1] of {value}"
+    RuntimeError,
+    "offsets[-1] can not be greater than input's length {largest} but got offsets[-1] of {value}",
 )
 _DECREASING_OFFSETS = Complaint(
-    RuntimeError, "embedding_bag: offsets must not decrease, but bag {position} has a length of {value}"
+    RuntimeError,
+    "embedding_bag: offsets must not decrease, but bag {position} has a length of {value}",
 )
 
 
@@ -53,7 +57,9 @@ def _picked_rows(check: Check, table: Tensor, rows: Tensor) -> Tensor:
     return picked
 
 
-def _add_rows(check: Check, total: Tensor, rows: Tensor, values: Tensor, padding_idx: int, by_frequency: bool) -> None:
+def _add_rows(
+    check: Check, total: Tensor, rows: Tensor, values: Tensor, padding_idx: int, by_frequency: bool
+) -> None:
     table, axis = _rows_axis(total, rows, total.shape[1])
     slots = resolve(check, [axis], skipped=max(padding_idx, -1))
     check.conclude()
@@ -63,12 +69,18 @@ def _add_rows(check: Check, total: Tensor, rows: Tensor, values: Tensor, padding
 
 def _check_ids(name: str, ids: Tensor) -> None:
     if ids.dtype not in _checks.INDEX_DTYPES:
-        raise RuntimeError(f"Expected {name} to be a Long or Int tensor, but got {_checks.type_name(ids.dtype)}")
+        raise RuntimeError(
+            f"Expected {name} to be a Long or Int tensor, but got {_checks.type_name(ids.dtype)}"
+        )
 
 
 @kernel("embedding_dense_backward")
 def embedding_dense_backward(
-    grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+    grad_output: Tensor,
+    indices: Tensor,
+    num_weights: int,
+    padding_idx: int,
+    scale_grad_by_freq: bool,
 ) -> Tensor:
     _checks.same_device(grad_output, indices)
     _check_ids("indices", indices)
@@ -80,7 +92,9 @@ def embedding_dense_backward(
     return total
 
 
-def _check_bags(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, factors: Tensor | None) -> None:
+def _check_bags(
+    weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, factors: Tensor | None
+) -> None:
     _checks.same_device(weight, indices, offsets, factors)
     _check_ids("indices", indices)
     _check_ids("offsets", offsets)
@@ -90,13 +104,19 @@ def _check_bags(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, fac
             f"{weight.dim()}, {indices.dim()} and {offsets.dim()} dimensions"
         )
     if not weight.is_floating_point() or weight.element_size() == 1:
-        raise RuntimeError(f"embedding_bag: Expected a floating-point weight, but got {weight.dtype}")
+        raise RuntimeError(
+            f"embedding_bag: Expected a floating-point weight, but got {weight.dtype}"
+        )
     if mode not in (_SUM, _MEAN, _MAX):
         raise RuntimeError(f"embedding_bag: mode must be 0 (sum), 1 (mean) or 2 (max), not {mode}")
     if factors is not None and mode != _SUM:
         raise RuntimeError("embedding_bag: per_sample_weights only supported with mode='sum'")
-    if factors is not None and (factors.dtype != weight.dtype or factors.shape != (indices.numel(),)):
-        raise RuntimeError("embedding_bag: per_sample_weights needs the weight's dtype and one value for each index")
+    if factors is not None and (
+        factors.dtype != weight.dtype or factors.shape != (indices.numel(),)
+    ):
+        raise RuntimeError(
+            "embedding_bag: per_sample_weights needs the weight's dtype and one value for each index"
+        )
 
 
 def _checked_bounds(check: Check, offsets: Tensor, bag_count: int, id_count: int) -> View:
@@ -109,7 +129,10 @@ def _checked_bounds(check: Check, offsets: Tensor, bag_count: int, id_count: int
     ends_and_starts = [bounds.shaped([bag_count], [1], shift) for shift in (1, 0)]
     apply(Formula("add(a, negate(b))", (INT64, INT64), INT64, INT64), lengths, ends_and_starts)
     check_rule(check, Rule(bounds.shaped([1], [1]), 0, 1, _BAD_FIRST_OFFSET))
-    check_rule(check, Rule(bounds.shaped([1], [1], given.numel - 1), -(2**62), id_count + 1, _OFFSET_PAST_END))
+    check_rule(
+        check,
+        Rule(bounds.shaped([1], [1], given.numel - 1), -(2**62), id_count + 1, _OFFSET_PAST_END),
+    )
     check_rule(check, Rule(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
     return bounds
 
@@ -138,15 +161,27 @@ def embedding_bag(
     if out.numel() == 0:
         return out, bag_of, sizes, winners
 
-    fast_sum = mode != _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
+    fast_sum = (
+        mode != _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
+    )
     with Check(view_of(out).device, "aten::embedding_bag") as check:
         bounds = _checked_bounds(check, offsets, count, ids.numel())
         packed = contiguous_copy(view_of(ids))
-        check_rule(check, Rule(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID))
+        check_rule(
+            check, Rule(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID)
+        )
         check.conclude()
-        factors = None if per_sample_weights is None else contiguous_copy(view_of(per_sample_weights))
+        factors = (
+            None if per_sample_weights is None else contiguous_copy(view_of(per_sample_weights))
+        )
         outputs = (view_of(out), view_of(winners), view_of(sizes))
-        bags.reduce_bags(*outputs, view_of(weight), bags.Bags(packed, bounds, factors, padding_idx), mode, check.flag)
+        bags.reduce_bags(
+            *outputs,
+            view_of(weight),
+            bags.Bags(packed, bounds, factors, padding_idx),
+            mode,
+            check.flag,
+        )
         if ids.numel():
             bags.find_bags(view_of(bag_of), bounds)
     return out, bag_of, sizes, winners
@@ -179,7 +214,9 @@ def embedding_bag_dense_backward(
     if offset2bag.shape != (indices.numel(),):
         raise RuntimeError("embedding_bag: offset2bag needs one value for each index")
     if mode == _MAX:
-        return total.scatter_add_(0, maximum_indices, grad.masked_fill((bag_size == 0).unsqueeze(1), 0))
+        return total.scatter_add_(
+            0, maximum_indices, grad.masked_fill((bag_size == 0).unsqueeze(1), 0)
+        )
     if mode == _MEAN:
         grad = grad / bag_size.masked_fill(bag_size == 0, 1).unsqueeze(1)
     with Check(view_of(grad).device, "aten::embedding_bag_backward") as check:
@@ -206,7 +243,9 @@ def embedding_bag_backward(
     padding_idx: int = -1,
 ) -> Tensor:
     if sparse:
-        raise NotImplementedError("embedding_bag(sparse=True) needs a sparse tensor, which the custom device cannot hold.")
+        raise NotImplementedError(
+            "embedding_bag(sparse=True) needs a sparse tensor, which the custom device cannot hold."
+        )
     return embedding_bag_dense_backward(
         grad, indices, offset2bag, bag_size, maximum_indices, num_weights, scale_grad_by_freq, mode,
         per_sample_weights, padding_idx,
@@ -215,7 +254,13 @@ def embedding_bag_backward(
 
 @kernel("_embedding_bag_per_sample_weights_backward")
 def embedding_bag_per_sample_weights_backward(
-    grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, offset2bag: Tensor, mode: int, padding_idx: int = -1
+    grad: Tensor,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    offset2bag: Tensor,
+    mode: int,
+    padding_idx: int = -1,
 ) -> Tensor:
     _checks.same_device(grad, weight, indices, offset2bag)
     for name, ids in (("indices", indices), ("offset2bag", offset2bag)):

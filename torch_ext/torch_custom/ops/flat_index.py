@@ -14,13 +14,17 @@ from torch_custom.ops import _access, _checks
 from torch_custom.ops._outputs import check_out
 from torch_custom.ops._registry import kernel
 
-_OUT_OF_RANGE = Complaint(IndexError, "out of range: tried to access index {value} on a tensor of {size} elements.")
+_OUT_OF_RANGE = Complaint(
+    IndexError, "out of range: tried to access index {value} on a tensor of {size} elements."
+)
 
 
 def _table_and_rule(op: str, self: Tensor, index: Tensor, if_empty: str) -> tuple[View, Rule]:
     _checks.same_device(self, index)
     if index.dtype != torch.int64:
-        raise RuntimeError(f"{op}(): Expected a long tensor for index, but got {_checks.type_name(index.dtype)}")
+        raise RuntimeError(
+            f"{op}(): Expected a long tensor for index, but got {_checks.type_name(index.dtype)}"
+        )
     if self.numel() == 0 and index.numel():
         raise IndexError(f"{op}(): {if_empty}")
     positions = _access.at_least_1d(view_of(index))

@@ -16,7 +16,10 @@ from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number, element_on
 
 _LEGACY_REDUCTIONS = {None: "assign", "add": "sum", "multiply": "prod"}
-_REDUCTIONS = {name: name for name in ("sum", "prod", "mean", "amax", "amin")} | {"max": "amax", "min": "amin"}
+_REDUCTIONS = {name: name for name in ("sum", "prod", "mean", "amax", "amin")} | {
+    "max": "amax",
+    "min": "amin",
+}
 
 
 def _shape(tensor: Tensor) -> Ints:
@@ -39,7 +42,9 @@ def _check_index(op: str, index: Tensor, name: str, other: Tensor, free_dim: int
 
 
 @kernel("gather", "gather.out")
-def gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Tensor:
+def gather(
+    self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None
+) -> Tensor:
     _checks.same_device(self, index)
     dim = _checks.wrap_dim(dim, self.dim())
     check_out(out, self.dtype, self)
@@ -82,7 +87,15 @@ def _scatter(
             values = at_least_1d(view_of(source))
             values = values.shaped(positions.sizes, values.strides)
     complaint = _access.out_of_bounds(RuntimeError, dim)
-    change = _access.Update(op, dim, positions, values, complaint, Combine(reduction, wide=reduction in ("sum", "mean", "prod")), include_self)
+    change = _access.Update(
+        op,
+        dim,
+        positions,
+        values,
+        complaint,
+        Combine(reduction, wide=reduction in ("sum", "mean", "prod")),
+        include_self,
+    )
     return _access.update(self, change, out)
 
 
@@ -94,20 +107,46 @@ _FORMS = ("src", "value", "reduce", "value_reduce")
     in_place=tuple(f"scatter_.{form}" for form in _FORMS),
 )
 def scatter(
-    self: Tensor, dim: int, index: Tensor, src: Tensor | Number, *, reduce: str | None = None, out: Tensor | None = None
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | Number,
+    *,
+    reduce: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     if reduce not in _LEGACY_REDUCTIONS:
         raise RuntimeError("reduce argument must be either add or multiply.")
     return _scatter("aten::scatter", _LEGACY_REDUCTIONS[reduce], self, dim, index, src, out=out)
 
 
-kernel("scatter_add", "scatter_add.out", in_place=("scatter_add_",))(partial(_scatter, "aten::scatter_add", "sum"))
+kernel("scatter_add", "scatter_add.out", in_place=("scatter_add_",))(
+    partial(_scatter, "aten::scatter_add", "sum")
+)
 
 
 @kernel("scatter_reduce.two", "scatter_reduce.two_out", in_place=("scatter_reduce_.two",))
 def scatter_reduce(
-    self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True, out: Tensor | None = None
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Tensor | None = None,
 ) -> Tensor:
     if reduce not in _REDUCTIONS:
-        raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
-    return _scatter("aten::scatter_reduce", _REDUCTIONS[reduce], self, dim, index, src, include_self=include_self, out=out)
+        raise RuntimeError(
+            f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}"
+        )
+    return _scatter(
+        "aten::scatter_reduce",
+        _REDUCTIONS[reduce],
+        self,
+        dim,
+        index,
+        src,
+        include_self=include_self,
+        out=out,
+    )

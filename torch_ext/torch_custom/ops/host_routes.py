@@ -16,7 +16,11 @@ for _op in (aten.convolution.default, aten._convolution.default, aten.convolutio
 # Recurrent layers pick fused cells off the CPU, and the CPU has no kernels for those.
 @composite("_thnn_fused_lstm_cell")
 def lstm_cell(
-    input_gates: Tensor, hidden_gates: Tensor, cx: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    cx: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
     admit, forget, candidate, emit = gates.chunk(4, 1)
@@ -26,7 +30,11 @@ def lstm_cell(
 
 @composite("_thnn_fused_gru_cell")
 def gru_cell(
-    input_gates: Tensor, hidden_gates: Tensor, hx: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    hx: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     from_input = _biased(input_gates, input_bias).chunk(3, 1)
     from_hidden = _biased(hidden_gates, hidden_bias).chunk(3, 1)

@@ -34,7 +34,10 @@ def _apart_from_out(tensor: Tensor, out: Tensor | None) -> View:
 
 def select(self: Tensor, mask: Tensor, out: Tensor | None) -> Tensor:
     shape = _checks.broadcast_shapes(tuple(mask.shape), tuple(self.shape))
-    data, selection = _apart_from_out(self, out), Selection(_apart_from_out(mask, out).expanded(shape))
+    data, selection = (
+        _apart_from_out(self, out),
+        Selection(_apart_from_out(mask, out).expanded(shape)),
+    )
     result = output(out, (selection.read_total(),), self.dtype, self.device)
     selection.select(view_of(result), data.expanded(shape))
     return result
@@ -52,12 +55,18 @@ def masked_select(self: Tensor, mask: Tensor, *, out: Tensor | None = None) -> T
 @kernel("nonzero", "nonzero.out")
 def nonzero(self: Tensor, *, out: Tensor | None = None) -> Tensor:
     check_out(out, torch.int64, self)
-    mask = _apart_from_out(self, out) if self.dtype == torch.bool else contiguous_copy(view_of(self), BOOL)
+    mask = (
+        _apart_from_out(self, out)
+        if self.dtype == torch.bool
+        else contiguous_copy(view_of(self), BOOL)
+    )
     selection, rank = Selection(mask), self.dim()
     count = selection.read_total()
     result = output(out, (count, rank), torch.int64, self.device, strides=(1, max(count, 1)))
     for dim in range(rank):
-        selection.addresses(view_of(result[:, dim]), tuple(int(each == dim) for each in range(rank)))
+        selection.addresses(
+            view_of(result[:, dim]), tuple(int(each == dim) for each in range(rank))
+        )
     return result
 
 
@@ -80,11 +89,16 @@ def masked_fill_(self: Tensor, mask: Tensor, value: Number | Tensor) -> Tensor:
     if on_device is not None:
         filler = element_on(target.device, on_device, self.dtype).bits()
     else:
-        filler = Constant(element_bytes(value.item() if isinstance(value, Tensor) else value, self.dtype), bits)
+        filler = Constant(
+            element_bytes(value.item() if isinstance(value, Tensor) else value, self.dtype), bits
+        )
     chosen = view_of(mask)
     if _checks.is_expanded(self):  # an element is filled if any position that shares it is set
         shared = [dim for dim, stride in enumerate(target.strides) if not stride]
-        target, chosen = target.unexpanded(), view_of(mask.expand(self.shape).any(shared, keepdim=True))
+        target, chosen = (
+            target.unexpanded(),
+            view_of(mask.expand(self.shape).any(shared, keepdim=True)),
+        )
     formula = Formula("a ? b : c", (BOOL, bits, bits), bits, bits)
     apply(formula, target, [apart_from(target, chosen, in_step=True), filler, target])
     return self

@@ -18,13 +18,19 @@ def _check_alpha(operands: Sequence[Operand], dtype: torch.dtype) -> None:
     if isinstance(alpha, bool) and dtype != torch.bool:
         raise RuntimeError("Boolean alpha only supported for Boolean results.")
     if isinstance(alpha, complex) and not dtype.is_complex:
-        raise RuntimeError("For non-complex input tensors, argument alpha must not be a complex number.")
+        raise RuntimeError(
+            "For non-complex input tensors, argument alpha must not be a complex number."
+        )
     if isinstance(alpha, float) and not (dtype.is_floating_point or dtype.is_complex):
-        raise RuntimeError("For integral input tensors, argument alpha must not be a floating point number.")
+        raise RuntimeError(
+            "For integral input tensors, argument alpha must not be a floating point number."
+        )
 
 
 def _check_subtraction(operands: Sequence[Operand], dtype: torch.dtype) -> None:
-    if any(isinstance(one, bool) or getattr(one, "dtype", None) == torch.bool for one in operands[:2]):
+    if any(
+        isinstance(one, bool) or getattr(one, "dtype", None) == torch.bool for one in operands[:2]
+    ):
         raise RuntimeError("Subtraction, the `-` operator, with a bool tensor is not supported.")
     _check_alpha(operands, dtype)
 
@@ -57,7 +63,10 @@ TABLE: list[tuple[str, Row]] = [
     _compare("gt", "a > b"),
     _compare("ge", "a >= b"),
     ("isnan", Row("!equal(a, a)", promotion="bool", roles="P")),
-    ("where.self where.self_out", Row("a ? b : c", roles="BPP", casts_out=False, check=_check_condition)),
+    (
+        "where.self where.self_out",
+        Row("a ? b : c", roles="BPP", casts_out=False, check=_check_condition),
+    ),
     ("bitwise_and.Tensor_out", Row("a & b", BITWISE)),
     ("bitwise_or.Tensor_out", Row("a | b", BITWISE)),
     ("bitwise_xor.Tensor_out", Row("a ^ b", BITWISE)),

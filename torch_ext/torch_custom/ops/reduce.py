@@ -47,22 +47,38 @@ def _every_dim(self: Tensor) -> range:
 
 @kernel("sum.IntList_out")
 def sum_(
-    self: Tensor, dim: list[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor
+    self: Tensor,
+    dim: list[int] | None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor,
 ) -> Tensor:
     if dtype not in (None, out.dtype):
-        raise RuntimeError(f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead")
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead"
+        )
     return _reduce("sum", self, dim or _every_dim(self), keepdim, out.dtype, out)
 
 
 def _extreme(
-    name: str, self: Tensor, dim: Sequence[int] = (), keepdim: bool = False, *, out: Tensor | None = None
+    name: str,
+    self: Tensor,
+    dim: Sequence[int] = (),
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     if out is None:
         out = self.new_empty(())
     if out.dtype != self.dtype:
-        raise RuntimeError(f"Expected the dtype for input and out to match, but got {self.dtype} and {out.dtype}")
+        raise RuntimeError(
+            f"Expected the dtype for input and out to match, but got {self.dtype} and {out.dtype}"
+        )
     if self.numel() == 0 and not dim:
-        raise RuntimeError(f"{name}(): Expected reduction dim to be specified for input.numel() == 0.")
+        raise RuntimeError(
+            f"{name}(): Expected reduction dim to be specified for input.numel() == 0."
+        )
     for each in dim:
         if self.dim() and self.shape[_checks.wrap_dim(each, self.dim())] == 0:
             raise IndexError(f"{name}(): Expected reduction dim {each} to have non-zero size.")
@@ -72,10 +88,17 @@ def _extreme(
 
 
 def _truth(
-    name: str, self: Tensor, dim: int | list[int] | None = None, keepdim: bool = False, *, out: Tensor
+    name: str,
+    self: Tensor,
+    dim: int | list[int] | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor,
 ) -> Tensor:
     if out.dtype not in (torch.bool, torch.uint8):
-        raise RuntimeError(f"any and all only support a bool tensor for the result, got: {out.dtype}")
+        raise RuntimeError(
+            f"any and all only support a bool tensor for the result, got: {out.dtype}"
+        )
     dims = _every_dim(self) if dim is None else [dim] if isinstance(dim, int) else dim
     return _reduce(name, self, dims, keepdim, torch.bool, out)
 

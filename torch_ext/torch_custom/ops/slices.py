@@ -14,23 +14,35 @@ from torch_custom.ops._outputs import check_out
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number, element_bytes, element_on
 
-_OUTSIDE_DATA = Complaint(RuntimeError, "INDICES element is out of DATA bounds, id={value} axis_dim={size}")
+_OUTSIDE_DATA = Complaint(
+    RuntimeError, "INDICES element is out of DATA bounds, id={value} axis_dim={size}"
+)
 
 
 def _picked_shape(self: Tensor, dim: int, index: Tensor) -> Ints:
     return (*self.shape[:dim], index.numel(), *self.shape[dim + 1 :])
 
 
-def _check_vector(op: str, index: Tensor, dtypes: tuple[torch.dtype, ...] = _checks.INDEX_DTYPES) -> None:
+def _check_vector(
+    op: str, index: Tensor, dtypes: tuple[torch.dtype, ...] = _checks.INDEX_DTYPES
+) -> None:
     if index.dim() > 1:
         raise IndexError(f"{op}(): Index is supposed to be a vector, but got dim: {index.dim()}")
     if index.dtype not in dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in reversed(dtypes))
-        raise RuntimeError(f"{op}(): Expected dtype {names} for index, but got {_checks.type_name(index.dtype)}")
+        raise RuntimeError(
+            f"{op}(): Expected dtype {names} for index, but got {_checks.type_name(index.dtype)}"
+        )
 
 
 def _source(
-    op: str, self: Tensor, dim: int, index: Tensor, source: Tensor, out: Tensor | None, miscount: type[Exception]
+    op: str,
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    out: Tensor | None,
+    miscount: type[Exception],
 ) -> tuple[View, View]:
     """The index and the source, checked, as views of one shape."""
     _checks.same_device(self, index, source)
@@ -60,7 +72,9 @@ def index_select(self: Tensor, dim: int, index: Tensor, *, out: Tensor | None = 
     dim = _checks.wrap_dim(dim, self.dim())
     _check_vector("index_select", index)
     if self.dim() == 0 and index.numel() != 1:
-        raise RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel()} value(s)")
+        raise RuntimeError(
+            f"index_select(): Index to scalar can have only 1 value, got {index.numel()} value(s)"
+        )
     check_out(out, self.dtype, self, index)
     shape, size = _picked_shape(self, dim, index), size_along(self, dim)
     if self.dim() > 1 and self.numel() == 0 and index.numel():  # the CPU checks even so
@@ -77,40 +91,65 @@ def index_select(self: Tensor, dim: int, index: Tensor, *, out: Tensor | None = 
 
 @kernel("index_add", "index_add.out", in_place=("index_add_",))
 def index_add(
-    self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1, out: Tensor | None = None
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: Number = 1,
+    out: Tensor | None = None,
 ) -> Tensor:
     dim = _checks.wrap_dim(dim, self.dim())
     _check_vector("index_add_", index)
     positions, values = _source("index_add_", self, dim, index, source, out, RuntimeError)
     # The CPU has two kernels for this, and each has its own message.
-    as_scatter = self.dim() > 1 and dim in (0, self.dim() - 1) and index.dtype == torch.int64 and alpha == 1
+    as_scatter = (
+        self.dim() > 1 and dim in (0, self.dim() - 1) and index.dtype == torch.int64 and alpha == 1
+    )
     complaint = out_of_bounds(RuntimeError, dim) if as_scatter else OUT_OF_RANGE
     combine = Combine("sum", wide=True)
     if alpha != 1:
         scale = element_bytes(alpha, TORCH_DTYPES[DTYPES[self.dtype].widened])
         combine = Combine("scaled_sum", wide=True, scale=scale)
-    return _access.update(self, Update("aten::index_add", dim, positions, values, complaint, combine), out)
+    return _access.update(
+        self, Update("aten::index_add", dim, positions, values, complaint, combine), out
+    )
 
 
 @kernel("index_reduce", "index_reduce.out", in_place=("index_reduce_",))
 def index_reduce(
-    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True, out: Tensor | None = None
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+    out: Tensor | None = None,
 ) -> Tensor:
     if reduce not in ("prod", "mean", "amax", "amin"):
-        raise RuntimeError(f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}.")
+        raise RuntimeError(
+            f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}."
+        )
     dim = _checks.wrap_dim(dim, self.dim())
     _check_vector("index_reduce_", index)
     positions, values = _source("index_reduce_", self, dim, index, source, out, RuntimeError)
     combine = Combine(reduce, wide=reduce == "mean")
-    change = Update("aten::index_reduce", dim, positions, values, OUT_OF_RANGE, combine, include_self)
+    change = Update(
+        "aten::index_reduce", dim, positions, values, OUT_OF_RANGE, combine, include_self
+    )
     if not include_self:  # the CPU starts with an index_fill_, which lets negative indices by
         size = size_along(self, dim)
-        change = change._replace(first_rule=Rule(positions, -size, size, out_of_bounds(IndexError, dim)))
+        change = change._replace(
+            first_rule=Rule(positions, -size, size, out_of_bounds(IndexError, dim))
+        )
     return _access.update(self, change, out)
 
 
 @kernel("index_copy", "index_copy.out", in_place=("index_copy_",))
-def index_copy(self: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor | None = None) -> Tensor:
+def index_copy(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor | None = None
+) -> Tensor:
     dim = _checks.wrap_dim(dim, self.dim())
     if source.dim() and self.dim() and source.dim() != self.dim():
         raise IndexError(
@@ -129,18 +168,24 @@ def index_fill_(self: Tensor, dim: int, index: Tensor, value: Number | Tensor) -
         raise RuntimeError(
             f"index_fill_ only supports a 0-dimensional value tensor, but got tensor with {value.dim()} dimension(s)."
         )
-    _checks.same_device(self, index, value if isinstance(value, Tensor) and not value.is_cpu else None)
+    _checks.same_device(
+        self, index, value if isinstance(value, Tensor) and not value.is_cpu else None
+    )
     if index.dtype != torch.int64:
         raise IndexError("index_fill_(): Expected dtype int64 for index.")
     _checks.no_overlap(self, index)
     _checks.warn_if_expanded("index_fill_", self)
     is_complex = value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex)
     if is_complex and not self.is_complex():
-        raise RuntimeError("index_fill_(): Converting complex Scalar to non-complex type is not supported")
+        raise RuntimeError(
+            "index_fill_(): Converting complex Scalar to non-complex type is not supported"
+        )
     dim = _checks.wrap_dim(dim, self.dim())
     if index.dim() > 1:
         raise RuntimeError("Index has to be a vector/scalar")
     positions = spread_along(index, _picked_shape(self, dim, index), dim)
     values = element_on(positions.device, value, self.dtype).expanded(positions.sizes)
-    change = Update("aten::index_fill_", dim, positions, values, out_of_bounds(IndexError, dim), wraps=True)
+    change = Update(
+        "aten::index_fill_", dim, positions, values, out_of_bounds(IndexError, dim), wraps=True
+    )
     return _access.update(self, change, self)

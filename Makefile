@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PYTEST := $(BIN)/python -m pytest -q -n auto
+OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
+
+# Idle OpenMP threads that spin would starve the other test processes.
+test test-runtimes test-oclgrind: export OMP_WAIT_POLICY = PASSIVE
+
+.PHONY: demo test test-runtimes test-oclgrind lint bench gate gate-ci status setup
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+setup: $(READY)
+
+$(READY): pyproject.toml setup.py constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/torch-custom info
+	touch $@
+
+test: $(READY)
+	$(PYTEST)
+
+# The other runtime and the other schedule. Needs PoCL, which is slow to compile: fewer examples.
+test-runtimes: $(READY)
+	TORCH_CUSTOM_DEVICES=intel TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=20 $(PYTEST) -m kernels
+	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=cpu TEST_EXAMPLES=6 $(PYTEST) -m 'kernels or runtime'
+	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=4 $(PYTEST) -m kernels
+
+# tests/conftest.py fails any test during which the simulator reports something.
+test-oclgrind: $(READY)
+	mkdir -p build && echo $(OCLGRIND_ICD) > build/oclgrind.icd
+	set -e; for schedule in gpu cpu; do \
+		OCL_ICD_VENDORS=$(CURDIR)/build/oclgrind.icd OCLGRIND_DATA_RACES=1 OCLGRIND_NUM_THREADS=1 \
+		TORCH_CUSTOM_DEVICES=oclgrind TORCH_CUSTOM_SCHEDULE=$$schedule TEST_EXAMPLES=6 \
+		$(PYTEST) -m 'kernels and not large'; \
+	done
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python bench/indexing.py
+
+gate: $(READY)
+	$(BIN)/custom-gate run
+
+gate-ci: $(READY)
+	$(BIN)/custom-gate run --profile ci
+	$(BIN)/custom-gate status --check STATUS.md
+
+status: $(READY)
+	$(BIN)/custom-gate status STATUS.md

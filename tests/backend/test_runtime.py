@@ -1,0 +1,189 @@
+import dataclasses
+import os
+from types import SimpleNamespace
+
+import pyopencl as cl
+import pytest
+import torch
+
+import processes
+from custom_backend.errors import DeviceError
+from custom_backend.kernels import library
+from custom_backend.runtime import counters, devices, discovery, programs
+from custom_backend.runtime.device import MAX_QUEUED_LAUNCHES
+
+SOURCE = "kernel void k(global int *x) { x[0] = 1; }"
+PLATFORMS = {
+    "intel": "Intel(R) OpenCL",
+    "pocl": "Portable Computing Language",
+    "oclgrind": "Oclgrind",
+}
+
+
+@pytest.mark.kernels
+def test_which_device_really_runs_the_kernels(monkeypatch):
+    events, enqueue = [], cl.enqueue_nd_range_kernel
+    monkeypatch.setattr(
+        cl,
+        "enqueue_nd_range_kernel",
+        lambda *args: events.append((enqueue(*args), args[3])) or events[-1][0],
+    )
+    assert torch.tensor([5, 6], device="custom")[torch.tensor([1])].item() == 6
+    assert events
+    wanted = os.environ.get("TORCH_CUSTOM_DEVICES", "").split(",")[0]
+    for event, (group,) in events:
+        ran_on = event.command_queue.device
+        assert ran_on.name.strip() == torch.custom.get_device_name()
+        assert ran_on.platform.name == PLATFORMS.get(wanted, devices.describe(0).platform)
+        assert (group == 1) == (
+            os.environ.get("TORCH_CUSTOM_SCHEDULE", devices.describe(0).kind) == "cpu"
+        )
+
+
+def test_the_backend_works_without_torch():
+    code = """
+        import sys
+        from custom_backend import dtypes, transfers, view
+        from custom_backend.kernels.copy import fill
+        from custom_backend.runtime import devices
+        x = view.scratch(devices.get(0), [3], dtypes.UINT8)
+        fill(x, b"*")
+        print(transfers.read_element(x, "scalar"), "torch" in sys.modules)
+    """
+    assert processes.output_of(code, prelude="") == "b'*' False"
+
+
+def fake(runtime, kind, name):
+    return dataclasses.replace(
+        devices.describe(0), runtime=runtime, kind=kind, name=name, platform=runtime
+    )
+
+
+@pytest.mark.parametrize(
+    "request_, expected",
+    [
+        ("", ["RTX 4090", "Radeon", "Xeon"]),
+        ("intel,pocl", ["Xeon", "pthread-Intel Xeon"]),
+        (" POCL , nvidia,", ["pthread-Intel Xeon", "RTX 4090"]),
+        ("radeon,gpu", ["Radeon", "RTX 4090"]),
+    ],
+)
+def test_device_order(request_, expected):
+    found = [
+        fake("pocl", "cpu", "pthread-Intel Xeon"),
+        fake("nvidia", "gpu", "RTX 4090"),
+        fake("intel", "cpu", "Xeon"),
+        fake("amd", "gpu", "Radeon"),
+    ]
+    assert [info.name for info in discovery.select(found, request_)] == expected
+
+
+def test_an_unknown_device_name_lists_the_choices():
+    with pytest.raises(DeviceError, match=r"'cuda'.*choose from: pocl \(mine\)"):
+        discovery.select([fake("pocl", "cpu", "mine")], "cuda")
+
+
+def test_a_runtime_that_is_listed_twice_counts_once(monkeypatch):
+    platform = devices.describe(0).handle.platform
+    monkeypatch.setattr(cl, "get_platforms", lambda: [platform, platform])
+    assert len(list(discovery._enumerate())) == len(platform.get_devices())
+
+
+@pytest.mark.runtime
+def test_the_queue_stays_short():
+    device, x = devices.get(0), torch.zeros(1, device="custom")
+    depths = [device.queued_launches for _ in range(MAX_QUEUED_LAUNCHES + 9) if x.add_(1) is x]
+    assert max(depths) == MAX_QUEUED_LAUNCHES - 1 and 0 in depths
+
+
+@pytest.mark.runtime
+def test_a_build_failure_carries_the_log():
+    with pytest.raises(DeviceError, match="no_such_name"):
+        devices.get(0).build("kernel void k(global int *x) { x[0] = no_such_name; }", "k")
+
+
+@pytest.fixture
+def build(monkeypatch, tmp_path):
+    """Builds with a fresh cache, and says whether that took the compiler."""
+    monkeypatch.setenv("TORCH_CUSTOM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(programs, "_UNCACHED_RUNTIMES", ())
+
+    def compiled(**changes):
+        before = counters.totals["builds"]
+        program = programs.build(
+            devices.get(0)._context, dataclasses.replace(devices.describe(0), **changes), SOURCE
+        )
+        assert cl.Kernel(program, "k").num_args == 1
+        return counters.totals["builds"] > before
+
+    return SimpleNamespace(compiled=compiled, root=tmp_path / "cache")
+
+
+@pytest.mark.filterwarnings("error")
+def test_programs_are_cached_for_each_driver(build):
+    assert [build.compiled(), build.compiled(), build.compiled(driver_version="next")] == [
+        True,
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:100], lambda data: b"", lambda data: data[:-9] + bytes(range(9))]
+)
+def test_a_damaged_binary_is_rebuilt(build, damage):
+    build.compiled()
+    (path,) = (build.root / "kernels").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [build.compiled(), build.compiled()] == [True, False]
+
+
+def test_an_unusable_cache_folder_only_costs_time(build):
+    build.root.write_text("a file, not a folder")
+    assert [build.compiled(), build.compiled()] == [True, True]
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize("home", ["shared", "a file"])
+def test_start_up_with_a_shared_or_unusable_home(tmp_path, home):
+    (tmp_path / "a file").touch()
+    code = f"from custom_backend.runtime import devices; devices.get(0).build({SOURCE!r}, 'k')"
+    environment = {"HOME": tmp_path / home, "XDG_CACHE_HOME": None, "TORCH_CUSTOM_CACHE_DIR": None}
+    racing = [processes.start(processes.python(code, ""), **environment) for _ in range(2)]
+    assert [(one.returncode, one.stderr) for one in map(processes.finish, racing)] == [(0, "")] * 2
+
+
+def test_kernels_are_not_built_for_sizes_or_values():
+    def work(size):
+        x, i = (
+            torch.ones(size, size + 1, device="custom"),
+            torch.tensor([1, size - 1], device="custom"),
+        )
+        (x[i] * size + 1 / size).sum(1)
+        x.index_add_(0, i, x[:2] + 1, alpha=size)
+
+    work(10)
+
+    known = len(library._kernels)
+    for size in range(11, 60):
+        work(size)
+    assert len(library._kernels) == known
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(
+    os.environ.get("TORCH_CUSTOM_DEVICES") != "oclgrind", reason="checks the simulator's set-up"
+)
+@pytest.mark.parametrize(
+    "body, report", [("x[999] = 1;", "Invalid write"), ("x[0] = get_global_id(0);", "data race")]
+)
+def test_the_simulator_would_report_a_fault(tmp_path, body, report):
+    code = f"""
+        from custom_backend.runtime import devices
+        device = devices.get(0)
+        kernel = device.build("kernel void k(global int *x) {{ {body} }}", "k")
+        device.launch(kernel, 2, device.placeholder)
+        device.finish()
+    """
+    processes.output_of(code, prelude="", OCLGRIND_LOG=tmp_path / "log")
+    assert report in (tmp_path / "log").read_text()

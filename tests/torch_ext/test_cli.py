@@ -1,0 +1,87 @@
+import textwrap
+
+import pytest
+
+import processes
+
+COMMAND = processes.SCRIPTS / "torch-custom"
+
+
+def run_script(folder, code, *arguments):
+    (folder / "my script.py").write_text(textwrap.dedent(code))
+    return processes.run([COMMAND, "run", "my script.py", *arguments], cwd=folder)
+
+
+def test_info_lists_the_devices():
+    result = processes.run([COMMAND, "info"])
+    assert result.returncode == 0 and "\ncustom:0  " in result.stdout
+
+
+def test_info_without_a_runtime_says_what_to_install(tmp_path):
+    (tmp_path / "none.icd").write_text("libabsent.so\n")
+    result = processes.run([COMMAND, "info"], OCL_ICD_VENDORS=tmp_path / "none.icd")
+    assert result.returncode == 1 and "pip install intel-opencl-rt" in result.stderr
+
+
+def test_run_reports_by_op_and_line_costliest_first(tmp_path):
+    (tmp_path / "helper.py").write_text("SIZE = 1000")
+    code = """\
+        import sys, torch, helper
+        x = torch.ones(helper.SIZE, device="custom", requires_grad=True)
+        x[:3].erfinv()
+        y = x.lgamma()
+        y[:1].sum().backward()
+        print(__name__, sys.argv[1:])
+        sys.exit(7)
+    """
+    result = run_script(tmp_path, code, "--help", "a b")
+    assert (result.returncode, result.stdout) == (7, "__main__ ['--help', 'a b']\n")
+    report = result.stderr[result.stderr.index("Readback report: 3 host fallbacks") :]
+    order = [
+        "aten::lgamma.out",
+        "aten::erfinv.out",
+        "my script.py:4",
+        "my script.py:5",
+        "my script.py:3",
+    ]
+    assert sorted(order, key=report.index) == order
+
+
+def test_run_shows_a_scripts_exception_and_still_reports(tmp_path):
+    result = run_script(tmp_path, "raise ValueError('mine')")
+    assert result.returncode == 1
+    assert "ValueError: mine" in result.stderr and "runpy" not in result.stderr
+    assert "Readback report" in result.stderr
+
+
+def test_run_needs_a_script():
+    result = processes.run([COMMAND, "run", "absent.py"])
+    assert result.returncode == 2 and "'absent.py'" in result.stderr
+
+
+@pytest.mark.parametrize("setting, expected", [("1", "True"), (None, "False")])
+def test_autoload_is_opt_in(setting, expected):
+    code = (
+        "import torch; print(hasattr(torch, 'custom') and torch.ones(1, device='custom').is_custom)"
+    )
+    assert processes.output_of(code, prelude="", TORCH_CUSTOM_AUTOLOAD=setting) == expected
+
+
+def test_autoload_beside_an_explicit_import():
+    code = "import torch_custom, torch; print(torch.ones(1, device='custom').item())"
+    assert processes.output_of(code, prelude="", TORCH_CUSTOM_AUTOLOAD=1) == "1.0"
+
+
+def test_a_failed_autoload_does_not_break_import_torch(tmp_path):
+    broken = {
+        "TORCH_CUSTOM_CACHE_DIR": tmp_path,
+        "CXX": "no-such-compiler",
+        "PYTHONWARNINGS": "error",
+    }
+    result = processes.run(
+        processes.python("import torch; print(torch.ones(1).item())", ""),
+        TORCH_CUSTOM_AUTOLOAD=1,
+        **broken,
+    )
+    assert (result.returncode, result.stdout) == (0, "1.0\n")
+    assert "not registered" in result.stderr and "apt install g++" in result.stderr
