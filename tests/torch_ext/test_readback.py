@@ -144,6 +144,13 @@ def test_strict_holds_on_autograds_threads():
     assert threads != [threading.get_ident()]
 
 
+def test_a_gradient_may_flow_back_to_a_cpu_leaf():
+    x = X.clone().requires_grad_()
+    with readback.strict():
+        (x.to("custom") * 2).sum().backward()
+    assert x.grad.equal(torch.full((4, 4), 2.0))
+
+
 def test_saving_activations_on_the_cpu_is_the_users_own_transfer():
     x = X.to("custom").requires_grad_()
     with readback.strict(), torch.autograd.graph.save_on_cpu():

@@ -26,8 +26,9 @@ def watch_ops() -> None:
 
 def op_stack() -> list[Call]:
     """The ops that this thread is inside, outermost first."""
+    # Autograd nodes are recorded too, but not under a name of the form namespace::op.
     lines = (line.partition(" ") for line in _library.custom_op_stack().decode().splitlines())
-    return [Call(int(serial), op) for serial, _, op in lines]
+    return [Call(int(serial), op) for serial, _, op in lines if op.count("::") == 1]
 
 
 def seed_all(seed: int) -> None:

@@ -37,8 +37,7 @@ def test_binary_ops_promote_and_broadcast(data, shape, op, first, second):
     assume(
         op not in (torch.mul, torch.div)
         or first == second
-        or (b.within(b.base).numel() > 1
-        and 0 not in b.strides)
+        or (b.within(b.base).numel() > 1 and 0 not in b.strides)
     )
     agree(op, a, b)
 

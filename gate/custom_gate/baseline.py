@@ -1,0 +1,123 @@
+"""The ratchet: what each op did when it was last recorded, and why the failures are accepted."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from custom_gate import files
+from custom_gate.results import FAILURES, HOST, ON_DEVICE, PASSES, Key, Result, Target
+
+FORMAT, VERSION = "custom-gate-baseline", 1
+SHIPPED = Path(__file__).with_name("baselines")
+
+
+class Entry(NamedTuple):
+    verdict: str
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Scope:
+    backend: str
+    runtime: str
+    torch: str  # the minor version
+
+    @staticmethod
+    def of(target: Target) -> "Scope":
+        return Scope(target.backend, target.runtime, target.torch_minor)
+
+    def __str__(self) -> str:
+        return f"{self.backend} on {self.runtime} with torch {self.torch}"
+
+    @property
+    def shipped_path(self) -> Path:
+        name = re.sub(r"[^\w.]+", "-", f"{self.backend}-{self.runtime}-{self.torch}")
+        return SHIPPED / f"{name}.json"
+
+
+@dataclass
+class _KnownFailure:
+    suite: str
+    op: str
+    dtypes: str
+    verdict: str
+    reason: str
+
+
+@dataclass
+class Baseline:
+    scope: Scope
+    entries: dict[Key, Entry] = field(default_factory=dict)
+
+    def judge(self, result: Result) -> None:
+        """Fill in the result's known reason, or the problem that fails the gate."""
+        entry = self.entries.get(result.key)
+        result.problem = result.known_reason = ""
+        if result.verdict in FAILURES:
+            if entry is None or entry.verdict != result.verdict:
+                result.problem = result.verdict + (f", was {entry.verdict}" if entry else "")
+            elif entry.reason.strip():
+                result.known_reason = entry.reason
+            else:
+                result.problem = f"{result.verdict}, and its baseline entry gives no reason"
+        elif entry and entry.verdict in FAILURES:
+            result.problem = f"passes, but the baseline says {entry.verdict}"
+        elif entry and entry.verdict == ON_DEVICE != result.verdict:
+            result.problem = "left the device"
+
+    def has_moved_to_device(self, result: Result) -> bool:
+        return result.verdict == ON_DEVICE and self.entries.get(result.key) == Entry(HOST)
+
+    def record(self, results: Iterable[Result], reason: str) -> None:
+        """A failure that has not changed keeps its reason. A new one gets `reason`."""
+        for result in results:
+            old = self.entries.get(result.key)
+            kept = old.reason.strip() if old and old.verdict == result.verdict else ""
+            why = (kept or reason) if result.verdict in FAILURES else ""
+            self.entries[result.key] = Entry(result.verdict, why)
+
+
+def save(baseline: Baseline, path: Path) -> None:
+    """One line for each op, so that a change reads well in a diff."""
+    dtypes = defaultdict(list)
+    for key, entry in sorted(baseline.entries.items()):
+        dtypes[key.suite, entry, key.op].append(key.dtype)
+    known = []
+    passing: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for (suite, entry, op), names in sorted(dtypes.items()):
+        if entry.verdict in PASSES:
+            passing[suite][entry.verdict][op] = " ".join(names)
+        else:
+            known.append(asdict(_KnownFailure(suite, op, " ".join(names), *entry)))
+    header = {"format": FORMAT, "version": VERSION, **asdict(baseline.scope)}
+    files.write_json(path, header | {"known_failures": known, "passing": passing}, indent=1)
+
+
+def load(path: Path) -> Baseline:
+    return files.read_json(path, FORMAT, VERSION, _parse)
+
+
+def _parse(data: dict[str, Any]) -> Baseline:
+    baseline = Baseline(files.checked(Scope, data))
+
+    def add(suite: str, op: str, dtypes: str, entry: Entry, allowed: tuple[str, ...]) -> None:
+        if entry.verdict not in allowed:
+            raise ValueError(
+                f"{op} in {suite} is {entry.verdict!r}, not one of {', '.join(allowed)}"
+            )
+        for dtype in dtypes.replace(",", " ").split():
+            if Key(suite, op, dtype) in baseline.entries:
+                raise ValueError(f"{Key(suite, op, dtype)} is listed twice")
+            baseline.entries[Key(suite, op, dtype)] = entry
+
+    for suite, groups in data["passing"].items():
+        for verdict, ops in groups.items():
+            for op, dtypes in ops.items():
+                add(suite, op, dtypes, Entry(verdict), PASSES)
+    for item in data["known_failures"]:
+        one = files.checked(_KnownFailure, {"reason": ""} | item)
+        add(one.suite, one.op, one.dtypes, Entry(one.verdict, one.reason), FAILURES)
+    return baseline

@@ -1,0 +1,162 @@
+"""The `custom-gate` command. Exit status: 0 passed, 1 failed, 2 could not run as asked."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from custom_gate import baseline, dashboard, files, results, status
+from custom_gate.files import UsageError
+from custom_gate.options import DEFAULT_TIMEOUT, Options
+from custom_gate.run import Outputs, run_gate
+
+_RESULTS = Path("gate-results")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return 0 if options.command(options) else 1
+    except UsageError as error:
+        print(f"custom-gate: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("custom-gate: interrupted, so there are no results", file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="custom-gate", description="Compare a PyTorch device with the CPU."
+    )
+    commands = parser.add_subparsers(required=True, metavar="{run,report,status}")
+
+    run = commands.add_parser("run", help="run the suites and judge them against the baseline")
+    run.set_defaults(command=_run)
+    add = run.add_argument
+    add("--device", default="custom", help="default: custom")
+    add(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="load a backend or plug-in first",
+    )
+    for flag, meaning in (
+        ("--suite", "suites to run"),
+        (
+            "--ops",
+            "op names with their variants, patterns such as 'index_*', or =name for just that one",
+        ),
+        ("--dtypes", "dtypes such as float32, or all"),
+    ):
+        add(
+            flag,
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="NAME",
+            help=f"{meaning}; commas work too",
+        )
+    add("--profile", choices=("full", "ci"), default="full", help="ci takes OpInfo in one dtype")
+    add(
+        "--jobs",
+        type=_number(1, 1024),
+        default=min(os.cpu_count() or 1, 8),
+        help="worker processes",
+    )
+    add("--seed", type=_number(0, 2**32 - 1), default=0)
+    add("--case", type=_number(0, sys.maxsize), help="run only this case of each op")
+    add(
+        "--timeout",
+        type=_number(1, 10**6),
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="for each op and dtype",
+    )
+    add("--json", type=Path, default=_RESULTS / "results.json", metavar="FILE")
+    add("--junit", type=Path, default=_RESULTS / "junit.xml", metavar="FILE")
+    add("--baseline", type=Path, metavar="FILE", help="use this instead of the shipped one")
+    add("--update-baseline", action="store_true", help="record what this run finds")
+    add("--reason", default="", help="with --update-baseline, why the new failures are accepted")
+
+    report = commands.add_parser("report", help="write an HTML dashboard of one or more runs")
+    report.set_defaults(command=_report)
+    report.add_argument("runs", nargs="+", type=Path, metavar="RESULTS.json")
+    report.add_argument(
+        "-o", "--output", type=Path, default=_RESULTS / "dashboard.html", metavar="FILE"
+    )
+
+    page = commands.add_parser("status", help="write STATUS.md from the baselines")
+    page.set_defaults(command=_status)
+    page.add_argument("file", type=Path, nargs="?", default=Path("STATUS.md"))
+    page.add_argument(
+        "--baseline", type=Path, action="append", metavar="FILE", help="default: the shipped ones"
+    )
+    page.add_argument(
+        "--check", action="store_true", help="write nothing, and fail if the file is stale"
+    )
+    return parser
+
+
+def _number(lowest: int, highest: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"must be from {lowest} to {highest}")
+        return int(text)
+
+    return whole_number
+
+
+def _names(flag: str, given: list[str]) -> list[str]:
+    names = [name for word in given for name in word.replace(",", " ").split()]
+    if given and not names:
+        raise UsageError(f"{flag} names nothing")
+    return names
+
+
+def _run(given: argparse.Namespace) -> bool:
+    if given.update_baseline and given.case is not None:
+        raise UsageError("--update-baseline needs whole ops, so it cannot go with --case")
+    if given.reason and not given.update_baseline:
+        raise UsageError("--reason goes with --update-baseline")
+    selection = (_names(f"--{flag}", getattr(given, flag)) for flag in ("suite", "ops", "dtypes"))
+    suites, ops, dtypes = selection
+    options = Options(
+        given.device,
+        given.imports,
+        suites,
+        ops,
+        dtypes,
+        given.profile,
+        given.seed,
+        given.case,
+        given.timeout,
+    )
+    outputs = Outputs(given.json, given.junit, given.baseline, given.update_baseline, given.reason)
+    return run_gate(options, given.jobs, outputs)
+
+
+def _report(given: argparse.Namespace) -> bool:
+    if given.output.resolve() in [path.resolve() for path in given.runs]:
+        raise UsageError(f"the dashboard would overwrite {given.output}")
+    files.write_text(
+        given.output, dashboard.render([(str(path), results.load(path)) for path in given.runs])
+    )
+    print(f"Wrote {given.output}")
+    return True
+
+
+def _status(given: argparse.Namespace) -> bool:
+    paths = given.baseline or sorted(baseline.SHIPPED.glob("*.json"))
+    text = status.render([baseline.load(path) for path in paths])
+    if not given.check:
+        files.write_text(given.file, text)
+        return True
+    is_current = (
+        given.file.is_file() and given.file.read_text(encoding="utf-8", errors="replace") == text
+    )
+    print(f"{given.file} is {'current' if is_current else 'stale; run `custom-gate status`'}")
+    return is_current

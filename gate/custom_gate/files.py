@@ -1,0 +1,68 @@
+"""Reading the gate's versioned JSON files, and writing any file whole or not at all."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+_T = TypeVar("_T")
+
+
+class UsageError(Exception):
+    """The gate cannot run as asked. Exit status 2."""
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_json(path: Path, data: object, indent: int | None) -> None:
+    write_text(path, json.dumps(data, indent=indent) + "\n")
+
+
+def read_json(path: Path, format: str, version: int, parse: Callable[[dict[str, Any]], _T]) -> _T:
+    try:
+        data = json.loads(path.read_bytes())  # from bytes, any Unicode encoding is recognised
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not whole JSON; it may be truncated ({error})") from None
+    if not isinstance(data, dict) or data.get("format") != format:
+        raise UsageError(f"{path} is not a {format} file")
+    if data.get("version") != version:
+        raise UsageError(
+            f"{path} has format version {data.get('version')!r}, and this gate reads version {version}"
+        )
+    try:
+        return parse(data)
+    except KeyError as error:
+        raise UsageError(f"{path} is damaged: {error} is missing") from None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged: {error}") from None
+
+
+def checked(record: type[_T], data: dict[str, Any]) -> _T:
+    """A dataclass from JSON values of the right types."""
+    values = {}
+    for one in fields(record):  # type: ignore[arg-type]
+        value = values[one.name] = data[one.name]
+        if not _is_a(value, one.type):
+            raise TypeError(f"{one.name!r} cannot be {str(value)[:60]!r}")
+    return record(**values)
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    if get_origin(kind) is list:
+        return isinstance(value, list) and all(_is_a(item, get_args(kind)[0]) for item in value)
+    return isinstance(value, (int, float) if kind is float else kind)

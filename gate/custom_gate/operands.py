@@ -1,0 +1,87 @@
+"""Copies of a case's arguments, with their strides, offsets and shared storages."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+_CPU = torch.device("cpu")
+
+
+class Operands:
+    def __init__(
+        self,
+        arguments: tuple[Any, ...],
+        device: torch.device,
+        convert: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """`convert` is applied to each whole storage, as a 1-D tensor."""
+        self._device, self._convert = device, convert
+        self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._tensors: dict[int, Tensor] = {}
+        self.arguments = tree_map(self._place, arguments, is_leaf=_is_size)
+
+    @property
+    def memory(self) -> list[Tensor]:
+        """Every storage, so also what lies between and around the views."""
+        return list(self._memory.values())
+
+    def alias_of(self, result: Tensor) -> int | None:
+        """Which storage a result shares, if any."""
+        if result.layout != torch.strided or result.numel() == 0:
+            return None
+        return next(
+            (n for n, one in enumerate(self.memory) if torch._C._is_alias_of(one, result)), None
+        )
+
+    def _place(self, value: Any) -> Any:
+        if isinstance(value, torch.device | str) and str(value) == "cpu":
+            return type(value)(self._device)
+        if not isinstance(value, Tensor) or value.device != _CPU:
+            return value
+        if id(value) not in self._tensors:
+            placed = self._place_tensor(value.detach())
+            self._tensors[id(value)] = placed.requires_grad_(value.requires_grad)
+        return self._tensors[id(value)]
+
+    def _place_tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            return tensor.to(self._device, copy=True)
+        key = (tensor.untyped_storage()._cdata, tensor.dtype)
+        if key not in self._memory:
+            whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+            whole = self._convert(whole) if self._convert else whole
+            self._memory[key] = whole.to(self._device, copy=True)
+        view = self._memory[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        view = view.conj() if tensor.is_conj() else view
+        return (torch._neg_view(view) if tensor.is_neg() else view).detach()
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, torch.Size)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return tree_map(
+        lambda one: function(one) if isinstance(one, Tensor) else one, value, is_leaf=_is_size
+    )
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [one for one in tree_leaves(value) if isinstance(one, Tensor)]
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """A CPU tensor's numbers as a flat float64 vector; a complex one gives two each."""
+    wide = widened(tensor).resolve_conj().resolve_neg()
+    return (torch.view_as_real(wide) if wide.is_complex() else wide).reshape(-1)

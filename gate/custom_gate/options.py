@@ -1,0 +1,100 @@
+"""What a run is asked to do, and which units that selects."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from custom_gate.files import UsageError
+from custom_gate.results import Key
+
+DEFAULT_TIMEOUT = 300.0
+# These choose the device behind a name, so a command reproduces nothing without them.
+_DEVICE_VARIABLES = ("TORCH_CUSTOM_DEVICES", "TORCH_CUSTOM_SCHEDULE")
+
+
+class Listing(NamedTuple):
+    key: Key
+    family: str
+    by_default: bool
+    in_ci: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    imports: list[str]
+    suites: list[str]
+    ops: list[str]
+    dtypes: list[str]
+    profile: str
+    seed: int
+    case: int | None
+    timeout: float
+
+    def select(self, listings: list[Listing]) -> list[Listing]:
+        """Every name that was given must match something: a typo is not a pass."""
+        chosen = [
+            one
+            for one in listings
+            if (self._matching_ops(one) or not self.ops)
+            and (self._matching_dtypes(one) if self.dtypes else one.by_default)
+            and (one.in_ci or self.profile != "ci")
+        ]
+        for flag, given, found in (
+            ("--ops", self.ops, {name for one in chosen for name in self._matching_ops(one)}),
+            (
+                "--dtypes",
+                self.dtypes,
+                {name for one in chosen for name in self._matching_dtypes(one)},
+            ),
+            ("--suite", self.suites, {one.key.suite for one in chosen}),
+        ):
+            if unmatched := [name for name in given if name not in found]:
+                raise UsageError(f"{flag} {','.join(unmatched)} matches nothing in this selection")
+        if not chosen:
+            raise UsageError("the selection matches nothing")
+        return chosen
+
+    def _matching_ops(self, listing: Listing) -> list[str]:
+        """`div` selects its variants too, such as `div.floor_rounding`, and `=div` does not."""
+        op = listing.key.op
+        return [
+            name
+            for name in self.ops
+            if op in (name, name.removeprefix("="))
+            or fnmatchcase(op, name)
+            or op.startswith(f"{name}.")
+        ]
+
+    def _matching_dtypes(self, listing: Listing) -> list[str]:
+        return [
+            name
+            for name in self.dtypes
+            if name.removeprefix("torch.") in ("all", listing.key.dtype)
+        ]
+
+    def command_for(self, key: Key, case: int | None) -> str:
+        words = ["custom-gate", "run", "--device", self.device]
+        for module in self.imports:
+            words += ["--import", module]
+        words += [
+            "--suite",
+            key.suite,
+            f"--ops=={key.op}",
+            "--dtypes",
+            key.dtype,
+            "--seed",
+            str(self.seed),
+        ]
+        if case is not None:
+            words += ["--case", str(case)]
+        if self.timeout != DEFAULT_TIMEOUT:
+            words += ["--timeout", f"{self.timeout:g}"]
+        settings = [
+            f"{name}={shlex.quote(os.environ[name])}"
+            for name in _DEVICE_VARIABLES
+            if name in os.environ
+        ]
+        return " ".join([*settings, shlex.join(words)])

@@ -1,0 +1,40 @@
+"""Measures where an op ran. The only part of the gate that knows torch_custom."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def load_backend(device: str) -> None:
+    if device.partition(":")[0] == "custom":
+        os.environ["TORCH_CUSTOM_FALLBACK"] = "allow"  # the gate counts fallbacks itself
+        import torch_custom  # noqa: F401
+
+
+def can_measure(device: torch.device) -> bool:
+    return device.type == "custom"
+
+
+def runtime_of(device: torch.device) -> str:
+    if not can_measure(device):
+        return "default"
+    return torch.get_device_module(device).get_device_properties(device).runtime
+
+
+@contextmanager
+def watch(device: torch.device, host_ops: set[str], may_download: bool) -> Iterator[None]:
+    """Add to `host_ops` whatever read its operands on the host inside the block."""
+    if not can_measure(device):
+        yield
+        return
+    from torch_custom import readback
+
+    with readback.track() as tracker:
+        try:
+            yield
+        finally:
+            host_ops.update(tracker.fallbacks)
+            if tracker.downloads_by_purpose["explicit"] and not may_download:
+                host_ops.add("a download outside any kernel")

@@ -1,0 +1,153 @@
+"""Hands units to worker processes, and turns a death or a hang into that unit's verdict."""
+
+import multiprocessing
+import signal
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from custom_gate.files import UsageError
+from custom_gate.options import Listing, Options
+from custom_gate.results import CRASHED, Result, Target
+
+_START_SECONDS = 600  # a first import may compile a backend
+_PROCESSES = multiprocessing.get_context("spawn")
+
+
+def _serve(*arguments: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    from custom_gate.worker import serve  # only workers load torch
+
+    serve(*arguments)
+
+
+class _Worker:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._folder = tempfile.TemporaryDirectory(prefix="custom-gate-")
+        self._log = Path(self._folder.name, "stderr")
+        self._case = _PROCESSES.RawValue("q", -1)
+        self.pipe, theirs = _PROCESSES.Pipe()
+        arguments = (theirs, options, self._case, str(self._log))
+        self._process = _PROCESSES.Process(target=_serve, args=arguments)
+        self._process.start()
+        theirs.close()
+        self.task: Listing | None = None
+        self.deadline = 0.0
+
+    def answer(self, failure: str) -> Any:
+        """The next message outside any unit. Text is an error."""
+        try:
+            message = self.pipe.recv() if self.pipe.poll(_START_SECONDS) else "it did not answer"
+        except (EOFError, OSError):
+            message = self._death()
+        if isinstance(message, str):
+            self.stop()
+            raise UsageError(f"{failure}: {message}")
+        return message
+
+    def begin(self, task: Listing) -> None:
+        self.task, self.deadline, self._case.value = (
+            task,
+            time.monotonic() + self._options.timeout,
+            -1,
+        )
+        try:
+            self.pipe.send(task)
+        except OSError:
+            self.deadline = 0  # it is dead, and `finish` will say how it died
+
+    def finish(self) -> tuple[Result, bool]:
+        """The task's result, and whether this worker can take another."""
+        assert self.task
+        try:
+            if self.pipe.poll():
+                return self.pipe.recv()
+            detail = f"timed out after {self._options.timeout:g} s"
+        except (EOFError, OSError):
+            detail = self._death()
+        case = None if self._case.value < 0 else self._case.value
+        return crashed(self.task, self._options, case, detail), False
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+        self._folder.cleanup()
+
+    def _death(self) -> str:
+        self._process.join(10)
+        status = self._process.exitcode or 0
+        cause = (
+            f"was killed by {signal.Signals(-status).name}"
+            if status < 0
+            else f"exited with status {status}"
+        )
+        log = self._log.read_text(errors="replace") if self._log.exists() else ""
+        last_words = (
+            log[log.rfind("Fatal Python error") :][:800] if "Fatal Python" in log else log[-800:]
+        )
+        return f"the worker {cause}\n{last_words}".strip()
+
+
+def crashed(task: Listing, options: Options, case: int | None, detail: str) -> Result:
+    return Result(
+        *task.key, task.family, CRASHED, detail=detail, command=options.command_for(task.key, case)
+    )
+
+
+class Pool:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._workers: list[_Worker] = []
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.stop()
+
+    def survey(self) -> tuple[Target, list[Listing]]:
+        """Start the first worker, which opens the device and lists the suites' units."""
+        self._workers.append(worker := _Worker(self._options))
+        target = worker.answer(f"cannot use the device {self._options.device!r}")
+        worker.pipe.send("list")
+        return target, worker.answer("cannot list the suites")
+
+    def run(self, tasks: list[Listing], jobs: int) -> Iterator[Result]:
+        waiting, idle = deque(tasks), list(self._workers)
+        while waiting or len(idle) < len(self._workers):
+            while waiting and (idle or len(self._workers) < jobs):
+                task = waiting.popleft()
+                try:
+                    (idle.pop() if idle else self._new_worker()).begin(task)
+                except UsageError as error:
+                    yield crashed(task, self._options, None, str(error))
+            busy = [worker for worker in self._workers if worker not in idle]
+            soonest = min((worker.deadline for worker in busy), default=0)
+            ready = wait([worker.pipe for worker in busy], max(soonest - time.monotonic(), 0))
+            for worker in busy:
+                if worker.pipe in ready or worker.deadline <= time.monotonic():
+                    result, is_usable = worker.finish()
+                    if is_usable:
+                        idle.append(worker)
+                    else:
+                        self._workers.remove(worker)
+                        worker.stop()
+                    yield result
+
+    def _new_worker(self) -> _Worker:
+        self._workers.append(worker := _Worker(self._options))
+        try:
+            worker.answer("a new worker could not use the device")
+            worker.pipe.send("list")  # loads the suites now, outside any unit's time limit
+            worker.answer("a new worker could not list the suites")
+        except UsageError:
+            self._workers.remove(worker)
+            raise
+        return worker

@@ -1,0 +1,46 @@
+"""The gradient of every differentiable OpInfo sample, for a fixed random cotangent."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from custom_gate.operands import tensors_in
+from custom_gate.suite import Case, Unit
+from custom_gate.suites._database import OpInfo, Sample, call, case_of, make_units, samples
+
+
+def units() -> Iterator[Unit]:
+    return make_units(_cases, _dtypes, usual=(torch.float32, torch.complex64))
+
+
+def _dtypes(op: OpInfo) -> set[torch.dtype]:
+    supported = op.supported_backward_dtypes("cpu") if op.supports_autograd else ()
+    return {dtype for dtype in supported if dtype.is_floating_point or dtype.is_complex}
+
+
+def _cases(op: OpInfo, dtype: torch.dtype) -> Iterator[Case]:
+    for sample in samples(op, dtype, requires_grad=True):
+        yield case_of(op, sample, partial(_gradients, op, sample))
+
+
+def _gradients(op: OpInfo, sample: Sample, *arguments: Any) -> Any:
+    results = tensors_in(sample.output_process_fn_grad(call(op)(*arguments)))
+    outputs = [result for result in results if result.requires_grad]
+    inputs = [one for one in tensors_in(arguments) if one.requires_grad]
+    if not (inputs and outputs):
+        return results
+    gradients = torch.autograd.grad(
+        outputs, inputs, [_cotangent(one) for one in outputs], allow_unused=True
+    )
+    return len(outputs), gradients
+
+
+def _cotangent(output: Tensor) -> Tensor:
+    """Sixteenths, which every float type holds exactly."""
+    generator = torch.Generator().manual_seed(0)
+    real, imaginary = torch.randint(-32, 33, (2, *output.shape), generator=generator) / 16
+    values = torch.complex(real, imaginary) if output.is_complex() else real
+    return values.to(output.dtype).to(output.device)

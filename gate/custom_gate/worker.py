@@ -1,0 +1,149 @@
+"""A process that runs units. If it dies or hangs, only its current unit is lost."""
+
+import faulthandler
+import os
+import random
+import sys
+import time
+import warnings
+from functools import cache
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy
+import torch
+
+from custom_gate import placement, suite
+from custom_gate.options import Listing, Options
+from custom_gate.results import (
+    AGREES,
+    CRASHED,
+    HOST,
+    ON_DEVICE,
+    UNVERIFIED,
+    Key,
+    Result,
+    Target,
+    worst,
+)
+from custom_gate.trial import Finding, describe, try_case
+
+
+def serve(pipe: Connection, options: Options, current_case: Any, log: str) -> None:
+    """Answers with a Target (or why there is none), then each request in turn."""
+    try:
+        device, target = _start(options)
+    except Exception as error:
+        pipe.send(f"{describe(error)}")
+        return
+    pipe.send(target)
+    with open(log, "w") as file:  # its end explains a crash
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    faulthandler.enable()
+    while True:
+        request = pipe.recv()
+        if isinstance(request, Listing):
+            result = _run(request, device, options, current_case)
+            pipe.send((result, _is_usable(device)))
+        else:
+            pipe.send(_list_units(options))
+
+
+def _start(options: Options) -> tuple[torch.device, Target]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # with more, the CPU's order for repeated indices varies
+    sys.path.append(os.getcwd())
+    placement.load_backend(options.device)
+    for module in options.imports:
+        import_module(module)
+    device = torch.device(options.device)
+    torch.zeros(1).to(device).cpu()
+    module = getattr(torch, device.type, None)
+    name = (
+        module.get_device_name(device)
+        if module and hasattr(module, "get_device_name")
+        else device.type
+    )
+    return device, Target(
+        options.device, device.type, placement.runtime_of(device), name, str(torch.__version__)
+    )
+
+
+def _is_usable(device: torch.device) -> bool:
+    """On some backends one failed assertion breaks every later call."""
+    try:
+        return torch.ones(1).to(device).cpu().item() == 1
+    except Exception:
+        return False
+
+
+@cache
+def _units_of(name: str) -> dict[Key, suite.Unit]:
+    return {Key(name, unit.op, unit.dtype_name): unit for unit in suite._all_suites()[name]()}
+
+
+def _list_units(options: Options) -> list[Listing] | str:
+    known = suite._all_suites()
+    for name in options.suites:
+        if name not in known:
+            return f"there is no suite {name!r}; choose from {', '.join(known)}"
+    return [
+        Listing(key, unit.family, unit.by_default, unit.in_ci)
+        for name in dict.fromkeys(options.suites or known)
+        for key, unit in _units_of(name).items()
+    ]
+
+
+def _run(listing: Listing, device: torch.device, options: Options, current_case: Any) -> Result:
+    start = time.monotonic()
+    host_ops: set[str] = set()
+    findings = _findings(
+        _units_of(listing.key.suite)[listing.key], device, options, current_case, host_ops
+    )
+    verdict = worst(*(finding.verdict for finding in findings.values()))
+    result = Result(
+        *listing.key, listing.family, verdict, cases=len(findings), host_ops=sorted(host_ops)
+    )
+    if placement.can_measure(device):
+        result.placement = "host" if host_ops else "device"
+    number = next((n for n, finding in findings.items() if finding.verdict == verdict), None)
+    if verdict != AGREES:
+        failed = sum(finding.verdict != AGREES for finding in findings.values())
+        where = "" if number is None else f"case {number} ({failed} of {len(findings)} fail): "
+        result.detail = where + findings[number].detail
+    elif placement.can_measure(device):
+        result.verdict = HOST if host_ops else ON_DEVICE
+    result.command = options.command_for(listing.key, None if verdict == AGREES else number)
+    result.seconds = round(time.monotonic() - start, 3)
+    return result
+
+
+def _findings(
+    unit: suite.Unit, device: torch.device, options: Options, current_case: Any, host_ops: set[str]
+) -> dict[int | None, Finding]:
+    _seed(options.seed)
+    try:
+        cases = list(unit.cases())
+    except Exception as error:
+        return {None: Finding(UNVERIFIED, f"making its cases raised {describe(error)}")}
+    findings: dict[int | None, Finding] = {}
+    for number, case in enumerate(cases):
+        if options.case in (None, number):
+            current_case.value = number
+            torch.manual_seed(options.seed + number)  # so that a case runs alone as it does here
+            try:
+                findings[number] = try_case(case, device, host_ops)
+            except Exception as error:
+                findings[number] = Finding(CRASHED, f"comparing raised {describe(error)}")
+    return findings or {
+        None: Finding(
+            UNVERIFIED, "it has no cases" if options.case is None else "it has no such case"
+        )
+    }
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
