@@ -8,24 +8,28 @@ from torch import Tensor
 
 from custom_gate.operands import is_inexact, real_values
 
-DRAWS = 80
 _FALSE_ALARM = 1e-7  # for each statistic
 _STATISTICS = ("first value", "middle value", "last value", "mean", "spread", "roughness")
 
 Draw = Callable[[], list[Tensor]]
 
 
-def difference(draw_expected: Draw, draw_actual: Draw) -> str | None:
+def draws_for(cases: int) -> int:
+    """An op's cases share a budget. Below 24 draws, only the grossest difference is significant."""
+    return min(max(1000 // cases, 24), 200)
+
+
+def difference(draws: int, draw_expected: Draw, draw_actual: Draw) -> str | None:
     """A two-sample Kolmogorov-Smirnov test on statistics of whole draws.
 
     Values within a draw may depend on each other, as under channel dropout, so they are not pooled.
     """
     results = draw_expected()
     expected, actual = (
-        torch.stack([_statistics(draw()) for _ in range(DRAWS)])
+        torch.stack([_statistics(draw()) for _ in range(draws)])
         for draw in (draw_expected, draw_actual)
     )
-    limit = math.sqrt(-math.log(_FALSE_ALARM / 2) / DRAWS)
+    limit = math.sqrt(-math.log(_FALSE_ALARM / 2) / draws)
     for position, result in enumerate(results):
         # A statistic that hardly varies must not be failed for its rounding.
         size = expected[:, position].abs().median(0).values.max()
@@ -34,7 +38,7 @@ def difference(draw_expected: Draw, draw_actual: Draw) -> str | None:
             wanted, got = (side[:, position, column] for side in (expected, actual))
             if max(_lead(wanted, got, blur), _lead(got, wanted, blur)) > limit:
                 return (
-                    f"over {DRAWS} draws, the {name} of result {position} is distributed differently: "
+                    f"over {draws} draws, the {name} of result {position} is distributed differently: "
                     f"{got.mean():.4g} +- {got.std():.2g}, expected {wanted.mean():.4g} +- {wanted.std():.2g}"
                 )
     return None

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 _CPU = torch.device("cpu")
 
@@ -21,7 +20,7 @@ class Operands:
         self._device, self._convert = device, convert
         self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
         self._tensors: dict[int, Tensor] = {}
-        self.arguments = tree_map(self._place, arguments, is_leaf=_is_size)
+        self.arguments = _map_leaves(self._place, arguments)
 
     @property
     def memory(self) -> list[Tensor]:
@@ -33,7 +32,8 @@ class Operands:
         if result.layout != torch.strided or result.numel() == 0:
             return None
         return next(
-            (n for n, one in enumerate(self.memory) if torch._C._is_alias_of(one, result)), None
+            (n for n, one in enumerate(self.memory) if _storage_id(one) == _storage_id(result)),
+            None,
         )
 
     def _place(self, value: Any) -> Any:
@@ -49,7 +49,7 @@ class Operands:
     def _place_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.to(self._device, copy=True)
-        key = (tensor.untyped_storage()._cdata, tensor.dtype)
+        key = (_storage_id(tensor), tensor.dtype)
         if key not in self._memory:
             whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
             whole = self._convert(whole) if self._convert else whole
@@ -59,18 +59,32 @@ class Operands:
         return (torch._neg_view(view) if tensor.is_neg() else view).detach()
 
 
-def _is_size(value: Any) -> bool:
-    return isinstance(value, torch.Size)
+def _storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Not torch's pytrees: they take a tenth of a run's time, and turn a Size into a tuple."""
+    if isinstance(value, dict):
+        return {key: _map_leaves(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        items = [_map_leaves(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _map_leaves(leaves.append, value)
+    return leaves
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return tree_map(
-        lambda one: function(one) if isinstance(one, Tensor) else one, value, is_leaf=_is_size
-    )
+    return _map_leaves(lambda one: function(one) if isinstance(one, Tensor) else one, value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [one for one in tree_leaves(value) if isinstance(one, Tensor)]
+    return [one for one in leaves_of(value) if isinstance(one, Tensor)]
 
 
 def is_inexact(tensor: Tensor) -> bool:

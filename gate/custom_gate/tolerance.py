@@ -36,7 +36,7 @@ class Tolerance:
         # sums that cancel. Each value gets the smaller of the two.
         relative = _finite(own_error / size).max() * size
         cpu_error = torch.maximum(own_error, torch.minimum(own_error.max(), relative))
-        # On a few values the CPU can be exact by luck. The effect of rounding the inputs cannot.
+        # On one input the CPU can be exact by luck, so it is also run on that input's neighbours.
         sensitivity = torch.zeros_like(values)
         for run in self._perturbed:
             sensitivity = torch.maximum(
@@ -62,10 +62,7 @@ class Tolerance:
             if not is_inexact(one):
                 return one
             signs = torch.randint(2, one.shape, generator=generator, dtype=torch.float64) * 2 - 1
-            moved = widened(one) * (
-                1 + signs * torch.finfo(one.dtype).eps / (1 if widened(one) is one else 2)
-            )
-            return moved if self._in_float64 else moved.to(one.dtype)
+            return (widened(one) * (1 + signs * torch.finfo(one.dtype).eps)).to(one.dtype)
 
         return [run for _ in range(_PERTURBED_RUNS) if (run := self._rerun(jiggle))]
 

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from custom_gate import distributions, placement
-from custom_gate.operands import Operands, is_inexact, real_values
+from custom_gate.operands import Operands, is_inexact, leaves_of, real_values
 from custom_gate.results import AGREES, DISAGREES, REFUSED, UNVERIFIED
 from custom_gate.suite import Case
 from custom_gate.tolerance import Tolerance
@@ -37,7 +36,7 @@ class _Outcome(NamedTuple):
         return self.results + self.memory
 
 
-def try_case(case: Case, device: torch.device, host_ops: set[str]) -> Finding:
+def try_case(case: Case, device: torch.device, host_ops: set[str], draws: int) -> Finding:
     before = Operands(case.arguments, _CPU).memory
     state = torch.get_rng_state()
     expected = _outcome(case, _CPU)
@@ -54,8 +53,8 @@ def try_case(case: Case, device: torch.device, host_ops: set[str]) -> Finding:
         case, expected, actual, before, is_random
     )
     if is_random and not difference:
-        draws = (lambda side=side: _outcome(case, side).results for side in (_CPU, device))
-        difference = distributions.difference(*draws)
+        sides = (lambda side=side: _outcome(case, side).results for side in (_CPU, device))
+        difference = distributions.difference(draws, *sides)
     return Finding(DISAGREES, difference) if difference else Finding(AGREES)
 
 
@@ -75,7 +74,7 @@ def _outcome(
     error, leaves = None, []
     try:
         with around or nullcontext():
-            leaves = tree_leaves(case.function(*operands.arguments))
+            leaves = leaves_of(case.function(*operands.arguments))
         if device != _CPU and torch.accelerator.is_available():
             torch.accelerator.synchronize()  # some backends report errors late
     except Exception as raised:

@@ -15,6 +15,7 @@ import numpy
 import torch
 
 from custom_gate import placement, suite
+from custom_gate.distributions import draws_for
 from custom_gate.options import Listing, Options
 from custom_gate.results import (
     AGREES,
@@ -59,12 +60,8 @@ def _start(options: Options) -> tuple[torch.device, Target]:
         import_module(module)
     device = torch.device(options.device)
     torch.zeros(1).to(device).cpu()
-    module = getattr(torch, device.type, None)
-    name = (
-        module.get_device_name(device)
-        if module and hasattr(module, "get_device_name")
-        else device.type
-    )
+    name_of = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    name = name_of(device) if name_of else device.type
     return device, Target(
         options.device, device.type, placement.runtime_of(device), name, str(torch.__version__)
     )
@@ -133,7 +130,7 @@ def _findings(
             current_case.value = number
             torch.manual_seed(options.seed + number)  # so that a case runs alone as it does here
             try:
-                findings[number] = try_case(case, device, host_ops)
+                findings[number] = try_case(case, device, host_ops, draws_for(len(cases)))
             except Exception as error:
                 findings[number] = Finding(CRASHED, f"comparing raised {describe(error)}")
     return findings or {

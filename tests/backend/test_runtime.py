@@ -187,3 +187,10 @@ def test_the_simulator_would_report_a_fault(tmp_path, body, report):
     """
     processes.output_of(code, prelude="", OCLGRIND_LOG=tmp_path / "log")
     assert report in (tmp_path / "log").read_text()
+
+
+@pytest.mark.runtime
+def test_the_drivers_own_refusal_is_out_of_memory():
+    device = devices.get(0)
+    with pytest.raises(torch.OutOfMemoryError, match="INVALID_BUFFER_SIZE"):
+        device.allocate(device.info.largest_buffer + 1)

@@ -97,3 +97,19 @@ def test_a_freed_block_is_reused_while_kernels_are_queued():
         x = x + 1
     assert torch.custom.memory_stats()["num_device_alloc"] == grown
     assert x.tolist() == [3000] * 1000
+
+
+def test_threads_grow_and_release_at_once_without_deadlock():
+    """Both call into Python, which waits for the GIL, while other threads free with it held."""
+    code = """
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-6)
+        def work(number):
+            for step in range(1, 150):
+                x = torch.full((step * 300,), number, device="custom")
+                torch.custom.empty_cache()
+            return x.sum().item() // len(x)
+        print(list(ThreadPoolExecutor(4).map(work, range(4))))
+    """
+    assert processes.output_of(code) == "[0, 1, 2, 3]"

@@ -45,6 +45,7 @@ def batch_norm(x):
         lambda x: x[1:].t().lgamma_(),
         lambda x: torch.lgamma(x[0], out=x[2]),
         lambda x: torch.lgamma(x, out=x.new_empty(0)),
+        lambda x: torch.lgamma(x, out=x.new_empty(4, 8)[:, ::2]),
         lambda x: torch.linalg.qr(x, out=(x.new_empty(0), x.new_empty(0))),
         lambda x: torch.kthvalue(x[:1].expand(3, 4), 2),
         lambda x: torch.copysign(x.half(), -1.5),

@@ -52,7 +52,10 @@ __all__ = [
     "stream",
     "synchronize",
 ]
-_HOOKS = ["_is_in_bad_fork", "_lazy_init"]  # private names that PyTorch looks for
+_HOOKS = ["_initialized", "_is_in_bad_fork", "_lazy_init"]  # private names that PyTorch looks for
+
+# Checkpointing saves the generator's state only if this is set. Reading that state opens no device.
+_initialized = True
 
 _Device = torch.device | str | int | None
 
@@ -171,7 +174,7 @@ class Stream(torch.Stream):
 
     def __new__(cls, device: _Device = None, priority: int = 0) -> "Stream":
         where = torch.device("custom", _index(device))
-        return super().__new__(cls, where, priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, where, priority=priority)
 
 
 class _EventType(type):

@@ -64,9 +64,10 @@ class Mirror:
                 self._hosts[key] = host.zero_()
                 del tensors[key]
         views = [view_of(tensor) for tensor in tensors.values()]
-        if len(views) == 1 and _is_mostly_gaps(views[0]):
+        # Some CPU kernels go wrong on an `out` with gaps, so they are not given one.
+        if len(views) == 1 and _has_gaps(views[0], large_only=needs_values):
             ((key, tensor),) = tensors.items()
-            self._hosts[key] = torch.empty_like(tensor, device="cpu")
+            self._hosts[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             if needs_values:
                 move(self._hosts[key], tensor)
         elif views:
@@ -80,9 +81,11 @@ class Mirror:
                 self._hosts[key] = _alias(memory, view.offset - start // view.dtype.size, tensor)
 
 
-def _is_mostly_gaps(view: View) -> bool:
+def _has_gaps(view: View, large_only: bool) -> bool:
+    """Large gaps are those that would cost more to download than to close on the device."""
     wanted = view.numel * view.dtype.size
-    return 0 not in view.strides and len(view.byte_range()) > max(4 * wanted, 1 << 16)
+    limit = max(4 * wanted, 1 << 16) if large_only else wanted
+    return 0 not in view.strides and len(view.byte_range()) > limit
 
 
 def _alias(memory: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:

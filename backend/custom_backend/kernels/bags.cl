@@ -53,6 +53,9 @@ KERNEL reduce_bags(Walk walk, global Element *out, global Index *winners, global
       }
       for (int lane = 0; lane < lanes; lane++) {
         const long at = AT(walk, run, 0, done + lane);
+#if TIES_AWAY
+        if (!isnan(total[lane])) total[lane] = as_float((as_uint(total[lane]) + 0x8000) & 0xffff0000);
+#endif
         if (MODE == MEAN && size) total[lane] = mean_of(total[lane], size);
         out[at] = ENCODE(T, total[lane]);
         if (MODE == MAX) winners[at] = winner[lane];

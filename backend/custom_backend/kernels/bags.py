@@ -16,6 +16,7 @@ class Bags(NamedTuple):
     bounds: View  # int64, one more than there are bags
     factors: View | None  # a weight for each id
     padding: int  # an id that is left out, or -1
+    ties_away: bool  # round bfloat16 sums half away from zero, as the CPU's fast path does
 
 
 def reduce_bags(
@@ -31,6 +32,7 @@ def reduce_bags(
         T=out.dtype,
         INDEX=bags.ids.dtype,
         MODE=MODES[mode],
+        TIES_AWAY=bags.ties_away,
         FACTORS=bags.factors is not None,
         **walk.macros,
     )

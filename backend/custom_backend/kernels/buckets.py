@@ -3,10 +3,10 @@
 from custom_backend.dtypes import INT64, UINT8, UINT32
 from custom_backend.kernels.combine import Combine
 from custom_backend.kernels.indices import Slots
-from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.library import Macros, kernel, longs
 from custom_backend.kernels.scan import counts_to_starts
 from custom_backend.kernels.walk import CHUNKS_PER_UNIT, Walk, ceil_div, chunk_size
-from custom_backend.runtime.device import Buffer
+from custom_backend.runtime.device import Argument, Buffer
 from custom_backend.view import View, scratch, span
 
 _MAX_BUCKETS = 256  # as in buckets.cl
@@ -23,7 +23,7 @@ def scatter_bucketed(
     walk: Walk, table: View, slots: Slots, values: View, combine: Combine, guard: Buffer
 ) -> None:
     device, rows = table.device, writes_rows(walk)
-    reach = span(table.sizes, table.strides) + (slots.count - 1) * slots.stride
+    reach = span(table.sizes, table.strides) + (slots.limit - 1) * slots.stride
     wanted = max(reach * table.dtype.size // _BUCKET_BYTES, device.schedule.units * CHUNKS_PER_UNIT)
     shift = ((reach - 1) // min(wanted, _MAX_BUCKETS)).bit_length()
     buckets = ((reach - 1) >> shift) + 1
@@ -35,18 +35,23 @@ def scatter_bucketed(
     write_bytes = 2 * max(offset.size, INT64.size if rows else table.dtype.size)
     writes = scratch(device, [walk.count // run * write_bytes], UINT8)
     starts = scratch(device, [buckets * chunks + 1], INT64)
-    macros = {"SLOT": slots.view.dtype, "OFFSET": offset, "WRITES_ROWS": rows, **walk.macros}
+    macros: Macros = {
+        "SLOT": slots.view.dtype,
+        "OFFSET": offset,
+        "WRITES_ROWS": rows,
+        **walk.macros,
+    }
     # Until the last step the values are only moved, so all types of one width share those kernels.
     count, deal = (
         kernel(device, "buckets.cl", name, **Combine().macros(table.dtype), **macros)
         for name in ("count_writes", "deal_writes")
     )
-    dealing = (
+    dealing: list[Argument] = [
         walk.at(0, values.offset, slots.view.offset),
         slots.view.buffer,
-        *longs(slots.count, slots.stride, chunk, shift, buckets),
+        *longs(slots.limit, slots.stride, chunk, shift, buckets),
         starts.buffer,
-    )
+    ]
     device.launch(count, chunks, *dealing)
     counts_to_starts(starts)
     device.launch(deal, chunks, *dealing, values.buffer, writes.buffer)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from custom_backend.dtypes import BITS, COMPLEX128, DType
+from custom_backend.kernels.library import Macros
 
 EXPRESSIONS = {
     "assign": "b",
@@ -27,7 +28,7 @@ class Combine(NamedTuple):
     def element_dtype(self, dtype: DType) -> DType:
         return BITS[dtype.size] if self.name == "assign" else dtype
 
-    def macros(self, dtype: DType) -> dict[str, DType | str | int]:
+    def macros(self, dtype: DType) -> Macros:
         fused = self.name == "prod" and dtype is COMPLEX128
         expression = _FUSED_COMPLEX_PRODUCT if fused else EXPRESSIONS[self.name]
         return {

@@ -58,7 +58,7 @@ def _launch(
         WRAPS=not vectorises or low < 0,
         **walk.macros,
     )
-    arguments = longs(low, slots.count, slots.stride, keep_on_error)
+    arguments = longs(low, slots.limit, slots.stride, keep_on_error)
     layout = walk.at(out.offset, table.offset, index.offset)
     device.launch(
         program, walk.items, layout, out.buffer, table.buffer, index.buffer, *arguments, flag

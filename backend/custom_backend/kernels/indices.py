@@ -8,6 +8,7 @@ from custom_backend.bounds import Check, Rule
 from custom_backend.dtypes import INT64, UINT8, UINT32, DType
 from custom_backend.kernels.library import kernel, longs
 from custom_backend.kernels.walk import Dim, dims_of, in_memory_order, merged
+from custom_backend.runtime.device import Argument
 from custom_backend.view import Ints, View, scratch
 
 _CACHED_BYTES = 1 << 19
@@ -23,15 +24,15 @@ class Axis(NamedTuple):
 class Slots(NamedTuple):
     """At each position, the table's element lies `slot * stride` further on.
 
-    Slots are below `count`, except that a larger one marks a position for writes to pass over.
+    Slots are below `limit`, except that a larger one marks a position for writes to pass over.
     """
 
     view: View
-    count: int
+    limit: int
     stride: int
 
     def stay_in_cache(self, dtype: DType) -> bool:
-        return self.count * max(self.stride, 1) * dtype.size <= _CACHED_BYTES
+        return self.limit * max(self.stride, 1) * dtype.size <= _CACHED_BYTES
 
 
 class _Digit(NamedTuple):
@@ -48,7 +49,11 @@ def check_rule(check: Check, rule: Rule) -> None:
         check.require(rule)
         walk = in_memory_order(values)
         program = kernel(device, "indices.cl", "check", INDEX=values.dtype, **walk.macros)
-        arguments = (walk.at(values.offset), values.buffer, *longs(rule.low, rule.size))
+        arguments: list[Argument] = [
+            walk.at(values.offset),
+            values.buffer,
+            *longs(rule.low, rule.size),
+        ]
         device.launch(program, walk.items, *arguments, check.flag)
 
 

@@ -16,6 +16,8 @@ _LONG = struct.Struct("q")
 _INCLUDE = re.compile(r'^#include "(\w+\.cl)"$', re.MULTILINE)
 _WIDE_TYPES = re.compile("|".join(name for name, one in BY_NAME.items() if one.needs_float64))
 
+Macros = dict[str, int | str | DType]
+
 _kernels: dict[tuple[object, ...], cl.Kernel] = {}
 devices.keep_in_forked_child(_kernels)
 
@@ -29,7 +31,7 @@ def kernel(device: Device, file: str, name: str, **macros: int | str | DType) ->
     return found
 
 
-def _source(device: Device, file: str, name: str, macros: dict[str, int | str | DType]) -> str:
+def _source(device: Device, file: str, name: str, macros: Macros) -> str:
     uses_float64 = bool(_WIDE_TYPES.search(repr(macros)))
     if uses_float64 and not device.info.has_float64:
         raise UnsupportedError(f"{device.info.name} has no float64 or complex128; use float32.")

@@ -11,7 +11,7 @@ from custom_backend.dtypes import DType
 from custom_backend.kernels.casts import converted, rounded
 from custom_backend.kernels.library import kernel
 from custom_backend.kernels.walk import Walk, plan
-from custom_backend.runtime.device import Buffer, Device
+from custom_backend.runtime.device import Argument, Buffer, Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import Constant, Ints, View, broadcast_strides
 
@@ -36,7 +36,7 @@ def apply(
         return
     layouts: list[_Layout] = []
     offsets = [out.offset]
-    arguments: list[Buffer | bytes] = [out.buffer]
+    arguments: list[Argument] = [out.buffer]
     for one in inputs:
         if isinstance(one, View):
             layouts.append((one.dtype, one.sizes, one.strides))

@@ -12,7 +12,7 @@ from custom_backend.kernels.indices import Slots
 from custom_backend.kernels.library import kernel, longs
 from custom_backend.kernels.segments import scatter_sorted
 from custom_backend.kernels.walk import GRAIN, Walk, dims_of, in_row_major_order, merged
-from custom_backend.runtime.device import Buffer, Device
+from custom_backend.runtime.device import Argument, Buffer, Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import Ints, View
 
@@ -73,14 +73,14 @@ def _scatter_in_order(
     )
 
 
-def _operands(walk: Walk, table: View, slots: Slots, values: View) -> list[Buffer | bytes]:
+def _operands(walk: Walk, table: View, slots: Slots, values: View) -> list[Argument]:
     layout = walk.at(table.offset, values.offset, slots.view.offset)
     return [
         layout,
         table.buffer,
         values.buffer,
         slots.view.buffer,
-        *longs(slots.count, slots.stride),
+        *longs(slots.limit, slots.stride),
     ]
 
 

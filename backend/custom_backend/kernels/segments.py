@@ -46,7 +46,7 @@ def scatter_sorted(
     for begin in range(0, count, WINDOW):
         end = min(begin + WINDOW, count)
         window = longs(
-            begin, end, count, slots.count, slots.stride, skipped_key, combine.counts_old
+            begin, end, count, slots.limit, slots.stride, skipped_key, combine.counts_old
         )
         device.launch(
             program,
@@ -67,10 +67,10 @@ def _sorted_entries(slots: Slots, dims: list[Dim]) -> tuple[View, View, int]:
     # Entries that differ along a dimension which the table has too can never collide.
     parts = tuple(dim.size if dim.strides[0] else 1 for dim in dims)
     part_strides = [
-        stride * slots.count if part > 1 else 0
+        stride * slots.limit if part > 1 else 0
         for part, stride in zip(parts, contiguous_strides(parts), strict=True)
     ]
-    skipped_key = prod(parts) * slots.count
+    skipped_key = prod(parts) * slots.limit
     dtype = UINT32 if max(skipped_key, prod(sizes)) < 2**32 else UINT64
     keys, entries = (scratch(device, [prod(sizes)], dtype) for _ in range(2))
 
@@ -85,6 +85,6 @@ def _sorted_entries(slots: Slots, dims: list[Dim]) -> tuple[View, View, int]:
         keys.buffer,
         entries.buffer,
         slots.view.buffer,
-        *longs(slots.count, skipped_key),
+        *longs(slots.limit, skipped_key),
     )
     return *sort_pairs(keys, entries, skipped_key.bit_length()), skipped_key

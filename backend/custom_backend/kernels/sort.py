@@ -4,6 +4,7 @@ from custom_backend.dtypes import INT64
 from custom_backend.kernels.library import kernel, longs
 from custom_backend.kernels.scan import counts_to_starts
 from custom_backend.kernels.walk import ceil_div, chunk_size
+from custom_backend.runtime.device import Argument
 from custom_backend.view import View, scratch
 
 
@@ -22,7 +23,7 @@ def sort_pairs(keys: View, payloads: View, key_bits: int) -> tuple[View, View]:
     pair = (keys, payloads)
     spare = (scratch(device, [count], keys.dtype), scratch(device, [count], keys.dtype))
     for shift in range(0, key_bits, digit_bits):
-        arguments = (*longs(count, chunk, shift), starts.buffer)
+        arguments: list[Argument] = [*longs(count, chunk, shift), starts.buffer]
         device.launch(histogram, items, pair[0].buffer, *arguments)
         counts_to_starts(starts)
         device.launch(distribute, items, *(view.buffer for view in pair + spare), *arguments)

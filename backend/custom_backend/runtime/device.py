@@ -31,6 +31,9 @@ class Buffer(cl.Buffer):
     nbytes: int
 
 
+Argument = Buffer | bytes
+
+
 class Device:
     def __init__(self, index: int, info: DeviceInfo) -> None:
         self.index = index
@@ -56,7 +59,7 @@ class Device:
 
     def allocate(self, nbytes: int) -> Buffer:
         self._refuse_fork()
-        flags, pages = cl.mem_flags.READ_WRITE, None
+        flags, pages = int(cl.mem_flags.READ_WRITE), None
         try:
             if self.info.kind == "cpu" and nbytes >= 2 * _HUGE_PAGE:
                 flags, pages = flags | cl.mem_flags.USE_HOST_PTR, _huge_pages(nbytes)
@@ -77,7 +80,7 @@ class Device:
             self._programs.append(program)  # on Intel's runtime a kernel does not keep it valid
             return cl.Kernel(program, name)
 
-    def launch(self, kernel: cl.Kernel, items: int, *arguments: Buffer | bytes) -> None:
+    def launch(self, kernel: cl.Kernel, items: int, *arguments: Argument) -> None:
         """Enqueue at least `items` work-items, in groups of the schedule's size."""
         self._refuse_fork()
         group = self.schedule.group

@@ -20,5 +20,5 @@ def handlers_preserved() -> Iterator[None]:
     try:
         yield
     finally:
-        for number, action in saved.items():
-            sigaction(number, action, None)
+        for saved_number, action in saved.items():
+            sigaction(saved_number, action, None)

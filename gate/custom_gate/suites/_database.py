@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.testing._internal import common_methods_invocations as database
@@ -10,7 +10,8 @@ from torch.testing._internal.opinfo import core
 
 from custom_gate.suite import Case, Unit
 
-OpInfo, Sample = core.OpInfo, core.SampleInput
+OpInfo: TypeAlias = core.OpInfo
+Sample: TypeAlias = core.SampleInput
 
 # It reseeds around every random op, which would make all draws the same.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -98,7 +99,8 @@ def make_units(
 
 
 def samples(op: OpInfo, dtype: torch.dtype, requires_grad: bool = False) -> list[Sample]:
-    return list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False))
+    # Not op.sample_inputs, which reseeds and searches the call stack for a unit test.
+    return list(op.sample_inputs_func(op, "cpu", dtype, requires_grad))
 
 
 def call(op: OpInfo, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -118,7 +120,11 @@ def case_of(
         return _with_cpu_sections(sample, function or call(op), **options)
     return Case(
         function or call(op),
-        (sample.input, args, sample.kwargs),
+        (
+            sample.input,
+            args,
+            {"device": "cpu"} | sample.kwargs if op.is_factory_function else sample.kwargs,
+        ),
         exact=op.name in _CASTS,
         uninitialised=op.has_nondeterministic_output or op.name in ("resize_", "resize_as_"),
         **options,

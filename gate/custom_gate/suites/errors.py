@@ -9,12 +9,13 @@ from custom_gate.suites._database import OpInfo, case_of, family, ops
 
 def units() -> Iterator[Unit]:
     for op in ops():
-        if op.error_inputs_func and _cases(op):  # some have errors for other devices only
+        if op.error_inputs_func is not None and _cases(
+            op
+        ):  # some have errors for other devices only
             yield Unit(op.full_name, None, family(op), partial(_cases, op))
 
 
 def _cases(op: OpInfo) -> list[Case]:
     return [
-        case_of(op, error.sample_input, is_error=True)
-        for error in op.error_inputs("cpu", set_seed=False)
+        case_of(op, error.sample_input, is_error=True) for error in op.error_inputs_func(op, "cpu")
     ]

@@ -161,9 +161,9 @@ def test_a_failed_op_does_not_resize_its_out():
 def test_download_counts(op):
     def downloads(mode, *indices, raises=False):
         x, i = on_device(*indices)
-        with torch.custom.bounds_check(mode), readback.track() as seen:
-            with pytest.raises((IndexError, RuntimeError)) if raises else nullcontext():
-                op(x, i)
+        outcome = pytest.raises((IndexError, RuntimeError)) if raises else nullcontext()
+        with torch.custom.bounds_check(mode), readback.track() as seen, outcome:
+            op(x, i)
         assert set(seen.downloads_by_purpose) <= {"status"} and not seen.fallbacks
         return seen.downloads
 

@@ -73,7 +73,7 @@ def read(
             return result
         slots = axes(check) if callable(axes) else resolve(check, axes)
         check.conclude()
-        if out is not None and torch._C._is_alias_of(out, self):  # read it all before writing any
+        if out is not None and _checks.share_storage(out, self):  # read it all before writing any
             staged = torch.empty(shape, dtype=self.dtype, device=self.device)
             gather(at_least_1d(view_of(staged)), table, slots, check.flag)
             copy(view_of(output(out, shape, self.dtype, self.device)), view_of(staged), check.flag)
@@ -115,11 +115,11 @@ def check_combinable(op: str, combine: Combine, dtype: torch.dtype) -> None:
 
 
 class Update(NamedTuple):
-    """A write along one dimension. `index` and `values` have one shape, of at least one dimension."""
+    """A write along one dimension. `positions` and `values` have one shape, of at least one dimension."""
 
     op: str
     dim: int
-    index: View
+    positions: View
     values: View
     complaint: Complaint
     combine: Combine = Combine()
@@ -130,7 +130,7 @@ class Update(NamedTuple):
 
 def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
     """`self` with the change, as a new tensor, in `out`, or in place if `out` is `self`."""
-    device, shape = change.index.device, change.index.sizes
+    device, shape = change.positions.device, change.positions.sizes
     if out is not self:
         check_out(out, self.dtype)
         if out is not None:
@@ -138,12 +138,12 @@ def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
             _checks.no_overlap(out, self, in_step=True)
     with Check(device, change.op) as check:
         slots = None
-        if change.index.numel:
+        if change.positions.numel:
             check_combinable(change.op, change.combine, self.dtype)
             if change.first_rule:
                 check.require(change.first_rule)
             size = size_along(self, change.dim)
-            rule = Rule(change.index, -size if change.wraps else 0, size, change.complaint)
+            rule = Rule(change.positions, -size if change.wraps else 0, size, change.complaint)
             slots = resolve(check, [Axis(rule, 1)])
             check.conclude()
 

@@ -1,7 +1,7 @@
 """Argument rules that many ops share, with the CPU's exception types."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
@@ -24,6 +24,8 @@ _SCALAR_TYPE_NAMES = {
     torch.complex128: "ComplexDouble",
 }
 INDEX_DTYPES = (torch.int64, torch.int32)
+
+share_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -119,7 +121,7 @@ def no_overlap(target: Tensor, *sources: Tensor | None, in_step: bool = False) -
     The CPU lets layouts with gaps through unexamined; kernels copy those with `apart_from`.
     """
     for source in sources:
-        if source is None or not torch._C._is_alias_of(target, source):
+        if source is None or not share_storage(target, source):
             continue
         mine, theirs = _dense_bytes(target), _dense_bytes(source)
         if in_step and (

@@ -59,7 +59,9 @@ def _kernel_for(name: str, row: Row, arguments: list[torch.Argument]) -> Callabl
     out_name = next((one.name for one in arguments if one.is_out), "")
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
-        rest = [kwargs.get(argument, default) for argument, default in inputs[len(args) :]]
+        rest: list[Any] = [
+            kwargs.get(argument, default) for argument, default in inputs[len(args) :]
+        ]
         return compute(name, row, [*args, *rest], kwargs.get(out_name))
 
     return run

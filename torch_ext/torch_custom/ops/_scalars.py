@@ -26,9 +26,12 @@ def _element_bytes(value: Number, dtype: torch.dtype, _tells_signed_zeros_apart:
 
 
 def element_on(device: Device, value: Number | Tensor, dtype: torch.dtype) -> View:
-    """A 0-dim view of a number or a one-element tensor, without any download."""
-    if isinstance(value, Tensor) and not value.is_cpu:
-        return contiguous_copy(view_of(value).shaped((), ()), DTYPES[dtype])
+    """A 0-dim view of a number or a one-element tensor, as `dtype`.
+
+    A device tensor of another dtype costs one read, because its value must be shown to fit.
+    """
+    if isinstance(value, Tensor) and not value.is_cpu and value.dtype == dtype:
+        return contiguous_copy(view_of(value).shaped((), ()))
     element = scratch(device, (), DTYPES[dtype])
     fill(element, element_bytes(value.item() if isinstance(value, Tensor) else value, dtype))
     return element

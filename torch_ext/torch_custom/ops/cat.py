@@ -39,7 +39,7 @@ def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
                 f"Expected {shape} but got {list(part.shape)}."
             )
     shape[dim] = sum(part.shape[dim] for part in parts)
-    _checks.writable(out, *parts)
+    _checks.writable(out, *tensors)
     target = view_of(output(out, tuple(shape), out.dtype, device))
     start = 0
     for source in [apart_from(target, view_of(part)) for part in parts]:

@@ -21,7 +21,7 @@ def copy_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
         raise RuntimeError(
             "ZeroTensors are immutable. Please materialize the tensor using `.clone()`."
         )
-    if torch._C._is_alias_of(self, src) and _appearance(self) == _appearance(src):
+    if _checks.share_storage(self, src) and _appearance(self) == _appearance(src):
         return self
     _checks.broadcasts_into(self, src)
     _checks.writable(self, src, in_step=True)

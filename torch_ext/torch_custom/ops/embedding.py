@@ -178,7 +178,9 @@ def embedding_bag(
         bags.reduce_bags(
             *outputs,
             view_of(weight),
-            bags.Bags(packed, bounds, factors, padding_idx),
+            bags.Bags(
+                packed, bounds, factors, padding_idx, fast_sum and out.dtype == torch.bfloat16
+            ),
             mode,
             check.flag,
         )

@@ -48,8 +48,10 @@ def gather(
     _checks.same_device(self, index)
     dim = _checks.wrap_dim(dim, self.dim())
     check_out(out, self.dtype, self)
-    if out is not None:
-        _checks.no_overlap(out, index, in_step=True)
+    if out is not None and _checks.share_storage(out, index):  # resizing may make them overlap
+        _checks.no_overlap(
+            output(out, tuple(index.shape), self.dtype, self.device), index, in_step=True
+        )
     if index.numel() == 0:
         return output(out, tuple(index.shape), self.dtype, self.device)
     _check_index("gather", index, "self", self, dim)

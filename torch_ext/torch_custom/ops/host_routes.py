@@ -8,8 +8,19 @@ from torch_custom.ops._registry import composite
 
 aten = torch.ops.aten
 
-# On an unknown device these end in "overrideable" ops that only raise.
-for _op in (aten.convolution.default, aten._convolution.default, aten.convolution_backward.default):
+_REROUTED = [
+    # These end in "overrideable" ops that only raise, or refuse a device that they do not know.
+    aten.convolution.default,
+    aten._convolution.default,
+    aten.convolution_backward.default,
+    aten.mode.values,
+    # These would reach the host anyway, by way of batch norm, and less accurately.
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    # This lacks the CPU's checks, and would resize its tensor.
+    aten.addr_.default,
+]
+for _op in _REROUTED:
     reroute(_op)
 
 

@@ -29,7 +29,7 @@ def _check_mask(op: str, self: Tensor, mask: Tensor) -> None:
 def _apart_from_out(tensor: Tensor, out: Tensor | None) -> View:
     """The final size of `out` is not known yet, so any shared storage calls for a copy."""
     view = view_of(tensor)
-    return contiguous_copy(view) if out is not None and torch._C._is_alias_of(out, tensor) else view
+    return contiguous_copy(view) if out is not None and _checks.share_storage(out, tensor) else view
 
 
 def select(self: Tensor, mask: Tensor, out: Tensor | None) -> Tensor:

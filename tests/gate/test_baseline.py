@@ -1,0 +1,133 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from custom_gate import baseline, cli, results
+from custom_gate.baseline import Baseline, Entry, Scope
+from custom_gate.files import UsageError
+from custom_gate.options import Listing, Options
+from custom_gate.results import Key, Result
+from processes import ROOT
+
+DATA = Path(__file__).with_name("data")
+KEY = Key("opinfo", "add", "float32")
+SCOPE = Scope("custom", "intel", "2.13")
+
+
+@pytest.mark.parametrize(
+    "recorded, verdict, problem",
+    [
+        (None, "on device", ""),
+        (None, "host fallback", ""),
+        (None, "unverified", "unverified"),
+        (Entry("host fallback"), "on device", ""),
+        (Entry("on device"), "host fallback", "left the device"),
+        (Entry("on device"), "disagrees", "disagrees, was on device"),
+        (Entry("disagrees", "why"), "disagrees", ""),
+        (Entry("disagrees", "why"), "crashed", "crashed, was disagrees"),
+        (Entry("disagrees", "why"), "host fallback", "passes, but the baseline says disagrees"),
+        (Entry("refused", " "), "refused", "refused, and its baseline entry gives no reason"),
+    ],
+)
+def test_the_ratchet(recorded, verdict, problem):
+    result = Result(*KEY, "pointwise", verdict)
+    Baseline(SCOPE, {KEY: recorded} if recorded else {}).judge(result)
+    assert result.problem == problem
+
+
+def test_an_update_keeps_reasons_and_what_did_not_run(tmp_path):
+    other, new = KEY._replace(dtype="int8"), KEY._replace(op="sub")
+    held = Baseline(SCOPE, {KEY: Entry("refused", "old"), other: Entry("on device")})
+    held.record([Result(*key, "pointwise", "refused") for key in (KEY, new)], "fresh")
+    baseline.save(held, tmp_path / "b.json")
+    assert baseline.load(tmp_path / "b.json").entries == {
+        KEY: Entry("refused", "old"),
+        other: Entry("on device"),
+        new: Entry("refused", "fresh"),
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_of_the_baseline_opens(tmp_path, encoding):
+    (tmp_path / "b.json").write_text(
+        (DATA / "baseline-v1.json").read_text(), encoding, newline="\r\n"
+    )
+    assert baseline.load(tmp_path / "b.json") == Baseline(
+        SCOPE,
+        {
+            KEY: Entry("on device"),
+            KEY._replace(dtype="int64"): Entry("on device"),
+            KEY._replace(op="lgamma"): Entry("host fallback"),
+            KEY._replace(op="to_sparse"): Entry("refused", "No sparse tensors."),
+        },
+    )
+
+
+def test_version_1_of_the_results_opens_whole(tmp_path):
+    run = results.load(DATA / "results-v1.json")
+    assert [result.verdict for result in run.results] == [
+        "on device",
+        "host fallback",
+        "refused",
+        "disagrees",
+    ]
+    results.save(run, tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(
+        (DATA / "results-v1.json").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda text: text[:200], "may be truncated"),
+        (lambda text: "[1, 2]", "is not a custom-gate-results file"),
+        (lambda text: (DATA / "baseline-v1.json").read_text(), "is not a custom-gate-results file"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
+        (lambda text: text.replace('"family"', '"genus"'), "'family' is missing"),
+        (lambda text: text.replace('"on device"', '"fine"'), "unknown verdict 'fine'"),
+        (lambda text: text.replace('"host_ops": []', '"host_ops": 3'), "'host_ops' cannot be"),
+    ],
+)
+def test_a_bad_results_file_gets_a_clear_error(tmp_path, capsys, damage, message):
+    (tmp_path / "a.json").write_text(damage((DATA / "results-v1.json").read_text()))
+    assert cli.main(["report", str(tmp_path / "a.json"), "-o", str(tmp_path / "a.html")]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "a.html").exists()
+
+
+def test_every_shipped_failure_has_a_reason_and_status_is_current(tmp_path):
+    shipped = [baseline.load(path) for path in baseline.SHIPPED.glob("*.json")]
+    assert shipped and all(one.scope.shipped_path.exists() for one in shipped)
+    assert not [
+        key
+        for one in shipped
+        for key, entry in one.entries.items()
+        if entry.verdict in results.FAILURES and not entry.reason
+    ]
+    assert cli.main(["status", "--check", str(ROOT / "STATUS.md")]) == 0
+    (tmp_path / "stale.md").write_text((ROOT / "STATUS.md").read_text().replace("lgamma", ""))
+    assert cli.main(["status", "--check", str(tmp_path / "stale.md")]) == 1
+
+
+def selected(ops=(), dtypes=(), profile="full"):
+    listings = [
+        Listing(Key("s", "div", "float32"), "", True, True),
+        Listing(Key("s", "div.floor", "int64"), "", True, False),
+        Listing(Key("s", "divide", "int8"), "", False, False),
+    ]
+    options = Options("cpu", [], [], list(ops), list(dtypes), profile, 0, None, 1)
+    return [one.key.op for one in options.select(listings)]
+
+
+def test_selection():
+    assert selected() == selected(["div"]) == ["div", "div.floor"]
+    assert (
+        selected(["=div"])
+        == selected(profile="ci")
+        == selected(dtypes=["torch.float32"])
+        == ["div"]
+    )
+    assert selected(["div*"], ["all"]) == ["div", "div.floor", "divide"]
+    with pytest.raises(UsageError, match="--dtypes int8"):
+        selected(["div"], ["float32", "int8"])
