@@ -120,8 +120,8 @@ def _summarise(run: Run, ratchet: Baseline, outputs: Outputs) -> None:
     print(
         "\n" + ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
     )
-    if counts[results.AGREES]:
-        print("Placement is unknown on this backend.")
+    if all(result.placement == "unknown" for result in run.results):
+        print("Where these ops ran is unknown.")
     if known := sum(bool(result.known_reason) for result in run.results):
         print(f"{known} of the failures are known, with reasons in the baseline.")
     if moved := sum(map(ratchet.has_moved_to_device, run.results)):

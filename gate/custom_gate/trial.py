@@ -21,6 +21,7 @@ _CPU = torch.device("cpu")
 class Finding(NamedTuple):
     verdict: str
     detail: str = ""
+    computed: bool = True  # an op that only raised shows nothing about where it runs
 
 
 class _Outcome(NamedTuple):
@@ -124,7 +125,7 @@ def _compare_errors(
     # The CPU itself writes up to the bad index.
     if case.fails_cleanly and device != _CPU and not all(map(_identical, actual.memory, before)):
         return Finding(DISAGREES, "it raised as the CPU does, but had already changed an input")
-    return Finding(AGREES)
+    return Finding(AGREES, computed=False)
 
 
 def _compare_forms(expected: _Outcome, actual: _Outcome) -> str | None:

@@ -102,14 +102,15 @@ def _run(listing: Listing, device: torch.device, options: Options, current_case:
     result = Result(
         *listing.key, listing.family, verdict, cases=len(findings), host_ops=sorted(host_ops)
     )
-    if placement.can_measure(device):
+    is_placed = placement.can_measure(device) and any(one.computed for one in findings.values())
+    if is_placed:
         result.placement = "host" if host_ops else "device"
     number = next((n for n, finding in findings.items() if finding.verdict == verdict), None)
     if verdict != AGREES:
         failed = sum(finding.verdict != AGREES for finding in findings.values())
         where = "" if number is None else f"case {number} ({failed} of {len(findings)} fail): "
         result.detail = where + findings[number].detail
-    elif placement.can_measure(device):
+    elif is_placed:
         result.verdict = HOST if host_ops else ON_DEVICE
     result.command = options.command_for(listing.key, None if verdict == AGREES else number)
     result.seconds = round(time.monotonic() - start, 3)

@@ -88,6 +88,7 @@ CASES = {
     "error_type": on_device(lambda x: raise_(ValueError("<b>\0")), lambda x: x[999]),
     "refusal": on_device(lambda x: raise_(NotImplementedError("no"))),
     "no_oracle": lambda x: x[999],
+    "rightly_refused": lambda x: x[999],
     "random": torch.rand_like,
     "biased_random": on_device(lambda x: torch.rand_like(x) * 0.85, torch.rand_like),
     "written_then_refused": written_then_refused,
@@ -96,9 +97,7 @@ CASES = {
 
 def units():
     def cases(name):
-        options = (
-            {"is_error": True, "fails_cleanly": True} if name == "written_then_refused" else {}
-        )
+        options = {"is_error": True, "fails_cleanly": True} if "refused" in name else {}
         return [Case(CASES[name], ((torch.rand(101) + 1)[1:],), **options)]
 
     return [Unit(name, torch.float32, "planted", partial(cases, name)) for name in CASES]

@@ -78,6 +78,7 @@ def test_sound_ops_pass_beside_the_faults(planted):
         op: planted[2][op].verdict for op in ("sound", "reordered_sum", "nan", "scatter_add")
     }
     assert set(verdicts.values()) == {"on device"}, verdicts
+    assert planted[2]["rightly_refused"].verdict == "agrees"
     assert planted[2]["random"].verdict in results.PASSES
 
 

@@ -90,6 +90,15 @@ def test_recurrent_layers(layer):
     assert_same(actual, expected, rtol=1e-5, atol=1e-6)
 
 
+def test_a_transformer_encoder_infers_with_padding():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, False, False, True]])
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        expected = model(X[None], src_key_padding_mask=padding)
+        actual = model.to("custom")(X[None].to("custom"), src_key_padding_mask=padding.to("custom"))
+    assert_same(actual[:, :3], expected[:, :3], rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("use", [lambda x: x.to_sparse(), lambda x: X.to_sparse().to(x.device)])
 def test_other_layouts_are_refused_by_name(use):
     with pytest.raises(NotImplementedError, match="needs a sparse tensor"):

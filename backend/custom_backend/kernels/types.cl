@@ -1,13 +1,13 @@
-// Every dtype has a storage type (_t), a value type for arithmetic (_v), _decode and _encode.
+// Every dtype has a storage type (_stored), a value type for arithmetic (_v), _decode and _encode.
 #include "common.cl"
 
-#define STORAGE(dtype) PASTE(dtype, _t)
+#define STORAGE(dtype) PASTE(dtype, _stored)
 #define VALUE(dtype) PASTE(dtype, _v)
 #define DECODE(dtype, stored) PASTE(dtype, _decode)(stored)
 #define ENCODE(dtype, value) PASTE(dtype, _encode)(value)
 
 #define DTYPE(name, storage, value, decoded, encoded)          \
-  typedef storage name##_t;                                    \
+  typedef storage name##_stored;                               \
   typedef value name##_v;                                      \
   INLINE value name##_decode(storage x) { return decoded; }    \
   INLINE storage name##_encode(value x) { return encoded; }

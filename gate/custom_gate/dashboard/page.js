@@ -40,11 +40,17 @@ const quiet = (text) => element("p", { className: "quiet" }, text);
 const nameOf = (run) => (runs.length > 1 ? `${runs.indexOf(run) + 1}. ` : "") + run.label;
 const cellKey = (result) => JSON.stringify([result.op, result.dtype]);
 
+// The worst verdict, except that one without a placement does not hide one with it.
+function levelOf(results) {
+  const placed = results.filter((result) => result.verdict !== "agrees");
+  return Math.max(...(placed.length ? placed : results).map(rank));
+}
+
 // Each run's cells: the results of one op and dtype in the chosen suites.
 function cellsOf(run) {
   const suite = byId("suite").value;
   const groups = groupBy(run.results.filter((result) => !suite || result.suite === suite), cellKey);
-  return new Map([...groups].map(([key, results]) => [key, { ...results[0], results, level: Math.max(...results.map(rank)) }]));
+  return new Map([...groups].map(([key, results]) => [key, { ...results[0], results, level: levelOf(results) }]));
 }
 
 function countsOf(cells) {
@@ -74,8 +80,11 @@ function chart(run, cells) {
       part.style.flexGrow = count;
       bar.append(part);
     });
-    const level = counts[1] ? 1 : 0;
-    const share = `${Math.floor((100 * counts[level]) / members.length)}% ${level ? "agree" : "on device"}`;
+    // Cells that merely agree, such as error inputs, say nothing about placement.
+    const percent = (part, whole) => Math.floor((100 * part) / whole);
+    const share = counts[0] + counts[2]
+      ? `${percent(counts[0], members.length - counts[1])}% on device`
+      : `${percent(counts[1], members.length)}% agree`;
     return [element("span", {}, family), bar, element("span", { className: "quiet" }, share)];
   });
   return element("section", { className: "chart" }, ...(runs.length > 1 ? [element("h3", {}, nameOf(run))] : []), ...rows);

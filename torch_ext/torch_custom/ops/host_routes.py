@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_custom._fallback import reroute
-from torch_custom.ops._registry import composite
+from torch_custom.ops._registry import composite, kernel
 
 aten = torch.ops.aten
 
@@ -22,6 +22,12 @@ _REROUTED = [
 ]
 for _op in _REROUTED:
     reroute(_op)
+
+
+@kernel("_nested_tensor_from_mask_left_aligned")
+def can_become_nested(t: Tensor, mask: Tensor) -> bool:
+    """TransformerEncoder asks this before it packs a batch into a nested tensor, which we lack."""
+    return False
 
 
 # Recurrent layers pick fused cells off the CPU, and the CPU has no kernels for those.
