@@ -37,7 +37,9 @@ def read_json(path: Path, format: str, version: int, parse: Callable[[dict[str, 
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not whole JSON; it may be truncated ({error})") from None
+        raise UsageError(
+            f"{path} is not valid JSON; it may be truncated or mistyped ({error})"
+        ) from None
     if not isinstance(data, dict) or data.get("format") != format:
         raise UsageError(f"{path} is not a {format} file")
     if data.get("version") != version:

@@ -46,7 +46,7 @@ def reduce(out: View, source: View, name: str, identity: bytes, via: DType | Non
         OUT=target.dtype,
         COMBINE=EXPRESSIONS[name],
         ALONG_INPUTS=along_inputs,
-        **{"CONVERTED(x)": rounded("x", source.dtype, via)},
+        **{"CONVERTED(loaded)": rounded("loaded", source.dtype, via)},
         **(inputs if along_inputs else outputs).macros,
     )
     schedule, tasks = device.schedule, outputs.count * parts

@@ -73,6 +73,11 @@ def test_special_values(op):
     agree(op, values[:, None], values)
 
 
+def test_a_number_does_not_widen_a_zero_dim_tensor():
+    agree(lambda x: (x == -1, torch.where(x > 0, x, 3)), torch.tensor(255, dtype=torch.uint8))
+    agree(lambda x: x == 0.1, torch.tensor(0.1, dtype=torch.float16))
+
+
 def test_alpha():
     agree(
         lambda a, b: a.add(b, alpha=3).sub(b, alpha=-7),

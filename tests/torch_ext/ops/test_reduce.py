@@ -57,5 +57,6 @@ def test_whole_tensor_forms():
     )
     agree(lambda x: (x.max(), x.amin(0)), x.masked_fill(x > 3, torch.nan))
     agree(lambda x: (x.sum(), x.any(), x.all()), torch.zeros(0, 3))
+    agree(lambda z: (z.any(), z.all()), torch.tensor([0j, 1j]))
     agree(torch.max, torch.zeros(0), raises=True)
     agree(lambda x: torch.sum(x, (0, -2), out=x.new_empty(0)), x, raises=True)

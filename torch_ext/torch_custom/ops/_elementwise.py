@@ -122,7 +122,7 @@ def _promoted(types: list[_Type]) -> torch.dtype:
     def join(first: _Type, second: _Type) -> _Type:
         return torch.result_type(stand_in(*first), stand_in(*second)), max(first[1], second[1], 1)
 
-    ordered = sorted(types, key=lambda one: one[1])
+    ordered = sorted(types, key=lambda one: -one[1])
     return reduce(join, ordered, ordered[0])[0]
 
 
