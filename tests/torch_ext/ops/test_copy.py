@@ -118,6 +118,14 @@ def test_cat(data, shape, first, second):
     agree(lambda a, b: torch.cat([a, b, a], dim), *parts)
 
 
+@pytest.mark.parametrize("bounds", [(0, 70, 1), (9, -9, -4), (3, 3, 2), (2**53, 2**53 + 5, 2)])
+def test_arange(bounds):
+    count = len(range(*bounds))
+    agree(lambda x: torch.arange(*bounds, device=x.device), torch.zeros(1))
+    agree(lambda x: torch.arange(*bounds, out=x[1:-1, 1]), noise((count + 2, 3), torch.int64))
+    agree(lambda x: torch.arange(5, 0, device=x.device), torch.zeros(1), raises=True)
+
+
 @pytest.mark.parametrize("dtype", COMMON)
 def test_item(dtype):
     with warnings.catch_warnings(action="error"):

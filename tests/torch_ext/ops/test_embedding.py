@@ -79,6 +79,10 @@ def test_embedding_bag_gradients(data, width, mode, padding, last, is_weighted):
     agree(with_gradients(lookup), ids, offsets, weight, factors, rtol=1e-12, atol=1e-12)
 
 
+def test_bags_of_equal_length_make_their_offsets_on_the_device():
+    agree(F.embedding_bag, torch.tensor([[0, 2], [1, 1], [2, 0]]), noise((3, 4), torch.float32))
+
+
 def test_bag_gradients_scale_by_each_ids_own_frequency():
     """The CPU gives row 2 a gradient of 0.5 here, which is wrong."""
     weight = torch.zeros(3, 1, device="custom", requires_grad=True)

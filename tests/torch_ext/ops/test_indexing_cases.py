@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from agreement import HALVES, agree, noise
+from agreement import agree, noise
 from custom_backend.kernels import scatter, segments
 from custom_backend.kernels import walk as walks
 
@@ -80,7 +80,7 @@ def test_a_chain_that_spans_launches(monkeypatch, reduce):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("dtype, stalls_at", zip(HALVES, (2048, 256), strict=True))
+@pytest.mark.parametrize("dtype, stalls_at", [(torch.float16, 2048), (torch.bfloat16, 256)])
 def test_narrow_sums(dtype, stalls_at):
     x, i = (
         torch.zeros(1, dtype=dtype, device="custom"),
