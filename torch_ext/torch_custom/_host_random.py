@@ -1,29 +1,23 @@
 """Random numbers for ops that run on the host, drawn from a custom generator's state."""
 
 import hashlib
-import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from torch_custom import _shim
+from torch_custom._streams import reserve
 
 _lock = threading.RLock()
 
 
 def cpu_generator(generator: torch.Generator | None, device: torch.device) -> torch.Generator:
     """A CPU generator for one op. A custom generator moves on, so the next op's numbers differ."""
-    generator = generator or _shim.default_generator(device.index)
-    if generator.device.type != "custom":
+    if generator is not None and generator.device.type != "custom":
         return generator
-    with _lock:
-        offset = generator.get_offset()
-        generator.set_offset(offset + 4)
-        state = struct.pack("<2Q", generator.initial_seed(), offset)
-    seed = int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little")
-    return torch.Generator("cpu").manual_seed(seed)
+    digest = hashlib.blake2b(reserve(device, generator).argument(), digest_size=8).digest()
+    return torch.Generator("cpu").manual_seed(int.from_bytes(digest, "little"))
 
 
 @contextmanager
