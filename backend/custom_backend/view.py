@@ -73,7 +73,7 @@ class Constant(NamedTuple):
 def scratch(device: Device, sizes: Sequence[int], dtype: DType) -> View:
     """Uninitialised contiguous memory that lasts as long as the view."""
     sizes = tuple(sizes)
-    buffer, owner = device.borrow(max(prod(sizes), 1) * dtype.size)
+    buffer, owner = device.scratch(max(prod(sizes), 1) * dtype.size)
     return View(buffer, 0, sizes, contiguous_strides(sizes), dtype, owner)
 
 

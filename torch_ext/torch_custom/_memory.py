@@ -10,11 +10,11 @@ from custom_backend.runtime import devices
 from custom_backend.runtime.device import Buffer, Device
 from custom_backend.view import View, span
 
-_OFFSET_BITS = 38  # as in csrc/allocator.cpp
-_OFFSET_MASK = (1 << _OFFSET_BITS) - 1
+OFFSET_BITS = 38  # as in csrc/allocator.cpp
+OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
-_buffers: dict[int, Buffer] = {}
-devices.keep_in_forked_child(_buffers)
+blocks: dict[int, Buffer] = {}
+devices.keep_in_forked_child(blocks)
 
 
 def _backend_dtype(dtype: torch.dtype) -> DType:
@@ -30,34 +30,34 @@ TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
 def create_block(device: Device, address: int, nbytes: int) -> None:
-    _buffers[address >> _OFFSET_BITS] = device.allocate(nbytes)
+    blocks[address >> OFFSET_BITS] = device.allocate(nbytes)
 
 
 def release_blocks(device: Device, addresses: list[int]) -> None:
     device.finish()  # queued kernels may still use them
     for address in addresses:
-        _buffers.pop(address >> _OFFSET_BITS, None)
+        blocks.pop(address >> OFFSET_BITS, None)
 
 
 def borrow(index: int, nbytes: int) -> tuple[Buffer, object]:
     """Scratch memory for launchers, from the same cache and budget as tensors."""
     owner = torch.empty(nbytes, dtype=torch.uint8, device=torch.device("custom", index))
-    return _buffers[owner.data_ptr() >> _OFFSET_BITS], owner
+    return blocks[owner.data_ptr() >> OFFSET_BITS], owner
 
 
 def bytes_at(address: int, nbytes: int) -> View:
-    buffer = _buffers[address >> _OFFSET_BITS]
-    return View(buffer, address & _OFFSET_MASK, (nbytes,), (1,), dtypes.UINT8)
+    buffer = blocks[address >> OFFSET_BITS]
+    return View(buffer, address & OFFSET_MASK, (nbytes,), (1,), dtypes.UINT8)
 
 
 def view_of(tensor: torch.Tensor) -> View:
     """The stored elements of a custom tensor. Its conjugate and negative bits are not applied."""
     address, dtype = tensor.data_ptr(), DTYPES[tensor.dtype]
     sizes, strides = tuple(tensor.shape), tensor.stride()
-    offset, length = address & _OFFSET_MASK, span(sizes, strides) * dtype.size
+    offset, length = address & OFFSET_MASK, span(sizes, strides) * dtype.size
     if not length:
         return View(devices.get(tensor.get_device()).placeholder, 0, sizes, strides, dtype)
-    buffer = _buffers.get(address >> _OFFSET_BITS)
+    buffer = blocks.get(address >> OFFSET_BITS)
     if buffer is None or offset + length > buffer.nbytes:
         raise RuntimeError(
             f"A tensor of shape {list(sizes)} reaches beyond its storage of "

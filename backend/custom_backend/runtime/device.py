@@ -11,6 +11,7 @@ import pyopencl as cl
 from custom_backend import errors
 from custom_backend.runtime import counters, programs, schedule
 from custom_backend.runtime.discovery import DeviceInfo
+from custom_backend.runtime.recording import Launch, Recording
 from custom_backend.runtime.signals import handlers_preserved
 
 MAX_QUEUED_LAUNCHES = 1024  # behind a slow kernel, each holds host memory
@@ -44,6 +45,7 @@ class Device:
         self.lock = threading.RLock()
         self.forked = False
         self.queued_launches = 0
+        self.recording: Recording | None = None  # set only by the thread that holds the lock
         self._programs: list[cl.Program] = []
         self._last_launch: cl.Event | None = None
         # Gives scratch memory and its owner. A binding swaps in its own allocator.
@@ -83,28 +85,63 @@ class Device:
     def launch(self, kernel: cl.Kernel, items: int, *arguments: Argument) -> None:
         """Enqueue at least `items` work-items, in groups of the schedule's size."""
         self._refuse_fork()
-        group = self.schedule.group
+        size = (items + -items % self.schedule.group,)
         with self.lock:
             try:
                 for position, argument in enumerate(arguments):
-                    kernel.set_arg(position, argument)
-                size = (items + -items % group,)
-                self._last_launch = cl.enqueue_nd_range_kernel(self._queue, kernel, size, (group,))
+                    if type(argument) is bytes:  # set_arg takes 40 times as long to find that out
+                        kernel._set_arg_buf(position, argument)
+                    else:
+                        kernel.set_arg(position, argument)
+                self._enqueue(kernel, size)
             except cl.Error as error:
                 raise self._translated(error) from None
-            counters.count("launches")
-            self.queued_launches += 1
-            if self.queued_launches >= MAX_QUEUED_LAUNCHES:
-                self.finish()
+            if self.recording:
+                self.recording.add_launch(kernel, size, arguments)
+
+    def relaunch(self, launches: list[Launch], buffers: list[Buffer]) -> None:
+        self._refuse_fork()
+        with self.lock:
+            try:
+                for kernel, size, values, slots in launches:
+                    for position, value in values:
+                        kernel._set_arg_buf(position, value)
+                    for position, slot in slots:
+                        kernel.set_arg(position, buffers[slot])
+                    self._enqueue(kernel, size)
+            except cl.Error as error:
+                raise self._translated(error) from None
+
+    def _enqueue(self, kernel: cl.Kernel, size: tuple[int]) -> None:
+        group = (self.schedule.group,)
+        self._last_launch = cl.enqueue_nd_range_kernel(self._queue, kernel, size, group)
+        counters.count("launches")
+        self.queued_launches += 1
+        if self.queued_launches >= MAX_QUEUED_LAUNCHES:
+            self.finish()
+
+    def scratch(self, nbytes: int) -> tuple[Buffer, object]:
+        memory = self.borrow(nbytes)
+        if self.recording:
+            with self.lock:  # waits out another thread's recording
+                if self.recording:
+                    self.recording.add_scratch(nbytes, memory)
+        return memory
+
+    def _spoil_recording(self) -> None:
+        if recording := self.recording:
+            recording.is_spoiled = True
 
     def upload(self, buffer: Buffer, offset: int, host: memoryview) -> None:
         """Blocks, so the caller may change or free `host` at once."""
+        self._spoil_recording()
         self._call(cl.enqueue_copy, self._queue, buffer, host, dst_offset=offset, is_blocking=True)
         counters.count_transfer("upload", host.nbytes)
 
     def download(
         self, host: memoryview, buffer: Buffer, offset: int, purpose: counters.Purpose
     ) -> None:
+        self._spoil_recording()
         for observer in counters.download_observers:
             observer(purpose, host.nbytes)
         self._call(cl.enqueue_copy, self._queue, host, buffer, src_offset=offset, is_blocking=True)

@@ -8,21 +8,27 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_custom.ops._replay import replayed
+
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _aten = torch.library.Library("aten", "IMPL")
 
 
-def kernel(*names: str, in_place: tuple[str, ...] = ()) -> Callable[[_Kernel], _Kernel]:
-    """Serve `names` directly, and the `in_place` forms by passing `self` as `out`."""
+def kernel(
+    *names: str, in_place: tuple[str, ...] = (), replay: bool = False
+) -> Callable[[_Kernel], _Kernel]:
+    """Serve `names` directly, and the `in_place` forms by passing `self` as `out`.
+
+    `replay` makes repeated calls cheap, for an op that `_replay.replayed` suits.
+    """
 
     def register(function: _Kernel) -> _Kernel:
         def into_self(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             return function(self, *args, **kwargs, out=self)
 
-        for name in names:
-            _aten.impl(name, function, "PrivateUse1")
-        for name in in_place:
-            _aten.impl(name, into_self, "PrivateUse1")
+        for overloads, serve in ((names, function), (in_place, into_self)):
+            for name in overloads:
+                _aten.impl(name, replayed(serve) if replay else serve, "PrivateUse1")
         return function
 
     return register

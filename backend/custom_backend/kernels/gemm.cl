@@ -1,0 +1,187 @@
+// One tile of a matrix product C = A B, for operands that the including file knows how to reach.
+// tiles.py gives the macros and cuts C into tiles. Before including this, define `Problem` and
+//
+//   Value load_a(const Problem *, long m, long k)     A_ALONG_K: neighbours in memory differ in k
+//   Value load_b(const Problem *, long k, long n)     B_ALONG_K: likewise
+//   void store_c(const Problem *, long m, long n, Value total)
+//
+// They are called only within range. In the kernel, declare GEMM_WORKSPACE(workspace), and have
+// every item of a work-group call multiply_tile. The cpu schedule calls the three in vectorised
+// loops; where that is too slow, define OWN_PACK_A, OWN_PACK_B or OWN_STORE_ROW and supply that
+// function after the include.
+#include "register_tile.cl"
+
+typedef struct {
+  long m, n;  // the first row and column
+  int rows, columns;  // at most TILE_ROWS and TILE_COLUMNS
+  long k_begin, k_end;  // an empty range stores zeros
+} Tile;
+
+#if CPU_SCHEDULE
+#define A_BLOCK (A_ALONG_K ? ROWS : 48)  // rows packed at once: whole vectors where they lie along m
+#define A_ROW (A_ALONG_K ? DEPTH : 1)
+#define A_STEP (A_ALONG_K ? 1 : A_BLOCK)
+
+typedef struct {
+  Value a[A_BLOCK * DEPTH] ALIGNED;
+  Value b[TILE_COLUMNS / PANEL][DEPTH * PANEL] ALIGNED;
+  Value totals[TILE_ROWS * TILE_COLUMNS] ALIGNED;  // between one block of k and the next
+} Workspace;
+#define GEMM_WORKSPACE(name) Workspace name
+
+// block[r * A_ROW + d * A_STEP] = A[m + r, k + d]
+INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth);
+// panels[j / PANEL][d * PANEL + j % PANEL] = B[k + d, n + j]. The columns beyond are already zero.
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+                   int columns);
+INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals);
+
+#ifndef OWN_PACK_A
+INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
+#if A_ALONG_K
+  for (int r = 0; r < rows; r++) {
+    VECTOR_LOOP for (int d = 0; d < depth; d++) block[r * A_ROW + d] = load_a(problem, m + r, k + d);
+  }
+#else
+  for (int d = 0; d < depth; d++) {
+    VECTOR_LOOP for (int r = 0; r < rows; r++) block[d * A_STEP + r] = load_a(problem, m + r, k + d);
+  }
+#endif
+}
+#endif
+
+#ifndef OWN_PACK_B
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+                   int columns) {
+#if B_ALONG_K
+  Value lines[LANES * DEPTH] ALIGNED;
+  for (int j = 0; j < columns; j += LANES) {
+    for (int lane = 0; lane < LANES; lane++) {
+      Value *line = lines + lane * DEPTH;
+      if (j + lane < columns) {
+        VECTOR_LOOP for (int d = 0; d < depth; d++) line[d] = load_b(problem, k + d, n + j + lane);
+      } else {
+        for (int d = 0; d < depth; d += LANES) STORE_VECTOR((Vector)0, line + d);
+      }
+    }
+    for (int d = 0; d < depth; d += LANES) {
+      transpose_square(lines + d, DEPTH, panels[j / PANEL] + d * PANEL + j % PANEL, PANEL);
+    }
+  }
+#else
+  for (int d = 0; d < depth; d++) {
+    for (int j = 0; j < columns; j += PANEL) {
+      Value *row = panels[j / PANEL] + d * PANEL;
+      const int width = min(columns - j, PANEL);
+      VECTOR_LOOP for (int i = 0; i < width; i++) row[i] = load_b(problem, k + d, n + j + i);
+    }
+  }
+#endif
+}
+#endif
+
+#ifndef OWN_STORE_ROW
+INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals) {
+  VECTOR_LOOP for (int i = 0; i < width; i++) store_c(problem, m, n + i, totals[i]);
+}
+#endif
+
+// Padding is never stored, but leftover subnormal numbers in it would be slow.
+INLINE void clear_last_panel(Value (*panels)[DEPTH * PANEL], int depth, int columns) {
+  const int width = columns % PANEL;
+  for (int j = width / LANES * LANES; width && j < padded_width(width); j += LANES) {
+    for (int d = 0; d < depth; d++) STORE_VECTOR((Vector)0, panels[columns / PANEL] + d * PANEL + j);
+  }
+}
+
+INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspace) {
+  // Blocks of k are even, and start at multiples of DEPTH_UNIT from k_begin.
+  const long length = tile.k_end - tile.k_begin, blocks = max((length + DEPTH - 1) / DEPTH, 1L);
+  const int usual = ((length + blocks - 1) / blocks + DEPTH_UNIT - 1) / DEPTH_UNIT * DEPTH_UNIT;
+  Value finished[ROWS * TILE_COLUMNS] ALIGNED;
+  long k = tile.k_begin;
+  do {
+    const int depth = min((long)usual, tile.k_end - k);
+    const bool is_first = k == tile.k_begin, is_last = k + depth == tile.k_end;
+    clear_last_panel(workspace->b, depth, tile.columns);
+    pack_b(problem, workspace->b, k, depth, tile.n, tile.columns);
+    for (int top = 0; top < tile.rows; top += A_BLOCK) {
+      const int rows = min(tile.rows - top, A_BLOCK);
+      pack_a(problem, workspace->a, tile.m + top, rows, k, depth);
+      for (int r = rows; r % ROWS; r++) {
+        for (int d = 0; d < depth; d++) workspace->a[r * A_ROW + d * A_STEP] = 0;
+      }
+      for (int r = 0; r < rows; r += ROWS) {
+        for (int j = 0; j < tile.columns; j += PANEL) {
+          Value *totals = workspace->totals + (top + r) * TILE_COLUMNS + j;
+          const Panels panels = {
+              workspace->a + r * A_ROW, A_ROW, A_STEP, workspace->b[j / PANEL], PANEL,
+              is_first ? 0 : totals, TILE_COLUMNS, is_last ? finished + j : totals, TILE_COLUMNS};
+          multiply_panels(&panels, depth, tile.columns - j);
+        }
+        for (int i = 0; is_last && i < min(rows - r, ROWS); i++) {
+          store_row(problem, tile.m + top + r + i, tile.n, tile.columns, finished + i * TILE_COLUMNS);
+        }
+      }
+    }
+    k += depth;
+  } while (k < tile.k_end);
+}
+
+#else
+// The items form a grid, ACROSS wide. Each has every ACROSS-th column and every DOWN-th row.
+#define ACROSS (TILE_COLUMNS / 4)
+#define DOWN (GROUP / ACROSS)
+#define OWN_ROWS (TILE_ROWS / DOWN)
+#define STEPS_PER_SUM 16  // then the partial sums join the totals, which keeps long sums accurate
+
+typedef struct {
+  Value a[DEPTH][TILE_ROWS + 1];  // the spare element spreads a column over the memory banks
+  Value b[DEPTH][TILE_COLUMNS + 1];
+} Workspace;
+#define GEMM_WORKSPACE(name) local Workspace name
+
+INLINE void multiply_tile(const Problem *problem, Tile tile, local Workspace *workspace) {
+  const int me = get_local_id(0), row = me / ACROSS, column = me % ACROSS;
+  Value total[OWN_ROWS][4], partial[OWN_ROWS][4];
+  UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
+    total[r][c] = partial[r][c] = 0;
+  }
+  for (long k = tile.k_begin, step = 1; k < tile.k_end; k += DEPTH, step++) {
+    for (int i = me; i < DEPTH * TILE_ROWS; i += GROUP) {
+      const int d = A_ALONG_K ? i % DEPTH : i / TILE_ROWS, r = A_ALONG_K ? i / DEPTH : i % TILE_ROWS;
+      const bool inside = r < tile.rows && k + d < tile.k_end;
+      workspace->a[d][r] = inside ? load_a(problem, tile.m + r, k + d) : (Value)0;
+    }
+    for (int i = me; i < DEPTH * TILE_COLUMNS; i += GROUP) {
+      const int d = B_ALONG_K ? i % DEPTH : i / TILE_COLUMNS, c = B_ALONG_K ? i / DEPTH : i % TILE_COLUMNS;
+      const bool inside = c < tile.columns && k + d < tile.k_end;
+      workspace->b[d][c] = inside ? load_b(problem, k + d, tile.n + c) : (Value)0;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int d = 0; d < DEPTH && row < tile.rows && column < tile.columns; d++) {
+      UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
+        partial[r][c] = add_scaled(partial[r][c], workspace->a[d][row + r * DOWN],
+                                   workspace->b[d][column + c * ACROSS]);
+      }
+    }
+    if (step % STEPS_PER_SUM == 0) {
+      UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
+        total[r][c] = add(total[r][c], partial[r][c]);
+        partial[r][c] = 0;
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+  for (int r = 0; r < OWN_ROWS; r++) for (int c = 0; c < 4; c++) {
+    const int m = row + r * DOWN, n = column + c * ACROSS;
+    if (m < tile.rows && n < tile.columns) {
+      store_c(problem, tile.m + m, tile.n + n, add(total[r][c], partial[r][c]));
+    }
+  }
+}
+#endif
+
+// A work-group's share of `count` tiles.
+#define FOR_EACH_TILE(number, count) \
+  for (long number = get_group_id(0); number < (count); number += get_num_groups(0))

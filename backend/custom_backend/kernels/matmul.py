@@ -1,0 +1,137 @@
+"""Launches matmul.cl: batched products of strided matrices."""
+
+import struct
+from functools import lru_cache
+from typing import NamedTuple
+
+from custom_backend.dtypes import DType
+from custom_backend.kernels.library import Macros, kernel
+from custom_backend.kernels.reduce import reduce
+from custom_backend.kernels.tiles import Tiling, tiling
+from custom_backend.kernels.walk import ceil_div
+from custom_backend.view import View, scratch
+
+FEW_ROWS = 4  # up to this many rows, matvec.cl beats packing
+_CPU_MATVEC_BLOCK = 4096
+_LONGEST_MATVEC_PART = 8192  # keeps its running totals accurate
+_SHORTEST_PART = 2048
+_SMALLEST_MATVEC_TASK = 1 << 15
+_PLAN = struct.Struct("24q")
+_BY_ROW, _BY_COLUMN, _NEITHER = range(3)  # as in strided_product.cl
+
+
+class _Cut(NamedTuple):
+    rows: int
+    columns: int
+    part_length: int
+    parts: int
+
+
+def transposed(matrices: View) -> View:
+    (batch, m, n), (batch_stride, row, column) = matrices.sizes, matrices.strides
+    return matrices.shaped((batch, n, m), (batch_stride, column, row))
+
+
+def unit_stride(matrices: View) -> int:
+    """Which stride a kernel may take to be 1."""
+    (_, m, n), (_, row, column) = matrices.sizes, matrices.strides
+    if column == 1 and n > 1:
+        return _BY_COLUMN
+    if row == 1 and m > 1:
+        return _BY_ROW
+    return _BY_COLUMN if n == 1 else _BY_ROW if m == 1 else _NEITHER
+
+
+def layout_macros(out: View, a: View, b: View) -> Macros:
+    """What strided_product.cl needs."""
+    return {
+        "T": b.dtype,
+        "A": a.dtype,
+        "OUT": out.dtype,
+        "A_UNIT": unit_stride(a),
+        "B_UNIT": unit_stride(b),
+        "OUT_UNIT": unit_stride(out),
+    }
+
+
+def layout_words(*operands: View) -> list[int]:
+    return [word for view in operands for word in (view.offset, *view.strides)]
+
+
+def one(dtype: DType) -> bytes:
+    """The number 1 in the widened dtype."""
+    wide = dtype.widened
+    if wide.kind not in ("float", "complex"):
+        return (1).to_bytes(wide.size, "little")
+    return struct.pack("d" if wide.needs_float64 else "f", 1).ljust(wide.size, b"\0")
+
+
+def matmul(
+    out: View, a: View, b: View, bias: View | None = None, alpha: bytes = b"", beta: bytes = b""
+) -> None:
+    """out = alpha a b + beta bias, over 3-D views whose first dimension is the batch.
+
+    `out` is apart from the others, except that `bias` may be `out` itself. It has their dtype or
+    the widened one, which `alpha` and `beta` (by default 1) are elements of.
+    """
+    batch, m, n = out.sizes
+    if not batch * m * n:
+        return
+    if n <= FEW_ROWS < m or (min(m, n) > FEW_ROWS and unit_stride(out) == _BY_ROW):
+        out, a, b = transposed(out), transposed(b), transposed(a)
+        bias, m, n = bias and transposed(bias), n, m
+    device, k, dtype = out.device, a.sizes[2], a.dtype
+    tiles = tiling(device, dtype)
+    macros = tiles.macros
+    if m <= FEW_ROWS:
+        block = _matvec_block(tiles, unit_stride(b) == _BY_ROW)
+        name, cut = "matvec", _cut_few_rows(tiles, batch, n, k, block)
+        macros |= {"FEW_ROWS": FEW_ROWS, "MATVEC_BLOCK": block}
+    else:
+        name, cut = "matmul", _cut_many_rows(tiles, batch, m, n, k)
+    target = out if cut.parts == 1 else scratch(device, (cut.parts * batch, m, n), dtype.widened)
+    if bias:
+        macros["BIAS_UNIT"] = _BY_COLUMN if unit_stride(bias) == _BY_COLUMN else _NEITHER
+    device.launch(
+        kernel(device, "matmul.cl", name, **macros, **layout_macros(target, a, b)),
+        tiles.items(cut.parts * batch * ceil_div(m, cut.rows) * ceil_div(n, cut.columns)),
+        _PLAN.pack(*layout_words(a, b, target, bias or b), batch, m, n, k, *cut),
+        a.buffer,
+        b.buffer,
+        target.buffer,
+        (bias or b).buffer,
+        alpha or one(dtype),
+        beta or one(dtype),
+    )
+    if target is not out:
+        parts = target.shaped((cut.parts, batch, m, n), (batch * m * n, *target.strides))
+        whole = out.shaped((1, *out.sizes), (0, *out.strides))
+        reduce(whole, parts, "sum", bytes(dtype.widened.size), dtype.widened)
+
+
+def _matvec_block(tiles: Tiling, b_along_k: bool) -> int:
+    """The most columns in a tile of few rows."""
+    if tiles.schedule.is_cpu:
+        return min(_CPU_MATVEC_BLOCK, 16 * tiles.columns)
+    return max(tiles.schedule.group // 32, 1) if b_along_k else min(tiles.schedule.group, 32)
+
+
+@lru_cache(maxsize=1024)
+def _cut_few_rows(tiles: Tiling, batch: int, n: int, k: int, block: int) -> _Cut:
+    columns = block
+    if tiles.schedule.is_cpu:
+        tasks = min(tiles.schedule.units, ceil_div(batch * n * k + 1, _SMALLEST_MATVEC_TASK))
+        across = ceil_div(max(ceil_div(n, block), ceil_div(tasks, batch)), tasks) * tasks
+        columns = min(ceil_div(ceil_div(n, across), 16) * 16, block)
+    parts = max(ceil_div(k, _LONGEST_MATVEC_PART), 1)
+    return _Cut(FEW_ROWS, columns, ceil_div(k, parts), parts)
+
+
+@lru_cache(maxsize=1024)
+def _cut_many_rows(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Cut:
+    """A small result of a long k, such as a weight's gradient, is shared out along k."""
+    whole_tiles = batch * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
+    parts = 1
+    if whole_tiles < tiles.schedule.units:
+        parts = max(min(k // _SHORTEST_PART, 8 * tiles.schedule.units // whole_tiles), 1)
+    return _Cut(*tiles.cut(batch * parts, m, n, k // parts), ceil_div(k, parts), parts)

@@ -1,0 +1,113 @@
+// A tile of at most FEW_ROWS rows, as in decoding. B is read once, straight from memory, so its
+// bandwidth is the limit. It needs strided_product.cl and gemm.cl.
+
+#if CPU_SCHEDULE
+#define MATVEC_WORKSPACE(name) Value name[FEW_ROWS * MATVEC_BLOCK] ALIGNED
+#define STREAMS 4  // lines of B that are read side by side
+
+INLINE void prefetch_b(const Problem *problem, long k, long n) {
+  PREFETCH(problem->b + ELEMENT(problem->b_layout, B_UNIT, k, n));
+}
+
+#if B_ALONG_K
+#define WIDTH 16
+INLINE Value sum_of_lanes(Value *lanes) {
+  UNROLL for (int reach = WIDTH / 2; reach > 0; reach /= 2) {
+    UNROLL for (int i = 0; i < reach; i++) lanes[i] = add(lanes[i], lanes[i + reach]);
+  }
+  return lanes[0];
+}
+
+// Each output is a dot product along a line of B.
+INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *unused) {
+  for (int j = 0; j < tile.columns; j += STREAMS) for (int r = 0; r < tile.rows; r++) {
+    long n[STREAMS];
+    Value lanes[STREAMS][WIDTH] ALIGNED;
+    UNROLL for (int s = 0; s < STREAMS; s++) {
+      n[s] = tile.n + min(j + s, tile.columns - 1);
+      UNROLL for (int i = 0; i < WIDTH; i++) lanes[s][i] = 0;
+    }
+    long k = tile.k_begin;
+    for (; k + WIDTH <= tile.k_end; k += WIDTH) {
+      UNROLL for (int s = 0; s < STREAMS; s++) prefetch_b(problem, k, n[s] + STREAMS);
+      VECTOR_LOOP for (int i = 0; i < WIDTH; i++) {
+        const Value factor = load_a(problem, tile.m + r, k + i);
+        UNROLL for (int s = 0; s < STREAMS; s++) {
+          lanes[s][i] = add_scaled(lanes[s][i], factor, load_b(problem, k + i, n[s]));
+        }
+      }
+    }
+    for (int s = 0; s < min(STREAMS, tile.columns - j); s++) {
+      Value total = sum_of_lanes(lanes[s]);
+      for (long rest = k; rest < tile.k_end; rest++) {
+        total = add_scaled(total, load_a(problem, tile.m + r, rest), load_b(problem, rest, tile.n + j + s));
+      }
+      store_c(problem, tile.m + r, tile.n + j + s, total);
+    }
+  }
+}
+
+#else
+// Each line of B is scaled and added to the totals.
+INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *totals) {
+  for (int r = 0; r < tile.rows; r++) {
+    VECTOR_LOOP for (int j = 0; j < tile.columns; j++) totals[r * MATVEC_BLOCK + j] = 0;
+  }
+  long k = tile.k_begin;
+  for (; k + STREAMS <= tile.k_end; k += STREAMS) for (int r = 0; r < tile.rows; r++) {
+    Value *row = totals + r * MATVEC_BLOCK, factor[STREAMS];
+    UNROLL for (int s = 0; s < STREAMS; s++) factor[s] = load_a(problem, tile.m + r, k + s);
+    for (int first = 0; first < tile.columns; first += 32) {
+      UNROLL for (int s = 0; s < STREAMS; s++) {
+        prefetch_b(problem, k + STREAMS + s, tile.n + first);
+        prefetch_b(problem, k + STREAMS + s, tile.n + first + 16);
+      }
+      VECTOR_LOOP for (int j = first; j < min(first + 32, tile.columns); j++) {
+        Value sum = multiply(factor[0], load_b(problem, k, tile.n + j));
+        UNROLL for (int s = 1; s < STREAMS; s++) {
+          sum = add_scaled(sum, factor[s], load_b(problem, k + s, tile.n + j));
+        }
+        row[j] = add(row[j], sum);
+      }
+    }
+  }
+  for (int r = 0; r < tile.rows; r++) {
+    Value *row = totals + r * MATVEC_BLOCK;
+    for (long rest = k; rest < tile.k_end; rest++) {
+      const Value factor = load_a(problem, tile.m + r, rest);
+      VECTOR_LOOP for (int j = 0; j < tile.columns; j++) {
+        row[j] = add_scaled(row[j], factor, load_b(problem, rest, tile.n + j));
+      }
+    }
+    store_row(problem, tile.m + r, tile.n, tile.columns, row);
+  }
+}
+#endif
+
+#else
+// The items form a grid of MATVEC_BLOCK columns by slices of k, with neighbours along B's memory.
+#define MATVEC_WORKSPACE(name) local Value name[FEW_ROWS * GROUP]
+#define SLICES (GROUP / MATVEC_BLOCK)
+
+INLINE void multiply_few_rows(const Problem *problem, Tile tile, local Value *partial) {
+  const int me = get_local_id(0);
+  const int slice = B_ALONG_K ? me % SLICES : me / MATVEC_BLOCK;
+  const int column = B_ALONG_K ? me / SLICES : me % MATVEC_BLOCK;
+  Value total[FEW_ROWS];
+  UNROLL for (int r = 0; r < FEW_ROWS; r++) total[r] = 0;
+  for (long k = tile.k_begin + slice; k < tile.k_end && column < tile.columns; k += SLICES) {
+    const Value factor = load_b(problem, k, tile.n + column);
+    UNROLL for (int r = 0; r < FEW_ROWS; r++) {
+      if (r < tile.rows) total[r] = add_scaled(total[r], load_a(problem, tile.m + r, k), factor);
+    }
+  }
+  UNROLL for (int r = 0; r < FEW_ROWS; r++) partial[(r * SLICES + slice) * MATVEC_BLOCK + column] = total[r];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int r = slice; r < tile.rows && column < tile.columns; r += SLICES) {
+    Value sum = 0;
+    for (int s = 0; s < SLICES; s++) sum = add(sum, partial[(r * SLICES + s) * MATVEC_BLOCK + column]);
+    store_c(problem, tile.m + r, tile.n + column, sum);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+}
+#endif

@@ -1,0 +1,47 @@
+// The operands of out = alpha a b + beta bias, as plain strided matrices. matmul.py describes them.
+#include "arithmetic.cl"
+
+typedef struct {
+  long offset, batch, row, column;  // the last three are strides
+} Matrix;
+
+// X_UNIT names the stride of X that is known to be 1: that between its rows, columns, or neither.
+#define BY_ROW 0
+#define BY_COLUMN 1
+#define NEITHER 2
+#define ELEMENT(matrix, unit, i, j) \
+  ((i) * (unit == BY_ROW ? 1 : (matrix).row) + (j) * (unit == BY_COLUMN ? 1 : (matrix).column))
+
+typedef struct {
+  global const STORAGE(A) *a;  // each points at the start of one matrix
+  global const STORAGE(T) *b;
+  global STORAGE(OUT) *out;
+  global const STORAGE(T) *bias;  // or null
+  Matrix a_layout, b_layout, out_layout, bias_layout;
+  Value alpha, beta;
+} Problem;
+
+#define A_ALONG_K (A_UNIT != BY_ROW)
+#define B_ALONG_K (B_UNIT == BY_ROW)
+
+INLINE Value load_a(const Problem *problem, long m, long k) {
+  return DECODE(A, problem->a[ELEMENT(problem->a_layout, A_UNIT, m, k)]);
+}
+
+INLINE Value load_b(const Problem *problem, long k, long n) {
+  return DECODE(T, problem->b[ELEMENT(problem->b_layout, B_UNIT, k, n)]);
+}
+
+INLINE void store_c(const Problem *problem, long m, long n, Value total) {
+#if T_IS_COMPLEX
+  if (!equal(problem->alpha, (Value)(1, 0)))  // a product with 1 would turn an infinity into NaN
+#endif
+    total = multiply(total, problem->alpha);
+#ifdef BIAS_UNIT
+  if (problem->bias) {
+    const Value bias = DECODE(T, problem->bias[ELEMENT(problem->bias_layout, BIAS_UNIT, m, n)]);
+    total = add_scaled(total, bias, problem->beta);
+  }
+#endif
+  problem->out[ELEMENT(problem->out_layout, OUT_UNIT, m, n)] = ENCODE(OUT, total);
+}

@@ -1,0 +1,85 @@
+"""Cuts a matrix product into tiles: the host's half of gemm.cl and register_tile.cl."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from custom_backend.dtypes import DType
+from custom_backend.kernels.library import Macros
+from custom_backend.kernels.walk import ceil_div
+from custom_backend.runtime.device import Device
+from custom_backend.runtime.schedule import Schedule
+
+REGISTER_ROWS = 6  # ROWS in register_tile.cl
+_GROUPS_PER_UNIT = 64
+_SMALLEST_TASK = 1 << 19  # fewer multiplications are not worth waking another core for
+_PACKING_ROWS = 24  # packing a column of B costs about as much as multiplying it by this many rows
+_PACKING_COLUMNS = 16  # likewise for a row of A
+
+
+class Tiling(NamedTuple):
+    """What gemm.cl is built with, for one device and dtype."""
+
+    schedule: Schedule
+    lanes: int  # elements of a vector
+    vectors: int  # across a register tile
+    rows: int  # of the largest tile
+    columns: int
+    depth: int  # elements of k that are staged at once
+
+    @property
+    def macros(self) -> Macros:
+        return {
+            "LANES": self.lanes,
+            "VECTORS": self.vectors,
+            "TILE_ROWS": self.rows,
+            "TILE_COLUMNS": self.columns,
+            "DEPTH": self.depth,
+            "DEPTH_UNIT": min(self.depth, 64),
+        }
+
+    def items(self, tiles: int) -> int:
+        """The launch size for FOR_EACH_TILE."""
+        return min(tiles, self.schedule.units * _GROUPS_PER_UNIT) * self.schedule.group
+
+    def cut(self, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
+        """The rows and columns of a tile, for `batch` products of m x k by k x n."""
+        return _cut(self, batch, m, n, k) if self.schedule.is_cpu else (self.rows, self.columns)
+
+
+def tiling(device: Device, dtype: DType) -> Tiling:
+    return _tiling(device, device.schedule, dtype.widened)
+
+
+@lru_cache(maxsize=256)
+def _tiling(device: Device, schedule: Schedule, dtype: DType) -> Tiling:
+    words = max(dtype.size // 4, 1)
+    if not schedule.is_cpu:
+        across = min(schedule.group, 16)
+        return Tiling(schedule, 1, 1, 8 * schedule.group // across, 4 * across, 16 // words)
+    width = min(max(device.info.handle.native_vector_width_float, 4), 16)
+    lanes = width // words if dtype.kind == "float" else 1
+    vectors = 2 if width == 8 else 4  # AVX2 has half as many registers as AVX-512 and Arm
+    if device.info.kind != "cpu":  # whose private memory is small
+        return Tiling(schedule, lanes, vectors, 48, lanes * vectors, 64)
+    # A block of B and the totals together fill most of a 1 MB cache.
+    return Tiling(schedule, lanes, vectors, 384, 256 // words, 384)
+
+
+@lru_cache(maxsize=4096)
+def _cut(tiling: Tiling, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
+    """The even cut that the slowest core would finish soonest."""
+    units = min(tiling.schedule.units, max(batch * m * n * k // _SMALLEST_TASK, 1))
+
+    def sizes(total: int, largest: int, multiple: int) -> set[int]:
+        fewest = ceil_div(total, largest)
+        counts = {fewest + 1, *(fewest << doubling for doubling in range(units.bit_length() + 1))}
+        return {ceil_div(ceil_div(total, count), multiple) * multiple for count in counts}
+
+    def cost(tile: tuple[int, int]) -> tuple[int, int]:
+        rows, columns = tile
+        rounds = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), units)
+        return rounds * (rows + _PACKING_ROWS) * (min(columns, n) + _PACKING_COLUMNS), -columns
+
+    heights = sizes(max(m, 1), tiling.rows, REGISTER_ROWS)
+    widths = sizes(max(n, 1), tiling.columns, tiling.lanes * tiling.vectors)
+    return min(((rows, columns) for rows in heights for columns in widths), key=cost)

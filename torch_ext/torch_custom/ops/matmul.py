@@ -1,0 +1,223 @@
+"""Matrix products."""
+
+import torch
+from torch import Tensor
+
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.matmul import matmul
+from custom_backend.view import View
+from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._outputs import output
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number, element_bytes
+
+_DTYPES = (
+    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
+    *(torch.complex64, torch.complex128),
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    """The dispatcher passes conjugate and negative views on to products as they are."""
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+
+
+def as_batch(tensor: Tensor) -> View:
+    view = view_of(_resolved(tensor))
+    missing = 3 - len(view.sizes)
+    return view.shaped((1,) * missing + view.sizes, (0,) * missing + view.strides)
+
+
+def _product(
+    name: str,
+    first: Tensor,
+    second: Tensor,
+    out: Tensor | None,
+    bias: Tensor | None = None,
+    alpha: Number = 1,
+    beta: Number = 1,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """beta bias + alpha first second, of two matrices or two batches whose shapes fit."""
+    device, dtype = _checks.same_device(first, second, bias, out), first.dtype
+    for other in (second, bias):
+        if other is not None and other.dtype != dtype:
+            raise RuntimeError(
+                f"{name}: expected the operands to have the same dtype, but got {dtype} and {other.dtype}"
+            )
+    wide, out_dtype = TORCH_DTYPES[DTYPES[dtype].widened], out_dtype or dtype
+    if out_dtype not in (dtype, wide):
+        raise RuntimeError(f"{name}: out_dtype must be {dtype} or {wide}, not {out_dtype}")
+    if out is not None and out.dtype != out_dtype:
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {out_dtype}, but got {out.dtype} instead"
+        )
+    if dtype not in _DTYPES:
+        raise _checks.unsupported(name, dtype)
+    shape = (*first.shape[:-1], second.shape[-1])
+    if bias is not None:
+        _check_bias(name, bias, shape, out)
+    scales = [element_bytes(one, wide) for one in (alpha, beta)]
+    a, b = as_batch(first), as_batch(second)
+    if alpha == 0:  # as in BLAS, the operands are then not read, so their NaNs do not spread
+        a, b = a.shaped((*a.sizes[:2], 0), a.strides), b
+    addend = None if bias is None or beta == 0 else as_batch(bias)
+    out = output(out, shape, out_dtype, device)
+    _checks.writable(out)
+    result = torch.empty_like(out) if out.is_conj() or out.is_neg() else out
+    target = as_batch(result)
+    addend = addend and apart_from(target, addend.expanded(target.sizes), in_step=True)
+    matmul(target, apart_from(target, a), apart_from(target, b), addend, *scales)
+    return out if result is out else out.copy_(result)
+
+
+def _check_bias(name: str, bias: Tensor, shape: tuple[int, ...], out: Tensor | None) -> None:
+    if not _checks.expands_to(bias.shape, shape) or (bias is out and bias.shape != shape):
+        raise RuntimeError(
+            f"{name}: the input of shape {list(bias.shape)} does not fit the result's {list(shape)}"
+        )
+
+
+def _check_matrices(first: Tensor, second: Tensor) -> None:
+    for name, matrix in (("mat1", first), ("mat2", second)):
+        if matrix.dim() != 2:
+            raise RuntimeError(f"{name} must be a matrix, got {matrix.dim()}-D tensor")
+    if first.shape[1] != second.shape[0]:
+        shapes = ("x".join(map(str, one.shape)) for one in (first, second))
+        raise RuntimeError(f"mat1 and mat2 shapes cannot be multiplied ({' and '.join(shapes)})")
+
+
+def _check_batches(first: Tensor, second: Tensor) -> None:
+    for name, batch in (("batch1", first), ("batch2", second)):
+        if batch.dim() != 3:
+            raise RuntimeError(f"{name} must be a 3D tensor")
+    if second.shape[:2] != first.shape[::2]:
+        raise RuntimeError(
+            "Expected size for first two dimensions of batch2 tensor to be: "
+            f"{list(first.shape[::2])} but got: {list(second.shape[:2])}."
+        )
+
+
+@kernel("mm", "mm.out", "mm.dtype", "mm.dtype_out", replay=True)
+def mm(
+    self: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    _check_matrices(self, mat2)
+    return _product("mm", self, mat2, out, out_dtype=out_dtype)
+
+
+@kernel("addmm", "addmm.out", in_place=("addmm_",), replay=True)
+def addmm(
+    self: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    _check_matrices(mat1, mat2)
+    return _product("addmm", mat1, mat2, out, self, alpha, beta)
+
+
+@kernel("_addmm_activation.out")
+def addmm_activation(
+    self: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    use_gelu: bool = False,
+    out: Tensor,
+    **scales: Number,
+) -> Tensor:
+    addmm(self, mat1, mat2, **scales, out=out)
+    return torch.ops.aten.gelu_(out) if use_gelu else out.relu_()
+
+
+@kernel("bmm", "bmm.out", "bmm.dtype", "bmm.dtype_out", replay=True)
+def bmm(
+    self: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    _check_batches(self, mat2)
+    return _product("bmm", self, mat2, out, out_dtype=out_dtype)
+
+
+@kernel("baddbmm", "baddbmm.out", in_place=("baddbmm_",), replay=True)
+def baddbmm(
+    self: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    _check_batches(batch1, batch2)
+    return _product("baddbmm", batch1, batch2, out, self, alpha, beta)
+
+
+@kernel("addbmm", "addbmm.out", in_place=("addbmm_",))
+def addbmm(
+    self: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    _check_batches(batch1, batch2)
+    side_by_side = batch1.transpose(0, 1).flatten(1)
+    bias = self.view_as(self)  # unlike the others, this in-place form may resize its tensor
+    return _product("addbmm", side_by_side, batch2.flatten(0, 1), out, bias, alpha, beta)
+
+
+@kernel("addmv.out")
+def addmv(
+    self: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1, out: Tensor
+) -> Tensor:
+    if (mat.dim(), vec.dim()) != (2, 1) or self.dim() > 1:
+        raise RuntimeError(
+            f"vector + matrix @ vector expected, got {self.dim()}, {mat.dim()}, {vec.dim()}"
+        )
+    if mat.shape[1] != len(vec) or self.numel() not in (1, len(mat)):
+        raise RuntimeError(
+            f"size mismatch, got input ({self.numel()}), mat ({len(mat)}x{mat.shape[1]}), vec ({len(vec)})"
+        )
+    _checks.same_device(mat, out)
+    row = output(out, (len(mat),), out.dtype, out.device)[None]
+    _product("addmv", vec[None], mat.t(), row, self, alpha, beta)
+    return out
+
+
+@kernel("dot")
+def dot(self: Tensor, tensor: Tensor) -> Tensor:
+    if (self.dim(), tensor.dim()) != (1, 1):
+        raise RuntimeError(
+            f"1D tensors expected, but got {self.dim()}D and {tensor.dim()}D tensors"
+        )
+    if len(self) != len(tensor):
+        raise RuntimeError(
+            f"inconsistent tensor size, expected tensor [{len(self)}] and src [{len(tensor)}] to "
+            "have the same number of elements"
+        )
+    result = self.new_empty(())
+    _product("dot", self[None], tensor[:, None], result.view(1, 1))
+    return result
+
+
+@kernel("vdot")
+def vdot(self: Tensor, other: Tensor) -> Tensor:
+    return dot(self.conj(), other)
+
+
+@kernel("_int_mm", "_int_mm.out")
+def int_mm(self: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    _check_matrices(self, mat2)
+    if self.dtype not in (torch.int8, torch.uint8) or mat2.dtype != torch.int8:
+        raise RuntimeError(
+            f"_int_mm: expected 8-bit integers, but got {self.dtype} and {mat2.dtype}"
+        )
+    return _product("_int_mm", self.int(), mat2.int(), out)
