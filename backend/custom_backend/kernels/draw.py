@@ -1,0 +1,132 @@
+"""Launches draw.cl: any formula over a random number and broadcast inputs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from string import ascii_lowercase
+from typing import Literal, NamedTuple
+
+import pyopencl as cl
+
+from custom_backend import bounds
+from custom_backend.dtypes import FLOAT32, FLOAT64, DType
+from custom_backend.kernels.copy import copy
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.philox import Stream
+from custom_backend.kernels.walk import work_items
+from custom_backend.runtime.device import Argument, Buffer, Device
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import Constant, Ints, View, contiguous_strides, is_dense, scratch
+
+_REJECTION_COST = 16  # in ordinary draws, for sharing out the work
+
+
+class Recipe(NamedTuple):
+    """OpenCL C expressions over the inputs a, b, c... and the variate x, which variates.cl defines.
+
+    A "rejection" recipe has `source` in place of x, for the samplers in rejection.cl.
+    """
+
+    variate: Literal["word", "long", "uniform", "normal", "exponential", "cauchy", "rejection"]
+    expression: str
+    side: str = ""  # for a second output
+
+
+def draw(
+    recipe: Recipe,
+    stream: Stream,
+    out: View,
+    inputs: Sequence[View | Constant] = (),
+    side: View | None = None,
+    guard: Buffer | None = None,
+) -> None:
+    """Numbers are dealt in the order of a dense output's memory, and else in row-major order.
+
+    Real variates are float64 if the output or an input is. A raised guard leaves the outputs alone.
+    """
+    count, device = out.numel, out.device
+    if not count:
+        return
+    strides = out.strides if is_dense(out.sizes, out.strides) else contiguous_strides(out.sizes)
+    outputs = [out] if side is None else [out, side]
+    targets = [one if _follows(one, strides) else _staging(one, strides) for one in outputs]
+    operands = [
+        one if isinstance(one, Constant) else _in_step(one.expanded(out.sizes), strides, targets)
+        for one in inputs
+    ]
+    arguments: list[Argument] = []
+    for one in (*targets, *operands):
+        arguments += [one.data] if isinstance(one, Constant) else [one.buffer, *longs(one.offset)]
+    kinds = tuple([(one.dtype, isinstance(one, View)) for one in operands])
+    program = _prepare(device, device.schedule, recipe, out.dtype, side and side.dtype, kinds)
+    if device.schedule.is_cpu:
+        work = count * _REJECTION_COST if recipe.variate == "rejection" else count
+    else:
+        work = count if recipe.variate == "rejection" else max(count // 4, 16)
+    flag = bounds.unguarded(device) if guard is None else guard
+    items = work_items(device.schedule, work)
+    device.launch(program, items, stream.argument(), *longs(count), flag, *arguments)
+    for wanted, written in zip(outputs, targets, strict=True):
+        if written is not wanted:
+            copy(wanted, written, guard)
+
+
+def _follows(view: View, strides: Ints) -> bool:
+    return view.strides == strides or all(
+        size == 1 or own == wanted
+        for size, own, wanted in zip(view.sizes, view.strides, strides, strict=True)
+    )
+
+
+def _staging(like: View, strides: Ints) -> View:
+    return scratch(like.device, [like.numel], like.dtype).shaped(like.sizes, strides)
+
+
+def _in_step(view: View, strides: Ints, targets: list[View]) -> View:
+    """`view`, or a copy, laid out as the targets and sharing elements with them only one to one."""
+    if _follows(view, strides) and all(
+        view.byte_range() == target.byte_range() for target in targets if view.may_overlap(target)
+    ):
+        return view
+    staged = _staging(view, strides)
+    copy(staged, view)
+    return staged
+
+
+@lru_cache(maxsize=1024)
+def _prepare(
+    device: Device,
+    _: Schedule,
+    recipe: Recipe,
+    out: DType,
+    side: DType | None,
+    inputs: tuple[tuple[DType, bool], ...],
+) -> cl.Kernel:
+    parameters, prefetches, loads, store_side = [], [], [], ""
+    if side:
+        parameters.append(f", global STORAGE({side}) *side, long side_offset")
+        store_side = f"side[side_offset + i] = ENCODE({side}, {recipe.side});"
+    for name, (dtype, is_array) in zip(ascii_lowercase, inputs, strict=False):
+        element = f"{name}_in"
+        if is_array:
+            parameters.append(f", global const STORAGE({dtype}) *{name}_in, long {name}_offset")
+            element += f"[{name}_offset + i]"
+            ahead = f"{name}_in + {name}_offset + first + 8 * TILE"
+            prefetches.append(f"prefetch_row({ahead}, TILE * {dtype.size});")
+        else:
+            parameters.append(f", STORAGE({dtype}) {name}_in")
+        loads.append(f"const VALUE({dtype}) {name} = DECODE({dtype}, {element});")
+    is_wide = out.needs_float64 or any(dtype.needs_float64 for dtype, _ in inputs)
+    return kernel(
+        device,
+        "draw.cl",
+        "draw",
+        OUT=out,
+        PRECISION=FLOAT64 if is_wide else FLOAT32,
+        REJECTS=recipe.variate == "rejection",
+        PARAMETERS="".join(parameters),
+        PREFETCH_INPUTS=" ".join(prefetches),
+        LOAD_INPUTS=" ".join(loads),
+        FORMULA=recipe.expression,
+        STORE_SIDE=store_side,
+        **{f"VARIATE_{recipe.variate.upper()}": 1},
+    )

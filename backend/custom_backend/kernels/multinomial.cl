@@ -1,0 +1,109 @@
+// Draws categories by inverting each row's distribution. Weights become integers, 2^38 for the
+// largest, so that sums are exact in any order and a weight of zero is never drawn.
+// A row is folded into `columns` columns: `tally` sums them cumulatively, and `pick` bisects those.
+#include "group.cl"
+#include "philox.cl"
+#include "status.cl"
+#include "types.cl"
+#define OPERANDS 1  // of walk.cl, only its sharing of tasks is used
+#define RANK 1
+#include "walk.cl"
+
+typedef VALUE(T) Real;
+
+// In two halves, because conversions to long are not vectorised.
+INLINE long fixed_point(STORAGE(T) weight, Real largest) {
+  const Real upper = DECODE(T, weight) / largest * 0x1p19f;
+  const int whole = upper;
+  return ((long)whole << 19) + (int)((upper - whole) * 0x1p19f);
+}
+
+#ifdef BUILD_tally
+// One work-group a row. `faults` gets two numbers a row: a bad weight, and no positive weight.
+KERNEL tally(global const STORAGE(T) *weights, long offset, long rows, long row_stride, long width,
+             long columns, global Real *largests, global long *totals, global uchar *faults,
+             global Status *status) {
+  local Real tops[GROUP];
+  local long scratch[GROUP];
+  const int me = get_local_id(0);
+  for (long row = get_group_id(0); row < rows; row += get_num_groups(0)) {
+    global const STORAGE(T) *own = weights + offset + row * row_stride;
+    // Weights that are valid are ordered as their bits are, and any other counts as infinite.
+#if T_BYTES == 8
+#define ORDINAL long
+#define AS_REAL as_double
+#else
+#define ORDINAL int
+#define AS_REAL as_float
+#endif
+    ORDINAL top = 0;
+    VECTOR_LOOP for (long i = me; i < width; i += GROUP) {
+      const Real weight = DECODE(T, own[i]);
+      const ORDINAL ordinal = PASTE(as_, ORDINAL)(weight >= 0 ? weight : (Real)INFINITY);
+      top = ordinal > top ? ordinal : top;
+    }
+    tops[me] = AS_REAL(top);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    Real largest = 0;
+    for (int item = 0; item < GROUP; item++) largest = max(largest, tops[item]);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const bool is_valid = largest > 0 && largest < INFINITY;
+    if (me == 0) {
+      faults[2 * row] = largest == INFINITY;
+      faults[2 * row + 1] = largest == 0;
+      largests[row] = is_valid ? largest : 0;
+      if (!is_valid) raise_flag(status);
+    }
+
+    global long *sums = totals + row * columns;
+    const long summed = is_valid ? width : 0;
+    for (long column = me; column < columns; column += GROUP) sums[column] = 0;
+    for (long first = 0; first < summed; first += columns) {
+      const long length = min(columns, summed - first);
+      VECTOR_LOOP for (long column = me; column < length; column += GROUP) {
+        sums[column] += fixed_point(own[first + column], largest);
+      }
+    }
+    long before = 0;
+    for (long first = 0; first < columns; first += GROUP) {
+      const long sum = first + me < columns ? sums[first + me] : 0;
+      long total = sum;
+#if CPU_SCHEDULE
+      const long earlier = 0;
+#else
+      const long earlier = sum_before(scratch, sum, &total);
+#endif
+      if (first + me < columns) sums[first + me] = before + earlier + sum;
+      before += total;
+    }
+  }
+}
+#endif
+
+#ifdef BUILD_pick
+KERNEL pick(global const STORAGE(T) *weights, long offset, long rows, long row_stride, long width,
+            long columns, global const Real *largests, global const long *totals, Stream stream,
+            long samples, global long *out, long out_offset) {
+  FOR_EACH_TASK(task, rows * samples) {
+    const long row = task / samples;
+    global const STORAGE(T) *own = weights + offset + row * row_stride;
+    global const long *sums = totals + row * columns;
+    uint words[4];
+    philox(stream, task, words);
+    long left = mul_hi(upsample(words[0], words[1]), (ulong)sums[columns - 1]);
+    long category = 0;
+    if (largests[row] > 0) {
+      for (long end = columns - 1; category < end;) {
+        const long middle = (category + end) / 2;
+        if (sums[middle] > left) end = middle;
+        else category = middle + 1;
+      }
+      if (category) left -= sums[category - 1];
+      while (category + columns < width && (left -= fixed_point(own[category], largests[row])) >= 0) {
+        category += columns;
+      }
+    }
+    out[out_offset + task] = category;
+  }
+}
+#endif

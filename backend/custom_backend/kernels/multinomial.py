@@ -1,0 +1,58 @@
+"""Launches multinomial.cl."""
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.dtypes import INT64, UINT8
+from custom_backend.kernels.copy import contiguous_copy
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.philox import Stream
+from custom_backend.kernels.walk import ceil_div, work_items
+from custom_backend.runtime.device import Argument
+from custom_backend.view import View, scratch
+
+MAX_CATEGORIES = 2**24  # so that a row's fixed-point sum fits in a long
+_COLUMN_HEIGHT = 16
+_PICK_COST = 64  # in elements read, for sharing out the work
+_BAD_WEIGHT = Complaint(
+    RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0"
+)
+_NO_WEIGHT = Complaint(RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
+
+
+class Distributions:
+    """The rows of a matrix of weights, which is not empty. Making this checks them."""
+
+    def __init__(self, check: Check, weights: View) -> None:
+        device, (rows, width) = weights.device, weights.sizes
+        if weights.strides[1] != 1:
+            weights = contiguous_copy(weights)
+        columns = min(ceil_div(width, _COLUMN_HEIGHT * 16) * 16, width)
+        largests = scratch(device, [rows], weights.dtype.widened)
+        totals = scratch(device, [rows, columns], INT64)
+        faults = scratch(device, [rows, 2], UINT8)
+        for column, complaint in enumerate((_BAD_WEIGHT, _NO_WEIGHT)):
+            check.require(Rule(faults.shaped([rows], [2], column), 0, 1, complaint))
+        self._weights, self._scratch = weights, (largests, totals)
+        self._arguments: list[Argument] = [
+            weights.buffer,
+            *longs(weights.offset, rows, weights.strides[0], width, columns),
+            largests.buffer,
+            totals.buffer,
+        ]
+        schedule = device.schedule
+        items = work_items(schedule, rows * (width if schedule.is_cpu else schedule.group))
+        program = kernel(device, "multinomial.cl", "tally", T=weights.dtype)
+        device.launch(program, items, *self._arguments, faults.buffer, check.flag)
+
+    def pick(self, stream: Stream, out: View) -> None:
+        """Fill a contiguous int64 matrix with independent draws. An invalid row gives zeros."""
+        device = out.device
+        work = out.numel * (_PICK_COST if device.schedule.is_cpu else 1)
+        device.launch(
+            kernel(device, "multinomial.cl", "pick", T=self._weights.dtype),
+            work_items(device.schedule, work),
+            *self._arguments,
+            stream.argument(),
+            *longs(out.sizes[-1]),
+            out.buffer,
+            *longs(out.offset),
+        )

@@ -1,0 +1,78 @@
+"""What the random ops share."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+from torch import Generator, Tensor
+
+from custom_backend.bounds import Check, Complaint
+from custom_backend.dtypes import FLOAT32, FLOAT64, INT64, UINT64
+from custom_backend.kernels.draw import Recipe, draw
+from custom_backend.kernels.philox import threshold
+from custom_backend.kernels.screen import screen
+from custom_backend.runtime.device import Buffer
+from custom_backend.view import Constant
+from torch_custom._memory import DTYPES, view_of
+from torch_custom._streams import reserve
+from torch_custom.ops import _checks
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+NUMBERS = (*FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def fill_random(
+    target: Tensor,
+    recipe: Recipe,
+    generator: Generator | None,
+    *inputs: Tensor | Constant | float,
+    side: Tensor | None = None,
+    guard: Buffer | None = None,
+) -> Tensor:
+    """Plain numbers reach the kernel in the target's precision."""
+    _checks.writable(target)
+    if target.numel():
+        operands = [
+            view_of(one) if isinstance(one, Tensor) else _constant(one, target.dtype)
+            for one in inputs
+        ]
+        stream = reserve(target.device, generator)
+        second = None if side is None else view_of(side)
+        draw(recipe, stream, view_of(target), operands, second, guard)
+    return target
+
+
+def _constant(number: Constant | float, dtype: torch.dtype) -> Constant:
+    if isinstance(number, Constant):
+        return number
+    if DTYPES[dtype].needs_float64:
+        return Constant(bytes(ctypes.c_double(number)), FLOAT64)
+    return Constant(bytes(ctypes.c_float(number)), FLOAT32)
+
+
+def unsigned(number: int) -> Constant:
+    """Modulo 2^64."""
+    return Constant(bytes(ctypes.c_uint64(number)), UINT64)
+
+
+def chance(probability: float) -> Constant:
+    """A "word" variate is below this with that probability."""
+    return Constant(bytes(ctypes.c_int64(threshold(probability))), INT64)
+
+
+def require_dtype(op: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor.dtype not in dtypes:
+        raise _checks.unsupported(op, tensor.dtype)
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def require_all(op: str, values: Tensor, condition: str, message: str) -> Buffer:
+    """Check each element `a` on the device. Returns the guard for writes that depend on it."""
+    view = view_of(values)
+    with Check(view.device, op) as check:
+        screen(check, view, condition, Complaint(RuntimeError, message))
+    return check.flag

@@ -1,0 +1,73 @@
+"""Layers that are random in training: dropout and the randomised leaky ReLU."""
+
+import torch
+from torch import Generator, Tensor
+
+from custom_backend.kernels.draw import Recipe
+from torch_custom.ops import _checks
+from torch_custom.ops._draws import FLOATS, chance, fill_random, require, require_dtype
+from torch_custom.ops._elementwise import Row, compute
+from torch_custom.ops._outputs import output
+from torch_custom.ops._registry import kernel
+
+# A product and not a choice, so that NaN stays NaN where it is dropped, as on the CPU.
+_DROPOUT = Recipe("word", "a * (x < b ? c : 0)", side="x < b")
+_DROPOUT_BACKWARD = Row("a * (b ? c : (Value)0)", "float", roles="PBW")
+_SLOPE = "(a <= 0 ? STORED(b + x * c) : 1)"
+_RRELU = Recipe("uniform", f"a * {_SLOPE}", side=_SLOPE)
+
+
+@kernel("native_dropout")
+def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if not input.numel():
+        return input, torch.empty_like(input)
+    if train is False:
+        return input.clone(), torch.ones_like(input, dtype=torch.bool)
+    require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p:g}")
+    if not input.is_complex():
+        require(
+            input.dtype in FLOATS,
+            "result type Float can't be cast to the desired output type "
+            + _checks.type_name(input.dtype),
+        )
+    result, mask = torch.empty_like(input), torch.empty_like(input, dtype=torch.bool)
+    scale = 1 / (1 - p) if p < 1 else 0
+    return fill_random(result, _DROPOUT, None, input, chance(1 - p), scale, side=mask), mask
+
+
+@kernel("native_dropout_backward", replay=True)
+def native_dropout_backward(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if mask.dtype == torch.bool and grad_output.dtype in FLOATS:
+        operands = (grad_output, mask, scale)
+        return compute("native_dropout_backward", _DROPOUT_BACKWARD, operands, None)
+    return grad_output * mask * scale
+
+
+@kernel("rrelu_with_noise", "rrelu_with_noise.out", in_place=("rrelu_with_noise_",))
+def rrelu_with_noise(
+    self: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Generator | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    device = _checks.same_device(self, noise, out)
+    require(
+        noise.shape == self.shape,
+        f"noise tensor shape must match self tensor shape. Got self.shape = {list(self.shape)} "
+        f"noise.shape = {list(noise.shape)}",
+    )
+    if not training:
+        out = self.new_empty(self.shape) if out is None else out
+        return torch.ops.aten.leaky_relu.out(self, (lower + upper) / 2, out=out)
+    require_dtype("rrelu_with_noise", self, FLOATS)
+    require(lower <= upper, "Lower bound should be less than or equal to the upper bound")
+    for one in (noise, self if out is None else out):
+        found, expected = _checks.type_name(one.dtype), _checks.type_name(self.dtype)
+        require(found == expected, f"expected scalar type {expected} but found {found}")
+    out = output(out, tuple(self.shape), self.dtype, device)
+    _checks.writable(noise, out)
+    return fill_random(out, _RRELU, generator, self, lower, upper - lower, side=noise)

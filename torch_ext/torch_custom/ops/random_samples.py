@@ -1,0 +1,214 @@
+"""Random ops whose parameters are tensors, and permutations."""
+
+import torch
+from torch import Generator, Tensor
+
+from custom_backend.bounds import Check
+from custom_backend.dtypes import INT64
+from custom_backend.kernels.copy import copy
+from custom_backend.kernels.draw import Recipe, draw
+from custom_backend.kernels.multinomial import MAX_CATEGORIES, Distributions
+from custom_backend.kernels.sort import sort_pairs
+from custom_backend.view import scratch
+from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
+from torch_custom._streams import reserve
+from torch_custom.ops import _checks
+from torch_custom.ops._draws import (
+    FLOATS,
+    NUMBERS,
+    fill_random,
+    require,
+    require_all,
+    require_dtype,
+)
+from torch_custom.ops._outputs import output
+from torch_custom.ops._registry import kernel
+from torch_custom.ops.random_fills import exact_digits
+
+_BERNOULLI = Recipe("uniform", "x < a")
+_POISSON = Recipe("rejection", "poisson(source, a)")
+_BINOMIAL = Recipe("rejection", "binomial(source, a, b)")
+_GAMMA = Recipe("rejection", "fmax(standard_gamma(source, a), b)")
+_LOG_GAMMA = Recipe("rejection", "log_standard_gamma(source, a)")
+_RACE = Recipe("exponential", "log(a) - log(x)")  # the largest of these is a multinomial draw
+_SORT_KEY = Recipe("long", "x")
+_SPARE_KEY_BITS = 24  # an element of a permutation ties with another once in 2^24 at most
+
+
+def _fresh(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty(like.shape, dtype=dtype or like.dtype, device=like.device)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return TORCH_DTYPES[DTYPES[dtype].widened]
+
+
+@kernel(
+    *(
+        f"normal.{form}{suffix}"
+        for form in ("Tensor_float", "float_Tensor", "Tensor_Tensor")
+        for suffix in ("", "_out")
+    )
+)
+def normal(
+    mean: Tensor | float,
+    std: Tensor | float = 1.0,
+    *,
+    generator: Generator | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    tensors = [one for one in (mean, std) if isinstance(one, Tensor)]
+    device = _checks.same_device(*(one for one in tensors if one.dim() or not one.is_cpu), out)
+    if isinstance(std, Tensor):
+        require(not std.is_complex(), "normal expects standard deviation to be non-complex")
+        require_all("normal", std.to(device), "a >= 0", "normal expects all elements of std >= 0.0")
+    shape = _checks.broadcast_shapes(*(tuple(one.shape) for one in tensors))
+    if out is not None and not isinstance(std, Tensor):  # as on the CPU, the mean fills `out`
+        shape = _checks.broadcast_shapes(shape, tuple(out.shape))
+    noise = torch.empty(shape, dtype=(tensors[0] if out is None else out).dtype, device=device)
+    if isinstance(std, Tensor):
+        noise.normal_(generator=generator).mul_(std)
+    else:
+        noise.normal_(0, std, generator=generator)
+    return torch.add(noise, mean, out=noise if out is None else out)
+
+
+@kernel("bernoulli.out")
+def bernoulli(p: Tensor, *, generator: Generator | None = None, out: Tensor) -> Tensor:
+    _checks.same_device(p, out)
+    return _bernoulli(out, p, generator, tuple(p.shape))
+
+
+@kernel("bernoulli_.Tensor")
+def bernoulli_(self: Tensor, p: Tensor, *, generator: Generator | None = None) -> Tensor:
+    if p.is_cpu and not p.dim():
+        p = p.to(self.device)
+    _checks.same_device(self, p)
+    return _bernoulli(self, p.expand(self.shape), generator, tuple(self.shape))
+
+
+def _bernoulli(
+    out: Tensor, p: Tensor, generator: Generator | None, shape: tuple[int, ...]
+) -> Tensor:
+    if not p.numel():
+        return out.resize_(shape)
+    require_dtype("bernoulli_", out, (*NUMBERS, torch.bool))
+    require_dtype("bernoulli_", p, FLOATS)
+    message = "bernoulli expects all elements of p to be in [0, 1]"
+    guard = require_all("bernoulli", p, "a >= 0 && a <= 1", message)
+    if out.shape != shape:
+        out.resize_(shape)
+    return fill_random(out, _BERNOULLI, generator, p, guard=guard)
+
+
+@kernel("poisson")
+def poisson(self: Tensor, generator: Generator | None = None) -> Tensor:
+    require_dtype("poisson", self, FLOATS)
+    require_all("poisson", self, "a >= 0", "invalid Poisson rate, expected rate to be non-negative")
+    return fill_random(_fresh(self), _POISSON, generator, self)
+
+
+@kernel("binomial")
+def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
+    _checks.same_device(count, prob)
+    for name, tensor in (("count", count), ("prob", prob)):
+        if not tensor.is_floating_point():
+            raise ValueError(
+                f"binomial only supports floating-point dtypes for {name}, "
+                f"got: {_checks.type_name(tensor.dtype)}"
+            )
+    found, expected = (_checks.type_name(one.dtype) for one in (prob, count))
+    require(found == expected, f"Found dtype {found} but expected {expected}")
+    require_dtype("binomial", count, FLOATS)
+    shape = _checks.broadcast_shapes(tuple(count.shape), tuple(prob.shape))
+    return fill_random(count.new_empty(shape), _BINOMIAL, generator, count, prob)
+
+
+@kernel("_standard_gamma")
+def standard_gamma(self: Tensor, generator: Generator | None = None) -> Tensor:
+    require_dtype("_standard_gamma", self, FLOATS)
+    return fill_random(_fresh(self), _GAMMA, generator, self, torch.finfo(self.dtype).tiny)
+
+
+@kernel("_sample_dirichlet")
+def sample_dirichlet(self: Tensor, generator: Generator | None = None) -> Tensor:
+    """Normalised as logarithms, because gamma draws of a small concentration all underflow."""
+    require_dtype("_sample_dirichlet", self, FLOATS)
+    logs = fill_random(_fresh(self, _widened(self.dtype)), _LOG_GAMMA, generator, self)
+    limits = torch.finfo(self.dtype)
+    return logs.softmax(-1).clamp_(limits.tiny, 1 - limits.eps / 2).to(self.dtype)
+
+
+@kernel("multinomial", "multinomial.out")
+def multinomial(
+    self: Tensor,
+    num_samples: int,
+    replacement: bool = False,
+    *,
+    generator: Generator | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    device = _checks.same_device(self, out)
+    require(self.dim() in (1, 2), "prob_dist must be 1 or 2 dim")
+    require(
+        self.is_floating_point(),
+        "multinomial only supports floating-point dtypes for input, "
+        f"got: {_checks.type_name(self.dtype)}",
+    )
+    if out is not None and out.dtype != torch.int64:
+        raise RuntimeError(
+            f"multinomial expects Long tensor out, got: {_checks.type_name(out.dtype)}"
+        )
+    width = self.shape[-1]
+    require(num_samples > 0, "cannot sample n_sample <= 0 samples")
+    require(
+        replacement or num_samples <= width,
+        "cannot sample n_sample > prob_dist.size(-1) samples without replacement",
+    )
+    require(width <= MAX_CATEGORIES, "number of categories cannot exceed 2^24")
+    require_dtype("multinomial", self, FLOATS)
+    shape = (*self.shape[:-1], num_samples)
+    if 0 in shape:
+        return output(out, shape, torch.int64, device)
+    require(width > 0, "invalid multinomial distribution (sum of probabilities <= 0)")
+
+    weights = view_of(self)
+    if self.dim() == 1:
+        weights = weights.shaped((1, width), (0, *weights.strides))
+    with Check(weights.device, "multinomial") as check:
+        rows = Distributions(check, weights)
+    if replacement or num_samples == 1:
+        drawn = output(None, shape, torch.int64, device)
+        rows.pick(reserve(device, generator), view_of(drawn))
+    else:
+        keys = fill_random(_fresh(self, _widened(self.dtype)), _RACE, generator, self)
+        drawn = keys.topk(num_samples).indices
+    if out is None:
+        return drawn
+    _checks.writable(output(out, shape, torch.int64, device))
+    copy(view_of(out), view_of(drawn), check.flag)
+    return out
+
+
+@kernel("randperm.generator_out")
+def randperm(n: int, *, generator: Generator | None = None, out: Tensor) -> Tensor:
+    require(n >= 0, f"n must be non-negative, got {n}")
+    require_dtype("randperm", out, NUMBERS)
+    name = _checks.type_name(out.dtype)
+    if not out.is_floating_point():
+        most = torch.iinfo(out.dtype).max + 1
+    else:  # the CPU lets bfloat16 repeat its values
+        most = n if out.dtype == torch.bfloat16 else 2 ** exact_digits(out.dtype) + 1
+    require(n <= most, f"n cannot be greater than {most} for {name} type.")
+    if out.shape != (n,):
+        out.resize_(n)
+    _checks.writable(out)
+    if n:
+        target = view_of(out)
+        keys = scratch(target.device, [n], INT64)
+        draw(_SORT_KEY, reserve(out.device, generator), keys)
+        # A whole number of bytes, so that both schedules sort by the same bits.
+        bits = min((n.bit_length() + _SPARE_KEY_BITS + 7) // 8 * 8, 64)
+        _, order = sort_pairs(keys, view_of(torch.arange(n, device=out.device)), bits)
+        copy(target, order)
+    return out
