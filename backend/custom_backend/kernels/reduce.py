@@ -1,86 +1,209 @@
 """Launches reduce.cl, as a tree of launches whose shape depends only on the layout."""
 
+import ctypes
+from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
+from string import ascii_lowercase
+from typing import NamedTuple
 
-from custom_backend.dtypes import DType
-from custom_backend.kernels.casts import rounded
+import pyopencl as cl
+
+from custom_backend.dtypes import FLOAT32, FLOAT64, INT32, DType
+from custom_backend.kernels.casts import converted, rounded
 from custom_backend.kernels.combine import EXPRESSIONS
 from custom_backend.kernels.library import kernel, longs
-from custom_backend.kernels.walk import Dim, Walk, ceil_div, dims_of, walk_pair, work_items
+from custom_backend.kernels.walk import Dim, Walk, ceil_div, chunk_size, work_items
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
-from custom_backend.view import Ints, View, scratch
+from custom_backend.view import Ints, View, broadcast_strides, contiguous_strides, scratch
 
-# Inputs that one task joins. Each running total then sees at most 128, which keeps sums accurate.
+# Terms that one task joins. Each running total then sees at most 128, which keeps sums accurate.
 _PART_ALONG_INPUTS = 8192
 _PART_ALONG_OUTPUTS = 128
-_SHORT_ROW = 8
+_LEAST_EXACT_PART = 1 << 17
+_SHORT_ROW = 16
+_FEW_OUTPUTS = 4
 
 
-def reduce(out: View, source: View, name: str, identity: bytes, via: DType | None = None) -> None:
-    """Join `source` along the dimensions where `out`, of equal rank, has size 1. Neither is empty.
+class Fold(NamedTuple):
+    """A reduction. Both expressions are OpenCL C, and may use the real numbers p and q."""
 
-    Each input is first converted to `via`, by default the output's dtype. `identity` is an element
-    of its widened dtype.
+    join: str  # sum, prod, amax or amin
+    compute: DType  # of terms and totals; never a narrow float
+    inputs: tuple[DType, ...]  # each input is first converted to its dtype here
+    term: str = "a"  # over the inputs a, b, c... and their row-major `position` among the terms
+    finish: str = "total"
+
+
+class _Plan(NamedTuple):
+    program: cl.Kernel
+    items: int
+    outputs: Walk
+    arguments: tuple[bytes, bytes]
+    positions: Ints  # the offset of the operand that counts positions, if there is one
+    partial_sizes: Ints  # of the parts' totals; empty if one launch does it all
+
+
+def run_fold(
+    fold: Fold, out: View, sources: Sequence[View], dims: Ints, p: float = 0, q: float = 0
+) -> None:
+    """Join along the sorted `dims`, which `out` lacks or has with size 1.
+
+    The sources broadcast to the first one's shape, and do not overlap `out`.
     """
-    device, via = out.device, via or out.dtype
-    outputs, inputs, along_inputs = _plan(
-        device, device.schedule, out.sizes, out.strides, source.sizes, source.strides
+    if 0 in out.sizes:
+        return
+    device = out.buffer.device
+    layouts = tuple([(one.dtype, one.sizes, one.strides) for one in sources])
+    plan = _plan(device, device.schedule, fold, out.dtype, out.strides, layouts, dims)
+    target = scratch(device, plan.partial_sizes, fold.compute) if plan.partial_sizes else out
+    device.launch(
+        plan.program,
+        plan.items,
+        plan.outputs.at(target.offset, *[one.offset for one in sources], *plan.positions),
+        *plan.arguments,
+        real_argument(p, fold.compute),
+        real_argument(q, fold.compute),
+        target.buffer,
+        *[one.buffer for one in sources],
     )
-    part_length = _PART_ALONG_INPUTS if along_inputs else _PART_ALONG_OUTPUTS
-    parts = ceil_div(inputs.count, part_length)
-    target = out
-    if parts > 1:
-        partials = scratch(device, (parts, *out.sizes), via.widened)
-        target = partials.shaped(out.sizes, partials.strides[1:])
-        outputs, inputs, _ = _plan(
-            device, device.schedule, out.sizes, target.strides, source.sizes, source.strides
-        )
+    if plan.partial_sizes:
+        if len(out.sizes) == len(sources[0].sizes):
+            out = out.shaped(_without(out.sizes, dims), _without(out.strides, dims))
+        rest = Fold(fold.join, fold.compute, (fold.compute,), "a", fold.finish)
+        run_fold(rest, out, [target], (0,), p, q)
 
-    program = kernel(
+
+def reduce(out: View, source: View, name: str, _: bytes, via: DType) -> None:
+    """Join `source` as `via`, along the dimensions where `out`, of equal rank, has size 1."""
+    dims = tuple([dim for dim, size in enumerate(out.sizes) if size == 1])
+    run_fold(Fold(name, via.widened, (via,)), out, [source], dims)
+
+
+def real_argument(value: float, dtype: DType) -> bytes:
+    """A kernel argument of the real type in which `dtype` is computed."""
+    return bytes(ctypes.c_double(value) if dtype.needs_float64 else ctypes.c_float(value))
+
+
+def identity(join: str, dtype: DType) -> str:
+    """The OpenCL C value that a join leaves others unchanged by."""
+    if join in ("sum", "prod") or dtype.kind == "bool":
+        return converted(str(int(join in ("prod", "amin"))), INT32, dtype)
+    if dtype.kind == "float":
+        return "INFINITY" if join == "amin" else "(-INFINITY)"
+    name = {1: "CHAR", 2: "SHRT", 4: "INT", 8: "LONG"}[dtype.size]
+    if dtype.kind == "uint":
+        return f"U{name}_MAX" if join == "amin" else "0"
+    return f"{name}_MAX" if join == "amin" else f"{name}_MIN"
+
+
+def _without(values: Ints, dims: Ints) -> Ints:
+    return tuple([value for dim, value in enumerate(values) if dim not in dims])
+
+
+@lru_cache(maxsize=2048)
+def _plan(
+    device: Device,
+    schedule: Schedule,
+    fold: Fold,
+    out: DType,
+    out_strides: Ints,
+    layouts: tuple[tuple[DType, Ints, Ints], ...],
+    dims: Ints,
+) -> _Plan:
+    sizes = layouts[0][1]
+    strides = [broadcast_strides(own, steps, len(sizes)) for _, own, steps in layouts]
+    counts_positions = "position" in fold.term
+    if counts_positions:
+        places = dict(zip(dims, contiguous_strides(tuple(sizes[d] for d in dims)), strict=True))
+        strides.append(tuple(places.get(dim, 0) for dim in range(len(sizes))))
+    if len(out_strides) == len(sizes):
+        out_strides = _without(out_strides, dims)
+    kept_sizes, terms = _without(sizes, dims), prod(sizes[dim] for dim in dims)
+
+    outputs, inputs = _walks(device, sizes, dims, out_strides, strides)
+    along_inputs = _goes_along_inputs(outputs, inputs)
+    length = _PART_ALONG_INPUTS if along_inputs else _PART_ALONG_OUTPUTS
+    is_exact = fold.join != "sum" or fold.compute.kind not in ("float", "complex")
+    if is_exact and along_inputs and schedule.is_cpu:  # parts only serve to share out the work
+        length = max(chunk_size(schedule, outputs.count * terms), _LEAST_EXACT_PART)
+    parts = max(ceil_div(terms, length), 1)
+    if parts > 1:
+        outputs, inputs = _walks(device, sizes, dims, contiguous_strides(kept_sizes), strides)
+        out, fold = fold.compute, fold._replace(finish="total")
+
+    tasks = outputs.count * parts
+    if schedule.is_cpu:
+        items = min(work_items(schedule, outputs.count * max(terms, 1)), tasks)
+    else:
+        items = work_items(schedule, tasks * schedule.group if along_inputs else tasks)
+    walk = inputs if along_inputs else outputs
+    return _Plan(
+        _program(device, fold, out, [layout[0] for layout in layouts], along_inputs, walk),
+        items,
+        outputs,
+        (
+            inputs.at(*[0] * (len(strides) + 1)),
+            b"".join(longs(parts, length, outputs.count, terms)),
+        ),
+        (0,) * counts_positions,
+        (parts, *kept_sizes) if parts > 1 else (),
+    )
+
+
+def _walks(
+    device: Device, sizes: Ints, dims: Ints, out_strides: Ints, strides: list[Ints]
+) -> tuple[Walk, Walk]:
+    """Over the outputs, and over the terms of one. Both follow the first source's memory."""
+    remaining = iter(out_strides)
+    kept: list[Dim] = []
+    joined: list[Dim] = []
+    for dim, size in enumerate(sizes):
+        steps = (0 if dim in dims else next(remaining), *(each[dim] for each in strides))
+        if size > 1:
+            (joined if dim in dims else kept).append(Dim(size, steps))
+    for group in (kept, joined):
+        group.sort(key=lambda dim: -dim.strides[1])
+    operands = len(strides) + 1
+    rank = max(Walk(device, group, operands).rank for group in (kept, joined))
+    outputs, inputs = (Walk(device, one, operands, rank=rank, copies=2) for one in (kept, joined))
+    return outputs, inputs
+
+
+def _goes_along_inputs(outputs: Walk, inputs: Walk) -> bool:
+    if outputs.count == 1:
+        return True
+    is_nearer = inputs.inner.strides[1] < outputs.inner.strides[1]
+    return inputs.inner.size >= _SHORT_ROW and (is_nearer or outputs.inner.size <= _FEW_OUTPUTS)
+
+
+def _program(
+    device: Device, fold: Fold, out: DType, stored: list[DType], along_inputs: bool, walk: Walk
+) -> cl.Kernel:
+    parameters, prefetches, loads = [], [], []
+    for operand, (dtype, wanted) in enumerate(zip(stored, fold.inputs, strict=True), 1):
+        name = ascii_lowercase[operand - 1]
+        parameters.append(f", global const STORAGE({dtype}) *{name}_in")
+        prefetches.append(f"AHEAD({operand}, {name}_in)")
+        value = rounded(f"DECODE({dtype}, {name}_in[PLACE({operand})])", dtype, wanted)
+        loads.append(f"const VALUE({wanted}) {name} = {value};")
+    if "position" in fold.term:
+        loads.append(f"const long position = PLACE({len(stored) + 1});")
+    return kernel(
         device,
         "reduce.cl",
         "reduce",
-        T=via.widened,
-        INPUT=source.dtype,
-        OUT=target.dtype,
-        COMBINE=EXPRESSIONS[name],
+        T=fold.compute,
+        REAL=FLOAT64 if fold.compute.needs_float64 else FLOAT32,
+        OUT=out,
+        COMBINE=EXPRESSIONS[fold.join],
+        IDENTITY=identity(fold.join, fold.compute),
+        TERM=fold.term,
+        CONVERTED_RESULT=converted(f"({fold.finish})", fold.compute, out),
         ALONG_INPUTS=along_inputs,
-        **{"CONVERTED(loaded)": rounded("loaded", source.dtype, via)},
-        **(inputs if along_inputs else outputs).macros,
+        PARAMETERS="".join(parameters),
+        PREFETCH_INPUTS=" ".join(prefetches),
+        LOAD_INPUTS=" ".join(loads),
+        **walk.macros,
     )
-    schedule, tasks = device.schedule, outputs.count * parts
-    if not schedule.is_cpu and along_inputs:
-        tasks *= schedule.group
-    device.launch(
-        program,
-        work_items(schedule, source.numel if schedule.is_cpu else tasks),
-        outputs.at(target.offset, source.offset),
-        inputs.at(0, 0),
-        target.buffer,
-        source.buffer,
-        *longs(part_length, out.numel),
-        identity,
-    )
-    if parts > 1:
-        reduce(
-            out.shaped((1, *out.sizes), (0, *out.strides)), partials, name, identity, via.widened
-        )
-
-
-@lru_cache(maxsize=1024)
-def _plan(
-    device: Device, _: Schedule, out_sizes: Ints, out_strides: Ints, sizes: Ints, strides: Ints
-) -> tuple[Walk, Walk, bool]:
-    kept = dims_of(out_sizes, out_strides, strides)
-    joined = [
-        Dim(size, (0, stride))
-        for size, stride, left in zip(sizes, strides, out_sizes, strict=True)
-        if size != left
-    ]
-    for dims in (kept, joined):
-        dims.sort(key=lambda dim: -dim.strides[1])
-    outputs, inputs = walk_pair(device, kept, joined)
-    inputs_are_nearer = inputs.inner.strides[1] < outputs.inner.strides[1]
-    along_inputs = outputs.count == 1 or (inputs_are_nearer and inputs.inner.size >= _SHORT_ROW)
-    return outputs, inputs, along_inputs

@@ -1,112 +1,214 @@
-"""Sums, extremes and truth tests over any dimensions."""
+"""Sums, products, extremes and truth tests over any dimensions."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.copy import apart_from, fill
-from custom_backend.kernels.reduce import reduce
-from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
+from custom_backend.dtypes import BOOL, INT64
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.reduce import Fold, run_fold
+from custom_backend.view import View, scratch
+from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._outputs import output
+from torch_custom.ops._reductions import (
+    INEXACT,
+    ORDERED,
+    Axes,
+    Dims,
+    axes_of,
+    fold_into,
+    require_dtype,
+    require_terms,
+    result_for,
+)
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._scalars import element_bytes, identity_of
+
+_NUMBERS = (*ORDERED, *INEXACT, torch.complex32)
 
 
-def _reduce(
-    name: str, self: Tensor, dims: Sequence[int], keepdim: bool, via: torch.dtype, out: Tensor
-) -> Tensor:
-    """Join along `dims`, converting each element to `via` first."""
-    device = _checks.same_device(self, out)
-    wrapped = [_checks.wrap_dim(dim, self.dim()) for dim in dims]
-    for dim in wrapped:
-        if wrapped.count(dim) > 1:
-            raise RuntimeError(f"dim {dim} appears multiple times in the list of dims")
-    kept = [dim for dim in range(self.dim()) if dim not in wrapped]
-    sizes = [size if dim in kept else 1 for dim, size in enumerate(self.shape)]
-    out = output(out, tuple(sizes if keepdim else (sizes[dim] for dim in kept)), out.dtype, device)
-    _checks.writable(out)
-    target = view_of(out)
-    if not keepdim:
-        strides = dict(zip(kept, target.strides, strict=True))
-        target = target.shaped(sizes, [strides.get(dim, 0) for dim in range(self.dim())])
-    identity = identity_of(name, via)
-    if self.numel():
-        start = element_bytes(identity, TORCH_DTYPES[DTYPES[via].widened])
-        reduce(target, apart_from(target, view_of(self)), name, start, DTYPES[via])
-    else:
-        fill(target, element_bytes(identity, out.dtype))
-    return out
+def accumulated_dtype(self: Tensor, dtype: torch.dtype | None, out: Tensor | None) -> torch.dtype:
+    if dtype is not None:
+        return dtype
+    if out is not None:
+        return out.dtype
+    return self.dtype if self.is_floating_point() or self.is_complex() else torch.int64
 
 
-def _every_dim(self: Tensor) -> range:
-    return range(self.dim())
-
-
-@kernel("sum.IntList_out")
-def sum_(
+def _accumulate(
+    join: str,
+    term: str,
     self: Tensor,
-    dim: list[int] | None,
+    dim: Dims = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-    out: Tensor,
+    out: Tensor | None = None,
 ) -> Tensor:
-    if dtype not in (None, out.dtype):
-        raise RuntimeError(
-            f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead"
-        )
-    return _reduce("sum", self, dim or _every_dim(self), keepdim, out.dtype, out)
+    dtype, axes = accumulated_dtype(self, dtype, out), axes_of(self, dim, keepdim)
+    require_dtype(join, dtype, _NUMBERS)
+    via, source = DTYPES[dtype], view_of(self)
+    out = result_for(self, axes.shape, dtype, out)
+    return fold_into(out, Fold(join, via.widened, (via,), term), [source], axes)
+
+
+kernel("sum", "sum.IntList_out", replay=True)(partial(_accumulate, "sum", "a"))
+kernel("prod", "prod.int_out", replay=True)(partial(_accumulate, "prod", "a"))
+
+
+@kernel("nansum", "nansum.out", replay=True)
+def nansum(
+    self: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if self.is_complex():
+        raise RuntimeError("nansum does not support complex inputs")
+    if self.is_floating_point() and not accumulated_dtype(self, dtype, out).is_floating_point:
+        self = self.masked_fill(self.isnan(), 0)  # converting would lose the NaNs
+    term = "equal(a, a) ? a : (Value)0"
+    return _accumulate("sum", term, self, dim, keepdim, dtype=dtype, out=out)
+
+
+@kernel("mean.out", replay=True)
+def mean(
+    self: Tensor, dim: Dims, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor
+) -> Tensor:
+    for each in (dtype or self.dtype, out.dtype):
+        if not (each.is_floating_point or each.is_complex):
+            raise RuntimeError(
+                "mean(): could not infer output dtype. Input dtype must be either a floating point "
+                f"or complex dtype. Got: {_checks.type_name(each)}"
+            )
+    axes, source, via = axes_of(self, dim, keepdim), view_of(self), DTYPES[out.dtype].widened
+    require_dtype("mean", out.dtype, _NUMBERS)
+    out = result_for(self, axes.shape, dtype or out.dtype, out)
+    return fold_into(out, Fold("sum", via, (via,), "a", "total / q"), [source], axes, q=axes.terms)
+
+
+@kernel("count_nonzero.dim_IntList", replay=True)
+def count_nonzero(self: Tensor, dim: list[int]) -> Tensor:
+    axes = axes_of(self, dim, False)
+    out = result_for(self, axes.shape, torch.int64, None)
+    return fold_into(out, Fold("sum", INT64, (BOOL,)), [view_of(self)], axes)
+
+
+@kernel("trace")
+def trace(self: Tensor) -> Tensor:
+    if self.dim() != 2:
+        raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {self.dim()}")
+    return self.diagonal().sum()
+
+
+def _extreme_of(join: str, source: View) -> Fold:
+    return Fold(join, source.dtype.widened, (source.dtype,))
+
+
+def _ordered_axes(op: str, self: Tensor, dim: Dims, keepdim: bool) -> Axes:
+    axes = axes_of(self, dim, keepdim)
+    require_terms(op, self, dim, axes)
+    require_dtype(op, self.dtype, ORDERED)
+    return axes
 
 
 def _extreme(
-    name: str,
+    join: str, self: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    axes, source = _ordered_axes(join, self, dim, keepdim), view_of(self)
+    out = result_for(self, axes.shape, self.dtype, out)
+    return fold_into(out, _extreme_of(join, source), [source], axes)
+
+
+kernel("amax.out", "max", "max.unary_out", replay=True)(partial(_extreme, "amax"))
+kernel("amin.out", "min", "min.unary_out", replay=True)(partial(_extreme, "amin"))
+
+
+@kernel("aminmax.out", "_aminmax", "_aminmax.dim", replay=True)
+def aminmax(
     self: Tensor,
-    dim: Sequence[int] = (),
+    dim: int | None = None,
     keepdim: bool = False,
     *,
-    out: Tensor | None = None,
+    min: Tensor | None = None,
+    max: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if min is not None and _checks.share_storage(min, self):
+        self = self.clone()
+    axes = _ordered_axes("aminmax", self, dim, keepdim)
+    min, max = (result_for(self, axes.shape, self.dtype, out) for out in (min, max))
+    return _extreme("amin", self, dim, keepdim, out=min), _extreme(
+        "amax", self, dim, keepdim, out=max
+    )
+
+
+def _locate(join: str, source: View, axes: Axes, indices: View, values: View | None) -> None:
+    """The extreme, then the first position that holds it: two passes that both vectorise."""
+    sizes = [1 if dim in axes.dims else size for dim, size in enumerate(source.sizes)]
+    if values is None:
+        values = scratch(source.device, sizes, source.dtype)
+    elif len(values.sizes) != len(sizes):
+        strides = list(values.strides)
+        strides.insert(axes.dims[0], 0)
+        values = values.shaped(sizes, strides)
+    run_fold(_extreme_of(join, source), values, [source], axes.dims)
+    first = Fold("amin", INT64, (source.dtype,) * 2, "(a == b) | (a != a) ? position : LONG_MAX")
+    run_fold(first, indices, [source, values], axes.dims)
+
+
+def _position(
+    join: str, self: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor
 ) -> Tensor:
-    if out is None:
-        out = self.new_empty(())
-    if out.dtype != self.dtype:
-        raise RuntimeError(
-            f"Expected the dtype for input and out to match, but got {self.dtype} and {out.dtype}"
-        )
-    if self.numel() == 0 and not dim:
-        raise RuntimeError(
-            f"{name}(): Expected reduction dim to be specified for input.numel() == 0."
-        )
-    for each in dim:
-        if self.dim() and self.shape[_checks.wrap_dim(each, self.dim())] == 0:
-            raise IndexError(f"{name}(): Expected reduction dim {each} to have non-zero size.")
+    op = join.replace("a", "arg", 1)
+    if dim is None and not self.numel():
+        raise IndexError(f"{op}(): Expected reduction dim to be specified for input.numel() == 0.")
+    if self.dtype == torch.bool or self.is_complex():
+        raise RuntimeError(f"{op}(): does not support {DTYPES[self.dtype].kind} input")
+    axes, source = _ordered_axes(op, self, dim, keepdim), view_of(self)
+    indices = view_of(result_for(self, axes.shape, torch.int64, out))
+    _locate(join, apart_from(indices, source), axes, indices, None)
+    return out
+
+
+kernel("argmax.out", replay=True)(partial(_position, "amax"))
+kernel("argmin.out", replay=True)(partial(_position, "amin"))
+
+
+def _extreme_and_position(
+    join: str, self: Tensor, dim: int, keepdim: bool = False, **outs: Tensor
+) -> tuple[Tensor, Tensor]:
     if self.is_complex():
-        raise _checks.unsupported(name, self.dtype)
-    return _reduce(name, self, dim or _every_dim(self), keepdim, self.dtype, out)
+        raise RuntimeError(f"{join[1:]}(): does not support complex input")
+    axes, source = _ordered_axes(join[1:], self, dim, keepdim), view_of(self)
+    values, indices = outs.values()
+    targets = [
+        view_of(result_for(self, axes.shape, dtype, out))
+        for out, dtype in ((indices, torch.int64), (values, self.dtype))
+    ]
+    _locate(join, apart_from(targets[0], apart_from(targets[1], source)), axes, *targets)
+    return values, indices
+
+
+kernel("max.dim_max", replay=True)(partial(_extreme_and_position, "amax"))
+kernel("min.dim_min", replay=True)(partial(_extreme_and_position, "amin"))
 
 
 def _truth(
-    name: str,
-    self: Tensor,
-    dim: int | list[int] | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor,
+    fold: Fold, self: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
-    if out.dtype not in (torch.bool, torch.uint8):
-        raise RuntimeError(
-            f"any and all only support a bool tensor for the result, got: {out.dtype}"
-        )
-    dims = _every_dim(self) if dim is None else [dim] if isinstance(dim, int) else dim
-    return _reduce(name, self, dims, keepdim, torch.bool, out)
+    dtype = self.dtype if out is None else out.dtype
+    if out is not None and dtype not in (torch.bool, torch.uint8):
+        raise RuntimeError(f"any and all only support a bool tensor for the result, got: {dtype}")
+    axes, source = axes_of(self, dim, keepdim, empty_means_all=False), view_of(self)
+    out = result_for(self, axes.shape, dtype if dtype == torch.uint8 else torch.bool, out)
+    return fold_into(out, fold, [source], axes)
 
 
-kernel("amax.out", "max", "max.unary_out")(partial(_extreme, "amax"))
-kernel("amin.out", "min", "min.unary_out")(partial(_extreme, "amin"))
-kernel("any.out", "any.dims_out", "any.all_out")(partial(_truth, "amax"))
-kernel("all.out", "all.dims_out", "all.all_out")(partial(_truth, "amin"))
+for _op, _join in (("any", "amax"), ("all", "amin")):
+    _overloads = (_op + name for name in ("", ".dim", ".dims", ".out", ".dims_out", ".all_out"))
+    kernel(*_overloads, replay=True)(partial(_truth, Fold(_join, BOOL, (BOOL,))))
 
 
 @kernel("equal")

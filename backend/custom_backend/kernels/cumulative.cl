@@ -1,0 +1,112 @@
+// Running totals along each line. The walk goes over the lines' first elements; its operands are
+// out, input and, for an extreme that is INDEXED, the positions where it was last reached.
+#include "arithmetic.cl"
+#include "walk.cl"
+
+typedef struct {
+  long length, part_length, parts;
+  long step[3];
+} Line;
+
+typedef struct {
+  Value value;
+#if INDEXED
+  long index;
+#endif
+} State;
+
+INLINE State state_of(Value value, long index) {
+  State state;
+  state.value = value;
+#if INDEXED
+  state.index = index;
+#endif
+  return state;
+}
+
+#if T_IS_FLOAT
+INLINE Value log_add_exp(Value a, Value b) {
+  const Value high = maximum(a, b), low = minimum(a, b);
+  return low == high && isinf(low) ? low : log1p(exp(low - high)) + high;
+}
+#elif T_IS_COMPLEX
+INLINE Value log_add_exp(Value a, Value b) {
+  if (any(isnan(a)) || any(isnan(b))) return (Value)NAN;
+  const Value high = b.x > a.x ? b : a, low = b.x > a.x ? a : b;
+  if (low.x == -INFINITY) return high.x == low.x ? low : high;
+  if (low.x == INFINITY) return (Value)(low.x, atan2(sin(low.y) + sin(high.y), cos(low.y) + cos(high.y)));
+  const Value power = exp(low.x - high.x) * (Value)(cos(low.y - high.y), sin(low.y - high.y));
+  return high + (Value)(log1p(power.x * (2 + power.x) + power.y * power.y) / 2, atan2(power.y, 1 + power.x));
+}
+#endif
+
+// COMBINE is the joined value, or if INDEXED whether the later one wins.
+INLINE State join(State earlier, State later) {
+  const Value a = earlier.value, b = later.value;
+#if INDEXED
+  return COMBINE ? later : earlier;
+#else
+  return state_of(COMBINE, 0);
+#endif
+}
+
+#define START state_of(IDENTITY, 0)
+#define PLACE(k, n) (AT(lines, run, k, lane) + (n) * line.step[k])
+#define READ(n) state_of(LOADED(DECODE(INPUT, input[PLACE(1, n)])), n)
+#if INDEXED
+#define WRITE(n, state) (out[PLACE(0, n)] = ENCODE(OUT, (state).value), indices[PLACE(2, n)] = (state).index)
+#else
+#define WRITE(n, state) (out[PLACE(0, n)] = ENCODE(OUT, STORED((state).value)))
+#endif
+
+KERNEL cumulate(Walk lines, Line line, global STORAGE(OUT) *out, global const STORAGE(INPUT) *input,
+                global long *indices, global State *totals, long only_totals) {
+#if SHARED
+  // A work-group takes a part of a line. With several parts, a first launch leaves their totals.
+  local State shared[GROUP];
+  const int me = get_local_id(0), lane = 0;
+  for (long task = get_group_id(0); task < lines.count * line.parts; task += get_num_groups(0)) {
+    const Run run = element_at(&lines, task / line.parts);
+    const long part = task % line.parts, end = min((part + 1) * line.part_length, line.length);
+    State carried = START;
+    for (long other = task - part; other < task && !only_totals; other++) {
+      carried = join(carried, totals[other]);
+    }
+    for (long first = part * line.part_length; first < end; first += GROUP) {
+      const long n = first + me;
+      State mine = n < end ? READ(n) : START;
+      if (me == 0) mine = join(carried, mine);
+      shared[me] = mine;
+      barrier(CLK_LOCAL_MEM_FENCE);
+      for (int reach = 1; reach < GROUP; reach *= 2) {
+        if (me >= reach) mine = join(shared[me - reach], mine);
+        barrier(CLK_LOCAL_MEM_FENCE);
+        shared[me] = mine;
+        barrier(CLK_LOCAL_MEM_FENCE);
+      }
+      if (n < end && !only_totals) WRITE(n, mine);
+      carried = shared[GROUP - 1];
+      barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    if (only_totals && me == 0) totals[task] = carried;
+  }
+#else
+  // A work-item carries LANES neighbouring lines along together.
+  FOR_EACH_TASK(task, (lines.count + LANES - 1) / LANES) {
+    FOR_EACH_RUN_BETWEEN(lines, run, task * LANES, (task + 1) * LANES) {
+      const int lanes = LANES == 1 ? 1 : run.length;
+      State states[LANES];
+      for (int lane = 0; lane < lanes; lane++) states[lane] = START;
+      for (long n = 0; n < line.length; n++) {
+#if LANES > 1
+        VECTOR_LOOP
+#endif
+        for (int lane = 0; lane < lanes; lane++) {
+          states[lane] = join(states[lane], READ(n));
+          WRITE(n, states[lane]);
+        }
+      }
+    }
+  }
+#endif
+}

@@ -1,0 +1,90 @@
+"""Launches cumulative.cl."""
+
+from functools import lru_cache
+
+from custom_backend.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, UINT8, DType
+from custom_backend.kernels.casts import converted, rounded
+from custom_backend.kernels.combine import EXPRESSIONS
+from custom_backend.kernels.library import Macros, kernel, longs
+from custom_backend.kernels.lines import items_for, over_lines
+from custom_backend.kernels.reduce import identity
+from custom_backend.kernels.rows import with_last
+from custom_backend.kernels.walk import ceil_div
+from custom_backend.view import View, scratch
+
+_COMBINE = {
+    "sum": EXPRESSIONS["sum"],
+    "prod": EXPRESSIONS["prod"],
+    "logsumexp": "log_add_exp(a, b)",
+    "amax": "b != b || b >= a",
+    "amin": "b != b || b <= a",
+}
+_DOUBLED = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}
+_LANES = 128
+_SHORT_LINE = 32
+_MANY_LINES = 2048
+_MOST_PARTS = 256
+_LEAST_PART = 2048
+_STATE_BYTES = 16
+
+
+def cumulate(join: str, out: View, source: View, dim: int, indices: View | None = None) -> None:
+    """Running totals of `source`, converted to the dtype of `out`. Extremes need `indices`.
+
+    `source` overlaps `out` exactly or not at all.
+    """
+    if 0 in out.sizes:
+        return
+    device, schedule = out.device, out.device.schedule
+    views = [with_last(view, dim) for view in (out, source, indices or out)]
+    walk, length = over_lines(views), views[0].sizes[-1]
+    side_by_side = walk.count > 1 and walk.inner.strides[1] < views[1].strides[-1]
+    shared = not schedule.is_cpu and length > _SHORT_LINE
+    shared = shared and not (side_by_side and walk.count >= _MANY_LINES)
+    lanes = _LANES if schedule.is_cpu and side_by_side and walk.inner.size >= 8 else 1
+
+    part_length, totals = length, out
+    items = items_for(schedule, ceil_div(walk.count, lanes), lanes * length)
+    if shared:
+        wanted = ceil_div(length, ceil_div(_MOST_PARTS, walk.count))
+        part_length = ceil_div(wanted, _LEAST_PART) * _LEAST_PART
+    parts = ceil_div(length, part_length)
+    if shared:
+        items = items_for(schedule, walk.count * parts * schedule.group, 1)
+    if parts > 1:
+        totals = scratch(device, [walk.count * parts * _STATE_BYTES], UINT8)
+
+    macros = _arithmetic(join, out.dtype, source.dtype, device.info.has_float64)
+    program = kernel(
+        device, "cumulative.cl", "cumulate", SHARED=shared, LANES=lanes, **macros, **walk.macros
+    )
+    line = b"".join(longs(length, part_length, parts, *[view.strides[-1] for view in views]))
+    for only_totals in (1, 0) if parts > 1 else (0,):
+        device.launch(
+            program,
+            items,
+            walk.at(*[view.offset for view in views]),
+            line,
+            *[view.buffer for view in (*views, totals)],
+            *longs(only_totals),
+        )
+
+
+@lru_cache(maxsize=256)
+def _arithmetic(join: str, out: DType, source: DType, has_float64: bool) -> Macros:
+    indexed, compute = join in ("amax", "amin"), out.widened
+    if has_float64 and not indexed:  # as on the CPU: a long running total would drift otherwise
+        compute = _DOUBLED.get(out, compute)
+    start = (
+        converted("-INFINITY", FLOAT32, compute) if join == "logsumexp" else identity(join, compute)
+    )
+    return {
+        "T": compute,
+        "INPUT": source,
+        "OUT": out,
+        "INDEXED": indexed,
+        "COMBINE": f"({_COMBINE[join]})",
+        "IDENTITY": start,
+        "LOADED(loaded)": converted(rounded("loaded", source, out), out, compute),
+        "STORED(total)": converted("total", compute, out),
+    }

@@ -1,0 +1,47 @@
+// Negative log likelihood. The walk goes over the samples; operand 0 is the target, and operand 1
+// is class 0 of the scores or of their gradient. The targets have been checked.
+#include "arithmetic.cl"
+#include "status.cl"
+#include "walk.cl"
+
+typedef struct {
+  long ignored, stride;  // the target that counts for nothing, and the step between classes
+  long weight_offset, weight_stride;
+  long extra;  // the offset of the total weight
+} Classes;
+
+#define WEIGHT_OF(target) \
+  (WEIGHTED ? DECODE(T, weight[classes.weight_offset + (target) * classes.weight_stride]) : 1)
+
+#ifdef BUILD_pick
+// Each sample's loss, then each sample's weight.
+KERNEL pick(Walk walk, Classes classes, global const Status *status, global const STORAGE(T) *weight,
+            global const STORAGE(INDEX) *targets, global const STORAGE(T) *scores, global Value *out) {
+  const bool failed = status->raised;
+  FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
+    const long target = targets[AT(walk, run, 0, i)], at = AT(walk, run, 2, i);
+    Value factor = 0, loss = 0;
+    if (!failed && target != classes.ignored) {
+      factor = WEIGHT_OF(target);
+      loss = -DECODE(T, scores[AT(walk, run, 1, i) + target * classes.stride]) * factor;
+    }
+    out[at] = loss;
+    out[walk.count + at] = factor;
+  }
+}
+#endif
+
+#ifdef BUILD_spread
+KERNEL spread(Walk walk, Classes classes, global const Status *status, global const STORAGE(T) *weight,
+              global const STORAGE(INDEX) *targets, global STORAGE(T) *out,
+              global const STORAGE(T) *grad, global const STORAGE(T) *total_weight) {
+  if (status->raised) return;
+  const Value divisor = AVERAGED ? DECODE(T, total_weight[classes.extra]) : 1;
+  FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
+    const long target = targets[AT(walk, run, 0, i)];
+    if (target == classes.ignored) continue;
+    const Value share = -(DECODE(T, grad[AT(walk, run, 2, i)]) / divisor);
+    out[AT(walk, run, 1, i) + target * classes.stride] = ENCODE(T, WEIGHT_OF(target) * share);
+  }
+}
+#endif

@@ -1,0 +1,218 @@
+// The first `wanted` elements of each line in stable sorted order, and their places. The walk goes
+// over the lines' first elements; its operands are the input, the values and the indices.
+#include "types.cl"
+#include "walk.cl"
+
+typedef STORAGE(KEY) Key;
+typedef STORAGE(PLACE) Place;
+#define LAST_KEY (~(Key)0)
+
+typedef struct {
+  long length, wanted;
+  long flip;  // all ones for descending order
+  long step[3];
+} Line;
+
+// An unsigned number that sorts as the element does. NaN comes last, and the two zeros tie.
+INLINE Key key_of(STORAGE(T) stored, long flip) {
+  const VALUE(T) value = DECODE(T, stored);
+  const Key sign = (Key)1 << (8 * sizeof(Key) - 1);
+#if T_IS_FLOAT
+#if KEY_BYTES == 8
+  const Key bits = as_ulong(value);
+#else
+  const Key bits = as_uint(value);
+#endif
+  const Key key = value != value ? LAST_KEY : bits > sign ? ~bits : bits | sign;
+#elif T_IS_INT
+  const Key key = (Key)value ^ sign;
+#else
+  const Key key = value;
+#endif
+  return key ^ (Key)flip;
+}
+
+#define ELEMENT(n) input[run.at[0] + (n) * (UNIT_STEP ? 1 : line.step[0])]
+#define KEY_AT(n) key_of(ELEMENT(n), line.flip)
+#define DELIVER(rank, place)                                    \
+  {                                                             \
+    values[run.at[1] + (rank) * line.step[1]] = ELEMENT(place); \
+    indices[run.at[2] + (rank) * line.step[2]] = place;         \
+  }
+
+typedef struct {
+  global Key *keys;
+  global Place *places;
+} Pairs;
+
+#ifdef BUILD_order_lines
+#define FEW 128
+
+INLINE void swap(Pairs *one, Pairs *other) {
+  const Pairs kept = *one;
+  *one = *other;
+  *other = kept;
+}
+
+// Counts the keys before each: no branch to mispredict. There is room to pad them to 16.
+INLINE void sort_few(Pairs *pairs, Pairs *spare, int count) {
+  const int padded = (count + 15) & ~15;
+  for (int i = count; i < padded; i++) pairs->keys[i] = LAST_KEY;
+  for (int first = 0; first < count; first += 16) {
+    const PASTE(KEY_NAME, 16) mine = vload16(0, pairs->keys + first);
+    const int16 numbers = first + (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    int16 before = 0;
+    for (int other = 0; other < count; other++) {
+      const Key key = pairs->keys[other];
+      before -= convert_int16(key < mine) | (convert_int16(key == mine) & (other < numbers));
+    }
+    int ranks[16];
+    vstore16(before, 0, ranks);
+    for (int i = first; i < min(first + 16, count); i++) {
+      spare->keys[ranks[i - first]] = pairs->keys[i];
+      spare->places[ranks[i - first]] = pairs->places[i];
+    }
+  }
+  swap(pairs, spare);
+}
+
+// A radix sort over only those bytes in which the keys' range shows.
+INLINE void sort_many(Pairs *pairs, Pairs *spare, long count) {
+  Key low = LAST_KEY, high = 0;
+  VECTOR_LOOP for (long i = 0; i < count; i++) {
+    const Key key = pairs->keys[i];
+    low = key < low ? key : low;
+    high = key > high ? key : high;
+  }
+  for (int shift = 0; shift < 8 * sizeof(Key) && (high - low) >> shift; shift += 8) {
+    const Pairs from = *pairs, to = *spare;
+    Place next[256] = {0}, total = 0;
+    for (long i = 0; i < count; i++) next[((from.keys[i] - low) >> shift) & 255]++;
+    for (int digit = 0; digit < 256; digit++) {
+      total += next[digit];
+      next[digit] = total - next[digit];
+    }
+    for (long i = 0; i < count; i++) {
+      const Key key = from.keys[i];
+      const Place rank = next[((key - low) >> shift) & 255]++;
+      to.keys[rank] = key;
+      to.places[rank] = from.places[i];
+    }
+    swap(pairs, spare);
+  }
+}
+
+// The cpu schedule. Each work-item has two buffers of `room` pairs. When one fills, it is sorted
+// and cut down to those wanted, and only keys below the last of them can join.
+KERNEL order_lines(Walk lines, Line line, global const STORAGE(T) *input, global STORAGE(T) *values,
+                   global long *indices, global Key *keys, global Place *places, long room) {
+  const long mine = 2 * room * get_global_id(0);
+  Pairs pairs = {keys + mine, places + mine}, spare = {keys + mine + room, places + mine + room};
+  FOR_EACH_TASK(number, lines.count) {
+    const Run run = element_at(&lines, number);
+    long count = min(room, line.length), n = count;
+    VECTOR_LOOP for (long i = 0; i < count; i++) {
+      pairs.keys[i] = KEY_AT(i);
+      pairs.places[i] = i;
+    }
+    for (;;) {
+      if (count <= FEW) sort_few(&pairs, &spare, count);
+      else sort_many(&pairs, &spare, count);
+      if (n == line.length) break;
+      count = line.wanted;
+      const Key bound = pairs.keys[count - 1];
+      while (n < line.length && count + 32 <= room) {
+        const long end = min(n + 32, line.length);
+        int joining = end - n < 32;
+        if (!joining) VECTOR_LOOP for (int i = 0; i < 32; i++) joining |= KEY_AT(n + i) < bound;
+        for (long i = n; joining && i < end; i++) {
+          const Key key = KEY_AT(i);
+          pairs.keys[count] = key;
+          pairs.places[count] = i;
+          count += key < bound;
+        }
+        n = end;
+      }
+    }
+    for (long rank = 0; rank < line.wanted; rank++) DELIVER(rank, (long)pairs.places[rank])
+  }
+}
+#endif
+
+// The gpu schedule: `order_tiles` makes sorted runs, `merge_runs` doubles their width until one is
+// left, and `collect` reads it. Each line has `length` pairs.
+#ifdef BUILD_order_tiles
+// A bitonic sort in local memory. `width` is a power of two, and a tile holds whole runs.
+KERNEL order_tiles(Walk lines, Line line, global const STORAGE(T) *input, global Key *keys,
+                   global Place *places, long width) {
+  local Key tile_keys[TILE];
+  local Place tile_places[TILE];
+  const long padded = (line.length + width - 1) / width * width;
+  for (long first = get_group_id(0) * TILE; first < lines.count * padded; first += get_num_groups(0) * TILE) {
+    for (int slot = get_local_id(0); slot < TILE; slot += GROUP) {
+      const long number = (first + slot) / padded, n = (first + slot) % padded;
+      const Run run = element_at(&lines, number);
+      tile_keys[slot] = number < lines.count && n < line.length ? KEY_AT(n) : LAST_KEY;
+      tile_places[slot] = n;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int size = 2; size <= width; size *= 2) {
+      for (int reach = size / 2; reach > 0; reach /= 2) {
+        for (int pair = get_local_id(0); pair < TILE / 2; pair += GROUP) {
+          const int low = 2 * pair - (pair & (reach - 1));
+          const int high = low ^ (reach == size / 2 ? size - 1 : reach);
+          const Key a = tile_keys[low], b = tile_keys[high];
+          const Place first_place = tile_places[low], second_place = tile_places[high];
+          if (b < a || (a == b && second_place < first_place)) {
+            tile_keys[low] = b, tile_keys[high] = a;
+            tile_places[low] = second_place, tile_places[high] = first_place;
+          }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+      }
+    }
+    for (int slot = get_local_id(0); slot < TILE; slot += GROUP) {
+      const long number = (first + slot) / padded, n = (first + slot) % padded;
+      if (number < lines.count && n < line.length) {
+        keys[number * line.length + n] = tile_keys[slot];
+        places[number * line.length + n] = tile_places[slot];
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+}
+#endif
+
+#ifdef BUILD_merge_runs
+// Each pair finds its rank in the neighbouring run. Those beyond the wanted ones drop out.
+KERNEL merge_runs(Line line, long count, global const Key *keys, global const Place *places,
+                  global Key *merged_keys, global Place *merged_places, long width) {
+  FOR_EACH_TASK(at, count) {
+    const long n = at % line.length, own = n & (width - 1), other = (n - own) ^ width;
+    if (own >= line.wanted) continue;
+    const Key key = keys[at];
+    long low = 0, high = clamp(line.length - other, 0L, min(width, line.wanted));
+    while (low < high) {
+      const long middle = (low + high) / 2;
+      const Key rival = keys[at - n + other + middle];
+      if (rival < key || (rival == key && other < n)) low = middle + 1;
+      else high = middle;
+    }
+    const long to = at - (n & width) + low;
+    merged_keys[to] = key;
+    merged_places[to] = places[at];
+  }
+}
+#endif
+
+#ifdef BUILD_collect
+KERNEL collect(Walk lines, Line line, global const STORAGE(T) *input, global STORAGE(T) *values,
+               global long *indices, global const Place *places) {
+  FOR_EACH_TASK(task, lines.count * line.wanted) {
+    const long number = task / line.wanted, rank = task % line.wanted;
+    const Run run = element_at(&lines, number);
+    const long place = places[number * line.length + rank];
+    DELIVER(rank, place)
+  }
+}
+#endif

@@ -1,0 +1,66 @@
+"""Launches order.cl."""
+
+import pyopencl as cl
+
+from custom_backend.dtypes import INT64, UINT32, UINT64
+from custom_backend.kernels.library import Macros, kernel, longs
+from custom_backend.kernels.lines import items_for, over_lines
+from custom_backend.kernels.rows import with_last
+from custom_backend.kernels.walk import ceil_div
+from custom_backend.runtime.device import Argument
+from custom_backend.view import View, scratch
+
+_TILE = 512
+_COST = 8  # of ordering an element, against adding one
+_LEAST_ROOM = 48  # beyond those wanted; order_lines admits up to 32 at a time
+
+
+def order(values: View, indices: View, source: View, dim: int, descending: bool) -> None:
+    """Sort stably along `dim`, keeping as many as the outputs hold. They do not overlap `source`."""
+    if 0 in values.sizes:
+        return
+    device, schedule = source.device, source.device.schedule
+    views = [with_last(view, dim) for view in (source, values, indices)]
+    walk, length, wanted = over_lines(views), views[0].sizes[-1], views[1].sizes[-1]
+    key, place = UINT64 if source.dtype.size == 8 else UINT32, UINT32 if length < 2**31 else INT64
+    macros: Macros = {
+        "T": source.dtype,
+        "KEY": key,
+        "KEY_NAME": "ulong" if key is UINT64 else "uint",
+        "PLACE": place,
+        "TILE": _TILE,
+        "UNIT_STEP": schedule.is_cpu and views[0].strides[-1] == 1,
+        **walk.macros,
+        "STEPS": 0,  # unused, so not worth a kernel for each
+    }
+
+    def program(name: str) -> cl.Kernel:
+        return kernel(device, "order.cl", name, **macros)
+
+    lines = walk.at(*[view.offset for view in views])
+    line = b"".join(longs(length, wanted, -descending, *[view.strides[-1] for view in views]))
+    buffers = [view.buffer for view in views]
+    arguments: tuple[Argument, ...]
+    if schedule.is_cpu:
+        room = ceil_div(min(length, 2 * wanted + _LEAST_ROOM), 16) * 16
+        items = items_for(schedule, walk.count, length * _COST)
+        items = ceil_div(walk.count, ceil_div(walk.count, items))  # an idle item needs no room
+        keys, places = (scratch(device, [2 * room * items], dtype) for dtype in (key, place))
+        arguments = (lines, line, *buffers, keys.buffer, places.buffer, *longs(room))
+        device.launch(program("order_lines"), items, *arguments)
+        return
+
+    count, width = walk.count * length, min(1 << (length - 1).bit_length(), _TILE)
+    pairs = [scratch(device, [count], dtype) for dtype in (key, place)]
+    tiles = ceil_div(walk.count * ceil_div(length, width) * width, _TILE)
+    arguments = (lines, line, source.buffer, *[one.buffer for one in pairs], *longs(width))
+    device.launch(
+        program("order_tiles"), items_for(schedule, tiles * schedule.group, 1), *arguments
+    )
+    spare = [scratch(device, [count], one.dtype) for one in pairs if width < length]
+    while width < length:
+        arguments = (line, *longs(count), *[one.buffer for one in pairs + spare], *longs(width))
+        device.launch(program("merge_runs"), items_for(schedule, count, 1), *arguments)
+        pairs, spare, width = spare, pairs, 2 * width
+    items = items_for(schedule, walk.count * wanted, 1)
+    device.launch(program("collect"), items, lines, line, *buffers, pairs[1].buffer)

@@ -1,0 +1,154 @@
+"""Launches the kernels that are built on rows.cl: softmax.cl and normalize.cl."""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from custom_backend.dtypes import DType
+from custom_backend.kernels.copy import contiguous_copy, copy
+from custom_backend.kernels.library import kernel
+from custom_backend.kernels.reduce import real_argument
+from custom_backend.kernels.walk import work_items
+from custom_backend.runtime.device import Device
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import Ints, View, contiguous_strides, scratch
+
+_ARRAYS = 8
+_ROWS = struct.Struct(f"{4 + _ARRAYS}q")  # mirrors Rows in rows.cl
+_SMALL_TEAM = 16
+_SHORT_ROW = 128
+
+_Macros = tuple[tuple[str, int | DType], ...]
+
+
+class Rows(NamedTuple):
+    """How a contiguous array divides into rows."""
+
+    number: int
+    length: int
+    channels: int = 0  # for group norm: the channels in a row, each with one weight
+    groups: int = 0  # and the rows in a sample
+
+
+@lru_cache(maxsize=4096)
+def is_contiguous(sizes: Ints, strides: Ints) -> bool:
+    triples = zip(sizes, strides, contiguous_strides(sizes), strict=True)
+    return all(size == 1 or stride == wanted for size, stride, wanted in triples)
+
+
+def packed(view: View) -> View:
+    """`view`, or a contiguous copy if it is not."""
+    return view if is_contiguous(view.sizes, view.strides) else contiguous_copy(view)
+
+
+def with_last(view: View, dim: int) -> View:
+    """`dim` moved to the end. A 0-dim view becomes a row of one."""
+    sizes, strides = view.sizes, view.strides
+    if not sizes:
+        return view.shaped((1,), (1,))
+    if dim == len(sizes) - 1:
+        return view
+    return view.shaped(
+        (*sizes[:dim], *sizes[dim + 1 :], sizes[dim]),
+        (*strides[:dim], *strides[dim + 1 :], strides[dim]),
+    )
+
+
+def softmax(out: View, source: View, dim: int, logarithm: bool, safe: bool = False) -> None:
+    """A `safe` softmax turns a row of -inf into zeros."""
+    _along("softmax", (("LOGARITHM", logarithm), ("SAFE", safe)), out, [source], dim)
+
+
+def softmax_backward(out: View, grad: View, result: View, dim: int, logarithm: bool) -> None:
+    _along("softmax_backward", (("LOGARITHM", logarithm),), out, [grad, result], dim)
+
+
+def _along(name: str, macros: _Macros, out: View, sources: list[View], dim: int) -> None:
+    if 0 in out.sizes:
+        return
+    target = out = with_last(out, dim)
+    sources = [packed(with_last(source, dim)) for source in sources]
+    dtype, length = sources[0].dtype, out.sizes[-1]
+    is_usable = out.dtype is dtype and is_contiguous(out.sizes, out.strides)
+    if not is_usable or any(out.may_overlap(source) for source in sources):
+        target = scratch(out.device, out.sizes, dtype)
+    _launch("softmax.cl", name, macros, Rows(out.numel // length, length), [target, *sources])
+    if target is not out:
+        copy(out, target)
+
+
+def normalize(
+    rows: Rows,
+    out: View,
+    mean: View | None,
+    rstd: View,
+    source: View,
+    weight: View | None,
+    bias: View | None,
+    epsilon: float,
+) -> None:
+    """Fill the contiguous `out`, `mean` and `rstd`. Without a mean, this is RMS norm."""
+    macros = (*_variant(rows, out, mean, rstd, weight or bias, weight), ("BIASED", bool(bias)))
+    source = packed(source)
+    affine = [packed(one) if one else source for one in (weight, bias)]
+    arrays = [out, mean or rstd, rstd, source, *affine]
+    _launch(
+        "normalize.cl", "normalize_rows", macros, rows, arrays, real_argument(epsilon, out.dtype)
+    )
+
+
+def normalize_backward(
+    rows: Rows,
+    out: View,
+    grad: View,
+    source: View,
+    mean: View | None,
+    rstd: View,
+    weight: View | None,
+) -> None:
+    """Fill the contiguous `out` with the gradient of the source."""
+    macros = _variant(rows, out, mean, rstd, weight, weight)
+    arrays = [packed(one) for one in (out, grad, source, mean or rstd, rstd, weight or rstd)]
+    _launch("normalize.cl", "normalize_backward", macros, rows, arrays)
+
+
+def _variant(
+    rows: Rows, out: View, mean: View | None, rstd: View, affine: View | None, weight: View | None
+) -> _Macros:
+    return (
+        ("AFFINE", (affine or out).dtype),
+        ("MOMENT", rstd.dtype),
+        ("CENTRED", mean is not None),
+        ("GROUPED", rows.channels > 0),
+        ("WEIGHTED", weight is not None),
+    )
+
+
+def _launch(
+    file: str, name: str, macros: _Macros, rows: Rows, arrays: Sequence[View], *rest: bytes
+) -> None:
+    device = arrays[0].buffer.device
+    program, items = _prepare(device, device.schedule, file, name, macros, rows, arrays[0].dtype)
+    layout = _ROWS.pack(*rows, *[one.offset for one in arrays], *(0,) * (_ARRAYS - len(arrays)))
+    device.launch(program, items, layout, *[one.buffer for one in arrays], *rest)
+
+
+@lru_cache(maxsize=1024)
+def _prepare(
+    device: Device,
+    schedule: Schedule,
+    file: str,
+    name: str,
+    macros: _Macros,
+    rows: Rows,
+    dtype: DType,
+) -> tuple[cl.Kernel, int]:
+    team = min(schedule.group, _SMALL_TEAM) if rows.length <= _SHORT_ROW else schedule.group
+    if schedule.is_cpu:
+        items = min(rows.number, work_items(schedule, rows.number * rows.length))
+    else:
+        items = work_items(schedule, rows.number * team)
+    return kernel(device, file, name, T=dtype, TEAM=team, **dict(macros)), items

@@ -1,0 +1,56 @@
+// Counts the values that fall in each of `bins` bins, in one zeroed row of tallies for each part of
+// the walk. BIN gives the bin of `a`; one that is out of range counts nowhere.
+#include "arithmetic.cl"
+#include "walk.cl"
+
+#if T_IS_FLOAT
+INLINE Value rounded(Value x) { return DECODE(T, ENCODE(T, x)); }
+
+// Every step rounds as on the CPU, which decides the bin of a value near an edge.
+INLINE long even_bin(Value a, Value low, Value high, long bins) {
+  const Value place = rounded(rounded(rounded(a - low) * rounded(bins)) / rounded(high - low));
+  return a >= low && a <= high ? (place < bins ? (long)place : bins - 1) : -1;
+}
+#else
+// Exact: the product may need more than 64 bits, and is then divided a bit at a time.
+INLINE long even_bin(Value a, Value low, Value high, long bins) {
+  if (a < low || a >= high) return a == high ? bins - 1 : -1;
+  const ulong distance = (ulong)a - (ulong)low, range = (ulong)high - (ulong)low;
+  ulong rest = mul_hi(distance, (ulong)bins), quotient = distance * bins;
+  if (!rest) return quotient / range;
+  for (int bit = 0; bit < 64; bit++) {
+    const bool overflows = rest >> 63;
+    rest = rest << 1 | quotient >> 63;
+    const bool fits = overflows || rest >= range;
+    quotient = quotient << 1 | fits;
+    if (fits) rest -= range;
+  }
+  return quotient;
+}
+#endif
+
+KERNEL tally(Walk walk, global const STORAGE(INPUT) *input, global uint *tallies, long bins,
+             long part_length, Value low, Value high) {
+#if CPU_SCHEDULE
+  const long part = get_global_id(0);
+  FOR_EACH_RUN_BETWEEN(walk, run, part * part_length, (part + 1) * part_length) {
+    FOR_EACH_BLOCK(run, first, last) {
+      PREFETCH_AHEAD(run, 0, input, first, last);
+      long found[BLOCK];
+      VECTOR_LOOP for (long i = first; i < last; i++) {
+        const Value a = DECODE(INPUT, input[AT(walk, run, 0, i)]);
+        found[i - first] = BIN;
+      }
+      for (long i = 0; i < last - first; i++) {
+        if ((ulong)found[i] < bins) tallies[part * bins + found[i]]++;
+      }
+    }
+  }
+#else
+  FOR_EACH_TASK(position, walk.count) {
+    const Value a = DECODE(INPUT, input[element_at(&walk, position).at[0]]);
+    const long bin = BIN;
+    if ((ulong)bin < bins) atomic_inc(tallies + position / part_length * bins + bin);
+  }
+#endif
+}

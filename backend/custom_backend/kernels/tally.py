@@ -1,0 +1,52 @@
+"""Launches tally.cl."""
+
+from custom_backend.dtypes import INT64, UINT32, DType
+from custom_backend.kernels.copy import fill_zero
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.reduce import Fold, real_argument, run_fold
+from custom_backend.kernels.walk import GRAIN, ceil_div, in_memory_order
+from custom_backend.view import View, scratch
+
+_LONGEST_PART = 2**31  # tallies have 32 bits
+_GPU_PARTS = 64  # eases the contention for a few bins
+
+
+def count_integers(out: View, values: View) -> None:
+    """How often each position of the 1-D `out` occurs among the values."""
+    _tally(out, values, INT64, "a", longs(0, 0))
+
+
+def count_in_even_bins(out: View, values: View, low: float, high: float) -> None:
+    """A histogram whose last bin includes `high`, which is above `low`."""
+    dtype = values.dtype
+    if dtype.is_integer:
+        dtype, limits = INT64, longs(int(low), int(high))
+    else:
+        limits = [real_argument(limit, dtype) for limit in (low, high)]
+    _tally(out, values, dtype, "even_bin(a, low, high, bins)", limits)
+
+
+def _tally(out: View, values: View, compute: DType, bin_of: str, limits: list[bytes]) -> None:
+    device, count, bins = out.device, values.numel, out.numel
+    if not (count and bins):
+        fill_zero(out)
+        return
+    schedule, walk = device.schedule, in_memory_order(values)
+    parts = min(
+        schedule.units if schedule.is_cpu else _GPU_PARTS, ceil_div(count, max(bins, GRAIN))
+    )
+    parts = max(parts, ceil_div(count, _LONGEST_PART))
+    tallies = scratch(device, (parts, bins), UINT32)
+    fill_zero(tallies)
+    device.launch(
+        kernel(
+            device, "tally.cl", "tally", T=compute, INPUT=values.dtype, BIN=bin_of, **walk.macros
+        ),
+        parts if schedule.is_cpu else walk.items,
+        walk.at(values.offset),
+        values.buffer,
+        tallies.buffer,
+        *longs(bins, ceil_div(count, parts)),
+        *limits,
+    )
+    run_fold(Fold("sum", INT64, (INT64,)), out, [tallies], (0,))

@@ -1,0 +1,107 @@
+"""What every reduction shares: its dimensions, its output, and the launch."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from custom_backend import transfers
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.reduce import Fold, run_fold
+from custom_backend.view import Ints, View
+from torch_custom._memory import host_bytes, view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._outputs import output
+
+Dims = int | list[int] | Ints | None
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+ORDERED = (*FLOATS, *INTEGERS, torch.bool)
+INEXACT = (*FLOATS, torch.complex64, torch.complex128)
+NONE, MEAN, SUM = range(3)  # how a loss is reduced
+_MOST_DIMS = 64
+
+
+class Axes(NamedTuple):
+    dims: Ints  # wrapped and sorted
+    shape: Ints  # of the result
+    terms: int  # elements behind each of the result's
+
+
+def axes_of(self: Tensor, dim: Dims, keepdim: bool, empty_means_all: bool = True) -> Axes:
+    if isinstance(dim, int):
+        return _axes(self.shape, (dim,), keepdim)
+    every = dim is None or (empty_means_all and not dim)
+    return _axes(self.shape, None if every else tuple(dim or ()), keepdim)
+
+
+@lru_cache(maxsize=4096)
+def _axes(shape: Ints, dims: Ints | None, keepdim: bool) -> Axes:
+    rank = len(shape)
+    if rank > _MOST_DIMS and dims is not None:
+        raise RuntimeError(f"only tensors with up to {_MOST_DIMS} dims are supported")
+    wrapped = list(range(rank)) if dims is None else [_checks.wrap_dim(dim, rank) for dim in dims]
+    for dim in wrapped:
+        if wrapped.count(dim) > 1:
+            raise RuntimeError(f"dim {dim} appears multiple times in the list of dims")
+    joined = tuple(sorted(wrapped)) if rank else ()
+    kept = (
+        1 if d in joined else size for d, size in enumerate(shape) if keepdim or d not in joined
+    )
+    return Axes(joined, tuple(kept), prod(shape[dim] for dim in joined))
+
+
+def require_terms(op: str, self: Tensor, dim: Dims, axes: Axes) -> None:
+    """For reductions that have no identity."""
+    if axes.terms:
+        return
+    if not isinstance(dim, int) and not dim:
+        raise RuntimeError(
+            f"{op}(): Expected reduction dim to be specified for input.numel() == 0."
+        )
+    empty = next(each for each in axes.dims if not self.shape[each])
+    raise IndexError(f"{op}(): Expected reduction dim {empty} to have non-zero size.")
+
+
+def require_dtype(op: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise _checks.unsupported(op, dtype)
+
+
+def result_for(self: Tensor, shape: Ints, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    """A fresh tensor beside `self`, or a checked `out` of that shape. It may overlap the inputs."""
+    if out is None:
+        return self.new_empty(shape, dtype=dtype)
+    device = _checks.same_device(self, out)
+    if out.dtype != dtype:
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead"
+        )
+    _checks.writable(output(out, shape, dtype, device))
+    return out
+
+
+def fold_into(
+    out: Tensor, fold: Fold, sources: Sequence[View], axes: Axes, p: float = 0, q: float = 0
+) -> Tensor:
+    target = view_of(out)
+    run_fold(fold, target, [apart_from(target, source) for source in sources], axes.dims, p, q)
+    return out
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """For an op that is composed of others, and so cannot write straight to `out`."""
+    if out is None:
+        return result
+    return result_for(result, tuple(result.shape), result.dtype, out).copy_(result)
+
+
+def read_numbers(*elements: Tensor) -> list[float]:
+    """0-dim tensors of one dtype that decide a result's size or range, in one download."""
+    packed = elements[0] if len(elements) == 1 else torch.stack(elements)
+    host = torch.empty(len(elements), dtype=packed.dtype, device="cpu")
+    transfers.download(host_bytes(host), view_of(packed), "size")
+    return host.tolist()

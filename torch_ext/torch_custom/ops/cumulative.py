@@ -1,0 +1,53 @@
+"""Running sums, products and extremes along a dimension."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.cumulative import cumulate
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._reductions import INEXACT, INTEGERS, ORDERED, require_dtype, result_for
+from torch_custom.ops._registry import kernel
+
+
+def _running(join: str, self: Tensor, dim: int, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    source = view_of(self)
+    dim = _checks.wrap_dim(dim, len(source.sizes))
+    out = result_for(self, source.sizes, dtype, out)
+    target = view_of(out)
+    cumulate(join, target, apart_from(target, source, in_step=True), dim)
+    return out
+
+
+def _total(
+    join: str, self: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor
+) -> Tensor:
+    if self.numel():
+        require_dtype(f"cum{join}", out.dtype, (*INEXACT, *INTEGERS))
+    return _running(join, self, dim, dtype or out.dtype, out)
+
+
+kernel("cumsum.out", replay=True)(partial(_total, "sum"))
+kernel("cumprod.out", replay=True)(partial(_total, "prod"))
+
+
+@kernel("_logcumsumexp", "_logcumsumexp.out", replay=True)
+def logcumsumexp(self: Tensor, dim: int, *, out: Tensor | None = None) -> Tensor:
+    require_dtype("logcumsumexp", self.dtype, INEXACT)
+    return _running("logsumexp", self, dim, self.dtype, out)
+
+
+def _extreme(join: str, self: Tensor, values: Tensor, indices: Tensor, dim: int) -> None:
+    require_dtype(f"cum{join[1:]}", self.dtype, ORDERED)
+    source = view_of(self)
+    target = view_of(result_for(self, source.sizes, self.dtype, values))
+    places = view_of(result_for(self, source.sizes, torch.int64, indices))
+    source = apart_from(places, apart_from(target, source, in_step=True))
+    cumulate(join, target, source, _checks.wrap_dim(dim, self.dim()), places)
+
+
+kernel("_cummax_helper", replay=True)(partial(_extreme, "amax"))
+kernel("_cummin_helper", replay=True)(partial(_extreme, "amin"))

@@ -1,0 +1,263 @@
+"""Losses that compare an input with a target element by element, in one pass with their sum."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.dtypes import INT32
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.indices import check_rule
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.kernels.reduce import Fold, real_argument, run_fold
+from custom_backend.view import Constant, Ints, broadcast_strides, scratch
+from torch_custom._memory import DTYPES, view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._outputs import strides_following
+from torch_custom.ops._reductions import (
+    FLOATS,
+    MEAN,
+    NONE,
+    SUM,
+    Axes,
+    fold_into,
+    require_dtype,
+    result_for,
+)
+from torch_custom.ops._registry import kernel
+
+# Over the input a, the target b, a parameter {p} and any weights. The second of each pair is the
+# derivative with respect to the input.
+_SQUARED = "(a - b) * (a - b)", "2 * (a - b)"
+_SMOOTH = (
+    "fabs(a - b) < {p} ? (a - b) * (a - b) / 2 / {p} : fabs(a - b) - {p} / 2",
+    "a - b <= -{p} ? -1 : a - b >= {p} ? 1 : (a - b) / {p}",
+)
+_HUBER = (
+    "fabs(a - b) < {p} ? (a - b) * (a - b) / 2 : {p} * (fabs(a - b) - {p} / 2)",
+    "a - b < -{p} ? -{p} : a - b > {p} ? {p} : a - b",
+)
+_ENTROPY = (
+    "(b - 1) * maximum(log1p(-a), -100) - b * maximum(log(a), -100)",
+    "(a - b) / maximum((1 - a) * a, 1e-12f)",
+)
+_LOG_SIGMOID = "(minimum(a, 0) - log1p(exp(-fabs(a))))"
+
+_OUTSIDE_UNIT = {
+    name: Complaint(RuntimeError, f"all elements of {name} should be between 0 and 1")
+    for name in ("input", "target")
+}
+
+
+def _common(op: str, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Ints, torch.dtype]:
+    """The tensors on the device, their shape and their dtype."""
+    device = _checks.same_device(*[one for one in tensors if one.dim() or not one.is_cpu])
+    dtype = torch.result_type(*tensors[:2])
+    require_dtype(op, dtype, FLOATS)
+    shape = _checks.broadcast_shapes(*[tuple(one.shape) for one in tensors])
+    return [one.to(device) if one.is_cpu else one for one in tensors], shape, dtype
+
+
+def _each(
+    expression: str,
+    tensors: list[Tensor],
+    shape: Ints,
+    dtype: torch.dtype,
+    out: Tensor | None,
+    **numbers: float,
+) -> Tensor:
+    if out is None:
+        layouts = [broadcast_strides(tuple(one.shape), one.stride(), len(shape)) for one in tensors]
+        out = tensors[0].new_empty_strided(shape, strides_following(shape, *layouts), dtype=dtype)
+    wide = DTYPES[dtype].widened
+    names = dict(zip(numbers, "abcdefg"[len(tensors) :], strict=False))
+    formula = Formula(expression.format(**names), (wide,) * (len(tensors) + len(names)), wide, wide)
+    sources = [view_of(one) for one in tensors]
+    target = view_of(result_for(tensors[0], shape, dtype, out))
+    constants = [Constant(real_argument(number, wide), wide) for number in numbers.values()]
+    apply(
+        formula, target, [*(apart_from(target, one, in_step=True) for one in sources), *constants]
+    )
+    return out
+
+
+def _loss(
+    op: str,
+    expression: str,
+    tensors: Sequence[Tensor],
+    reduction: int,
+    out: Tensor | None,
+    p: float = 0,
+) -> Tensor:
+    if reduction not in (NONE, MEAN, SUM):
+        raise RuntimeError(
+            f"{op}: reduction must be 0 (none), 1 (mean) or 2 (sum), not {reduction}"
+        )
+    tensors, shape, dtype = _common(op, tensors)
+    if reduction == NONE:
+        return _each(expression, tensors, shape, dtype, out, p=p)
+    wide, sources = DTYPES[dtype].widened, [view_of(one).expanded(shape) for one in tensors]
+    axes = Axes(tuple(range(len(shape))), (), sources[0].numel)
+    fold = Fold("sum", wide, (wide,) * len(sources), expression.format(p="p"), "total / q")
+    out = result_for(tensors[0], (), dtype, out)
+    return fold_into(out, fold, sources, axes, p, axes.terms if reduction == MEAN else 1)
+
+
+def _gradient(
+    op: str,
+    derivative: str,
+    grad: Tensor,
+    tensors: Sequence[Tensor],
+    reduction: int,
+    out: Tensor | None,
+    p: float = 0,
+) -> Tensor:
+    count = tensors[0].numel() if reduction == MEAN else 1
+    expression = f"({derivative}) * {'abcd'[len(tensors)]} / {{count}}"
+    return _each(expression, *_common(op, [*tensors, grad]), out, p=p, count=count)
+
+
+@kernel("mse_loss", "mse_loss.out", replay=True)
+def mse_loss(
+    self: Tensor, target: Tensor, reduction: int = MEAN, *, out: Tensor | None = None
+) -> Tensor:
+    return _loss("mse_loss", _SQUARED[0], (self, target), reduction, out)
+
+
+@kernel("smooth_l1_loss", "smooth_l1_loss.out", replay=True)
+def smooth_l1_loss(
+    self: Tensor,
+    target: Tensor,
+    reduction: int = MEAN,
+    beta: float = 1,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    if beta < 0:
+        raise RuntimeError("smooth_l1_loss does not support negative values for beta.")
+    return _loss("smooth_l1_loss", _SMOOTH[0], (self, target), reduction, out, beta)
+
+
+@kernel("huber_loss", "huber_loss.out", replay=True)
+def huber_loss(
+    self: Tensor,
+    target: Tensor,
+    reduction: int = MEAN,
+    delta: float = 1,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    if not delta > 0:
+        raise RuntimeError("huber_loss does not support non-positive values for delta.")
+    return _loss("huber_loss", _HUBER[0], (self, target), reduction, out, delta)
+
+
+def _backward(
+    op: str,
+    derivative: str,
+    grad_output: Tensor,
+    self: Tensor,
+    target: Tensor,
+    reduction: int,
+    p: float = 0,
+    *,
+    grad_input: Tensor | None = None,
+) -> Tensor:
+    return _gradient(op, derivative, grad_output, (self, target), reduction, grad_input, p)
+
+
+for _op, _out, (_, _derivative) in (
+    ("mse_loss_backward", "grad_input", _SQUARED),
+    ("smooth_l1_loss_backward", "grad_input", _SMOOTH),
+    ("huber_loss_backward", "out", _HUBER),
+):
+    kernel(_op, f"{_op}.{_out}", replay=True)(partial(_backward, _op, _derivative))
+
+
+def _weighted(
+    expression: str, self: Tensor, target: Tensor, weight: Tensor | None
+) -> tuple[str, list[Tensor]]:
+    if weight is None:
+        return expression, [self, target]
+    _checks.broadcasts_into(self, weight)
+    return f"({expression}) * c", [self, target, weight]
+
+
+@kernel("binary_cross_entropy", "binary_cross_entropy.out")
+def binary_cross_entropy(
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    _checks.same_device(self, target, weight)
+    if target.dtype != self.dtype:
+        found, wanted = (_checks.type_name(one.dtype) for one in (target, self))
+        raise RuntimeError(f"Found dtype {found} but expected {wanted}")
+    require_dtype("binary_cross_entropy", self.dtype, FLOATS)
+    target = _shaped_like(self, target)
+    with Check(view_of(self).device, "aten::binary_cross_entropy") as check:
+        for name, tensor in (("input", self), ("target", target)):
+            source, outside = view_of(tensor), scratch(check.device, (), INT32)
+            fold = Fold("amax", INT32, (source.dtype,), "!((a >= 0) & (a <= 1))")
+            run_fold(fold, outside, [source], tuple(range(tensor.dim())))
+            check_rule(check, Rule(outside, -(2**31), 1, _OUTSIDE_UNIT[name]))
+    return _loss(
+        "binary_cross_entropy", *_weighted(_ENTROPY[0], self, target, weight), reduction, out
+    )
+
+
+def _shaped_like(self: Tensor, target: Tensor) -> Tensor:
+    """The CPU disregards dimensions of size one here."""
+    if target.shape == self.shape:
+        return target
+    return target.squeeze().expand(self.squeeze().shape).reshape(self.shape)
+
+
+@kernel("binary_cross_entropy_backward", "binary_cross_entropy_backward.grad_input", replay=True)
+def binary_cross_entropy_backward(
+    grad_output: Tensor,
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    *,
+    grad_input: Tensor | None = None,
+) -> Tensor:
+    derivative, tensors = _weighted(_ENTROPY[1], self, _shaped_like(self, target), weight)
+    return _gradient(
+        "binary_cross_entropy", derivative, grad_output, tensors, reduction, grad_input
+    )
+
+
+@kernel("binary_cross_entropy_with_logits", replay=True)
+def binary_cross_entropy_with_logits(
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: int = MEAN,
+) -> Tensor:
+    require_dtype("binary_cross_entropy_with_logits", self.dtype, FLOATS)
+    if not target.is_floating_point():
+        raise RuntimeError(
+            f"result type {_checks.type_name(self.dtype)} can't be cast to the desired output type "
+            f"{_checks.type_name(target.dtype)}"
+        )
+    _checks.broadcasts_into(target, self)
+    factors = [one for one in (pos_weight, weight) if one is not None]
+    for one in factors:
+        _checks.broadcasts_into(target, one)
+    expression = f"(1 - b) * a - {_LOG_SIGMOID}"
+    if pos_weight is not None:
+        expression += " * ((c - 1) * b + 1)"
+    if weight is not None:
+        expression = f"({expression}) * {'cd'[len(factors) - 1]}"
+    loss = _loss(
+        "binary_cross_entropy_with_logits", expression, [self, target, *factors], reduction, None
+    )
+    return loss.to(target.dtype)

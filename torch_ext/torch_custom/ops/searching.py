@@ -1,0 +1,159 @@
+"""Finding values in a sorted sequence or in a set, and repeating positions."""
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.dtypes import BOOL
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.indices import check_rule
+from custom_backend.kernels.reduce import Fold, run_fold
+from custom_backend.kernels.search import search
+from torch_custom._memory import DTYPES, view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._reductions import FLOATS, INTEGERS, read_numbers, require_dtype, result_for
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number
+
+_NUMBERS = (*FLOATS, *INTEGERS)
+_SMALL_SET = 64
+_FEW_COMPARISONS = 1 << 18
+_NEGATIVE_REPEATS = Complaint(RuntimeError, "repeats can not be negative, but one is {value}")
+_WRONG_TOTAL = Complaint(
+    RuntimeError, "allocated size does not match required size: {largest} against {value}"
+)
+
+
+def _as_tensor(value: Tensor | Number, beside: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return beside.new_full((), value, dtype=torch.result_type(beside, value))
+
+
+def _check_search(sequence: Tensor, values: Tensor, sorter: Tensor | None) -> None:
+    _checks.same_device(sequence, values, sorter)
+    if not sequence.dim():
+        raise RuntimeError("torch.searchsorted(): boundaries tensor should have positive dimension")
+    if sequence.dim() > 1 and (not values.dim() or sequence.shape[:-1] != values.shape[:-1]):
+        raise RuntimeError(
+            "torch.searchsorted(): boundaries tensor should be 1 dimension or the first N-1 "
+            "dimensions of boundaries tensor and input value tensor must match, but we got "
+            f"boundaries tensor {list(sequence.shape)} and input value tensor {list(values.shape)}"
+        )
+    if sorter is not None and (sorter.shape, sorter.dtype) != (sequence.shape, torch.int64):
+        raise RuntimeError(
+            "torch.searchsorted(): sorter must be a tensor of long dtype with the boundaries' shape"
+        )
+
+
+@kernel(*(f"searchsorted.{name}" for name in ("Tensor", "Tensor_out", "Scalar", "Scalar_out")))
+def searchsorted(
+    sorted_sequence: Tensor,
+    self: Tensor | Number,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if side not in (None, "left", "right"):
+        raise RuntimeError(
+            f"torch.searchsorted(): side can only be 'left' or 'right' but got {side}"
+        )
+    if right and side == "left":
+        raise RuntimeError("torch.searchsorted(): side and right can't be set to opposites")
+    if (
+        not isinstance(self, Tensor)
+        and isinstance(self, int)
+        and not sorted_sequence.is_floating_point()
+    ):
+        sorted_sequence = sorted_sequence.long()  # the number may not fit a narrower type
+    values = _as_tensor(self, sorted_sequence)
+    _check_search(sorted_sequence, values, sorter)
+    if out_int32 and sorted_sequence.shape[-1] >= 2**31 - 1:
+        raise RuntimeError("torch.searchsorted(): the boundaries are too many for out_int32")
+    dtype = torch.result_type(sorted_sequence, values)
+    require_dtype("searchsorted", dtype, _NUMBERS)
+    if sorter is not None:
+        sorted_sequence = sorted_sequence.gather(-1, sorter)
+    sources = [view_of(one.to(dtype)) for one in (values, sorted_sequence)]
+    out = result_for(values, sources[0].sizes, torch.int32 if out_int32 else torch.int64, out)
+    target = view_of(out)
+    wanted, sequence = (apart_from(target, one) for one in sources)
+    search(target, wanted, sequence, side or ("right" if right else "left"))
+    return out
+
+
+@kernel("bucketize.Tensor", "bucketize.Tensor_out", "bucketize.Scalar")
+def bucketize(
+    self: Tensor | Number,
+    boundaries: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    if boundaries.dim() != 1:
+        raise RuntimeError(
+            f"boundaries tensor must be 1 dimension, but got dim({boundaries.dim()})"
+        )
+    return searchsorted(boundaries, self, out_int32=out_int32, right=right, out=out)
+
+
+@kernel("isin.Tensor_Tensor_out", "isin.Tensor_Scalar_out", "isin.Scalar_Tensor_out", replay=True)
+def isin(
+    elements: Tensor | Number,
+    test_elements: Tensor | Number,
+    *,
+    assume_unique: bool = False,
+    invert: bool = False,
+    out: Tensor,
+) -> Tensor:
+    if not isinstance(elements, Tensor):
+        assert isinstance(test_elements, Tensor)
+        elements = _as_tensor(elements, test_elements)
+    members = _as_tensor(test_elements, elements)
+    for one in (elements, members):
+        if one.dtype not in _NUMBERS:
+            raise RuntimeError(f"Unsupported input type encountered for isin(): {one.dtype}")
+    _checks.same_device(elements, members)
+    dtype = (
+        elements.dtype if elements.dtype == members.dtype else torch.result_type(elements, members)
+    )
+    members = members if members.dim() == 1 else members.reshape(-1)
+    source, count = view_of(elements), len(members)
+    target = view_of(result_for(elements, source.sizes, torch.bool, out))
+    if count > _SMALL_SET and count * source.numel > _FEW_COMPARISONS:
+        sequence = view_of(members.to(dtype).sort().values)
+        search(target, apart_from(target, view_of(elements.to(dtype))), sequence, "member")
+        return out.logical_not_() if invert else out
+    fold = Fold("amax", BOOL, (DTYPES[dtype],) * 2, "a == b", "!total" if invert else "total")
+    pairs = apart_from(target, source)
+    pairs = pairs.shaped((*pairs.sizes, count), (*pairs.strides, 0))
+    run_fold(fold, target, [pairs, apart_from(target, view_of(members))], (len(source.sizes),))
+    return out
+
+
+@kernel("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+    if repeats.dim() != 1:
+        raise RuntimeError("repeat_interleave only accept 1D vector as repeat")
+    require_dtype("repeat_interleave", repeats.dtype, _checks.INDEX_DTYPES)
+    if not len(repeats):
+        return torch.empty_like(repeats)
+    ends = repeats.cumsum(0)
+    if output_size is None:
+        least, output_size = (int(one) for one in read_numbers(repeats.min().long(), ends[-1]))
+        if least < 0:
+            raise RuntimeError(_NEGATIVE_REPEATS.text.format(value=least))
+    else:
+        total = view_of(ends[-1])
+        with Check(total.device, "aten::repeat_interleave") as check:
+            check_rule(check, Rule(total, output_size, output_size + 1, _WRONG_TOTAL))
+            check_rule(check, Rule(view_of(repeats), 0, 2**62, _NEGATIVE_REPEATS))
+    out = repeats.new_empty(output_size)
+    search(
+        view_of(out), view_of(torch.arange(output_size, device=out.device)), view_of(ends), "right"
+    )
+    return out

@@ -1,0 +1,168 @@
+"""Variances and vector norms."""
+
+import math
+import warnings
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from custom_backend.dtypes import DType
+from custom_backend.kernels.reduce import Fold, run_fold
+from custom_backend.view import scratch
+from torch_custom._memory import DTYPES, view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._reductions import (
+    INEXACT,
+    Dims,
+    axes_of,
+    fold_into,
+    require_dtype,
+    result_for,
+)
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number
+
+
+def _squared(value: str, dtype: DType) -> str:
+    if dtype.kind == "complex":
+        return f"({value}).x * ({value}).x + ({value}).y * ({value}).y"
+    return f"({value}) * ({value})"
+
+
+def _spread(
+    op: str,
+    self: Tensor,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    if not (self.is_floating_point() or self.is_complex()):
+        raise RuntimeError("std and var only support floating point and complex dtypes")
+    require_dtype(op, self.dtype, INEXACT)
+    real = self.dtype.to_real()
+    if out is not None and not torch.can_cast(real, out.dtype):
+        raise RuntimeError(
+            f"result type {real} can't be cast to the desired output type {out.dtype}"
+        )
+    axes, source = axes_of(self, dim, keepdim), view_of(self)
+    freedom = axes.terms - (1 if correction is None else correction)
+    if freedom <= 0:
+        warnings.warn(
+            f"{op}(): degrees of freedom is <= 0. Correction should be strictly less than the "
+            "reduction factor (input numel divided by output numel).",
+            stacklevel=2,
+        )
+    out = result_for(self, axes.shape, real if out is None else out.dtype, out)
+    if not axes.terms:
+        return out.fill_(math.nan)
+
+    # Measuring from the first element keeps a large mean harmless, and a constant's variance zero.
+    wide = source.dtype.widened
+    sizes = [1 if each in axes.dims else size for each, size in enumerate(source.sizes)]
+    first, centre = source.shaped(sizes, source.strides), scratch(source.device, sizes, wide)
+    shifted_mean = Fold("sum", wide, (wide,) * 2, "a - b", "total / q")
+    run_fold(shifted_mean, centre, [source, first], axes.dims, q=axes.terms)
+    finish = "sqrt(total / q)" if op == "std" else "total / q"
+    fold = Fold("sum", DTYPES[real].widened, (wide,) * 3, _squared("a - b - c", wide), finish)
+    return fold_into(out, fold, [source, first, centre], axes, q=max(freedom, 0))
+
+
+def _spread_and_mean(
+    op: str,
+    self: Tensor,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return _spread(op, self, dim, correction=correction, keepdim=keepdim), self.mean(dim, keepdim)
+
+
+for _op in ("var", "std"):
+    kernel(f"{_op}.correction", f"{_op}.correction_out")(partial(_spread, _op))
+    kernel(f"{_op}_mean.correction")(partial(_spread_and_mean, _op))
+
+
+def norm_fold(order: float, dtype: torch.dtype, root: bool = True) -> Fold:
+    """Takes the order as p and its reciprocal as q. Without the `root`, it is a sum of powers."""
+    via, real = DTYPES[dtype], DTYPES[dtype.to_real()].widened
+    size = "hypot(a.x, a.y)" if dtype.is_complex else "fabs(a)"
+    if math.isinf(order) and root:
+        return Fold("amax" if order > 0 else "amin", real, (via,), size)
+    if order == 0 and root:
+        return Fold("sum", real, (via,), f"{size} != 0")
+    if order == 1:
+        return Fold("sum", real, (via,), size)
+    if order == 2:
+        return Fold("sum", real, (via,), _squared("a", via), "sqrt(total)" if root else "total")
+    return Fold("sum", real, (via,), f"pow({size}, p)", "pow(total, q)" if root else "total")
+
+
+def _check_norm(op: str, self: Tensor, order: Number, dtype: torch.dtype | None) -> None:
+    if isinstance(order, complex):
+        raise RuntimeError(f"{op}: Expected a non-complex scalar as the order of norm.")
+    for each in (self.dtype, dtype or self.dtype):
+        if not (each.is_floating_point or each.is_complex):
+            raise RuntimeError(
+                f"{op}: Expected a floating point or complex tensor as input. "
+                f"Got {_checks.type_name(each)}"
+            )
+    if dtype is not None and (
+        dtype.is_complex != self.is_complex() or torch.promote_types(self.dtype, dtype) != dtype
+    ):
+        raise RuntimeError(
+            f"{op}: the input's dtype {self.dtype} must widen to dtype {dtype}, and both must be "
+            "real or both complex"
+        )
+
+
+def _norm(
+    self: Tensor, order: float, dim: Dims, keepdim: bool, dtype: torch.dtype, out: Tensor
+) -> Tensor:
+    require_dtype("norm", dtype, (*INEXACT, torch.complex32))
+    axes, source = axes_of(self, dim, keepdim), view_of(self)
+    out = result_for(self, axes.shape, dtype.to_real(), out)
+    if not axes.terms:
+        return out.fill_(math.inf if order < 0 else 0)
+    if axes.terms == 1 and order:  # a power and its root could overflow
+        order = 1
+    return fold_into(out, norm_fold(order, dtype), [source], axes, order, 1 / (order or 1))
+
+
+@kernel("linalg_vector_norm.out", replay=True)
+def vector_norm(
+    self: Tensor,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor,
+) -> Tensor:
+    _check_norm("linalg.vector_norm", self, ord, dtype)
+    if (ord < 0 or ord == math.inf) and not axes_of(self, dim, keepdim).terms:
+        raise RuntimeError(
+            f"linalg.vector_norm cannot compute the {ord} norm on an empty dimension because the "
+            "operation does not have an identity"
+        )
+    return _norm(self, ord, dim, keepdim, dtype or self.dtype, out)
+
+
+@kernel("norm.out", "norm.dtype_out", replay=True)
+def norm(
+    self: Tensor,
+    p: float | None,
+    dim: Dims,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor,
+) -> Tensor:
+    if dtype is not None and self.is_complex() == dtype.is_complex:
+        self = self.to(dtype)
+    order = 2 if p is None else p
+    _check_norm("norm()", self, order, None)
+    return _norm(self, order, dim, keepdim, self.dtype, out)
