@@ -16,7 +16,7 @@ class Operands:
         device: torch.device,
         convert: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`convert` is applied to each whole storage, as a 1-D tensor."""
+        """`convert` is applied to each whole storage, as a 1-D tensor, and dtype arguments follow it."""
         self._device, self._convert = device, convert
         self._memory: dict[tuple[int, torch.dtype], Tensor] = {}
         self._tensors: dict[int, Tensor] = {}
@@ -39,6 +39,8 @@ class Operands:
     def _place(self, value: Any) -> Any:
         if isinstance(value, torch.device | str) and str(value) == "cpu":
             return type(value)(self._device)
+        if isinstance(value, torch.dtype) and self._convert:
+            return self._convert(torch.empty(0, dtype=value)).dtype
         if not isinstance(value, Tensor) or value.device != _CPU:
             return value
         if id(value) not in self._tensors:

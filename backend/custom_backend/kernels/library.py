@@ -23,7 +23,10 @@ devices.keep_in_forked_child(_kernels)
 
 
 def kernel(device: Device, file: str, name: str, **macros: int | str | DType) -> cl.Kernel:
-    """Macros name dtypes and layout classes, never sizes or values, so the cache stays bounded."""
+    """Macros name dtypes and layout classes, never sizes or values, so the cache stays bounded.
+
+    `file` may name headers before the file itself, separated by spaces.
+    """
     key = (device, device.schedule, file, name, *macros.items())
     found = _kernels.get(key)
     if found is None:
@@ -49,7 +52,8 @@ def _source(device: Device, file: str, name: str, macros: Macros) -> str:
         if isinstance(value, DType):
             lines.append(f"#define {macro}_IS_{value.kind.upper()} 1")
             lines.append(f"#define {macro}_BYTES {value.size}")
-    return "\n".join([*lines, _with_includes(file, set())])
+    seen: set[str] = set()
+    return "\n".join([*lines, *(_with_includes(each, seen) for each in file.split())])
 
 
 def _with_includes(file: str, seen: set[str]) -> str:

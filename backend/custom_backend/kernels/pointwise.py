@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from custom_backend.dtypes import DType
+from custom_backend.dtypes import INT64, DType
 from custom_backend.kernels.casts import converted, rounded
 from custom_backend.kernels.library import kernel
 from custom_backend.kernels.walk import Walk, plan
@@ -23,13 +23,25 @@ class Formula(NamedTuple):
     inputs: tuple[DType, ...]  # each input is first converted to its dtype here
     compute: DType  # the T of arithmetic.cl
     result: DType
+    header: str = ""  # a further .cl file that the expression uses
+    on_vectors: bool = False  # see pointwise_values.cl; the inputs and result must be floats
 
 
-_Layout = tuple[DType, Ints, Ints] | tuple[DType]  # of a View, or of a Constant
+class Position(NamedTuple):
+    """An int64 input without memory: `start` plus the output's coordinates times `steps`."""
+
+    start: int
+    steps: Ints
+
+
+_Layout = tuple[DType, Ints, Ints] | tuple[DType, Ints] | tuple[DType]  # View, Position, Constant
 
 
 def apply(
-    formula: Formula, out: View, inputs: Sequence[View | Constant], guard: Buffer | None = None
+    formula: Formula,
+    out: View,
+    inputs: Sequence[View | Position | Constant],
+    guard: Buffer | None = None,
 ) -> None:
     """Inputs broadcast to `out`, and overlap it exactly or not at all. A raised guard skips it."""
     if 0 in out.sizes:
@@ -42,6 +54,9 @@ def apply(
             layouts.append((one.dtype, one.sizes, one.strides))
             offsets.append(one.offset)
             arguments.append(one.buffer)
+        elif isinstance(one, Position):
+            layouts.append((INT64, one.steps))
+            offsets.append(one.start)
         else:
             layouts.append((one.dtype,))
             arguments.append(one.data)
@@ -73,6 +88,9 @@ def _prepare(
         if len(layout) == 1:
             parameters.append(f", STORAGE({dtype}) {name}_in")
             element = f"{name}_in"
+        elif len(layout) == 2:
+            element = f"AT(walk, run, {len(strides)}, i)"
+            strides.append(layout[1])
         else:
             parameters.append(f", global const STORAGE({dtype}) *{name}_in")
             element = f"{name}_in[AT(walk, run, {len(strides)}, i)]"
@@ -91,7 +109,7 @@ def _prepare(
     walk = plan(device, schedule, sizes, tuple(strides), True)
     program = kernel(
         device,
-        "pointwise.cl",
+        f"{formula.header} pointwise.cl",
         "pointwise",
         T=formula.compute,
         OUT=out,
@@ -102,6 +120,8 @@ def _prepare(
         LOAD_INPUTS=" ".join(loads),
         FORMULA=formula.expression,
         CONVERTED_RESULT=result,
+        ON_VECTORS=formula.on_vectors,
+        **{"EACH_INPUT(DO)": " ".join(f"DO({name})" for name in ascii_lowercase[: len(layouts)])},
         **walk.macros,
     )
     return program, walk

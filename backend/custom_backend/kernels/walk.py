@@ -82,7 +82,7 @@ class Walk:
         self.items = self.chunks if schedule.is_cpu else work_items(schedule, self.count)
 
         classes = (
-            min(step, _ANY_STEP) if schedule.is_cpu else _ANY_STEP for step in self.inner.strides
+            step if schedule.is_cpu and step in (0, 1) else _ANY_STEP for step in self.inner.strides
         )
         steps = sum(step << 2 * operand for operand, step in enumerate(classes))
         self.macros = {"OPERANDS": operands, "RANK": self.rank, "STEPS": steps}

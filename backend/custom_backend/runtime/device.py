@@ -21,6 +21,8 @@ _MEMORY_CODES = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+# set_arg takes 40 times as long, because it first tries every other kind of argument.
+_set_bytes = cl.Kernel._set_arg_buf  # type: ignore[attr-defined]
 BAD_FORK = (
     "The custom device cannot be used in a forked process, because OpenCL had already started in "
     "its parent. Use the 'spawn' start method, or keep the child on the CPU."
@@ -89,8 +91,8 @@ class Device:
         with self.lock:
             try:
                 for position, argument in enumerate(arguments):
-                    if type(argument) is bytes:  # set_arg takes 40 times as long to find that out
-                        kernel._set_arg_buf(position, argument)
+                    if type(argument) is bytes:
+                        _set_bytes(kernel, position, argument)
                     else:
                         kernel.set_arg(position, argument)
                 self._enqueue(kernel, size)
@@ -105,7 +107,7 @@ class Device:
             try:
                 for kernel, size, values, slots in launches:
                     for position, value in values:
-                        kernel._set_arg_buf(position, value)
+                        _set_bytes(kernel, position, value)
                     for position, slot in slots:
                         kernel.set_arg(position, buffers[slot])
                     self._enqueue(kernel, size)

@@ -24,6 +24,10 @@ Operand = Tensor | Number
 # An operand's dtype, and its say in promotion: a tensor (2), a 0-dim tensor (1) or a number (0).
 _Type = tuple[torch.dtype, int]
 ALL_KINDS = "bool int uint float complex"
+ORDERED = "bool int uint float"
+NUMBERS = "int uint float complex"
+REALS = "int uint float"
+INTEGERS = "int uint"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +36,16 @@ class Row:
 
     expression: str | dict[str, str]  # or one for each group of kinds, such as "int uint"
     kinds: str = ALL_KINDS  # of the promoted dtype that the op accepts
-    promotion: Literal["common", "float", "bool"] = "common"  # what the result is
+    # What the result is. "real" is the common dtype or, if that is complex, its parts' dtype.
+    promotion: Literal["common", "float", "bool", "real", "real float"] = "common"
     # A letter for each argument: Promoted; promoted, but as a number kept Wide rather than rounded
-    # to a narrow float; Converted to the promoted dtype without a say in it; or Boolean.
+    # to a narrow float; Converted to the promoted dtype without a say in it; a Setting, which is
+    # converted but kept wide; Boolean; or Ignored.
     roles: str = "PP"
     casts_out: bool = True  # whether `out` may have another dtype than the result
     check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
+    on_vectors: bool = False  # for floats: worth it where the expression calls OpenCL's functions
+    header: str = "elementary.cl"  # what real expressions may use; complex ones have complex.cl
 
     def expression_for(self, kind: str) -> str | None:
         forms = (
@@ -47,37 +55,44 @@ class Row:
 
 
 def register(names: str, row: Row) -> None:
-    """Serve each overload in `names`. A structured op needs only its out= overload."""
+    """Serve each overload in `names`. A structured op needs only its out= overload, though its
+    functional form is a little quicker when it is named too.
+    """
     for name in names.split():
         packet, _, overload = name.partition(".")
         schema = getattr(getattr(torch.ops.aten, packet), overload or "default")._schema
-        kernel(name)(_kernel_for(packet, row, schema.arguments))
+        kernel(name, replay=True)(_kernel_for(packet, row, schema.arguments))
 
 
 def _kernel_for(name: str, row: Row, arguments: list[torch.Argument]) -> Callable[..., Tensor]:
     inputs = [(one.name, one.default_value) for one in arguments if not one.is_out]
     out_name = next((one.name for one in arguments if one.is_out), "")
+    in_place = arguments[0].is_write
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
         rest: list[Any] = [
             kwargs.get(argument, default) for argument, default in inputs[len(args) :]
         ]
-        return compute(name, row, [*args, *rest], kwargs.get(out_name))
+        return compute(name, row, [*args, *rest], args[0] if in_place else kwargs.get(out_name))
 
     return run
 
 
 def compute(name: str, row: Row, operands: Sequence[Operand], out: Tensor | None) -> Tensor:
+    if "I" in row.roles:
+        operands = [
+            0 if role == "I" else one for role, one in zip(row.roles, operands, strict=True)
+        ]
     types = tuple([_type_of(operand) for operand in operands])
     out_dtype = None if out is None else out.dtype
     formula, common, result = _formula(name, row, types, out_dtype, torch.get_default_dtype())
-    if row.check:
-        row.check(operands, common)
     tensors = [one for one in operands if isinstance(one, Tensor) and (one.dim() or not one.is_cpu)]
     device = _checks.same_device(*tensors, out)
     shape = _checks.broadcast_shapes(*[tuple(tensor.shape) for tensor in tensors])
     if out is not None:
         _checks.writable(out, *tensors, in_step=True)
+    if row.check:
+        row.check(operands, common)
     if out is None or out.shape != shape:
         if any(out is tensor for tensor in tensors):
             raise RuntimeError(f"output doesn't match the broadcast shape {list(shape)}")
@@ -132,23 +147,27 @@ def _formula(
 ) -> tuple[Formula, torch.dtype, torch.dtype]:
     roles = list(zip(row.roles, types, strict=False))
     common = _promoted([one for role, one in roles if role in "PW"])
-    if row.promotion == "float" and not (common.is_floating_point or common.is_complex):
+    if "float" in row.promotion and not (common.is_floating_point or common.is_complex):
         common = default
     compute = DTYPES[common]
     expression = row.expression_for(compute.kind)
     if expression is None:
         raise _checks.unsupported(name, common)
     result = torch.bool if row.promotion == "bool" else common
+    if "real" in row.promotion and common.is_complex:
+        result = common.to_real()
     if out not in (None, result) and not (row.casts_out and torch.can_cast(result, out)):
         raise RuntimeError(
             f"result type {_checks.type_name(result)} can't be cast to the desired output type "
             f"{_checks.type_name(out)}"
         )
     inputs = tuple(
-        dtypes.BOOL if role == "B" else compute.widened if role == "W" and say < 2 else compute
+        dtypes.BOOL if role == "B" else compute.widened if role in "WS" and say < 2 else compute
         for role, (_, say) in roles
     )
-    return Formula(expression, inputs, compute, DTYPES[result]), common, result
+    header = "complex.cl" if common.is_complex else row.header
+    on_vectors = row.on_vectors and common.is_floating_point
+    return Formula(expression, inputs, compute, DTYPES[result], header, on_vectors), common, result
 
 
 def _constant(number: Number, wanted: DType) -> Constant:

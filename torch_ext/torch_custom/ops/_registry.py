@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._decomp import decomposition_table
 
 from torch_custom.ops._replay import replayed
 
@@ -32,6 +33,16 @@ def kernel(
         return function
 
     return register
+
+
+def decomposed(*names: str) -> None:
+    """Serve ops with their entries in `torch._decomp`. Name only those that the gate has checked:
+    an entry may call its own op, or lack the CPU's checks.
+    """
+    for name in names:
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        kernel(name)(decomposition_table[op])
 
 
 def composite(name: str) -> Callable[[_Kernel], _Kernel]:

@@ -12,7 +12,7 @@ from torch_custom.ops._outputs import output
 from torch_custom.ops._registry import kernel
 
 
-@kernel("cat.out")
+@kernel("cat.out", replay=True)
 def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
     if not tensors:
         raise ValueError("torch.cat(): expected a non-empty list of Tensors")

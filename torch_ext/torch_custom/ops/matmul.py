@@ -8,7 +8,7 @@ from custom_backend.kernels.matmul import matmul
 from custom_backend.view import View
 from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._outputs import output
+from torch_custom.ops._outputs import check_out, output
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number, element_bytes
 
@@ -221,3 +221,21 @@ def int_mm(self: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
             f"_int_mm: expected 8-bit integers, but got {self.dtype} and {mat2.dtype}"
         )
     return _product("_int_mm", self.int(), mat2.int(), out)
+
+
+@kernel("addr_")
+def addr_(self: Tensor, vec1: Tensor, vec2: Tensor, **scales: Number) -> Tensor:
+    """PyTorch's generic form would resize `self`."""
+    _check_bias("addr_", self, (vec1.numel(), vec2.numel()), self)
+    return torch.addr(self, vec1, vec2, **scales, out=self)
+
+
+@kernel("linalg_cross.out")
+def cross(self: Tensor, other: Tensor, *, dim: int = -1, out: Tensor) -> Tensor:
+    if self.dim() != other.dim() or (self.size(dim), other.size(dim)) != (3, 3):
+        raise RuntimeError(f"linalg.cross: inputs need one rank, and length 3 in dimension {dim}")
+    if self.dtype != other.dtype:
+        raise RuntimeError(f"linalg.cross: expected one dtype, got {self.dtype} and {other.dtype}")
+    check_out(out, self.dtype, self, other)
+    a, b = ([one.roll(shift, dim) for shift in (-1, 1)] for one in (self, other))
+    return torch.sub(a[0] * b[1], a[1] * b[0], out=out)

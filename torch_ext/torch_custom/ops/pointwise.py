@@ -1,4 +1,7 @@
-"""The pointwise table. A new op is one row; its expression may use kernels/arithmetic.cl."""
+"""The pointwise table for arithmetic, comparisons and logic. A new op is one row.
+
+Its expression may use kernels/arithmetic.cl, and elementary.cl or complex.cl.
+"""
 
 from collections.abc import Sequence
 
@@ -6,10 +9,18 @@ import torch
 from torch import Tensor
 
 from torch_custom.ops._checks import type_name
-from torch_custom.ops._elementwise import Operand, Row, register
+from torch_custom.ops._elementwise import (
+    INTEGERS,
+    NUMBERS,
+    ORDERED,
+    Operand,
+    Row,
+    compute,
+    register,
+)
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number, element_bytes
 
-NUMBERS = "int uint float complex"
-ORDERED = "bool int uint float"
 BITWISE = "bool int uint"
 
 
@@ -44,15 +55,103 @@ def _check_condition(operands: Sequence[Operand], _: torch.dtype) -> None:
         )
 
 
+def _check_one_dtype(operands: Sequence[Operand], _: torch.dtype) -> None:
+    found = [one.dtype for one in operands if isinstance(one, Tensor) and one.dim()]
+    if len(set(found)) > 1:
+        raise RuntimeError(f"expected one dtype for all operands, but got {found}")
+
+
+def _check_heaviside(operands: Sequence[Operand], dtype: torch.dtype) -> None:
+    if dtype.is_complex or any(getattr(one, "dtype", dtype) != dtype for one in operands):
+        raise RuntimeError("heaviside is implemented only for real tensors of one dtype.")
+
+
+def _check_addcdiv(operands: Sequence[Operand], _: torch.dtype) -> None:
+    if not any(
+        isinstance(one, Tensor) and (one.is_floating_point() or one.is_complex())
+        for one in operands[1:3]
+    ):
+        raise RuntimeError("Integer division with addcdiv is no longer supported.")
+
+
+def _test(floats: str, others: str, kinds: str = "bool int uint") -> Row:
+    return Row({"float": floats, kinds: others}, promotion="bool", roles="P", casts_out=False)
+
+
+def _shift(name: str, operator: str, expression: str) -> tuple[str, Row]:
+    forms = [
+        f"__{form}{operator}__.{other}" for form in ("", "i") for other in ("Tensor", "Scalar")
+    ]
+    return " ".join([f"{name}.Tensor_out", *forms]), Row(expression, INTEGERS)
+
+
 def _compare(name: str, expression: str, kinds: str = ORDERED) -> tuple[str, Row]:
     return f"{name}.Tensor_out {name}.Scalar_out", Row(expression, kinds, "bool")
 
 
 TABLE: list[tuple[str, Row]] = [
-    ("add.out", Row("add_scaled(a, b, c)", roles="PPC", check=_check_alpha)),
-    ("sub.out", Row("add_scaled(a, b, negate(c))", roles="PPC", check=_check_subtraction)),
-    ("mul.out", Row("multiply(a, b)", roles="PW")),
-    ("div.out", Row("divide(a, b)", promotion="float", roles="PW")),
+    ("add.out add.Tensor add_.Tensor", Row("add_scaled(a, b, c)", roles="PPC", check=_check_alpha)),
+    (
+        "sub.out sub.Tensor",
+        Row("add_scaled(a, b, negate(c))", roles="PPC", check=_check_subtraction),
+    ),
+    ("mul.out mul.Tensor mul_.Tensor", Row("multiply(a, b)", roles="PW")),
+    ("div.out div.Tensor", Row("divide(a, b)", promotion="float", roles="PW")),
+    (
+        "rsub.Tensor",
+        Row("add_scaled(b, a, negate(c))", roles="PPC", check=_check_subtraction),
+    ),
+    (
+        "_add_relu.Tensor _add_relu.out _add_relu_.Tensor _add_relu.Scalar _add_relu_.Scalar",
+        Row("maximum(add_scaled(a, b, c), 0)", "int float", roles="PPC"),
+    ),
+    ("addcmul.out", Row("add(a, multiply(multiply(d, b), c))", NUMBERS, roles="PPPS")),
+    (
+        "addcdiv.out",
+        Row(
+            "add(a, divide(multiply(d, b), c))", "float complex", roles="PPPS", check=_check_addcdiv
+        ),
+    ),
+    (
+        "lerp.Scalar_out lerp.Tensor_out",
+        Row("interpolated(a, b, c)", "float complex", roles="PPS", check=_check_one_dtype),
+    ),
+    (
+        "abs.out",
+        Row(
+            {
+                "int uint": "magnitude(a)",
+                "float": "a < 0 ? -a : a + 0",
+                "complex": "modulus(a)",
+            },
+            promotion="real",
+            roles="P",
+            casts_out=False,
+        ),
+    ),
+    ("sign.out", Row("(a > 0) - (a < 0)", ORDERED, roles="P", casts_out=False)),
+    (
+        "sgn.out",
+        Row(
+            {ORDERED: "(a > 0) - (a < 0)", "complex": "is_zero(a) ? 0 : a / modulus(a)"},
+            roles="P",
+            casts_out=False,
+        ),
+    ),
+    (
+        "conj_physical.out conj_physical_",
+        Row({ORDERED: "a", "complex": "conjugate(a)"}, roles="P", casts_out=False),
+    ),
+    ("copysign.out", Row("copysign(a, b)", "float", "float", on_vectors=True)),
+    ("nextafter.out", Row("next_after(a, b)", "float")),
+    ("heaviside.out", Row("a == 0 ? b : a > 0", casts_out=False, check=_check_heaviside)),
+    ("fmax.out", Row("a != a || a < b ? b : a", ORDERED)),
+    ("fmin.out", Row("a != a || b < a ? b : a", ORDERED)),
+    ("signbit.out", _test("signbit(a)", "a < 0")),
+    ("isposinf.out", _test("a == INFINITY", "0")),
+    ("isneginf.out", _test("a == -INFINITY", "0")),
+    _shift("bitwise_left_shift", "lshift", "shifted_left(a, b)"),
+    _shift("bitwise_right_shift", "rshift", "shifted_right(a, b)"),
     ("neg.out", Row("negate(a)", NUMBERS, roles="P", casts_out=False)),
     ("maximum.out", Row("maximum(a, b)", ORDERED)),
     ("minimum.out", Row("minimum(a, b)", ORDERED)),
@@ -79,3 +178,56 @@ TABLE: list[tuple[str, Row]] = [
 
 for _names, _row in TABLE:
     register(_names, _row)
+
+_CLAMPS = {
+    (True, True): Row("minimum(maximum(a, b), c)", ORDERED, roles="PPP"),
+    (True, False): Row("maximum(a, b)", ORDERED),
+    (False, True): Row("minimum(a, b)", ORDERED),
+}
+_FINITE = Row(
+    {
+        "bool int uint": "a",
+        "float": "a != a ? b : a == INFINITY ? c : a == -INFINITY ? d : a",
+        "complex": "a != a ? b.x : a == INFINITY ? c.x : a == -INFINITY ? d.x : a",
+    },
+    roles="PCCC",
+    casts_out=False,
+)
+
+
+@kernel("clamp.out", "clamp.Tensor_out", replay=True)
+def clamp(
+    self: Tensor, min: Operand | None = None, max: Operand | None = None, *, out: Tensor
+) -> Tensor:
+    bounds = [one for one in (min, max) if one is not None]
+    if not bounds:
+        raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
+    for bound in bounds:
+        if isinstance(bound, int) and not (self.is_floating_point() or self.dtype == torch.bool):
+            element_bytes(bound, self.dtype)  # refuses one that would wrap
+    return compute("clamp", _CLAMPS[min is not None, max is not None], [self, *bounds], out)
+
+
+@kernel("clamp_min.out", "clamp_min.Tensor_out", replay=True)
+def clamp_min(self: Tensor, min: Operand, *, out: Tensor) -> Tensor:
+    return clamp(self, min, out=out)
+
+
+@kernel("clamp_max.out", "clamp_max.Tensor_out", replay=True)
+def clamp_max(self: Tensor, max: Operand, *, out: Tensor) -> Tensor:
+    return clamp(self, None, max, out=out)
+
+
+@kernel("nan_to_num.out", replay=True)
+def nan_to_num(
+    self: Tensor,
+    nan: Number | None = None,
+    posinf: Number | None = None,
+    neginf: Number | None = None,
+    *,
+    out: Tensor,
+) -> Tensor:
+    largest = torch.finfo(self.dtype).max if self.is_floating_point() or self.is_complex() else 0
+    pairs = ((nan, 0), (posinf, largest), (neginf, -largest))
+    stand_ins = [usual if given is None else given for given, usual in pairs]
+    return compute("nan_to_num", _FINITE, [self, *stand_ins], out)

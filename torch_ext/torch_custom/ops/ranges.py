@@ -1,49 +1,128 @@
-"""arange of integers, which indexing code makes its indices and offsets with."""
+"""Tensors whose elements follow from their positions: ranges, and the identity matrix."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from custom_backend.dtypes import INT64
-from custom_backend.kernels.copy import copy
-from custom_backend.kernels.pointwise import Formula, apply
-from custom_backend.view import Constant, scratch
-from torch_custom import _fallback
-from torch_custom._memory import DTYPES, view_of
+from custom_backend import dtypes
+from custom_backend.dtypes import INT64, DType
+from custom_backend.kernels.pointwise import Formula, Position, apply
+from custom_backend.view import Constant, View, contiguous_strides
+from torch_custom._memory import TORCH_DTYPES, view_of
+from torch_custom.ops import _checks
 from torch_custom.ops._outputs import output
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number, element_bytes
 
-_ARANGE = torch.ops.aten.arange.start_out
-# In a contiguous output, an element's position is its distance from the first.
-_STEPPED = Formula(
-    "add_scaled(a, b, AT(walk, run, 0, i) - walk.offset[0])", (INT64, INT64), INT64, INT64
-)
-
-_fallback.rerouted_ops.add(_ARANGE.name())  # for floats
+# From whichever end is nearer, so that both are exact. e is the number of steps.
+_SPACED = "d < (e + 1) / 2 ? a + c * (PART)d : b - c * (PART)(e - 1 - d)"
 
 
-@kernel("arange.start_out")
-def arange(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tensor:
-    are_integers = isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
-    if not (are_integers and DTYPES[out.dtype].is_integer):
-        return _fallback.run_on_host(_ARANGE, start, end, step, out=out)
-    first, stop, stride = int(start.real), int(end.real), int(step.real)
-    if stride == 0:
-        raise RuntimeError("step must be nonzero")
-    if (stop - first) * stride < 0:
-        raise RuntimeError("upper bound and lower bound inconsistent with step sign")
-    count = -((first - stop) // stride)
-    if count >= 2**63:
-        raise RuntimeError("invalid size, possible overflow?")
+def _target(out: Tensor, count: int) -> View:
+    if out.dtype == torch.bool:
+        raise _checks.unsupported("a range", out.dtype)
     if out.numel() != count:
         output(out, (count,), out.dtype, out.device)
-    target = view_of(out)
-    dense = target if out.is_contiguous() else scratch(target.device, target.sizes, target.dtype)
-    apply(
-        _STEPPED,
-        dense,
-        [Constant(element_bytes(one, torch.int64), INT64) for one in (first, stride)],
-    )
-    if dense is not target:
-        copy(target, dense)
+    _checks.writable(out)
+    return view_of(out)
+
+
+def _widest_float(target: View) -> DType:
+    return dtypes.FLOAT64 if target.device.info.has_float64 else dtypes.FLOAT32
+
+
+def _constants(dtype: DType, *numbers: Number) -> list[Constant]:
+    return [Constant(element_bytes(number, TORCH_DTYPES[dtype]), dtype) for number in numbers]
+
+
+def _counting(target: View) -> Position:
+    return Position(0, contiguous_strides(target.sizes))
+
+
+def _check_steps(start: Number, end: Number, step: Number) -> None:
+    if not (step.real > 0 or step.real < 0):
+        raise RuntimeError("step must be nonzero")
+    if not (math.isfinite(start.real) and math.isfinite(end.real)):
+        raise RuntimeError(f"unsupported range: {start} -> {end}")
+    if (end.real - start.real) * step.real < 0:
+        raise RuntimeError("upper bound and lower bound inconsistent with step sign")
+
+
+def _fill_steps(out: Tensor, count: float, start: Number, step: Number) -> Tensor:
+    if not 0 <= count < 2**63:
+        raise RuntimeError("invalid size, possible overflow?")
+    if out.is_complex():
+        raise _checks.unsupported("a range", out.dtype)
+    target = _target(out, int(count))
+    dtype = INT64 if target.dtype.is_integer else _widest_float(target)
+    formula = Formula("add(a, multiply(b, c))", (dtype,) * 3, dtype, dtype)
+    apply(formula, target, [*_constants(dtype, start, step), _counting(target)])
+    return out
+
+
+@kernel("arange.start_out", replay=True)
+def arange(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tensor:
+    _check_steps(start, end, step)
+    if out.dtype == torch.int64:  # only for this dtype does the CPU count in integers
+        start, end, step = (int(one.real) for one in (start, end, step))
+        if step == 0:
+            raise ValueError("step must be nonzero")
+    if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        return _fill_steps(out, -((start - end) // step), start, step)
+    count = (end.real - start.real) / step.real
+    return _fill_steps(out, math.ceil(count) if math.isfinite(count) else count, start, step)
+
+
+@kernel("range.out")
+def range_(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tensor:
+    _check_steps(start, end, step)
+    return _fill_steps(out, (end.real - start.real) / step.real + 1, start, step)
+
+
+def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: float | None) -> Tensor:
+    if steps < 0:
+        raise RuntimeError("number of steps must be non-negative")
+    if not out.is_complex() and (start.imag or end.imag):
+        raise RuntimeError(f"The ends {start} and {end} cannot be converted to {out.dtype}.")
+    target = _target(out, steps)
+    dtype = part = _widest_float(target)
+    if steps > 1:  # the CPU first converts the ends
+        start, end = (
+            torch.full((), one, dtype=out.dtype, device="cpu").item() for one in (start, end)
+        )
+    if out.is_complex():
+        dtype = dtypes.COMPLEX128 if part.needs_float64 else dtypes.COMPLEX64
+    expression, header = _SPACED.replace("PART", f"VALUE({part})"), ""
+    if base is not None:
+        power, header = ("power", "complex.cl") if out.is_complex() else ("pow", "")
+        expression = f"{power}(f, {expression})"
+    inputs = [
+        *_constants(dtype, start, end, (end - start) / max(steps - 1, 1)),
+        _counting(target),
+        *_constants(INT64, steps),
+        *_constants(dtype, base or 0),
+    ]
+    types = (dtype, dtype, dtype, INT64, INT64, dtype)
+    apply(Formula(expression, types, dtype, dtype, header), target, inputs)  # type: ignore[arg-type]
+    return out
+
+
+@kernel("linspace.out")
+def linspace(start: Number, end: Number, steps: int, *, out: Tensor) -> Tensor:
+    return _fill_spaced(out, start, end, steps, None)
+
+
+@kernel("logspace.out")
+def logspace(start: Number, end: Number, steps: int, base: float = 10.0, *, out: Tensor) -> Tensor:
+    return _fill_spaced(out, start, end, steps, base)
+
+
+@kernel("eye.out", "eye.m_out")
+def eye(n: int, m: int | None = None, *, out: Tensor) -> Tensor:
+    shape = (n, n if m is None else m)
+    for name, size in zip("nm", shape, strict=True):
+        if size < 0:
+            raise RuntimeError(f"{name} must be greater or equal to 0, got {size}")
+    out.resize_(shape).zero_().diagonal().fill_(1)
     return out

@@ -1,0 +1,32 @@
+// Real functions for use inside a VECTOR_LOOP, where a call to one of OpenCL's own would keep
+// Intel's runtime from vectorising the loop.
+#include "arithmetic.cl"
+
+#if T_IS_FLOAT && T_BYTES == 8
+INLINE Value exp_of(Value a) { return exp(a); }
+#elif T_IS_FLOAT
+// e^a = 2^n e^r with |r| <= ln(2) / 2, where the series has converged by its eighth term.
+INLINE Value exp_of(Value a) {
+  const bool vanishes = a < -104;
+  const float bounded = vanishes ? 0 : a > 89 ? 89 : a;
+  const float shifted = fma(bounded, M_LOG2E_F, 0x1.8p23f), n = shifted - 0x1.8p23f;
+  const float r = fma(n, -0x1.7f7d1cp-20f, fma(n, -0x1.62e4p-1f, bounded));
+  float series = 1.0f / 5040;
+  series = fma(series, r, 1.0f / 720);
+  series = fma(series, r, 1.0f / 120);
+  series = fma(series, r, 1.0f / 24);
+  series = fma(series, r, 1.0f / 6);
+  series = fma(series, r, 0.5f);
+  series = fma(series * r, r, r) + 1;
+  // 2^n in two factors, since it may itself be out of range.
+  const int power = as_int(shifted) - as_int(0x1.8p23f), low = power >> 1;
+  const float scaled = series * as_float((uint)(low + 127) << 23) * as_float((uint)(power - low + 127) << 23);
+  return vanishes ? 0 : scaled;
+}
+#endif
+
+#if T_IS_FLOAT && T_BYTES < 8 && NATIVE_CPU && defined(__clang__)
+INLINE Value sqrt_of(Value a) { return __builtin_sqrtf(a); }
+#elif T_IS_FLOAT
+INLINE Value sqrt_of(Value a) { return sqrt(a); }
+#endif

@@ -1,0 +1,213 @@
+"""The pointwise table for activations and their gradients. In a backward op, a is the gradient."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_custom.ops import _checks
+from torch_custom.ops._elementwise import REALS, Operand, Row, compute, register
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number, element_bytes
+
+
+def _smooth(expression: str, roles: str) -> Row:
+    return Row(expression, "float", roles=roles, casts_out=False, on_vectors=True)
+
+
+def _piecewise(expression: str, roles: str, kinds: str = "float") -> Row:
+    return Row(expression, kinds, roles=roles, casts_out=False)
+
+
+def _check_softshrink(operands: Sequence[Operand], dtype: torch.dtype) -> None:
+    largest = torch.finfo(dtype).max
+    if not 0 <= operands[1].real <= largest:
+        raise RuntimeError(f"lambda must be in range [0, {largest}] for input dtype {dtype}")
+
+
+def _check_slope(slope: Operand, is_result: Operand) -> None:
+    if is_result and slope.real < 0:
+        raise RuntimeError(
+            "In-place backward calculation is triggered with a negative slope, which is not "
+            "supported. Please call the out-of-place version instead."
+        )
+
+
+def _check_limits(operands: Sequence[Operand], dtype: torch.dtype) -> None:
+    for limit in operands[1:]:
+        if not (dtype.is_floating_point or isinstance(limit, Tensor)):
+            if limit.real < 0 and not dtype.is_signed:
+                raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
+            element_bytes(limit, dtype)  # refuses one that would wrap
+
+
+TABLE = [
+    ("relu relu_", _piecewise("a <= 0 ? 0 : a", "P", REALS)),
+    ("threshold.out", _piecewise("a <= b ? c : a", "PSC", REALS)),
+    ("threshold_backward.grad_input", _piecewise("b <= c ? 0 : a", "PPS", REALS)),
+    (
+        "hardtanh hardtanh.out hardtanh_",
+        Row("minimum(maximum(a, b), c)", REALS, roles="PCC", casts_out=False, check=_check_limits),
+    ),
+    (
+        "hardtanh_backward hardtanh_backward.grad_input",
+        _piecewise("b <= c || b >= d ? 0 : a", "PPSS"),
+    ),
+    ("hardshrink.out", _piecewise("a >= -b && a <= b ? 0 : a", "PC")),
+    (
+        "softshrink.out",
+        Row("a > b ? a - b : a < -b ? a + b : a * 0", "float", roles="PS", check=_check_softshrink),
+    ),
+    (
+        "hardshrink_backward.grad_input softshrink_backward.grad_input",
+        _piecewise("b >= -c && b <= c ? 0 : a", "PPC"),
+    ),
+    ("hardsigmoid.out", _piecewise("clamped(a + 3, 0, 6) / 6", "P")),
+    (
+        "hardsigmoid_backward.grad_input",
+        _piecewise("b > -3 && b < 3 ? a * ((Value)1 / 6) : 0", "PP"),
+    ),
+    ("hardswish hardswish.out hardswish_", _piecewise("a * clamped(a + 3, 0, 6) / 6", "P")),
+    ("hardswish_backward", _piecewise("b <= -3 ? 0 : b < 3 ? a * (b / 3 + 0.5f) : a", "PP")),
+    ("leaky_relu.out", _piecewise("a > 0 ? a : a * b", "PS")),
+    (
+        "leaky_relu_backward.grad_input",
+        Row("b > 0 ? a : a * c", "float", roles="PPSB", check=lambda x, _: _check_slope(*x[2:])),
+    ),
+    ("_prelu_kernel", _piecewise("a > 0 ? a : a * b", "PP")),
+    ("elu.out", _smooth("a <= 0 ? expm1(a * d) * (b * c) : a * c", "PSSS")),
+    ("softplus.out", _smooth("a * b > c ? a : softplus_of(a * b) / b", "PSS")),
+    ("softplus_backward.grad_input", _smooth("b * c > d ? a : a * sigmoid_of(b * c)", "PPSS")),
+    (
+        "silu.out",
+        Row(
+            {"float": "a / (1 + exp(-a))", "complex": "divide(a, plus(complex_exp(-a), 1))"},
+            roles="P",
+            casts_out=False,
+            on_vectors=True,
+        ),
+    ),
+    ("silu_backward.grad_input", _smooth("a * silu_slope(b)", "PP")),
+    ("mish.out", _smooth("a * mish_gate(a)", "P")),
+    ("mish_backward", _smooth("a * mish_slope(b)", "PP")),
+    (
+        "log_sigmoid_backward log_sigmoid_backward.grad_input",
+        _smooth("a * log_sigmoid_slope(b)", "PPI"),
+    ),
+    (
+        "sigmoid_backward.grad_input",
+        Row(
+            {"float": "a * (1 - b) * b", "complex": "multiply(a, conjugate(multiply(ONE - b, b)))"}
+        ),
+    ),
+    (
+        "tanh_backward.grad_input",
+        Row(
+            {
+                "float": "a * fma(-b, b, 1)",
+                "complex": "multiply(a, conjugate(ONE - multiply(b, b)))",
+            }
+        ),
+    ),
+]
+for _names, _row in TABLE:
+    register(_names, _row)
+
+_GELU = {
+    "none": (_smooth("a * normal_cdf(a)", "P"), _smooth("a * gelu_slope(b)", "PP")),
+    "tanh": (
+        _smooth("a * gelu_gate(a)", "P"),
+        _smooth("a * gelu_gate_slope(b)", "PP"),
+    ),
+}
+_ELU_FROM_INPUT = _smooth("b <= 0 ? a * e * (c * d) * exp(b * e) : a * d", "PPSSS")
+_ELU_FROM_RESULT = _piecewise("b <= 0 ? a * e * (b + c * d) : a * d", "PPSSS")
+_LOG_SIGMOID = _smooth("(a < 0 ? a : 0) - softplus_of(-fabs(a))", "P")
+_LOGIT_SLOPE = _piecewise("b < c || b > 1 - c ? d : a / (b * (1 - b))", "PPSS")
+_PRELU_SLOPES = (_piecewise("b > 0 ? a : a * c", "PPP"), _piecewise("b > 0 ? 0 : a * b", "PPP"))
+_GATED = _smooth("a * sigmoid_of(b)", "PP")
+_GATE_SLOPE = _smooth("(1 - sigmoid_of(c)) * sigmoid_of(c) * b * a", "PPP")
+
+
+def _gelu_rows(approximate: str) -> tuple[Row, Row]:
+    if approximate not in _GELU:
+        raise RuntimeError("approximate argument must be either none or tanh.")
+    return _GELU[approximate]
+
+
+@kernel("gelu.out", replay=True)
+def gelu(self: Tensor, *, approximate: str = "none", out: Tensor) -> Tensor:
+    return compute("gelu", _gelu_rows(approximate)[0], [self], out)
+
+
+@kernel("gelu_backward.grad_input", replay=True)
+def gelu_backward(
+    grad_output: Tensor, self: Tensor, *, approximate: str = "none", grad_input: Tensor
+) -> Tensor:
+    return compute("gelu_backward", _gelu_rows(approximate)[1], [grad_output, self], grad_input)
+
+
+@kernel("elu_backward.grad_input", replay=True)
+def elu_backward(
+    grad_output: Tensor,
+    alpha: Number,
+    scale: Number,
+    input_scale: Number,
+    is_result: bool,
+    self_or_result: Tensor,
+    *,
+    grad_input: Tensor,
+) -> Tensor:
+    _check_slope(alpha, is_result)
+    operands: list[Operand] = [grad_output, self_or_result, alpha, scale, input_scale]
+    row = _ELU_FROM_RESULT if is_result else _ELU_FROM_INPUT
+    return compute("elu_backward", row, operands, grad_input)
+
+
+@kernel("log_sigmoid_forward", "log_sigmoid_forward.output")
+def log_sigmoid_forward(
+    self: Tensor, *, output: Tensor | None = None, buffer: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The gradient needs no buffer."""
+    result = compute("log_sigmoid", _LOG_SIGMOID, [self], output)
+    return result, self.new_empty(0) if buffer is None else buffer
+
+
+@kernel("logit_backward.grad_input", replay=True)
+def logit_backward(
+    grad_output: Tensor, self: Tensor, eps: float | None = None, *, grad_input: Tensor
+) -> Tensor:
+    margin, outside = (0.0, float("nan")) if eps is None or eps < 0 else (eps, 0.0)
+    return compute("logit_backward", _LOGIT_SLOPE, [grad_output, self, margin, outside], grad_input)
+
+
+@kernel("_prelu_kernel_backward", replay=True)
+def prelu_backward(grad_output: Tensor, self: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    operands = [grad_output, self, weight]
+    return tuple(compute("prelu_backward", row, operands, None) for row in _PRELU_SLOPES)
+
+
+def _halves(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    if self.dim() == 0:
+        raise RuntimeError("glu does not support 0-dimensional tensors")
+    half, odd = divmod(self.shape[_checks.wrap_dim(dim, self.dim())], 2)
+    if odd:
+        raise RuntimeError(
+            f"Halving dimension must be even, but dimension {dim} is size {2 * half + 1}"
+        )
+    return self.narrow(dim, 0, half), self.narrow(dim, half, half)
+
+
+@kernel("glu.out", replay=True)
+def glu(self: Tensor, dim: int = -1, *, out: Tensor) -> Tensor:
+    return compute("glu", _GATED, _halves(self, dim), out)
+
+
+@kernel("glu_backward", "glu_backward.grad_input")
+def glu_backward(
+    grad_output: Tensor, self: Tensor, dim: int, *, grad_input: Tensor | None = None
+) -> Tensor:
+    value, gate = _halves(self, dim)
+    by_value = compute("glu_backward", _GATED, [grad_output, gate], None)
+    by_gate = compute("glu_backward", _GATE_SLOPE, [grad_output, value, gate], None)
+    return torch.cat([by_value, by_gate], dim, out=grad_input)

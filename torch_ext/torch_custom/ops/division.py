@@ -1,0 +1,85 @@
+"""Rounding, and the divisions that round."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_custom.ops._elementwise import INTEGERS, Operand, Row, compute, register
+from torch_custom.ops._registry import kernel
+from torch_custom.ops.assertions import require_none
+
+
+def _check_divisor(operands: Sequence[Operand], dtype: torch.dtype) -> None:
+    dividend, divisor = operands
+    if dtype.is_floating_point or (isinstance(dividend, Tensor) and not dividend.numel()):
+        return
+    if isinstance(divisor, Tensor) and not divisor.is_cpu:
+        require_none(
+            "an integer division", divisor.to(dtype) == 0, RuntimeError, "ZeroDivisionError"
+        )
+    elif int(divisor.real) % 2 ** (8 * dtype.itemsize) == 0:
+        raise RuntimeError("ZeroDivisionError")
+
+
+def _division(integers: str, floats: str, roles: str = "PP", on_vectors: bool = False) -> Row:
+    forms = {INTEGERS: integers, "float": floats}
+    return Row(forms, roles=roles, check=_check_divisor, on_vectors=on_vectors)
+
+
+def _rounding(function: str) -> Row:
+    forms = {INTEGERS: "a", "float": f"{function}(a)"}
+    return Row(forms, roles="P", casts_out=False, on_vectors=True)
+
+
+TABLE = [
+    ("floor.out", _rounding("floor")),
+    ("ceil.out", _rounding("ceil")),
+    ("trunc.out", _rounding("trunc")),
+    ("round.out", _rounding("rint")),
+    ("frac.out", Row("a - trunc(a)", "float", roles="P", casts_out=False, on_vectors=True)),
+    ("fmod.Tensor_out", _division("truncated_remainder(a, b)", "fmod(a, b)", on_vectors=True)),
+    (
+        "remainder.Tensor_out remainder.Scalar_Tensor",
+        _division("floored_remainder(a, b)", "floored_remainder(a, b)", on_vectors=True),
+    ),
+    ("gcd.out", Row("common_divisor(a, b)", INTEGERS)),
+    ("lcm.out", Row("common_multiple(a, b)", INTEGERS)),
+]
+for _names, _row in TABLE:
+    register(_names, _row)
+
+# By rounding mode, and by whether the divisor is one number, which the CPU does not round first.
+_QUOTIENTS = {
+    ("floor", False): _division("floored_quotient(a, b)", "floored_quotient(a, b)"),
+    ("floor", True): _division("floored_quotient(a, b)", "wide_floored_quotient(a, b)", "PW"),
+    ("trunc", False): _division("truncated_quotient(a, b)", "trunc(stored(a / b))"),
+    ("trunc", True): _division("truncated_quotient(a, b)", "trunc(a / b)", "PW"),
+}
+_TO_DECIMALS = Row("rint(a * b) / b", "float", roles="PS", casts_out=False, on_vectors=True)
+_TO_TENS = Row("rint(a / b) * b", "float", roles="PS", casts_out=False, on_vectors=True)
+
+
+@kernel("div.out_mode", replay=True)
+def div(self: Operand, other: Operand, *, rounding_mode: str | None, out: Tensor | None) -> Tensor:
+    if rounding_mode is None:
+        return torch.div(self, other, out=out)  # type: ignore[arg-type]
+    if rounding_mode not in ("floor", "trunc"):
+        raise RuntimeError(
+            f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
+        )
+    is_number = not isinstance(other, Tensor) or other.numel() == 1
+    return compute("div", _QUOTIENTS[rounding_mode, is_number], [self, other], out)
+
+
+@kernel("floor_divide", "floor_divide.out", in_place=("floor_divide_.Tensor",), replay=True)
+def floor_divide(self: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+    return div(self, other, rounding_mode="floor", out=out)
+
+
+@kernel("round.decimals_out", replay=True)
+def round_(self: Tensor, *, decimals: int, out: Tensor) -> Tensor:
+    if decimals == 0:
+        return torch.round(self, out=out)
+    scale = float(f"1e{abs(decimals)}")
+    return compute("round", _TO_DECIMALS if decimals > 0 else _TO_TENS, [self, scale], out)

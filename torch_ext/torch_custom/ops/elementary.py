@@ -1,0 +1,141 @@
+"""The pointwise table for powers, logarithms, trigonometry and complex parts."""
+
+import torch
+from torch import Tensor
+
+from custom_backend.dtypes import INT32
+from custom_backend.kernels.copy import apart_from
+from custom_backend.kernels.pointwise import Formula, apply
+from torch_custom._memory import DTYPES, view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._elementwise import Operand, Row, compute, register
+from torch_custom.ops._outputs import check_out, output
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number
+
+
+def function(real: str, complex: str = "", roles: str = "P", promotion: str = "float") -> Row:
+    """A row whose real expression suits vectors. Integers become floats."""
+    forms = {"float": real, "complex": complex} if complex else {"float": real}
+    return Row(forms, promotion=promotion, roles=roles, on_vectors=True)  # type: ignore[arg-type]
+
+
+_SHARED_NAMES = (
+    *("exp", "expm1", "log", "log1p", "sqrt"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("asin", "acos", "atan", "asinh", "acosh", "atanh"),
+)
+TABLE = [
+    *((f"{name}.out", function(f"{name}(a)", f"complex_{name}(a)")) for name in _SHARED_NAMES),
+    ("exp2.out", function("exp2(a)", "complex_exp(a * LN_2)")),
+    ("log2.out", function("log2(a)", "complex_log(a) / LN_2")),
+    ("log10.out", function("log10(a)", "complex_log(a) / LN_10")),
+    ("rsqrt.out", function("1 / sqrt(a)", "divide(ONE, complex_sqrt(a))")),
+    ("reciprocal.out", function("1 / a", "divide(ONE, a)")),
+    ("sigmoid.out", function("sigmoid_of(a)", "divide(ONE, plus(complex_exp(-a), 1))")),
+    (
+        "sinc.out",
+        function(
+            "a == 0 ? 1 : sin(PI * a) / (PI * a)",
+            "is_zero(a) ? ONE : divide(complex_sin(a * REAL_PI), a * REAL_PI)",
+        ),
+    ),
+    ("erf.out", function("erf(a)")),
+    ("erfc.out", function("erfc(a)")),
+    ("lgamma.out", function("lgamma(a)")),
+    ("atan2.out", function("atan2(a, b)", roles="PP")),
+    ("hypot.out", function("hypot(a, b)", "", "PP", "common")),
+    (
+        "logaddexp.out",
+        function("log_add_exp(a, b, 1)", "complex_log_add_exp(a, b)", "PP", "common"),
+    ),
+    ("logaddexp2.out", function("log_add_exp(a, b, LN_2)", "", "PP", "common")),
+    ("xlogy.OutTensor", function("times_logarithm(a, log(b), b)", roles="PP")),
+    ("special_xlog1py.out", function("times_logarithm(a, log1p(b), b)", roles="PP")),
+    ("special_entr.out", function("a < 0 ? -INFINITY : a == 0 ? 0 : -a * log(a)")),
+    (
+        "angle angle.out",
+        function("a < 0 ? PI : a != a ? a : 0", "atan2(a.y, a.x)", promotion="real float"),
+    ),
+]
+for _names, _row in TABLE:
+    register(_names, _row)
+
+_POWERS = {"int uint complex": "power(a, b)", "float": "pow(a, b)"}
+_POWER = Row(_POWERS, on_vectors=True)
+_COMMON_POWERS: dict[Number, Row] = {
+    1: Row("a"),
+    2: Row("multiply(a, a)"),
+    3: Row("multiply(multiply(a, a), a)"),
+    0.5: function("sqrt(a)", "complex_sqrt(a)", "PP"),
+    -0.5: function("1 / sqrt(a)", "divide(ONE, complex_sqrt(a))", "PP"),
+    -1: function("1 / a", "divide(ONE, a)", "PP"),
+    -2: function("1 / (a * a)", "divide(ONE, multiply(a, a))", "PP"),
+}
+_TRUTH_POWER = Row("a || !b", "bool")
+_MANTISSA = Row("mantissa_of(a)", "float", roles="P", casts_out=False)
+_LOGIT = function("logit_of(a)")
+_BOUNDED_LOGIT = function("logit_of(clamped(a, b, 1 - b))", roles="PS")
+
+
+@kernel("pow.Tensor_Tensor_out", "pow.Tensor_Scalar_out", "pow.Scalar_out", replay=True)
+def pow_(self: Operand, exponent: Operand, *, out: Tensor) -> Tensor:
+    row = _POWER
+    if not isinstance(exponent, Tensor) and isinstance(self, Tensor):
+        if (
+            isinstance(exponent, int)
+            and exponent < 0
+            and DTYPES[self.dtype].kind not in ("float", "complex")
+        ):
+            raise RuntimeError("Integers to negative integer powers are not allowed.")
+        if self.dtype == out.dtype == torch.bool and isinstance(exponent, int):
+            return compute("pow", _TRUTH_POWER, [self, bool(exponent)], out)
+        row = _COMMON_POWERS.get(exponent, row)
+    return compute("pow", row, [self, exponent], out)
+
+
+@kernel("logit", "logit.out", in_place=("logit_",), replay=True)
+def logit(self: Tensor, eps: float | None = None, *, out: Tensor | None = None) -> Tensor:
+    if eps is None or eps < 0:
+        return compute("logit", _LOGIT, [self], out)
+    return compute("logit", _BOUNDED_LOGIT, [self, eps], out)
+
+
+def _from_parts(expression: str, first: Tensor, second: Tensor, out: Tensor) -> Tensor:
+    if first.dtype != second.dtype or first.dtype not in (torch.half, torch.float, torch.double):
+        raise RuntimeError(
+            "Expected both inputs to be Half, Float or Double tensors of one dtype, but got "
+            f"{_checks.type_name(first.dtype)} and {_checks.type_name(second.dtype)}"
+        )
+    check_out(out, first.dtype.to_complex(), first, second)
+    shape = _checks.broadcast_shapes(tuple(first.shape), tuple(second.shape))
+    target, part = view_of(output(out, shape, out.dtype, out.device)), DTYPES[first.dtype]
+    parts = [apart_from(target, view_of(one)) for one in (first, second)]
+    apply(Formula(expression, (part, part), target.dtype, target.dtype), target, parts)
+    return out
+
+
+@kernel("complex.out")
+def complex_(real: Tensor, imag: Tensor, *, out: Tensor) -> Tensor:
+    return _from_parts("(Value)(a, b)", real, imag, out)
+
+
+@kernel("polar.out")
+def polar(abs: Tensor, angle: Tensor, *, out: Tensor) -> Tensor:
+    return _from_parts("(Value)(a * cos(b), a * sin(b))", abs, angle, out)
+
+
+@kernel("frexp.Tensor_out")
+def frexp(self: Tensor, *, mantissa: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor]:
+    if not self.is_floating_point():
+        raise RuntimeError("torch.frexp() only supports floating-point dtypes")
+    check_out(exponent, torch.int32, self)
+    source, dtype = self.clone(), DTYPES[self.dtype]
+    compute("frexp", _MANTISSA, [source], mantissa)
+    target = view_of(output(exponent, tuple(self.shape), torch.int32, self.device))
+    apply(
+        Formula("exponent_of(a)", (dtype,), dtype, INT32, "elementary.cl"),
+        target,
+        [view_of(source)],
+    )
+    return mantissa, exponent
