@@ -1,0 +1,183 @@
+// Batch norm's statistics. T is the dtype of sums, INPUT of activations, PARAMETER of the vectors.
+// A pointwise formula then applies each channel's coefficients.
+#include "types.cl"
+
+typedef VALUE(T) Value;
+// Of one part of a channel: sums of a and of a * (x - centre), where a is x - centre or the gradient.
+typedef struct { Value centre, sum, product; } Sums;
+
+#ifdef BUILD_sum_parts
+#include "walk.cl"
+
+#define LANES (CPU_SCHEDULE ? 64 : 1)
+#define ACCUMULATE(lane, centre, input_at, gradient_at) {                             \
+    const Value centred = DECODE(INPUT, input[input_at]) - (centre);                  \
+    const Value a = BACKWARD ? DECODE(INPUT, gradient[gradient_at]) : centred;        \
+    sum[lane] += a;                                                                   \
+    product[lane] = fma(a, centred, product[lane]);                                   \
+  }
+// A forward task first finds its part's mean, so that the squares do not cancel.
+#define FOR_EACH_PASS for (int pass = BACKWARD; pass < 2; pass++)
+#define FIRST_CENTRE(channel) (BACKWARD ? DECODE(PARAMETER, means[channel]) : 0)
+
+// The walk goes over one channel of input and gradient.
+KERNEL sum_parts(Walk walk, global Sums *out, global const STORAGE(INPUT) *input,
+                 global const STORAGE(INPUT) *gradient, global const STORAGE(PARAMETER) *means,
+                 long means_at, long channels, long input_stride, long gradient_stride,
+                 long part_length) {
+  const long parts = (walk.count + part_length - 1) / part_length;
+  Value sum[LANES], product[LANES];
+  means += means_at;
+#if ACROSS_CHANNELS
+  const long blocks = (channels + LANES - 1) / LANES;
+  FOR_EACH_TASK(task, blocks * parts) {
+    const long part = task / blocks, first = task % blocks * LANES, begin = part * part_length;
+    const int lanes = min((long)LANES, channels - first);
+    const long count = min(part_length, walk.count - begin);
+    Value centre[LANES];
+    for (int lane = 0; lane < lanes; lane++) centre[lane] = FIRST_CENTRE(first + lane);
+    FOR_EACH_PASS {
+      for (int lane = 0; lane < lanes; lane++) sum[lane] = product[lane] = 0;
+      FOR_EACH_RUN_BETWEEN(walk, run, begin, begin + count) for (long i = 0; i < run.length; i++) {
+        VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+          ACCUMULATE(lane, centre[lane], AT(walk, run, 0, i) + first + lane,
+                     AT(walk, run, 1, i) + first + lane)
+        }
+      }
+      if (!pass) for (int lane = 0; lane < lanes; lane++) centre[lane] = sum[lane] / count;
+    }
+    for (int lane = 0; lane < lanes; lane++) {
+      out[part * channels + first + lane] = (Sums){centre[lane], sum[lane], product[lane]};
+    }
+  }
+#else
+#if CPU_SCHEDULE
+  FOR_EACH_TASK(task, channels * parts) {
+#else
+  local Value shared[2][GROUP];
+  const int me = get_local_id(0);
+  for (long task = get_group_id(0); task < channels * parts; task += get_num_groups(0)) {
+#endif
+    const long part = task / channels, channel = task % channels, begin = part * part_length;
+    const long count = min(part_length, walk.count - begin);
+    const long input_at = channel * input_stride, gradient_at = channel * gradient_stride;
+    Value centre = FIRST_CENTRE(channel);
+    FOR_EACH_PASS {
+      VECTOR_LOOP for (int lane = 0; lane < LANES; lane++) sum[lane] = product[lane] = 0;
+#if CPU_SCHEDULE
+      FOR_EACH_RUN_BETWEEN(walk, run, begin, begin + count) FOR_EACH_BLOCK(run, first, end) {
+        PREFETCH_AHEAD(run, 0, input + input_at, first, end);
+        if (BACKWARD) PREFETCH_AHEAD(run, 1, gradient + gradient_at, first, end);
+        VECTOR_LOOP for (int lane = 0; lane < end - first; lane++) {
+          ACCUMULATE(lane, centre, input_at + AT(walk, run, 0, first + lane),
+                     gradient_at + AT(walk, run, 1, first + lane))
+        }
+      }
+      UNROLL for (int reach = LANES / 2; reach > 0; reach /= 2) {
+        for (int lane = 0; lane < reach; lane++) {
+          sum[lane] += sum[lane + reach];
+          product[lane] += product[lane + reach];
+        }
+      }
+#else
+      for (long n = me; n < count; n += GROUP) {
+        const Run run = element_at(&walk, begin + n);
+        ACCUMULATE(0, centre, input_at + run.at[0], gradient_at + run.at[1])
+      }
+      shared[0][me] = sum[0];
+      shared[1][me] = product[0];
+      for (int reach = GROUP / 2; reach > 0; reach /= 2) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (me < reach) UNROLL for (int k = 0; k < 2; k++) shared[k][me] += shared[k][me + reach];
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+      sum[0] = shared[0][0];
+      product[0] = shared[1][0];
+      barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+      if (!pass) centre = sum[0] / count;
+    }
+    if (!get_local_id(0)) out[task] = (Sums){centre, sum[0], product[0]};
+  }
+#endif
+}
+
+#else
+// A vector's offset and stride. An absent one has the offset -1.
+#define VECTOR(name) global STORAGE(PARAMETER) *name, long2 name##_at
+#define HAS(name) (name##_at.s0 >= 0)
+#define ELEMENT(name) name[name##_at.s0 + channel * name##_at.s1]
+#define READ(name, otherwise) (HAS(name) ? DECODE(PARAMETER, ELEMENT(name)) : (otherwise))
+#define WRITE(name, value) if (HAS(name)) ELEMENT(name) = ENCODE(PARAMETER, value)
+#define FOR_EACH_CHANNEL \
+  for (long channel = get_global_id(0); channel < channels; channel += get_global_size(0))
+
+// Kahan's sum: s0 is the total, s1 what it has lost.
+typedef struct { Value s0, s1; } Total;
+INLINE void add_to(Total *total, Value value) {
+  const Value corrected = value - total->s1, next = total->s0 + corrected;
+  total->s1 = isfinite(next) ? (next - total->s0) - corrected : 0;
+  total->s0 = next;
+}
+
+#ifdef BUILD_forward_coefficients
+// With no parts, the running statistics are used and not updated.
+KERNEL forward_coefficients(global Value *out, global const Sums *sums, long channels, long parts,
+                            long part_length, long count, Value momentum, Value epsilon,
+                            VECTOR(weight), VECTOR(bias), VECTOR(running_mean), VECTOR(running_var),
+                            VECTOR(saved_mean), VECTOR(saved_invstd), VECTOR(saved_var)) {
+  FOR_EACH_CHANNEL {
+    Value mean = READ(running_mean, 0), variance = READ(running_var, 0);
+    if (parts) {
+      const Value old_mean = mean, old_variance = variance;
+      Total total = {0, 0}, squares = {0, 0};
+      for (long part = 0; part < parts; part++) {
+        const Sums one = sums[part * channels + channel];
+        add_to(&total, one.centre * ((Value)min(part_length, count - part * part_length) / count));
+        if (isfinite(one.centre)) add_to(&total, one.sum / count);
+      }
+      mean = total.s0;
+      for (long part = 0; part < parts; part++) {
+        const Sums one = sums[part * channels + channel];
+        const Value off = one.centre - mean, length = min(part_length, count - part * part_length);
+        add_to(&squares, one.product + off * (2 * one.sum + length * off));
+      }
+      if (squares.s0 < 0) squares.s0 = 0;
+      variance = squares.s0 / count;
+      WRITE(running_mean, momentum * mean + (1 - momentum) * old_mean);
+      WRITE(running_var, momentum * (squares.s0 / (count - 1)) + (1 - momentum) * old_variance);
+    }
+    const Value invstd = parts && variance == 0 && epsilon == 0 ? 0 : 1 / sqrt(variance + epsilon);
+    WRITE(saved_mean, mean);
+    WRITE(saved_invstd, invstd);
+    WRITE(saved_var, variance);
+    out[channel] = mean;
+    out[channels + channel] = invstd * READ(weight, 1);
+    out[2 * channels + channel] = READ(bias, 0);
+  }
+}
+#endif
+
+#ifdef BUILD_backward_coefficients
+// `spread` is the saved inverse deviation, or with `is_variance` the running variance.
+KERNEL backward_coefficients(global Value *out, global const Sums *sums, long channels, long parts,
+                             long count, long is_variance, Value epsilon, VECTOR(weight),
+                             VECTOR(mean), VECTOR(spread), VECTOR(weight_gradient),
+                             VECTOR(bias_gradient)) {
+  FOR_EACH_CHANNEL {
+    Total sum = {0, 0}, product = {0, 0};
+    for (long part = 0; part < parts; part++) {
+      add_to(&sum, sums[part * channels + channel].sum);
+      add_to(&product, sums[part * channels + channel].product);
+    }
+    const Value invstd = is_variance ? 1 / sqrt(READ(spread, 0) + epsilon) : READ(spread, 0);
+    WRITE(weight_gradient, product.s0 * invstd);
+    WRITE(bias_gradient, sum.s0);
+    out[channel] = READ(mean, 0);
+    out[channels + channel] = invstd * READ(weight, 1);
+    out[2 * channels + channel] = sum.s0 / count;
+    out[3 * channels + channel] = product.s0 * invstd * invstd / count;
+  }
+}
+#endif
+#endif

@@ -1,0 +1,144 @@
+"""Launches batch_norm.cl. Activations have their channels along dimension 1, and are not empty."""
+
+import struct
+from typing import NamedTuple
+
+from custom_backend.dtypes import DType
+from custom_backend.kernels.copy import apart_from, contiguous_copy
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.kernels.walk import ceil_div, in_memory_order, work_items
+from custom_backend.runtime.device import Argument
+from custom_backend.view import View, scratch
+
+# Positions that one task sums. Each running total then sees at most 128.
+_PART_ALONG_POSITIONS = 8192
+_PART_ACROSS_CHANNELS = 128
+_VECTOR = struct.Struct("2q")
+
+
+class Vectors(NamedTuple):
+    """One value for each channel, all of one dtype."""
+
+    weight: View | None = None
+    bias: View | None = None
+    running_mean: View | None = None
+    running_var: View | None = None
+    saved_mean: View | None = None
+    saved_invstd: View | None = None
+    saved_var: View | None = None
+
+
+def batch_norm(
+    out: View | None,
+    source: View,
+    vectors: Vectors,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> None:
+    """Training updates the running statistics that are given; evaluation needs both."""
+    channels, wide = source.sizes[1], source.dtype.widened
+    coefficients = sums = scratch(source.device, (3, channels), wide)
+    parts = part_length = 0
+    if training:
+        sums, part_length = _sum_parts(source, None, source)
+        parts = sums.sizes[0]
+    counts = longs(channels, parts, part_length, source.numel // channels)
+    numbers = [_real(momentum, wide), _real(epsilon, wide)]
+    _per_channel("forward_coefficients", coefficients, sums, counts + numbers, vectors)
+    if out is not None:
+        formula = Formula("fma(a - b, c, d)", (wide,) * 4, wide, wide)
+        apply(formula, out, [apart_from(out, source, in_step=True), *_rows(coefficients, out)])
+
+
+def batch_norm_backward(
+    outs: tuple[View | None, View | None, View | None],
+    gradient: View,
+    source: View,
+    vectors: Vectors,
+    training: bool,
+    epsilon: float,
+) -> None:
+    """`outs` take the gradients of the source, the weight and the bias."""
+    channels, wide, out = source.sizes[1], source.dtype.widened, outs[0]
+    mean = vectors.saved_mean if training else vectors.running_mean
+    spread = vectors.saved_invstd if training else vectors.running_var
+    assert mean is not None
+    coefficients = sums = scratch(source.device, (4, channels), wide)
+    parts = 0
+    if training or outs[1] or outs[2]:
+        sums, _ = _sum_parts(
+            source, gradient, mean if mean.strides == (1,) else contiguous_copy(mean)
+        )
+        parts = sums.sizes[0]
+    numbers = [
+        *longs(channels, parts, source.numel // channels, not training),
+        _real(epsilon, wide),
+    ]
+    operands = (vectors.weight, mean, spread, *outs[1:])
+    _per_channel("backward_coefficients", coefficients, sums, numbers, operands)
+    if out is None:
+        return
+    rows = _rows(coefficients, out)
+    if training:
+        formula = Formula("(a - e - (b - c) * f) * d", (wide,) * 6, wide, wide)
+        apply(formula, out, [gradient, source, *rows])
+    else:
+        apply(Formula("a * b", (wide, wide), wide, wide), out, [gradient, rows[1]])
+
+
+def _real(value: float, dtype: DType) -> bytes:
+    return struct.pack("d" if dtype.needs_float64 else "f", value)
+
+
+def _rows(coefficients: View, like: View) -> list[View]:
+    count, channels = coefficients.sizes
+    sizes = (channels,) + (1,) * (len(like.sizes) - 2)
+    return [coefficients.shaped(sizes, (1,) * len(sizes), row * channels) for row in range(count)]
+
+
+def _per_channel(
+    name: str, out: View, sums: View, numbers: list[bytes], vectors: tuple[View | None, ...]
+) -> None:
+    device, parameter = out.device, out.dtype
+    arguments: list[Argument] = [out.buffer, sums.buffer, *numbers]
+    for vector in vectors:
+        if vector is None:
+            arguments += [device.placeholder, _VECTOR.pack(-1, 0)]
+        else:
+            arguments += [vector.buffer, _VECTOR.pack(vector.offset, vector.strides[0])]
+            parameter = vector.dtype
+    program = kernel(device, "batch_norm.cl", name, T=out.dtype, PARAMETER=parameter)
+    device.launch(program, work_items(device.schedule, out.sizes[1]), *arguments)
+
+
+def _sum_parts(source: View, gradient: View | None, means: View) -> tuple[View, int]:
+    device, schedule, channels = source.device, source.device.schedule, source.sizes[1]
+    operands = (source, gradient or source)
+    sizes = (source.sizes[0], *source.sizes[2:])
+    walk = in_memory_order(*(v.shaped(sizes, (v.strides[0], *v.strides[2:])) for v in operands))
+    across = channels >= 8 and all(view.strides[1] == 1 for view in operands)
+    part_length = _PART_ACROSS_CHANNELS if across else _PART_ALONG_POSITIONS
+    sums = scratch(device, (ceil_div(walk.count, part_length), channels, 3), source.dtype.widened)
+    program = kernel(
+        device,
+        "batch_norm.cl",
+        "sum_parts",
+        T=sums.dtype,
+        INPUT=source.dtype,
+        PARAMETER=means.dtype,
+        BACKWARD=gradient is not None,
+        ACROSS_CHANNELS=across,
+        **walk.macros,
+    )
+    tasks = sums.numel // 3 * (1 if across else schedule.group)
+    device.launch(
+        program,
+        work_items(schedule, source.numel if schedule.is_cpu else tasks),
+        walk.at(*(view.offset for view in operands)),
+        sums.buffer,
+        *(view.buffer for view in (*operands, means)),
+        *longs(means.offset, channels, *(view.strides[1] for view in operands), part_length),
+    )
+    return sums, part_length

@@ -1,0 +1,108 @@
+// The largest element of each window, and its position in the plane. The first of equals wins, and
+// the last NaN. The walk's operands are below; the coordinates run depth, height, width.
+#include "types.cl"
+#include "walk.cl"
+
+enum { OUT_AT, INDEX_AT, PLANE_AT, SAMPLE_AT, COORDINATE };
+
+typedef VALUE(T) Value;
+typedef struct { long size, stride, length, extent, step, padding, dilation; } Axis;
+typedef struct { Axis axis[3]; } Axes;
+typedef struct { long begin, end; } Span;
+
+INLINE Span window(Axis axis, long place, Value sample) {
+  Span span;
+#if ADAPTIVE
+  span.begin = place * axis.size / axis.length;
+  span.end = ((place + 1) * axis.size + axis.length - 1) / axis.length;
+#elif FRACTIONAL
+  // The CPU rounds every step to T.
+#define ROUNDED(value) DECODE(T, ENCODE(T, value))
+  const long spare = axis.size - axis.extent;
+  const Value pace = ROUNDED(ROUNDED(spare) / ROUNDED(max(axis.length - 1, 1L)));
+  const long reached = convert_long_sat(ROUNDED(ROUNDED(ROUNDED(place) + sample) * pace));
+  const long start = (ulong)reached - (ulong)convert_long_sat(ROUNDED(sample * pace));
+  span.begin = place == axis.length - 1 ? spare : clamp(start, 0L, spare);
+  span.end = span.begin + axis.extent;
+#else
+  span.begin = place * axis.step - axis.padding;
+  span.end = min(span.begin + (axis.extent - 1) * axis.dilation + 1, axis.size);
+  while (span.begin < 0) span.begin += axis.dilation;
+#endif
+  return span;
+}
+
+INLINE bool beats(Value value, Value best) { return (value > best) | (value != value); }
+
+KERNEL max_pool(Walk walk, global STORAGE(T) *out, global long *indices,
+                global const STORAGE(T) *input, global const STORAGE(T) *samples, Axes axes,
+                Value lowest) {
+  const Axis depth = axes.axis[0], height = axes.axis[1], width = axes.axis[2];
+  FOR_EACH_RUN(walk, run) {
+#if LANE_STEP
+    // Neighbouring outputs share their rows, and lie a fixed distance apart in them.
+    const Span planes = window(depth, run.at[COORDINATE], 0);
+    const Span rows = window(height, run.at[COORDINATE + 1], 0);
+    const long slide = STEP_CLASS(COORDINATE + 2) ? width.step : 0;
+    const long apart = LANE_STEP < 3 ? LANE_STEP : STEP(walk, PLANE_AT) + slide * width.stride;
+    FOR_EACH_BLOCK(run, first, last) {
+      const int lanes = last - first;
+      const long left = AT(walk, run, COORDINATE + 2, first) * width.step - width.padding;
+      Value best[BLOCK];
+      int where[BLOCK];  // less the lane's own slide
+      const int corner = (planes.begin * height.size + rows.begin) * width.size + left;
+      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) best[lane] = lowest, where[lane] = corner;
+      for (int lane = 0; lane < lanes && left + lane * slide < 0; lane++) {
+        for (long w = left + lane * slide; w < 0; w += width.dilation) where[lane] += width.dilation;
+      }
+      for (long d = planes.begin; d < planes.end; d += depth.dilation) {
+        for (long h = rows.begin; h < rows.end; h += height.dilation) {
+          for (long w = left; w < left + width.extent * width.dilation; w += width.dilation) {
+            int low = 0, high = lanes;
+            while (low < high && w + low * slide < 0) low++;
+            while (low < high && w + (high - 1) * slide >= width.size) high--;
+            const long at = AT(walk, run, PLANE_AT, first) + d * depth.stride + h * height.stride +
+                            w * width.stride;
+            const int here = (d * height.size + h) * width.size + w;
+            VECTOR_LOOP for (long lane = low; lane < high; lane++) {
+              const Value value = DECODE(T, input[at + lane * apart]);
+              const bool wins = beats(value, best[lane]);
+              best[lane] = wins ? value : best[lane];
+              where[lane] = wins ? here : where[lane];
+            }
+          }
+        }
+      }
+      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+        out[AT(walk, run, OUT_AT, first + lane)] = ENCODE(T, best[lane]);
+        indices[AT(walk, run, INDEX_AT, first + lane)] = where[lane] + lane * (int)slide;
+      }
+    }
+#else
+    for (long i = 0; i < run.length; i++) {
+      Span span[3];
+      UNROLL for (int a = 0; a < 3; a++) {
+        const bool sampled = FRACTIONAL && a >= 3 - SAMPLES;
+        const long at = AT(walk, run, SAMPLE_AT, i) + (SAMPLES == 2 ? 2 - a : a);
+        span[a] = window(axes.axis[a], AT(walk, run, COORDINATE + a, i),
+                         sampled ? DECODE(T, samples[at]) : 0);
+      }
+      Value best = lowest;
+      long where = (span[0].begin * height.size + span[1].begin) * width.size + span[2].begin;
+      for (long d = span[0].begin; d < span[0].end; d += depth.dilation) {
+        for (long h = span[1].begin; h < span[1].end; h += height.dilation) {
+          const long row = AT(walk, run, PLANE_AT, i) + d * depth.stride + h * height.stride;
+          for (long w = span[2].begin; w < span[2].end; w += width.dilation) {
+            const Value value = DECODE(T, input[row + w * width.stride]);
+            const bool wins = beats(value, best);
+            best = wins ? value : best;
+            where = wins ? (d * height.size + h) * width.size + w : where;
+          }
+        }
+      }
+      out[AT(walk, run, OUT_AT, i)] = ENCODE(T, best);
+      indices[AT(walk, run, INDEX_AT, i)] = where;
+    }
+#endif
+  }
+}

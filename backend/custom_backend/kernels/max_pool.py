@@ -1,0 +1,89 @@
+"""Launches max_pool.cl: sliding, adaptive and fractional windows over the last two or three axes."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from custom_backend.kernels.copy import apart_from, contiguous_copy
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.resample import coordinate, without_axes
+from custom_backend.kernels.walk import in_memory_order
+from custom_backend.view import View
+
+_ANY_LANE_STEP = 3
+
+
+class Window(NamedTuple):
+    """A sliding window along one axis."""
+
+    extent: int = 1
+    step: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.extent - 1) * self.dilation + 1
+
+    def places(self, size: int, ceil_mode: bool = False) -> int:
+        spare = size + 2 * self.padding - self.reach
+        count = (spare + (self.step - 1) * ceil_mode) // self.step + 1
+        return count - (ceil_mode and (count - 1) * self.step >= size + self.padding)
+
+
+def max_pool(
+    out: View,
+    indices: View,
+    source: View,
+    windows: Sequence[Window],
+    lowest: bytes,
+    adaptive: bool = False,
+    samples: View | None = None,
+) -> None:
+    """`samples`, one row for each plane, make the windows fractional. `lowest` has the widened dtype."""
+    if not out.numel:
+        return
+    source = apart_from(indices, apart_from(out, source))
+    rank, spare = len(out.sizes), 3 - len(windows)
+    dims = range(rank - len(windows), rank)
+    words = [1, 0, 1, *Window()] * spare
+    for dim, window in zip(dims, windows, strict=True):
+        words += [source.sizes[dim], source.strides[dim], out.sizes[dim], *window]
+    rows = coordinate(out, -1)
+    if samples is not None:
+        samples = contiguous_copy(samples)
+        rows = samples.shaped(out.sizes, samples.strides[:-1] + (0,) * len(windows))
+    places = [coordinate(out, dim) for dim in [-1] * spare + list(dims)]
+    walk = in_memory_order(out, indices, without_axes(source, out.sizes, dims), rows, *places)
+
+    _, _, across_planes, _, deeper, lower, further = walk.inner.strides
+    padded = prod(
+        source.sizes[d] + 2 * w.reach + w.step for d, w in zip(dims, windows, strict=True)
+    )
+    lane_step = 0
+    slides = not adaptive and samples is None
+    if out.device.schedule.is_cpu and slides and not (deeper or lower) and padded < 2**31:
+        apart = across_planes + further * windows[-1].step * source.strides[-1]
+        lane_step = apart if apart in (1, 2) else _ANY_LANE_STEP
+    program = kernel(
+        out.device,
+        "max_pool.cl",
+        "max_pool",
+        T=out.dtype,
+        ADAPTIVE=adaptive,
+        FRACTIONAL=samples is not None,
+        SAMPLES=0 if samples is None else len(windows),
+        LANE_STEP=lane_step,
+        **walk.macros,
+    )
+    out.device.launch(
+        program,
+        walk.items,
+        walk.at(out.offset, indices.offset, source.offset, 0, 0, 0, 0),
+        out.buffer,
+        indices.buffer,
+        source.buffer,
+        (samples or source).buffer,
+        b"".join(longs(*words)),
+        lowest,
+    )

@@ -1,0 +1,332 @@
+// The operands of a correlation, which every convolution and gradient comes down to:
+//
+//   dense[image, channel, p] = sum of weight[channel, k] * patch[k, image, p]
+//   patch[(c, tap), image, p] = input[image, c, p * step + tap * dilation + start], or 0 outside
+//
+// A pixel counts (image, p). With CHANNELS_LAST, k counts (tap, c). Patches are never stored whole.
+#include "register_tile.cl"
+
+typedef struct {
+  long at, image, channel, axis[3];  // an offset, and strides
+} Strides;
+
+// convolution.py keeps counts and coordinates within an int. Axes run depth, height, width.
+typedef struct {
+  long groups, inputs, outputs;  // the last two count one group's channels
+  long taps, pixels;
+  long length[3], size[3], extent[3], step[3], dilation[3], start[3];
+  Strides input, dense;
+  long input_end;
+  long weight_at, bias_at;  // no bias: -1
+  long weight_group, weight_row, weight_step;
+  long tile_rows, tile_columns, part_length, parts;
+} Plan;
+
+#define FIRST_AXIS (3 - AXES)
+#define FOR_EACH_AXIS(a) UNROLL for (int a = FIRST_AXIS; a < 3; a++)
+#define CHANNEL_STRIDE(strides) (CHANNELS_LAST ? 1 : (strides).channel)
+
+// A pixel or a tap. `outer` is the image or the channel.
+typedef struct { int outer, axis[3]; } Place;
+
+INLINE Place place_of(uint number, const long *counts) {
+  Place place = {0};
+  UNROLL for (int a = 2; a >= FIRST_AXIS; a--) {
+    place.axis[a] = number % (uint)counts[a];
+    number /= (uint)counts[a];
+  }
+  place.outer = number;
+  return place;
+}
+
+// Moves on by `count`, which stays within a row or reaches its end.
+INLINE void move_on(Place *place, int count, const long *counts) {
+  place->axis[2] += count;
+  UNROLL for (int a = 2; a >= FIRST_AXIS; a--) {
+    if (place->axis[a] < counts[a]) return;
+    place->axis[a] = 0;
+    if (a > FIRST_AXIS) place->axis[a - 1]++;
+  }
+  place->outer++;
+}
+
+INLINE Place tap_of(const Plan *plan, uint k) {
+  if (!CHANNELS_LAST) return place_of(k, plan->extent);
+  Place tap = place_of(k / (uint)plan->inputs, plan->extent);
+  tap.outer = k % (uint)plan->inputs;
+  return tap;
+}
+
+INLINE long dense_at(const Plan *plan, Place pixel, long channel) {
+  long at = plan->dense.at + pixel.outer * plan->dense.image + channel * CHANNEL_STRIDE(plan->dense);
+  FOR_EACH_AXIS(a) at += pixel.axis[a] * plan->dense.axis[a];
+  return at;
+}
+
+// Where the tap of a pixel lies in an input channel, or -1 in the padding.
+INLINE long input_at(const Plan *plan, Place pixel, Place tap, long channel) {
+  long at = plan->input.at + pixel.outer * plan->input.image + channel * CHANNEL_STRIDE(plan->input);
+  bool inside = true;
+  FOR_EACH_AXIS(a) {
+    const int place = pixel.axis[a] * (int)plan->step[a] + tap.axis[a] * (int)plan->dilation[a] +
+                      (int)plan->start[a];
+    inside &= (uint)place < (uint)plan->size[a];
+    at += place * plan->input.axis[a];
+  }
+  return inside ? at : -1;
+}
+
+INLINE Value bias_of(const Plan *plan, global const STORAGE(T) *bias, long channel) {
+  return plan->bias_at < 0 ? 0 : DECODE(T, bias[plan->bias_at + channel]);
+}
+
+#if CPU_SCHEDULE
+#if LANES > 1
+#define WIDE(name) PASTE(name, LANES)
+typedef WIDE(int) Ints;
+#define AS_UINTS WIDE(as_uint)
+#define LANE_NUMBERS WIDE(vload)(0, lane_numbers)
+constant int lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#define LOAD_ANYWHERE(pointer) WIDE(vload)(0, pointer)
+#define STORE_ANYWHERE(vector, pointer) WIDE(vstore)(vector, 0, pointer)
+
+INLINE Vector read_vector(global const STORAGE(T) *from) {
+#if IS_BFLOAT16
+  return WIDE(as_float)(WIDE(convert_uint)(LOAD_ANYWHERE(from)) << 16);
+#elif T_BYTES == 2
+  return WIDE(vload_half)(0, (global const half *)from);
+#else
+  return LOAD_ANYWHERE(from);
+#endif
+}
+#else
+typedef int Ints;
+#define LANE_NUMBERS 0
+#endif
+
+INLINE Value sum_of_lanes(Vector vector) {
+#if LANES == 16
+  vector.lo += vector.hi;
+#endif
+#if LANES >= 8
+  vector.s0123 += vector.s4567;
+#endif
+#if LANES >= 4
+  vector.s01 += vector.s23;
+#endif
+#if LANES >= 2
+  return vector.s0 + vector.s1;
+#else
+  return vector;
+#endif
+}
+
+// A whole last vector that overlaps the one before it is faster than a loop over what is left.
+#define FOR_EACH_VECTOR(i, count) \
+  for (int next = 0, i; i = min(next, (count) - LANES), next < (count); next += LANES)
+
+INLINE void read_run(Value *to, global const STORAGE(T) *from, int count) {
+#if LANES > 1
+  if (count >= LANES) {
+    FOR_EACH_VECTOR(i, count) STORE_ANYWHERE(read_vector(from + i), to + i);
+    return;
+  }
+#endif
+  for (int i = 0; i < count; i++) to[i] = DECODE(T, from[i]);
+}
+
+INLINE void write_run(global STORAGE(T) *to, long step, const Value *from, Value bias, int count) {
+  if (step != 1) {
+    _Pragma("nounroll") for (int i = 0; i < count; i++) to[i * step] = ENCODE(T, add(from[i], bias));
+#if LANES > 1 && T_BYTES > 2
+  } else if (count >= LANES) {
+    FOR_EACH_VECTOR(i, count) STORE_ANYWHERE(LOAD_ANYWHERE(from + i) + bias, to + i);
+#endif
+  } else {
+    VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = ENCODE(T, add(from[i], bias));
+  }
+}
+
+#if CHANNELS_LAST
+// line[i] = patch[k + i, pixel], where `tap` is k's place.
+INLINE void gather_patch(const Plan *plan, global const STORAGE(T) *input, long group, Place pixel,
+                         Place tap, Value *line, int count) {
+  for (int done = 0, channel = tap.outer; done < count; channel = 0) {
+    const int run = min(count - done, (int)plan->inputs - channel);
+    const long at = input_at(plan, pixel, tap, group * plan->inputs + channel);
+    if (at >= 0) {
+      read_run(line + done, input + at, run);
+    } else {
+      VECTOR_LOOP for (int i = 0; i < run; i++) line[done + i] = 0;
+    }
+    done += run;
+    move_on(&tap, 1, plan->extent);
+  }
+}
+
+#else
+#define MOST_PIXELS (DEPTH > TILE_COLUMNS ? DEPTH : TILE_COLUMNS)
+#define FAR_OUTSIDE (-1 << 30)
+
+// The lanes of one vector of pixels whose inputs lie evenly spaced: one load serves them, for any
+// tap. Where rows of the input and of the output are equally long, a piece runs across rows.
+typedef struct {
+  Ints place[AXES];  // of the first tap; other lanes are far outside
+} Piece;
+
+// Consecutive pixels, worked out once for all channels and taps.
+typedef struct {
+  Piece pieces[MOST_PIXELS];
+  long piece_at[MOST_PIXELS];  // of lane 0
+  int pieces_end[MOST_PIXELS / LANES];  // for each vector
+  long lowest, highest;  // of piece_at
+  int vectors, runs;
+  struct { long at; int first, count; } run[MOST_PIXELS];  // evenly spaced in the dense operand
+} Pixels;
+
+INLINE long lane_step(const Plan *plan) {
+  return LANE_STEP ? LANE_STEP : plan->step[2] * plan->input.axis[2];
+}
+
+INLINE void locate_pixels(const Plan *plan, Pixels *pixels, long first, int count) {
+  Place pixel = place_of(first, plan->length);
+  int pieces = 0, runs = 0;
+  pixels->lowest = LONG_MAX;
+  pixels->highest = LONG_MIN;
+  for (int done = 0, length; done < count; done += length, move_on(&pixel, length, plan->length)) {
+    const int lane = done % LANES;
+    length = min(min(count - done, LANES - lane), (int)plan->length[2] - pixel.axis[2]);
+    int place[3];
+    long at = plan->input.at + pixel.outer * plan->input.image - lane * lane_step(plan);
+    FOR_EACH_AXIS(a) {
+      place[a] = pixel.axis[a] * plan->step[a] + plan->start[a];
+      at += place[a] * plan->input.axis[a];
+    }
+    if (!lane || pixels->piece_at[pieces - 1] != at) {
+      FOR_EACH_AXIS(a) pixels->pieces[pieces].place[a - FIRST_AXIS] = FAR_OUTSIDE;
+      pixels->piece_at[pieces++] = at;
+      pixels->lowest = min(pixels->lowest, at);
+      pixels->highest = max(pixels->highest, at);
+    }
+    const Ints along = LANE_NUMBERS - lane, is_mine = along >= 0 && along < length;
+    FOR_EACH_AXIS(a) {
+      Ints *held = pixels->pieces[pieces - 1].place + a - FIRST_AXIS;
+      const Ints slide = select((Ints)0, along, is_mine) * (a == 2 ? (int)plan->step[2] : 0);
+      *held = select(*held, place[a] + slide, is_mine);
+    }
+    pixels->pieces_end[done / LANES] = pieces;
+
+    const long target = dense_at(plan, pixel, 0);
+    if (runs && target == pixels->run[runs - 1].at + pixels->run[runs - 1].count * plan->dense.axis[2]) {
+      pixels->run[runs - 1].count += length;
+    } else {
+      pixels->run[runs].at = target;
+      pixels->run[runs].first = done;
+      pixels->run[runs++].count = length;
+    }
+  }
+  pixels->vectors = (count + LANES - 1) / LANES;
+  pixels->runs = runs;
+}
+
+// One channel and tap, ready to be read for any vector of pixels.
+typedef struct {
+  long at;
+  int shift[3];
+  bool has_margins;  // whole vectors stay within the input
+} Line;
+
+INLINE Line line_of(const Plan *plan, const Pixels *pixels, Place tap, long first_channel) {
+  Line line = {(first_channel + tap.outer) * plan->input.channel};
+  FOR_EACH_AXIS(a) {
+    line.shift[a] = tap.axis[a] * plan->dilation[a];
+    line.at += line.shift[a] * plan->input.axis[a];
+  }
+  line.has_margins = line.at + pixels->lowest >= plan->input.at &&
+                     line.at + pixels->highest + LANES * LANE_STEP <= plan->input_end;
+  return line;
+}
+
+// Kept out of line: it is rare, and would crowd the loops that call it.
+static __attribute__((noinline)) void gather_lanes(global const STORAGE(T) *input, long at, long step,
+                                                   const int *inside, Value *lanes) {
+  for (int lane = 0; lane < LANES; lane++) {
+    if (inside[lane]) lanes[lane] = DECODE(T, input[at + lane * step]);
+  }
+}
+
+INLINE Vector with_piece(const Plan *plan, global const STORAGE(T) *input, const Pixels *pixels,
+                         Line line, bool has_margins, int piece, Vector so_far) {
+  const long at = line.at + pixels->piece_at[piece];
+  Ints inside = -1;
+#if LANES > 1
+  FOR_EACH_AXIS(a) {
+    inside &= AS_UINTS(pixels->pieces[piece].place[a - FIRST_AXIS] + line.shift[a]) < (uint)plan->size[a];
+  }
+  if (has_margins) {
+    Vector loaded = read_vector(input + at);
+    if (LANE_STEP == 2) loaded = (Vector)(loaded.even, read_vector(input + at + LANES).even);
+#if T_BYTES == 8
+    return select(so_far, loaded, WIDE(convert_long)(inside));
+#else
+    return select(so_far, loaded, inside);
+#endif
+  }
+#else
+  FOR_EACH_AXIS(a) inside &= (uint)(pixels->pieces[piece].place[a - FIRST_AXIS] + line.shift[a]) < plan->size[a];
+#endif
+  Value lanes[LANES] ALIGNED;
+  const Ints wanted = inside;
+  STORE_VECTOR(so_far, lanes);
+  gather_lanes(input, at, lane_step(plan), (const int *)&wanted, lanes);
+  return LOAD_VECTOR(lanes);
+}
+
+// Runs the statement for each vector `v` of the line, with its values in `patch`.
+#define FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, has_margins, statement)           \
+  for (int v = 0, piece = 0, vectors = (pixels)->vectors; v < vectors; v++) {               \
+    Vector patch = with_piece(plan, input, pixels, line, has_margins, piece++, (Vector)0);  \
+    _Pragma("nounroll") while (piece < (pixels)->pieces_end[v]) {                           \
+      patch = with_piece(plan, input, pixels, line, has_margins, piece++, patch);           \
+    }                                                                                       \
+    statement;                                                                              \
+  }
+#define FOR_EACH_PATCH_VECTOR(plan, input, pixels, line, statement)        \
+  if (LANES > 1 && LANE_STEP && (line).has_margins) {                      \
+    FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, true, statement)     \
+  } else {                                                                 \
+    FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, false, statement)    \
+  }
+
+INLINE void prefetch_line(global const STORAGE(T) *input, const Pixels *pixels, long at) {
+  for (int piece = 0, end = pixels->pieces_end[pixels->vectors - 1]; piece < end; piece++) {
+    PREFETCH(input + at + pixels->piece_at[piece]);
+    if (LANE_STEP == 2) PREFETCH(input + at + pixels->piece_at[piece] + LANES);
+  }
+}
+
+INLINE void prefetch_dense(const Plan *plan, global const STORAGE(T) *dense, const Pixels *pixels,
+                           long channel) {
+  for (int r = 0; r < pixels->runs; r++) {
+    global const STORAGE(T) *start = dense + pixels->run[r].at + channel * plan->dense.channel;
+    for (int i = 0; i < pixels->run[r].count; i += CACHE_LINE / T_BYTES) PREFETCH(start + i * plan->dense.axis[2]);
+  }
+}
+
+INLINE void read_dense(const Plan *plan, global const STORAGE(T) *dense, const Pixels *pixels,
+                       long channel, Value *line) {
+  for (int r = 0; r < pixels->runs; r++) {
+    read_run(line + pixels->run[r].first, dense + pixels->run[r].at + channel * plan->dense.channel,
+             pixels->run[r].count);
+  }
+}
+
+INLINE void write_dense(const Plan *plan, global STORAGE(T) *dense, const Pixels *pixels, long channel,
+                        const Value *line, Value bias) {
+  for (int r = 0; r < pixels->runs; r++) {
+    write_run(dense + pixels->run[r].at + channel * plan->dense.channel, plan->dense.axis[2],
+              line + pixels->run[r].first, bias, pixels->run[r].count);
+  }
+}
+#endif
+#endif

@@ -1,0 +1,79 @@
+// Outputs that are made from inputs by the tables of taps.py. A walk's operands may be coordinates:
+// one with stride 1 along an axis, and 0 along the others, counts positions on that axis.
+#include "arithmetic.cl"
+#include "walk.cl"
+
+#ifdef BUILD_resample
+typedef VALUE(WEIGHT) Weight;
+
+#if WEIGHTS_DIVIDE
+#define ADD_TAP(total, weight, at) ((total) + DECODE(INPUT, input[at]) / (weight))
+#elif T_IS_FLOAT || T_IS_COMPLEX || FIXED_POINT
+#define ADD_TAP(total, weight, at) ((total) + (weight) * DECODE(INPUT, input[at]))
+#else
+#define ADD_TAP(total, weight, at) add(total, DECODE(INPUT, input[at]))
+#endif
+
+INLINE STORAGE(OUT) finished(Value total, Weight divisor) {
+#if FIXED_POINT
+  return clamp((total + (1 << divisor >> 1)) >> divisor, 0, 255);
+#elif T_IS_FLOAT || T_IS_COMPLEX
+  return ENCODE(OUT, total / divisor);
+#else
+  return total;
+#endif
+}
+
+// One axis. The walk's operands are out, input less that axis, and the output's coordinate on it.
+KERNEL resample(Walk walk, global STORAGE(OUT) *out, global const STORAGE(INPUT) *input,
+                global const long *sources, global const Weight *weights, long taps, long length,
+                long stride) {
+  global const long *begin = sources + taps, *end = begin + length;
+  global const Weight *divisors = weights + taps;
+  FOR_EACH_RUN(walk, run) {
+#if STEP_CLASS(2) == 0
+    const long place = run.at[2];
+    FOR_EACH_BLOCK(run, first, last) {
+      const int lanes = last - first;
+      Value total[BLOCK];
+      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) total[lane] = 0;
+      for (long tap = begin[place]; tap < end[place]; tap++) {
+        const long row = sources[tap] * stride;
+        const Weight weight = weights[tap];
+        VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+          total[lane] = ADD_TAP(total[lane], weight, row + AT(walk, run, 1, first + lane));
+        }
+      }
+      const Weight divisor = divisors[place];
+      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+        out[AT(walk, run, 0, first + lane)] = finished(total[lane], divisor);
+      }
+    }
+#else
+    for (long i = 0; i < run.length; i++) {
+      const long place = AT(walk, run, 2, i), row = AT(walk, run, 1, i), stop = end[place];
+      Value total = 0;
+      _Pragma("nounroll") for (long tap = begin[place]; tap < stop; tap++) {
+        total = ADD_TAP(total, weights[tap], row + sources[tap] * stride);
+      }
+      out[AT(walk, run, 0, i)] = finished(total, divisors[place]);
+    }
+#endif
+  }
+}
+#endif
+
+#ifdef BUILD_pick
+// Three axes of one tap each. The walk's operands are out, input less those axes, and coordinates.
+KERNEL pick(Walk walk, global STORAGE(T) *out, global const STORAGE(T) *input,
+            global const long *planes, global const long *rows, global const long *columns,
+            long plane_stride, long row_stride, long column_stride) {
+  FOR_EACH_RUN(walk, run) {
+    VECTOR_LOOP for (long i = 0; i < run.length; i++) {
+      out[AT(walk, run, 0, i)] =
+          input[AT(walk, run, 1, i) + planes[AT(walk, run, 2, i)] * plane_stride +
+                rows[AT(walk, run, 3, i)] * row_stride + columns[AT(walk, run, 4, i)] * column_stride];
+    }
+  }
+}
+#endif

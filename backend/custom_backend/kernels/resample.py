@@ -1,0 +1,172 @@
+"""Launches resample.cl: averages, interpolation, padding and their gradients, an axis at a time.
+
+Every output gathers its own inputs, also in a gradient, so results do not vary between runs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from custom_backend.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from custom_backend.kernels import taps
+from custom_backend.kernels.copy import apart_from, copy, fill_zero
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.walk import in_memory_order
+from custom_backend.runtime import devices
+from custom_backend.runtime.device import Device
+from custom_backend.view import Ints, View, contiguous_strides, scratch
+
+_LARGEST_KEPT_TABLE = 1 << 15  # entries
+
+
+class Axis(NamedTuple):
+    """Along `dim`, outputs follow `rule(*arguments)`, or its transpose for a gradient."""
+
+    dim: int
+    rule: Callable[..., taps.Taps]
+    arguments: tuple[object, ...]
+    backward: bool = False
+
+
+class _Table(NamedTuple):
+    positions: View  # sources, begin, end
+    factors: View  # weights, divisors
+    taps: int
+    weights_divide: bool
+
+
+def coordinate(view: View, dim: int) -> View:
+    """A walk's operand whose offset is the position along `dim`. It has no memory."""
+    strides = [int(each == dim) for each in range(len(view.sizes))]
+    return view.shaped(view.sizes, strides, -view.offset)
+
+
+def without_axes(source: View, sizes: Ints, dims: Sequence[int]) -> View:
+    """`source` with the shape `sizes`, standing still along `dims`."""
+    return source.shaped(sizes, [0 if d in dims else s for d, s in enumerate(source.strides)])
+
+
+def uploaded(device: Device, values: taps.Array, dtype: DType, lasting: bool = False) -> View:
+    """A `lasting` array stays out of the allocator's cache and statistics."""
+    values = np.ascontiguousarray(values, dtype=dtype.name)
+    if lasting:
+        view = View(device.allocate(values.nbytes), 0, values.shape, (1,), dtype)
+    else:
+        view = scratch(device, values.shape, dtype)
+    device.upload(view.buffer, 0, values.data.cast("B"))
+    return view
+
+
+def resample(out: View, source: View, axes: Sequence[Axis]) -> None:
+    """Apply each axis in turn. Bytes take fixed-point taps; other integers are only added up."""
+    if not out.numel:
+        return
+    if not source.numel:
+        fill_zero(out)
+        return
+    source = apart_from(out, source)
+    if not axes:
+        copy(out, source)
+    for axis in axes:
+        target = out
+        if axis is not axes[-1]:
+            sizes = (*source.sizes[: axis.dim], out.sizes[axis.dim], *source.sizes[axis.dim + 1 :])
+            target = _scratch_like(out, sizes)
+        _resample_axis(target, source, axis)
+        source = target
+
+
+def pick(out: View, source: View, axes: Sequence[Axis]) -> None:
+    """Copy along one to three axes that have one tap for each output."""
+    if not out.numel:
+        return
+    out, source = out.bits(), apart_from(out, source).bits()
+    spare = 3 - len(axes)
+    strides = [0] * spare + [source.strides[axis.dim] for axis in axes]
+    places = [coordinate(out, dim) for dim in [-1] * spare + [axis.dim for axis in axes]]
+    tables = [_table(out.device, axis, out.sizes[axis.dim], FLOAT32) for axis in axes]
+    walk = in_memory_order(out, without_axes(source, out.sizes, [a.dim for a in axes]), *places)
+    out.device.launch(
+        kernel(out.device, "resample.cl", "pick", T=out.dtype, **walk.macros),
+        walk.items,
+        walk.at(out.offset, source.offset, 0, 0, 0),
+        out.buffer,
+        source.buffer,
+        *(table.positions.buffer for table in tables[:1] * spare + tables),
+        *longs(*strides),
+    )
+
+
+def _scratch_like(out: View, sizes: Ints) -> View:
+    order = sorted(range(len(sizes)), key=lambda dim: -out.strides[dim])
+    dense = contiguous_strides(tuple(sizes[dim] for dim in order))
+    strides = [dense[order.index(dim)] for dim in range(len(sizes))]
+    return scratch(out.device, sizes, out.dtype.widened).shaped(sizes, strides)
+
+
+def _resample_axis(out: View, source: View, axis: Axis) -> None:
+    device, length = out.device, out.sizes[axis.dim]
+    fixed_point = axis.rule is taps.fixed_point
+    assert not fixed_point or out.dtype is UINT8
+    weight = INT32 if fixed_point else FLOAT64 if out.dtype.needs_float64 else FLOAT32
+    table = _table(device, axis, length, weight)
+    rows = without_axes(source, out.sizes, [axis.dim])
+    walk = in_memory_order(out, rows, coordinate(out, axis.dim))
+    program = kernel(
+        device,
+        "resample.cl",
+        "resample",
+        T=INT32 if fixed_point else out.dtype.widened,
+        INPUT=source.dtype,
+        OUT=out.dtype,
+        WEIGHT=weight,
+        FIXED_POINT=fixed_point,
+        WEIGHTS_DIVIDE=table.weights_divide,
+        **walk.macros,
+    )
+    device.launch(
+        program,
+        walk.items,
+        walk.at(out.offset, source.offset, 0),
+        out.buffer,
+        source.buffer,
+        table.positions.buffer,
+        table.factors.buffer,
+        *longs(table.taps, length, source.strides[axis.dim]),
+    )
+
+
+def _table(device: Device, axis: Axis, length: int, weight: DType) -> _Table:
+    axis = axis._replace(dim=0)
+    kept = _kept_table(device, axis, length, weight)
+    return kept or _upload(device, _taps_of(axis, length), weight, lasting=False)
+
+
+@lru_cache(maxsize=128)
+def _kept_table(device: Device, axis: Axis, length: int, weight: DType) -> _Table | None:
+    """An upload waits for the queue, so small tables stay on the device."""
+    if length > _LARGEST_KEPT_TABLE:
+        return None
+    found = _taps_of(axis, length)
+    if len(found.sources) > _LARGEST_KEPT_TABLE:
+        return None
+    return _upload(device, found, weight, lasting=True)
+
+
+devices.keep_in_forked_child(_kept_table)
+
+
+def _taps_of(axis: Axis, length: int) -> taps.Taps:
+    found = axis.rule(*axis.arguments)
+    return taps.transposed(found, length) if axis.backward else found
+
+
+def _upload(device: Device, found: taps.Taps, weight: DType, lasting: bool) -> _Table:
+    return _Table(
+        uploaded(device, np.concatenate([found.sources, found.begin, found.end]), INT64, lasting),
+        uploaded(device, np.concatenate([found.weights, found.divisors]), weight, lasting),
+        len(found.sources),
+        found.weights_divide,
+    )

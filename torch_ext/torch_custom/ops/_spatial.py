@@ -1,0 +1,99 @@
+"""What ops on batches of signals, images and volumes share: their checks and memory formats."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from custom_backend.view import Ints, contiguous_strides
+from torch_custom.ops import _checks
+from torch_custom.ops._outputs import check_out, output
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+COMPLEX = (torch.complex64, torch.complex128)
+_LARGEST_ARGUMENT = 2**31 - 1
+
+
+def check_dtype(op: str, tensor: Tensor, allowed: Collection[torch.dtype] = FLOATS) -> None:
+    if tensor.dtype not in allowed:
+        raise _checks.unsupported(op, tensor.dtype)
+
+
+def check_planes(op: str, tensor: Tensor, axes: int) -> None:
+    """Channels of `axes` dimensions, with or without a batch. Only the batch may be empty."""
+    if tensor.dim() not in (axes + 1, axes + 2) or 0 in tensor.shape[-axes - 1 :]:
+        raise RuntimeError(
+            f"{op}: Expected {axes + 1}D or {axes + 2}D (batch mode) tensor with possibly 0 batch "
+            f"size and other non-zero dimensions for input, but got: {list(tensor.shape)}"
+        )
+
+
+def check_gradient(op: str, gradient: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    _checks.same_device(gradient, like)
+    if gradient.dtype != like.dtype:
+        raise RuntimeError(
+            f"{op}: expected dtype {like.dtype} for `grad_output` but got dtype {gradient.dtype}"
+        )
+    if gradient.shape != tuple(shape):
+        raise RuntimeError(
+            f"{op}: Expected grad_output to have the shape {list(shape)}, but got {list(gradient.shape)}"
+        )
+
+
+def per_axis(op: str, name: str, values: Sequence[int], axes: int, least: int) -> Ints:
+    """One value for each axis, from as many or from one."""
+    if len(values) not in (1, axes):
+        raise RuntimeError(f"{op}: {name} must either be a single int, or a tuple of {axes} ints")
+    if min(values) < least:
+        bound = "greater than zero" if least else "non-negative"
+        raise RuntimeError(f"{op}: {name} should be {bound}, but got {list(values)}")
+    if max(values) > _LARGEST_ARGUMENT:
+        raise RuntimeError(
+            f"{op}: {name} must be at most {_LARGEST_ARGUMENT}, but got {list(values)}"
+        )
+    return tuple(values) * (axes // len(values))
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """PyTorch's `suggest_memory_format`, which its Python interface lacks."""
+    return _is_channels_last(tensor.shape, tensor.stride())
+
+
+@lru_cache(maxsize=1024)
+def _is_channels_last(shape: Ints, strides: Ints) -> bool:
+    if len(shape) not in (4, 5) or not strides[1]:
+        return False
+    least = 0
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if not shape[dim] or strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
+
+
+def keeps_channels_last(tensor: Tensor, axes: int) -> bool:
+    return tensor.dim() == axes + 2 and is_channels_last(tensor)
+
+
+def strides_for(shape: Ints, channels_last: bool) -> Ints:
+    if not channels_last:
+        return contiguous_strides(shape)
+    batch, *spatial, channel = contiguous_strides((shape[0], *shape[2:], shape[1]))
+    return (batch, channel, *spatial)
+
+
+def result_like(
+    like: Tensor,
+    shape: Sequence[int],
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """A fresh tensor in the memory format of `like`, or the checked `out`."""
+    shape, dtype = tuple(shape), dtype or like.dtype
+    check_out(out, dtype, like)
+    if channels_last is None:
+        channels_last = is_channels_last(like)
+    return output(out, shape, dtype, like.device, strides_for(shape, channels_last))

@@ -1,0 +1,171 @@
+"""Convolution in one to three dimensions, plain and transposed, and its gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from custom_backend.kernels.convolution import Sweep, convolve, convolve_transposed, weight_gradient
+from custom_backend.kernels.max_pool import Window
+from custom_backend.view import Ints
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._spatial import (
+    FLOATS,
+    INTEGERS,
+    check_dtype,
+    check_gradient,
+    is_channels_last,
+    per_axis,
+    result_like,
+)
+
+Sizes = Sequence[int]
+
+
+def _output_channels(input: Tensor, weight: Tensor, transposed: bool, groups: int) -> int:
+    sizes = list(weight.shape)
+    if weight.dim() not in (3, 4, 5):
+        raise RuntimeError(f"weight should have three to five dimensions, but has size {sizes}")
+    if groups <= 0:
+        raise RuntimeError(f"expected groups to be greater than 0, but got groups={groups}")
+    if input.dim() != weight.dim():
+        raise RuntimeError(
+            f"Expected {weight.dim()}-dimensional input for {weight.dim()}-dimensional weight {sizes}, "
+            f"but got {input.dim()}-dimensional input of size {list(input.shape)} instead"
+        )
+    if sizes[0] < groups or sizes[0] % groups:
+        raise RuntimeError(
+            f"Given groups={groups}, expected weight to be at least {groups} and divisible by "
+            f"{groups} at dimension 0, but got weight of size {sizes} instead"
+        )
+    taken, made = (sizes[0], sizes[1] * groups)[:: 1 if transposed else -1]
+    if input.shape[1] != taken:
+        raise RuntimeError(
+            f"Given {'transposed=1' if transposed else f'groups={groups}'}, weight of size {sizes}, "
+            f"expected input{list(input.shape)} to have {taken} channels, but got "
+            f"{input.shape[1]} channels instead"
+        )
+    return made
+
+
+def _geometry(
+    input: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool,
+    output_padding: Sizes, groups: int,
+) -> tuple[list[Sweep], Ints]:  # fmt: skip
+    """The checked sweeps, and the shape of the output."""
+    _checks.same_device(input, weight)
+    channels, axes = _output_channels(input, weight, transposed, groups), weight.dim() - 2
+    windows = list(
+        map(
+            Window,
+            per_axis("convolution", "kernel size", weight.shape[2:], axes, 1),
+            per_axis("convolution", "stride", stride, axes, 1),
+            per_axis("convolution", "padding", padding, axes, 0),
+            per_axis("convolution", "dilation", dilation, axes, 1),
+        )
+    )
+    extras = per_axis("convolution", "output_padding", output_padding or (0,), axes, 0)
+    along = list(zip(windows, input.shape[2:], extras, strict=True))
+    if transposed:
+        if any(extra >= max(window.step, window.dilation) for window, _, extra in along):
+            raise RuntimeError(
+                "output padding must be smaller than either stride or dilation, but got "
+                f"output_padding={list(extras)}, stride={list(stride)} and dilation={list(dilation)}"
+            )
+        sizes = [(size - 1) * w.step - 2 * w.padding + w.reach + extra for w, size, extra in along]
+        if min(sizes) < 1:
+            raise RuntimeError(
+                f"Given input size per channel: {_by(input.shape[2:])}. Calculated output size per "
+                f"channel: {_by(sizes)}. Output size is too small"
+            )
+    else:
+        sizes = [window.places(size) for window, size, _ in along]
+        if min(sizes) < 1:
+            raise RuntimeError(
+                "Calculated padded input size per channel: "
+                f"{_by([size + 2 * window.padding for window, size, _ in along])}. Kernel size: "
+                f"{_by([w.reach for w in windows])}. Kernel size can't be greater than actual input size"
+            )
+    if 0 in input.shape[2:] and 0 not in input.shape[:2]:
+        raise RuntimeError(
+            "Only zero batch or zero channel inputs are supported, but got input shape: "
+            f"{list(input.shape)}"
+        )
+    _check_type("weight", weight, input)
+    check_dtype("convolution", input, FLOATS + INTEGERS)
+    sweeps = [Sweep(window.step, window.dilation, -window.padding) for window in windows]
+    return sweeps, (input.shape[0], channels if input.shape[1] else 0, *sizes)
+
+
+def _by(sizes: Sizes) -> str:
+    return f"({' x '.join(map(str, sizes))})"
+
+
+def _check_type(name: str, tensor: Tensor, input: Tensor) -> None:
+    if tensor.dtype != input.dtype:
+        raise RuntimeError(
+            f"Input type ({input.dtype}) and {name} type ({tensor.dtype}) should be the same"
+        )
+
+
+@kernel("convolution", "_convolution", replay=True)
+def convolution(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes,
+    dilation: Sizes, transposed: bool, output_padding: Sizes, groups: int, *_cudnn_flags: Any,
+) -> Tensor:  # fmt: skip
+    sweeps, shape = _geometry(
+        input, weight, stride, padding, dilation, transposed, output_padding, groups
+    )
+    if bias is not None:
+        _checks.same_device(input, bias)
+        _check_type("bias", bias, input)
+        channels = _output_channels(input, weight, transposed, groups)
+        if bias.shape != (channels,):
+            raise RuntimeError(
+                f"Given weight of size {list(weight.shape)}, expected bias to be 1-dimensional with "
+                f"{channels} elements, but got bias of size {list(bias.shape)} instead"
+            )
+    channels_last = is_channels_last(input) or is_channels_last(weight)
+    out = result_like(input, shape, channels_last=channels_last)
+    if out.numel():
+        run = convolve_transposed if transposed else convolve
+        offsets = None if bias is None else view_of(bias)
+        run(view_of(out), view_of(input), view_of(weight), offsets, sweeps, groups, channels_last)
+    return out
+
+
+@kernel("convolution_backward", replay=True)
+def convolution_backward(
+    grad_output: Tensor, input: Tensor, weight: Tensor, bias_sizes: Sizes | None, stride: Sizes,
+    padding: Sizes, dilation: Sizes, transposed: bool, output_padding: Sizes, groups: int,
+    output_mask: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    sweeps, shape = _geometry(
+        input, weight, stride, padding, dilation, transposed, output_padding, groups
+    )
+    check_gradient("convolution_backward", grad_output, shape, input)
+    channels_last = is_channels_last(input) or is_channels_last(weight)
+    of_input, of_weight = (
+        result_like(like, like.shape, channels_last=channels_last) if wanted else None
+        for like, wanted in zip((input, weight), output_mask, strict=False)
+    )
+    if not grad_output.numel():
+        channels = _output_channels(input, weight, transposed, groups)
+        of_bias = input.new_empty(channels) if output_mask[2] else None
+        for one in (of_input, of_weight, of_bias):
+            if one is not None:
+                one.zero_()
+        return of_input, of_weight, of_bias
+    gradient, how = view_of(grad_output), (sweeps, groups, channels_last)
+    if of_input is not None:
+        run = convolve if transposed else convolve_transposed
+        run(view_of(of_input), gradient, view_of(weight), None, *how)
+    if of_weight is not None:
+        source, dense = (gradient, view_of(input))[:: 1 if transposed else -1]
+        weight_gradient(view_of(of_weight), source, dense, *how)
+    of_bias = None
+    if output_mask[2]:
+        of_bias = grad_output.sum([0, *range(2, input.dim())], dtype=input.dtype)
+    return of_input, of_weight, of_bias

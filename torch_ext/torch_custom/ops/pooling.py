@@ -1,0 +1,312 @@
+"""Max and average pooling in two and three dimensions. PyTorch makes the 1-D forms from the 2-D."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Complaint
+from custom_backend.dtypes import INT64
+from custom_backend.kernels import taps
+from custom_backend.kernels.combine import Combine
+from custom_backend.kernels.copy import copy
+from custom_backend.kernels.max_pool import Window, max_pool
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.kernels.resample import Axis, resample, uploaded
+from custom_backend.view import Ints
+from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
+from torch_custom.ops import _access, _checks
+from torch_custom.ops._outputs import check_out
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import element_bytes, identity_of
+from torch_custom.ops._spatial import (
+    FLOATS,
+    INTEGERS,
+    check_dtype,
+    check_gradient,
+    check_planes,
+    keeps_channels_last,
+    per_axis,
+    result_like,
+)
+
+Sizes = Sequence[int]
+_BAD_INDEX = Complaint(
+    RuntimeError, "Found an invalid max index: {value} (output volumes are of size {size})"
+)
+
+
+def _sliding(
+    op: str, axes: int, self: Tensor, extent: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes,
+    ceil_mode: bool,
+) -> tuple[list[Window], Ints]:  # fmt: skip
+    """The checked windows, and the shape of the output."""
+    windows = list(
+        map(
+            Window,
+            per_axis(op, "kernel_size", extent, axes, 1),
+            per_axis(op, "stride", stride or extent, axes, 1),
+            per_axis(op, "padding", padding, axes, 0),
+            per_axis(op, "dilation", dilation, axes, 1),
+        )
+    )
+    check_planes(op, self, axes)
+    for window in windows:
+        if window.padding > window.extent // 2:
+            raise RuntimeError(
+                "pad should be at most half of effective kernel size, but got "
+                f"pad={window.padding}, kernel_size={window.extent} and dilation={window.dilation}"
+            )
+    pairs = zip(windows, self.shape[-axes:], strict=True)
+    shape = (*self.shape[:-axes], *(window.places(size, ceil_mode) for window, size in pairs))
+    if min(shape[-axes:]) < 1:
+        given, found = ("x".join(map(str, one[-axes - 1 :])) for one in (self.shape, shape))
+        raise RuntimeError(
+            f"Given input size: ({given}). Calculated output size: ({found}). Output size is too small"
+        )
+    return windows, shape
+
+
+def _adaptive_shape(op: str, axes: int, self: Tensor, output_size: Sizes) -> Ints:
+    if self.dim() not in (axes + 1, axes + 2) or 0 in self.shape[-axes:]:
+        check_planes(op, self, axes)
+    if len(output_size) != axes or min(output_size) < 0:
+        raise RuntimeError(
+            f"{op}: output_size must be {axes} sizes that are not negative, but got {list(output_size)}"
+        )
+    return (*self.shape[:-axes], *output_size)
+
+
+def _maxima(
+    self: Tensor,
+    shape: Ints,
+    windows: list[Window],
+    out: Tensor | None,
+    indices: Tensor | None,
+    adaptive: bool = False,
+    samples: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    check_out(indices, torch.int64, self)
+    channels_last = samples is None and keeps_channels_last(self, len(windows))
+    out = result_like(self, shape, out, None, channels_last)
+    indices = result_like(self, shape, indices, torch.int64, channels_last)
+    _checks.no_overlap(out, indices)
+    lowest = element_bytes(
+        identity_of("amax", self.dtype), TORCH_DTYPES[DTYPES[self.dtype].widened]
+    )
+    rows = None if samples is None else view_of(samples)
+    max_pool(view_of(out), view_of(indices), view_of(self), windows, lowest, adaptive, rows)
+    return out, indices
+
+
+def _max_pool(
+    axes: int, self: Tensor, kernel_size: Sizes, stride: Sizes = (), padding: Sizes = (0,),
+    dilation: Sizes = (1,), ceil_mode: bool = False, *, out: Tensor | None = None,
+    indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    op = f"max_pool{axes}d"
+    windows, shape = _sliding(op, axes, self, kernel_size, stride, padding, dilation, ceil_mode)
+    check_dtype(op, self, FLOATS + INTEGERS)
+    return _maxima(self, shape, windows, out, indices)
+
+
+def _adaptive_max_pool(
+    axes: int, self: Tensor, output_size: Sizes, *, out: Tensor, indices: Tensor
+) -> tuple[Tensor, Tensor]:
+    op = f"adaptive_max_pool{axes}d"
+    shape = _adaptive_shape(op, axes, self, output_size)
+    check_dtype(op, self)
+    return _maxima(self, shape, [Window()] * axes, out, indices, adaptive=True)
+
+
+def _fractional_max_pool(
+    axes: int, self: Tensor, kernel_size: Sizes, output_size: Sizes, random_samples: Tensor, *,
+    output: Tensor, indices: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    op = f"fractional_max_pool{axes}d"
+    windows = [Window(extent) for extent in per_axis(op, "kernel_size", kernel_size, axes, 1)]
+    shape = _adaptive_shape(op, axes, self, output_size)
+    for window, size, length in zip(windows, self.shape[-axes:], output_size, strict=True):
+        if max(length, 1) + window.extent - 1 > size:
+            raise RuntimeError(
+                f"{op}(): pool size {window.extent} too large relative to input size {size}"
+            )
+    _checks.same_device(self, random_samples)
+    if random_samples.dtype != self.dtype:
+        raise RuntimeError("Expect _random_samples to have the same dtype as input")
+    batched = self.dim() == axes + 2
+    batch, channels = self.shape[0] if batched else 1, self.shape[-axes - 1]
+    if random_samples.shape[1:] != (channels, axes) or len(random_samples) < batch:
+        raise RuntimeError(
+            f"Expect _random_samples of the shape {[batch, channels, axes]}, "
+            f"got {list(random_samples.shape)}"
+        )
+    check_dtype(op, self)
+    samples = random_samples[:batch] if batched else random_samples[0]
+    return _maxima(self, shape, windows, output, indices, samples=samples)
+
+
+def _spread(
+    op: str, axes: int, values: Tensor, indices: Tensor, shape: Sizes, combine: str,
+    channels_last: bool, out: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """Zeros of `shape`, with each value at its checked index in its own plane."""
+    _checks.same_device(values, indices)
+    if indices.dtype != torch.int64:
+        raise RuntimeError(
+            f"elements in indices should be type int64 but got: {_checks.type_name(indices.dtype)}"
+        )
+    if indices.shape != values.shape:
+        raise RuntimeError(
+            f"Expected shape of indices to be: {list(values.shape)} but got: {list(indices.shape)}"
+        )
+    check_out(out, values.dtype, values, indices)
+    result = result_like(values, shape, None, None, channels_last).zero_()
+    planes = result.view(*shape[:-axes], prod(shape[-axes:]))
+    positions, flat = (view_of(one.flatten(-axes)) for one in (indices, values))
+    change = _access.Update(
+        f"aten::{op}", planes.dim() - 1, positions, flat, _BAD_INDEX, Combine(combine)
+    )
+    _access.update(planes, change, planes)
+    if out is None:
+        return result
+    copy(view_of(result_like(values, shape, out, None, channels_last)), view_of(result))
+    return out
+
+
+def _max_backward(
+    name: str, axes: int, grad_output: Tensor, self: Tensor, *rest: Tensor,
+    grad_input: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """The indices, which come last, say all that the window arguments before them could."""
+    op = f"{name}_backward"
+    shape = _adaptive_shape(op, axes, self, grad_output.shape[-axes:])
+    check_gradient(op, grad_output, shape, self)
+    check_dtype(op, self)
+    channels_last = "fractional" not in name and keeps_channels_last(self, axes)
+    return _spread(op, axes, grad_output, rest[-1], self.shape, "sum", channels_last, grad_input)
+
+
+def _max_unpool(
+    axes: int, self: Tensor, indices: Tensor, output_size: Sizes, stride: Sizes = (1,),
+    padding: Sizes = (0,), *, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    op = f"max_unpool{axes}d"
+    check_planes(op, self, axes)
+    per_axis(op, "stride", stride, axes, 1)
+    shape = _adaptive_shape(op, axes, self, output_size)
+    check_dtype(op, self)
+    channels_last = axes == 2 and keeps_channels_last(self, axes)
+    return _spread(op, axes, self, indices, shape, "assign", channels_last, out)
+
+
+def _averaged_axes(
+    axes: int, self: Tensor, extent: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool,
+    count_include_pad: bool, divisor_override: int | None,
+) -> tuple[list[Axis], Ints]:  # fmt: skip
+    op = f"avg_pool{axes}d"
+    windows, shape = _sliding(op, axes, self, extent, stride, padding, (1,), ceil_mode)
+    if divisor_override == 0:
+        raise RuntimeError("divisor must be not zero")
+    if axes == 3 and any(w.extent > size for w, size in zip(windows, self.shape[-3:], strict=True)):
+        raise RuntimeError(
+            f"input image {list(self.shape[-3:])} smaller than kernel size {list(extent)}"
+        )
+    check_dtype(op, self, (*FLOATS, torch.int64))
+    divisors: list[int | str] = ["padded" if count_include_pad else "inside"] * axes
+    if divisor_override:
+        divisors = [*[1] * (axes - 1), divisor_override]
+    return [
+        Axis(dim, taps.windows, (self.shape[dim], shape[dim], *window[:3], divisor))
+        for dim, window, divisor in zip(range(self.dim())[-axes:], windows, divisors, strict=True)
+    ], shape
+
+
+def _avg_pool(
+    axes: int, self: Tensor, kernel_size: Sizes, stride: Sizes = (), padding: Sizes = (0,),
+    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
+    *, out: Tensor,
+) -> Tensor:  # fmt: skip
+    along, shape = _averaged_axes(
+        axes, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+    target = view_of(result_like(self, shape, out))
+    resample(target, view_of(self), along)
+    if self.dtype == torch.int64 and target.numel:  # sums so far: integers can divide only once
+        counts = [
+            axis.rule(*axis.arguments).divisors.reshape(-1, *[1] * (len(shape) - 1 - axis.dim))
+            for axis in along
+        ]
+        divisors = uploaded(target.device, prod(counts[1:], start=counts[0]), INT64)
+        quotient = Formula("b == -1 ? negate(a) : a / b", (INT64, INT64), INT64, INT64)
+        apply(quotient, target, [target, divisors])
+    return out
+
+
+def _averages_backward(
+    op: str, grad_output: Tensor, self: Tensor, along: list[Axis], shape: Ints, out: Tensor | None
+) -> Tensor:
+    check_gradient(op, grad_output, shape, self)
+    check_dtype(op, self)
+    result = result_like(
+        self, self.shape, out, None, len(along) == 2 and keeps_channels_last(self, 2)
+    )
+    backward = [axis._replace(backward=True) for axis in reversed(along)]
+    resample(view_of(result), view_of(grad_output), backward)
+    return result
+
+
+def _avg_pool_backward(
+    axes: int, grad_output: Tensor, self: Tensor, kernel_size: Sizes, stride: Sizes, padding: Sizes,
+    ceil_mode: bool, count_include_pad: bool, divisor_override: int | None, *, grad_input: Tensor,
+) -> Tensor:  # fmt: skip
+    along, shape = _averaged_axes(
+        axes, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+    op = f"avg_pool{axes}d_backward"
+    return _averages_backward(op, grad_output, self, along, shape, grad_input)
+
+
+def _adaptive_axes(axes: int, self: Tensor, shape: Ints) -> list[Axis]:
+    dims = range(self.dim())[-axes:]
+    return [Axis(dim, taps.adaptive_windows, (self.shape[dim], shape[dim])) for dim in dims]
+
+
+def _adaptive_avg_pool(
+    axes: int, self: Tensor, output_size: Sizes, *, out: Tensor | None = None
+) -> Tensor:
+    op = f"adaptive_avg_pool{axes}d"
+    shape = _adaptive_shape(op, axes, self, output_size)
+    check_dtype(op, self)
+    result = result_like(self, shape, out, None, axes == 2 and keeps_channels_last(self, axes))
+    resample(view_of(result), view_of(self), _adaptive_axes(axes, self, shape))
+    return result
+
+
+def _adaptive_avg_pool_backward(
+    axes: int, grad_output: Tensor, self: Tensor, *, grad_input: Tensor | None = None
+) -> Tensor:
+    op = f"adaptive_avg_pool{axes}d_backward"
+    shape = _adaptive_shape(op, axes, self, grad_output.shape[-axes:])
+    along = _adaptive_axes(axes, self, shape)
+    return _averages_backward(op, grad_output, self, along, shape, grad_input)
+
+
+for _axes in (2, 3):
+    _max, _adaptive = f"max_pool{_axes}d_with_indices", f"adaptive_max_pool{_axes}d"
+    _fractional, _mean = f"fractional_max_pool{_axes}d", f"adaptive_avg_pool{_axes}d"
+    kernel(_max, f"{_max}.out")(partial(_max_pool, _axes))
+    kernel(f"{_adaptive}.out")(partial(_adaptive_max_pool, _axes))
+    kernel(f"{_fractional}.output")(partial(_fractional_max_pool, _axes))
+    for _name in (_max, _adaptive, _fractional):
+        kernel(f"{_name}_backward", f"{_name}_backward.grad_input")(
+            partial(_max_backward, _name, _axes)
+        )
+    kernel(f"max_unpool{_axes}d", f"max_unpool{_axes}d.out")(partial(_max_unpool, _axes))
+    kernel(f"avg_pool{_axes}d.out")(partial(_avg_pool, _axes))
+    kernel(f"avg_pool{_axes}d_backward.grad_input")(partial(_avg_pool_backward, _axes))
+    kernel(f"_{_mean}", f"{_mean}.out")(partial(_adaptive_avg_pool, _axes))
+    kernel(f"_{_mean}_backward")(partial(_adaptive_avg_pool_backward, _axes))
+kernel("adaptive_avg_pool3d_backward.grad_input")(partial(_adaptive_avg_pool_backward, 3))
