@@ -1,12 +1,12 @@
 """Importing this package registers PyTorch's "custom" device, which runs on OpenCL.
 
-The public interface is `torch.custom` and `torch_custom.readback`. Everything else is private.
+The public interface is `torch.custom` and the modules in `__all__`. Everything else is private.
 """
 
-from torch_custom import readback
+from torch_custom import quant, readback
 from torch_custom._register import register as _register_device
 
-__all__ = ["readback"]
+__all__ = ["quant", "readback"]
 __version__ = "0.1.0"
 
 _register_device()

@@ -1,0 +1,115 @@
+// Reads block-scaled formats, SPAN elements at a time. scaled.py describes the format in macros.
+#include "types.cl"
+
+#if CPU_SCHEDULE
+#define SPAN 16
+#define LANE_NUMBERS (Uints)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#define EACH_TWICE(pairs) (pairs).s0011223344556677
+#define PAIRS(name) PASTE(name, 8)
+#else
+#define SPAN 8
+#define LANE_NUMBERS (Uints)(0, 1, 2, 3, 4, 5, 6, 7)
+#define EACH_TWICE(pairs) (pairs).s00112233
+#define PAIRS(name) PASTE(name, 4)
+#endif
+#define WIDE(name) PASTE(name, SPAN)
+typedef WIDE(float) Floats;
+typedef WIDE(uint) Uints;
+typedef WIDE(int) Ints;
+#define AS_FLOATS WIDE(as_float)
+#define AS_UINTS WIDE(as_uint)
+#define AS_INTS WIDE(as_int)
+#define TO_UINTS WIDE(convert_uint)
+// Ragged ends are rare, and inlining them is what makes these kernels slow to build.
+#define OUT_OF_LINE static __attribute__((noinline))
+
+#if HIF4
+typedef uint Scale;
+#else
+typedef uchar Scale;
+#endif
+#define BYTE_OF(element) (CODE_BITS == 4 ? (element) >> 1 : (element))
+
+// Loaders read `count` elements if that is less than SPAN, and give zeros for the rest.
+#define DEFINE_FEW(name, Stored, Lane, converted)                                \
+  OUT_OF_LINE void name(Lane *lanes, global const Stored *at, long step, long count) { \
+    for (int lane = 0; lane < SPAN; lane++) {                                   \
+      const Stored stored = lane < count ? at[lane * step] : 0;                  \
+      lanes[lane] = converted;                                                   \
+    }                                                                            \
+  }
+DEFINE_FEW(few_bytes, uchar, uint, stored)
+DEFINE_FEW(few_scales, Scale, uint, stored)
+
+INLINE Uints load_scales(global const Scale *at, long count) {
+  if (count >= SPAN) return TO_UINTS(WIDE(vload)(0, at));
+  uint lanes[SPAN];
+  few_scales(lanes, at, 1, count);
+  return WIDE(vload)(0, lanes);
+}
+
+INLINE Uints load_codes(global const uchar *at, long count) {
+  uint lanes[SPAN];
+#if CODE_BITS == 4
+  PAIRS(uint) pairs;
+  if (count >= SPAN) {
+    pairs = PAIRS(convert_uint)(PAIRS(vload)(0, at));
+  } else {
+    few_bytes(lanes, at, 1, (count + 1) / 2);
+    pairs = PAIRS(vload)(0, lanes);
+  }
+  return EACH_TWICE(pairs) >> (LANE_NUMBERS & 1) * 4 & 15;
+#else
+  if (count >= SPAN) return TO_UINTS(WIDE(vload)(0, at));
+  few_bytes(lanes, at, 1, count);
+  return WIDE(vload)(0, lanes);
+#endif
+}
+
+// Every small float is a float16 with another bias, and hardware widens those, subnormals and all.
+INLINE Floats minifloat_values(Uints codes, int bits, int mantissa, int bias) {
+  const WIDE(ushort) narrow = WIDE(convert_ushort)(codes);
+  const ushort sign = 1 << (bits - 1);
+  WIDE(ushort) halves = (narrow & (ushort)(sign - 1)) << (ushort)(10 - mantissa) | (narrow & sign) << (ushort)(16 - bits);
+  if (bits == 8 && mantissa == 3) halves = (narrow & (ushort)0x7f) == (ushort)0x7f ? (WIDE(ushort))0x7e00 : halves;
+  return WIDE(vload_half)(0, (const half *)&halves) * (float)(1 << (15 - bias));
+}
+
+INLINE Floats element_values(Uints codes) {
+#if INTEGER_CODES
+  return WIDE(convert_float)(AS_INTS(codes << 24) >> 24) * 0x1p-6f;
+#else
+  return minifloat_values(codes, CODE_BITS, MANTISSA, EXPONENT_BIAS);
+#endif
+}
+
+// What each scale multiplies an element by. `place` is the element's index along the blocked axis.
+INLINE Floats scale_values(Uints scales, Uints place, float tensor_scale) {
+#if NVFP4
+  return minifloat_values(scales, 8, 3, 7) * tensor_scale;
+#elif HIF4
+  const Uints base = scales & 0xff;
+  const Uints doublings = (scales >> (8 + (place >> 3 & 7)) & 1) + (scales >> (16 + (place >> 2 & 15)) & 1);
+  return base == 0xff ? (Floats)NAN : AS_FLOATS((base + 316 + doublings * 4) << 21);
+#else
+  return scales == 0xff ? (Floats)NAN : AS_FLOATS(max(scales << 23, (Uints)0x400000));
+#endif
+}
+
+INLINE float tensor_scale_at(global const float *memory, long offset) { return NVFP4 ? memory[offset] : 1; }
+
+// Elements `first` and on, a multiple of SPAN, of a row of `length` whose blocks run along it.
+INLINE Floats row_values(global const uchar *elements, global const Scale *scales, float tensor_scale,
+                         long first, long length, uint block) {
+  const Uints place = LANE_NUMBERS + (uint)first;
+  return element_values(load_codes(elements + BYTE_OF(first), length - first)) *
+         scale_values((Uints)scales[(ulong)first / BLOCK_SIZE(block)], place, tensor_scale);
+}
+
+// The blocked axis and the last dimension. A Walk over values, elements and scales has the others.
+typedef struct {
+  long length, block, blocks;
+  long value_step, element_step, scale_step;  // along the axis
+  long width, column_step;                    // the last dimension, where that is not the axis
+  long tensor_scale_offset;
+} Blocking;

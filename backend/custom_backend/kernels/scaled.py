@@ -1,0 +1,189 @@
+"""Launches the kernels that convert between plain values and block-scaled formats."""
+
+import struct
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from custom_backend.dtypes import FLOAT32
+from custom_backend.formats import ROUNDINGS, Format, Recipe, scale_sizes
+from custom_backend.kernels.copy import fill_zero
+from custom_backend.kernels.library import Macros, kernel
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.kernels.walk import Walk, ceil_div, dims_of, in_memory_order, work_items
+from custom_backend.runtime.device import Argument, Device
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import Ints, View, contiguous_strides, scratch
+
+_GPU_SPAN = 8  # as in scaled.cl
+_FRACTION = 0x7FFFFF
+_TENSOR_SCALE = Formula("a / 2688 == 0 ? 1 : a / 2688", (FLOAT32,), FLOAT32, FLOAT32)
+
+
+class Scaled(NamedTuple):
+    """A block-scaled array. Its parts are contiguous, and have the sizes that it implies."""
+
+    format: Format
+    sizes: Ints
+    axis: int
+    block: int
+    elements: View
+    scales: View
+    tensor_scale: View | None
+
+    def macros(self) -> Macros:
+        """What scaled.cl needs."""
+        return _macros(self.format, self.block == self.format.block)
+
+    def buffers(self) -> tuple[Argument, Argument, Argument]:
+        whole = self.tensor_scale or self.scales  # the stand-in is never read
+        return self.elements.buffer, self.scales.buffer, whole.buffer
+
+    @property
+    def tensor_scale_offset(self) -> int:
+        return self.tensor_scale.offset if self.tensor_scale else 0
+
+
+@lru_cache
+def _macros(format: Format, usual_block: bool) -> Macros:
+    return {
+        "NVFP4": format.family == "nvfp4",
+        "HIF4": format.family == "hif4",
+        "CODE_BITS": format.bits,
+        "INTEGER_CODES": format.is_integer,
+        "MANTISSA": format.mantissa,
+        "EXPONENT_BIAS": format.bias,
+        "EMAX": format.emax,
+        "LARGEST_VALUE": f"{format.largest}f",
+        "USUAL_BLOCK": format.block,
+        "BLOCK_SIZE(given)": format.block if usual_block else "(given)",
+    }
+
+
+class _Plan(NamedTuple):
+    outer: Walk
+    blocking: Ints  # as in scaled_values.cl, less the last field
+    along_rows: bool
+    unit_step: bool
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    device: Device, _: Schedule, format: Format, sizes: Ints, strides: Ints, axis: int, block: int
+) -> _Plan:
+    sizes, strides, axis = _with_longer_rows(format, sizes, strides, axis, block)
+    parts = (format.element_sizes(sizes), scale_sizes(sizes, axis, block))
+    steps = (strides, *map(contiguous_strides, parts))
+    last = len(sizes) - 1
+    others = tuple(1 if dim in (axis, last) else size for dim, size in enumerate(sizes))
+    along_axis = (sizes[axis], block, parts[1][axis], *(each[axis] for each in steps))
+    outer = Walk(device, dims_of(others, *steps), 3)
+    outer.macros["STEPS"] = 0  # only whole rows are looked up
+    return _Plan(outer, (*along_axis, sizes[-1], strides[-1]), axis == last, strides[-1] == 1)
+
+
+def _with_longer_rows(
+    format: Format, sizes: Ints, strides: Ints, axis: int, block: int
+) -> tuple[Ints, Ints, int]:
+    """Join the last two dimensions for as long as no byte of the result moves."""
+    while len(sizes) > 1 and not (format.bits == 4 and sizes[-1] % 2):
+        last = len(sizes) - 1
+        if axis < last and sizes[-1] == 1:
+            sizes, strides = sizes[:-1], strides[:-1]
+            continue
+        keeps_blocks = sizes[-1] % block == 0 if axis == last else axis < last - 1
+        if not keeps_blocks or (sizes[-2] != 1 and strides[-2] != sizes[-1] * strides[-1]):
+            break
+        sizes, strides = (*sizes[:-2], sizes[-2] * sizes[-1]), (*strides[:-2], strides[-1])
+        axis = min(axis, last - 1)
+    return sizes, strides, axis
+
+
+def _plan_for(values: View, scaled: Scaled) -> _Plan:
+    device = values.device
+    layout = (values.sizes, values.strides, scaled.axis, scaled.block)
+    return _plan(device, device.schedule, scaled.format, *layout)
+
+
+def _arguments(plan: _Plan, values: View, scaled: Scaled) -> tuple[Argument, ...]:
+    return (
+        plan.outer.at(values.offset, scaled.elements.offset, scaled.scales.offset),
+        struct.pack("9q", *plan.blocking, scaled.tensor_scale_offset),
+        values.buffer,
+        *scaled.buffers(),
+    )
+
+
+def _items(values: View, gpu_items: int) -> int:
+    schedule = values.device.schedule
+    return work_items(schedule, values.numel if schedule.is_cpu else gpu_items)
+
+
+def encode(out: Scaled, values: View, recipe: Recipe) -> None:
+    """Write every byte of the elements and scales. A tensor scale is only read."""
+    if not values.numel:
+        return
+    plan = _plan_for(values, out)
+    program = kernel(
+        values.device,
+        "scaled_encode.cl",
+        "encode_rows" if plan.along_rows else "encode_columns",
+        T=values.dtype,
+        UNIT_STEP=plan.unit_step,
+        ROUNDS_TO_EVEN=recipe.rounding == "rint",
+        **out.macros(),
+        **plan.outer.macros,
+    )
+    per_block = out.format.block if plan.along_rows else 1
+    items = _items(values, ceil_div(out.scales.numel * per_block, _GPU_SPAN))
+    arguments = _arguments(plan, values, out)
+    values.device.launch(program, items, *arguments, _packed_recipe(out.format, recipe))
+
+
+@lru_cache(maxsize=256)
+def _packed_recipe(format: Format, recipe: Recipe) -> bytes:
+    """The Recipe of scaled_rules.cl."""
+    carry, reciprocal, subnormal_limit = 0, 0.0, _FRACTION
+    if recipe.scale == "ceil":
+        carry = _FRACTION
+    elif recipe.scale == "even":
+        carry = 1 << 22 - format.mantissa
+    elif recipe.scale == "rceil":
+        reciprocal, subnormal_limit = 1 / format.largest, 0x400000
+    elif recipe.scale == "dynamic_range" and recipe.target_max in (6, 7):
+        carry = 0x3FFFFF if recipe.target_max == 6 else 0x1FFFFF
+    elif recipe.scale == "dynamic_range":
+        reciprocal = 1 / recipe.target_max
+    rounding = ROUNDINGS.index(recipe.rounding)
+    return struct.pack("IfIfI", carry, reciprocal, subnormal_limit, recipe.lower_bound, rounding)
+
+
+def decode(out: View, scaled: Scaled) -> None:
+    """`out` is contiguous."""
+    if not out.numel:
+        return
+    out = out.shaped(out.sizes, contiguous_strides(out.sizes))
+    plan = _plan_for(out, scaled)
+    program = kernel(
+        out.device,
+        "scaled_decode.cl",
+        "decode",
+        T=out.dtype,
+        ALONG_ROWS=plan.along_rows,
+        **scaled.macros(),
+        **plan.outer.macros,
+    )
+    items = _items(out, prod(out.sizes[:-1]) * ceil_div(out.sizes[-1], _GPU_SPAN))
+    out.device.launch(program, items, *_arguments(plan, out, scaled))
+
+
+def find_tensor_scale(out: View, values: View) -> None:
+    """NVFP4's: the largest magnitude then meets the largest block scale and element."""
+    device = out.device
+    largest = scratch(device, (), FLOAT32)
+    fill_zero(largest)
+    if values.numel:
+        walk = in_memory_order(values)
+        program = kernel(device, "scaled_largest.cl", "find_largest", T=values.dtype, **walk.macros)
+        device.launch(program, walk.items, walk.at(values.offset), values.buffer, largest.buffer)
+    apply(_TENSOR_SCALE, out, [largest])

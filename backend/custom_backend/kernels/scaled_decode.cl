@@ -1,0 +1,29 @@
+// Block-scaled elements to contiguous plain values.
+#include "scaled_values.cl"
+#include "walk.cl"
+
+#define STRIP (CPU_SCHEDULE ? 4096 : SPAN)
+
+KERNEL decode(Walk outer, Blocking shape, global Stored *values, global const uchar *elements,
+              global const Scale *scales, global const float *tensor_scales) {
+  const float tensor_scale = tensor_scale_at(tensor_scales, shape.tensor_scale_offset);
+  const long width = ALONG_ROWS ? shape.length : shape.width, rows = ALONG_ROWS ? 1 : shape.length;
+  const long strips = (width + STRIP - 1) / STRIP;
+  FOR_EACH_TASK(task, outer.count * rows * strips) {
+    const long line = task / strips, row = line % rows, start = task % strips * STRIP;
+    const Run run = element_at(&outer, line / rows);
+    global Stored *to = values + run.at[0] + row * shape.value_step;
+    global const uchar *codes = elements + run.at[1] + row * shape.element_step;
+    global const Scale *own = scales + run.at[2] + row / BLOCK_SIZE(shape.block) * shape.scale_step;
+    for (long first = start; first < min(start + STRIP, width); first += SPAN) {
+      PREFETCH(to + first + 512);
+#if ALONG_ROWS
+      const Floats decoded = row_values(codes, own, tensor_scale, first, width, shape.block);
+#else
+      const Floats decoded = element_values(load_codes(codes + BYTE_OF(first), width - first)) *
+                             scale_values(load_scales(own + first, width - first), (Uints)(uint)row, tensor_scale);
+#endif
+      store_values(decoded, to + first, width - first);
+    }
+  }
+}

@@ -1,0 +1,72 @@
+"""Launches scaled_matmul.cl: products straight from block-scaled weights."""
+
+import struct
+
+from custom_backend.kernels.copy import contiguous_copy
+from custom_backend.kernels.library import kernel
+from custom_backend.kernels.scaled import Scaled
+from custom_backend.kernels.tiles import tiling
+from custom_backend.kernels.walk import CHUNKS_PER_UNIT, ceil_div
+from custom_backend.runtime.device import Argument
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import View
+
+_SMALLEST_TASK = 1 << 17  # fewer weights are not worth waking another core for
+
+
+def few_rows(schedule: Schedule) -> int:
+    """Up to this many rows, decoding into registers beats staging tiles."""
+    return 24 if schedule.is_cpu else 8
+
+
+def few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
+    """The columns in a tile of few rows."""
+    if not schedule.is_cpu:
+        return max(schedule.group // 32, 1)
+    tasks = min(schedule.units * CHUNKS_PER_UNIT, ceil_div(n * k + 1, _SMALLEST_TASK))
+    return ceil_div(ceil_div(n, tasks), 16) * 16
+
+
+def weight_arguments(w: Scaled) -> tuple[Argument, ...]:
+    """The WEIGHT_PARAMETERS of scaled_product.cl."""
+    layout = (*w.sizes[-2:], w.block, w.elements.sizes[-1], w.scales.sizes[-1])
+    offsets = (w.elements.offset, w.scales.offset, w.tensor_scale_offset)
+    return struct.pack("8q", *layout, *offsets), *w.buffers()
+
+
+def with_unit_step(view: View) -> View:
+    return view if view.strides[-1] == 1 or view.sizes[-1] <= 1 else contiguous_copy(view)
+
+
+def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: bool) -> None:
+    """out = x w^T + bias, or x w + bias if `as_stored`. The blocks of `w` run along its rows.
+
+    `out` is contiguous, and all three have one dtype.
+    """
+    if not out.numel:
+        return
+    device, (m, n), k = out.device, out.sizes, x.sizes[1]
+    x, bias = with_unit_step(x), bias and with_unit_step(bias)
+    tiles = tiling(device, x.dtype)
+    is_few = m <= few_rows(device.schedule) and not as_stored
+    rows, columns = (m, few_rows_columns(device.schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
+    program = kernel(
+        device,
+        "scaled_matmul.cl",
+        "scaled_matmul",
+        T=x.dtype,
+        AS_STORED=as_stored,
+        FEW_ROWS=is_few,
+        **w.macros(),
+        **tiles.macros,
+    )
+    offsets = (x.offset, x.strides[0], out.offset, bias.offset if bias else -1)
+    device.launch(
+        program,
+        tiles.items(ceil_div(m, rows) * ceil_div(n, columns)),
+        struct.pack("9q", *offsets, m, n, k, rows, columns),
+        x.buffer,
+        out.buffer,
+        (bias or x).buffer,
+        *weight_arguments(w),
+    )

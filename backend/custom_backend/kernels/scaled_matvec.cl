@@ -1,0 +1,148 @@
+// A tile of few rows of x w^T, over the whole of k. Weights go from memory straight to registers.
+#include "scaled_product.cl"
+
+#define X_ROWS 4  // that share each decoded weight
+
+INLINE Floats x_from(const Problem *problem, long m, long first, long count) {
+  return load_values(problem->x + m * problem->x_row + first, 1, count);
+}
+
+INLINE float sum_of_lanes(Floats lanes) {
+#if CPU_SCHEDULE
+  const float8 eight = lanes.lo + lanes.hi;
+#else
+  const float8 eight = lanes;
+#endif
+  const float4 four = eight.lo + eight.hi;
+  return (four.x + four.z) + (four.y + four.w);
+}
+
+#if CPU_SCHEDULE
+#define STREAMS 4  // rows of w that are read side by side
+#define STRIDE (2 * SPAN)
+
+// The value of each scale byte.
+#define MATVEC_WORKSPACE(name, tensor_scale)                                              \
+  float name[256];                                                                        \
+  for (uint byte = 0; byte < 256; byte += SPAN)                                           \
+  WIDE(vstore)(scale_values(LANE_NUMBERS + byte, (Uints)0, tensor_scale), 0, name + byte)
+
+// The entries of `table` that the low four bits of each code name. One instruction with AVX-512.
+#if NATIVE_CPU && defined(__clang__) && LANES == 16
+#define LOOKS_UP 1
+#define LOOK_UP(table, codes) __builtin_shufflevector(table, codes)
+#endif
+
+// STRIDE elements. Where codes are packed, the even ones come first, which saves interleaving them.
+typedef struct {
+  Floats first, second;
+} Stride;
+
+INLINE Stride x_stride(const Problem *problem, long m, long k) {
+  const Floats low = x_from(problem, m, k, SPAN), high = x_from(problem, m, k + SPAN, SPAN);
+  if (CODE_BITS != 4) return (Stride){low, high};
+  return (Stride){(Floats)(low.even, high.even), (Floats)(low.odd, high.odd)};
+}
+
+INLINE Stride weight_stride(global const uchar *codes, global const Scale *scales, const float *scale_table,
+                            Floats code_table, ulong k, uint block) {
+  const ulong b = k / BLOCK_SIZE(block);
+#if HIF4
+  const Floats scale = scale_values((Uints)scales[b], 2 * LANE_NUMBERS + (uint)k, 1);
+#elif NVFP4
+  const Floats scale = LANE_NUMBERS < 8 ? (Floats)scale_table[scales[b]] : (Floats)scale_table[scales[b + 1]];
+#else
+  const Floats scale = scale_table[scales[b]];
+#endif
+  const Uints bytes = TO_UINTS(vload16(0, codes + BYTE_OF(k)));
+#if CODE_BITS != 4
+  return (Stride){element_values(bytes) * scale, element_values(TO_UINTS(vload16(1, codes + k))) * scale};
+#elif !defined(LOOKS_UP)
+  return (Stride){element_values(bytes & 15) * scale, element_values(bytes >> 4) * scale};
+#elif HIF4 || NVFP4
+  return (Stride){LOOK_UP(code_table, bytes) * scale, LOOK_UP(code_table, bytes >> 4) * scale};
+#else
+  const Floats table = code_table * scale;
+  return (Stride){LOOK_UP(table, bytes), LOOK_UP(table, bytes >> 4)};
+#endif
+}
+
+// `rows` x `streams` results. The loops cover `most_rows` x STREAMS, and repeat the last to fill up.
+INLINE void multiply_strides(const Problem *problem, const float *scale_table, long m, int rows, long n,
+                             int streams, const int most_rows) {
+  const Floats code_table = element_values(LANE_NUMBERS);
+  const long length = problem->w.length, whole = length / STRIDE * STRIDE;
+  global const uchar *codes[STREAMS];
+  global const Scale *scales[STREAMS];
+  Floats total[X_ROWS][STREAMS];
+  UNROLL for (int s = 0; s < STREAMS; s++) {
+    codes[s] = codes_of(problem, n + min(s, streams - 1));
+    scales[s] = scales_of(problem, n + min(s, streams - 1));
+    UNROLL for (int r = 0; r < X_ROWS; r++) total[r][s] = 0;
+  }
+  global const uchar *next_codes = codes_of(problem, n + STREAMS);
+  global const Scale *next_scales = scales_of(problem, n + STREAMS);
+  for (ulong k = 0; k < whole; k += STRIDE) {
+    // The next rows follow these in memory, so they are fetched as one stream.
+    prefetch_row(next_codes + STREAMS * BYTE_OF(k), STREAMS * BYTE_OF(STRIDE));
+    PREFETCH(next_scales + STREAMS * k / BLOCK_SIZE(problem->w.block));
+    Stride w[STREAMS];
+    UNROLL for (int s = 0; s < STREAMS; s++) {
+      w[s] = weight_stride(codes[s], scales[s], scale_table, code_table, k, problem->w.block);
+    }
+    UNROLL for (int r = 0; r < X_ROWS; r++) {
+      if (r >= most_rows) break;
+      const Stride x = x_stride(problem, m + min(r, rows - 1), k);
+      UNROLL for (int s = 0; s < STREAMS; s++) {
+        total[r][s] = fma(x.second, w[s].second, fma(x.first, w[s].first, total[r][s]));
+      }
+    }
+  }
+  float sums[X_ROWS][STREAMS];
+  UNROLL for (int r = 0; r < X_ROWS; r++) UNROLL for (int s = 0; s < STREAMS; s++) {
+    if (r < most_rows) sums[r][s] = sum_of_lanes(total[r][s]);
+  }
+  for (int r = 0; r < rows; r++) for (int s = 0; s < streams; s++) {
+    for (long k = whole; k < length; k += SPAN) {
+      sums[r][s] += sum_of_lanes(x_from(problem, m + r, k, length - k) * weights_from(problem, n + s, k));
+    }
+    store_c(problem, m + r, n + s, sums[r][s]);
+  }
+}
+
+INLINE void multiply_few_rows(const Problem *problem, Tile tile, const float *scale_table) {
+  for (int j = 0; j < tile.columns; j += STREAMS) for (int i = 0; i < tile.rows; i += X_ROWS) {
+    const int rows = min(tile.rows - i, X_ROWS), streams = min(tile.columns - j, STREAMS);
+    if (rows == 1) multiply_strides(problem, scale_table, tile.m + i, 1, tile.n + j, streams, 1);
+    else multiply_strides(problem, scale_table, tile.m + i, rows, tile.n + j, streams, X_ROWS);
+  }
+}
+
+#else
+// SLICES neighbouring items share a row of w.
+#define MATVEC_WORKSPACE(name, tensor_scale) local float name[X_ROWS * GROUP]
+#define SLICES (GROUP < 32 ? GROUP : 32)
+
+INLINE void multiply_few_rows(const Problem *problem, Tile tile, local float *partial) {
+  const int me = get_local_id(0), slice = me % SLICES;
+  const long length = problem->w.length;
+  for (int j = 0; j < tile.columns; j += GROUP / SLICES) for (int i = 0; i < tile.rows; i += X_ROWS) {
+    const int column = j + me / SLICES, rows = column < tile.columns ? min(tile.rows - i, X_ROWS) : 0;
+    float total[X_ROWS] = {0};
+    for (long k = slice * SPAN; rows && k < length; k += SLICES * SPAN) {
+      const Floats w = weights_from(problem, tile.n + column, k);
+      UNROLL for (int r = 0; r < X_ROWS; r++) {
+        if (r < rows) total[r] += sum_of_lanes(x_from(problem, tile.m + i + r, k, length - k) * w);
+      }
+    }
+    UNROLL for (int r = 0; r < X_ROWS; r++) partial[r * GROUP + me] = total[r];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int r = slice; r < rows; r += SLICES) {
+      float sum = 0;
+      for (int other = 0; other < SLICES; other++) sum += partial[r * GROUP + me - slice + other];
+      store_c(problem, tile.m + i + r, tile.n + column, sum);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+}
+#endif

@@ -1,0 +1,94 @@
+// The operands of out = x w^T + bias, or of out = x w under AS_STORED, for a block-scaled w whose
+// blocks run along its rows. Only the part of w that a tile is staging is ever decoded.
+#include "arithmetic.cl"
+#include "scaled_values.cl"
+
+typedef struct {
+  long rows, length;  // of one matrix
+  long block, row_bytes, row_scales;
+  long elements_offset, scales_offset, tensor_scale_offset;
+} Weights;
+
+typedef struct {
+  global const Stored *x;  // its rows are contiguous, as are those of out
+  global Stored *out;
+  global const Stored *bias;  // or null
+  long x_row, out_row;
+  global const uchar *elements;
+  global const Scale *scales;
+  float tensor_scale;
+  Weights w;
+} Problem;
+
+#define WEIGHT_PARAMETERS \
+  Weights w, global const uchar *elements, global const Scale *scales, global const float *tensor_scales
+
+INLINE void use_matrix(Problem *problem, long matrix, WEIGHT_PARAMETERS) {
+  problem->elements = elements + w.elements_offset + matrix * w.rows * w.row_bytes;
+  problem->scales = scales + w.scales_offset + matrix * w.rows * w.row_scales;
+  problem->tensor_scale = tensor_scale_at(tensor_scales, w.tensor_scale_offset);
+  problem->w = w;
+}
+
+INLINE global const uchar *codes_of(const Problem *problem, long row) {
+  return problem->elements + row * problem->w.row_bytes;
+}
+
+INLINE global const Scale *scales_of(const Problem *problem, long row) {
+  return problem->scales + row * problem->w.row_scales;
+}
+
+INLINE Floats weights_from(const Problem *problem, long row, long first) {
+  return row_values(codes_of(problem, row), scales_of(problem, row), problem->tensor_scale, first,
+                    problem->w.length, problem->w.block);
+}
+
+#define A_ALONG_K 1
+#define B_ALONG_K (!AS_STORED)
+
+INLINE Value load_a(const Problem *problem, long m, long k) { return DECODE(T, problem->x[m * problem->x_row + k]); }
+
+INLINE Value load_b(const Problem *problem, long k, long n) {
+  const long row = AS_STORED ? k : n, place = AS_STORED ? n : k;
+  const uint byte = codes_of(problem, row)[BYTE_OF(place)];
+  const uint code = CODE_BITS == 4 ? byte >> (place & 1) * 4 & 15 : byte;
+  const uint scale = scales_of(problem, row)[(ulong)place / BLOCK_SIZE(problem->w.block)];
+  return element_values((Uints)code).s0 * scale_values((Uints)scale, (Uints)(uint)place, problem->tensor_scale).s0;
+}
+
+INLINE void store_c(const Problem *problem, long m, long n, Value total) {
+  if (problem->bias) total += DECODE(T, problem->bias[n]);
+  problem->out[m * problem->out_row + n] = ENCODE(T, total);
+}
+
+#define OWN_PACK_B
+#include "gemm.cl"
+
+#if CPU_SCHEDULE
+// Tiles and blocks of k start at multiples of SPAN, and panels are a multiple of it wide.
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+                   int columns) {
+#if AS_STORED
+  for (int d = 0; d < depth; d++) {
+    prefetch_row(codes_of(problem, k + d + 8) + BYTE_OF(n), BYTE_OF(columns));
+    PREFETCH(scales_of(problem, k + d + 8) + n / BLOCK_SIZE(problem->w.block));
+    for (int j = 0; j < columns; j += SPAN) {
+      WIDE(vstore)(weights_from(problem, k + d, n + j), 0, panels[j / PANEL] + d * PANEL + j % PANEL);
+    }
+  }
+#else
+  Value lines[LANES * DEPTH] ALIGNED;
+  for (int j = 0; j < columns; j += LANES) {
+    for (int lane = 0; lane < LANES; lane++) {
+      const long row = n + min(j + lane, columns - 1);
+      prefetch_row(codes_of(problem, row + LANES) + BYTE_OF(k), BYTE_OF(depth) + CACHE_LINE);
+      PREFETCH(scales_of(problem, row + LANES) + k / BLOCK_SIZE(problem->w.block));
+      for (int d = 0; d < depth; d += SPAN) WIDE(vstore)(weights_from(problem, row, k + d), 0, lines + lane * DEPTH + d);
+    }
+    for (int d = 0; d < depth; d += LANES) {
+      transpose_square(lines + d, DEPTH, panels[j / PANEL] + d * PANEL + j % PANEL, PANEL);
+    }
+  }
+#endif
+}
+#endif
