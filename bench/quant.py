@@ -47,7 +47,9 @@ def checked(x, placed, format, axis):
 
 def conversions(formats, rounds, with_torchao):
     source, target = torch.randn(SIZE, SIZE), torch.zeros(SIZE, SIZE)
-    print(f"\n{SIZE} x {SIZE}, in ms. The share is of the speed of a CPU copy of the float32 input.\n")
+    print(
+        f"\n{SIZE} x {SIZE}, in ms. The share is of the speed of a CPU copy of the float32 input.\n"
+    )
     print("| Format | Input | Axis | Copy | Quantize | Share | torchao | Dequantize | torchao |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     for format in formats:
@@ -87,8 +89,14 @@ def layers(formats, row_counts, rounds):
             placed = x.to("custom")
             wanted = x @ packed[0].weight.dequantize().cpu().T
             torch.testing.assert_close(packed[0](placed).cpu(), wanted, rtol=1e-4, atol=1e-4)
-            functions = [partial(packed, placed), partial(narrow, x.bfloat16()), partial(plain, placed)]
-            ours, cpu, dense = harness.alternate(functions, rounds if rows < 64 else max(rounds // 3, 1))
+            functions = [
+                partial(packed, placed),
+                partial(narrow, x.bfloat16()),
+                partial(plain, placed),
+            ]
+            ours, cpu, dense = harness.alternate(
+                functions, rounds if rows < 64 else max(rounds // 3, 1)
+            )
             print(
                 f"| {format} | {rows} | {ours * 1e3:.1f} | {cpu * 1e3:.1f} | {cpu / ours:.2f}x "
                 f"| {dense * 1e3:.1f} | {dense / ours:.2f}x |"

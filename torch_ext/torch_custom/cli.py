@@ -7,12 +7,17 @@ import runpy
 import sys
 import traceback
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from custom_backend.errors import DeviceError
+from custom_backend.formats import ROUNDINGS
 from custom_backend.runtime import devices, schedule
-from torch_custom import __version__, readback
+from torch_custom import __version__, quant, readback
+from torch_custom.quant._convert import convert
+from torch_custom.quant._rules import SCALES
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -24,9 +29,12 @@ def main(arguments: list[str] | None = None) -> int:
         "run", help="run an unedited script, then report what left the device"
     )
     run.add_argument("command_line", nargs=argparse.REMAINDER, metavar="script.py [args]")
+    _describe_quantize(commands.add_parser("quantize", help="quantize a safetensors checkpoint"))
     options = parser.parse_args(arguments)
     if options.command == "info":
         return _info()
+    if options.command == "quantize":
+        return _quantize(options)
     if not options.command_line:
         run.error("name a script to run")
     if not os.path.exists(options.command_line[0]):
@@ -46,6 +54,31 @@ def _info() -> int:
                 f"{'with' if info.has_float64 else 'without'} float64"
             )
     except DeviceError as error:
+        print(f"torch-custom: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _describe_quantize(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="IN", type=Path, help="a safetensors file, an index, or a model's folder")
+    add("target", metavar="OUT", type=Path, help="a new file if IN is one, else a new folder")
+    add("--format", required=True, choices=quant.FORMATS)
+    add("--scale", default="floor", choices=SCALES)
+    add("--rounding", default="rint", choices=ROUNDINGS)
+    add("--block-size", type=int)
+    add("--axis", type=int, help="of the blocks; by default each layer's input dimension")
+    patterns: dict[str, Any] = {"action": "append", "default": [], "metavar": "PATTERN"}
+    add("--only", **patterns, help="quantize these tensors, such as '*.mlp.*', not the usual ones")
+    add("--skip", **patterns, help="leave these tensors as they are")
+    add("--device", default="custom", help="where to compute (default: custom)")
+
+
+def _quantize(options: argparse.Namespace) -> int:
+    arguments = {name: value for name, value in vars(options).items() if name != "command"}
+    try:
+        print(convert(**arguments).table())
+    except (OSError, ValueError, RuntimeError) as error:
         print(f"torch-custom: {error}", file=sys.stderr)
         return 1
     return 0

@@ -49,7 +49,9 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
     x, bias = with_unit_step(x), bias and with_unit_step(bias)
     tiles = tiling(device, x.dtype)
     is_few = m <= few_rows(device.schedule) and not as_stored
-    rows, columns = (m, few_rows_columns(device.schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
+    rows, columns = (
+        (m, few_rows_columns(device.schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
+    )
     program = kernel(
         device,
         "scaled_matmul.cl",

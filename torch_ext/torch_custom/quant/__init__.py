@@ -1,10 +1,12 @@
 """Block-scaled quantization: the MX formats, NVFP4 and HiF4. See docs/quantization.md."""
 
 from custom_backend import formats as _formats
+from torch_custom.quant._checkpoints import load, load_, save
+from torch_custom.quant._files import CheckpointError
 from torch_custom.quant._layers import QuantizedLinear
 from torch_custom.quant._models import quantize_
 from torch_custom.quant._tensor import ScaledTensor, fake_quantize, quantize
 
 FORMATS = tuple(_formats.FORMATS)
 
-__all__ = ["FORMATS", "QuantizedLinear", "ScaledTensor", "fake_quantize", "quantize", "quantize_"]
+__all__ = ["FORMATS", "CheckpointError", "QuantizedLinear", "ScaledTensor", "fake_quantize", "load", "load_", "quantize", "quantize_", "save"]

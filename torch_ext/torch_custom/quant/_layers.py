@@ -17,8 +17,9 @@ class PackedWeight(nn.Module):
 
     def __init__(self, weight: ScaledTensor, was_transposed: bool) -> None:
         super().__init__()
-        elements, block_scales, tensor_scale, format, *layout = weight._parts
-        self._format, self._layout, self.was_transposed = format.name, layout, was_transposed
+        elements, block_scales, tensor_scale = weight._parts[:3]
+        self._format, self._layout = weight.format, weight._parts[4:]
+        self.was_transposed = was_transposed
         # With the format in a key, load_state_dict refuses another format's codes.
         self.register_buffer(self._format, elements)
         self.register_buffer("block_scales", block_scales)

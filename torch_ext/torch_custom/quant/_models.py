@@ -1,6 +1,6 @@
 """Finds the weights of a model that can be multiplied from packed form, and swaps them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,7 +27,9 @@ class Slot(NamedTuple):
 
     @property
     def held(self) -> Tensor | PackedWeight:
-        return getattr(self.layer, PREFIX + self.attribute, None) or getattr(self.layer, self.attribute)
+        return getattr(self.layer, PREFIX + self.attribute, None) or getattr(
+            self.layer, self.attribute
+        )
 
 
 def slots_of(model: nn.Module) -> Iterator[Slot]:
@@ -44,14 +46,11 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
 
 def untied_groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
     """The slots that share each weight, unless something else in the model uses it as it is."""
-    groups, uses = defaultdict(list), defaultdict(int)
+    groups = defaultdict(list)
     for slot in slots:
         groups[id(slot.held)].append(slot)
-    for _, used in (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_modules(remove_duplicate=False),
-    ):
-        uses[id(used)] += 1
+    uses = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
+    uses.update(id(one) for _, one in model.named_modules(remove_duplicate=False))
     return [
         group
         for held, group in groups.items()

@@ -59,7 +59,7 @@ def _pick(item: Any, size: int) -> int | range:
         if pick.step < 0:
             raise ValueError("step must be greater than zero")
         return pick or range(0)
-    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "shape", None):
         raise TypeError(f"A ScaledTensor takes integers and slices, not {type(item).__name__}.")
     number = operator.index(item)
     if not -size <= number < size:

@@ -1,5 +1,6 @@
 """ScaledTensor, and the functions that make one."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,7 @@ class ScaledTensor:
             shape = list(elements.shape)
             if known.bits == 4 and shape:
                 shape[-1] *= 2
+        shape, axis = [operator.index(size) for size in shape], operator.index(axis)
         axis, block = _rules.checked_axis(axis, len(shape)), _rules.checked_block(known, block_size)
         plain = scale_sizes(tuple(shape), axis, block)
         block_scales = _packing.plain_scales(scale_layout, block_scales, plain, axis)
@@ -138,9 +140,9 @@ class ScaledTensor:
             raise TypeError(
                 "ScaledTensor.to takes a device. Use dequantize(dtype) or astype(format)."
             )
-        elements, scales, whole, *layout = self._parts
+        elements, scales, whole = self._parts[:3]
         whole = None if whole is None else whole.to(device)
-        moved = self._parts._make([elements.to(device), scales.to(device), whole, *layout])
+        moved = Parts(elements.to(device), scales.to(device), whole, *self._parts[3:])
         return self._of(moved, self._dtype)
 
     def cpu(self) -> "ScaledTensor":

@@ -1,0 +1,179 @@
+"""`torch-custom quantize`: converts a checkpoint a tensor at a time, without building its model."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from torch_custom.quant import _files
+from torch_custom.quant._checkpoints import write
+from torch_custom.quant._files import CheckpointError, Shard
+from torch_custom.quant._layouts import Checkpoint, Stored
+from torch_custom.quant._rules import VALUE_DTYPES
+from torch_custom.quant._tensor import ScaledTensor, quantize
+
+# A checkpoint does not say which class of layer a tensor belongs to, so names must.
+_MATRIX = re.compile(r"(^|\.)weight$")
+_EXPERTS = re.compile(r"experts\.(gate_up|up|down)_proj$")
+_KEPT = re.compile(r"emb|(^|\.)(wte|wpe|shared|lm_head|gate|router|relative_attention_bias)\.")
+_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
+_MODELS_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_MODELS_WITH_TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+_COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken")  # configuration and tokenizers
+
+
+class Row(NamedTuple):
+    name: str
+    shape: torch.Size
+    bytes_before: int
+    bytes_after: int
+    error: float  # the norm of the difference, over that of the tensor
+
+
+class Report(NamedTuple):
+    rows: list[Row]
+    bytes_kept: int
+
+    def table(self) -> str:
+        before, after = (self.bytes_kept + sum(row[column] for row in self.rows) for column in (2, 3))
+        lines = [
+            ("Tensor", "Shape", "MB before", "MB after", "Error"),
+            *(
+                (name, " x ".join(map(str, shape)), _mb(old), _mb(new), f"{error:.2%}")
+                for name, shape, old, new, error in self.rows
+            ),
+            ("(kept as they are)", "", _mb(self.bytes_kept), _mb(self.bytes_kept), ""),
+            ("Total", "", _mb(before), _mb(after), ""),
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+            for name, *cells in lines
+        )
+
+
+def _mb(nbytes: int) -> str:
+    return f"{nbytes / 1e6:.2f}"
+
+
+def convert(
+    source: Path,
+    target: Path,
+    format: str,
+    *,
+    device: torch.device | str,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    axis: int | None = None,
+    **options: Any,
+) -> Report:
+    """A file becomes a file. A folder or an index becomes a folder, with its configuration."""
+    if target.exists() or target.is_symlink():
+        raise FileExistsError(f"{target} already exists.")
+    main = _files.main_file(source)
+    shards = _files.shards_of(main)
+    checkpoint = Checkpoint(source, shards)
+    for name, entry in checkpoint.entries.items():
+        if len(entry.keys) > 1:
+            raise CheckpointError(f"{name!r} in {source} is already quantized.")
+    model_type = _model_type(main.parent)
+    axes = {
+        name: _input_axis(name, model_type) if axis is None else axis
+        for shard in shards
+        for name, outline in shard.outlines.items()
+        if _is_picked(name, outline, only, skip)
+    }
+    if not axes:
+        raise CheckpointError(f"No tensor in {source} is picked. Name some with --only.")
+
+    def encoded(name: str, tensor: Tensor) -> ScaledTensor:
+        try:
+            return quantize(tensor, format, axis=axes[name], **options)
+        except IndexError as error:
+            raise ValueError(f"{name!r}: {error}") from None
+
+    sizes = {name: one.nbytes for shard in shards for name, one in shard.outlines.items()}
+    rows: list[Row] = []
+    planned = [
+        {name: encoded(name, one) if name in axes else one for name, one in shard.outlines.items()}
+        for shard in shards
+    ]
+    progress = tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, desc=format)
+
+    def converted(name: str) -> Stored:
+        value = checkpoint.read(name)
+        if name in axes and isinstance(value, Tensor):
+            tensor = value.to(device)
+            value = encoded(name, tensor)
+            rows.append(Row(name, tensor.shape, tensor.nbytes, value.nbytes, _error(name, tensor, value)))
+        progress.update(sizes[name])
+        return value
+
+    with progress, _files.drafted(target) as draft:
+        if source == main and main.suffix != ".json":
+            write(draft, planned[0], checkpoint.aliases, converted)
+        else:
+            _write_folder(draft, main, dict(zip(shards, planned, strict=True)), checkpoint, converted)
+    return Report(rows, sum(size for name, size in sizes.items() if name not in axes))
+
+
+def _write_folder(
+    folder: Path,
+    main: Path,
+    planned: dict[Shard, dict[str, Stored]],
+    checkpoint: Checkpoint,
+    value_of: Callable[[str], Stored],
+) -> None:
+    folder.mkdir()
+    places, total = {}, 0
+    for shard, outlines in planned.items():
+        aliases = {alias: name for alias, name in checkpoint.aliases.items() if name in outlines}
+        written = write(folder / shard.path.name, outlines, aliases, value_of)
+        places |= dict.fromkeys(written, shard.path.name)
+        total += sum(written.values())
+    for file in main.parent.iterdir():
+        if file.suffix in _COMPANIONS and file.is_file() and not file.name.endswith(".index.json"):
+            shutil.copyfile(file, folder / file.name)
+    if main.suffix == ".json":
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / main.name).write_text(json.dumps(index, indent=2))
+
+
+def _model_type(folder: Path) -> object:
+    config = folder / "config.json"
+    if not config.is_file():
+        return None
+    return _files.parsed_json(config.read_bytes(), str(config)).get("model_type")
+
+
+def _is_picked(name: str, outline: Tensor, only: Sequence[str], skip: Sequence[str]) -> bool:
+    if outline.dtype not in VALUE_DTYPES or any(fnmatchcase(name, pattern) for pattern in skip):
+        return False
+    if only:
+        return outline.dim() > 1 and any(fnmatchcase(name, pattern) for pattern in only)
+    if outline.dim() == 3:
+        return bool(_EXPERTS.search(name))
+    return outline.dim() == 2 and bool(_MATRIX.search(name)) and not _KEPT.search(name)
+
+
+def _input_axis(name: str, model_type: object) -> int:
+    is_conv1d = model_type in _MODELS_WITH_CONV1D and _CONV1D.search(name)
+    is_transposed = model_type in _MODELS_WITH_TRANSPOSED_EXPERTS and _EXPERTS.search(name)
+    return -2 if is_conv1d or is_transposed else -1
+
+
+def _error(name: str, tensor: Tensor, scaled: ScaledTensor) -> float:
+    if not tensor.isfinite().all():
+        raise CheckpointError(
+            f"{name!r} holds infinities or NaNs, which would spoil whole blocks. Leave it out with --skip."
+        )
+    lost = scaled.dequantize().sub_(tensor).square_().sum().item()
+    whole = tensor.float().square().sum().item()
+    return float((lost / whole) ** 0.5) if whole else 0.0
