@@ -4,10 +4,10 @@ import argparse
 import copy
 from functools import partial
 
-import harness
 import torch
 from torch import nn
 
+import harness
 from torch_custom import quant, readback
 
 SIZE = 4096

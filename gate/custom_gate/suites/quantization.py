@@ -27,7 +27,9 @@ def units() -> Iterator[Unit]:
     if _quant() is None:
         return
 
-    def unit(op: str, dtype: torch.dtype | None, cases: Any, *arguments: Any, in_ci: bool = True) -> Unit:
+    def unit(
+        op: str, dtype: torch.dtype | None, cases: Any, *arguments: Any, in_ci: bool = True
+    ) -> Unit:
         return Unit(op, dtype, _FAMILY, partial(cases, *arguments), in_ci=in_ci)
 
     for format in _quant().FORMATS:

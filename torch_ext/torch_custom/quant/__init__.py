@@ -9,4 +9,15 @@ from torch_custom.quant._tensor import ScaledTensor, fake_quantize, quantize
 
 FORMATS = tuple(_formats.FORMATS)
 
-__all__ = ["FORMATS", "CheckpointError", "QuantizedLinear", "ScaledTensor", "fake_quantize", "load", "load_", "quantize", "quantize_", "save"]
+__all__ = [
+    "FORMATS",
+    "CheckpointError",
+    "QuantizedLinear",
+    "ScaledTensor",
+    "fake_quantize",
+    "load",
+    "load_",
+    "quantize",
+    "quantize_",
+    "save",
+]

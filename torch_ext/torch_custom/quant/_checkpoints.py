@@ -37,7 +37,10 @@ def _state_of(model: nn.Module) -> dict[str, Tensor | PackedWeight]:
 
 
 def write(
-    path: Path, outlines: dict[str, Stored], aliases: dict[str, str], value_of: Callable[[str], Stored]
+    path: Path,
+    outlines: dict[str, Stored],
+    aliases: dict[str, str],
+    value_of: Callable[[str], Stored],
 ) -> dict[str, int]:
     """Each value is asked for when its turn comes. Gives the bytes under each key of the file."""
     parts: dict[str, Tensor] = {}
@@ -103,7 +106,9 @@ def load_(model: nn.Module, path: PathLike, *, strict: bool = True) -> nn.Module
         elif isinstance(target, PackedWeight):
             raise CheckpointError(f"{name!r} is packed in the model, but not in {path}.")
         else:
-            value = transposed(value) if is_transposed and isinstance(value, ScaledTensor) else value
+            value = (
+                transposed(value) if is_transposed and isinstance(value, ScaledTensor) else value
+            )
             _check_shape(name, value.shape, target.shape)
             copies.append((target, value))
 
@@ -127,13 +132,17 @@ def _check_names(
 
 def _check_shape(name: str, stored: torch.Size, wanted: torch.Size) -> None:
     if stored != wanted:
-        raise CheckpointError(f"{name!r} has shape {list(stored)}, but the model needs {list(wanted)}.")
+        raise CheckpointError(
+            f"{name!r} has shape {list(stored)}, but the model needs {list(wanted)}."
+        )
 
 
 def _fitted(name: str, value: ScaledTensor, is_transposed: bool, slot: Slot) -> ScaledTensor:
     """With its input dimension last, where the slot's weight is."""
     held = slot.held
-    like = held.scaled() if isinstance(held, PackedWeight) else held.mT if slot.is_transposed else held
+    like = (
+        held.scaled() if isinstance(held, PackedWeight) else held.mT if slot.is_transposed else held
+    )
     flips = is_transposed != slot.is_transposed
     *outer, rows, columns = like.shape
     _check_shape(name, value.shape, torch.Size([*outer, columns, rows]) if flips else like.shape)

@@ -42,7 +42,8 @@ class Report(NamedTuple):
     bytes_kept: int
 
     def table(self) -> str:
-        before, after = (self.bytes_kept + sum(row[column] for row in self.rows) for column in (2, 3))
+        before = self.bytes_kept + sum(row.bytes_before for row in self.rows)
+        after = self.bytes_kept + sum(row.bytes_after for row in self.rows)
         lines = [
             ("Tensor", "Shape", "MB before", "MB after", "Error"),
             *(
@@ -112,7 +113,9 @@ def convert(
         if name in axes and isinstance(value, Tensor):
             tensor = value.to(device)
             value = encoded(name, tensor)
-            rows.append(Row(name, tensor.shape, tensor.nbytes, value.nbytes, _error(name, tensor, value)))
+            rows.append(
+                Row(name, tensor.shape, tensor.nbytes, value.nbytes, _error(name, tensor, value))
+            )
         progress.update(sizes[name])
         return value
 
@@ -120,7 +123,9 @@ def convert(
         if source == main and main.suffix != ".json":
             write(draft, planned[0], checkpoint.aliases, converted)
         else:
-            _write_folder(draft, main, dict(zip(shards, planned, strict=True)), checkpoint, converted)
+            _write_folder(
+                draft, main, dict(zip(shards, planned, strict=True)), checkpoint, converted
+            )
     return Report(rows, sum(size for name, size in sizes.items() if name not in axes))
 
 
@@ -132,7 +137,8 @@ def _write_folder(
     value_of: Callable[[str], Stored],
 ) -> None:
     folder.mkdir()
-    places, total = {}, 0
+    places: dict[str, str] = {}
+    total = 0
     for shard, outlines in planned.items():
         aliases = {alias: name for alias, name in checkpoint.aliases.items() if name in outlines}
         written = write(folder / shard.path.name, outlines, aliases, value_of)

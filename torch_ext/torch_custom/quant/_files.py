@@ -71,7 +71,11 @@ def _checked_header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     outlines, cut_off = {}, []
     for name, entry in header.items():
         try:
-            dtype, shape, (start, end) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+            dtype, shape, (start, end) = (
+                _DTYPES[entry["dtype"]],
+                entry["shape"],
+                entry["data_offsets"],
+            )
             outlines[name] = torch.empty(shape, dtype=dtype, device="meta")
             fits = end - start == prod(shape) * dtype.itemsize
         except (KeyError, TypeError, ValueError, RuntimeError):
@@ -118,8 +122,14 @@ def shards_of(path: Path) -> list[Shard]:
         raise CheckpointError(f"{path} has no weight_map.")
     shards: dict[str, Shard] = {}
     for name, file in places.items():
-        if not isinstance(file, str) or Path(file).name != file or not (path.parent / file).is_file():
-            raise CheckpointError(f"{name!r} should be in {file!r}, which is not a file beside {path}.")
+        if (
+            not isinstance(file, str)
+            or Path(file).name != file
+            or not (path.parent / file).is_file()
+        ):
+            raise CheckpointError(
+                f"{name!r} should be in {file!r}, which is not a file beside {path}."
+            )
         if file not in shards:
             shards[file] = Shard(path.parent / file)
         if name not in shards[file].outlines:
@@ -152,7 +162,9 @@ def write(
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, tensor in tensors:
-            host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+            host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
+                tensor.detach()
+            )
             file.seek(8 + len(text) + header[name]["data_offsets"][0])
             file.write(host.view(-1).view(torch.uint8).numpy().data)
         file.flush()

@@ -142,7 +142,11 @@ def _foreign_entries(outlines: dict[str, Tensor]) -> Iterator[tuple[str, Entry]]
             continue
         elif outline.dtype == torch.uint8 and (scale is not None or f"{key}_scale_2" in outlines):
             yield key, Entry((key, f"{key}_scale", f"{key}_scale_2"), _modelopt)
-        elif outline.dtype == torch.float8_e4m3fn and scale is not None and scale.dtype == torch.uint8:
+        elif (
+            outline.dtype == torch.float8_e4m3fn
+            and scale is not None
+            and scale.dtype == torch.uint8
+        ):
             yield key, Entry((key, f"{key}_scale"), partial(ScaledTensor, format="mxfp8_e4m3"))
 
 
@@ -156,9 +160,13 @@ def _modelopt(weight: Tensor, scales: Tensor, whole: Tensor) -> ScaledTensor:
     return ScaledTensor(weight, scales, "nvfp4", tensor_scale=whole)
 
 
-def _compressed_tensors(packed: Tensor, scales: Tensor, divisor: Tensor | None = None) -> ScaledTensor:
+def _compressed_tensors(
+    packed: Tensor, scales: Tensor, divisor: Tensor | None = None
+) -> ScaledTensor:
     if packed.dtype != torch.uint8:
-        raise TypeError(f"Of compressed-tensors, only the FP4 and FP6 packings are read, not {packed.dtype}.")
+        raise TypeError(
+            f"Of compressed-tensors, only the FP4 and FP6 packings are read, not {packed.dtype}."
+        )
     if divisor is not None:
         if not (divisor.is_meta or divisor.all()):
             raise ValueError("Its global scale is zero.")
