@@ -17,13 +17,17 @@ DATA = Path(__file__).with_name("data")
 
 def model(seed=0):
     torch.manual_seed(seed)
-    layers = nn.Sequential(nn.Embedding(9, 33), nn.Linear(33, 33), nn.Linear(33, 33), nn.Linear(33, 9))
+    layers = nn.Sequential(
+        nn.Embedding(9, 33), nn.Linear(33, 33), nn.Linear(33, 33), nn.Linear(33, 9)
+    )
     layers[3].weight, layers[2].weight = layers[0].weight, layers[1].weight
     return layers
 
 
 def hexadecimal(text, *shape):
-    return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8).expand(*shape, -1).contiguous()
+    return (
+        torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8).expand(*shape, -1).contiguous()
+    )
 
 
 @pytest.mark.parametrize("format", ["mxfp6_e2m3", "nvfp4", "hif4"])
@@ -36,7 +40,9 @@ def test_a_model_comes_back(tmp_path, format, device):
         empty = model(1)
     loaded = quant.load_(empty if device == "meta" else empty.to(device), path)
     assert loaded[1].weight.device.type == ("cpu" if device == "meta" else device)
-    assert loaded[3].weight is loaded[0].weight and loaded[1].packed_weight is loaded[2].packed_weight
+    assert (
+        loaded[3].weight is loaded[0].weight and loaded[1].packed_weight is loaded[2].packed_weight
+    )
     assert_same(loaded.cpu()(torch.arange(9)), expected)
     assert "2.weight.elements" not in load_file(path) and list(tmp_path.iterdir()) == [path]
 
@@ -61,7 +67,12 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
     path = tmp_path / "m.safetensors"
     quant.save({"w": quant.quantize(torch.ones(4, 64), "mxfp4")}, path)
     whole = path.read_bytes()
-    for length, text in ((-1, "within 'w.block_scales'"), (-9, "within 'w.elements'"), (20, "header"), (0, "header")):
+    for length, text in (
+        (-1, "within 'w.block_scales'"),
+        (-9, "within 'w.elements'"),
+        (20, "header"),
+        (0, "header"),
+    ):
         path.write_bytes(whole[:length])
         with pytest.raises(quant.CheckpointError, match=text):
             quant.load(path, "custom")
@@ -73,7 +84,10 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
         (lambda parts, ours: parts.pop("w.block_scales"), "'w' .* lacks its part 'w.block_scales'"),
         (lambda parts, ours: parts.pop("w.tensor_scale"), "'w' .* needs a tensor_scale"),
         (lambda parts, ours: parts["w.tensor_scale"].neg_(), "'w' .* tensor scale is -"),
-        (lambda parts, ours: ours["tensors"]["w"].update(shape=[4, 2**40]), "'w' .* must have shape"),
+        (
+            lambda parts, ours: ours["tensors"]["w"].update(shape=[4, 2**40]),
+            "'w' .* must have shape",
+        ),
         (lambda parts, ours: ours["tensors"]["w"].update(shape=[4.0, 64]), "'w' .* integer"),
         (lambda parts, ours: ours["tensors"]["w"].update(format="fp3"), "'w' .* no format 'fp3'"),
         (lambda parts, ours: ours["tensors"]["w"].pop("axis"), "'w' .* lacks 'axis'"),
@@ -102,7 +116,10 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
         ({"weight": weight, "bias": bias, "more": bias + 1}, "no place for 'more'"),
         ({"weight": weight, "bias": bias[:3]}, r"'bias' has shape \[3\]"),
         ({"weight": weight[:3], "bias": bias}, r"'weight' has shape \[3, 32\]"),
-        ({"weight": weight.astype("mxfp4", axis=0), "bias": bias}, "'weight' has its blocks along axis 0"),
+        (
+            {"weight": weight.astype("mxfp4", axis=0), "bias": bias},
+            "'weight' has its blocks along axis 0",
+        ),
     ):
         quant.save(stored, path)
         with pytest.raises(quant.CheckpointError, match=text):
@@ -151,7 +168,10 @@ def test_other_libraries_linear_layers(tmp_path, layout):
     layers = quant.load_(nn.Sequential(nn.Linear(32, 2, bias=False)), path)
     assert isinstance(layers[0], quant.QuantizedLinear)
     assert layers(torch.eye(32))[:4, 1].tolist() == values
-    save_file({f"0.{name}": part[:1] if name == "weight_scale" else part for name, part in parts.items()}, path)
+    save_file(
+        {f"0.{name}": part[:1] if name == "weight_scale" else part for name, part in parts.items()},
+        path,
+    )
     with pytest.raises(quant.CheckpointError, match=r"'0\.weight' .* block_scales must have shape"):
         quant.load(path)
 
@@ -177,22 +197,31 @@ def command(*arguments):
 def test_the_command_converts_shards(tmp_path, capsys):
     tensors = sharded(tmp_path / "in put")
     assert command(tmp_path / "in put", tmp_path / "out") == 0
-    assert {one.name for one in (tmp_path / "out").iterdir()} == {one.name for one in (tmp_path / "in put").iterdir()}
+    assert {one.name for one in (tmp_path / "out").iterdir()} == {
+        one.name for one in (tmp_path / "in put").iterdir()
+    }
     stored, printed = quant.load(tmp_path / "out"), capsys.readouterr()
     assert_same(stored["wte.weight"], tensors["wte.weight"])
     for name, axis in (("h.c_fc.weight", 0), ("h.out.weight", 1)):
         expected = quant.quantize(tensors[name], "mxfp4", axis=axis).dequantize()
         assert_same(stored[name].dequantize(), expected)
         error = (expected - tensors[name]).norm() / tensors[name].norm()
-        assert any(line.startswith(name) and line.endswith(f"{error:.2%}") for line in printed.out.splitlines())
+        assert any(
+            line.startswith(name) and line.endswith(f"{error:.2%}")
+            for line in printed.out.splitlines()
+        )
     assert "100%" in printed.err
 
 
 def test_the_command_converts_one_file(tmp_path):
     sharded(tmp_path / "in")
     target = tmp_path / "out.safetensors"
-    assert command(tmp_path / "in" / "a.safetensors", target, "--only", "w*", "--device", "cpu") == 0
-    assert [name for name, one in quant.load(target).items() if isinstance(one, quant.ScaledTensor)] == ["wte.weight"]
+    assert (
+        command(tmp_path / "in" / "a.safetensors", target, "--only", "w*", "--device", "cpu") == 0
+    )
+    assert [
+        name for name, one in quant.load(target).items() if isinstance(one, quant.ScaledTensor)
+    ] == ["wte.weight"]
 
 
 def test_the_command_fails_cleanly(tmp_path, capsys):
@@ -209,7 +238,10 @@ def test_the_command_fails_cleanly(tmp_path, capsys):
     fails("No tensor", source, target, "--skip", "*")
     fails("not 48", source, target, "--block-size", 48)
     fails("already quantized", DATA / "version-1.safetensors", target)
-    save_file({"h.c_fc.bias": torch.ones(6), "h.out.weight": torch.ones(5, 40) / 0}, source / "b.safetensors")
+    save_file(
+        {"h.c_fc.bias": torch.ones(6), "h.out.weight": torch.ones(5, 40) / 0},
+        source / "b.safetensors",
+    )
     fails("'h.out.weight' holds infinities", source, target)
     (source / "b.safetensors").unlink()
     fails("'h.c_fc.bias' should be in 'b.safetensors'", source, target)

@@ -168,12 +168,22 @@ def test_parts_are_validated():
 def test_the_raw_op_checks_sizes_before_its_kernel_runs():
     elements = torch.zeros(16, dtype=torch.uint8, device="custom")
     with pytest.raises(ValueError, match="elements must have shape"):
-        torch.ops.torch_custom.dequantize(elements, elements[:1], None, "mxfp4", [2**30], 0, 32, torch.float32)
+        torch.ops.torch_custom.dequantize(
+            elements, elements[:1], None, "mxfp4", [2**30], 0, 32, torch.float32
+        )
 
 
 def test_attributes_are_read_only():
     scaled = quant.quantize(torch.ones(2, 40), "nvfp4")
-    for name in ("elements", "block_scales", "tensor_scale", "block_size", "axis", "format", "shape"):
+    for name in (
+        "elements",
+        "block_scales",
+        "tensor_scale",
+        "block_size",
+        "axis",
+        "format",
+        "shape",
+    ):
         with pytest.raises(AttributeError):
             setattr(scaled, name, getattr(scaled, name))
     scaled.elements.t_()
@@ -189,7 +199,9 @@ def test_scale_layouts_lead_back(device, layout, axis):
     soil_free_memory()
     with readback.strict():
         theirs = scaled.scales_as(layout)
-        again = ScaledTensor(scaled.elements, theirs, "mxfp4", shape=x.shape, axis=axis, scale_layout=layout)
+        again = ScaledTensor(
+            scaled.elements, theirs, "mxfp4", shape=x.shape, axis=axis, scale_layout=layout
+        )
     assert_same(again.block_scales, scaled.block_scales.cpu())
     assert theirs.cpu().count_nonzero() == scaled.block_scales.numel()
 
@@ -206,7 +218,9 @@ def test_slices_hold_the_same_values(device):
         for index in indices:
             part = scaled[index].cpu()
             assert_same(part.dequantize(), scaled.cpu().dequantize()[index])
-            ScaledTensor(part.elements, part.block_scales, "mxfp4", shape=part.shape, axis=part.axis)
+            ScaledTensor(
+                part.elements, part.block_scales, "mxfp4", shape=part.shape, axis=part.axis
+            )
 
 
 def test_a_slice_may_not_cut_a_block():
@@ -214,14 +228,21 @@ def test_a_slice_may_not_cut_a_block():
     for index in (numpy.s_[:, 16:], numpy.s_[:, :40], numpy.s_[:, ::2], numpy.s_[:, 0]):
         with pytest.raises(ValueError, match="would cut a block of 32"):
             scaled[index]
-    for error, index in ((IndexError, 4), (IndexError, (0, 0, 0)), (TypeError, [0]), (TypeError, None)):
+    for error, index in (
+        (IndexError, 4),
+        (IndexError, (0, 0, 0)),
+        (TypeError, [0]),
+        (TypeError, None),
+    ):
         with pytest.raises(error):
             scaled[index]
 
 
 def test_astype_decodes_and_encodes():
     scaled = quant.quantize(noise((40, 6), torch.float32), "mxfp8_e4m3", axis=0)
-    assert_equal(scaled.to("custom").astype("hif4"), quant.quantize(scaled.dequantize(), "hif4", axis=0))
+    assert_equal(
+        scaled.to("custom").astype("hif4"), quant.quantize(scaled.dequantize(), "hif4", axis=0)
+    )
 
 
 def test_copies_and_dlpack():
@@ -267,10 +288,14 @@ def test_opcheck(device):
     w = quant.quantize(x, "nvfp4")
     parts = (w.elements, w.block_scales, w.tensor_scale, "nvfp4", [5, 37])
     bias = torch.ones(5, device=device, requires_grad=True)
+    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if device == "cpu":  # opcheck refuses this one on devices that it does not know
+        checks.append("test_autograd_registration")
     for op, arguments in (
         (ops.nvfp4_tensor_scale, (x,)),
         (ops.quantize, (x, "mxfp4", 0, 32, "floor", "rint", None, None, None)),
         (ops.dequantize, (*parts, 1, 16, torch.float32)),
         (ops.scaled_matmul, (x.clone().requires_grad_(), *parts, 16, bias, False)),
     ):
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+        results = torch.library.opcheck(op.default, arguments, test_utils=checks)
+        assert list(results.values()) == ["SUCCESS"] * len(checks)

@@ -15,7 +15,9 @@ def product_and_gradients(weight):
     def function(x, bias, gradient):
         x, bias = x[..., 1:].requires_grad_(), bias[::2].requires_grad_()
         if x.is_cpu:
-            y = functional.linear(x.double(), weight.dequantize().double(), bias.double()).to(x.dtype)
+            y = functional.linear(x.double(), weight.dequantize().double(), bias.double()).to(
+                x.dtype
+            )
         else:
             y = functional.linear(x, weight.to(x.device), bias)
         return y, *torch.autograd.grad(y, (x, bias), gradient)
@@ -37,12 +39,16 @@ def test_products(rows):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp8_e4m3", torch.float16)])
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp8_e4m3", torch.float16)]
+)
 def test_products_of_narrow_inputs(format, dtype):
     check_product(format, dtype, (5,), 7, 70)
 
 
-@pytest.mark.parametrize(("rows", "n", "k"), [(1, 700, 900), (400, 300, 800), (0, 4, 32), (3, 0, 32), (3, 4, 0)])
+@pytest.mark.parametrize(
+    ("rows", "n", "k"), [(1, 700, 900), (400, 300, 800), (0, 4, 32), (3, 0, 32), (3, 4, 0)]
+)
 def test_products_of_many_tiles_or_none(rows, n, k):
     check_product("mxfp4", torch.float32, (rows,), n, k)
 
@@ -54,7 +60,11 @@ def test_invalid_products():
         (RuntimeError, "The bias must be", lambda: functional.linear(x, weight, x)),
         (RuntimeError, "same device", lambda: functional.linear(x.cpu(), weight)),
         (TypeError, "int64", lambda: functional.linear(x.long(), weight)),
-        (ValueError, "last axis", lambda: functional.linear(x, weight.cpu().astype("mxfp4", axis=0))),
+        (
+            ValueError,
+            "last axis",
+            lambda: functional.linear(x, weight.cpu().astype("mxfp4", axis=0)),
+        ),
         (TypeError, "matmul does not take a ScaledTensor", lambda: torch.matmul(x, weight)),
     ]:
         with pytest.raises(error, match=text):
@@ -131,7 +141,9 @@ def test_lora_trains_over_a_packed_gpt2():
     plain = transformers.GPT2LMHeadModel(config).eval()
     packed = quant.quantize_(copy.deepcopy(plain), "mxfp4")
     assert packed.lm_head.weight is packed.transformer.wte.weight
-    swapped = [name for name, layer in packed.named_modules() if isinstance(layer, quant.QuantizedLinear)]
+    swapped = [
+        name for name, layer in packed.named_modules() if isinstance(layer, quant.QuantizedLinear)
+    ]
     assert len(swapped) == 4
     for name in swapped:
         weight = plain.get_submodule(name).weight
