@@ -41,3 +41,14 @@ INLINE void prefetch_row(global const void *row, long bytes) {
   if (bytes <= 4 * CACHE_LINE) return;
   PREFETCH_LINE(4) PREFETCH_LINE(5) PREFETCH_LINE(6) PREFETCH_LINE(7)
 }
+
+// This work-item's share of `count` tasks: a range on the cpu schedule, a stride on the gpu's.
+#if CPU_SCHEDULE
+#define FOR_EACH_TASK(task, count)                                                     \
+  for (long share = ((count) + get_global_size(0) - 1) / get_global_size(0),           \
+            task = get_global_id(0) * share, last = min(task + share, (long)(count));  \
+       task < last; task++)
+#else
+#define FOR_EACH_TASK(task, count) \
+  for (long task = get_global_id(0); task < (count); task += get_global_size(0))
+#endif

@@ -104,11 +104,12 @@ INLINE Lanes log_add_exp(Lanes a, Lanes b, Value unit) {
 // These avoid 1 + erf and 1 + tanh, which cancel for negative inputs.
 INLINE Lanes normal_cdf(Lanes a) { return 0.5f * erfc(-a * SQRT_HALF); }
 INLINE Lanes gelu_slope(Lanes a) { return normal_cdf(a) + a * (0.5f * SQRT_TWO_OVER_PI) * exp(-0.5f * a * a); }
-INLINE Lanes gelu_gate(Lanes a) { return sigmoid_of(2 * SQRT_TWO_OVER_PI * (a + GELU_CUBIC * (a * a * a))); }
+INLINE Lanes gelu_logit(Lanes a) { return 2 * SQRT_TWO_OVER_PI * (a + GELU_CUBIC * (a * a * a)); }
+INLINE Lanes gelu_gate(Lanes a) { return sigmoid_of(gelu_logit(a)); }
 
 INLINE Lanes gelu_gate_slope(Lanes a) {
-  const Lanes gate = gelu_gate(a), inner = 2 * SQRT_TWO_OVER_PI * (1 + 3 * GELU_CUBIC * (a * a));
-  return gate + a * gate * (1 - gate) * inner;
+  const Lanes small = exp(-fabs(gelu_logit(a))), larger = 1 / (1 + small), smaller = small * larger;
+  return (a < 0 ? smaller : larger) + a * larger * smaller * (2 * SQRT_TWO_OVER_PI) * (1 + 3 * GELU_CUBIC * (a * a));
 }
 
 INLINE Lanes silu_slope(Lanes a) {

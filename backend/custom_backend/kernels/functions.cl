@@ -30,3 +30,19 @@ INLINE Value sqrt_of(Value a) { return __builtin_sqrtf(a); }
 #elif T_IS_FLOAT
 INLINE Value sqrt_of(Value a) { return sqrt(a); }
 #endif
+
+#if !T_IS_OPAQUE
+// Pairwise, so that it is accurate and takes four vector steps.
+INLINE Value sum_of_16(const Value *lanes) {
+#if T_IS_FLOAT && T_BYTES < 8
+  const float16 all = vload16(0, lanes);
+  const float8 eight = all.lo + all.hi;
+  const float4 four = eight.lo + eight.hi;
+#else
+  Value quarter[4];
+  for (int i = 0; i < 4; i++) quarter[i] = add(add(lanes[i], lanes[i + 8]), add(lanes[i + 4], lanes[i + 12]));
+  const struct { Value x, y, z, w; } four = {quarter[0], quarter[1], quarter[2], quarter[3]};
+#endif
+  return add(add(four.x, four.z), add(four.y, four.w));
+}
+#endif

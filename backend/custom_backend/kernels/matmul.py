@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from custom_backend.dtypes import DType
 from custom_backend.kernels.library import Macros, kernel
-from custom_backend.kernels.reduce import reduce
+from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.kernels.tiles import Tiling, tiling
 from custom_backend.kernels.walk import ceil_div
 from custom_backend.view import View, scratch
@@ -106,7 +106,7 @@ def matmul(
     if target is not out:
         parts = target.shaped((cut.parts, batch, m, n), (batch * m * n, *target.strides))
         whole = out.shaped((1, *out.sizes), (0, *out.strides))
-        reduce(whole, parts, "sum", bytes(dtype.widened.size), dtype.widened)
+        run_fold(Fold("sum", dtype.widened, (dtype.widened,)), whole, [parts], (0,))
 
 
 def _matvec_block(tiles: Tiling, b_along_k: bool) -> int:

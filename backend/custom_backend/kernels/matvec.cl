@@ -1,5 +1,6 @@
 // A tile of at most FEW_ROWS rows, as in decoding. B is read once, straight from memory, so its
 // bandwidth is the limit. It needs strided_product.cl and gemm.cl.
+#include "functions.cl"
 
 #if CPU_SCHEDULE
 #define MATVEC_WORKSPACE(name) Value name[FEW_ROWS * MATVEC_BLOCK] ALIGNED
@@ -11,12 +12,6 @@ INLINE void prefetch_b(const Problem *problem, long k, long n) {
 
 #if B_ALONG_K
 #define WIDTH 16
-INLINE Value sum_of_lanes(Value *lanes) {
-  UNROLL for (int reach = WIDTH / 2; reach > 0; reach /= 2) {
-    UNROLL for (int i = 0; i < reach; i++) lanes[i] = add(lanes[i], lanes[i + reach]);
-  }
-  return lanes[0];
-}
 
 // Each output is a dot product along a line of B.
 INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *unused) {
@@ -38,7 +33,7 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *unused) 
       }
     }
     for (int s = 0; s < min(STREAMS, tile.columns - j); s++) {
-      Value total = sum_of_lanes(lanes[s]);
+      Value total = sum_of_16(lanes[s]);
       for (long rest = k; rest < tile.k_end; rest++) {
         total = add_scaled(total, load_a(problem, tile.m + r, rest), load_b(problem, rest, tile.n + j + s));
       }

@@ -75,12 +75,6 @@ def run_fold(
         run_fold(rest, out, [target], (0,), p, q)
 
 
-def reduce(out: View, source: View, name: str, _: bytes, via: DType) -> None:
-    """Join `source` as `via`, along the dimensions where `out`, of equal rank, has size 1."""
-    dims = tuple([dim for dim, size in enumerate(out.sizes) if size == 1])
-    run_fold(Fold(name, via.widened, (via,)), out, [source], dims)
-
-
 def real_argument(value: float, dtype: DType) -> bytes:
     """A kernel argument of the real type in which `dtype` is computed."""
     return bytes(ctypes.c_double(value) if dtype.needs_float64 else ctypes.c_float(value))

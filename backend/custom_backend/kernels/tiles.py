@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     rows: int  # of the largest tile
     columns: int
     depth: int  # elements of k that are staged at once
+    local_bytes: int = 0
 
     @property
     def macros(self) -> Macros:
@@ -55,7 +56,10 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType) -> Tiling:
     words = max(dtype.size // 4, 1)
     if not schedule.is_cpu:
         across = min(schedule.group, 16)
-        return Tiling(schedule, 1, 1, 8 * schedule.group // across, 4 * across, 16 // words)
+        rows, columns, depth = 8 * schedule.group // across, 4 * across, 16 // words
+        return Tiling(
+            schedule, 1, 1, rows, columns, depth, (rows + columns + 2) * depth * dtype.size
+        )
     width = min(max(device.info.handle.native_vector_width_float, 4), 16)
     lanes = width // words if dtype.kind == "float" else 1
     vectors = 2 if width == 8 else 4  # AVX2 has half as many registers as AVX-512 and Arm

@@ -78,17 +78,6 @@ INLINE void advance(const Walk *walk, Run *run) {
   if (STEP_CLASS(operand) == 1)                                                           \
   prefetch_row((array) + (run).at[operand] + (first) + 8 * BLOCK, ((last) - (first)) * sizeof *(array))
 
-// This work-item's share of `count` tasks: a range on the cpu schedule, a stride on the gpu's.
-#if CPU_SCHEDULE
-#define FOR_EACH_TASK(task, count)                                                     \
-  for (long share = ((count) + get_global_size(0) - 1) / get_global_size(0),           \
-            task = get_global_id(0) * share, last = min(task + share, (long)(count));  \
-       task < last; task++)
-#else
-#define FOR_EACH_TASK(task, count) \
-  for (long task = get_global_id(0); task < (count); task += get_global_size(0))
-#endif
-
 // This work-item's share of the walk: long runs on the cpu schedule, single elements on the gpu's.
 #if CPU_SCHEDULE
 #define FOR_EACH_RUN(walk, run) FOR_EACH_RUN_OF_CHUNK(walk, run, (long)get_global_id(0))

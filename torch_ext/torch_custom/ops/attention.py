@@ -1,8 +1,211 @@
-"""Attention."""
+"""Fused scaled_dot_product_attention. What it does not cover goes to PyTorch's composite."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from torch_custom.ops._registry import kernel
+from custom_backend.kernels import attention
+from custom_backend.kernels.philox import Stream
+from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
+from torch_custom._streams import reserve
+from torch_custom.ops import _checks
+from torch_custom.ops._registry import composite, kernel
+from torch_custom.ops._replay import replayed
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
+_SETTINGS = "float scale, bool is_causal, float dropout, int[] stream"
+
+_library = torch.library.Library("_torch_custom", "FRAGMENT")
+_library.define(f"attention({_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor)")
+_library.define(
+    f"attention_backward(Tensor grad, Tensor out, Tensor log_sums, {_OPERANDS}, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)"
+)
+_attention = torch.ops._torch_custom.attention.default
+_attention_backward = torch.ops._torch_custom.attention_backward.default
+
+
+def _rows_like(rows: Tensor, width: int) -> Tensor:
+    """Heads stay interleaved if they were, so that the caller's next transpose is free."""
+    batch, heads, count, _ = rows.shape
+    if rows.stride(1) < rows.stride(2):
+        return rows.new_empty(batch, count, heads, width).transpose(1, 2)
+    return rows.new_empty(batch, heads, count, width)
+
+
+def _results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    wide = TORCH_DTYPES[DTYPES[query.dtype].widened]
+    return _rows_like(query, value.shape[3]), query.new_empty(query.shape[:3], dtype=wide)
+
+
+def _gradients(grad: Tensor, out: Tensor, log_sums: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(_rows_like(one, one.shape[3]) for one in operands[:3])
+
+
+def _with_contiguous_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+
+
+def _problem(out: Tensor, log_sums: Tensor, *arguments: Any) -> attention.Attention:
+    *operands, mask, scale, is_causal, dropout, stream = arguments
+    query, key, value, result = (view_of(_with_contiguous_rows(one)) for one in (*operands, out))
+    mask = None if mask is None else view_of(mask).expanded((*query.sizes[:3], key.sizes[2]))
+    sums, stream = view_of(log_sums.contiguous()), Stream(*(word % 2**64 for word in stream))
+    return attention.Attention(
+        query, key, value, mask, result, sums, scale, is_causal, dropout, stream
+    )
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    results = _results(*arguments)
+    attention.forward(_problem(*results, *arguments))
+    return results
+
+
+def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    gradients = _gradients(grad, *arguments)
+    views = (view_of(one) for one in (_with_contiguous_rows(grad), *gradients))
+    attention.backward(_problem(*arguments), *views)
+    return gradients
+
+
+for _op, _run, _fake in (
+    (_attention, _forward, _results),
+    (_attention_backward, _backward, _gradients),
+):
+    _library.impl(_op, replayed(_run), "PrivateUse1")
+    _library.impl(_op, _fake, "Meta")
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        out, log_sums = _attention(*arguments)
+        context.save_for_backward(out, log_sums, *arguments[:4])
+        context.settings = arguments[4:]
+        return out
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            gradients = _attention_backward(grad, *context.saved_tensors, *context.settings)
+            return *gradients, *[None] * 5
+        # For a second derivative, the composite is differentiated instead.
+        (_, _, *operands, mask), (scale, is_causal, dropout, _) = (
+            context.saved_tensors,
+            context.settings,
+        )
+        if dropout:
+            raise RuntimeError("Fused attention with dropout has no second derivative.")
+        query, key, value = operands = [one.view_as(one) for one in operands]
+        out = _composite(query, key, value, mask, 0.0, is_causal, scale, True)
+        wanted = [one for one in operands if one.requires_grad]
+        found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
+        return *(next(found) if one.requires_grad else None for one in operands), *[None] * 5
+
+
+def _composite(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """It holds every score, so its memory is quadratic. It also raises the CPU's errors."""
+    if mask is not None and is_causal:
+        seen = torch.ones(
+            query.shape[-2], key.shape[-2], dtype=torch.bool, device=mask.device
+        ).tril()
+        mask = mask & seen if mask.dtype == torch.bool else mask.where(seen, -torch.inf)
+        is_causal = False
+    return torch.ops.aten.scaled_dot_product_attention.default.decompose(
+        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _fused_batch(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> tuple[int, ...] | None:
+    """The result's leading dimensions, if the kernels serve this call."""
+    q, k, v = query.shape, key.shape, value.shape
+    if not (
+        query.dtype == key.dtype == value.dtype
+        and query.dtype in _FLOATS
+        and query.device == key.device == value.device
+        and 2 + enable_gqa <= len(q) == len(k) == len(v)
+        and (q[-1], k[-2]) == (k[-1], v[-2])
+        and 0 not in (*q, *k, *v)
+        and max(q[-1], v[-1]) <= attention.WIDEST_HEAD
+        and torch._C._get_flash_sdp_enabled()
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    ):
+        return None
+    batch = q[:-2]
+    if len(q) > 2 and (k[-3] != v[-3] or q[-3] % k[-3] or not (enable_gqa or k[-3] in (1, q[-3]))):
+        return None
+    if not (_checks.expands_to(k[:-3], q[:-3]) and _checks.expands_to(v[:-3], q[:-3])):
+        return None
+    if (
+        mask is not None
+        and not (
+            mask.dtype in (torch.bool, torch.float32, query.dtype)
+            and mask.device == query.device
+            and not (
+                mask.requires_grad and torch.is_grad_enabled()
+            )  # its gradient is quadratic anyway
+            and mask.dim() >= 2
+            and _checks.expands_to(mask.shape, (*q[:-1], k[-2]))
+        )
+    ):
+        return None
+    return tuple(batch)
+
+
+def _as_4d(tensor: Tensor, outer: tuple[int, ...]) -> Tensor:
+    if tensor.dim() == 4 and tensor.shape[:1] == outer:
+        return tensor
+    inner = (1, *tensor.shape)[-3:]
+    return tensor.expand(*outer, *inner).reshape(-1, *inner)
+
+
+@composite("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    batch = _fused_batch(query, key, value, attn_mask, enable_gqa)
+    # A traced graph would keep one dropout mask for ever.
+    is_traced_dropout = dropout_p > 0 and type(query) not in (Tensor, torch.nn.Parameter)
+    if batch is None or is_traced_dropout or not 0 <= dropout_p <= 1:
+        return _composite(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    outer = batch[:-1]
+    stream = reserve(query.device, None) if dropout_p else (0, 0)
+    arguments = (
+        *(_as_4d(one, outer) for one in (query, key, value)),
+        None if attn_mask is None else _as_4d(attn_mask, outer),
+        query.shape[-1] ** -0.5 if scale is None else scale,
+        is_causal,
+        dropout_p,
+        [word - (word >> 63 << 64) for word in stream],  # the dispatcher's integers are signed
+    )
+    if torch.is_grad_enabled() and any(one.requires_grad for one in (query, key, value)):
+        out = _Attention.apply(*arguments)
+    else:
+        out = _attention(*arguments)[0]
+    return out if len(batch) == 2 else out.reshape(*batch, *out.shape[2:])
 
 
 @kernel("_nested_tensor_from_mask_left_aligned")

@@ -1,0 +1,269 @@
+// Attention without the matrix of scores. A work-group owns a block of queries (or, for their
+// gradients, of keys), held transposed so that each has a lane. The other side streams past in
+// staged blocks. On the cpu schedule the lanes are those of vectors; on the gpu's they are items.
+#include "attention_operands.cl"
+#include "register_tile.cl"
+
+#if CPU_SCHEDULE
+#define OWN PANEL
+#define SHARED private
+#define SYNC()
+#define PITCH (WIDTH + 16)
+#else
+#define OWN 1
+#define SHARED local
+#define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
+#define PITCH WIDTH
+#endif
+#define SPAN (OWN * GROUP)
+#define FOR_EACH_LANE(lane) VECTOR_LOOP for (int lane = 0; lane < block.lanes; lane++)
+
+// Register tiles run up to ROWS - 1 rows over, into padding.
+#define DECLARE_OWN(name) Value name[(WIDTH + 16) * OWN] ALIGNED; clear(name, WIDTH + 16)
+#define DECLARE_STAGE(name) \
+  SHARED Value name[STAGE * PITCH] ALIGNED; \
+  for (int i = get_local_id(0); i < STAGE * PITCH; i += GROUP) name[i] = 0
+
+typedef struct {
+  long b, h;
+  long start;  // the work-group's first row
+  long first;  // this item's first row
+  int count, lanes;  // of its rows; and with padding
+} Block;
+
+INLINE Block block_of(long task, long heads, long rows) {
+  const long blocks = (rows + SPAN - 1) / SPAN, start = task % blocks * SPAN;
+  const long first = start + get_local_id(0) * OWN;
+  const int count = clamp(rows - first, 0L, (long)OWN);
+  return (Block){task / blocks / heads, task / blocks % heads, start, first, count,
+                 CPU_SCHEDULE ? padded_width(count) : count};
+}
+
+#define FOR_EACH_OWN_BLOCK(task, heads, rows) \
+  for (long task = get_group_id(0); task < plan.batch * (heads) * (((rows) + SPAN - 1) / SPAN); task += get_num_groups(0))
+
+// A lane's row. Padding lanes repeat the last, so that they read nothing out of range.
+INLINE long row_of(Block block, int lane) { return block.first + min(lane, block.count - 1); }
+
+INLINE void clear(Value *own, int rows) {
+  VECTOR_LOOP for (int i = 0; i < rows * OWN; i++) own[i] = 0;
+}
+
+// own[d * OWN + lane] = rows[lane][d]
+INLINE void load_own(Value *own, Block block, global const STORAGE(T) *rows, long stride, int width) {
+  Value lines[LANES * WIDTH] ALIGNED;
+  for (int first = 0; first < block.lanes; first += LANES) {
+    for (int lane = 0; lane < LANES; lane++) {
+      global const STORAGE(T) *row = rows + row_of(block, first + lane) * stride;
+      VECTOR_LOOP for (int d = 0; d < width; d++) lines[lane * WIDTH + d] = DECODE(T, row[d]);
+    }
+    for (int d = 0; d < width; d += LANES) transpose_square(lines + d, WIDTH, own + d * OWN + first, OWN);
+  }
+}
+
+INLINE void store_own(const Value *own, Block block, global STORAGE(T) *rows, long stride, int width,
+                      const Value *factors) {
+  Value lines[LANES * WIDTH] ALIGNED;
+  for (int first = 0; first < block.count; first += LANES) {
+    for (int d = 0; d < width; d += LANES) transpose_square(own + d * OWN + first, OWN, lines + d, WIDTH);
+    for (int lane = 0; lane < min(block.count - first, LANES); lane++) {
+      global STORAGE(T) *row = rows + (block.first + first + lane) * stride;
+      const Value factor = factors[first + lane];
+      VECTOR_LOOP for (int d = 0; d < width; d++) row[d] = ENCODE(T, lines[lane * WIDTH + d] * factor);
+    }
+  }
+}
+
+INLINE void stage(SHARED Value *staged, global const STORAGE(T) *rows, long stride, int count, int width) {
+  SYNC();
+#if CPU_SCHEDULE
+  for (int r = 0; r < count; r++) {
+    prefetch_row(rows + (r + 8) * stride, width * sizeof *rows);
+    VECTOR_LOOP for (int d = 0; d < width; d++) staged[r * PITCH + d] = DECODE(T, rows[r * stride + d]);
+  }
+#else
+  for (int i = get_local_id(0); i < count * width; i += GROUP) {
+    staged[i / width * PITCH + i % width] = DECODE(T, rows[i / width * stride + i % width]);
+  }
+#endif
+  SYNC();
+}
+
+// result[r][lane] (+)= the sum over i of staged[r * row + i * step] own[i][lane]
+INLINE void multiply_staged(Value *result, bool adds, SHARED const Value *staged, int row, int step, int rows,
+                            const Value *own, int depth, Block block) {
+#if CPU_SCHEDULE
+  for (int r = 0; r < rows; r += ROWS) {
+    const Panels panels = {staged + r * row, row, step, own, OWN, adds ? result + r * OWN : 0, OWN,
+                           result + r * OWN, OWN};
+    multiply_panels(&panels, depth, block.lanes);
+  }
+#else
+  for (int r = 0; r < rows && block.lanes; r++) {
+    Value total = 0;
+    for (int i = 0; i < depth; i++) total = fma(staged[r * row + i * step], own[i], total);
+    result[r] = adds ? result[r] + total : total;
+  }
+#endif
+}
+
+// Dot products of each staged row with each lane's.
+INLINE void compare(Value *scores, SHARED const Value *staged, int count, const Value *own, int width, Block block) {
+  multiply_staged(scores, false, staged, PITCH, 1, count, own, width, block);
+}
+
+// Adds the staged rows to each lane's totals, by its weights.
+INLINE void accumulate(Value *totals, SHARED const Value *staged, int count, const Value *weights, int width,
+                       Block block) {
+  multiply_staged(totals, true, staged, 1, PITCH, width, weights, count, block);
+}
+
+INLINE long keys_seen_by(const Plan *plan, Block block) {
+  return plan->is_causal ? min(plan->keys, min(block.start + SPAN, plan->queries)) : plan->keys;
+}
+
+#ifdef BUILD_forward
+KERNEL forward(ATTENTION_PARAMETERS) {
+  DECLARE_STAGE(staged);
+  DECLARE_OWN(queries);
+  DECLARE_OWN(totals);
+  Value weights[STAGE * OWN] ALIGNED, peak[OWN], sum[OWN], next_peak[OWN], part[OWN];
+  FOR_EACH_OWN_BLOCK(task, plan.heads, plan.queries) {
+    const Block block = block_of(task, plan.heads, plan.queries);
+    const long b = block.b, h = block.h, shared = h / plan.heads_per_key;
+    const long head_row = (b * plan.heads + h) * plan.queries, keys = keys_seen_by(&plan, block);
+    global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
+    load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);
+    clear(totals, plan.value_width);
+    FOR_EACH_LANE(lane) peak[lane] = next_peak[lane] = -INFINITY, sum[lane] = 0;
+
+    for (long k = 0; k < keys; k += STAGE) {
+      const int count = min(keys - k, (long)STAGE);
+      stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
+      compare(weights, staged, count, queries, plan.width, block);
+      for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
+        const Value score = masked(&plan, own_mask, row_of(block, lane), k + r, weights[r * OWN + lane] * scale);
+        weights[r * OWN + lane] = score;
+        next_peak[lane] = score > next_peak[lane] ? score : next_peak[lane];
+      }
+      FOR_EACH_LANE(lane) part[lane] = 0;
+      for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
+        const Value weight = exp_of(weights[r * OWN + lane] - origin_of(next_peak[lane]));
+        part[lane] += weight;
+        weights[r * OWN + lane] = weight * dropout_factor(&plan, head_row + block.first + lane, k + r, kept_scale);
+      }
+      FOR_EACH_LANE(lane) {  // what is summed so far shrinks to the new peak's scale
+        const Value shrink = exp_of(peak[lane] - origin_of(next_peak[lane]));
+        sum[lane] = sum[lane] * shrink + part[lane];
+        peak[lane] = next_peak[lane];
+        part[lane] = shrink;
+      }
+      for (int d = 0; k && d < plan.value_width; d++) FOR_EACH_LANE(lane) totals[d * OWN + lane] *= part[lane];
+      stage(staged, ROW(value, plan.value, b, shared, k), plan.value.row, count, plan.value_width);
+      accumulate(totals, staged, count, weights, plan.value_width, block);
+    }
+
+    FOR_EACH_LANE(lane) part[lane] = share_of(sum[lane]);
+    store_own(totals, block, ROW(out, plan.out, b, h, 0), plan.out.row, plan.value_width, part);
+    for (int lane = 0; lane < block.count; lane++) {
+      log_sums[head_row + block.first + lane] = log_sum_of(peak[lane], sum[lane]);
+    }
+  }
+}
+#endif
+
+#ifdef BUILD_query_gradient
+// Also leaves `slopes`, each query's dot product of its result and that result's gradient.
+KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global Value *slopes,
+                      global STORAGE(T) *grad_query) {
+  DECLARE_STAGE(staged);
+  DECLARE_OWN(queries);
+  DECLARE_OWN(grads);
+  DECLARE_OWN(totals);
+  Value scores[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, log_sum[OWN], slope[OWN];
+  FOR_EACH_OWN_BLOCK(task, plan.heads, plan.queries) {
+    const Block block = block_of(task, plan.heads, plan.queries);
+    const long b = block.b, h = block.h, shared = h / plan.heads_per_key;
+    const long head_row = (b * plan.heads + h) * plan.queries, keys = keys_seen_by(&plan, block);
+    global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
+    load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);
+    load_own(grads, block, ROW(grad, plan.grad, b, h, 0), plan.grad.row, plan.value_width);
+    load_own(totals, block, ROW(out, plan.out, b, h, 0), plan.out.row, plan.value_width);
+    FOR_EACH_LANE(lane) slope[lane] = 0, log_sum[lane] = log_sums[head_row + row_of(block, lane)];
+    for (int d = 0; d < plan.value_width; d++) FOR_EACH_LANE(lane) {
+      slope[lane] = fma(totals[d * OWN + lane], grads[d * OWN + lane], slope[lane]);
+    }
+    for (int lane = 0; lane < block.count; lane++) slopes[head_row + block.first + lane] = slope[lane];
+    clear(totals, plan.width);
+
+    for (long k = 0; k < keys; k += STAGE) {
+      const int count = min(keys - k, (long)STAGE);
+      stage(staged, ROW(value, plan.value, b, shared, k), plan.value.row, count, plan.value_width);
+      compare(changes, staged, count, grads, plan.value_width, block);
+      stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
+      compare(scores, staged, count, queries, plan.width, block);
+      for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
+        const int at = r * OWN + lane;
+        const Value score = masked(&plan, own_mask, row_of(block, lane), k + r, scores[at] * scale);
+        const Value kept = dropout_factor(&plan, head_row + block.first + lane, k + r, kept_scale);
+        changes[at] = exp_of(score - log_sum[lane]) * (changes[at] * kept - slope[lane]);
+      }
+      accumulate(totals, staged, count, changes, plan.width, block);
+    }
+    FOR_EACH_LANE(lane) slope[lane] = scale;
+    store_own(totals, block, ROW(grad_query, plan.grad_query, b, h, 0), plan.grad_query.row, plan.width, slope);
+  }
+}
+#endif
+
+#ifdef BUILD_key_gradient
+// The gradients of keys and values, summed over the query heads that share them.
+KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global const Value *slopes,
+                    global STORAGE(T) *grad_key, global STORAGE(T) *grad_value) {
+  DECLARE_STAGE(queries);
+  DECLARE_STAGE(grads);
+  DECLARE_OWN(keys);
+  DECLARE_OWN(values);
+  DECLARE_OWN(key_totals);
+  DECLARE_OWN(value_totals);
+  Value weights[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, factor[OWN];
+  const long key_heads = plan.heads / plan.heads_per_key;
+  FOR_EACH_OWN_BLOCK(task, key_heads, plan.keys) {
+    const Block block = block_of(task, key_heads, plan.keys);
+    const long b = block.b, shared = block.h;
+    load_own(keys, block, ROW(key, plan.key, b, shared, 0), plan.key.row, plan.width);
+    load_own(values, block, ROW(value, plan.value, b, shared, 0), plan.value.row, plan.value_width);
+    clear(key_totals, plan.width);
+    clear(value_totals, plan.value_width);
+
+    for (long h = shared * plan.heads_per_key; h < (shared + 1) * plan.heads_per_key; h++) {
+      global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
+      for (long q = plan.is_causal ? block.start : 0; q < plan.queries; q += STAGE) {
+        const int count = min(plan.queries - q, (long)STAGE);
+        stage(queries, ROW(query, plan.query, b, h, q), plan.query.row, count, plan.width);
+        stage(grads, ROW(grad, plan.grad, b, h, q), plan.grad.row, count, plan.value_width);
+        compare(weights, queries, count, keys, plan.width, block);
+        compare(changes, grads, count, values, plan.value_width, block);
+        for (int r = 0; r < count; r++) {
+          const long row = (b * plan.heads + h) * plan.queries + q + r;
+          const Value log_sum = log_sums[row], slope = slopes[row];
+          FOR_EACH_LANE(lane) {
+            const int at = r * OWN + lane;
+            const Value weight = exp_of(masked(&plan, own_mask, q + r, row_of(block, lane), weights[at] * scale) - log_sum);
+            const Value kept = dropout_factor(&plan, row, block.first + lane, kept_scale);
+            weights[at] = weight * kept;
+            changes[at] = weight * (changes[at] * kept - slope);
+          }
+        }
+        accumulate(key_totals, queries, count, changes, plan.width, block);
+        accumulate(value_totals, grads, count, weights, plan.value_width, block);
+      }
+    }
+    FOR_EACH_LANE(lane) factor[lane] = scale;
+    store_own(key_totals, block, ROW(grad_key, plan.grad_key, b, shared, 0), plan.grad_key.row, plan.width, factor);
+    FOR_EACH_LANE(lane) factor[lane] = 1;
+    store_own(value_totals, block, ROW(grad_value, plan.grad_value, b, shared, 0), plan.grad_value.row,
+              plan.value_width, factor);
+  }
+}
+#endif

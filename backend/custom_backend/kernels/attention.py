@@ -1,0 +1,93 @@
+"""Launches attention.cl and attention_decode.cl."""
+
+import struct
+from typing import NamedTuple
+
+from custom_backend.kernels.library import Macros, kernel
+from custom_backend.kernels.philox import Stream, threshold
+from custom_backend.kernels.reduce import real_argument
+from custom_backend.kernels.tiles import tiling
+from custom_backend.kernels.walk import ceil_div
+from custom_backend.view import View, scratch
+
+WIDEST_HEAD = 512
+_FEW_QUERIES = 2
+_CPU_STAGE = 96  # a multiple of a register tile's rows
+_GPU_STAGE_BYTES = 4096  # of each of at most two staged blocks
+_PLAN = struct.Struct("46q")
+
+
+class Attention(NamedTuple):
+    """Views are [batch, head, row, column] and not empty. All but the mask have contiguous rows.
+
+    Keys and values may have fewer heads than the queries, which then share them in turn.
+    """
+
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    out: View
+    log_sums: View  # contiguous [batch, head, query], in the widened dtype
+    scale: float
+    is_causal: bool
+    dropout: float
+    stream: Stream
+
+
+def forward(problem: Attention) -> None:
+    batch, heads, queries, _ = problem.query.sizes
+    if queries <= _FEW_QUERIES:
+        _launch(problem, "attention_decode.cl", "decode", batch * heads * queries, [], [])
+    else:
+        _launch(problem, "attention.cl", "forward", _blocks(problem.query), [], [])
+
+
+def backward(problem: Attention, grad: View, to_query: View, to_key: View, to_value: View) -> None:
+    slopes = scratch(grad.device, problem.log_sums.sizes, problem.log_sums.dtype)
+    grads = [grad, to_query, to_key, to_value]
+    for name, own, results in (
+        ("query_gradient", problem.query, [to_query]),
+        ("key_gradient", problem.key, [to_key, to_value]),
+    ):
+        _launch(problem, "attention.cl", name, _blocks(own), grads, [grad, slopes, *results])
+
+
+def _blocks(own: View) -> int:
+    tiles, (batch, heads, rows, _) = tiling(own.device, own.dtype), own.sizes
+    return batch * heads * ceil_div(rows, tiles.lanes * tiles.vectors * tiles.schedule.group)
+
+
+def _launch(
+    problem: Attention, file: str, name: str, tasks: int, grads: list[View], more: list[View]
+) -> None:
+    query, key, value, mask, out, log_sums, scale, is_causal, dropout, stream = problem
+    device, dtype = query.device, query.dtype
+    tiles = tiling(device, dtype)
+    (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.sizes, value.sizes
+    widest = max(1 << (max(width, value_width) - 1).bit_length(), 64)  # a class of sizes
+    staged = min(_GPU_STAGE_BYTES // (widest * dtype.widened.size), 16)
+    macros: Macros = {
+        "T": dtype,
+        "MASK": (mask or query).dtype,
+        "HAS_MASK": mask is not None,
+        "HAS_DROPOUT": dropout > 0,
+        "WIDTH": widest,
+        "STAGE": _CPU_STAGE if tiles.schedule.is_cpu else staged,
+        "LANES": tiles.lanes,
+        "VECTORS": tiles.vectors,
+    }
+    operands = [query, key, value, out, mask or query, *(grads or [query] * 4)]
+    plan = _PLAN.pack(
+        *(word for view in operands for word in (view.offset, *view.strides[:3])),
+        *((mask or query).strides[3], batch, heads, heads // key_heads, queries, keys),
+        *(width, value_width, is_causal, threshold(dropout)),
+    )
+    device.launch(
+        kernel(device, file, name, **macros),
+        tiles.items(tasks),
+        plan + stream.argument(),
+        real_argument(scale, dtype),
+        real_argument(1 / (1 - dropout) if dropout < 1 else 0, dtype),
+        *(view.buffer for view in (query, key, value, mask or query, out, log_sums, *more)),
+    )

@@ -1,0 +1,51 @@
+// What the attention kernels share: their operands, the mask, and dropout. attention.py plans them.
+#include "functions.cl"
+#include "philox.cl"
+
+typedef struct {
+  long offset, batch, head, row;  // the last three are strides; a row itself is contiguous
+} Rows;
+
+typedef struct {
+  Rows query, key, value, out, mask, grad, grad_query, grad_key, grad_value;
+  long mask_column;
+  long batch, heads, heads_per_key, queries, keys, width, value_width;
+  long is_causal;
+  long drop_below;  // a weight is dropped if its random word is below this
+  Stream stream;
+} Plan;
+
+#define ROW(array, layout, b, h, r) ((array) + (layout).offset + (b) * (layout).batch + (h) * (layout).head + (r) * (layout).row)
+
+#define ATTENTION_PARAMETERS                                                                       \
+  Plan plan, Value scale, Value kept_scale, global const STORAGE(T) *query, global const STORAGE(T) *key, \
+      global const STORAGE(T) *value, global const STORAGE(MASK) *mask, global STORAGE(T) *out,    \
+      global Value *log_sums
+
+// `mask` points at one head's matrix.
+INLINE Value masked(const Plan *plan, global const STORAGE(MASK) *mask, long q, long k, Value score) {
+#if HAS_MASK && MASK_IS_BOOL
+  score += mask[q * plan->mask.row + k * plan->mask_column] ? 0 : -INFINITY;
+#elif HAS_MASK
+  score += DECODE(MASK, mask[q * plan->mask.row + k * plan->mask_column]);
+#endif
+  return plan->is_causal && k > q ? -INFINITY : score;
+}
+
+// The factor of one weight. `row` counts the queries of all heads.
+INLINE Value dropout_factor(const Plan *plan, long row, long k, Value kept_scale) {
+#if HAS_DROPOUT
+  uint words[4];
+  philox(plan->stream, row * plan->keys + k, words);
+  return words[0] < plan->drop_below ? 0 : kept_scale;
+#else
+  return 1;
+#endif
+}
+
+// What scores are measured from. While every key so far is masked, any finite number serves.
+INLINE Value origin_of(Value peak) { return peak == -INFINITY ? 0 : peak; }
+
+// A query without any key gets zeros, as on the CPU, and an infinite sum so that its gradients do too.
+INLINE Value share_of(Value sum) { return sum == 0 ? 0 : 1 / sum; }
+INLINE Value log_sum_of(Value peak, Value sum) { return sum == 0 ? INFINITY : peak + log(sum); }

@@ -1,0 +1,69 @@
+"""Launches grouped.cl: a product for each ragged group, in one launch."""
+
+import struct
+from typing import Literal
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.dtypes import INT64
+from custom_backend.errors import UnsupportedError
+from custom_backend.kernels.library import kernel
+from custom_backend.kernels.matmul import layout_macros, layout_words
+from custom_backend.kernels.tiles import Tiling, tiling
+from custom_backend.kernels.walk import ceil_div, work_items
+from custom_backend.runtime.device import Device
+from custom_backend.view import View, scratch
+
+STRATEGIES = ("auto", "simple", "tiled")
+Ragged = Literal["m", "n", "k"]
+
+_PLAN = struct.Struct("20q")
+_OUT_OF_RANGE = Complaint(
+    RuntimeError, "Group {position} ends at {value}, which is outside the range [0, {largest}]."
+)
+_DECREASING = Complaint(
+    RuntimeError, "Group ends must not decrease, but group {position} has length {value}."
+)
+
+
+def choose(device: Device, tiles: Tiling, strategy: str) -> str:
+    """The kernel that a strategy stands for."""
+    fits = tiles.local_bytes <= device.info.handle.local_mem_size
+    if strategy == "tiled" and not fits:
+        raise UnsupportedError(
+            f'The "tiled" strategy needs {tiles.local_bytes} bytes of local memory, which '
+            f"{device.info.name} lacks."
+        )
+    return "tiled" if fits and strategy != "simple" else "simple"
+
+
+def grouped_matmul(
+    check: Check, out: View, a: View, b: View, ends: View, ragged: Ragged, strategy: str = "auto"
+) -> None:
+    """All are 3-D, with groups first; those that `ends` cuts have stride 0 there. `out` is fresh."""
+    device, groups = out.device, ends.sizes[0]
+    tiles = tiling(device, a.dtype)
+    name = choose(device, tiles, strategy)
+    sizes = {"m": out.sizes[1], "n": out.sizes[2], "k": a.sizes[2]}
+    in_range = Rule(ends, 0, sizes[ragged] + 1, _OUT_OF_RANGE)
+    lengths = scratch(device, [groups], INT64)
+    if groups:
+        check.require(in_range, Rule(lengths, 0, 2**32, _DECREASING))
+
+    usual = sizes | {ragged: ceil_div(sizes[ragged], max(groups, 1))}
+    rows, columns = tiles.cut(max(groups, 1), *usual.values())
+    if tiles.schedule.is_cpu and ragged == "m" and groups >= tiles.schedule.units:
+        rows = tiles.rows  # a group far above the usual size should not be cut into slivers
+    if name == "tiled":
+        count = groups * ceil_div(usual["m"], rows) * ceil_div(usual["n"], columns)
+        items = tiles.items(max(count, 1))
+    else:
+        items = work_items(tiles.schedule, max(out.numel * usual["k"], 1))
+    macros = tiles.macros | layout_macros(out, a, b) | {"RAGGED": f"RAGGED_{ragged.upper()}"}
+    layouts = layout_words(a, b, out)
+    device.launch(
+        kernel(device, "grouped.cl", name, **macros),
+        items,
+        _PLAN.pack(*layouts, *sizes.values(), rows, columns, groups, ends.offset, *ends.strides),
+        *(view.buffer for view in (a, b, out, ends, lengths)),
+        check.flag,
+    )

@@ -1,0 +1,72 @@
+"""torch._grouped_mm. Unlike the CPU's, it takes operands of any strides."""
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check
+from custom_backend.kernels.grouped import Ragged, grouped_matmul
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._registry import kernel
+from torch_custom.ops.matmul import as_batch, bmm
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_operands(first: Tensor, second: Tensor) -> None:
+    if first.dtype not in _FLOATS or second.dtype != first.dtype:
+        raise RuntimeError(
+            "A grouped product needs two float32, two float16 or two bfloat16 operands, but got "
+            f"{first.dtype} and {second.dtype}."
+        )
+
+
+def check_ends(name: str, ends: Tensor, groups: int | None) -> None:
+    if ends.dim() != 1 or ends.dtype != torch.int32:
+        raise RuntimeError(
+            f"{name} must be a 1-D int32 tensor, but is {ends.dim()}-D {ends.dtype}."
+        )
+    if groups is not None and len(ends) != groups:
+        raise RuntimeError(f"There are {groups} groups, but {name} has {len(ends)} entries.")
+
+
+def _padded(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Rows start at multiples of 16 bytes, as PyTorch's fake kernel and gradients expect."""
+    row = shape[-1] + -shape[-1] % (16 // dtype.itemsize)
+    return like.new_empty_strided(shape, (shape[-2] * row, row, 1)[-len(shape) :], dtype=dtype)
+
+
+@kernel("_grouped_mm")
+def grouped_mm(
+    self: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    _checks.same_device(self, mat2, offs)
+    check_operands(self, mat2)
+    ranks = (self.dim(), mat2.dim())
+    if not {*ranks} <= {2, 3}:
+        raise RuntimeError(
+            f"The operands must be 2-D or 3-D, but are {ranks[0]}-D and {ranks[1]}-D."
+        )
+    if self.shape[-1] != mat2.shape[-2]:
+        raise RuntimeError("contraction dimension of mat_a and mat_b must match")
+    if (offs is None) != (ranks == (3, 3)):
+        raise RuntimeError("offs is needed if an operand is 2-D, and only then.")
+    if bias is not None:
+        raise RuntimeError("Bias not supported yet")
+    if out_dtype not in (None, self.dtype):
+        raise RuntimeError("Grouped gemm output dtype must match `mat_a` dtype")
+    shape: tuple[int, ...] = (self.shape[-2], mat2.shape[-1])
+    if offs is None:
+        return bmm(self, mat2, out=_padded(self, (len(self), *shape), self.dtype))
+
+    check_ends("offs", offs, next((len(one) for one in (self, mat2) if one.dim() == 3), None))
+    ragged: Ragged = "k" if ranks == (2, 2) else "m" if ranks == (2, 3) else "n"
+    out = _padded(self, (len(offs), *shape) if ragged == "k" else shape, self.dtype)
+    target = as_batch(out)
+    with Check(target.device, "_grouped_mm") as check:
+        grouped_matmul(check, target, as_batch(self), as_batch(mat2), view_of(offs), ragged)
+    return out
