@@ -1,5 +1,5 @@
 // Negative log likelihood. The walk goes over the samples; operand 0 is the target, and operand 1
-// is class 0 of the scores or of their gradient. The targets have been checked.
+// is class 0 of the scores or of their gradient. `pick` checks the targets; `spread` follows a check.
 #include "arithmetic.cl"
 #include "status.cl"
 #include "walk.cl"
@@ -7,21 +7,24 @@
 typedef struct {
   long ignored, stride;  // the target that counts for nothing, and the step between classes
   long weight_offset, weight_stride;
-  long extra;  // the offset of the total weight
+  long count, total_weight_offset;
 } Classes;
 
 #define WEIGHT_OF(target) \
   (WEIGHTED ? DECODE(T, weight[classes.weight_offset + (target) * classes.weight_stride]) : 1)
 
 #ifdef BUILD_pick
-// Each sample's loss, then each sample's weight.
-KERNEL pick(Walk walk, Classes classes, global const Status *status, global const STORAGE(T) *weight,
-            global const STORAGE(INDEX) *targets, global const STORAGE(T) *scores, global Value *out) {
-  const bool failed = status->raised;
+// Each sample's loss, then each sample's weight. `counted` gets the targets with 0 for those ignored.
+KERNEL pick(Walk walk, Classes classes, global Status *status, global const STORAGE(T) *weight,
+            global const STORAGE(INDEX) *targets, global const STORAGE(T) *scores, global Value *out,
+            global long *counted) {
   FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
     const long target = targets[AT(walk, run, 0, i)], at = AT(walk, run, 2, i);
     Value factor = 0, loss = 0;
-    if (!failed && target != classes.ignored) {
+    counted[at] = target == classes.ignored ? 0 : target;
+    if (target != classes.ignored && !in_range(target, 0, classes.count)) {
+      raise_flag(status);
+    } else if (target != classes.ignored) {
       factor = WEIGHT_OF(target);
       loss = -DECODE(T, scores[AT(walk, run, 1, i) + target * classes.stride]) * factor;
     }
@@ -36,7 +39,7 @@ KERNEL spread(Walk walk, Classes classes, global const Status *status, global co
               global const STORAGE(INDEX) *targets, global STORAGE(T) *out,
               global const STORAGE(T) *grad, global const STORAGE(T) *total_weight) {
   if (status->raised) return;
-  const Value divisor = AVERAGED ? DECODE(T, total_weight[classes.extra]) : 1;
+  const Value divisor = AVERAGED ? DECODE(T, total_weight[classes.total_weight_offset]) : 1;
   FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
     const long target = targets[AT(walk, run, 0, i)];
     if (target == classes.ignored) continue;

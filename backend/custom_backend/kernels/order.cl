@@ -139,6 +139,29 @@ KERNEL order_lines(Walk lines, Line line, global const STORAGE(T) *input, global
 }
 #endif
 
+#ifdef BUILD_select_few
+// The very first of a short line, as a router picks experts. A key and its place share one number.
+KERNEL select_few(Walk lines, Line line, global const STORAGE(T) *input, global STORAGE(T) *values,
+                  global long *indices) {
+  FOR_EACH_TASK(number, lines.count) {
+    const Run run = element_at(&lines, number);
+    ulong best[KEPT];
+    UNROLL for (int rank = 0; rank < KEPT; rank++) best[rank] = ULONG_MAX;
+    for (uint n = 0; n < line.length; n++) {
+      ulong moving = upsample(KEY_AT(n), n);
+      UNROLL for (int rank = 0; rank < KEPT; rank++) {
+        const ulong held = best[rank];
+        best[rank] = min(held, moving);
+        moving = max(held, moving);
+      }
+    }
+    UNROLL for (int rank = 0; rank < KEPT; rank++) {
+      if (rank < line.wanted) DELIVER(rank, (long)(uint)best[rank])
+    }
+  }
+}
+#endif
+
 // The gpu schedule: `order_tiles` makes sorted runs, `merge_runs` doubles their width until one is
 // left, and `collect` reads it. Each line has `length` pairs.
 #ifdef BUILD_order_tiles

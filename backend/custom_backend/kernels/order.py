@@ -5,12 +5,15 @@ import pyopencl as cl
 from custom_backend.dtypes import INT64, UINT32, UINT64
 from custom_backend.kernels.library import Macros, kernel, longs
 from custom_backend.kernels.lines import items_for, over_lines
+from custom_backend.kernels.reduce import scalar_name
 from custom_backend.kernels.rows import with_last
 from custom_backend.kernels.walk import ceil_div
 from custom_backend.runtime.device import Argument
 from custom_backend.view import View, scratch
 
 _TILE = 512
+_SHORT_LINE = 64
+_MOST_KEPT = 8
 _COST = 8  # of ordering an element, against adding one
 _LEAST_ROOM = 48  # beyond those wanted; order_lines admits up to 32 at a time
 
@@ -26,7 +29,7 @@ def order(values: View, indices: View, source: View, dim: int, descending: bool)
     macros: Macros = {
         "T": source.dtype,
         "KEY": key,
-        "KEY_NAME": "ulong" if key is UINT64 else "uint",
+        "KEY_NAME": scalar_name(key),
         "PLACE": place,
         "TILE": _TILE,
         "UNIT_STEP": schedule.is_cpu and views[0].strides[-1] == 1,
@@ -41,6 +44,11 @@ def order(values: View, indices: View, source: View, dim: int, descending: bool)
     line = b"".join(longs(length, wanted, -descending, *[view.strides[-1] for view in views]))
     buffers = [view.buffer for view in views]
     arguments: tuple[Argument, ...]
+    if key is UINT32 and wanted <= _MOST_KEPT and length <= _SHORT_LINE:
+        macros["KEPT"] = 2 if wanted <= 2 else _MOST_KEPT
+        items = items_for(schedule, walk.count, length * _COST)
+        device.launch(program("select_few"), items, lines, line, *buffers)
+        return
     if schedule.is_cpu:
         room = ceil_div(min(length, 2 * wanted + _LEAST_ROOM), 16) * 16
         items = items_for(schedule, walk.count, length * _COST)

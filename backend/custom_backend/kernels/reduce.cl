@@ -1,10 +1,31 @@
 // Joins the TERMs of each output with COMBINE, one part of them at a time: reduce.py joins the
 // parts in a further launch. Operand 0 of both walks is `out`. LOAD_INPUTS reads the others, each
 // at its PLACE.
-#include "arithmetic.cl"
+#include "functions.cl"
 #include "walk.cl"
 
 INLINE Value combine(Value a, Value b) { return COMBINE; }
+
+#if T_IS_FLOAT && T_BYTES == 8
+INLINE Value softplus_of_negative(Value a) { return log1p(exp(a)); }
+#elif T_IS_FLOAT
+// log(1 + e^a) for a <= 0, as 2 atanh(s) with s <= 1/3: a call to log1p would not be vectorised.
+INLINE Value softplus_of_negative(Value a) {
+  const Value power = exp_of(a), s = power / (2 + power);
+  const float t = s * s, tail = fma(fma(fma(t, 1.0f / 15, 1.0f / 13), t, 1.0f / 11), t, 1.0f / 9);
+  return 2 * s * fma(fma(fma(fma(tail, t, 1.0f / 7), t, 1.0f / 5), t, 1.0f / 3), t, 1.0f);
+}
+#endif
+
+#if T_IS_FLOAT && NATIVE_CPU && defined(__clang__)
+// Even this call would keep Intel's runtime from vectorising a term.
+#undef fabs
+#if T_BYTES == 8
+#define fabs(a) __builtin_fabs(a)
+#else
+#define fabs(a) __builtin_fabsf(a)
+#endif
+#endif
 
 #define JOIN_INTO(total)                  \
   {                                       \
@@ -16,6 +37,18 @@ INLINE Value combine(Value a, Value b) { return COMBINE; }
     const Value total = joined;                                     \
     out[(at) + part * parts.stride] = ENCODE(OUT, CONVERTED_RESULT); \
   }
+
+#if T_IS_COMPLEX
+#define WIDTH 1
+typedef Value Pack;
+#define LOAD_PACK(at) (*(at))
+#define STORE_PACK(pack, at) (*(at) = (pack))
+#else
+#define WIDTH 16
+typedef PASTE(SCALAR, 16) Pack;
+#define LOAD_PACK(at) vload16(0, at)
+#define STORE_PACK(pack, at) vstore16(pack, 0, at)
+#endif
 
 typedef struct {
   long count, length, stride;
@@ -50,35 +83,58 @@ KERNEL reduce(Walk outputs, Walk inputs, Parts parts, VALUE(REAL) p, VALUE(REAL)
   }
 
 #elif ALONG_INPUTS
-  // One running total for each lane keeps the loop vectorised, and a long sum accurate.
-#define LANES 64
-#define PLACE(k) (output.at[k] + AT(inputs, run, k, first + lane))
-#define AHEAD(k, array) PREFETCH_AHEAD(run, k, array + output.at[k], first, first + LANES);
-#define FOLD_LANES(half_of_them) \
-  VECTOR_LOOP for (int lane = 0; lane < half_of_them; lane++) \
-    totals[lane] = combine(totals[lane], totals[lane + half_of_them]);
+  // The terms of a batch are made in one loop and joined in another, with explicit vectors: Intel's
+  // compiler turns an array of running totals into gathers and scatters.
+#define BATCH 256
+#define PLACE(k) (output.at[k] + AT(inputs, run, k, first + i))
+#define AHEAD(k, array)                            \
+  for (int line = 0; line < count; line += BLOCK) \
+    PREFETCH_AHEAD(run, k, array + output.at[k], first + line, first + line + BLOCK);
   FOR_EACH_TASK(task, outputs.count * parts.count) {
     const long number = parts.count == 1 ? task : task / parts.count;
     const long part = task - number * parts.count;
     const Run output = element_at(&outputs, number);
-    Value totals[LANES];
-    VECTOR_LOOP for (int lane = 0; lane < LANES; lane++) totals[lane] = IDENTITY;
+    Pack totals = IDENTITY;
+    Value rest = IDENTITY;
     FOR_EACH_RUN_BETWEEN(inputs, run, PART_BEGIN, PART_END) {
-      long first = 0;
-      for (; first + LANES <= run.length; first += LANES) {
+      for (long first = 0; first < run.length; first += BATCH) {
+        const int count = min(run.length - first, (long)BATCH);
+        Pack batch = IDENTITY;
         PREFETCH_INPUTS
-        VECTOR_LOOP for (int lane = 0; lane < LANES; lane++) JOIN_INTO(totals[lane])
+#if TERMS_ARE_STORED && STEP_CLASS(1) == 1
+        global const Value *terms = a_in + output.at[1] + run.at[1] + first;
+        int i = 0;
+        for (; i + 4 * WIDTH <= count; i += 4 * WIDTH) {
+          Pack a = vload16(0, terms + i), b = vload16(1, terms + i);
+          Pack c = vload16(2, terms + i), d = vload16(3, terms + i);
+          a = JOIN_PACKS(a, b), c = JOIN_PACKS(c, d), a = JOIN_PACKS(a, c);
+          batch = JOIN_PACKS(batch, a);
+        }
+        for (; i + WIDTH <= count; i += WIDTH) {
+          const Pack pack = LOAD_PACK(terms + i);
+          batch = JOIN_PACKS(batch, pack);
+        }
+        for (; i < count; i++) rest = combine(rest, terms[i]);
+#else
+        Value terms[BATCH + WIDTH];
+        VECTOR_LOOP for (long i = 0; i < count; i++) {
+          LOAD_INPUTS
+          terms[i] = (Value)(TERM);
+        }
+        STORE_PACK(batch, terms + count);
+        for (int i = 0; i < count; i += WIDTH) batch = JOIN_PACKS(batch, LOAD_PACK(terms + i));
+#endif
+        totals = JOIN_PACKS(totals, batch);
       }
-      const int rest = run.length - first;
-      VECTOR_LOOP for (int lane = 0; lane < rest; lane++) JOIN_INTO(totals[lane])
     }
-    FOLD_LANES(32) FOLD_LANES(16)
-    UNROLL for (int reach = 8; reach > 0; reach /= 2) {
-      UNROLL for (int lane = 0; lane < reach; lane++) {
-        totals[lane] = combine(totals[lane], totals[lane + reach]);
-      }
-    }
-    STORE(output.at[0], totals[0])
+#if WIDTH > 1
+    totals.lo = JOIN_PACKS(totals.lo, totals.hi);
+    totals.s0123 = JOIN_PACKS(totals.s0123, totals.s4567);
+    totals.s01 = JOIN_PACKS(totals.s01, totals.s23);
+    STORE(output.at[0], combine(combine(totals.s0, totals.s1), rest))
+#else
+    STORE(output.at[0], totals)
+#endif
   }
 
 #else

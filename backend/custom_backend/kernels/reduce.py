@@ -12,16 +12,16 @@ import pyopencl as cl
 from custom_backend.dtypes import FLOAT32, FLOAT64, INT32, DType
 from custom_backend.kernels.casts import converted, rounded
 from custom_backend.kernels.combine import EXPRESSIONS
-from custom_backend.kernels.library import kernel, longs
-from custom_backend.kernels.walk import Dim, Walk, ceil_div, chunk_size, work_items
+from custom_backend.kernels.library import Macros, kernel, longs
+from custom_backend.kernels.walk import Dim, Walk, ceil_div, work_items
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import Ints, View, broadcast_strides, contiguous_strides, scratch
 
-# Terms that one task joins. Each running total then sees at most 128, which keeps sums accurate.
-_PART_ALONG_INPUTS = 8192
+# Terms that one task joins. A running total then sees a few hundred, which keeps sums accurate.
+_PART_ALONG_INPUTS = 1 << 16
+_GPU_PART_ALONG_INPUTS = 1 << 13
 _PART_ALONG_OUTPUTS = 128
-_LEAST_EXACT_PART = 1 << 17
 _SHORT_ROW = 16
 _FEW_OUTPUTS = 4
 
@@ -118,10 +118,8 @@ def _plan(
 
     outputs, inputs = _walks(device, sizes, dims, out_strides, strides)
     along_inputs = _goes_along_inputs(outputs, inputs)
-    length = _PART_ALONG_INPUTS if along_inputs else _PART_ALONG_OUTPUTS
-    is_exact = fold.join != "sum" or fold.compute.kind not in ("float", "complex")
-    if is_exact and along_inputs and schedule.is_cpu:  # parts only serve to share out the work
-        length = max(chunk_size(schedule, outputs.count * terms), _LEAST_EXACT_PART)
+    length = _PART_ALONG_INPUTS if schedule.is_cpu else _GPU_PART_ALONG_INPUTS
+    length = length if along_inputs else _PART_ALONG_OUTPUTS
     parts = max(ceil_div(terms, length), 1)
     if parts > 1:
         outputs, inputs = _walks(device, sizes, dims, contiguous_strides(kept_sizes), strides)
@@ -172,6 +170,29 @@ def _goes_along_inputs(outputs: Walk, inputs: Walk) -> bool:
     return inputs.inner.size >= _SHORT_ROW and (is_nearer or outputs.inner.size <= _FEW_OUTPUTS)
 
 
+def _pack_macros(fold: Fold) -> Macros:
+    """How the cpu schedule joins vectors of terms, which arithmetic.cl cannot."""
+    dtype, join = fold.compute, fold.join
+    if dtype.kind == "complex":
+        return {"JOIN_PACKS": "combine"}
+    if dtype.kind == "bool":
+        expression = "(a) | (b)" if join in ("sum", "amax") else "(a) & (b)"
+    elif join in ("sum", "prod"):
+        expression = "(a) + (b)" if join == "sum" else "(a) * (b)"
+    elif dtype.kind == "float":
+        expression = f"(b) != (b) || (a) {'<' if join == 'amax' else '>'} (b) ? (b) : (a)"
+    else:
+        expression = f"{join[1:]}(a, b)"
+    return {"SCALAR": scalar_name(dtype), "JOIN_PACKS(a, b)": f"({expression})"}
+
+
+def scalar_name(dtype: DType) -> str:
+    """The OpenCL C type of a real dtype's values, from which vector types are named."""
+    if dtype.kind == "float":
+        return "double" if dtype.needs_float64 else "float"
+    return "u" * (dtype.kind != "int") + {1: "char", 2: "short", 4: "int", 8: "long"}[dtype.size]
+
+
 def _program(
     device: Device, fold: Fold, out: DType, stored: list[DType], along_inputs: bool, walk: Walk
 ) -> cl.Kernel:
@@ -194,10 +215,14 @@ def _program(
         COMBINE=EXPRESSIONS[fold.join],
         IDENTITY=identity(fold.join, fold.compute),
         TERM=fold.term,
+        TERMS_ARE_STORED=fold.term == "a"
+        and stored[0] is fold.inputs[0] is fold.compute
+        and fold.compute.kind not in ("bool", "complex"),
         CONVERTED_RESULT=converted(f"({fold.finish})", fold.compute, out),
         ALONG_INPUTS=along_inputs,
         PARAMETERS="".join(parameters),
         PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),
+        **_pack_macros(fold),
         **walk.macros,
     )

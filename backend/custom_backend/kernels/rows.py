@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -10,8 +11,9 @@ import pyopencl as cl
 from custom_backend.dtypes import DType
 from custom_backend.kernels.copy import contiguous_copy, copy
 from custom_backend.kernels.library import kernel
+from custom_backend.kernels.lines import items_for
 from custom_backend.kernels.reduce import real_argument
-from custom_backend.kernels.walk import work_items
+from custom_backend.kernels.walk import ceil_div
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import Ints, View, contiguous_strides, scratch
@@ -20,6 +22,8 @@ _ARRAYS = 8
 _ROWS = struct.Struct(f"{4 + _ARRAYS}q")  # mirrors Rows in rows.cl
 _SMALL_TEAM = 16
 _SHORT_ROW = 128
+_CPU_PACK = 16
+_FEWEST_COLUMNS = 16
 
 _Macros = tuple[tuple[str, int | DType], ...]
 
@@ -29,7 +33,7 @@ class Rows(NamedTuple):
 
     number: int
     length: int
-    channels: int = 0  # for group norm: the channels in a row, each with one weight
+    channels: int = 0  # for group norm: the channels in a row, or for softmax a slab's columns
     groups: int = 0  # and the rows in a sample
 
 
@@ -69,13 +73,19 @@ def softmax_backward(out: View, grad: View, result: View, dim: int, logarithm: b
 def _along(name: str, macros: _Macros, out: View, sources: list[View], dim: int) -> None:
     if 0 in out.sizes:
         return
-    target = out = with_last(out, dim)
-    sources = [packed(with_last(source, dim)) for source in sources]
-    dtype, length = sources[0].dtype, out.sizes[-1]
-    is_usable = out.dtype is dtype and is_contiguous(out.sizes, out.strides)
+    columns = prod(out.sizes[dim + 1 :])
+    if columns >= _FEWEST_COLUMNS:
+        name, length = f"{name}_columns", out.sizes[dim]
+        packs = ceil_div(columns, _CPU_PACK) if out.device.schedule.is_cpu else columns
+        rows = Rows(out.numel // (length * columns) * packs, length, columns)
+    else:
+        out, sources = with_last(out, dim), [with_last(source, dim) for source in sources]
+        rows = Rows(prod(out.sizes[:-1]), out.sizes[-1])
+    target, sources = out, [packed(source) for source in sources]
+    is_usable = out.dtype is sources[0].dtype and is_contiguous(out.sizes, out.strides)
     if not is_usable or any(out.may_overlap(source) for source in sources):
-        target = scratch(out.device, out.sizes, dtype)
-    _launch("softmax.cl", name, macros, Rows(out.numel // length, length), [target, *sources])
+        target = scratch(out.device, out.sizes, sources[0].dtype)
+    _launch("softmax.cl", name, macros, rows, [target, *sources])
     if target is not out:
         copy(out, target)
 
@@ -147,8 +157,8 @@ def _prepare(
     dtype: DType,
 ) -> tuple[cl.Kernel, int]:
     team = min(schedule.group, _SMALL_TEAM) if rows.length <= _SHORT_ROW else schedule.group
-    if schedule.is_cpu:
-        items = min(rows.number, work_items(schedule, rows.number * rows.length))
-    else:
-        items = work_items(schedule, rows.number * team)
+    cost = max(rows.length, _CPU_PACK)
+    if name.endswith("columns"):
+        team, cost = 1, rows.length * _CPU_PACK
+    items = items_for(schedule, rows.number * team, cost)
     return kernel(device, file, name, T=dtype, TEAM=team, **dict(macros)), items

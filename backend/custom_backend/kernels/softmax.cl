@@ -1,11 +1,18 @@
 // Softmax of each row, or its LOGARITHM, and their gradients.
+#define OPERANDS 1  // walk.cl is here only to share out tasks
+#define RANK 1
 #include "rows.cl"
+#include "walk.cl"
 
-#ifdef BUILD_softmax
 // Where storing loses nothing, the exponentials wait in the output for their sum.
 #define KEEPS_POWERS (!LOGARITHM && T_BYTES >= 4)
 
+#ifdef BUILD_softmax
 KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input) {
+#if LOGARITHM && CPU_SCHEDULE
+  Value waiting_peaks[WIDTH], waiting_sums[WIDTH] = {0};
+  int waiting = 0;
+#endif
   FOR_EACH_ROW(row, n) {
     global STORAGE(T) *y = out + rows.offset[0] + row * n;
     global const STORAGE(T) *x = input + rows.offset[1] + row * n;
@@ -24,7 +31,20 @@ KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input
       if (KEEPS_POWERS) store(y + i, n - i, one);
     })
     const Value sum = team_sum(shared, powers);
-#if LOGARITHM
+#if LOGARITHM && CPU_SCHEDULE
+    // A logarithm costs as much as the rest of a short row, so such rows wait to share one.
+    waiting_peaks[waiting] = peak;
+    waiting_sums[waiting++] = sum;
+    if (waiting < WIDTH && n <= 256 && row + 1 < last) continue;
+    vstore16(log(vload16(0, waiting_sums)), 0, waiting_sums);
+    for (int each = 0; each < waiting; each++) {
+      const long back = (waiting - 1 - each) * n;
+      FOR_EACH_PACK(i, n) {
+        store(y - back + i, n - i, load(x - back + i, n - i) - waiting_peaks[each] - waiting_sums[each]);
+      }
+    }
+    waiting = 0;
+#elif LOGARITHM
     const Value log_sum = log(sum);
     FOR_EACH_PACK(i, n) store(y + i, n - i, load(x + i, n - i) - peak - log_sum);
 #else
@@ -55,6 +75,74 @@ KERNEL softmax_backward(Rows rows, global STORAGE(T) *out, global const STORAGE(
       LOOK_AHEAD(dx + i);
       const Pack g = load(dy + i, n - i), value = load(y + i, n - i);
       store(dx + i, n - i, LOGARITHM ? g - exp(value) * sum : value * (g - sum));
+    }
+  }
+}
+#endif
+
+// For a dimension that is not the last, each lane of a pack goes down a column of its own. The
+// arrays are slabs of `length` rows and `channels` columns, and `count` is of packs of columns.
+#define FOR_EACH_COLUMN_PACK(top, left)                                                          \
+  const long packs = (rows.channels + WIDTH - 1) / WIDTH, height = rows.length * rows.channels; \
+  FOR_EACH_TASK(task, rows.count)                                                                \
+    for (long top = task / packs * height + task % packs * WIDTH,                                \
+              left = rows.channels - task % packs * WIDTH; left > 0; left = 0)
+#define DOWN_COLUMN(i) for (long i = top; i < top + height; i += rows.channels)
+// Kahan's sum, since a column may be long. An infinite term leaves no error to carry.
+#define ADD_TO_SUM(term)                               \
+  {                                                    \
+    const Pack step = (term) - error, next = sum + step; \
+    error = fabs(next) < INFINITY ? (next - sum) - step : 0; \
+    sum = next;                                        \
+  }
+
+#ifdef BUILD_softmax_columns
+KERNEL softmax_columns(Rows rows, global STORAGE(T) *y, global const STORAGE(T) *x) {
+  y += rows.offset[0];
+  x += rows.offset[1];
+  FOR_EACH_COLUMN_PACK(top, left) {
+    Pack peak = -INFINITY, sum = 0, error = 0;
+    DOWN_COLUMN(i) {
+      PREFETCH(x + i + 4 * WIDTH);
+      const Pack pack = load(x + i, left);
+      peak = LARGER(peak, pack);
+    }
+    if (SAFE) peak = peak == -INFINITY ? 0 : peak;
+    DOWN_COLUMN(i) {
+      PREFETCH(y + i + 4 * WIDTH);
+      const Pack power = exp(load(x + i, left) - peak);
+      ADD_TO_SUM(power)
+      if (KEEPS_POWERS) store(y + i, left, power);
+    }
+#if LOGARITHM
+    const Pack log_sum = log(sum);
+    DOWN_COLUMN(i) store(y + i, left, load(x + i, left) - peak - log_sum);
+#else
+    const Pack scale = 1 / (SAFE ? (sum == 0 ? 1 : sum) : sum);
+    DOWN_COLUMN(i) {
+      store(y + i, left, (KEEPS_POWERS ? load(y + i, left) : exp(load(x + i, left) - peak)) * scale);
+    }
+#endif
+  }
+}
+#endif
+
+#ifdef BUILD_softmax_backward_columns
+KERNEL softmax_backward_columns(Rows rows, global STORAGE(T) *dx, global const STORAGE(T) *dy,
+                                global const STORAGE(T) *y) {
+  dx += rows.offset[0];
+  dy += rows.offset[1];
+  y += rows.offset[2];
+  FOR_EACH_COLUMN_PACK(top, left) {
+    Pack sum = 0, error = 0;
+    DOWN_COLUMN(i) {
+      PREFETCH(dy + i + 4 * WIDTH);
+      ADD_TO_SUM(LOGARITHM ? load(dy + i, left) : load(dy + i, left) * load(y + i, left))
+    }
+    DOWN_COLUMN(i) {
+      PREFETCH(y + i + 4 * WIDTH);
+      const Pack g = load(dy + i, left), value = load(y + i, left);
+      store(dx + i, left, LOGARITHM ? g - exp(value) * sum : value * (g - sum));
     }
   }
 }

@@ -79,18 +79,15 @@ def _classes_last(tensor: Tensor) -> View:
     return with_last(view_of(tensor), int(tensor.dim() > 1))
 
 
-def _checked_targets(
+def _targets(
     check: Check, scores: View, target: Tensor, weight: Tensor | None, ignored: int
-) -> likelihood.Targets:
+) -> tuple[likelihood.Targets, Rule]:
+    """The rule is for a copy, yet to be filled, in which ignored targets are 0."""
     given = view_of(target)
     given = given if len(scores.sizes) > 1 else given.shaped((), ())
-    counted = scratch(check.device, given.sizes, INT64)
-    formula = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
-    apply(formula, counted, [given, Constant(longs(ignored)[0], INT64)])
-    check_rule(check, Rule(counted, 0, scores.sizes[-1], _BAD_TARGET))
-    check.conclude()
     factors = None if weight is None else with_last(view_of(weight), 0)
-    return likelihood.Targets(given, ignored, factors, check.flag)
+    rule = Rule(scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], _BAD_TARGET)
+    return likelihood.Targets(given, ignored, factors, check.flag), rule
 
 
 def _likelihood(
@@ -109,19 +106,23 @@ def _likelihood(
     _check_companions("nll_loss", self, weight, output, total_weight)
     scores, each = _classes_last(self), reduction == NONE and self.dim() > 1
     with Check(scores.device, "aten::nll_loss") as check:
-        targets = _checked_targets(check, scores, target, weight, ignore_index)
-        terms = likelihood.pick(targets, scores)
+        targets, rule = _targets(check, scores, target, weight, ignore_index)
+        if target.numel():
+            check.require(rule)
+        terms = likelihood.pick(targets, scores, rule.values)
+        check.conclude()
+        guard = None if output is None else check.flag
         output = result_for(self, targets.classes.sizes if each else (), self.dtype, output)
         total_weight = result_for(self, (), self.dtype, total_weight)
         if each:
-            copy(view_of(output), terms.shaped(terms.sizes[1:], terms.strides[1:]))
+            copy(view_of(output), terms.shaped(terms.sizes[1:], terms.strides[1:]), guard)
             return output, total_weight.zero_()
         wide, sums = terms.dtype, scratch(scores.device, (2,), terms.dtype)
         run_fold(Fold("sum", wide, (wide,)), sums, [terms], tuple(range(1, len(terms.sizes))))
         loss, total = (sums.shaped((), (), shift) for shift in (0, 1))
-        copy(view_of(total_weight), total)
+        copy(view_of(total_weight), total, guard)
         formula = Formula("a / b" if reduction == MEAN else "a", (wide, wide), wide, wide)
-        apply(formula, view_of(output), [loss, total])
+        apply(formula, view_of(output), [loss, total], guard)
     return output, total_weight
 
 
@@ -149,7 +150,11 @@ def _likelihood_backward(
         )
     grad, scores = view_of(grad_output), _classes_last(self)
     with Check(grad.device, "aten::nll_loss_backward") as check:
-        targets = _checked_targets(check, scores, target, weight, ignore_index)
+        targets, rule = _targets(check, scores, target, weight, ignore_index)
+        counted = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
+        apply(counted, rule.values, [targets.classes, Constant(longs(ignore_index)[0], INT64)])
+        check_rule(check, rule)
+        check.conclude()
         grad_input = result_for(self, tuple(self.shape), self.dtype, grad_input)
         _checks.no_overlap(grad_input, grad_output, weight, total_weight)
         out = _classes_last(grad_input)

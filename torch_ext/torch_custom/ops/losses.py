@@ -43,7 +43,6 @@ _ENTROPY = (
     "(b - 1) * maximum(log1p(-a), -100) - b * maximum(log(a), -100)",
     "(a - b) / maximum((1 - a) * a, 1e-12f)",
 )
-_LOG_SIGMOID = "(minimum(a, 0) - log1p(exp(-fabs(a))))"
 
 _OUTSIDE_UNIT = {
     name: Complaint(RuntimeError, f"all elements of {name} should be between 0 and 1")
@@ -252,7 +251,8 @@ def binary_cross_entropy_with_logits(
     factors = [one for one in (pos_weight, weight) if one is not None]
     for one in factors:
         _checks.broadcasts_into(target, one)
-    expression = f"(1 - b) * a - {_LOG_SIGMOID}"
+    softplus = "log1p(exp(-fabs(a)))" if reduction == NONE else "softplus_of_negative(-fabs(a))"
+    expression = f"(1 - b) * a - (minimum(a, 0) - {softplus})"
     if pos_weight is not None:
         expression += " * ((c - 1) * b + 1)"
     if weight is not None:
