@@ -1,6 +1,20 @@
 // Joins the TERMs of each output with COMBINE, one part of them at a time: reduce.py joins the
 // parts in a further launch. Operand 0 of both walks is `out`. LOAD_INPUTS reads the others, each
 // at its PLACE.
+#include "arithmetic.cl"
+
+#if T_IS_FLOAT && NATIVE_CPU && defined(__clang__)
+// Even these calls would keep Intel's runtime from vectorising a term.
+#undef fabs
+#undef fma
+#if T_BYTES == 8
+#define fabs __builtin_fabs
+#else
+#define fabs __builtin_fabsf
+#define fma __builtin_fmaf
+#endif
+#endif
+
 #include "functions.cl"
 #include "walk.cl"
 
@@ -15,16 +29,6 @@ INLINE Value softplus_of_negative(Value a) {
   const float t = s * s, tail = fma(fma(fma(t, 1.0f / 15, 1.0f / 13), t, 1.0f / 11), t, 1.0f / 9);
   return 2 * s * fma(fma(fma(fma(tail, t, 1.0f / 7), t, 1.0f / 5), t, 1.0f / 3), t, 1.0f);
 }
-#endif
-
-#if T_IS_FLOAT && NATIVE_CPU && defined(__clang__)
-// Even this call would keep Intel's runtime from vectorising a term.
-#undef fabs
-#if T_BYTES == 8
-#define fabs(a) __builtin_fabs(a)
-#else
-#define fabs(a) __builtin_fabsf(a)
-#endif
 #endif
 
 #define JOIN_INTO(total)                  \

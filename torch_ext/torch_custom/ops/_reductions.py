@@ -99,9 +99,9 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     return result_for(result, tuple(result.shape), result.dtype, out).copy_(result)
 
 
-def read_numbers(*elements: Tensor) -> list[float]:
-    """0-dim tensors of one dtype that decide a result's size or range, in one download."""
-    packed = elements[0] if len(elements) == 1 else torch.stack(elements)
-    host = torch.empty(len(elements), dtype=packed.dtype, device="cpu")
-    transfers.download(host_bytes(host), view_of(packed), "size")
+def read_numbers(numbers: Tensor) -> list[float]:
+    """Values that decide a result's size or range, in one download."""
+    host = torch.empty(numbers.numel(), dtype=numbers.dtype, device="cpu")
+    if len(host):
+        transfers.download(host_bytes(host), view_of(numbers.contiguous()), "size")
     return host.tolist()

@@ -15,6 +15,7 @@ from torch_custom.ops._reductions import (
     FLOATS,
     INTEGERS,
     axes_of,
+    deliver,
     fold_into,
     read_numbers,
     require_dtype,
@@ -52,7 +53,7 @@ def bincount(self: Tensor, weights: Tensor | None = None, minlength: int = 0) ->
 
 def _histc_range(self: Tensor, low: float, high: float) -> tuple[float, float]:
     if low == high and self.numel():
-        low, high = read_numbers(*self.aminmax())
+        low, high = read_numbers(torch.stack(self.aminmax()))
     if low == high:
         low, high = low - 1, high + 1
     if not (math.isfinite(low) and math.isfinite(high)):
@@ -79,3 +80,118 @@ def histc(
     target = view_of(out)
     tally.count_in_even_bins(target, apart_from(target, source), low, high)
     return out
+
+
+def _check_points(self: Tensor, bins: int, weight: Tensor | None) -> None:
+    _checks.same_device(self, weight)
+    if self.dim() < 2 or self.shape[-1] != bins:
+        raise RuntimeError(
+            "torch.histogramdd: input needs at least 2 dimensions, and bins for each coordinate, "
+            f"but got shape {list(self.shape)} and {bins} sets of bins"
+        )
+    if weight is not None and (weight.dtype, weight.shape) != (self.dtype, self.shape[:-1]):
+        raise RuntimeError(
+            "torch.histogramdd: weight must have the input's dtype, and its shape excluding the "
+            "innermost dimension"
+        )
+    require_dtype("histogramdd", self.dtype, FLOATS)
+
+
+@kernel("_histogramdd_bin_edges")
+def even_edges(
+    self: Tensor,
+    bins: list[int],
+    *,
+    range: list[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> list[Tensor]:
+    _check_points(self, len(bins), weight)
+    if range is None and self.numel():
+        range = read_numbers(torch.stack(self.reshape(-1, len(bins)).aminmax(dim=0), 1))
+    limits = [0.0, 1.0] * len(bins) if range is None else range
+    if len(limits) != 2 * len(bins):
+        raise RuntimeError(f"torch.histogramdd: range should have {2 * len(bins)} elements")
+    edges = []
+    for count, low, high in zip(bins, limits[::2], limits[1::2], strict=True):
+        if not (math.isfinite(low) and math.isfinite(high) and low <= high):
+            raise RuntimeError(f"torch.histogramdd: range [{low}, {high}] must be finite and rise")
+        if count <= 0:
+            raise RuntimeError(f"torch.histogram(): bins must be > 0, but got {count}")
+        margin = 0.5 if low == high else 0
+        edges.append(
+            torch.linspace(
+                low - margin, high + margin, count + 1, dtype=self.dtype, device=self.device
+            )
+        )
+    return edges
+
+
+@kernel("_histogramdd_from_bin_tensors")
+def count_between_edges(
+    self: Tensor, bins: list[Tensor], *, weight: Tensor | None = None, density: bool = False
+) -> Tensor:
+    _check_points(self, len(bins), weight)
+    if any(edges.dtype != self.dtype or edges.dim() != 1 or len(edges) < 2 for edges in bins):
+        raise RuntimeError(
+            "torch.histogramdd: each bins tensor must have the input's dtype, one dimension and at "
+            "least two edges"
+        )
+    shape = [len(edges) - 1 for edges in bins]
+    points, cells = self.flatten(0, -2), math.prod(shape)
+    cell = points.new_zeros(len(points), dtype=torch.int64)
+    inside = torch.ones_like(cell, dtype=torch.bool)
+    for values, edges, count in zip(points.unbind(1), bins, shape, strict=True):
+        inside &= (values >= edges[0]) & (values <= edges[-1])
+        cell = cell * count + (torch.searchsorted(edges, values, right=True) - 1).clamp_(
+            0, count - 1
+        )
+    cell = cell.where(inside, cells)
+    if weight is None:
+        counts = self.new_empty(shape)
+        tally.count_integers(view_of(counts.view(-1)), view_of(cell))
+    else:
+        counts = (
+            self.new_zeros(cells + 1)
+            .index_add_(0, cell, weight.reshape(-1))[:-1]
+            .view(shape)
+            .clone()
+        )
+    if density:
+        counts /= counts.sum()
+        for dim, edges in enumerate(bins):
+            counts.movedim(dim, -1).div_(edges.diff())
+    return counts
+
+
+@kernel("_histogramdd_from_bin_cts")
+def count_in_even_cells(
+    self: Tensor,
+    bins: list[int],
+    *,
+    range: list[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> Tensor:
+    return count_between_edges(
+        self, even_edges(self, bins, range=range), weight=weight, density=density
+    )
+
+
+@kernel(
+    *(f"histogram.{name}" for name in ("bins_tensor", "bins_tensor_out", "bin_ct", "bin_ct_out"))
+)
+def histogram(
+    self: Tensor,
+    bins: Tensor | int = 100,
+    *,
+    range: list[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+    hist: Tensor | None = None,
+    bin_edges: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    points, weight = self.reshape(-1, 1), None if weight is None else weight.reshape(-1)
+    edges = bins.clone() if isinstance(bins, Tensor) else even_edges(points, [bins], range=range)[0]
+    counts = count_between_edges(points, [edges], weight=weight, density=density)
+    return deliver(counts, hist), deliver(edges, bin_edges)

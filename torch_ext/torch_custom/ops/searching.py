@@ -144,7 +144,9 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
         return torch.empty_like(repeats)
     ends = repeats.cumsum(0)
     if output_size is None:
-        least, output_size = (int(one) for one in read_numbers(repeats.min().long(), ends[-1]))
+        least, output_size = (
+            int(one) for one in read_numbers(torch.stack([repeats.min(), ends[-1]]))
+        )
         if least < 0:
             raise RuntimeError(_NEGATIVE_REPEATS.text.format(value=least))
     else:

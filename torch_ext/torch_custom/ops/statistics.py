@@ -86,19 +86,19 @@ for _op in ("var", "std"):
     kernel(f"{_op}_mean.correction")(partial(_spread_and_mean, _op))
 
 
-def norm_fold(order: float, dtype: torch.dtype, root: bool = True) -> Fold:
-    """Takes the order as p and its reciprocal as q. Without the `root`, it is a sum of powers."""
+def norm_fold(order: float, dtype: torch.dtype, value: str = "a") -> Fold:
+    """Takes the order as p and its reciprocal as q."""
     via, real = DTYPES[dtype], DTYPES[dtype.to_real()].widened
-    size = "hypot(a.x, a.y)" if dtype.is_complex else "fabs(a)"
-    if math.isinf(order) and root:
+    size = f"hypot({value}.x, {value}.y)" if dtype.is_complex else f"fabs({value})"
+    if math.isinf(order):
         return Fold("amax" if order > 0 else "amin", real, (via,), size)
-    if order == 0 and root:
+    if order == 0:
         return Fold("sum", real, (via,), f"{size} != 0")
     if order == 1:
         return Fold("sum", real, (via,), size)
     if order == 2:
-        return Fold("sum", real, (via,), _squared("a", via), "sqrt_of(total)" if root else "total")
-    return Fold("sum", real, (via,), f"pow({size}, p)", "pow(total, q)" if root else "total")
+        return Fold("sum", real, (via,), _squared(value, via), "sqrt_of(total)")
+    return Fold("sum", real, (via,), f"pow({size}, p)", "pow(total, q)")
 
 
 def _check_norm(op: str, self: Tensor, order: Number, dtype: torch.dtype | None) -> None:

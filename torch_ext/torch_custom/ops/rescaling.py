@@ -1,0 +1,76 @@
+"""Ops that rescale slices by their norms."""
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from torch_custom.ops import _checks
+from torch_custom.ops._reductions import FLOATS, INEXACT, deliver, require_dtype
+from torch_custom.ops._registry import kernel
+
+_MARGIN = 1e-7  # keeps a shrunken slice's norm below the limit
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _other_dims(tensor: Tensor, dim: int) -> list[int]:
+    """For `tensor.unsqueeze(-1)`, so that the list is never empty, which would mean all."""
+    dim = _checks.wrap_dim(dim, tensor.dim())
+    return [each for each in range(tensor.dim() + 1) if each != dim]
+
+
+def _slice_norms(tensor: Tensor, order: float, dim: int) -> Tensor:
+    dims = _other_dims(tensor, dim)
+    return vector_norm(tensor.unsqueeze(-1), order, dims, keepdim=True).squeeze(-1)
+
+
+def _limited(tensor: Tensor, order: float, dim: int, limit: float) -> Tensor:
+    norms = _slice_norms(tensor, order, dim)
+    return (tensor * (limit / (norms + _MARGIN)).where(norms > limit, 1)).to(tensor.dtype)
+
+
+@kernel("renorm.out")
+def renorm(self: Tensor, p: float, dim: int, maxnorm: float, *, out: Tensor) -> Tensor:
+    if isinstance(p, complex) or not p > 0:
+        raise RuntimeError("renorm: p must be real-valued and positive")
+    if isinstance(maxnorm, complex) or not maxnorm >= 0:
+        raise RuntimeError(f"renorm: expected maxnorm to be >= 0 but got {maxnorm}")
+    if self.dim() < 2:
+        raise RuntimeError(
+            f"renorm: input needs at least 2 dimensions, got {self.dim()} dimensions"
+        )
+    if self.dtype not in INEXACT:
+        raise RuntimeError(f"renorm: Expected a floating point or complex input, got {self.dtype}")
+    return deliver(_limited(_widened(self), p, dim, maxnorm).to(self.dtype), out)
+
+
+@kernel("embedding_renorm_")
+def embedding_renorm_(self: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    _checks.same_device(self, indices)
+    if self.dim() != 2 or indices.dtype not in _checks.INDEX_DTYPES:
+        raise RuntimeError("embedding_renorm_ needs a 2-D weight and Long or Int indices")
+    rows = indices.reshape(-1)  # a repeated row is given the same values each time
+    return self.index_put_(
+        (rows,), _limited(_widened(self[rows]), norm_type, 0, max_norm).to(self.dtype)
+    )
+
+
+@kernel("_weight_norm_interface")
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    require_dtype("weight_norm", v.dtype, FLOATS)
+    wide = _widened(v)
+    norms = _slice_norms(wide, 2, dim)
+    return (wide * (g.reshape(norms.shape) / norms)).to(v.dtype), norms.reshape(g.shape)
+
+
+@kernel("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad_w: Tensor, saved_v: Tensor, saved_g: Tensor, saved_norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    grad, v = _widened(grad_w), _widened(saved_v)
+    along = (grad * v).unsqueeze(-1).sum(_other_dims(v, dim), keepdim=True).squeeze(-1)
+    g, norms = saved_g.reshape(along.shape), saved_norms.reshape(along.shape)
+    grad_v = g / norms * (grad - v * (along / (norms * norms)))
+    return grad_v.to(saved_v.dtype), (along / norms).reshape(saved_g.shape).to(saved_g.dtype)
