@@ -1,0 +1,44 @@
+"""What the affine quantization ops share."""
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.kernels.indices import check_rule
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.view import Constant, View
+from torch_custom._memory import DTYPES, view_of
+from torch_custom.ops._checks import same_device
+from torch_custom.ops._scalars import element_bytes
+
+
+def evaluate(
+    out: Tensor, expression: str, compute: torch.dtype, *operands: Tensor | float
+) -> Tensor:
+    """Fill `out` from a formula that may use affine.cl. Python integers arrive there as int64."""
+    inputs: list[View | Constant] = []
+    for one in operands:
+        if isinstance(one, Tensor):
+            same_device(out, one)
+            inputs.append(view_of(one))
+        else:
+            dtype = torch.int64 if isinstance(one, int) else torch.float32
+            inputs.append(Constant(element_bytes(one, dtype), DTYPES[dtype]))
+    dtypes = tuple(one.dtype for one in inputs)
+    formula = Formula(expression, dtypes, DTYPES[compute], DTYPES[out.dtype], "affine.cl")
+    apply(formula, view_of(out), inputs)
+    return out
+
+
+def along(axis: int, like: Tensor, per_channel: Tensor) -> Tensor:
+    return per_channel.view(len(per_channel), *[1] * (like.dim() - axis - 1))
+
+
+def require_between(op: str, values: Tensor, low: int, high: int, text: str) -> None:
+    view = view_of(values)
+    with Check(view.device, op) as check:
+        check_rule(check, Rule(view, low, high + 1, Complaint(RuntimeError, text)))
+
+
+def widest_float(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if view_of(tensor).device.info.has_float64 else torch.float32

@@ -1,0 +1,113 @@
+"""PyTorch's deprecated qint tensors: made, moved and decoded. Every other op refuses them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_custom.ops import _checks
+from torch_custom.ops._affine import along, evaluate, require_between
+from torch_custom.ops._registry import kernel
+
+_CODES = {"torch.qint8": torch.int8, "torch.quint8": torch.uint8, "torch.qint32": torch.int32}
+_private = torch.ops._torch_custom
+_quantized = torch.library.Library("aten", "IMPL", "QuantizedPrivateUse1")
+
+
+def _code_dtype(dtype: torch.dtype) -> torch.dtype:
+    if str(dtype) in _CODES:
+        return _CODES[str(dtype)]
+    error = NotImplementedError if str(dtype).startswith("torch.q") else RuntimeError
+    raise error(f"The custom device quantizes to qint8, quint8 or qint32, not {dtype}.")
+
+
+def _empty_codes(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, int, int]:
+    """With their least and greatest values."""
+    if x.dtype != torch.float32:
+        raise RuntimeError(f"Quantize only works on Float Tensor, got {_checks.type_name(x.dtype)}")
+    codes = x.new_empty(x.shape, dtype=_code_dtype(dtype))
+    return codes, torch.iinfo(codes.dtype).min, torch.iinfo(codes.dtype).max
+
+
+def quantize_per_tensor(self: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Tensor:
+    codes, low, high = _empty_codes(self, dtype)
+    if not low <= zero_point <= high:
+        raise RuntimeError(f"zero_point {zero_point} is outside the range of {dtype}.")
+    manner = "d, false" if codes.dtype == torch.int32 else "e, true"
+    operands = (self, float(scale), zero_point, low, high)
+    evaluate(codes, f"code_of(a, b, c, d, e, {manner})", torch.float32, *operands)
+    return _private.qint_per_tensor(codes, dtype, scale, zero_point)
+
+
+def quantize_per_tensor_from_tensors(
+    self: Tensor, scale: Tensor, zero_point: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """A qint tensor keeps these two on the host."""
+    return quantize_per_tensor(self, float(scale), int(zero_point), dtype)
+
+
+def quantize_per_channel(
+    self: Tensor, scales: Tensor, zero_points: Tensor, axis: int, dtype: torch.dtype
+) -> Tensor:
+    codes, low, high = _empty_codes(self, dtype)
+    _checks.same_device(self, scales, zero_points)
+    result = _private.qint_per_channel(codes, dtype, scales.clone(), zero_points.clone(), axis)
+    if not 0 <= axis < self.dim():
+        raise RuntimeError(f"Channel axis {axis} is out of range for {self.dim()} dimensions.")
+    if len(scales) != self.shape[axis]:
+        raise RuntimeError(
+            f"length of scales must equal to channel, expected {self.shape[axis]} got, {len(scales)}"
+        )
+    scale, zero = _channel_parameters(result)
+    if zero.is_floating_point():
+        expression = "code_of(a, b == 0 ? 1 : b, c, d, e, d, false)"
+    else:
+        text = f"zero_point {{value}} is outside the range of {dtype}."
+        require_between("quantize_per_channel", zero, low, high, text)
+        expression = f"code_of(a, b, c, d, e, {'d' if codes.dtype == torch.int32 else 0}, false)"
+    evaluate(codes, expression, torch.float32, self, scale, zero, low, high)
+    return result
+
+
+def _channel_parameters(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    axis = tensor.q_per_channel_axis()
+    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return along(axis, tensor, scales), along(axis, tensor, zero_points)
+
+
+def dequantize(self: Tensor) -> Tensor:
+    codes = _private.qint_codes(self)
+    values = codes.new_empty(codes.shape, dtype=torch.float32)
+    if self.qscheme() == torch.per_tensor_affine:
+        operands = (codes, self.q_scale(), self.q_zero_point())
+        return evaluate(values, "(float)(int)(a - c) * b", torch.float32, *operands)
+    return evaluate(values, "((float)a - c) * b", torch.float32, codes, *_channel_parameters(self))
+
+
+def int_repr(self: Tensor) -> Tensor:
+    codes: Tensor = _private.qint_codes(self)
+    return codes.clone(memory_format=torch.contiguous_format)
+
+
+def _to_copy(self: Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    if dtype not in (None, self.dtype) or not self.is_quantized:
+        raise NotImplementedError(
+            f"to() cannot turn {self.dtype} into {dtype} on the custom device."
+        )
+    _code_dtype(self.dtype)
+    codes = torch.ops.aten._to_copy(_private.qint_codes(self), **options)
+    if self.qscheme() == torch.per_tensor_affine:
+        return _private.qint_per_tensor(codes, self.dtype, self.q_scale(), self.q_zero_point())
+    parameters = (self.q_per_channel_scales(), self.q_per_channel_zero_points())
+    moved = (one.to(codes.device) for one in parameters)
+    return _private.qint_per_channel(codes, self.dtype, *moved, self.q_per_channel_axis())
+
+
+if hasattr(_private, "qint_codes"):
+    kernel("quantize_per_tensor")(quantize_per_tensor)
+    kernel("quantize_per_tensor.tensor_qparams")(quantize_per_tensor_from_tensors)
+    kernel("quantize_per_channel")(quantize_per_channel)
+    kernel("dequantize.self")(lambda self: self.float())
+    _quantized.impl("dequantize.self", dequantize)
+    _quantized.impl("int_repr", int_repr)
+    _quantized.impl("_to_copy", _to_copy)
