@@ -14,7 +14,7 @@ typedef struct { Value centre, sum, product; } Sums;
     const Value centred = DECODE(INPUT, input[input_at]) - (centre);                  \
     const Value a = BACKWARD ? DECODE(INPUT, gradient[gradient_at]) : centred;        \
     sum[lane] += a;                                                                   \
-    product[lane] = fma(a, centred, product[lane]);                                   \
+    product[lane] += a * centred;                                                     \
   }
 // A forward task first finds its part's mean, so that the squares do not cancel.
 #define FOR_EACH_PASS for (int pass = BACKWARD; pass < 2; pass++)

@@ -48,7 +48,7 @@ def batch_norm(
     numbers = [_real(momentum, wide), _real(epsilon, wide)]
     _per_channel("forward_coefficients", coefficients, sums, counts + numbers, vectors)
     if out is not None:
-        formula = Formula("fma(a - b, c, d)", (wide,) * 4, wide, wide)
+        formula = Formula("(a - b) * c + d", (wide,) * 4, wide, wide)
         apply(formula, out, [apart_from(out, source, in_step=True), *_rows(coefficients, out)])
 
 

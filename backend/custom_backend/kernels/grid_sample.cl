@@ -104,7 +104,7 @@ KERNEL sample(Layout layout, global const STORAGE(T) *grid, global const STORAGE
         Value total = 0;
         UNROLL for (int k = 0; k < CORNERS; k++) {
           // The CPU lets a coordinate that is not finite spoil a point of an image, not of a volume.
-          if (AXES == 2 || at[k][lane] >= 0) total = fma(LOAD(at[k][lane]), weight[k][lane], total);
+          if (AXES == 2 || at[k][lane] >= 0) total += LOAD(at[k][lane]) * weight[k][lane];
         }
         out[ROW + lane] = ENCODE(T, total);
       }
@@ -132,13 +132,13 @@ KERNEL grid_gradient(Layout layout, global const STORAGE(T) *grid, global const 
         UNROLL for (int a = 0, apart = 1; a < AXES; a++, apart *= TAPS) {
           UNROLL for (int k = 0; k < CORNERS; k++) {
             const int base = k - k / apart % TAPS * apart;
-            if (k != base && (AXES == 2 || max(at[k][lane], at[base][lane]) >= 0)) {
-              change[a] = fma(value[k] - value[base], slope[a][k][lane], change[a]);
+            if (k != base && (AXES == 2 || at[k][lane] >= 0 || at[base][lane] >= 0)) {
+              change[a] += (value[k] - value[base]) * slope[a][k][lane];
             }
           }
         }
         const Value scale = DECODE(T, gradient[ROW + lane]);
-        UNROLL for (int a = 0; a < AXES; a++) total[a][lane] = fma(change[a], scale, total[a][lane]);
+        UNROLL for (int a = 0; a < AXES; a++) total[a][lane] += change[a] * scale;
       }
     }
     for (int lane = 0; lane < lanes; lane++) UNROLL for (int a = 0; a < AXES; a++) {

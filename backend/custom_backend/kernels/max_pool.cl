@@ -48,10 +48,13 @@ KERNEL max_pool(Walk walk, global STORAGE(T) *out, global long *indices,
     FOR_EACH_BLOCK(run, first, last) {
       const int lanes = last - first;
       const long left = AT(walk, run, COORDINATE + 2, first) * width.step - width.padding;
-      Value best[BLOCK];
+      Value best[BLOCK], values[BLOCK];
       int where[BLOCK];  // less the lane's own slide
       const int corner = (planes.begin * height.size + rows.begin) * width.size + left;
-      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) best[lane] = lowest, where[lane] = corner;
+      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) {
+        best[lane] = values[lane] = lowest;
+        where[lane] = corner;
+      }
       for (int lane = 0; lane < lanes && left + lane * slide < 0; lane++) {
         for (long w = left + lane * slide; w < 0; w += width.dilation) where[lane] += width.dilation;
       }
@@ -64,9 +67,19 @@ KERNEL max_pool(Walk walk, global STORAGE(T) *out, global long *indices,
             const long at = AT(walk, run, PLANE_AT, first) + d * depth.stride + h * height.stride +
                             w * width.stride;
             const int here = (d * height.size + h) * width.size + w;
+#if LANE_STEP == 1
             VECTOR_LOOP for (long lane = low; lane < high; lane++) {
-              const Value value = DECODE(T, input[at + lane * apart]);
+              const Value value = DECODE(T, input[at + lane]);
               const bool wins = beats(value, best[lane]);
+#else
+            // Comparing apart from loading keeps a strided load's scalar tail free of branches.
+            VECTOR_LOOP for (long lane = low; lane < high; lane++) {
+              values[lane] = DECODE(T, input[at + lane * apart]);
+            }
+            VECTOR_LOOP for (int lane = 0; lane < ((lanes + 15) & -16); lane++) {
+              const Value value = values[lane];
+              const bool wins = (lane >= low) & (lane < high) & beats(value, best[lane]);
+#endif
               best[lane] = wins ? value : best[lane];
               where[lane] = wins ? here : where[lane];
             }

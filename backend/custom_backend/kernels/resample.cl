@@ -16,7 +16,8 @@ typedef VALUE(WEIGHT) Weight;
 
 INLINE STORAGE(OUT) finished(Value total, Weight divisor) {
 #if FIXED_POINT
-  return clamp((total + (1 << divisor >> 1)) >> divisor, 0, 255);
+  const int rounded = (total + (1 << divisor >> 1)) >> divisor;
+  return rounded < 0 ? 0 : rounded > 255 ? 255 : rounded;
 #elif T_IS_FLOAT || T_IS_COMPLEX
   return ENCODE(OUT, total / divisor);
 #else

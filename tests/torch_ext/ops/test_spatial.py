@@ -1,0 +1,192 @@
+"""Pooling, batch norm, interpolation, padding, patches and grid sampling."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import agree, noise
+
+aten = torch.ops.aten
+CLOSE = {"rtol": 2e-5, "atol": 2e-5}
+LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+
+
+def image(*shape, layout=torch.contiguous_format, dtype=torch.float32):
+    return noise(shape, dtype).contiguous(memory_format=layout)
+
+
+def with_gradients(function):
+    """The results, their memory formats, and the gradients of the first."""
+
+    def run(*operands):
+        results = function(*(one.requires_grad_() for one in operands))
+        results = results if isinstance(results, tuple) else (results,)
+        cotangent = torch.empty_like(results[0]).copy_(noise(results[0].shape, torch.float32, 5))
+        gradients = torch.autograd.grad(results[0], operands, cotangent)
+        return results, gradients, results[0].is_contiguous(), gradients[0].is_contiguous()
+
+    return run
+
+
+@pytest.mark.kernels
+@LAYOUTS
+def test_max_pool_picks_the_cpus_element(layout):
+    x = image(1, 3, 6, 37, layout=layout).round()  # with ties
+    x[0, 0, :3, :3], x[0, 1, 2, 3:6] = -torch.inf, torch.nan
+    agree(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), x)
+    agree(lambda x: F.max_pool2d(x, 3, 2, 1, dilation=2, return_indices=True), x)
+
+
+@pytest.mark.kernels
+def test_adaptive_and_fractional_windows():
+    x = image(2, 2, 7, 9)
+    samples = torch.rand(2, 2, 2, generator=torch.Generator().manual_seed(0))
+    agree(lambda x: F.adaptive_max_pool2d(x, (3, 11), return_indices=True), x)
+    agree(lambda x, s: aten.fractional_max_pool2d(x, (2, 3), (4, 5), s), x, samples)
+
+
+@pytest.mark.kernels
+def test_wild_fractional_samples_stay_inside():
+    samples = torch.tensor([[[torch.nan, 1e30], [-1e30, torch.inf]]], device="custom")
+    x = image(1, 2, 7, 9)
+    values, indices = aten.fractional_max_pool2d(x.to("custom"), (2, 3), (4, 5), samples)
+    assert torch.equal(x.flatten(2).gather(2, indices.cpu().flatten(2)), values.cpu().flatten(2))
+
+
+@pytest.mark.kernels
+def test_averages_and_picks():
+    x = image(1, 2, 5, 19)
+    agree(with_gradients(lambda x: F.avg_pool2d(x, 3, 2, 1, True, False)), x, **CLOSE)
+    agree(lambda x: F.pad(x, (3, -2, 1, 4), "reflect"), x)
+
+
+@pytest.mark.kernels
+@LAYOUTS
+def test_batch_norm(layout):
+    def run(x, weight, bias, mean, var, gradient):
+        out, *saved = torch.native_batch_norm(x, weight, bias, mean, var, True, 0.3, 1e-5)
+        arguments = (gradient, x, weight, mean, var, *saved, True, 1e-5, [True] * 3)
+        return out, saved, aten.native_batch_norm_backward(*arguments), out.stride()
+
+    x = image(2, 9, 8, 9, layout=layout)
+    vectors = [noise((9,), torch.float32, seed).abs() for seed in range(4)]
+    agree(run, x, *vectors, x.flip(0, 1), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.kernels
+def test_grid_sample():
+    grid = noise((2, 3, 12, 2), torch.float32, 1) / 3
+    sample = partial(F.grid_sample, align_corners=False)
+    agree(with_gradients(sample), image(2, 2, 4, 5), grid, **CLOSE)
+    grid[0, 0, :4, 0] = torch.tensor([torch.nan, torch.inf, -1e30, 1e30])
+    agree(sample, image(2, 2, 4, 5), grid, **CLOSE)
+
+
+@LAYOUTS
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.max_pool2d(x, 3, 2, 1),
+        lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
+        lambda x: F.avg_pool2d(x, (2, 3), 1, 1, divisor_override=5),
+        lambda x: F.adaptive_avg_pool2d(x, (4, 30)),
+        lambda x: F.interpolate(x, scale_factor=1.7),
+        lambda x: F.interpolate(x, scale_factor=(0.6, 7.3), mode="nearest-exact"),
+        lambda x: F.interpolate(x, (20, 9), mode="bilinear", align_corners=True),
+        lambda x: F.interpolate(x, scale_factor=2.3, mode="bicubic"),
+        lambda x: F.interpolate(x, (4, 7), mode="bicubic", antialias=True),
+        lambda x: F.interpolate(x, (4, 30), mode="lanczos", antialias=True),
+        lambda x: F.pad(x, (30, -2, 0, 3), "replicate"),
+        lambda x: F.fold(F.unfold(x, 3, 2, 1, 2), x.shape[2:], 3, 2, 1, 2),
+        lambda x: F.instance_norm(x),
+    ],
+)
+def test_values_gradients_and_memory_formats(function, layout):
+    agree(with_gradients(function), image(2, 4, 9, 21, layout=layout), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("mode", "antialias"), [("bilinear", False), ("bicubic", False), ("bicubic", True)]
+)
+def test_bytes_are_resized_exactly(mode, antialias):
+    x = image(1, 3, 31, 20, dtype=torch.uint8)
+    agree(lambda x: F.interpolate(x, (12, 47), mode=mode, antialias=antialias), x)
+
+
+def test_an_axis_too_long_for_a_kept_table():
+    function = with_gradients(lambda x: F.interpolate(x, scale_factor=2, mode="linear"))
+    agree(function, image(1, 2, 40_000), **CLOSE)
+
+
+@LAYOUTS
+def test_batch_norm_is_accurate_far_from_zero(layout):
+    x = image(4, 8, 70, 70, layout=layout) + 1e4
+
+    def statistics(x):
+        return torch.batch_norm_update_stats(x, None, None, 0.1)
+
+    def in_float64(x):
+        return [one.float() for one in statistics(x.double())]
+
+    agree(statistics, x, oracle=in_float64, rtol=1e-6, atol=0)
+
+
+def test_batch_norm_takes_float32_vectors_with_narrow_activations():
+    vectors = [noise((4,), torch.float32, seed).abs() for seed in range(4)]
+    x = image(3, 4, 5, 5, dtype=torch.bfloat16)
+    agree(
+        lambda *all: torch.native_batch_norm(*all, True, 0.1, 1e-5),
+        x,
+        *vectors,
+        rtol=8e-3,
+        atol=1e-5,
+    )
+
+
+def test_batch_norm_in_evaluation():
+    def run(x, weight, bias):
+        mean, var = (noise((4,), torch.float32, seed).abs().to(x.device) for seed in (1, 2))
+        return F.batch_norm(x, mean, var, weight, bias)
+
+    agree(with_gradients(run), image(3, 4, 5, 5), image(4), image(4), **CLOSE)
+
+
+@pytest.mark.parametrize("index", [-1, 16])
+def test_a_bad_unpooling_index_writes_nothing(index):
+    indices = torch.tensor([[[[0, 3], [index, 15]]]], device="custom")
+    values, out = (
+        torch.ones(1, 1, 2, 2, device="custom"),
+        torch.full((1, 1, 4, 4), 7.0, device="custom"),
+    )
+    with pytest.raises(RuntimeError, match=f"invalid max index: {index}"):
+        aten.max_unpool2d.out(values, indices, [4, 4], out=out)
+    with pytest.raises(RuntimeError, match=f"invalid max index: {index}"):
+        aten.adaptive_max_pool2d_backward.grad_input(values, out.clone(), indices, grad_input=out)
+    assert out.eq(7).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: aten.avg_pool2d.out(x, [9], out=x.new_empty(0)),
+        lambda x: aten.avg_pool2d.out(x, [2], [0], out=x.new_empty(0)),
+        lambda x: aten.upsample_bilinear2d.out(x[0], [3, 3], False, out=x.new_empty(0)),
+        lambda x: aten.upsample_nearest2d_backward(x, [4, 4], [2, 3, 2, 2]),
+        lambda x: aten.reflection_pad2d(x, [5, 0, 0, 0]),
+        lambda x: aten.replication_pad2d_backward(x, x, [1, 1, 1, 1]),
+        lambda x: F.max_pool2d(x, 2, padding=2),
+        lambda x: F.fold(x[0], (4, 4), 2),
+        lambda x: F.grid_sample(x, x, align_corners=False),
+        lambda x: F.batch_norm(x, None, None, x[0, :, 0, 0].double(), training=True),
+        lambda x: F.channel_shuffle(x, 2),
+    ],
+)
+def test_errors(call):
+    agree(call, image(2, 3, 5, 5), raises=True)
+
+
+def test_short_batch_norm_vectors_are_refused():
+    x, short = torch.ones(2, 3, 4, device="custom"), torch.ones(2, device="custom")
+    with pytest.raises(RuntimeError, match="weight should contain 3 elements not 2"):
+        torch.native_batch_norm(x, short, None, None, None, True, 0.1, 1e-5)
