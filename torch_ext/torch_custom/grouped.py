@@ -1,18 +1,20 @@
 """Grouped matrix products for mixture-of-experts layers: one product for each expert's rows."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from custom_backend.bounds import Check
-from custom_backend.kernels.grouped import STRATEGIES, grouped_matmul
+from custom_backend.kernels.grouped import check_strategy, grouped_matmul
 from custom_backend.kernels.matmul import transposed
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops.grouped_mm import check_ends, check_operands
 from torch_custom.ops.matmul import as_batch
+from torch_custom.quant import _grouped as packed
+from torch_custom.quant._grouped import groups_on_cpu
+from torch_custom.quant._tensor import ScaledTensor
 
 __all__ = ["matmul_nt", "matmul_nt_backward"]
 
@@ -26,11 +28,16 @@ _forward_op = torch.ops._torch_custom.matmul_nt.default
 _backward_op = torch.ops._torch_custom.matmul_nt_backward.default
 
 
-def matmul_nt(x: Tensor, w: Tensor, ends: Tensor, *, strategy: str = "auto") -> Tensor:
+def matmul_nt(
+    x: Tensor, w: Tensor | ScaledTensor, ends: Tensor, *, strategy: str = "auto"
+) -> Tensor:
     """`x[rows] @ w[e].T` for each expert e, whose rows of x [M, K] end at `ends[e]`.
 
     w is [E, N, K] and `ends` is int32. The result is [M, N]; rows after the last end are zeros.
+    A ScaledTensor w has its blocks along K, and is multiplied from packed form.
     """
+    if isinstance(w, ScaledTensor):
+        return packed.multiply(x, w, ends, strategy)
     _check(x, w, ends, strategy)
     if torch.is_grad_enabled() and (x.requires_grad or w.requires_grad):
         return _MatmulNT.apply(x, w, ends, strategy)
@@ -38,16 +45,20 @@ def matmul_nt(x: Tensor, w: Tensor, ends: Tensor, *, strategy: str = "auto") -> 
 
 
 def matmul_nt_backward(
-    x: Tensor, w: Tensor, grad: Tensor, ends: Tensor, *, strategy: str = "auto"
+    x: Tensor, w: Tensor | ScaledTensor, grad: Tensor, ends: Tensor, *, strategy: str = "auto"
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `matmul_nt`: that of x in its dtype, and that of w in float32."""
-    _check(x, w, ends, strategy)
+    plain = w if isinstance(w, Tensor) else x.new_empty((), device=w.device).expand(w.shape)
+    _check(x, plain, ends, strategy)
     _checks.same_device(x, grad)
     check_operands(x, grad)
     if grad.shape != (len(x), w.shape[1]):
         raise RuntimeError(f"grad must have shape {[len(x), w.shape[1]]}, not {list(grad.shape)}.")
     with torch.no_grad():
-        return _backward_op(x, w, grad, ends, strategy, [True, True])
+        dx, dw = _backward_op(x, plain, grad, ends, strategy, [w is plain, True])
+        if isinstance(w, ScaledTensor):  # whose values dw does not depend on
+            dx = packed.multiply(grad, w, ends, strategy, as_stored=True)
+    return dx, dw
 
 
 class _MatmulNT(torch.autograd.Function):
@@ -66,8 +77,7 @@ class _MatmulNT(torch.autograd.Function):
 
 
 def _check(x: Tensor, w: Tensor, ends: Tensor, strategy: str) -> None:
-    if strategy not in STRATEGIES:
-        raise ValueError(f'strategy must be "auto", "simple" or "tiled", not {strategy!r}.')
+    check_strategy(strategy)
     _checks.same_device(x, w, ends)
     check_operands(x, w)
     if (x.dim(), w.dim()) != (2, 3) or x.shape[1] != w.shape[2]:
@@ -108,16 +118,9 @@ def _backward(
     return dx, dw
 
 
-def _groups_on_cpu(ends: Tensor, rows: int) -> Iterator[tuple[int, slice]]:
-    bounds = [0, *ends.tolist()]
-    if bounds != sorted(bounds) or bounds[-1] > rows:
-        raise RuntimeError(f"Group ends must not decrease or leave the range [0, {rows}].")
-    return enumerate(map(slice, bounds, bounds[1:]))
-
-
 def _forward_on_cpu(x: Tensor, w: Tensor, ends: Tensor, _: str) -> Tensor:
     out = _new_result(x, w).zero_()
-    for expert, rows in _groups_on_cpu(ends, len(x)):
+    for expert, rows in groups_on_cpu(ends, len(x)):
         out[rows] = x[rows].float() @ w[expert].float().T
     return out
 
@@ -126,7 +129,7 @@ def _backward_on_cpu(
     x: Tensor, w: Tensor, grad: Tensor, ends: Tensor, _: str, wanted: list[bool]
 ) -> tuple[Tensor, Tensor]:
     dx, dw = (one.zero_() for one in _new_gradients(x, w, wanted))
-    for expert, rows in _groups_on_cpu(ends, len(x)):
+    for expert, rows in groups_on_cpu(ends, len(x)):
         if wanted[0]:
             dx[rows] = grad[rows].float() @ w[expert].float()
         if wanted[1]:

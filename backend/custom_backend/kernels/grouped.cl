@@ -1,22 +1,20 @@
 // One product for each group, where `ends` cuts the RAGGED dimension (m, n or k) into groups.
-// Rows or columns beyond the last group are stored as zeros.
+// Rows or columns beyond the last group are stored as zeros. It follows grouped_strided.cl or
+// grouped_scaled.cl, which define OPERAND_PARAMETERS and PROBLEM_OF(group).
 #include "status.cl"
-#include "strided_product.cl"
 
 #define RAGGED_M 0
 #define RAGGED_N 1
 #define RAGGED_K 2
 
 typedef struct {
-  Matrix a, b, out;  // `batch` is the stride between groups, and 0 for the operands that are cut
   long m, n, k;
   long tile_rows, tile_columns;
   long groups, ends_offset, ends_stride;
 } Plan;
 
-#define GROUPED_PARAMETERS                                                                     \
-  Plan plan, global const STORAGE(A) *a, global const STORAGE(T) *b, global STORAGE(OUT) *out, \
-      global const int *ends, global long *lengths, global Status *status
+#define GROUPED_PARAMETERS \
+  Plan plan, OPERAND_PARAMETERS, global const int *ends, global long *lengths, global Status *status
 
 INLINE long ragged_size(const Plan *plan) {
   return RAGGED == RAGGED_M ? plan->m : RAGGED == RAGGED_N ? plan->n : plan->k;
@@ -43,10 +41,6 @@ INLINE bool check_ends(const Plan *plan, global const int *ends, global long *le
   if (*faults && get_global_id(0) == 0) raise_flag(status);
   return !*faults;
 }
-
-#define PROBLEM_OF(group)                                                                   \
-  {a + plan.a.offset + (group) * plan.a.batch, b + plan.b.offset + (group) * plan.b.batch,  \
-   out + plan.out.offset + (group) * plan.out.batch, 0, plan.a, plan.b, plan.out, plan.out, 1, 0}
 
 #ifdef BUILD_simple
 // The reference: one dot product for each element.
@@ -87,6 +81,9 @@ KERNEL simple(GROUPED_PARAMETERS) {
 // The groups' tiles are numbered one after another, and dealt out to the work-groups in turn.
 KERNEL tiled(GROUPED_PARAMETERS) {
   GEMM_WORKSPACE(workspace);
+#if FEW_ROWS
+  MATVEC_WORKSPACE(small_workspace);
+#endif
   local int faults;
   const bool valid = check_ends(&plan, ends, lengths, status, &faults);
   long number = get_group_id(0);  // of this work-group's next tile, counted from the group's first
@@ -103,6 +100,12 @@ KERNEL tiled(GROUPED_PARAMETERS) {
       const Tile tile = {m + top, n + left, min(height, rows - top), min(plan.tile_columns, columns - left),
                          RAGGED == RAGGED_K ? begin : 0,
                          RAGGED == RAGGED_K ? end : group == plan.groups ? 0 : plan.k};
+#if FEW_ROWS
+      if (tile.rows <= FEW_ROWS && tile.k_end) {
+        multiply_few_rows(&problem, tile, small_workspace);
+        continue;
+      }
+#endif
       multiply_tile(&problem, tile, &workspace);
     }
     number -= tiles;

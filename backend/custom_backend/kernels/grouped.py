@@ -1,28 +1,44 @@
 """Launches grouped.cl: a product for each ragged group, in one launch."""
 
 import struct
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from custom_backend.bounds import Check, Complaint, Rule
 from custom_backend.dtypes import INT64
 from custom_backend.errors import UnsupportedError
-from custom_backend.kernels.library import kernel
+from custom_backend.kernels.library import Macros, kernel
 from custom_backend.kernels.matmul import layout_macros, layout_words
+from custom_backend.kernels.scaled import Scaled
+from custom_backend.kernels.scaled_matmul import few_rows, product_arguments, with_unit_step
 from custom_backend.kernels.tiles import Tiling, tiling
 from custom_backend.kernels.walk import ceil_div, work_items
-from custom_backend.runtime.device import Device
+from custom_backend.runtime.device import Argument, Device
 from custom_backend.view import View, scratch
 
 STRATEGIES = ("auto", "simple", "tiled")
 Ragged = Literal["m", "n", "k"]
 
-_PLAN = struct.Struct("20q")
+_PLAN = struct.Struct("8q")
+_LAYOUTS = struct.Struct("12q")
 _OUT_OF_RANGE = Complaint(
     RuntimeError, "Group {position} ends at {value}, which is outside the range [0, {largest}]."
 )
 _DECREASING = Complaint(
     RuntimeError, "Group ends must not decrease, but group {position} has length {value}."
 )
+
+
+class _Operands(NamedTuple):
+    header: str
+    macros: Macros
+    arguments: tuple[Argument, ...]
+    out: View
+    a: View
+
+
+def check_strategy(strategy: str) -> None:
+    if strategy not in STRATEGIES:
+        raise ValueError(f'strategy must be "auto", "simple" or "tiled", not {strategy!r}.')
 
 
 def choose(device: Device, tiles: Tiling, strategy: str) -> str:
@@ -40,10 +56,29 @@ def grouped_matmul(
     check: Check, out: View, a: View, b: View, ends: View, ragged: Ragged, strategy: str = "auto"
 ) -> None:
     """All are 3-D, with groups first; those that `ends` cuts have stride 0 there. `out` is fresh."""
+    layouts = _LAYOUTS.pack(*layout_words(a, b, out))
+    arguments = (layouts, a.buffer, b.buffer, out.buffer)
+    operands = _Operands("grouped_strided.cl", layout_macros(out, a, b), arguments, out, a)
+    _launch(check, operands, ends, ragged, strategy)
+
+
+def grouped_scaled_matmul(
+    check: Check, out: View, x: View, w: Scaled, ends: View, as_stored: bool, strategy: str
+) -> None:
+    """As `scaled_matmul`, with a matrix of `w` for each group of the rows of `x`."""
+    x = with_unit_step(x)
+    most_rows = few_rows(out.device.schedule, as_stored)
+    macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": most_rows, **w.macros()}
+    operands = _Operands("grouped_scaled.cl", macros, product_arguments(out, x, w, None), out, x)
+    _launch(check, operands, ends, "m", strategy)
+
+
+def _launch(check: Check, operands: _Operands, ends: View, ragged: Ragged, strategy: str) -> None:
+    out, a = operands.out, operands.a
     device, groups = out.device, ends.sizes[0]
     tiles = tiling(device, a.dtype)
     name = choose(device, tiles, strategy)
-    sizes = {"m": out.sizes[1], "n": out.sizes[2], "k": a.sizes[2]}
+    sizes = {"m": out.sizes[-2], "n": out.sizes[-1], "k": a.sizes[-1]}
     in_range = Rule(ends, 0, sizes[ragged] + 1, _OUT_OF_RANGE)
     lengths = scratch(device, [groups], INT64)
     if groups:
@@ -58,12 +93,13 @@ def grouped_matmul(
         items = tiles.items(max(count, 1))
     else:
         items = work_items(tiles.schedule, max(out.numel * usual["k"], 1))
-    macros = tiles.macros | layout_macros(out, a, b) | {"RAGGED": f"RAGGED_{ragged.upper()}"}
-    layouts = layout_words(a, b, out)
+    macros = tiles.macros | operands.macros | {"RAGGED": f"RAGGED_{ragged.upper()}"}
     device.launch(
-        kernel(device, "grouped.cl", name, **macros),
+        kernel(device, f"{operands.header} grouped.cl", name, **macros),
         items,
-        _PLAN.pack(*layouts, *sizes.values(), rows, columns, groups, ends.offset, *ends.strides),
-        *(view.buffer for view in (a, b, out, ends, lengths)),
+        _PLAN.pack(*sizes.values(), rows, columns, groups, ends.offset, *ends.strides),
+        *operands.arguments,
+        ends.buffer,
+        lengths.buffer,
         check.flag,
     )

@@ -2,17 +2,13 @@
 #include "scaled_matvec.cl"
 
 typedef struct {
-  long x_offset, x_row, out_offset, bias_offset;  // the last is negative without a bias
   long m, n, k, tile_rows, tile_columns;
 } Plan;
 
-KERNEL scaled_matmul(Plan plan, global const Stored *x, global Stored *out, global const Stored *bias,
-                     WEIGHT_PARAMETERS) {
-  Problem problem = {x + plan.x_offset, out + plan.out_offset, plan.bias_offset < 0 ? 0 : bias + plan.bias_offset,
-                     plan.x_row, plan.n};
-  use_matrix(&problem, 0, w, elements, scales, tensor_scales);
+KERNEL scaled_matmul(Plan plan, PRODUCT_PARAMETERS) {
+  const Problem problem = problem_of(0, PRODUCT_ARGUMENTS);
 #if FEW_ROWS
-  MATVEC_WORKSPACE(workspace, problem.tensor_scale);
+  MATVEC_WORKSPACE(workspace);
 #else
   GEMM_WORKSPACE(workspace);
 #endif

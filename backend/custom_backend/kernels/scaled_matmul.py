@@ -14,24 +14,25 @@ from custom_backend.view import View
 _SMALLEST_TASK = 1 << 17  # fewer weights are not worth waking another core for
 
 
-def few_rows(schedule: Schedule) -> int:
+def few_rows(schedule: Schedule, as_stored: bool) -> int:
     """Up to this many rows, decoding into registers beats staging tiles."""
-    return 24 if schedule.is_cpu else 8
+    return 0 if as_stored else 24 if schedule.is_cpu else 8
 
 
-def few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
-    """The columns in a tile of few rows."""
+def _few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
     if not schedule.is_cpu:
         return max(schedule.group // 32, 1)
     tasks = min(schedule.units * CHUNKS_PER_UNIT, ceil_div(n * k + 1, _SMALLEST_TASK))
     return ceil_div(ceil_div(n, tasks), 16) * 16
 
 
-def weight_arguments(w: Scaled) -> tuple[Argument, ...]:
-    """The WEIGHT_PARAMETERS of scaled_product.cl."""
-    layout = (*w.sizes[-2:], w.block, w.elements.sizes[-1], w.scales.sizes[-1])
-    offsets = (w.elements.offset, w.scales.offset, w.tensor_scale_offset)
-    return struct.pack("8q", *layout, *offsets), *w.buffers()
+def product_arguments(out: View, x: View, w: Scaled, bias: View | None) -> tuple[Argument, ...]:
+    """The PRODUCT_PARAMETERS of scaled_product.cl."""
+    plain = (x.offset, out.offset, bias.offset if bias else -1)
+    packed = (w.elements.offset, w.scales.offset, w.tensor_scale_offset)
+    weights = (*w.sizes[-2:], w.block, w.elements.sizes[-1], w.scales.sizes[-1])
+    layouts = struct.pack("13q", *plain, *packed, x.strides[0], out.strides[0], *weights)
+    return layouts, x.buffer, out.buffer, (bias or x).buffer, *w.buffers()
 
 
 def with_unit_step(view: View) -> View:
@@ -48,9 +49,9 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
     device, (m, n), k = out.device, out.sizes, x.sizes[1]
     x, bias = with_unit_step(x), bias and with_unit_step(bias)
     tiles = tiling(device, x.dtype)
-    is_few = m <= few_rows(device.schedule) and not as_stored
+    is_few = m <= few_rows(device.schedule, as_stored)
     rows, columns = (
-        (m, few_rows_columns(device.schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
+        (m, _few_rows_columns(device.schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
     )
     program = kernel(
         device,
@@ -62,13 +63,9 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
         **w.macros(),
         **tiles.macros,
     )
-    offsets = (x.offset, x.strides[0], out.offset, bias.offset if bias else -1)
     device.launch(
         program,
         tiles.items(ceil_div(m, rows) * ceil_div(n, columns)),
-        struct.pack("9q", *offsets, m, n, k, rows, columns),
-        x.buffer,
-        out.buffer,
-        (bias or x).buffer,
-        *weight_arguments(w),
+        struct.pack("5q", m, n, k, rows, columns),
+        *product_arguments(out, x, w, bias),
     )

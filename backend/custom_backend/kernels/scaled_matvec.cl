@@ -21,11 +21,16 @@ INLINE float sum_of_lanes(Floats lanes) {
 #define STREAMS 4  // rows of w that are read side by side
 #define STRIDE (2 * SPAN)
 
-// The value of each scale byte.
-#define MATVEC_WORKSPACE(name, tensor_scale)                                              \
-  float name[256];                                                                        \
-  for (uint byte = 0; byte < 256; byte += SPAN)                                           \
-  WIDE(vstore)(scale_values(LANE_NUMBERS + byte, (Uints)0, tensor_scale), 0, name + byte)
+// The value of each scale byte, for a kernel that has PRODUCT_PARAMETERS.
+#define MATVEC_WORKSPACE(name) \
+  float name[256];             \
+  fill_scale_table(name, tensor_scale_at(tensor_scales, at.tensor_scale))
+
+INLINE void fill_scale_table(float *table, float tensor_scale) {
+  for (uint byte = 0; byte < 256; byte += SPAN) {
+    WIDE(vstore)(scale_values(LANE_NUMBERS + byte, (Uints)0, tensor_scale), 0, table + byte);
+  }
+}
 
 // The entries of `table` that the low four bits of each code name. One instruction with AVX-512.
 #if NATIVE_CPU && defined(__clang__) && LANES == 16
@@ -120,7 +125,7 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, const float *sc
 
 #else
 // SLICES neighbouring items share a row of w.
-#define MATVEC_WORKSPACE(name, tensor_scale) local float name[X_ROWS * GROUP]
+#define MATVEC_WORKSPACE(name) local float name[X_ROWS * GROUP]
 #define SLICES (GROUP < 32 ? GROUP : 32)
 
 INLINE void multiply_few_rows(const Problem *problem, Tile tile, local float *partial) {

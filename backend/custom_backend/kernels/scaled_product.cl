@@ -6,28 +6,35 @@
 typedef struct {
   long rows, length;  // of one matrix
   long block, row_bytes, row_scales;
-  long elements_offset, scales_offset, tensor_scale_offset;
 } Weights;
 
 typedef struct {
-  global const Stored *x;  // its rows are contiguous, as are those of out
+  long x, out, bias, elements, scales, tensor_scale;  // offsets, of which an absent bias's is negative
+  long x_row, out_row;                                // within a row, both are contiguous
+  Weights w;
+} Layouts;
+
+typedef struct {
+  global const Stored *x;
   global Stored *out;
   global const Stored *bias;  // or null
-  long x_row, out_row;
   global const uchar *elements;
   global const Scale *scales;
   float tensor_scale;
+  long x_row, out_row;
   Weights w;
 } Problem;
 
-#define WEIGHT_PARAMETERS \
-  Weights w, global const uchar *elements, global const Scale *scales, global const float *tensor_scales
+#define PRODUCT_PARAMETERS                                                                  \
+  Layouts at, global const Stored *x, global Stored *out, global const Stored *bias,        \
+      global const uchar *elements, global const Scale *scales, global const float *tensor_scales
+#define PRODUCT_ARGUMENTS at, x, out, bias, elements, scales, tensor_scales
 
-INLINE void use_matrix(Problem *problem, long matrix, WEIGHT_PARAMETERS) {
-  problem->elements = elements + w.elements_offset + matrix * w.rows * w.row_bytes;
-  problem->scales = scales + w.scales_offset + matrix * w.rows * w.row_scales;
-  problem->tensor_scale = tensor_scale_at(tensor_scales, w.tensor_scale_offset);
-  problem->w = w;
+INLINE Problem problem_of(long matrix, PRODUCT_PARAMETERS) {
+  const long row = matrix * at.w.rows;
+  return (Problem){x + at.x, out + at.out, at.bias < 0 ? 0 : bias + at.bias,
+                   elements + at.elements + row * at.w.row_bytes, scales + at.scales + row * at.w.row_scales,
+                   tensor_scale_at(tensor_scales, at.tensor_scale), at.x_row, at.out_row, at.w};
 }
 
 INLINE global const uchar *codes_of(const Problem *problem, long row) {

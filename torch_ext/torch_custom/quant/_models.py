@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from torch_custom.quant import _rules
+from torch_custom.quant import _experts, _rules
 from torch_custom.quant._layers import PREFIX, PackedWeight, QuantizedLinear
 from torch_custom.quant._tensor import ScaledTensor, quantize
 
@@ -42,6 +43,8 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
             yield Slot(name, layer, "weight", layer.packed_weight.was_transposed)
         elif (kind is nn.Linear or is_conv1d) and "weight" in layer._parameters:
             yield Slot(name, layer, "weight", is_conv1d)
+        for attribute in _experts.weights_of(layer):
+            yield Slot(name, layer, attribute, bool(layer.is_transposed))
 
 
 def untied_groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
@@ -64,8 +67,11 @@ def install(group: list[Slot], weight: ScaledTensor) -> None:
     for _, layer, attribute, _ in group:
         layer._parameters.pop(attribute, None)
         layer.add_module(PREFIX + attribute, packed)
-        layer.__class__ = QuantizedLinear
-        layer.out_features, layer.in_features = weight.shape  # type: ignore[assignment]
+        if attribute == "weight":
+            layer.__class__ = QuantizedLinear
+            layer.out_features, layer.in_features = weight.shape  # type: ignore[assignment]
+        else:
+            layer.forward = partial(_experts.forward, layer)
 
 
 def quantize_(

@@ -1,0 +1,13 @@
+// The operands of grouped.cl, as plain strided matrices.
+#include "strided_product.cl"
+
+typedef struct {
+  Matrix a, b, out;  // `batch` is the stride between groups, and 0 for the operands that are cut
+} Layouts;
+
+#define OPERAND_PARAMETERS \
+  Layouts layouts, global const STORAGE(A) *a, global const STORAGE(T) *b, global STORAGE(OUT) *out
+
+#define START_OF(operand, group) operand + layouts.operand.offset + (group) * layouts.operand.batch
+#define PROBLEM_OF(group) \
+  {START_OF(a, group), START_OF(b, group), START_OF(out, group), 0, layouts.a, layouts.b, layouts.out, layouts.out, 1, 0}
