@@ -12,7 +12,7 @@ from custom_backend.errors import DeviceError
 from custom_backend.kernels.copy import copy
 from custom_backend.runtime import devices
 from custom_backend.runtime.device import Device
-from torch_custom import _memory, _shim
+from torch_custom import _memory, _profiling, _shim
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = torch.library.Library("_torch_custom", "FRAGMENT")
@@ -100,3 +100,13 @@ def milliseconds_between(start: int, end: int) -> float:
     if device is not other:
         raise RuntimeError("Both events must be recorded on the same device.")
     return (device.nanoseconds_at(last) - device.nanoseconds_at(first)) / 1e6
+
+
+@_callback("() -> ()")
+def start_profiling() -> None:
+    _profiling.start()
+
+
+@_callback("() -> (str[], int[])")
+def stop_profiling() -> tuple[list[str], list[int]]:
+    return _profiling.stop()

@@ -161,8 +161,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    """None: there are no autocast rules, so `torch.autocast` warns and stays off."""
-    return []
+    return [torch.float16, torch.bfloat16]
 
 
 def synchronize(device: _Device = None) -> None:

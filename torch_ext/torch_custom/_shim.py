@@ -31,6 +31,11 @@ def op_stack() -> list[Call]:
     return [Call(int(serial), op) for serial, _, op in lines if op.count("::") == 1]
 
 
+def profiled_op() -> int:
+    """The profiler's number for the innermost op of this thread, or 0."""
+    return _library.custom_profiled_op()
+
+
 def seed_all(seed: int) -> None:
     _library.custom_seed_all(ctypes.c_uint64(seed))
 

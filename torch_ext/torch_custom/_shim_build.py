@@ -88,6 +88,7 @@ def _compile(path: Path) -> None:
         leftover.unlink(missing_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.partial")
     command = [*compiler, *_FLAGS, f"-I{_SOURCES}", "-isystem", str(_TORCH / "include")]
+    command += ["-isystem", str(_TORCH / "include" / "kineto")]
     command += ["-x", "c++", "-", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-o", str(draft)]
     try:
         result = subprocess.run(command, input=unit, text=True, capture_output=True, check=False)

@@ -166,21 +166,24 @@ KERNEL forward(ATTENTION_PARAMETERS) {
     FOR_EACH_LANE(lane) part[lane] = share_of(sum[lane]);
     store_own(totals, block, ROW(out, plan.out, b, h, 0), plan.out.row, plan.value_width, part);
     for (int lane = 0; lane < block.count; lane++) {
-      log_sums[head_row + block.first + lane] = log_sum_of(peak[lane], sum[lane]);
+      norms[head_row + block.first + lane] = (Norm){origin_of(peak[lane]), part[lane]};
     }
   }
 }
 #endif
 
 #ifdef BUILD_query_gradient
-// Also leaves `slopes`, each query's dot product of its result and that result's gradient.
+// Also leaves `slopes`: for each query, the weighted mean of its weights' gradients. The dot product
+// of the result and its gradient estimates that, too roughly where one weight is nearly 1 or the
+// result was rounded to a narrow float. So the estimate's error is summed as well, and taken off.
 KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global Value *slopes,
                       global STORAGE(T) *grad_query) {
   DECLARE_STAGE(staged);
   DECLARE_OWN(queries);
   DECLARE_OWN(grads);
   DECLARE_OWN(totals);
-  Value scores[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, log_sum[OWN], slope[OWN];
+  DECLARE_OWN(mean_keys);
+  Value weights[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, origin[OWN], share[OWN], slope[OWN], error[OWN];
   FOR_EACH_OWN_BLOCK(task, plan.heads, plan.queries) {
     const Block block = block_of(task, plan.heads, plan.queries);
     const long b = block.b, h = block.h, shared = h / plan.heads_per_key;
@@ -189,27 +192,37 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
     load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);
     load_own(grads, block, ROW(grad, plan.grad, b, h, 0), plan.grad.row, plan.value_width);
     load_own(totals, block, ROW(out, plan.out, b, h, 0), plan.out.row, plan.value_width);
-    FOR_EACH_LANE(lane) slope[lane] = 0, log_sum[lane] = log_sums[head_row + row_of(block, lane)];
+    for (int lane = 0; lane < block.lanes; lane++) {
+      const Norm norm = norms[head_row + row_of(block, lane)];
+      origin[lane] = norm.origin, share[lane] = norm.share, slope[lane] = error[lane] = 0;
+    }
     for (int d = 0; d < plan.value_width; d++) FOR_EACH_LANE(lane) {
       slope[lane] = fma(totals[d * OWN + lane], grads[d * OWN + lane], slope[lane]);
     }
-    for (int lane = 0; lane < block.count; lane++) slopes[head_row + block.first + lane] = slope[lane];
     clear(totals, plan.width);
+    clear(mean_keys, plan.width);
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
       stage(staged, ROW(value, plan.value, b, shared, k), plan.value.row, count, plan.value_width);
       compare(changes, staged, count, grads, plan.value_width, block);
       stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
-      compare(scores, staged, count, queries, plan.width, block);
+      compare(weights, staged, count, queries, plan.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
         const int at = r * OWN + lane;
-        const Value score = masked(&plan, own_mask, row_of(block, lane), k + r, scores[at] * scale);
+        const Value score = masked(&plan, own_mask, row_of(block, lane), k + r, weights[at] * scale);
         const Value kept = dropout_factor(&plan, head_row + block.first + lane, k + r, kept_scale);
-        changes[at] = exp_of(score - log_sum[lane]) * (changes[at] * kept - slope[lane]);
+        weights[at] = exp_of(score - origin[lane]) * share[lane];
+        changes[at] = weights[at] * (changes[at] * kept - slope[lane]);
+        error[lane] += changes[at];
       }
       accumulate(totals, staged, count, changes, plan.width, block);
+      accumulate(mean_keys, staged, count, weights, plan.width, block);
     }
+    for (int d = 0; d < plan.width; d++) FOR_EACH_LANE(lane) {
+      totals[d * OWN + lane] -= error[lane] * mean_keys[d * OWN + lane];
+    }
+    for (int lane = 0; lane < block.count; lane++) slopes[head_row + block.first + lane] = slope[lane] + error[lane];
     FOR_EACH_LANE(lane) slope[lane] = scale;
     store_own(totals, block, ROW(grad_query, plan.grad_query, b, h, 0), plan.grad_query.row, plan.width, slope);
   }
@@ -246,10 +259,11 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
         compare(changes, grads, count, values, plan.value_width, block);
         for (int r = 0; r < count; r++) {
           const long row = (b * plan.heads + h) * plan.queries + q + r;
-          const Value log_sum = log_sums[row], slope = slopes[row];
+          const Value origin = norms[row].origin, share = norms[row].share, slope = slopes[row];
           FOR_EACH_LANE(lane) {
             const int at = r * OWN + lane;
-            const Value weight = exp_of(masked(&plan, own_mask, q + r, row_of(block, lane), weights[at] * scale) - log_sum);
+            const Value score = masked(&plan, own_mask, q + r, row_of(block, lane), weights[at] * scale);
+            const Value weight = exp_of(score - origin) * share;
             const Value kept = dropout_factor(&plan, row, block.first + lane, kept_scale);
             weights[at] = weight * kept;
             changes[at] = weight * (changes[at] * kept - slope);

@@ -28,7 +28,7 @@ class Attention(NamedTuple):
     value: View
     mask: View | None
     out: View
-    log_sums: View  # contiguous [batch, head, query], in the widened dtype
+    norms: View  # contiguous [batch, head, query, 2], in the widened dtype
     scale: float
     is_causal: bool
     dropout: float
@@ -44,7 +44,7 @@ def forward(problem: Attention) -> None:
 
 
 def backward(problem: Attention, grad: View, to_query: View, to_key: View, to_value: View) -> None:
-    slopes = scratch(grad.device, problem.log_sums.sizes, problem.log_sums.dtype)
+    slopes = scratch(grad.device, problem.norms.sizes[:3], problem.norms.dtype)
     grads = [grad, to_query, to_key, to_value]
     for name, own, results in (
         ("query_gradient", problem.query, [to_query]),
@@ -61,7 +61,7 @@ def _blocks(own: View) -> int:
 def _launch(
     problem: Attention, file: str, name: str, tasks: int, grads: list[View], more: list[View]
 ) -> None:
-    query, key, value, mask, out, log_sums, scale, is_causal, dropout, stream = problem
+    query, key, value, mask, out, norms, scale, is_causal, dropout, stream = problem
     device, dtype = query.device, query.dtype
     tiles = tiling(device, dtype)
     (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.sizes, value.sizes
@@ -89,5 +89,5 @@ def _launch(
         plan + stream.argument(),
         real_argument(scale, dtype),
         real_argument(1 / (1 - dropout) if dropout < 1 else 0, dtype),
-        *(view.buffer for view in (query, key, value, mask or query, out, log_sums, *more)),
+        *(view.buffer for view in (query, key, value, mask or query, out, norms, *more)),
     )

@@ -56,6 +56,6 @@ KERNEL decode(ATTENTION_PARAMETERS) {
 
     global STORAGE(T) *result = ROW(out, plan.out, b, h, q) + me;
     VECTOR_LOOP for (int i = 0; i < owned; i++) result[i * GROUP] = ENCODE(T, totals[i] * share_of(sum));
-    if (me == 0) log_sums[row] = log_sum_of(peak, sum);
+    if (me == 0) norms[row] = (Norm){origin_of(peak), share_of(sum)};
   }
 }

@@ -15,12 +15,17 @@ typedef struct {
   Stream stream;
 } Plan;
 
+// A query's weights are exp(score - origin) * share.
+typedef struct {
+  Value origin, share;
+} Norm;
+
 #define ROW(array, layout, b, h, r) ((array) + (layout).offset + (b) * (layout).batch + (h) * (layout).head + (r) * (layout).row)
 
 #define ATTENTION_PARAMETERS                                                                       \
   Plan plan, Value scale, Value kept_scale, global const STORAGE(T) *query, global const STORAGE(T) *key, \
       global const STORAGE(T) *value, global const STORAGE(MASK) *mask, global STORAGE(T) *out,    \
-      global Value *log_sums
+      global Norm *norms
 
 // `mask` points at one head's matrix.
 INLINE Value masked(const Plan *plan, global const STORAGE(MASK) *mask, long q, long k, Value score) {
@@ -46,6 +51,5 @@ INLINE Value dropout_factor(const Plan *plan, long row, long k, Value kept_scale
 // What scores are measured from. While every key so far is masked, any finite number serves.
 INLINE Value origin_of(Value peak) { return peak == -INFINITY ? 0 : peak; }
 
-// A query without any key gets zeros, as on the CPU, and an infinite sum so that its gradients do too.
+// A query without any key gets zeros, as on the CPU.
 INLINE Value share_of(Value sum) { return sum == 0 ? 0 : 1 / sum; }
-INLINE Value log_sum_of(Value peak, Value sum) { return sum == 0 ? INFINITY : peak + log(sum); }

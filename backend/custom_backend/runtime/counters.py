@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 Purpose = Literal["explicit", "scalar", "status", "size", "communication", "operand"]
 
@@ -13,6 +13,8 @@ totals = dict.fromkeys(
 
 # Each is told the purpose and size of a download before it happens, and may refuse it by raising.
 download_observers: list[Callable[[Purpose, int], None]] = []
+# Each is told the device, kernel name and event of a launch, just after it is queued.
+launch_observers: list[Callable[[Any, str, Any], None]] = []
 
 
 def count(name: str) -> None:

@@ -118,6 +118,8 @@ class Device:
         group = (self.schedule.group,)
         self._last_launch = cl.enqueue_nd_range_kernel(self._queue, kernel, size, group)
         counters.count("launches")
+        for observer in counters.launch_observers:
+            observer(self, kernel.function_name, self._last_launch)
         self.queued_launches += 1
         if self.queued_launches >= MAX_QUEUED_LAUNCHES:
             self.finish()
@@ -174,6 +176,11 @@ class Device:
         """The device's clock when the event completed."""
         self.wait_for(event)
         return event.profile.end
+
+    def times_of(self, launch: cl.Event) -> tuple[int, int, int]:
+        """The device's clock when a launch was queued, began and ended."""
+        self.wait_for(launch)
+        return launch.profile.queued, launch.profile.start, launch.profile.end
 
     def wait_for(self, event: cl.Event) -> None:
         self._call(event.wait)

@@ -17,7 +17,7 @@ from custom_backend.view import Constant, View, broadcast_strides
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._outputs import output, strides_following
-from torch_custom.ops._registry import kernel
+from torch_custom.ops._registry import aten_op, kernel
 from torch_custom.ops._scalars import Number
 
 Operand = Tensor | Number
@@ -59,9 +59,8 @@ def register(names: str, row: Row) -> None:
     functional form is a little quicker when it is named too.
     """
     for name in names.split():
-        packet, _, overload = name.partition(".")
-        schema = getattr(getattr(torch.ops.aten, packet), overload or "default")._schema
-        kernel(name, replay=True)(_kernel_for(packet, row, schema.arguments))
+        arguments = aten_op(name)._schema.arguments
+        kernel(name, replay=True)(_kernel_for(name.partition(".")[0], row, arguments))
 
 
 def _kernel_for(name: str, row: Row, arguments: list[torch.Argument]) -> Callable[..., Tensor]:

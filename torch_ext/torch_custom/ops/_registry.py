@@ -8,11 +8,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
+from torch._ops import OpOverload
 
 from torch_custom.ops._replay import replayed
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _aten = torch.library.Library("aten", "IMPL")
+
+
+def aten_op(name: str) -> OpOverload:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def kernel(
@@ -40,9 +46,7 @@ def decomposed(*names: str) -> None:
     an entry may call its own op, or lack the CPU's checks.
     """
     for name in names:
-        packet, _, overload = name.partition(".")
-        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        kernel(name)(decomposition_table[op])
+        kernel(name)(decomposition_table[aten_op(name)])
 
 
 def composite(name: str) -> Callable[[_Kernel], _Kernel]:

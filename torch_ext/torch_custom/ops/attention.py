@@ -20,7 +20,7 @@ _SETTINGS = "float scale, bool is_causal, float dropout, int[] stream"
 _library = torch.library.Library("_torch_custom", "FRAGMENT")
 _library.define(f"attention({_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor)")
 _library.define(
-    f"attention_backward(Tensor grad, Tensor out, Tensor log_sums, {_OPERANDS}, {_SETTINGS})"
+    f"attention_backward(Tensor grad, Tensor out, Tensor norms, {_OPERANDS}, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor)"
 )
 _attention = torch.ops._torch_custom.attention.default
@@ -37,10 +37,10 @@ def _rows_like(rows: Tensor, width: int) -> Tensor:
 
 def _results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     wide = TORCH_DTYPES[DTYPES[query.dtype].widened]
-    return _rows_like(query, value.shape[3]), query.new_empty(query.shape[:3], dtype=wide)
+    return _rows_like(query, value.shape[3]), query.new_empty(*query.shape[:3], 2, dtype=wide)
 
 
-def _gradients(grad: Tensor, out: Tensor, log_sums: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+def _gradients(grad: Tensor, out: Tensor, norms: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     return tuple(_rows_like(one, one.shape[3]) for one in operands[:3])
 
 
@@ -48,11 +48,11 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
-def _problem(out: Tensor, log_sums: Tensor, *arguments: Any) -> attention.Attention:
+def _problem(out: Tensor, norms: Tensor, *arguments: Any) -> attention.Attention:
     *operands, mask, scale, is_causal, dropout, stream = arguments
     query, key, value, result = (view_of(_with_contiguous_rows(one)) for one in (*operands, out))
     mask = None if mask is None else view_of(mask).expanded((*query.sizes[:3], key.sizes[2]))
-    sums, stream = view_of(log_sums.contiguous()), Stream(*(word % 2**64 for word in stream))
+    sums, stream = view_of(norms.contiguous()), Stream(*(word % 2**64 for word in stream))
     return attention.Attention(
         query, key, value, mask, result, sums, scale, is_causal, dropout, stream
     )
@@ -82,8 +82,8 @@ for _op, _run, _fake in (
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        out, log_sums = _attention(*arguments)
-        context.save_for_backward(out, log_sums, *arguments[:4])
+        out, norms = _attention(*arguments)
+        context.save_for_backward(out, norms, *arguments[:4])
         context.settings = arguments[4:]
         return out
 

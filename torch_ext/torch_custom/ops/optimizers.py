@@ -1,0 +1,167 @@
+"""Fused optimizer steps, and GradScaler's ops. The foreach ops are PyTorch's loops over tensors."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from custom_backend.kernels import optimizers
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._registry import kernel
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def _check_scalar(name: str, scalar: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    if scalar.numel() != 1 or scalar.dtype != dtype or scalar.device != device:
+        raise RuntimeError(f"{name} must be a {dtype} tensor of one element on {device}.")
+
+
+def _step(
+    rule: str,
+    lists: Sequence[list[Tensor]],
+    steps: list[Tensor] | None,
+    settings: dict[str, float],
+    lr: float | Tensor,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+) -> None:
+    """`lists` holds the parameters, their gradients and each state. All are checked before any changes."""
+    if any(len(each) != len(lists[0]) for each in (*lists, lists[0] if steps is None else steps)):
+        raise RuntimeError("Each parameter needs one gradient and one of each state.")
+    groups = list(zip(*lists, strict=True))
+    for group in groups:
+        _checks.same_device(*group)
+        if group[0].dtype not in _FLOATS:
+            raise _checks.unsupported("fused optimizer", group[0].dtype)
+        for tensor in group:
+            if (tensor.shape, tensor.dtype) != (group[0].shape, group[0].dtype):
+                raise RuntimeError(
+                    "A parameter, its gradient and its states must match in shape and dtype."
+                )
+            _checks.writable(tensor)
+    for number, group in enumerate(groups):
+        on_device = isinstance(lr, Tensor) and not lr.is_cpu
+        scalars = [
+            steps[number] if steps else None,
+            lr if on_device else None,
+            grad_scale,
+            found_inf,
+        ]
+        views = [
+            view_of(one.to(group[0].device, torch.float32)) if isinstance(one, Tensor) else None
+            for one in scalars
+        ]
+        rate = 0.0 if on_device else float(lr)
+        optimizers.update(rule, [view_of(one) for one in group], views, settings | {"lr": rate})
+
+
+def _adam(
+    is_decoupled: bool,
+    self: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    max_exp_avg_sqs: list[Tensor],
+    state_steps: list[Tensor],
+    *,
+    lr: float | Tensor,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    **scaling: Tensor | None,
+) -> None:
+    settings = {"decoupled_decay" if is_decoupled else "decay": weight_decay, "eps": eps}
+    for name, beta in (("first", beta1), ("second", beta2)):
+        logarithm = math.log(beta) if beta > 0 else -math.inf
+        settings |= {name: beta, f"{name}_gain": 1 - beta, f"{name}_log": logarithm}
+    lists = [self, grads, exp_avgs, exp_avg_sqs, *[max_exp_avg_sqs] * amsgrad]
+    _step("ADAM", lists, state_steps, settings | {"maximize": maximize}, lr, **scaling)
+
+
+kernel("_fused_adam_", "_fused_adam_.tensor_lr")(partial(_adam, False))
+kernel("_fused_adamw_", "_fused_adamw_.tensor_lr")(partial(_adam, True))
+
+
+@kernel("_fused_sgd_", "_fused_sgd_.tensor_lr")
+def sgd(
+    self: list[Tensor],
+    grads: list[Tensor],
+    momentum_buffer_list: list[Tensor],
+    *,
+    weight_decay: float,
+    momentum: float,
+    lr: float | Tensor,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+    is_first_step: bool,
+    **scaling: Tensor | None,
+) -> None:
+    settings = {"decay": weight_decay, "first": momentum, "first_gain": 1 - dampening}
+    settings |= {"maximize": maximize, "nesterov": nesterov, "is_first_step": is_first_step}
+    _step(
+        "SGD",
+        [self, grads, *[momentum_buffer_list] * bool(momentum)],
+        None,
+        settings,
+        lr,
+        **scaling,
+    )
+
+
+@kernel("_fused_adagrad_", "_fused_adagrad_.tensor_lr")
+def adagrad(
+    self: list[Tensor],
+    grads: list[Tensor],
+    state_sums: list[Tensor],
+    state_steps: list[Tensor],
+    *,
+    lr: float | Tensor,
+    lr_decay: float,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+    **scaling: Tensor | None,
+) -> None:
+    settings = {"decay": weight_decay, "eps": eps, "lr_decay": lr_decay, "maximize": maximize}
+    _step("ADAGRAD", [self, grads, state_sums], state_steps, settings, lr, **scaling)
+
+
+@kernel("_amp_foreach_non_finite_check_and_unscale_")
+def check_and_unscale(self: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    device = _checks.same_device(*self, found_inf)
+    _check_scalar("found_inf", found_inf, torch.float32, device)
+    _check_scalar("inv_scale", inv_scale, torch.float32, device)
+    for grad in self:
+        if grad.dtype not in _FLOATS:
+            raise _checks.unsupported("unscale", grad.dtype)
+        _checks.writable(grad)
+    for grad in self:
+        optimizers.unscale(view_of(grad), view_of(inv_scale), view_of(found_inf))
+
+
+@kernel("_amp_update_scale_")
+def update_scale(
+    self: Tensor,
+    growth_tracker: Tensor,
+    found_inf: Tensor,
+    scale_growth_factor: float,
+    scale_backoff_factor: float,
+    growth_interval: int,
+) -> Tensor:
+    _check_scalar("current_scale", self, torch.float32, self.device)
+    _check_scalar("found_inf", found_inf, torch.float32, self.device)
+    _check_scalar("growth_tracker", growth_tracker, torch.int32, self.device)
+    scale, streak = self.view(()), growth_tracker.view(()) + 1
+    overflowed, is_due = found_inf.view(()) != 0, streak == growth_interval
+    grown = scale * scale_growth_factor
+    grown = grown.where(is_due & grown.isfinite(), scale)
+    growth_tracker.copy_(streak.masked_fill(overflowed | is_due, 0))
+    return self.copy_((scale * scale_backoff_factor).where(overflowed, grown))
