@@ -143,6 +143,12 @@ def _to_device(op: OpOverload, result: Any, device: torch.device, mirror: Mirror
 
 
 def _refuse_layout(layout: str, op: OpOverload, /, *args: Any, **kwargs: Any) -> NoReturn:
+    if layout == "quantized":
+        outermost = next((call.op for call in _shim.op_stack()), op.name())
+        raise NotImplementedError(
+            f"{outermost} is not available for quantized tensors on the custom device; "
+            "call dequantize() first."
+        )
     raise NotImplementedError(
         f"{op.name()} needs a {layout} tensor, which the custom device cannot hold."
     )

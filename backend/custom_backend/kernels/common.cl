@@ -9,7 +9,7 @@
 #if CPU_SCHEDULE && defined(cl_intel_vec_len_hint)
 // A group of one has no use for a copy vectorised across work-items, which is slow to compile.
 #pragma OPENCL EXTENSION cl_intel_vec_len_hint : enable
-#define KERNEL kernel __attribute__((reqd_work_group_size(1, 1, 1), intel_vec_len_hint(1))) void
+#define KERNEL kernel __attribute__((reqd_work_group_size(1, 1, 1), intel_vec_len_hint(1), no_builtin("memcpy"))) void
 #else
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 #endif
@@ -26,6 +26,10 @@
 #else
 #define VECTOR_LOOP
 #define PREFETCH(pointer)
+#endif
+
+#if NATIVE_CPU && defined(cl_intel_vec_len_hint)
+#include "intel_builtins.cl"
 #endif
 
 #define CACHE_LINE 64

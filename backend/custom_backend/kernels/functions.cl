@@ -25,12 +25,6 @@ INLINE Value exp_of(Value a) {
 }
 #endif
 
-#if T_IS_FLOAT && T_BYTES < 8 && NATIVE_CPU && defined(__clang__)
-INLINE Value sqrt_of(Value a) { return __builtin_sqrtf(a); }
-#elif T_IS_FLOAT
-INLINE Value sqrt_of(Value a) { return sqrt(a); }
-#endif
-
 #if !T_IS_OPAQUE
 // Pairwise, so that it is accurate and takes four vector steps.
 INLINE Value sum_of_16(const Value *lanes) {

@@ -50,11 +50,11 @@ KERNEL update(Walk walk, Settings given, Scalars at, global STORAGE(T) *paramete
       square = maximum(square, READ(peaks, 4));
       WRITE(peaks, 4, square);
 #endif
-      const Value change = mean / (sqrt_of(square) / correction + given.eps);
+      const Value change = mean / (sqrt(square) / correction + given.eps);
 #elif RULE == ADAGRAD
       const Value square = fma(grad, grad, READ(states, 2));
       WRITE(states, 2, square);
-      const Value change = grad / (sqrt_of(square) + given.eps);
+      const Value change = grad / (sqrt(square) + given.eps);
 #elif OPERANDS == 3
       const Value velocity = given.is_first_step != 0 ? grad : fma(given.first_gain, grad, READ(states, 2) * given.first);
       WRITE(states, 2, velocity);

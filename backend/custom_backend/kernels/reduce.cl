@@ -3,18 +3,6 @@
 // at its PLACE.
 #include "arithmetic.cl"
 
-#if T_IS_FLOAT && NATIVE_CPU && defined(__clang__)
-// Even these calls would keep Intel's runtime from vectorising a term.
-#undef fabs
-#undef fma
-#if T_BYTES == 8
-#define fabs __builtin_fabs
-#else
-#define fabs __builtin_fabsf
-#define fma __builtin_fmaf
-#endif
-#endif
-
 #include "functions.cl"
 #include "walk.cl"
 

@@ -12,6 +12,10 @@
   INLINE value name##_decode(storage x) { return decoded; }    \
   INLINE storage name##_encode(value x) { return encoded; }
 
+#if CASTS_HALF
+INLINE float from_half(ushort bits) { return as_half(bits); }
+INLINE ushort to_half(float x) { return as_ushort((half)x); }
+#else
 INLINE float from_half(ushort bits) { return vload_half(0, (const half *)&bits); }
 
 INLINE ushort to_half(float x) {
@@ -19,6 +23,7 @@ INLINE ushort to_half(float x) {
   vstore_half_rte(x, 0, (half *)&bits);
   return bits;
 }
+#endif
 
 // Drops the low `bits` bits of x, rounding to nearest, ties to even.
 INLINE uint round_off(uint x, uint bits) {

@@ -65,7 +65,7 @@ def _spread(
     first, centre = source.shaped(sizes, source.strides), scratch(source.device, sizes, wide)
     shifted_mean = Fold("sum", wide, (wide,) * 2, "a - b", "total / q")
     run_fold(shifted_mean, centre, [source, first], axes.dims, q=axes.terms)
-    finish = "sqrt_of(total / q)" if op == "std" else "total / q"
+    finish = "sqrt(total / q)" if op == "std" else "total / q"
     fold = Fold("sum", DTYPES[real].widened, (wide,) * 3, _squared("a - b - c", wide), finish)
     return fold_into(out, fold, [source, first, centre], axes, q=max(freedom, 0))
 
@@ -97,7 +97,7 @@ def norm_fold(order: float, dtype: torch.dtype, value: str = "a") -> Fold:
     if order == 1:
         return Fold("sum", real, (via,), size)
     if order == 2:
-        return Fold("sum", real, (via,), _squared(value, via), "sqrt_of(total)")
+        return Fold("sum", real, (via,), _squared(value, via), "sqrt(total)")
     return Fold("sum", real, (via,), f"pow({size}, p)", "pow(total, q)")
 
 
