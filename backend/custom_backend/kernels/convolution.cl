@@ -115,13 +115,7 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
 }
 
 INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals) {
-  global STORAGE(T) *row = dense_of(problem, n, m);
-  if (problem->plan->bias_at < 0) {
-    write_run(row, 1, totals, 0, width);
-    return;
-  }
-  global const STORAGE(T) *bias = problem->bias + problem->plan->bias_at + problem->first_output + n;
-  VECTOR_LOOP for (int i = 0; i < width; i++) row[i] = ENCODE(T, add(totals[i], DECODE(T, bias[i])));
+  write_channels(problem->plan, dense_of(problem, n, m), totals, problem->bias, problem->first_output + n, width);
 }
 
 #elif !CHANNELS_LAST
@@ -188,8 +182,9 @@ KERNEL correlate(
 KERNEL weight_gradient(
 #endif
     Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense, global STORAGE(WEIGHT) *weight,
-    global const STORAGE(T) *bias) {
+    global const STORAGE(T) *bias, global const int *is_done, long may_be_done) {
   GEMM_WORKSPACE(workspace);
+  if (CPU_SCHEDULE && may_be_done && *is_done) return;
 #ifdef BUILD_correlate
   const long rows = CHANNELS_LAST ? plan.pixels : plan.outputs;
   const long columns = CHANNELS_LAST ? plan.outputs : plan.pixels, depth = plan.inputs * plan.taps;

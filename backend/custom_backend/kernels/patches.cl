@@ -10,7 +10,7 @@ typedef struct {
   long at, image, channel, axis[3];  // an offset, and strides
 } Strides;
 
-// convolution.py keeps counts and coordinates within an int. Axes run depth, height, width.
+// patches.py keeps counts and coordinates within an int. Axes run depth, height, width.
 typedef struct {
   long groups, inputs, outputs;  // the last two count one group's channels
   long taps, pixels;
@@ -132,7 +132,7 @@ INLINE void read_run(Value *to, global const STORAGE(T) *from, int count) {
     return;
   }
 #endif
-  for (int i = 0; i < count; i++) to[i] = DECODE(T, from[i]);
+  VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = DECODE(T, from[i]);
 }
 
 INLINE void write_run(global STORAGE(T) *to, long step, const Value *from, Value bias, int count) {
@@ -148,11 +148,26 @@ INLINE void write_run(global STORAGE(T) *to, long step, const Value *from, Value
 }
 
 #if CHANNELS_LAST
+INLINE void write_channels(const Plan *plan, global STORAGE(T) *to, const Value *from,
+                           global const STORAGE(T) *bias, long first, int count) {
+  if (plan->bias_at < 0) {
+    write_run(to, 1, from, 0, count);
+    return;
+  }
+  bias += plan->bias_at + first;
+  VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = ENCODE(T, add(from[i], DECODE(T, bias[i])));
+}
+
 // line[i] = patch[k + i, pixel], where `tap` is k's place.
 INLINE void gather_patch(const Plan *plan, global const STORAGE(T) *input, long group, Place pixel,
                          Place tap, Value *line, int count) {
+  // A row of taps that lies inside is one run, which matters where channels are few.
+  const int left = pixel.axis[2] * plan->step[2] + plan->start[2];
+  const bool whole_rows = plan->dilation[2] * plan->input.axis[2] == plan->inputs && plan->groups == 1 &&
+                          left >= 0 && left + (plan->extent[2] - 1) * plan->dilation[2] < plan->size[2];
   for (int done = 0, channel = tap.outer; done < count; channel = 0) {
-    const int run = min(count - done, (int)plan->inputs - channel);
+    const int taps = whole_rows ? plan->extent[2] - tap.axis[2] : 1;
+    const int run = min(count - done, taps * (int)plan->inputs - channel);
     const long at = input_at(plan, pixel, tap, group * plan->inputs + channel);
     if (at >= 0) {
       read_run(line + done, input + at, run);
@@ -160,7 +175,7 @@ INLINE void gather_patch(const Plan *plan, global const STORAGE(T) *input, long 
       VECTOR_LOOP for (int i = 0; i < run; i++) line[done + i] = 0;
     }
     done += run;
-    move_on(&tap, 1, plan->extent);
+    move_on(&tap, taps, plan->extent);
   }
 }
 

@@ -1,9 +1,15 @@
 """Small integers make every sum exact, so any misplaced tap shows as a plain inequality."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+
 from agreement import agree, noise
+from custom_gate.results import AGREES
+from custom_gate.suite import Case
+from custom_gate.trial import try_case
 
 aten = torch.ops.aten
 LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -166,3 +172,35 @@ def test_an_axis_beyond_the_limit_is_refused():
     x, weight = torch.ones(1, 1, 4, device="custom"), torch.ones(1, 1, 2, device="custom")
     with pytest.raises(NotImplementedError, match=r"shorter than 2\^29"):
         F.conv1d(x, weight, padding=2**30, stride=2**30)
+
+
+@pytest.mark.parametrize("last", [False, True])
+class TestWinograd:
+    @pytest.mark.kernels
+    @pytest.mark.large
+    def test_odd_sizes(self, last):
+        check((7, 37, 9, 11), (35, 37, 3, 3), padding=[0, 1], last=last)
+
+    def test_several_blocks_of_channels(self, last):
+        check((2, 150, 8, 40), (270, 150, 3, 3), padding=2, last=last)
+
+    def test_infinities_are_kept(self, last):
+        x = whole(4, 32, 12, 12).float()
+        x[0, 1, 2, 6], x[1, 3, 0, 0] = torch.inf, torch.nan
+        x = x.contiguous(memory_format=LAST[4] if last else torch.contiguous_format)
+        convolve = partial(F.conv2d, padding=1)
+
+        def in_float64(x, weight):
+            return convolve(x.double(), weight.double()).float()
+
+        agree(convolve, x, whole(32, 32, 3, 3).float() + 4, oracle=in_float64, rtol=0, atol=0)
+
+    @pytest.mark.parametrize("channels", [32, 256])
+    def test_within_the_gates_tolerance(self, last, channels):
+        x = noise((3, channels, 14, 14), torch.float32).relu()
+        x = x.contiguous(memory_format=LAST[4] if last else torch.contiguous_format)
+        case = Case(
+            partial(F.conv2d, padding=1), (x, noise((64, channels, 3, 3), torch.float32, 1))
+        )
+        finding = try_case(case, torch.device("custom"), set(), 0)
+        assert finding.verdict == AGREES, finding.detail

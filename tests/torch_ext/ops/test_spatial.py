@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+
 from agreement import agree, noise
 
 aten = torch.ops.aten

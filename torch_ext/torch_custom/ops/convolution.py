@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from custom_backend.kernels.convolution import Sweep, convolve, convolve_transposed, weight_gradient
+from custom_backend.kernels.convolution import convolve, convolve_transposed, weight_gradient
 from custom_backend.kernels.max_pool import Window
+from custom_backend.kernels.patches import Sweep
 from custom_backend.view import Ints
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks

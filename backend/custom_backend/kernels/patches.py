@@ -1,0 +1,101 @@
+"""Describes a correlation to a kernel: the host's half of patches.cl."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from custom_backend.dtypes import BFLOAT16
+from custom_backend.errors import UnsupportedError
+from custom_backend.kernels.library import Macros, kernel, longs
+from custom_backend.kernels.tiles import tiling
+from custom_backend.runtime.device import Argument
+from custom_backend.view import Ints, View, span
+
+_LARGEST_COUNT = 2**31 - 1
+_LARGEST_COORDINATE = 2**29
+_FEW_CHANNEL_PAIRS = 4  # up to this many in a group, a direct kernel beats a matrix product
+
+
+class Sweep(NamedTuple):
+    """Along one axis, a tap reads the input at `place * step + tap * dilation + start`."""
+
+    step: int
+    dilation: int
+    start: int
+
+
+class Correlation(NamedTuple):
+    """The operands that patches.cl describes."""
+
+    source: View
+    dense: View
+    extents: Ints
+    sweeps: Sequence[Sweep]
+    groups: int
+    channels_last: bool
+    bias: View | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.source.sizes[1] // self.groups
+
+    @property
+    def outputs(self) -> int:
+        return self.dense.sizes[1] // self.groups
+
+    @property
+    def patch(self) -> int:
+        return self.inputs * prod(self.extents)
+
+    @property
+    def pixels(self) -> int:
+        return self.dense.numel // self.dense.sizes[1]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.inputs * self.outputs <= _FEW_CHANNEL_PAIRS
+
+
+def shared_macros(problem: Correlation) -> Macros:
+    source, step = problem.source, problem.sweeps[-1].step
+    planar_cpu = source.device.schedule.is_cpu and not problem.channels_last
+    return {
+        "T": source.dtype,
+        "IS_BFLOAT16": source.dtype is BFLOAT16,
+        "AXES": max(len(problem.sweeps), 2),
+        "CHANNELS_LAST": problem.channels_last,
+        "LANE_STEP": step if planar_cpu and step <= 2 else 0,
+        **tiling(source.device, source.dtype).macros,
+    }
+
+
+def launch(
+    file: str, name: str, problem: Correlation, weight: View, own_words: Ints, items: int,
+    macros: Macros, *more: Argument,
+) -> None:  # fmt: skip
+    source, dense, extents, sweeps, groups, _, bias = problem
+    _check_limits(problem)
+    device, spare = source.device, 3 - len(sweeps)
+    steps, dilations, starts = zip(*[Sweep(1, 1, 0)] * spare, *sweeps, strict=True)
+    words = [groups, problem.inputs, problem.outputs, prod(extents), problem.pixels]
+    for sizes in (dense.sizes[2:], source.sizes[2:], extents):
+        words += [1] * spare + list(sizes)
+    words += [*steps, *dilations, *starts]
+    for view in (source, dense):
+        words += [view.offset, *view.strides[:2], *[0] * spare, *view.strides[2:]]
+    words += [source.offset + span(source.sizes, source.strides), weight.offset]
+    words += [bias.offset if bias else -1, *own_words]
+    program = kernel(device, file, name, **shared_macros(problem), **macros)
+    buffers = (view.buffer for view in (source, dense, weight, bias or source))
+    device.launch(program, items, b"".join(longs(*words)), *buffers, *more)
+
+
+def _check_limits(problem: Correlation) -> None:
+    axes = zip(problem.sweeps, problem.dense.sizes[2:], problem.extents, strict=True)
+    reach = max(size * s.step + extent * abs(s.dilation) + abs(s.start) for s, size, extent in axes)
+    if max(reach, *problem.source.sizes[2:]) > _LARGEST_COORDINATE:
+        raise UnsupportedError("A convolution's padded axes must be shorter than 2^29.")
+    if max(problem.pixels, problem.patch) > _LARGEST_COUNT:
+        raise UnsupportedError(
+            "A convolution must have fewer than 2^31 positions in its batch and weights in a filter."
+        )

@@ -1,0 +1,255 @@
+// 3 x 3 correlations on the cpu schedule, by Winograd's F(2 x 2, 3 x 3): 16 products make a square
+// of 2 x 2 outputs in place of 36. The plan's pixels are those squares, with 4 x 4 taps and step 2.
+//
+// Its sums turn an infinity into NaN, so a result that is not finite lowers `is_done`, and
+// convolution.cl then computes the output afresh.
+#include "patches.cl"
+
+#define POINTS 16
+#define BLOCK 64  // input channels that are transformed at once
+#define MOST_OUTPUTS 256
+
+#ifdef BUILD_transform_weights
+// One of the four values that three weights give along an axis.
+INLINE Vector spread(int point, Vector a, Vector b, Vector c) {
+  return point == 0 ? a : point == 1 ? (a + c + b) / 2 : point == 2 ? (a + c - b) / 2 : c;
+}
+
+// To (POINTS, outputs, inputs), or (POINTS, inputs, outputs) with CHANNELS_LAST, in padded rows.
+// `outer` and `inner` name the channels by their place there. A task takes LANES of both.
+KERNEL transform_weights(global Value *out, global const STORAGE(T) *weight, global int *is_done, long at,
+                         long outer, long inner, long outer_stride, long inner_stride, long down,
+                         long across, long point_stride, long row_stride) {
+  if (!get_global_id(0)) *is_done = 1;
+  for (long top = get_global_id(0) * LANES; top < outer; top += get_global_size(0) * LANES) {
+    const int rows = min(outer - top, (long)LANES);
+    for (long left = 0; left < inner; left += LANES) {
+      Value taps[LANES][3][3][LANES] ALIGNED;
+      for (int lane = 0; lane < LANES; lane++) {
+        global const STORAGE(T) *filter = weight + at + top * outer_stride + min(left + lane, inner - 1) * inner_stride;
+        _Pragma("nounroll") for (int r = 0; r < rows; r++, filter += outer_stride) {
+          PREFETCH(filter + LANES * inner_stride);
+          UNROLL for (int t = 0; t < 9; t++) taps[r][t / 3][t % 3][lane] = DECODE(T, filter[t / 3 * down + t % 3 * across]);
+        }
+      }
+      for (int r = 0; r < rows; r++) UNROLL for (int h = 0; h < 4; h++) {
+        Vector row[3];
+        UNROLL for (int w = 0; w < 3; w++) {
+          row[w] = spread(h, LOAD_VECTOR(taps[r][0][w]), LOAD_VECTOR(taps[r][1][w]), LOAD_VECTOR(taps[r][2][w]));
+        }
+        UNROLL for (int w = 0; w < 4; w++) {
+          global Value *to = out + (4 * h + w) * point_stride + (top + r) * row_stride + left;
+          STORE_ANYWHERE(spread(w, row[0], row[1], row[2]), to);
+          PREFETCH(to + LANES);
+        }
+      }
+    }
+  }
+}
+#else
+
+// 4 x 4 inputs to their points, which lie `apart`.
+INLINE void store_points(Vector taps[4][4], Value *points, int apart) {
+  UNROLL for (int h = 0; h < 4; h++) {
+    Vector row[4];
+    UNROLL for (int w = 0; w < 4; w++) {
+      row[w] = h == 0 ? taps[0][w] - taps[2][w] : h == 1 ? taps[1][w] + taps[2][w]
+             : h == 2 ? taps[2][w] - taps[1][w] : taps[1][w] - taps[3][w];
+    }
+    STORE_VECTOR(row[0] - row[2], points + (4 * h) * apart);
+    STORE_VECTOR(row[1] + row[2], points + (4 * h + 1) * apart);
+    STORE_VECTOR(row[2] - row[1], points + (4 * h + 2) * apart);
+    STORE_VECTOR(row[1] - row[3], points + (4 * h + 3) * apart);
+  }
+}
+
+// The products at the points, which lie `apart`, to one row of their square.
+INLINE void square_row(const Value *points, int apart, int h, Vector *left, Vector *right) {
+  Vector sum[4];
+  UNROLL for (int w = 0; w < 4; w++) {
+    const Vector a = LOAD_VECTOR(points + (4 * h + w) * apart), b = LOAD_VECTOR(points + (4 * h + 4 + w) * apart);
+    const Vector c = LOAD_VECTOR(points + (4 * h + 8 + w) * apart);
+    sum[w] = h ? a - b - c : a + b + c;
+  }
+  *left = sum[0] + sum[1] + sum[2];
+  *right = sum[1] - sum[2] - sum[3];
+}
+
+INLINE void copy_vectors(Value *to, global const Value *from, int count) {
+  FOR_EACH_VECTOR(i, count) STORE_ANYWHERE(LOAD_ANYWHERE(from + i), to + i);
+}
+
+// Blocks of input channels are even, so none is shorter than a vector.
+#define FOR_EACH_INPUT_BLOCK(plan, low, depth)                                             \
+  for (int blocks = ((plan)->inputs + BLOCK - 1) / BLOCK, block = 0, low, depth;           \
+       low = (plan)->inputs * block / blocks, depth = (plan)->inputs * (block + 1) / blocks - low, \
+       block < blocks; block++)
+
+// The plan's dense strides step from square to square; the output is `height` x `width`.
+#define ROW_STRIDE(plan) ((plan)->dense.axis[1] / 2)
+
+#if !CHANNELS_LAST
+#define APART (BLOCK * PANEL + LANES)  // a power of two would put all the points in one cache set
+
+INLINE Vector zip_halves(Vector left, Vector right, const int high) {
+  Vector both;
+  both.even = high ? left.hi : left.lo;
+  both.odd = high ? right.hi : right.lo;
+  return both;
+}
+
+INLINE void transform_inputs(const Plan *plan, global const STORAGE(T) *input, const Pixels *squares,
+                             long channel, Value *points) {
+  Vector taps[VECTORS][4][4];
+  for (int h = 0; h < 4; h++) {
+    prefetch_line(input, squares, line_of(plan, squares, (Place){2, {0, h, 0}}, channel).at);
+    for (int w = 0; w < 4; w++) {
+      const Line line = line_of(plan, squares, (Place){0, {0, h, w}}, channel);
+      FOR_EACH_PATCH_VECTOR(plan, input, squares, line, taps[v][h][w] = patch)
+    }
+  }
+  for (int v = 0; v < VECTORS; v++) {
+    if (v < squares->vectors) store_points(taps[v], points + v * LANES, APART);
+    else for (int point = 0; point < POINTS; point++) STORE_VECTOR((Vector)0, points + v * LANES + point * APART);
+  }
+}
+
+// Returns NaN in some lane if a result is not finite.
+INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
+                               global const Value *weight, global const STORAGE(T) *bias, long m,
+                               int outputs, long first, int count, int height, int width) {
+  Value points[POINTS * APART] ALIGNED, factors[ROWS * BLOCK] ALIGNED;
+  Value products[ROWS][POINTS * PANEL + LANES] ALIGNED;
+  Vector totals[MOST_OUTPUTS][2][2 * VECTORS], spoiled = 0;
+  Pixels squares;
+  locate_pixels(plan, &squares, first, count);
+  FOR_EACH_INPUT_BLOCK(plan, low, depth) {
+    for (int c = 0; c < depth; c++) transform_inputs(plan, input, &squares, low + c, points + c * PANEL);
+    for (int top = 0; top < outputs; top += ROWS) {
+      const int rows = min(outputs - top, ROWS);
+      for (int point = 0; point < POINTS; point++) {
+        for (int r = 0; r < ROWS; r++) {
+          const long row = m + top + min(r, rows - 1);
+          global const Value *from = weight + point * plan->weight_group + row * plan->weight_row + low;
+          copy_vectors(factors + r * BLOCK, from, depth);
+          from += point < POINTS - 1 ? plan->weight_group : ROWS * plan->weight_row - point * plan->weight_group;
+          for (int c = 0; c < depth; c += CACHE_LINE / sizeof(Value)) PREFETCH(from + c);
+        }
+        const Panels panels = {factors, BLOCK, 1, points + point * APART, PANEL, 0, 0,
+                               products[0] + point * PANEL, POINTS * PANEL + LANES};
+        multiply_panels(&panels, depth, count);
+      }
+      for (int r = 0; r < rows; r++) {
+        for (int v = 0; v < squares.vectors; v++) UNROLL for (int h = 0; h < 2; h++) {
+          Vector left, right, *total = totals[top + r][h] + 2 * v;
+          square_row(products[r] + v * LANES, PANEL, h, &left, &right);
+          spoiled += (left + right) * 0;
+          UNROLL for (int i = 0; i < 2; i++) total[i] = (block ? total[i] : (Vector)0) + zip_halves(left, right, i);
+        }
+        if (block < blocks - 1) continue;
+        const Value offset = bias_of(plan, bias, m + top + r);
+        Place square = place_of(first, plan->length);
+        for (int done = 0, run; done < count; done += run, move_on(&square, run, plan->length)) {
+          run = min(count - done, (int)plan->length[2] - square.axis[2]);
+          for (int h = 0; h < 2 && 2 * square.axis[1] + h < height; h++) {
+            global STORAGE(T) *row = dense + dense_at(plan, square, m + top + r) + h * ROW_STRIDE(plan);
+            write_run(row, 1, (const Value *)totals[top + r][h] + 2 * done, offset,
+                      min(2 * run, width - 2 * square.axis[2]));
+            for (int i = 0; i <= 2 * run; i += LANES) PREFETCH(row + ROWS * plan->dense.channel + i);
+          }
+        }
+      }
+    }
+  }
+  return spoiled;
+}
+
+#else
+#define SQUARES (6 * ROWS)
+#define APART (SQUARES * BLOCK + LANES)
+
+// Channels go a vector at a time, and the last vector overlaps the one before it.
+INLINE void transform_inputs(const Plan *plan, global const STORAGE(T) *input, Place square, long low,
+                             int depth, Value *points) {
+  long at[4][4];
+  UNROLL for (int h = 0; h < 4; h++) UNROLL for (int w = 0; w < 4; w++) {
+    at[h][w] = input_at(plan, square, (Place){0, {0, h, w}}, low);
+  }
+  for (int c = 0; c < depth; c += LANES) {
+    const int start = min(c, depth - LANES);
+    Vector taps[4][4];
+    UNROLL for (int h = 0; h < 4; h++) UNROLL for (int w = 0; w < 4; w++) {
+      taps[h][w] = at[h][w] < 0 ? (Vector)0 : read_vector(input + at[h][w] + start);
+      if (w >= 2) PREFETCH(input + at[h][w] + start + 4 * plan->input.axis[2]);
+    }
+    store_points(taps, points + c, APART);
+    for (int point = 0; start < c && point < POINTS; point++) {
+      STORE_ANYWHERE(LOAD_VECTOR(points + point * APART + c), points + point * APART + start);
+    }
+  }
+}
+
+// Returns NaN in some lane if a result is not finite.
+INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
+                               global const Value *weight, global const STORAGE(T) *bias, long m,
+                               int outputs, long first, int count, int height, int width) {
+  Value points[POINTS * APART] ALIGNED, factors[BLOCK * PANEL] ALIGNED;
+  Value products[SQUARES][POINTS * PANEL + LANES] ALIGNED;
+  Vector totals[SQUARES][2][2][MOST_OUTPUTS / LANES], spoiled = 0;
+  for (int i = 0; i < BLOCK * PANEL; i += LANES) STORE_VECTOR((Vector)0, factors + i);
+  FOR_EACH_INPUT_BLOCK(plan, low, depth) {
+    for (int s = 0; s < (count + ROWS - 1) / ROWS * ROWS; s++) {
+      transform_inputs(plan, input, place_of(first + min(s, count - 1), plan->length), low, depth, points + s * BLOCK);
+    }
+    for (int j = 0; j < outputs; j += PANEL) {
+      const int columns = min(outputs - j, PANEL);
+      for (int point = 0; point < POINTS; point++) {
+        for (int c = 0; c < depth; c++) {
+          global const Value *from = weight + point * plan->weight_group + (low + c) * plan->weight_row + m + j;
+          if (columns >= LANES) copy_vectors(factors + c * PANEL, from, columns);
+          else for (int i = 0; i < columns; i++) factors[c * PANEL + i] = from[i];
+          UNROLL for (int v = 0; v < VECTORS; v++) PREFETCH(from + plan->weight_group + v * LANES);
+        }
+        for (int s = 0; s < count; s += ROWS) {
+          const Panels panels = {points + point * APART + s * BLOCK, BLOCK, 1, factors, PANEL, 0, 0,
+                                 products[s] + point * PANEL, POINTS * PANEL + LANES};
+          multiply_panels(&panels, depth, columns);
+        }
+      }
+      for (int s = 0; s < count; s++) for (int i = 0; i < columns; i += LANES) UNROLL for (int h = 0; h < 2; h++) {
+        Vector sides[2];
+        square_row(products[s] + i, PANEL, h, sides, sides + 1);
+        spoiled += (sides[0] + sides[1]) * 0;
+        UNROLL for (int w = 0; w < 2; w++) {
+          Vector *total = totals[s][h][w] + (j + i) / LANES;
+          *total = (block ? *total : (Vector)0) + sides[w];
+        }
+      }
+    }
+  }
+  for (int s = 0; s < count; s++) {
+    const Place square = place_of(first + s, plan->length);
+    for (int h = 0; h < 2 && 2 * square.axis[1] + h < height; h++) {
+      for (int w = 0; w < 2 && 2 * square.axis[2] + w < width; w++) {
+        const long at = dense_at(plan, square, m) + h * ROW_STRIDE(plan) + w * (plan->dense.axis[2] / 2);
+        write_channels(plan, dense + at, (const Value *)totals[s][h][w], bias, m, outputs);
+      }
+    }
+  }
+  return spoiled;
+}
+#endif
+
+KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
+                 global const Value *weight, global const STORAGE(T) *bias, global int *is_done, long height,
+                 long width) {
+  const long down = (plan.outputs + plan.tile_rows - 1) / plan.tile_rows;
+  for (long task = get_global_id(0), first; first = task / down * plan.tile_columns, first < plan.pixels;
+       task += get_global_size(0)) {
+    const long m = task % down * plan.tile_rows;
+    const Vector spoiled = multiply_squares(&plan, input, dense, weight, bias, m, min(plan.tile_rows, plan.outputs - m),
+                                            first, min(plan.tile_columns, plan.pixels - first), height, width);
+    if (sum_of_lanes(spoiled) != 0) atomic_and(is_done, 0);
+  }
+}
+#endif

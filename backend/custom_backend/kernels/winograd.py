@@ -1,0 +1,76 @@
+"""Launches winograd.cl, for the 3 x 3 correlations that repay its transforms."""
+
+from custom_backend.dtypes import FLOAT32, INT32
+from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.patches import Correlation, Sweep, launch, shared_macros
+from custom_backend.kernels.tiles import REGISTER_ROWS, tiling
+from custom_backend.kernels.walk import ceil_div, work_items
+from custom_backend.view import View, scratch
+
+_POINTS, _MOST_OUTPUTS, _SQUARES = 16, 256, 6 * REGISTER_ROWS  # as in winograd.cl
+_FEWEST_CHANNELS = 32
+_FEWEST_PIXELS = 512
+
+
+def suits(problem: Correlation) -> bool:
+    device, dense = problem.source.device, problem.dense
+    return (
+        problem.extents == (3, 3)
+        and device.schedule.is_cpu
+        and device.info.kind == "cpu"
+        and dense.dtype.widened is FLOAT32
+        and problem.groups == 1
+        and all(sweep.step == abs(sweep.dilation) == 1 for sweep in problem.sweeps)
+        and (problem.channels_last or dense.strides[3] == 1)
+        and min(problem.inputs, problem.outputs) >= _FEWEST_CHANNELS
+        and min(dense.sizes[2:]) >= 4
+        and problem.pixels >= _FEWEST_PIXELS
+    )
+
+
+def correlate(problem: Correlation, weight: View) -> View:
+    """`weight` is (1, outputs, inputs, 3, 3). Returns a flag that is raised if the result stands."""
+    dense, device = problem.dense, weight.device
+    (batch, outputs, height, width), (image, channel, row, column) = dense.sizes, dense.strides
+    sizes = (batch, outputs, ceil_div(height, 2), ceil_div(width, 2))
+    squares = problem._replace(
+        dense=dense.shaped(sizes, (image, channel, 2 * row, 2 * column)),
+        extents=(4, 4),
+        sweeps=[Sweep(2, 1, one.start + one.dilation - 1) for one in problem.sweeps],
+    )
+    is_done = scratch(device, (), INT32)
+    points = _transformed(problem, weight, is_done)
+
+    tiles = tiling(device, FLOAT32)
+    panel = tiles.lanes * tiles.vectors
+    columns, multiple = (_SQUARES, panel) if problem.channels_last else (panel, REGISTER_ROWS)
+    across = ceil_div(squares.pixels, columns)
+    fewest = ceil_div(outputs, _MOST_OUTPUTS)
+    down = max(fewest, min(ceil_div(4 * device.schedule.units, across), ceil_div(outputs, 128)))
+    rows = min(ceil_div(ceil_div(outputs, down), multiple) * multiple, _MOST_OUTPUTS)
+    items = tiles.items(across * ceil_div(outputs, rows))
+    words = (*points.strides, rows, columns, 0, 0)
+    more = (is_done.buffer, *longs(height, width))
+    launch("winograd.cl", "correlate", squares, points, words, items, {}, *more)
+    return is_done
+
+
+def _transformed(problem: Correlation, weight: View, is_done: View) -> View:
+    device = weight.device
+    outer, inner = (2, 1) if problem.channels_last else (1, 2)
+    # Odd numbers of cache lines keep rows and points from crowding into a few cache sets.
+    rows, row = weight.sizes[outer] | 1, (ceil_div(weight.sizes[inner], 16) | 1) * 16
+    points = scratch(device, (_POINTS, rows, row), FLOAT32)
+    # A gradient's taps run backwards.
+    down, across = (s.dilation * weight.strides[3 + a] for a, s in enumerate(problem.sweeps))
+    first = weight.offset - 2 * (min(down, 0) + min(across, 0))
+    strides = weight.strides[outer], weight.strides[inner], down, across
+    device.launch(
+        kernel(device, "winograd.cl", "transform_weights", **shared_macros(problem)),
+        work_items(device.schedule, points.numel),
+        points.buffer,
+        weight.buffer,
+        is_done.buffer,
+        *longs(first, weight.sizes[outer], weight.sizes[inner], *strides, *points.strides[:2]),
+    )
+    return points
