@@ -90,7 +90,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
   const Plan *plan = problem->plan;
   Place tap = tap_of(plan, k);
   for (int d = 0; d < depth; d++, move_on(&tap, 1, plan->extent)) {
-    const Line line = line_of(plan, problem->pixels, tap, problem->group * plan->inputs);
+    const Line line = line_of(plan, tap, problem->group * plan->inputs);
     if (!tap.axis[2]) prefetch_line(problem->input, problem->pixels, line.at + LINES_AHEAD * plan->input.channel);
     FOR_EACH_PATCH_VECTOR(plan, problem->input, problem->pixels, line,
                           STORE_VECTOR(patch, panels[(uint)v / VECTORS] + d * PANEL + (uint)v % VECTORS * LANES))
@@ -138,7 +138,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
     for (int lane = 0; lane < LANES; lane++, move_on(&tap, 1, plan->extent)) {
       Value *row = lines + lane * DEPTH;
       if (j + lane < columns) {
-        const Line line = line_of(plan, problem->pixels, tap, problem->group * plan->inputs);
+        const Line line = line_of(plan, tap, problem->group * plan->inputs);
         if (!tap.axis[2]) prefetch_line(problem->input, problem->pixels, line.at + LINES_AHEAD * plan->input.channel);
         FOR_EACH_PATCH_VECTOR(plan, problem->input, problem->pixels, line, STORE_VECTOR(patch, row + v * LANES))
       } else {

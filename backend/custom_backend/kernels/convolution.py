@@ -194,7 +194,7 @@ def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
     if problem.channels_last:
         return _DEPTHWISE_BLOCK, 128
     tiles = tiling(device, problem.source.dtype)
-    return 16, max(tiles.depth, tiles.columns)
+    return 64, max(tiles.depth, tiles.columns)
 
 
 def _launch_depthwise(

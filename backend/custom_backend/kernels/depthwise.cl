@@ -18,6 +18,43 @@
        channels = min(plan.tile_rows, CHANNELS - low), task < blocks * plan.parts;           \
        task += get_global_size(0))
 
+#if CPU_SCHEDULE && !CHANNELS_LAST
+// A bundle of channels shares the work of finding the padding. A short one repeats its last member.
+#define TOGETHER 4
+#define FOR_EACH_BUNDLE \
+  for (long top = low, members; members = min(low + channels - top, (long)TOGETHER), members > 0; top += TOGETHER)
+#define FOR_EACH_MEMBER(c) UNROLL for (int c = 0; c < TOGETHER; c++)
+#define MEMBER(c) (top + min((long)(c), members - 1))
+#define FOR_EACH_TAP \
+  Place tap = {0};   \
+  for (long k = 0; k < PATCH; k++, move_on(&tap, 1, plan.extent))
+
+#define WITH_MARGINS(has_margins, statement)                                                  \
+  for (int v = 0, piece = 0, vectors = pixels.vectors; v < vectors; v++) {                    \
+    Vector patch[TOGETHER];                                                                   \
+    FOR_EACH_MEMBER(c) patch[c] = 0;                                                          \
+    _Pragma("nounroll") do {                                                                  \
+      const Ints inside = lanes_inside(&plan, &pixels, line, piece);                          \
+      const long at = pixels.piece_at[piece];                                                 \
+      FOR_EACH_MEMBER(c) patch[c] = with_lanes(&plan, input, from[c] + at, inside, has_margins, patch[c]); \
+      PREFETCH(input + ahead + at);                                                           \
+      if (LANE_STEP == 2) PREFETCH(input + ahead + at + LANES);                               \
+    } while (++piece < pixels.pieces_end[v]);                                                 \
+    FOR_EACH_MEMBER(c) statement;                                                             \
+  }
+// Successive taps prefetch for successive members of the next bundle.
+#define FOR_EACH_BUNDLE_VECTOR(statement)                                                     \
+  const Line line = line_of(&plan, tap, FIRST_INPUT(top));                                    \
+  const long ahead = line.at + (TOGETHER + k % TOGETHER) * plan.input.channel;                \
+  long from[TOGETHER];                                                                        \
+  FOR_EACH_MEMBER(c) from[c] = line.at + (FIRST_INPUT(MEMBER(c)) - FIRST_INPUT(top)) * plan.input.channel; \
+  if (has_margins(&plan, &pixels, line.at) && has_margins(&plan, &pixels, from[TOGETHER - 1])) { \
+    WITH_MARGINS(true, statement)                                                             \
+  } else {                                                                                    \
+    WITH_MARGINS(false, statement)                                                            \
+  }
+#endif
+
 #ifdef BUILD_correlate
 KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
                  global const STORAGE(T) *weight, global const STORAGE(T) *bias) {
@@ -25,20 +62,19 @@ KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *d
   FOR_EACH_BLOCK {
 #if CPU_SCHEDULE && !CHANNELS_LAST
     Pixels pixels;
-    Vector total[MOST_PIXELS / LANES];
+    Vector total[TOGETHER][MOST_PIXELS / LANES + 1];
     locate_pixels(&plan, &pixels, first, count);
-    for (long channel = low; channel < low + channels; channel++) {
-      const long first_input = FIRST_INPUT(channel);
-      for (int v = 0; v < pixels.vectors; v++) total[v] = 0;
-      prefetch_dense(&plan, dense, &pixels, channel);
-      Place tap = {0};
-      for (long k = 0; k < PATCH; k++, move_on(&tap, 1, plan.extent)) {
-        const Line line = line_of(&plan, &pixels, tap, first_input);
-        const Value factor = DECODE(T, weight[WEIGHT_AT(channel, k)]);
-        if (!tap.axis[2]) prefetch_line(input, &pixels, line.at + plan.input.channel);
-        FOR_EACH_PATCH_VECTOR(&plan, input, &pixels, line, total[v] = MULTIPLY_ADD(factor, patch, total[v]))
+    FOR_EACH_BUNDLE {
+      FOR_EACH_MEMBER(c) for (int v = 0; v < pixels.vectors; v++) total[c][v] = 0;
+      FOR_EACH_TAP {
+        Value factor[TOGETHER];
+        FOR_EACH_MEMBER(c) factor[c] = DECODE(T, weight[WEIGHT_AT(MEMBER(c), k)]);
+        FOR_EACH_BUNDLE_VECTOR(total[c][v] = MULTIPLY_ADD(factor[c], patch[c], total[c][v]))
+        if (k < TOGETHER) prefetch_dense(&plan, dense, &pixels, top + k);
       }
-      write_dense(&plan, dense, &pixels, channel, (const Value *)total, bias_of(&plan, bias, channel));
+      for (int c = 0; c < members; c++) {
+        write_dense(&plan, dense, &pixels, top + c, (const Value *)total[c], bias_of(&plan, bias, top + c));
+      }
     }
 #else
     const int lanes = CPU_SCHEDULE ? channels : 1;
@@ -53,8 +89,8 @@ KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *d
           const long k = CHANNELS_LAST ? t * plan.inputs + c : c * plan.taps + t;
           VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
             const long from = at + (FIRST_INPUT(low + lane) + c) * CHANNEL_STRIDE(plan.input);
-            total[lane] = add_scaled(total[lane], DECODE(T, input[from]),
-                                     DECODE(T, weight[WEIGHT_AT(low + lane, k)]));
+            const Value factor = DECODE(T, weight[WEIGHT_AT(low + lane, k)]);
+            total[lane] = add_scaled(total[lane], DECODE(T, input[from]), factor);
           }
         }
       }
@@ -77,20 +113,19 @@ KERNEL weight_gradient(Plan plan, global const STORAGE(T) *input, global const S
     global Value *out = partials + part * CHANNELS * PATCH;
 #if CPU_SCHEDULE && !CHANNELS_LAST
     Pixels pixels;
-    Vector gradient[MOST_PIXELS / LANES];
+    Vector gradient[TOGETHER][MOST_PIXELS / LANES + 1];
     locate_pixels(&plan, &pixels, first, count);
-    gradient[pixels.vectors - 1] = 0;
-    for (long channel = low; channel < low + channels; channel++) {
-      const long first_input = FIRST_INPUT(channel);
-      read_dense(&plan, dense, &pixels, channel, (Value *)gradient);
-      prefetch_dense(&plan, dense, &pixels, channel + 1);
-      Place tap = {0};
-      for (long k = 0; k < PATCH; k++, move_on(&tap, 1, plan.extent)) {
-        const Line line = line_of(&plan, &pixels, tap, first_input);
-        if (!tap.axis[2]) prefetch_line(input, &pixels, line.at + plan.input.channel);
-        Vector total = 0;
-        FOR_EACH_PATCH_VECTOR(&plan, input, &pixels, line, total = MULTIPLY_ADD(gradient[v], patch, total))
-        out[WEIGHT_AT(channel, k)] = sum_of_lanes(total);
+    FOR_EACH_BUNDLE {
+      for (int c = 0; c < TOGETHER; c++) {
+        gradient[c][pixels.vectors - 1] = 0;
+        read_dense(&plan, dense, &pixels, MEMBER(c), (Value *)gradient[c]);
+      }
+      FOR_EACH_TAP {
+        Vector total[TOGETHER];
+        FOR_EACH_MEMBER(c) total[c] = 0;
+        FOR_EACH_BUNDLE_VECTOR(total[c] = MULTIPLY_ADD(gradient[c][v], patch[c], total[c]))
+        FOR_EACH_MEMBER(c) out[WEIGHT_AT(MEMBER(c), k)] = sum_of_lanes(total[c]);
+        if (k < TOGETHER) prefetch_dense(&plan, dense, &pixels, top + TOGETHER + k);
       }
     }
 #else

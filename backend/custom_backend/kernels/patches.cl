@@ -101,6 +101,7 @@ INLINE Vector read_vector(global const STORAGE(T) *from) {
 }
 #else
 typedef int Ints;
+#define AS_UINTS as_uint
 #define LANE_NUMBERS 0
 #endif
 
@@ -137,7 +138,7 @@ INLINE void read_run(Value *to, global const STORAGE(T) *from, int count) {
 
 INLINE void write_run(global STORAGE(T) *to, long step, const Value *from, Value bias, int count) {
   if (step != 1) {
-    _Pragma("nounroll") for (int i = 0; i < count; i++) to[i * step] = ENCODE(T, add(from[i], bias));
+    _Pragma("unroll 4") for (int i = 0; i < count; i++, to += step) *to = ENCODE(T, add(from[i], bias));
 #if LANES > 1 && T_BYTES > 2
   } else if (count >= LANES) {
     FOR_EACH_VECTOR(i, count) STORE_ANYWHERE(LOAD_ANYWHERE(from + i) + bias, to + i);
@@ -248,17 +249,14 @@ INLINE void locate_pixels(const Plan *plan, Pixels *pixels, long first, int coun
 typedef struct {
   long at;
   int shift[3];
-  bool has_margins;  // whole vectors stay within the input
 } Line;
 
-INLINE Line line_of(const Plan *plan, const Pixels *pixels, Place tap, long first_channel) {
+INLINE Line line_of(const Plan *plan, Place tap, long first_channel) {
   Line line = {(first_channel + tap.outer) * plan->input.channel};
   FOR_EACH_AXIS(a) {
     line.shift[a] = tap.axis[a] * plan->dilation[a];
     line.at += line.shift[a] * plan->input.axis[a];
   }
-  line.has_margins = line.at + pixels->lowest >= plan->input.at &&
-                     line.at + pixels->highest + LANES * LANE_STEP <= plan->input_end;
   return line;
 }
 
@@ -270,15 +268,25 @@ static __attribute__((noinline)) void gather_lanes(global const STORAGE(T) *inpu
   }
 }
 
-INLINE Vector with_piece(const Plan *plan, global const STORAGE(T) *input, const Pixels *pixels,
-                         Line line, bool has_margins, int piece, Vector so_far) {
-  const long at = line.at + pixels->piece_at[piece];
+// Whether whole vectors of the line at `at` stay within the input.
+INLINE bool has_margins(const Plan *plan, const Pixels *pixels, long at) {
+  return LANES > 1 && LANE_STEP && at + pixels->lowest >= plan->input.at &&
+         at + pixels->highest + LANES * LANE_STEP <= plan->input_end;
+}
+
+INLINE Ints lanes_inside(const Plan *plan, const Pixels *pixels, Line line, int piece) {
   Ints inside = -1;
-#if LANES > 1
   FOR_EACH_AXIS(a) {
     inside &= AS_UINTS(pixels->pieces[piece].place[a - FIRST_AXIS] + line.shift[a]) < (uint)plan->size[a];
   }
-  if (has_margins) {
+  return inside;
+}
+
+// `so_far`, with the lanes that are inside read from the input.
+INLINE Vector with_lanes(const Plan *plan, global const STORAGE(T) *input, long at, Ints inside,
+                         bool reads_whole, Vector so_far) {
+#if LANES > 1
+  if (reads_whole) {
     Vector loaded = read_vector(input + at);
     if (LANE_STEP == 2) loaded = (Vector)(loaded.even, read_vector(input + at + LANES).even);
 #if T_BYTES == 8
@@ -287,27 +295,30 @@ INLINE Vector with_piece(const Plan *plan, global const STORAGE(T) *input, const
     return select(so_far, loaded, inside);
 #endif
   }
-#else
-  FOR_EACH_AXIS(a) inside &= (uint)(pixels->pieces[piece].place[a - FIRST_AXIS] + line.shift[a]) < plan->size[a];
 #endif
   Value lanes[LANES] ALIGNED;
-  const Ints wanted = inside;
   STORE_VECTOR(so_far, lanes);
-  gather_lanes(input, at, lane_step(plan), (const int *)&wanted, lanes);
+  gather_lanes(input, at, lane_step(plan), (const int *)&inside, lanes);
   return LOAD_VECTOR(lanes);
 }
 
+INLINE Vector with_piece(const Plan *plan, global const STORAGE(T) *input, const Pixels *pixels,
+                         Line line, bool reads_whole, int piece, Vector so_far) {
+  const Ints inside = lanes_inside(plan, pixels, line, piece);
+  return with_lanes(plan, input, line.at + pixels->piece_at[piece], inside, reads_whole, so_far);
+}
+
 // Runs the statement for each vector `v` of the line, with its values in `patch`.
-#define FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, has_margins, statement)           \
+#define FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, reads_whole, statement)           \
   for (int v = 0, piece = 0, vectors = (pixels)->vectors; v < vectors; v++) {               \
-    Vector patch = with_piece(plan, input, pixels, line, has_margins, piece++, (Vector)0);  \
+    Vector patch = with_piece(plan, input, pixels, line, reads_whole, piece++, (Vector)0);  \
     _Pragma("nounroll") while (piece < (pixels)->pieces_end[v]) {                           \
-      patch = with_piece(plan, input, pixels, line, has_margins, piece++, patch);           \
+      patch = with_piece(plan, input, pixels, line, reads_whole, piece++, patch);           \
     }                                                                                       \
     statement;                                                                              \
   }
 #define FOR_EACH_PATCH_VECTOR(plan, input, pixels, line, statement)        \
-  if (LANES > 1 && LANE_STEP && (line).has_margins) {                      \
+  if (has_margins(plan, pixels, (line).at)) {                              \
     FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, true, statement)     \
   } else {                                                                 \
     FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, false, statement)    \
@@ -324,7 +335,8 @@ INLINE void prefetch_dense(const Plan *plan, global const STORAGE(T) *dense, con
                            long channel) {
   for (int r = 0; r < pixels->runs; r++) {
     global const STORAGE(T) *start = dense + pixels->run[r].at + channel * plan->dense.channel;
-    for (int i = 0; i < pixels->run[r].count; i += CACHE_LINE / T_BYTES) PREFETCH(start + i * plan->dense.axis[2]);
+    const long length = pixels->run[r].count * min(plan->dense.axis[2], 4L);
+    for (long i = 0; i < length; i += CACHE_LINE / T_BYTES) PREFETCH(start + i);
   }
 }
 

@@ -102,9 +102,9 @@ INLINE void transform_inputs(const Plan *plan, global const STORAGE(T) *input, c
                              long channel, Value *points) {
   Vector taps[VECTORS][4][4];
   for (int h = 0; h < 4; h++) {
-    prefetch_line(input, squares, line_of(plan, squares, (Place){2, {0, h, 0}}, channel).at);
+    prefetch_line(input, squares, line_of(plan, (Place){2, {0, h, 0}}, channel).at);
     for (int w = 0; w < 4; w++) {
-      const Line line = line_of(plan, squares, (Place){0, {0, h, w}}, channel);
+      const Line line = line_of(plan, (Place){0, {0, h, w}}, channel);
       FOR_EACH_PATCH_VECTOR(plan, input, squares, line, taps[v][h][w] = patch)
     }
   }
