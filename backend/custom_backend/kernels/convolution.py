@@ -181,9 +181,9 @@ def _launch_product(
     rows, columns = tiles.cut(parts * problem.groups, m, n, part_length)
     items = tiles.items(parts * problem.groups * ceil_div(m, rows) * ceil_div(n, columns))
     macros: Macros = {"WEIGHT": weight.dtype, "WEIGHT_ALONG_K": weight.strides[2] == 1}
-    guard = ((is_done or weight).buffer, *longs(is_done is not None))
+    flag, is_given = (is_done or weight).buffer, longs(is_done is not None)
     words = (*weight.strides, rows, columns, part_length, parts)
-    launch("convolution.cl", name, problem, weight, words, items, macros, *guard)
+    launch("convolution.cl", name, problem, weight, words, items, macros, flag, *is_given)
 
 
 def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:

@@ -50,8 +50,17 @@ def correlate(problem: Correlation, weight: View) -> View:
     rows = min(ceil_div(ceil_div(outputs, down), multiple) * multiple, _MOST_OUTPUTS)
     items = tiles.items(across * ceil_div(outputs, rows))
     words = (*points.strides, rows, columns, 0, 0)
-    more = (is_done.buffer, *longs(height, width))
-    launch("winograd.cl", "correlate", squares, points, words, items, {}, *more)
+    launch(
+        "winograd.cl",
+        "correlate",
+        squares,
+        points,
+        words,
+        items,
+        {},
+        is_done.buffer,
+        *longs(height, width),
+    )
     return is_done
 
 

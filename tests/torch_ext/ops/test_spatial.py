@@ -191,3 +191,25 @@ def test_short_batch_norm_vectors_are_refused():
     x, short = torch.ones(2, 3, 4, device="custom"), torch.ones(2, device="custom")
     with pytest.raises(RuntimeError, match="weight should contain 3 elements not 2"):
         torch.native_batch_norm(x, short, None, None, None, True, 0.1, 1e-5)
+
+
+def test_the_stages_of_sync_batch_norm_make_batch_norm():
+    def whole(x, gradient, weight, bias, mean, var):
+        out, *saved = torch.native_batch_norm(x, weight, bias, mean, var, True, 0.3, 1e-5)
+        arguments = (gradient, x, weight, mean, var, *saved, True, 1e-5, [True] * 3)
+        return out, *aten.native_batch_norm_backward(*arguments)
+
+    def in_stages(x, gradient, weight, bias, mean, var):
+        shares = x.split([2, 3])
+        counts = torch.tensor([one[:, 0].numel() for one in shares], device=x.device)
+        rows = map(
+            torch.stack, zip(*(torch.batch_norm_stats(one, 1e-5) for one in shares), strict=True)
+        )
+        joint = torch.batch_norm_gather_stats_with_counts(x, *rows, mean, var, 0.3, 1e-5, counts)
+        sums = torch.batch_norm_backward_reduce(gradient, x, *joint, weight, True, True, True)
+        of_input = torch.batch_norm_backward_elemt(gradient, x, *joint, weight, *sums[:2], counts)
+        return torch.batch_norm_elemt(x, weight, bias, *joint, 1e-5), of_input, *sums[2:]
+
+    x = image(5, 4, 3, 6)
+    vectors = [noise((4,), torch.float32, seed).abs() for seed in range(4)]
+    agree(in_stages, x, x.flip(0), *vectors, oracle=whole, **CLOSE)

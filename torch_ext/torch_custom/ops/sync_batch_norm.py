@@ -1,0 +1,122 @@
+"""The stages of batch norm that `SyncBatchNorm` runs between its collectives. The CPU has none."""
+
+import torch
+from torch import Tensor
+
+from torch_custom.ops._checks import same_device
+from torch_custom.ops._outputs import check_out, output
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._spatial import check_dtype, check_gradient
+
+Maybe = Tensor | None
+
+
+def _wide(input: Tensor) -> torch.dtype:
+    check_dtype("batch_norm", input)
+    return torch.promote_types(input.dtype, torch.float32)
+
+
+def _along_channels(input: Tensor, vector: Tensor) -> Tensor:
+    same_device(input, vector)
+    if vector.shape != (input.size(1),):
+        raise RuntimeError(
+            f"Expected one value for each of {input.size(1)} channels, but got {list(vector.shape)}"
+        )
+    return vector.to(_wide(input)).view(-1, *[1] * (input.dim() - 2))
+
+
+def _other_dims(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+@kernel("batch_norm_stats")
+def statistics(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    # The running vectors give the results their dtype.
+    unused = [input.new_zeros(input.size(1), dtype=_wide(input)) for _ in range(2)]
+    mean, variance = torch.batch_norm_update_stats(input, unused[0], unused[1], 0)
+    return mean, (variance + eps).rsqrt()
+
+
+@kernel("batch_norm_gather_stats_with_counts")
+def gather_with_counts(
+    input: Tensor, mean: Tensor, invstd: Tensor, running_mean: Maybe, running_var: Maybe,
+    momentum: float, eps: float, counts: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`mean` and `invstd` have a row for each process."""
+    same_device(input, mean, invstd, running_mean, running_var, counts)
+    if mean.dim() != 2 or invstd.shape != mean.shape or counts.numel() != len(mean):
+        raise RuntimeError(
+            "Expected mean and invstd to have one row for each count, but got the shapes "
+            f"{list(mean.shape)}, {list(invstd.shape)} and {list(counts.shape)}"
+        )
+    for running in (running_mean, running_var):
+        if running is not None:
+            _along_channels(mean, running)
+    weights = counts.to(mean.dtype).reshape(-1, 1)
+    total = weights.sum()
+    joint_mean = (mean * weights).sum(0) / total
+    spread = invstd.pow(-2) - eps + (mean - joint_mean).square()
+    squares = torch.where(weights > 0, spread * weights, 0).sum(0).clamp(min=0)
+    for running, value in ((running_mean, joint_mean), (running_var, squares / (total - 1))):
+        if running is not None:
+            running.copy_((1 - momentum) * running.to(value.dtype) + momentum * value)
+    return joint_mean, (squares / total + eps).rsqrt()
+
+
+@kernel("batch_norm_gather_stats")
+def gather(
+    input: Tensor, mean: Tensor, invstd: Tensor, running_mean: Maybe, running_var: Maybe,
+    momentum: float, eps: float, count: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    counts = mean.new_full(mean.shape[:1], count)
+    return gather_with_counts(input, mean, invstd, running_mean, running_var, momentum, eps, counts)
+
+
+def _scale(input: Tensor, invstd: Tensor, weight: Maybe) -> Tensor:
+    scale = _along_channels(input, invstd)
+    return scale if weight is None else scale * _along_channels(input, weight)
+
+
+@kernel("batch_norm_elemt", "batch_norm_elemt.out")
+def normalise(
+    input: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, invstd: Tensor, eps: float, *,
+    out: Maybe = None,
+) -> Tensor:  # fmt: skip
+    check_out(out, input.dtype, input)
+    result = (input - _along_channels(input, mean)).mul_(_scale(input, invstd, weight))
+    if bias is not None:
+        result += _along_channels(input, bias)
+    if out is None:
+        return result.to(input.dtype)
+    return output(out, tuple(input.shape), input.dtype, input.device).copy_(result)
+
+
+@kernel("batch_norm_backward_reduce")
+def backward_sums(
+    grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: Maybe, input_g: bool,
+    weight_g: bool, bias_g: bool,
+) -> tuple[Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+    check_gradient("batch_norm_backward_reduce", grad_out, input.shape, input)
+    total = grad_out.sum(_other_dims(input), dtype=_wide(input))
+    product = (input - _along_channels(input, mean)).mul_(grad_out).sum(_other_dims(input))
+    dtype = total.dtype if weight is None else weight.dtype
+    return (
+        total if input_g else None,
+        product if input_g else None,
+        (product * _along_channels(input, invstd).view(-1)).to(dtype) if weight_g else None,
+        total.to(dtype, copy=True) if bias_g else None,
+    )
+
+
+@kernel("batch_norm_backward_elemt")
+def backward(
+    grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: Maybe, sum_dy: Tensor,
+    sum_dy_xmu: Tensor, count: Tensor,
+) -> Tensor:  # fmt: skip
+    check_gradient("batch_norm_backward_elemt", grad_out, input.shape, input)
+    centre, spread, total, product = (
+        _along_channels(input, one) for one in (mean, invstd, sum_dy, sum_dy_xmu)
+    )
+    positions = count.sum()
+    result = (centre - input).mul_(product * spread.square() / positions).sub_(total / positions)
+    return result.add_(grad_out).mul_(_scale(input, invstd, weight)).to(input.dtype)
