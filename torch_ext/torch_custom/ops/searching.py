@@ -27,7 +27,11 @@ _WRONG_TOTAL = Complaint(
 def _as_tensor(value: Tensor | Number, beside: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    return beside.new_full((), value, dtype=torch.result_type(beside, value))
+    # A number that does not fit wraps, as on the CPU.
+    exact = torch.tensor(
+        value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+    )
+    return exact.to(torch.result_type(beside, value)).to(beside.device)
 
 
 def _check_search(sequence: Tensor, values: Tensor, sorter: Tensor | None) -> None:
@@ -63,12 +67,6 @@ def searchsorted(
         )
     if right and side == "left":
         raise RuntimeError("torch.searchsorted(): side and right can't be set to opposites")
-    if (
-        not isinstance(self, Tensor)
-        and isinstance(self, int)
-        and not sorted_sequence.is_floating_point()
-    ):
-        sorted_sequence = sorted_sequence.long()  # the number may not fit a narrower type
     values = _as_tensor(self, sorted_sequence)
     _check_search(sorted_sequence, values, sorter)
     if out_int32 and sorted_sequence.shape[-1] >= 2**31 - 1:

@@ -1,0 +1,145 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional
+
+from agreement import agree, noise, same_error
+
+CLOSE = {"rtol": 2e-5, "atol": 2e-5}
+REDUCTIONS = ["none", "mean", "sum"]
+
+
+def with_gradient(loss):
+    def run(x, *rest):
+        x = x.detach().requires_grad_()
+        result = loss(x, *rest)
+        return result, torch.autograd.grad(
+            result, x, noise(result.shape, torch.float32, 9).to(result)
+        )
+
+    return run
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("shape", [(5,), (9, 5), (2, 5, 3, 4)])
+def test_nll_loss(shape, reduction):
+    target = noise((shape[0], *shape[2:]) if len(shape) > 1 else (), torch.int64) % 5
+    loss = partial(functional.nll_loss, reduction=reduction, ignore_index=2)
+    weight = noise((5,), torch.float32).abs()
+    agree(with_gradient(loss), noise(shape, torch.float32), target, weight, **CLOSE)
+
+
+def test_nll_loss_with_nothing_to_count():
+    x = noise((3, 5), torch.float32)
+    agree(with_gradient(functional.nll_loss), x, torch.full((3,), -100), **CLOSE)
+    agree(with_gradient(functional.nll_loss), x[:0], torch.zeros(0, dtype=torch.int64), **CLOSE)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("bad", [5, -1, 2**40])
+def test_bad_class_raises_and_writes_nothing(bad):
+    def forward(x, target, one):
+        return torch.ops.aten.nll_loss_forward.output(
+            x, target, None, 1, -100, output=one[0], total_weight=one[1]
+        )
+
+    def backward(x, target, one):
+        return torch.ops.aten.nll_loss_backward(one[0], x, target, None, 1, -100, one[1])
+
+    arguments = noise((3, 5), torch.float32), torch.tensor([-100, bad, 7]), torch.ones(2)
+    for function in (forward, backward):
+        assert same_error(function, *arguments) == f"IndexError: Target {bad} is out of bounds."
+
+
+def test_bad_class_is_deferred():
+    x, target = torch.ones(2, 5, device="custom"), torch.tensor([1, 9], device="custom")
+    with torch.custom.bounds_check("deferred"):
+        loss = functional.cross_entropy(x, target)
+        with pytest.raises(IndexError, match=r"Target 9 is out of bounds.*nll_loss"):
+            loss.item()
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        functional.mse_loss,
+        partial(functional.smooth_l1_loss, beta=0.3),
+        partial(functional.huber_loss, delta=0.3),
+        functional.binary_cross_entropy,
+    ],
+)
+def test_elementwise_losses(loss, reduction):
+    x, target = (noise((3, 20), torch.float32, seed).sigmoid() for seed in (0, 1))
+    agree(with_gradient(partial(loss, reduction=reduction)), x, target, **CLOSE)
+
+
+def test_entropy_of_extreme_logits():
+    def loss(x, target, weight):
+        return functional.binary_cross_entropy_with_logits(x, target, weight, pos_weight=weight)
+
+    for logit in (-200.0, -20.0, -1e-3, 0.0, 0.7, 20.0, 200.0):
+        arguments = torch.full((20,), logit), torch.ones(20), torch.full((20,), 2.0)
+        agree(loss, *arguments, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_margin_losses(reduction):
+    x, labels = (
+        noise((3, 4), torch.float32) / 3,
+        torch.tensor([[3, 0, -1, 1], [-1, 2, 2, 2], [1, 1, 0, -1]]),
+    )
+    margin = partial(functional.multi_margin_loss, p=2, reduction=reduction)
+    agree(with_gradient(margin), x, torch.tensor([3, 0, 1]), **CLOSE)
+    agree(
+        with_gradient(partial(functional.multilabel_margin_loss, reduction=reduction)),
+        x,
+        labels,
+        **CLOSE,
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: functional.multi_margin_loss(x, ids[:, 0] + 4),
+        lambda x, ids: functional.multilabel_margin_loss(x, ids - 2),
+        lambda x, ids: functional.binary_cross_entropy(x + 2, x),
+        lambda x, ids: functional.binary_cross_entropy(x, x / x),
+        lambda x, ids: functional.nll_loss(x, ids[:, 0].int()),
+        lambda x, ids: functional.nll_loss(x, ids[:, 0], x[0, :2]),
+    ],
+)
+def test_bad_calls(function):
+    agree(function, torch.zeros(3, 4), torch.zeros(3, 4, dtype=torch.int64), raises=True)
+
+
+@pytest.mark.kernels
+@pytest.mark.large  # for the simulator: it is composed of many ops
+@pytest.mark.parametrize("concatenated", [False, True])
+def test_ctc_loss(concatenated):
+    def loss(x, targets, durations, counts):
+        return functional.ctc_loss(
+            x, targets, durations, counts, reduction="none", zero_infinity=True
+        )
+
+    # Repeated labels, a short input, an empty target, and a target too long for its input.
+    targets = torch.tensor([[1, 1, 2], [3, 2, 0], [0, 0, 0], [1, 1, 1]])
+    lengths = torch.tensor([9, 5, 4, 3]), torch.tensor([3, 2, 0, 3])
+    x = noise((9, 4, 4), torch.float32).log_softmax(2)
+    agree(
+        with_gradient(loss),
+        x,
+        targets[targets > 0] if concatenated else targets,
+        *lengths,
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+def test_ctc_loss_refuses_a_bad_label():
+    x, targets = torch.zeros(4, 1, 3, device="custom"), torch.tensor([[7]], device="custom")
+    with pytest.raises(RuntimeError, match="index 7 is out of bounds"):
+        functional.ctc_loss(x, targets, [4], [1])
