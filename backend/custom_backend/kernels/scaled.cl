@@ -1,4 +1,4 @@
-// Reads block-scaled formats, SPAN elements at a time. scaled.py describes the format in macros.
+// Loads, stores and decodes block-scaled formats, SPAN elements at a time. scaled.py describes the format in macros.
 #include "types.cl"
 
 #if CPU_SCHEDULE
@@ -66,6 +66,41 @@ INLINE Uints load_codes(global const uchar *at, long count) {
 #endif
 }
 
+#define DEFINE_STORE(name, Type)                                                   \
+  OUT_OF_LINE void name##_few(const uint *lanes, global Type *at, long count) {    \
+    for (int lane = 0; lane < count; lane++) at[lane] = lanes[lane];               \
+  }                                                                                \
+  INLINE void name(Uints numbers, global Type *at, long count) {                   \
+    if (count >= SPAN) {                                                          \
+      WIDE(vstore)(WIDE(PASTE(convert_, Type))(numbers), 0, at);                   \
+    } else {                                                                       \
+      uint lanes[SPAN];                                                           \
+      WIDE(vstore)(numbers, 0, lanes);                                             \
+      name##_few(lanes, at, count);                                                \
+    }                                                                              \
+  }
+DEFINE_STORE(store_bytes, uchar)
+#if HIF4
+DEFINE_STORE(store_scales, uint)
+#else
+#define store_scales store_bytes
+#endif
+
+// Lanes past `count` were loaded as zeros, so a spare nibble is written as zero.
+INLINE void store_codes(Uints codes, global uchar *at, long count) {
+#if CODE_BITS == 4
+  if (count >= SPAN) {
+    const PAIRS(ulong) both = PAIRS(as_ulong)(codes);
+    PAIRS(vstore)(PAIRS(convert_uchar)(both | both >> 28), 0, at);
+  } else {
+    const PAIRS(uint) pairs = codes.even | codes.odd << 4;
+    store_bytes((Uints)(pairs, pairs), at, (count + 1) / 2);
+  }
+#else
+  store_bytes(codes, at, count);
+#endif
+}
+
 // Every small float is a float16 with another bias, and hardware widens those, subnormals and all.
 INLINE Floats minifloat_values(Uints codes, int bits, int mantissa, int bias) {
   const WIDE(ushort) narrow = WIDE(convert_ushort)(codes);
@@ -98,11 +133,11 @@ INLINE Floats scale_values(Uints scales, Uints place, float tensor_scale) {
 
 INLINE float tensor_scale_at(global const float *memory, long offset) { return NVFP4 ? memory[offset] : 1; }
 
-// Elements `first` and on, a multiple of SPAN, of a row of `length` whose blocks run along it.
+// Elements `first` and on, a multiple of SPAN, of a row whose blocks run along it.
 INLINE Floats row_values(global const uchar *elements, global const Scale *scales, float tensor_scale,
-                         long first, long length, uint block) {
+                         long first, long count, uint block) {
   const Uints place = LANE_NUMBERS + (uint)first;
-  return element_values(load_codes(elements + BYTE_OF(first), length - first)) *
+  return element_values(load_codes(elements + BYTE_OF(first), count)) *
          scale_values((Uints)scales[(ulong)first / BLOCK_SIZE(block)], place, tensor_scale);
 }
 

@@ -5,10 +5,10 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from custom_backend.dtypes import FLOAT32
-from custom_backend.formats import ROUNDINGS, Format, Recipe, scale_sizes
-from custom_backend.kernels.copy import fill_zero
-from custom_backend.kernels.library import Macros, kernel
+from custom_backend.dtypes import FLOAT32, UINT8
+from custom_backend.formats import FORMATS, ROUNDINGS, Format, Recipe, scale_sizes
+from custom_backend.kernels.copy import copy, fill_zero
+from custom_backend.kernels.library import Macros, kernel, longs
 from custom_backend.kernels.pointwise import Formula, apply
 from custom_backend.kernels.walk import Walk, ceil_div, dims_of, in_memory_order, work_items
 from custom_backend.runtime.device import Argument, Device
@@ -16,6 +16,7 @@ from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import Ints, View, contiguous_strides, scratch
 
 _GPU_SPAN = 8  # as in scaled.cl
+_LEAST_TRANSPOSED = 32
 _FRACTION = 0x7FFFFF
 _TENSOR_SCALE = Formula("a / 2688 == 0 ? 1 : a / 2688", (FLOAT32,), FLOAT32, FLOAT32)
 
@@ -123,6 +124,9 @@ def encode(out: Scaled, values: View, recipe: Recipe) -> None:
     """Write every byte of the elements and scales. A tensor scale is only read."""
     if not values.numel:
         return
+    if _is_transposed(values):
+        _encode_transposed(out, values, recipe)
+        return
     plan = _plan_for(values, out)
     program = kernel(
         values.device,
@@ -138,6 +142,41 @@ def encode(out: Scaled, values: View, recipe: Recipe) -> None:
     items = _items(values, ceil_div(out.scales.numel * per_block, _GPU_SPAN))
     arguments = _arguments(plan, values, out)
     values.device.launch(program, items, *arguments, _packed_recipe(out.format, recipe))
+
+
+def _is_transposed(values: View) -> bool:
+    sizes, strides = values.sizes[-2:], values.strides[-2:]
+    return len(sizes) == 2 and min(sizes) >= _LEAST_TRANSPOSED and strides[0] == 1 < strides[1]
+
+
+def _swapped(numbers: Ints) -> Ints:
+    return (*numbers[:-2], numbers[-1], numbers[-2])
+
+
+def _encode_transposed(out: Scaled, values: View, recipe: Recipe) -> None:
+    """Reads the values in the order of their memory, and turns only the narrow results round."""
+    device, sizes, last = values.device, _swapped(out.sizes), len(out.sizes) - 1
+    turned = out._replace(
+        sizes=sizes,
+        axis={last: last - 1, last - 1: last}.get(out.axis, out.axis),
+        elements=scratch(device, out.format.element_sizes(sizes), UINT8),
+        scales=scratch(device, _swapped(out.scales.sizes), out.scales.dtype),
+    )
+    encode(turned, values.shaped(sizes, _swapped(values.strides)), recipe)
+    copy(out.scales, turned.scales.shaped(out.scales.sizes, _swapped(turned.scales.strides)))
+    macros = _any_of(out.format.bits)
+    device.launch(
+        kernel(device, "scaled_transpose.cl", "transpose_codes", **macros),
+        _items(values, ceil_div(values.numel, _GPU_SPAN**2)),
+        turned.elements.buffer,
+        out.elements.buffer,
+        *longs(out.elements.offset, prod(sizes[:-2]), *sizes[-2:]),
+    )
+
+
+def _any_of(bits: int) -> Macros:
+    """For a kernel that shares the encoder's source, but not its format."""
+    return _macros(FORMATS["mxfp4" if bits == 4 else "mxint8"], True) | {"ROUNDS_TO_EVEN": True}
 
 
 @lru_cache(maxsize=256)
@@ -184,6 +223,7 @@ def find_tensor_scale(out: View, values: View) -> None:
     fill_zero(largest)
     if values.numel:
         walk = in_memory_order(values)
-        program = kernel(device, "scaled_largest.cl", "find_largest", T=values.dtype, **walk.macros)
+        macros = _any_of(4) | walk.macros
+        program = kernel(device, "scaled_largest.cl", "find_largest", T=values.dtype, **macros)
         device.launch(program, walk.items, walk.at(values.offset), values.buffer, largest.buffer)
     apply(_TENSOR_SCALE, out, [largest])

@@ -15,15 +15,19 @@ KERNEL decode(Walk outer, Blocking shape, global Stored *values, global const uc
     global Stored *to = values + run.at[0] + row * shape.value_step;
     global const uchar *codes = elements + run.at[1] + row * shape.element_step;
     global const Scale *own = scales + run.at[2] + row / BLOCK_SIZE(shape.block) * shape.scale_step;
-    for (long first = start; first < min(start + STRIP, width); first += SPAN) {
-      PREFETCH(to + first + 512);
 #if ALONG_ROWS
-      const Floats decoded = row_values(codes, own, tensor_scale, first, width, shape.block);
+#define DECODED(first, count) row_values(codes, own, tensor_scale, first, count, shape.block)
 #else
-      const Floats decoded = element_values(load_codes(codes + BYTE_OF(first), width - first)) *
-                             scale_values(load_scales(own + first, width - first), (Uints)(uint)row, tensor_scale);
+#define DECODED(first, count)                                  \
+  element_values(load_codes(codes + BYTE_OF(first), count)) * \
+      scale_values(load_scales(own + first, count), (Uints)(uint)row, tensor_scale)
 #endif
-      store_values(decoded, to + first, width - first);
+    const long end = min(start + STRIP, width);
+    long first = start;
+    for (; first + SPAN <= end; first += SPAN) {
+      PREFETCH(to + first + 512);
+      store_values(DECODED(first, SPAN), to + first, SPAN);
     }
+    if (first < end) store_values(DECODED(first, end - first), to + first, end - first);
   }
 }

@@ -47,7 +47,7 @@ INLINE global const Scale *scales_of(const Problem *problem, long row) {
 
 INLINE Floats weights_from(const Problem *problem, long row, long first) {
   return row_values(codes_of(problem, row), scales_of(problem, row), problem->tensor_scale, first,
-                    problem->w.length, problem->w.block);
+                    problem->w.length - first, problem->w.block);
 }
 
 #define A_ALONG_K 1

@@ -15,7 +15,13 @@ from custom_gate.suites._scaled_examples import EXAMPLES, Example
 
 _FAMILY = "quantization"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_FORMATS_IN_CI = ("mxfp4", "mxfp8_e4m3", "nvfp4")
+_IN_CI = (
+    ("mxfp4", torch.float32),
+    ("mxfp8_e4m3", torch.bfloat16),
+    ("mxint8", torch.float16),
+    ("nvfp4", torch.float32),
+    ("hif4", torch.float32),
+)
 
 
 def _quant() -> Any:
@@ -33,28 +39,21 @@ def units() -> Iterator[Unit]:
         return Unit(op, dtype, _FAMILY, partial(cases, *arguments), in_ci=in_ci)
 
     for format in _quant().FORMATS:
-        common = format in _FORMATS_IN_CI
         for dtype in _DTYPES:
-            yield unit(
-                f"quantize.{format}",
-                dtype,
-                _values,
-                format,
-                dtype,
-                in_ci=common or dtype == torch.float32,
-            )
-            in_ci = common and dtype == torch.float32
-            yield unit(f"quantize.{format}.layouts", dtype, _layouts, format, dtype, in_ci=in_ci)
+            in_ci = (format, dtype) in _IN_CI
+            yield unit(f"quantize.{format}", dtype, _values, format, dtype, in_ci=in_ci)
             yield unit(f"dequantize.{format}", dtype, _codes, format, dtype, in_ci=in_ci)
+            in_ci = (format, dtype) == _IN_CI[0]
+            yield unit(f"quantize.{format}.layouts", dtype, _layouts, format, dtype, in_ci=in_ci)
         yield unit(f"quantize.{format}.examples", None, _examples, format)
     for format, element in oracles.ELEMENTS.items():
-        yield unit(f"quantize.{format}.gfloat", None, _answers, oracles.from_gfloat, format)
         for name, known, oracle in (
+            ("gfloat", element.gfloat, oracles.from_gfloat),
             ("ml_dtypes", element.ml_dtypes, oracles.from_ml_dtypes),
             ("torchao", element.torchao, oracles.from_torchao),
         ):
             if known:
-                in_ci = format in _FORMATS_IN_CI
+                in_ci = format in ("mxfp4", "mxfp8_e4m3")
                 yield unit(f"quantize.{format}.{name}", None, _answers, oracle, format, in_ci=in_ci)
     yield unit("quantize.nvfp4.torchao", None, _answers, oracles.nvfp4_from_torchao, "nvfp4")
     yield unit("ScaledTensor.examples", None, _layout_examples)
@@ -136,6 +135,8 @@ def _layouts(format: str, dtype: torch.dtype) -> Iterator[Case]:
         noise(9, 200)[1::2, 3::3],
         noise(1, 33).expand(65, 33),
         special,
+        noise(2, 131, 259).mT,
+        noise(96, 1056),
         noise(0, 5),
     ]
     for x in inputs:

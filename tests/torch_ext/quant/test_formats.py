@@ -59,6 +59,12 @@ def test_ragged_and_special_blocks_match_the_reference(format, dtype, axis, opti
     agree(parts_and_values(format, axis=axis, **options), x)
 
 
+@pytest.mark.kernels
+def test_a_transposed_input():
+    soil_free_memory()
+    agree(lambda x: parts_and_values("mxfp4", axis=0)(x.T), noise((33, 131), torch.float32))
+
+
 @pytest.mark.parametrize("axis", range(3))
 def test_any_axis_of_a_strided_tensor_takes_one_launch(axis):
     def strided(x):
