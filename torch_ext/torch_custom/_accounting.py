@@ -40,7 +40,11 @@ class FallbackWarning(UserWarning):
     __module__ = "torch_custom.readback"
 
 
+Origin = tuple[str, _user_code.Line]  # an op, and the line that called it
+
+
 class _ThisThread(threading.local):
+    collective: Origin | None = None
     hosted_op: str | None = None
     last_counted_call: _shim.Call | None = None
 
@@ -61,6 +65,20 @@ def on_host(op: str) -> Iterator[None]:
         yield
     finally:
         _thread.hosted_op = outer
+
+
+def origin_of(op: str) -> Origin:
+    return op, _user_code.current_line()
+
+
+@contextmanager
+def communicating(origin: Origin) -> Iterator[None]:
+    """Charge the staging inside the block to a collective, which another thread may have called."""
+    outer, _thread.collective = _thread.collective, origin
+    try:
+        yield
+    finally:
+        _thread.collective = outer
 
 
 def _policy() -> str:
@@ -90,6 +108,11 @@ def _count_fallback(op: str) -> None:
 
 
 def _on_download(purpose: counters.Purpose, nbytes: int) -> None:
+    if purpose == "communication" and _thread.collective:
+        with counters.lock:
+            for tracker in trackers:
+                tracker._add_download(*_thread.collective, purpose, nbytes)
+        return
     op = _thread.hosted_op
     carries_data = purpose in ("explicit", "operand")
     if op is not None:

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 
 from custom_backend import errors
-from torch_custom import _accounting, _device_module, _exit, _fallback, _printing, ops
+from torch_custom import _accounting, _collectives, _device_module, _exit, _fallback, _printing, ops
 
 
 def register() -> None:
@@ -25,3 +25,4 @@ def register() -> None:
     _printing.install()
     ops.install()
     atexit.register(_exit.drain)
+    _collectives.install()  # its exit hook must run before that one

@@ -4,9 +4,6 @@
 #define VECTOR_VARIATES (CPU_SCHEDULE && !REJECTS)
 #include "status.cl"
 #include "variates.cl"
-#define OPERANDS 1  // of walk.cl, only its sharing of tasks is used
-#define RANK 1
-#include "walk.cl"
 #if REJECTS
 #include "rejection.cl"
 #endif

@@ -5,9 +5,6 @@
 #include "philox.cl"
 #include "status.cl"
 #include "types.cl"
-#define OPERANDS 1  // of walk.cl, only its sharing of tasks is used
-#define RANK 1
-#include "walk.cl"
 
 typedef VALUE(T) Real;
 

@@ -5,6 +5,7 @@ import os
 import threading
 
 from custom_backend.errors import DeviceError
+from custom_backend.runtime import ranks
 from custom_backend.runtime.device import BAD_FORK, Device
 from custom_backend.runtime.discovery import DeviceInfo, discover
 
@@ -37,7 +38,9 @@ def get(index: int) -> Device:
     if index not in _opened:
         with _lock:
             if index not in _opened:
-                _opened[index] = Device(index, describe(index))
+                info = describe(index)
+                with ranks.on_own_cores():
+                    _opened[index] = Device(index, info)
     return _opened[index]
 
 

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from custom_backend.cache import writable_folder
 from custom_backend.errors import DeviceError
+from custom_backend.runtime import ranks
 from custom_backend.runtime.signals import handlers_preserved
 
 NO_RUNTIME = (
@@ -28,6 +29,7 @@ _RUNTIMES = {
     "amd": "amd",
     "rusticl": "rusticl",
 }
+_MOST_RANKS = 60  # the shim has room for 64 devices
 _CPU_PREFERENCE = {"intel": 0, "pocl": 1}
 
 
@@ -47,11 +49,21 @@ class DeviceInfo:
 
 def discover() -> list[DeviceInfo]:
     """The devices in `custom:N` order. Raises DeviceError if there are none."""
-    with _loader_environment(), handlers_preserved():
+    with _loader_environment(), ranks.on_own_cores(), handlers_preserved():
         found = list(_enumerate())
     if not found:
         raise DeviceError(NO_RUNTIME)
-    return select(found, os.environ.get("TORCH_CUSTOM_DEVICES", ""))
+    chosen = select(found, os.environ.get("TORCH_CUSTOM_DEVICES", ""))
+    return one_for_each(chosen, ranks.local_ranks())
+
+
+def one_for_each(chosen: list[DeviceInfo], local_ranks: int) -> list[DeviceInfo]:
+    """Repeat devices until `custom:LOCAL_RANK` exists. While there is a GPU, no rank gets a CPU."""
+    best = [info for info in chosen if info.kind == "gpu"] or chosen
+    if local_ranks <= len(best):
+        return chosen
+    shared = [best[rank % len(best)] for rank in range(min(local_ranks, _MOST_RANKS))]
+    return shared + [info for info in chosen if info not in best]
 
 
 def select(found: Sequence[DeviceInfo], request: str) -> list[DeviceInfo]:
@@ -101,7 +113,9 @@ def _describe(platform: cl.Platform, device: cl.Device) -> DeviceInfo:
     kind = kinds.get(device.type & (cl.device_type.GPU | cl.device_type.CPU), "other")
     total = device.global_mem_size
     if kind == "cpu":
-        total = min(total, _host_memory() * 4 // 5)  # the rest of the process needs some too
+        total = min(
+            total, _host_memory() * 4 // 5 // ranks.local_ranks()
+        )  # leaves some for the rest
     return DeviceInfo(
         name=device.name.strip(),
         runtime=runtime,

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from custom_backend.errors import DeviceError
+from custom_backend.runtime import ranks
 from custom_backend.runtime.discovery import DeviceInfo
 
 _GPU_GROUP = 128
@@ -27,7 +28,7 @@ def choose(info: DeviceInfo) -> Schedule:
     if name not in ("cpu", "gpu"):
         raise DeviceError(f"TORCH_CUSTOM_SCHEDULE must be cpu or gpu, not {name!r}.")
     units = info.compute_units
-    if info.kind == "cpu" and hasattr(os, "sched_getaffinity"):
-        units = min(units, len(os.sched_getaffinity(0)))
+    if info.kind == "cpu":
+        units = min(units, len(ranks.own_cores()))
     largest = min(_GPU_GROUP, info.handle.max_work_group_size)
     return Schedule(name, 1 if name == "cpu" else 1 << largest.bit_length() - 1, units)

@@ -362,3 +362,19 @@ def test_threads_never_share_a_stream():
     finally:
         sys.setswitchinterval(interval)
     assert sorted(together) == sorted(alone)
+
+
+def test_dirichlet_keeps_its_corners_for_small_concentrations():
+    sample = torch._sample_dirichlet(full(2 * COUNT, 1e-4).view(-1, 2)).cpu()
+    assert 0 < sample.min() <= sample.max() < 1 and (sample.amax(1) > 0.99).float().mean() > 0.99
+    first = torch._sample_dirichlet(torch.tensor([2.0, 1.0]).custom().expand(COUNT, 2))[:, 0]
+    assert_follows(first, lambda x: x**2)
+
+
+def test_multinomial_without_replacement():
+    p = torch.tensor([0.1, 0.0, 0.2, 0.7], dtype=torch.float64)
+    first, second = p.float().custom().expand(COUNT // 4, 4).multinomial(2).cpu().T
+    pairs = (p[:, None] * p / (1 - p[:, None])).fill_diagonal_(0).flatten()
+    assert (pairs[4 * first + second] > 0).all()
+    totals = F.pad(pairs.cumsum(0), (1, 0))
+    assert_follows(4 * first + second, lambda k: totals[k.long() + 1], discrete=True)

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Generator, Tensor
 
-from custom_backend.bounds import Check, Complaint
 from custom_backend.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from custom_backend.kernels.draw import Recipe, draw
 from custom_backend.kernels.philox import threshold
-from custom_backend.kernels.screen import screen
 from custom_backend.runtime.device import Buffer
 from custom_backend.view import Constant
 from torch_custom._memory import DTYPES, view_of
@@ -68,11 +66,3 @@ def require_dtype(op: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> Non
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise RuntimeError(message)
-
-
-def require_all(op: str, values: Tensor, condition: str, message: str) -> Buffer:
-    """Check each element `a` on the device. Returns the guard for writes that depend on it."""
-    view = view_of(values)
-    with Check(view.device, op) as check:
-        screen(check, view, condition, Complaint(RuntimeError, message))
-    return check.flag

@@ -18,11 +18,11 @@ from torch_custom.ops._draws import (
     NUMBERS,
     fill_random,
     require,
-    require_all,
     require_dtype,
 )
 from torch_custom.ops._outputs import output
 from torch_custom.ops._registry import kernel
+from torch_custom.ops.assertions import require_none
 from torch_custom.ops.random_fills import exact_digits
 
 _BERNOULLI = Recipe("uniform", "x < a")
@@ -61,7 +61,8 @@ def normal(
     device = _checks.same_device(*(one for one in tensors if one.dim() or not one.is_cpu), out)
     if isinstance(std, Tensor):
         require(not std.is_complex(), "normal expects standard deviation to be non-complex")
-        require_all("normal", std.to(device), "a >= 0", "normal expects all elements of std >= 0.0")
+        message = "normal expects all elements of std >= 0.0"
+        require_none("normal", ~(std.to(device) >= 0), RuntimeError, message)
     shape = _checks.broadcast_shapes(*(tuple(one.shape) for one in tensors))
     if out is not None and not isinstance(std, Tensor):  # as on the CPU, the mean fills `out`
         shape = _checks.broadcast_shapes(shape, tuple(out.shape))
@@ -84,18 +85,20 @@ def bernoulli_(self: Tensor, p: Tensor, *, generator: Generator | None = None) -
     if p.is_cpu and not p.dim():
         p = p.to(self.device)
     _checks.same_device(self, p)
-    return _bernoulli(self, p.expand(self.shape), generator, tuple(self.shape))
+    p.expand(self.shape)  # raises unless it fits
+    return _bernoulli(self, p, generator, tuple(self.shape))
 
 
 def _bernoulli(
     out: Tensor, p: Tensor, generator: Generator | None, shape: tuple[int, ...]
 ) -> Tensor:
-    if not p.numel():
+    if 0 in shape:
         return out.resize_(shape)
     require_dtype("bernoulli_", out, (*NUMBERS, torch.bool))
     require_dtype("bernoulli_", p, FLOATS)
     message = "bernoulli expects all elements of p to be in [0, 1]"
-    guard = require_all("bernoulli", p, "a >= 0 && a <= 1", message)
+    require_none("bernoulli", p.clamp(0, 1) != p, RuntimeError, message)
+    guard = Check(view_of(p).device, "bernoulli").flag
     if out.shape != shape:
         out.resize_(shape)
     return fill_random(out, _BERNOULLI, generator, p, guard=guard)
@@ -104,7 +107,8 @@ def _bernoulli(
 @kernel("poisson")
 def poisson(self: Tensor, generator: Generator | None = None) -> Tensor:
     require_dtype("poisson", self, FLOATS)
-    require_all("poisson", self, "a >= 0", "invalid Poisson rate, expected rate to be non-negative")
+    message = "invalid Poisson rate, expected rate to be non-negative"
+    require_none("poisson", ~(self >= 0), RuntimeError, message)
     return fill_random(_fresh(self), _POISSON, generator, self)
 
 

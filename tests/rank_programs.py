@@ -1,0 +1,167 @@
+"""What the ranks of test_collectives.py run. They are apart so that the ranks can import them."""
+
+import os
+import time
+from datetime import timedelta
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from custom_gate.operands import tensors_in
+from custom_gate.suites._collective_programs import ORACLES
+from torch_custom import readback
+from torch_custom._collectives import exchanges
+from torch_custom._collectives.link import Link
+
+
+def ones(me, *shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype).to(me.device)
+
+
+def in_small_rounds(me, program, operands):
+    with mock.patch.multiple(exchanges, ROUND_BYTES=200, _spare_staging=[]):
+        results = program(me, operands)
+    expected = ORACLES[program](me.number, me.size, operands)
+    for got, wanted in zip(tensors_in(results), tensors_in(expected), strict=True):
+        torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def traffic(me, name):
+    """The bytes that this rank sends for a large tensor, as a share of it, and its largest message."""
+    x, sizes, send = ones(me, 10_000_000), [], Link.send
+
+    def counted(link, message, *rest):
+        sizes.append(len(message))
+        return send(link, message, *rest)
+
+    before = torch.custom.memory_allocated()
+    torch.custom.reset_peak_memory_stats()
+    with mock.patch.object(Link, "send", counted):
+        getattr(dist, name)(x, *([] if name == "all_reduce" else [0]))
+    is_summed = name == "all_reduce" or (name == "reduce" and me.number == 0)
+    assert (x.cpu() == (me.size if is_summed else 1)).all()
+    return sum(sizes) / x.nbytes, max(sizes), torch.custom.max_memory_allocated() - before
+
+
+def report(me):
+    x = ones(me, 300)
+    with readback.strict(), readback.track() as seen:
+        dist.all_reduce(x)
+        dist.all_reduce(x, async_op=True).wait()
+    return set(seen.downloads_by_purpose), seen.fallbacks.total(), seen.report()
+
+
+def _uneven(rows_of_the_last, me, x):
+    dist.all_to_all_single(
+        x, x.clone(), [2, 2, 2], rows_of_the_last if me.number == 2 else [2, 2, 2]
+    )
+
+
+def _with_a_bad_index(me, x):
+    with torch.custom.bounds_check("deferred"):
+        x[torch.tensor([9 if me.number == 2 else 0]).to(me.device)]
+        dist.all_reduce(x)
+
+
+MISTAKES = {
+    "size": lambda me, x: dist.all_reduce(x[: 5 + (me.number == 2)]),
+    "shape": lambda me, x: dist.broadcast(x.view(2, 3) if me.number else x.view(3, 2), 0),
+    "dtype": lambda me, x: dist.all_reduce(x.view(torch.int32) if me.number else x),
+    "reduction": lambda me, x: dist.all_reduce(
+        x, dist.ReduceOp.MAX if me.number else dist.ReduceOp.SUM
+    ),
+    "root": lambda me, x: dist.reduce(x, me.number),
+    "call": lambda me, x: dist.all_reduce(x) if me.number else dist.broadcast(x, 0),
+    "splits": partial(_uneven, [1, 2, 3]),
+    "pair": partial(_uneven, [1, 3, 2]),
+    "short list": lambda me, x: dist.all_gather([x.clone() for _ in range(3 - me.number // 2)], x),
+    "short output": lambda me, x: dist.all_gather_single(x, x[:3].clone()),
+    "bitwise": lambda me, x: dist.all_reduce(x, dist.ReduceOp.BAND),
+    "expanded": lambda me, x: dist.all_reduce(x[:1].expand(6) if me.number == 2 else x),
+    "bad index": _with_a_bad_index,
+    "async": lambda me, x: dist.all_reduce(x[me.number :], async_op=True).get_future().wait(),
+    "send": lambda me, x: [partial(dist.send, x, 1), partial(dist.recv, x[:2], 0), int][
+        me.number
+    ](),
+}
+
+
+def mistake(me, name):
+    """The error. The tensor must be as it was, and the group must still work."""
+    x, error = ones(me, 6), None
+    try:
+        MISTAKES[name](me, x)
+    except (RuntimeError, ValueError, TypeError, IndexError) as raised:
+        error = f"{type(raised).__name__}: {raised}"
+    dist.all_reduce(x)
+    assert x.tolist() == [me.size] * 6
+    return error
+
+
+def handles(me):
+    x, y = ones(me, 4), ones(me, 4)
+
+    def second_sum(_):
+        return dist.all_reduce(y, async_op=True).get_future().wait()
+
+    if me.number == 0:  # the others hold back until this rank has seen its call wait
+        work = dist.all_reduce(x, async_op=True)
+        chained = work.get_future().then(second_sum)
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.wait(timedelta(milliseconds=10))
+        assert not work.is_completed()
+    dist.barrier()
+    if me.number:
+        work = dist.all_reduce(x, async_op=True)
+        chained = work.get_future().then(second_sum)
+    assert work.wait(timedelta(seconds=60)) and work.is_completed()
+    assert work.result()[0].data_ptr() == x.data_ptr()
+    assert chained.wait()[0].tolist() == x.tolist() == [me.size] * 4
+    pending = dist.all_reduce(x, async_op=True)
+    dist.barrier(device_ids=[me.device.index] if me.number else None)
+    assert pending.is_completed() or not me.number
+    pending.wait()
+
+
+def overlapping_and_odd_tensors(me):
+    ranks = torch.arange(me.size)
+    x = (10 * me.number + ranks).to(me.device)
+    dist.all_to_all_single(x, x)
+    assert x.tolist() == (10 * ranks + me.number).tolist()
+    dist.all_gather_single(x, x[me.number : me.number + 1])
+    assert x.tolist() == (11 * ranks).tolist()
+    dist.reduce_scatter_single(x[:1], x)
+    assert x[0].item() == 11 * me.number * me.size
+    truths, number = (ranks == me.number).to(me.device), torch.tensor(1 + 2j).to(me.device)
+    with torch.inference_mode():
+        dist.all_reduce(truths)
+        dist.all_reduce(number)
+    assert all(truths.tolist()) and number.item() == me.size * (1 + 2j)
+    uneven, objects = [ones(me, rank) for rank in range(me.size)], [None] * me.size
+    dist.all_gather(uneven, ones(me, me.number) * me.number)
+    assert [one.tolist() for one in uneven] == [[rank] * rank for rank in range(me.size)]
+    dist.all_gather_object(objects, me.device)
+    assert objects == [torch.device("custom", rank) for rank in range(me.size)]
+
+
+def with_an_absent_rank(me, how):
+    """The others' errors. A rank that hangs returns how many gave up while it was away."""
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    group.set_timeout(timedelta(seconds=1))
+    x, done = ones(me, 1000), me.folder / f"{how} {me.number}"
+    if me.number == 2 and how == "dies halfway":
+        with mock.patch.object(exchanges, "join", lambda *_: os._exit(1)):
+            dist.all_reduce(x, group=group)
+    if me.number == 2:
+        deadline = time.monotonic() + 30
+        while len(list(me.folder.glob(f"{how} *"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return len(list(me.folder.glob(f"{how} *")))
+    with pytest.raises(RuntimeError) as raised:
+        if work := dist.all_reduce(x, group=group, async_op=me.number == 0):
+            work.wait()
+    done.touch()
+    return str(raised.value)

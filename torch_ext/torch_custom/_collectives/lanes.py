@@ -1,0 +1,126 @@
+"""Runs communication in order, and off the caller's thread when the caller does not wait.
+
+A group's collectives share one lane. Sends and receives have a lane for each peer and tag, since
+the program may post them in any order. A lane has a thread only while it has work.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_custom import _accounting
+from torch_custom._collectives.link import Link
+
+_GRACE_SECONDS = 5  # at exit, for work that nobody waited for
+
+Action = Callable[[], int | None]  # returns the sender's rank, if it is a receive
+
+
+class _Job(NamedTuple):
+    action: Action
+    work: Any
+    origin: _accounting.Origin
+
+
+class _Lane:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.jobs: deque[_Job] = deque()
+        self.thread = threading.current_thread()
+
+
+_lock = threading.Lock()
+_lanes: dict[tuple[object, ...], _Lane] = {}
+_threads: list[threading.Thread] = []
+
+
+def submit(
+    link: Link,
+    name: tuple[object, ...],
+    op: str,
+    action: Action,
+    results: list[Tensor],
+    waits: bool,
+) -> Any:
+    """Returns a boxed Work. If the caller `waits` and the lane is free, errors are raised at once."""
+    job = _Job(action, torch.ops._torch_custom.new_work(results), _accounting.origin_of(op))
+    key = (link.group, *name)
+    with _lock:
+        is_free = key not in _lanes
+        lane = _lanes.setdefault(key, _Lane(link))
+        # A future's callback runs on the lane's thread, and may wait for a collective of its own.
+        is_nested = not is_free and lane.thread is threading.current_thread()
+        if not (is_nested or (is_free and waits)):
+            lane.jobs.append(job)
+            if is_free:
+                _start(key, lane)
+            return job.work
+    try:
+        _perform(job, raises=waits)
+    finally:
+        if is_free:
+            with _lock:
+                if lane.jobs:
+                    _start(key, lane)
+                else:
+                    del _lanes[key]
+    return job.work
+
+
+def _start(key: tuple[object, ...], lane: _Lane) -> None:
+    lane.thread = threading.Thread(target=_serve, args=(key, lane), name="collectives", daemon=True)
+    lane.thread.start()
+    _threads[:] = [*(thread for thread in _threads if thread.is_alive()), lane.thread]
+
+
+def _serve(key: tuple[object, ...], lane: _Lane) -> None:
+    while True:
+        with _lock:
+            if not lane.jobs:
+                del _lanes[key]
+                return
+        _perform(lane.jobs.popleft(), raises=False)
+
+
+def _perform(job: _Job, raises: bool) -> None:
+    source, failure = None, None
+    try:
+        with _accounting.communicating(job.origin):
+            source = job.action()
+    except Exception as error:
+        if raises:
+            raise
+        failure = (
+            str(error) if isinstance(error, RuntimeError) else f"{type(error).__name__}: {error}"
+        )
+    torch.ops._torch_custom.complete_work(job.work, -1 if source is None else source, failure)
+
+
+def drain() -> None:
+    """At exit. A thread that Gloo wakes while the interpreter shuts down would abort the process."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for thread in list(_threads):
+        thread.join(max(deadline - time.monotonic(), 0))
+    for lane in list(_lanes.values()):
+        lane.link.sever()
+    for thread in list(_threads):
+        thread.join(_GRACE_SECONDS)
+
+
+def _forget() -> None:
+    """A forked child has the parent's sockets, and must not close them for it."""
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_lanes.values())
+    _lanes.clear()
+    _threads.clear()
+
+
+_inherited: list[_Lane] = []
+os.register_at_fork(after_in_child=_forget)

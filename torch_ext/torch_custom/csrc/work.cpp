@@ -1,0 +1,58 @@
+// The handle of a collective. Those that Python can make lack a timed wait and a source rank.
+#include <c10/util/Exception.h>
+#include <torch/library.h>
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "shim.h"
+
+namespace shim {
+namespace {
+
+class Work final : public c10d::Work {
+ public:
+  explicit Work(std::vector<at::Tensor> results) : results_(std::move(results)) {}
+
+  std::vector<at::Tensor> result() override { return results_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+
+  int sourceRank() const override {
+    std::lock_guard lock(mutex_);
+    return source_;
+  }
+
+  // The future's callbacks run last, so they may wait for this handle.
+  void complete(int source, const std::optional<std::string>& error) {
+    {
+      std::lock_guard lock(mutex_);
+      source_ = source;
+    }
+    if (error) {
+      const auto exception = std::make_exception_ptr(std::runtime_error(*error));
+      finish(exception);
+      future_->setError(exception);
+    } else {
+      finish();
+      future_->markCompleted(results_);
+    }
+  }
+
+ private:
+  const std::vector<at::Tensor> results_;
+  const c10::intrusive_ptr<c10::ivalue::Future> future_ =
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  int source_ = -1;
+};
+
+TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
+  library.def("new_work", [](std::vector<at::Tensor> results) -> c10::intrusive_ptr<c10d::Work> {
+    return c10::make_intrusive<Work>(std::move(results));
+  });
+  library.def("complete_work",
+              [](const c10::intrusive_ptr<c10d::Work>& work, int64_t source, std::optional<std::string> error) {
+                dynamic_cast<Work&>(*work).complete(static_cast<int>(source), error);
+              });
+}
+
+}  // namespace
+}  // namespace shim
