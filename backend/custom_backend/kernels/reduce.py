@@ -24,12 +24,14 @@ _GPU_PART_ALONG_INPUTS = 1 << 13
 _PART_ALONG_OUTPUTS = 128
 _SHORT_ROW = 16
 _FEW_OUTPUTS = 4
+_COMBINE = EXPRESSIONS | {"xor": "a ^ b"}
+_OPERATORS = {"sum": "+", "prod": "*", "xor": "^"}
 
 
 class Fold(NamedTuple):
     """A reduction. Both expressions are OpenCL C, and may use the real numbers p and q."""
 
-    join: str  # sum, prod, amax or amin
+    join: str  # sum, prod, amax, amin or xor
     compute: DType  # of terms and totals; never a narrow float
     inputs: tuple[DType, ...]  # each input is first converted to its dtype here
     term: str = "a"  # over the inputs a, b, c... and their row-major `position` among the terms
@@ -82,7 +84,7 @@ def real_argument(value: float, dtype: DType) -> bytes:
 
 def identity(join: str, dtype: DType) -> str:
     """The OpenCL C value that a join leaves others unchanged by."""
-    if join in ("sum", "prod") or dtype.kind == "bool":
+    if join in ("sum", "prod", "xor") or dtype.kind == "bool":
         return converted(str(int(join in ("prod", "amin"))), INT32, dtype)
     if dtype.kind == "float":
         return "INFINITY" if join == "amin" else "(-INFINITY)"
@@ -177,8 +179,8 @@ def _pack_macros(fold: Fold) -> Macros:
         return {"JOIN_PACKS": "combine"}
     if dtype.kind == "bool":
         expression = "(a) | (b)" if join in ("sum", "amax") else "(a) & (b)"
-    elif join in ("sum", "prod"):
-        expression = "(a) + (b)" if join == "sum" else "(a) * (b)"
+    elif join in _OPERATORS:
+        expression = f"(a) {_OPERATORS[join]} (b)"
     elif dtype.kind == "float":
         expression = f"(b) != (b) || (a) {'<' if join == 'amax' else '>'} (b) ? (b) : (a)"
     else:
@@ -212,7 +214,7 @@ def _program(
         T=fold.compute,
         REAL=FLOAT64 if fold.compute.needs_float64 else FLOAT32,
         OUT=out,
-        COMBINE=EXPRESSIONS[fold.join],
+        COMBINE=_COMBINE[fold.join],
         IDENTITY=identity(fold.join, fold.compute),
         TERM=fold.term,
         TERMS_ARE_STORED=fold.term == "a"

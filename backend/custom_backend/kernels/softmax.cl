@@ -1,8 +1,5 @@
 // Softmax of each row, or its LOGARITHM, and their gradients.
-#define OPERANDS 1  // walk.cl is here only to share out tasks
-#define RANK 1
 #include "rows.cl"
-#include "walk.cl"
 
 // Where storing loses nothing, the exponentials wait in the output for their sum.
 #define KEEPS_POWERS (!LOGARITHM && T_BYTES >= 4)

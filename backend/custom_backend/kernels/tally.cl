@@ -6,9 +6,12 @@
 #if T_IS_FLOAT
 INLINE Value rounded(Value x) { return DECODE(T, ENCODE(T, x)); }
 
-// Every step rounds as on the CPU, which decides the bin of a value near an edge.
+// Every step rounds as on the CPU, which decides the bin of a value near an edge, unless that overflows.
 INLINE long even_bin(Value a, Value low, Value high, long bins) {
-  const Value place = rounded(rounded(rounded(a - low) * rounded(bins)) / rounded(high - low));
+  const Value scaled = rounded(rounded(a - low) * rounded(bins)), range = rounded(high - low);
+  const Value place = scaled < INFINITY && range < INFINITY
+                          ? rounded(scaled / range)
+                          : (a / 2 - low / 2) / (high / 2 - low / 2) * bins;
   return a >= low && a <= high ? (place < bins ? (long)place : bins - 1) : -1;
 }
 #else

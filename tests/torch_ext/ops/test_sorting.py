@@ -102,6 +102,11 @@ def test_histc_drops_what_is_out_of_range():
     agree(lambda x: x.histc(7, -3, 4), with_ties((500,)))
 
 
+def test_histc_of_extreme_ranges():
+    agree(lambda x: x.histc(4), torch.full((5,), 1e10))
+    assert torch.zeros(5, device="custom").histc(3, -3e38, 3e38).tolist() == [0, 5, 0]
+
+
 def test_histc_of_integers():
     ids = noise((500,), torch.int32) % 12 - 2
     agree(lambda x: x.histc(8, 0, 7), ids, oracle=lambda x: x.float().histc(8, 0, 7).int())

@@ -51,11 +51,20 @@ def bincount(self: Tensor, weights: Tensor | None = None, minlength: int = 0) ->
     return weights.new_zeros(bins).index_add_(0, self.long(), weights)
 
 
+def _around(value: float, margin: float, dtype: torch.dtype) -> tuple[float, float]:
+    """A range for a single value, which stays open where the margin would be rounded away."""
+    if dtype.is_floating_point and math.isfinite(value):
+        limits = torch.finfo(dtype)
+        margin = max(margin, math.ldexp(limits.eps, math.frexp(value)[1] - 1))
+        return max(value - margin, limits.min), min(value + margin, limits.max)
+    return value - margin, value + margin
+
+
 def _histc_range(self: Tensor, low: float, high: float) -> tuple[float, float]:
     if low == high and self.numel():
         low, high = read_numbers(torch.stack(self.aminmax()))
     if low == high:
-        low, high = low - 1, high + 1
+        low, high = _around(low, 1, self.dtype)
     if not (math.isfinite(low) and math.isfinite(high)):
         raise RuntimeError(f"torch.histc: range of [{low}, {high}] is not finite")
     if low > high:
@@ -118,12 +127,9 @@ def even_edges(
             raise RuntimeError(f"torch.histogramdd: range [{low}, {high}] must be finite and rise")
         if count <= 0:
             raise RuntimeError(f"torch.histogram(): bins must be > 0, but got {count}")
-        margin = 0.5 if low == high else 0
-        edges.append(
-            torch.linspace(
-                low - margin, high + margin, count + 1, dtype=self.dtype, device=self.device
-            )
-        )
+        if low == high:
+            low, high = _around(low, 0.5, self.dtype)
+        edges.append(torch.linspace(low, high, count + 1, dtype=self.dtype, device=self.device))
     return edges
 
 

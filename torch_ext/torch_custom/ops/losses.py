@@ -59,6 +59,13 @@ def _common(op: str, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Ints, tor
     return [one.to(device) if one.is_cpu else one for one in tensors], shape, dtype
 
 
+def _fitted(self: Tensor, shape: Ints, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    """As for a pointwise op, `out` may have any dtype that the result can be cast to."""
+    if out is not None and torch.can_cast(dtype, out.dtype):
+        dtype = out.dtype
+    return result_for(self, shape, dtype, out)
+
+
 def _each(
     expression: str,
     tensors: list[Tensor],
@@ -74,7 +81,7 @@ def _each(
     names = dict(zip(numbers, "abcdefg"[len(tensors) :], strict=False))
     formula = Formula(expression.format(**names), (wide,) * (len(tensors) + len(names)), wide, wide)
     sources = [view_of(one) for one in tensors]
-    target = view_of(result_for(tensors[0], shape, dtype, out))
+    target = view_of(_fitted(tensors[0], shape, dtype, out))
     constants = [Constant(real_argument(number, wide), wide) for number in numbers.values()]
     apply(
         formula, target, [*(apart_from(target, one, in_step=True) for one in sources), *constants]
@@ -100,7 +107,7 @@ def _loss(
     wide, sources = DTYPES[dtype].widened, [view_of(one).expanded(shape) for one in tensors]
     axes = Axes(tuple(range(len(shape))), (), sources[0].numel)
     fold = Fold("sum", wide, (wide,) * len(sources), expression.format(p="p"), "total / q")
-    out = result_for(tensors[0], (), dtype, out)
+    out = _fitted(tensors[0], (), dtype, out)
     return fold_into(out, fold, sources, axes, p, axes.terms if reduction == MEAN else 1)
 
 
@@ -150,7 +157,8 @@ def huber_loss(
 ) -> Tensor:
     if not delta > 0:
         raise RuntimeError("huber_loss does not support non-positive values for delta.")
-    return _loss("huber_loss", _HUBER[0], (self, target), reduction, out, delta)
+    loss = _loss("huber_loss", _HUBER[0], (self, target), reduction, out, delta)
+    return loss.to(self.dtype) if out is None and self.is_floating_point() else loss
 
 
 def _backward(

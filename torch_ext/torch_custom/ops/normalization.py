@@ -168,6 +168,8 @@ def rms_norm(
 ) -> tuple[Tensor, Tensor]:
     normalized = tuple(normalized_shape)
     rows, moments = _trailing_rows(input.shape, normalized)
+    if input.is_complex():
+        return torch.ops.aten._fused_rms_norm.default.decompose(input, normalized, weight, eps)
     _parameter_dtype("rms_norm", input, normalized, weight)
     rstd = input.new_empty(moments, dtype=torch.promote_types(input.dtype, torch.float32))
     eps = torch.finfo(rstd.dtype).eps if eps is None else eps

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from custom_backend.dtypes import BOOL, INT64
+from custom_backend.dtypes import BOOL, FLOAT64, INT64, UINT64
 from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import View, scratch
@@ -13,6 +13,7 @@ from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._reductions import (
     INEXACT,
+    INTEGERS,
     ORDERED,
     Axes,
     Dims,
@@ -100,7 +101,20 @@ def count_nonzero(self: Tensor, dim: list[int]) -> Tensor:
 def trace(self: Tensor) -> Tensor:
     if self.dim() != 2:
         raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {self.dim()}")
+    require_dtype("trace", self.dtype, (*INEXACT, *INTEGERS))
     return self.diagonal().sum()
+
+
+@kernel("hash_tensor.out", replay=True)
+def hash_tensor(
+    self: Tensor, dim: Dims = None, *, keepdim: bool = False, mode: int = 0, out: Tensor
+) -> Tensor:
+    """The exclusive or of the elements' bits, once they are widened to 64."""
+    if mode:
+        raise NotImplementedError(f"Unknown hash_tensor mode: {mode}")
+    axes = _ordered_axes("hash_tensor", self, dim, keepdim)
+    fold = Fold("xor", UINT64, (FLOAT64 if self.is_floating_point() else INT64,), "as_ulong(a)")
+    return fold_into(result_for(self, axes.shape, torch.uint64, out), fold, [view_of(self)], axes)
 
 
 def _extreme_of(join: str, source: View) -> Fold:

@@ -26,7 +26,7 @@ _WRONG_TOTAL = Complaint(
 
 def _as_tensor(value: Tensor | Number, beside: Tensor) -> Tensor:
     if isinstance(value, Tensor):
-        return value
+        return value.to(beside.device) if value.is_cpu and not value.dim() else value
     # A number that does not fit wraps, as on the CPU.
     exact = torch.tensor(
         value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"

@@ -119,50 +119,26 @@ def _check_norm(op: str, self: Tensor, order: Number, dtype: torch.dtype | None)
         )
 
 
-def _norm(
-    self: Tensor, order: float, dim: Dims, keepdim: bool, dtype: torch.dtype, out: Tensor
-) -> Tensor:
-    require_dtype("norm", dtype, (*INEXACT, torch.complex32))
-    axes, source = axes_of(self, dim, keepdim), view_of(self)
-    out = result_for(self, axes.shape, dtype.to_real(), out)
-    if not axes.terms:
-        return out.fill_(math.inf if order < 0 else 0)
-    if axes.terms == 1 and order:  # a power and its root could overflow
-        order = 1
-    return fold_into(out, norm_fold(order, dtype), [source], axes, order, 1 / (order or 1))
-
-
-@kernel("linalg_vector_norm.out", replay=True)
+@kernel("linalg_vector_norm.out", "norm.out", "norm.dtype_out", replay=True)
 def vector_norm(
     self: Tensor,
-    ord: float = 2,
+    ord: float | None = 2,
     dim: Dims = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
     out: Tensor,
 ) -> Tensor:
-    _check_norm("linalg.vector_norm", self, ord, dtype)
-    if (ord < 0 or ord == math.inf) and not axes_of(self, dim, keepdim).terms:
+    order = 2 if ord is None else ord
+    _check_norm("linalg.vector_norm", self, order, dtype)
+    axes, source, dtype = axes_of(self, dim, keepdim), view_of(self), dtype or self.dtype
+    require_dtype("norm", dtype, (*INEXACT, torch.complex32))
+    if (order < 0 or order == math.inf) and not axes.terms:
         raise RuntimeError(
-            f"linalg.vector_norm cannot compute the {ord} norm on an empty dimension because the "
+            f"linalg.vector_norm cannot compute the {order} norm on an empty dimension because the "
             "operation does not have an identity"
         )
-    return _norm(self, ord, dim, keepdim, dtype or self.dtype, out)
-
-
-@kernel("norm.out", "norm.dtype_out", replay=True)
-def norm(
-    self: Tensor,
-    p: float | None,
-    dim: Dims,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-    out: Tensor,
-) -> Tensor:
-    if dtype is not None and self.is_complex() == dtype.is_complex:
-        self = self.to(dtype)
-    order = 2 if p is None else p
-    _check_norm("norm()", self, order, None)
-    return _norm(self, order, dim, keepdim, self.dtype, out)
+    out = result_for(self, axes.shape, dtype.to_real(), out)
+    if axes.terms <= 1 and order:  # a power and its root could overflow
+        order = 1
+    return fold_into(out, norm_fold(order, dtype), [source], axes, order, 1 / (order or 1))
