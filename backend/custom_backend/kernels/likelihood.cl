@@ -20,6 +20,7 @@ KERNEL pick(Walk walk, Classes classes, global Status *status, global const STOR
             global long *counted) {
   FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
     const long target = targets[AT(walk, run, 0, i)], at = AT(walk, run, 2, i);
+    PREFETCH(scores + AT(walk, run, 1, i + 32));
     Value factor = 0, loss = 0;
     counted[at] = target == classes.ignored ? 0 : target;
     if (target != classes.ignored && !in_range(target, 0, classes.count)) {

@@ -42,10 +42,23 @@ typedef PASTE(SCALAR, 16) Pack;
 #define STORE_PACK(pack, at) vstore16(pack, 0, at)
 #endif
 
+#if TERM_TAKES_PACKS
+INLINE Pack terms_at(global const Value *at) {
+  const Pack a = LOAD_PACK(at);
+  return TERM;
+}
+#endif
+
 typedef struct {
   long count, length, stride;
   long terms;  // for each output
 } Parts;
+
+#if CPU_SCHEDULE
+#define LINE_ALIGNED __attribute__((aligned(CACHE_LINE)))
+#else
+#define LINE_ALIGNED
+#endif
 
 #define PART_BEGIN (part * parts.length)
 #define PART_END min((part + 1) * parts.length, parts.terms)
@@ -92,23 +105,27 @@ KERNEL reduce(Walk outputs, Walk inputs, Parts parts, VALUE(REAL) p, VALUE(REAL)
       for (long first = 0; first < run.length; first += BATCH) {
         const int count = min(run.length - first, (long)BATCH);
         Pack batch = IDENTITY;
-        PREFETCH_INPUTS
-#if TERMS_ARE_STORED && STEP_CLASS(1) == 1
-        global const Value *terms = a_in + output.at[1] + run.at[1] + first;
+#if TERM_TAKES_PACKS && STEP_CLASS(1) == 1
+        global const Value *stored = a_in + output.at[1] + run.at[1] + first;
         int i = 0;
         for (; i + 4 * WIDTH <= count; i += 4 * WIDTH) {
-          Pack a = vload16(0, terms + i), b = vload16(1, terms + i);
-          Pack c = vload16(2, terms + i), d = vload16(3, terms + i);
+          prefetch_row(stored + i + 16 * BLOCK, 4 * sizeof(Pack));
+          Pack a = terms_at(stored + i), b = terms_at(stored + i + WIDTH);
+          Pack c = terms_at(stored + i + 2 * WIDTH), d = terms_at(stored + i + 3 * WIDTH);
           a = JOIN_PACKS(a, b), c = JOIN_PACKS(c, d), a = JOIN_PACKS(a, c);
           batch = JOIN_PACKS(batch, a);
         }
         for (; i + WIDTH <= count; i += WIDTH) {
-          const Pack pack = LOAD_PACK(terms + i);
+          const Pack pack = terms_at(stored + i);
           batch = JOIN_PACKS(batch, pack);
         }
-        for (; i < count; i++) rest = combine(rest, terms[i]);
+        for (; i < count; i++) {
+          const Value a = stored[i];
+          rest = combine(rest, TERM);
+        }
 #else
-        Value terms[BATCH + WIDTH];
+        Value terms[BATCH + WIDTH] LINE_ALIGNED;
+        PREFETCH_INPUTS
         VECTOR_LOOP for (long i = 0; i < count; i++) {
           LOAD_INPUTS
           terms[i] = (Value)(TERM);
@@ -141,7 +158,7 @@ KERNEL reduce(Walk outputs, Walk inputs, Parts parts, VALUE(REAL) p, VALUE(REAL)
     const long part = task / blocks, first = task % blocks * LANES;
     FOR_EACH_RUN_BETWEEN(outputs, output, first, first + LANES) {
       const int lanes = CPU_SCHEDULE ? output.length : 1;
-      Value totals[LANES];
+      Value totals[LANES] LINE_ALIGNED;
       for (int lane = 0; lane < lanes; lane++) totals[lane] = IDENTITY;
       FOR_EACH_RUN_BETWEEN(inputs, run, PART_BEGIN, PART_END) {
         for (long i = 0; i < run.length; i++) {

@@ -24,6 +24,7 @@ _GPU_PART_ALONG_INPUTS = 1 << 13
 _PART_ALONG_OUTPUTS = 128
 _SHORT_ROW = 16
 _FEW_OUTPUTS = 4
+_PACK_TERMS = ("a", "(a) * (a)", "fabs(a)")  # these hold for a vector as they stand
 _COMBINE = EXPRESSIONS | {"xor": "a ^ b"}
 _OPERATORS = {"sum": "+", "prod": "*", "xor": "^"}
 
@@ -217,7 +218,7 @@ def _program(
         COMBINE=_COMBINE[fold.join],
         IDENTITY=identity(fold.join, fold.compute),
         TERM=fold.term,
-        TERMS_ARE_STORED=fold.term == "a"
+        TERM_TAKES_PACKS=fold.term in _PACK_TERMS
         and stored[0] is fold.inputs[0] is fold.compute
         and fold.compute.kind not in ("bool", "complex"),
         CONVERTED_RESULT=converted(f"({fold.finish})", fold.compute, out),
