@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/python -m pytest -q -n auto
+BENCHMARKS ?= indexing matmul models generation grouped quant distributed convolution reductions random_numbers
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
 # Idle OpenMP threads that spin would starve the other test processes.
@@ -11,6 +12,7 @@ test test-runtimes test-oclgrind: export OMP_WAIT_POLICY = PASSIVE
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/generate.py
 
 setup: $(READY)
 
@@ -44,7 +46,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python bench/indexing.py
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python bench/$$name.py; done
 
 gate: $(READY)
 	$(BIN)/custom-gate run

@@ -32,8 +32,7 @@ def train(model, users, items, ratings):
     optimizer = torch.optim.SGD(model.parameters(), lr=100, momentum=0.8)
     for step in range(41):
         optimizer.zero_grad()
-        error = model(users, items) - ratings
-        loss = (error * error).sum() / RATINGS
+        loss = nn.functional.mse_loss(model(users, items), ratings)
         loss.backward()
         optimizer.step()
         if step % 10 == 0:
@@ -62,7 +61,8 @@ def main():
         )
 
         print("\nAn op without a device kernel runs on the CPU, and is counted:", flush=True)
-        print(f"  The median item has {popularity.median().item():.0f} ratings.")
+        strongest = torch.linalg.eigvals(model.items.detach().T.cov()).abs().max()
+        print(f"  The items vary most along one direction, by {strongest.item():.2f}.")
     print(f"\n{tracker.report()}")
 
 

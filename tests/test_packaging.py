@@ -45,3 +45,10 @@ def test_the_demo():
         "all 200000 ratings" in result.stdout
         and "Readback report: 1 host fallbacks" in result.stdout
     )
+
+
+def test_the_demo_says_when_its_model_cannot_be_downloaded(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "generate.py"]
+    result = processes.run(command, HF_HOME=tmp_path, HF_HUB_CACHE=tmp_path, HF_HUB_OFFLINE=1)
+    assert result.returncode == 0, result.stderr
+    assert "distilgpt2 could not be downloaded" in result.stdout

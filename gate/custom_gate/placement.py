@@ -1,4 +1,4 @@
-"""Measures where an op ran. The only part of the gate that knows torch_custom."""
+"""Measures where an op ran. The only part of the gate that imports torch_custom."""
 
 import os
 from collections.abc import Iterator

@@ -28,9 +28,9 @@ def test_run_reports_by_op_and_line_costliest_first(tmp_path):
     code = """\
         import sys, torch, helper
         x = torch.ones(helper.SIZE, device="custom", requires_grad=True)
-        x[:3].erfinv()
-        y = x.lgamma()
-        y[:1].sum().backward()
+        torch.special.bessel_y0(x[:3])
+        torch.special.airy_ai(x)
+        x.register_hook(lambda grad: torch.special.airy_ai(grad[:50]).sum() + grad); x.sum().backward()
         print(__name__, sys.argv[1:])
         sys.exit(7)
     """
@@ -38,8 +38,8 @@ def test_run_reports_by_op_and_line_costliest_first(tmp_path):
     assert (result.returncode, result.stdout) == (7, "__main__ ['--help', 'a b']\n")
     report = result.stderr[result.stderr.index("Readback report: 3 host fallbacks") :]
     order = [
-        "aten::lgamma.out",
-        "aten::erfinv.out",
+        "aten::special_airy_ai.out",
+        "aten::special_bessel_y0.out",
         "my script.py:4",
         "my script.py:5",
         "my script.py:3",

@@ -4,10 +4,12 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.special import airy_ai, bessel_y0
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from agreement import assert_same, noise
 from custom_backend import transfers
-from torch_custom import _accounting, _memory, readback
+from torch_custom import _accounting, _fallback, _memory, readback
 
 X = noise((4, 4), torch.float32)
 
@@ -33,6 +35,15 @@ def cpu_only(x: torch.Tensor) -> None:
     x[0] += 1
 
 
+class AllOnHost(TorchDispatchMode):
+    """Takes away every op's kernel, so that the fallback meets every kind of schema."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.is_view or op.namespace != "aten" or "empty" in op.name():
+            return op(*args, **kwargs or {})
+        return _fallback.run_on_host(op, *args, **kwargs or {})
+
+
 def batch_norm(x):
     mean, variance = x.new_zeros(4), x.new_ones(4)
     return nn.functional.batch_norm(x, mean, variance, training=True), mean, variance
@@ -50,10 +61,9 @@ def batch_norm(x):
         lambda x: torch.kthvalue(x[:1].expand(3, 4), 2),
         lambda x: torch.copysign(x.half(), -1.5),
         lambda x: torch.fmod(x.to(torch.int8), 3),
-        lambda x: torch.complex(x, x + 1).conj() @ x.cfloat(),
+        lambda x: torch.linalg.eigvals(torch.complex(x, x + 1).conj()),
         lambda x: torch.tril_indices(3, 3, device=x.device),
         lambda x: x.repeat(5000, 8)[::700, 3].lgamma_(),
-        lambda x: nn.functional.conv1d(x[None], x[:2, :, None]),
         lambda x: cpu_only(x),
         batch_norm,
     ],
@@ -61,7 +71,7 @@ def batch_norm(x):
 def test_a_fallback_gives_the_cpus_results_and_side_effects(op):
     host, device = X.clone(), X.to("custom")
     expected = op(host)
-    with readback.track() as seen:
+    with readback.track() as seen, AllOnHost():
         actual = op(device)
     assert seen.fallbacks
     leaves = torch.utils._pytree.tree_leaves
@@ -73,30 +83,11 @@ def test_a_fallback_gives_the_cpus_results_and_side_effects(op):
 
 def test_a_fallback_that_fails_writes_nothing():
     x = X.to("custom")
-    with pytest.raises(RuntimeError, match="single memory location"):
+    with AllOnHost(), pytest.raises(RuntimeError, match="single memory location"):
         torch.lgamma(x[1:], out=x[:-1])
-    with pytest.raises(RuntimeError, match="same device"):
+    with AllOnHost(), pytest.raises(RuntimeError, match="same device"):
         torch.dot(x[0], X[0])
     assert_same(x, X)
-
-
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_recurrent_layers(layer):
-    torch.manual_seed(0)
-    model = layer(4, 3)
-    expected = torch.autograd.grad(model(X)[0].sum(), model.weight_hh_l0)[0]
-    model.to("custom")
-    actual = torch.autograd.grad(model(X.to("custom"))[0].sum(), model.weight_hh_l0)[0]
-    assert_same(actual, expected, rtol=1e-5, atol=1e-6)
-
-
-def test_a_transformer_encoder_infers_with_padding():
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
-    padding = torch.tensor([[False, False, False, True]])
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        expected = model(X[None], src_key_padding_mask=padding)
-        actual = model.to("custom")(X[None].to("custom"), src_key_padding_mask=padding.to("custom"))
-    assert_same(actual[:, :3], expected[:, :3], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("use", [lambda x: x.to_sparse(), lambda x: X.to_sparse().to(x.device)])
@@ -110,10 +101,10 @@ def test_one_warning_for_each_op_at_the_users_line(monkeypatch):
     monkeypatch.setattr(_accounting, "_warned", set())
     x = X.to("custom")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        x.lgamma(), x.lgamma(), x.digamma()
+        airy_ai(x), airy_ai(x), bessel_y0(x)
     assert [str(one.message).split()[0] for one in caught] == [
-        "aten::lgamma.out",
-        "aten::digamma.out",
+        "aten::special_airy_ai.out",
+        "aten::special_bessel_y0.out",
     ]
     assert {(one.category, one.filename) for one in caught} == {
         (readback.FallbackWarning, __file__)
@@ -123,13 +114,15 @@ def test_one_warning_for_each_op_at_the_users_line(monkeypatch):
 def test_policies(monkeypatch):
     x = X.to("custom")
     with warnings.catch_warnings(action="error"):
-        x.erfinv()
+        airy_ai(x)
     monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "error")
-    with pytest.raises(readback.FallbackError, match=r"aten::erfinv.*TORCH_CUSTOM_FALLBACK=error"):
-        x.erfinv()
+    with pytest.raises(
+        readback.FallbackError, match=r"aten::special_airy_ai.*TORCH_CUSTOM_FALLBACK=error"
+    ):
+        airy_ai(x)
     monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "quiet")
     with pytest.raises(ValueError, match="warn, allow or error, not 'quiet'"):
-        x.erfinv()
+        airy_ai(x)
 
 
 def test_strict_refuses_before_anything_is_read_or_written():
@@ -137,19 +130,19 @@ def test_strict_refuses_before_anything_is_read_or_written():
     with readback.strict(), readback.track() as seen:
         with readback.strict():
             pass
-        with pytest.raises(NotImplementedError, match="aten::lgamma"):
-            x.lgamma_()
+        with pytest.raises(NotImplementedError, match="aten::special_airy_ai"):
+            airy_ai(x, out=x)
         assert seen.downloads == 0
         assert x.cpu().equal(X) and x[0, 0].item() == X[0, 0] and x.tolist() == X.tolist()
         assert torch.empty(4, 4).copy_(x).equal(x.type_as(X))
-    x.lgamma()
+    airy_ai(x)
 
 
 def test_strict_holds_on_autograds_threads():
     x, threads = X.to("custom").requires_grad_(), []
-    y = x.lgamma()
-    y.register_hook(lambda _: threads.append(threading.get_ident()))
-    with readback.strict(), pytest.raises(readback.FallbackError, match="aten::digamma"):
+    y = x * 2
+    y.register_hook(lambda grad: threads.append(threading.get_ident()) or airy_ai(grad))
+    with readback.strict(), pytest.raises(readback.FallbackError, match="aten::special_airy_ai"):
         y.backward(torch.ones_like(y))
     assert threads != [threading.get_ident()]
 
@@ -168,16 +161,11 @@ def test_saving_activations_on_the_cpu_is_the_users_own_transfer():
     assert_same(x.grad, 2 * X)
 
 
-def grouped_mm(x):
-    return torch._grouped_mm(x, x[None], offs=torch.tensor([4], dtype=torch.int32, device="custom"))
-
-
 @pytest.mark.parametrize(
     "name, op",
     [
         ("test_readback::peeks", lambda x: peeks(x, x)),
         ("test_readback::goes_underneath", goes_underneath),
-        ("aten::_grouped_mm", grouped_mm),
     ],
 )
 def test_an_op_that_downloads_its_operands_is_a_fallback(name, op):
@@ -196,20 +184,20 @@ def test_counts_are_live_then_final():
         y = x + 1
         assert seen.launches == 1
         with readback.track() as inner:
-            y.lgamma()
+            airy_ai(y)
         y[0, 0].item()
-    x.cpu(), x.lgamma()
-    assert seen.fallbacks == inner.fallbacks == {"aten::lgamma.out": 1}
+    x.cpu(), airy_ai(x)
+    assert seen.fallbacks == inner.fallbacks == {"aten::special_airy_ai.out": 1}
     assert (seen.downloads, seen.download_bytes, seen.uploads) == (2, 68, 2)
     assert seen.downloads_by_purpose == {"operand": 1, "scalar": 1}
 
 
 def test_host_ops_follows_the_dispatcher():
     listed = readback.host_ops()
-    assert {"aten::lgamma.out", "aten::convolution"} <= set(listed)
+    assert {"aten::special_airy_ai.out", "aten::linalg_eig"} <= set(listed)
     assert not {"aten::index.Tensor_out", "aten::add.out", "aten::view", "aten::clone"} & set(
         listed
     )
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("lgamma.out", lambda x, out: out, "PrivateUse1")
-        assert "aten::lgamma.out" not in readback.host_ops()
+        library.impl("special_airy_ai.out", lambda x, out: out, "PrivateUse1")
+        assert "aten::special_airy_ai.out" not in readback.host_ops()

@@ -26,8 +26,6 @@ _LAYOUT_KEYS = {
 }
 
 _everything = torch.library.Library("_", "IMPL")
-_aten = torch.library.Library("aten", "IMPL")
-rerouted_ops: set[str] = set()
 
 
 class _Parameter(NamedTuple):
@@ -41,12 +39,6 @@ def install() -> None:
     _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for key, layout in _LAYOUT_KEYS.items():
         _everything.fallback(partial(_refuse_layout, layout), key)
-
-
-def reroute(op: OpOverload) -> None:
-    """Send an op to the host although PyTorch has a generic kernel for it."""
-    rerouted_ops.add(op.name())
-    _aten.impl(op, partial(run_on_host, op), "PrivateUse1")
 
 
 def run_on_host(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:

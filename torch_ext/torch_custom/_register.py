@@ -7,7 +7,17 @@ from types import ModuleType
 import torch
 
 from custom_backend import errors
-from torch_custom import _accounting, _collectives, _device_module, _exit, _fallback, _printing, ops
+from torch_custom import (
+    _accounting,
+    _collectives,
+    _compile,
+    _device_module,
+    _exit,
+    _fallback,
+    _hub_kernels,
+    _printing,
+    ops,
+)
 
 
 def register() -> None:
@@ -22,6 +32,8 @@ def register() -> None:
 
     _accounting.install()
     _fallback.install()
+    _compile.install()
+    _hub_kernels.install()
     _printing.install()
     ops.install()
     atexit.register(_exit.drain)

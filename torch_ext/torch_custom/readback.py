@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from custom_backend.runtime import counters
-from torch_custom import _accounting, _fallback
+from torch_custom import _accounting
 from torch_custom._accounting import FallbackError, FallbackWarning
 from torch_custom._tracker import Tracker
 
@@ -48,7 +48,7 @@ def track() -> Iterator[Tracker]:
 def host_ops() -> list[str]:
     """The aten ops that run on the CPU, named as in `Tracker.fallbacks`.
 
-    An op that is not listed may still be composed of one that is: `sin` of `aten::sin.out`.
+    An op that is not listed may still be composed of one that is: `qr` of `aten::linalg_qr.out`.
     """
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     without_route = {
@@ -58,4 +58,4 @@ def host_ops() -> list[str]:
         and has_kernel(op, "CPU")
         and not any(has_kernel(op, key) for key in _DEVICE_ROUTES)
     }
-    return sorted(without_route | _fallback.rerouted_ops)
+    return sorted(without_route)

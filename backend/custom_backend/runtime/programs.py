@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import sys
 import tempfile
+import time
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -18,6 +20,9 @@ from custom_backend.runtime.discovery import DeviceInfo
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # PoCL has a cache of its own, and asking it for a binary compiles the program a second time.
 _UNCACHED_RUNTIMES = ("pocl", "oclgrind")
+_NOTICE_AFTER_SECONDS = 1.5
+
+_seconds_building = 0.0
 
 
 def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
@@ -30,14 +35,25 @@ def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
         if path and (binary := _load(path)):
             with suppress(cl.Error):
                 return cl.Program(context, [info.handle], [binary]).build(options)
+        start = time.monotonic()
         try:
             program = cl.Program(context, source).build(options)
         except cl.Error as error:
             raise DeviceError(f"A kernel failed to build on {info.name}: {error}") from None
     counters.count("builds")
+    _explain_wait(info, time.monotonic() - start)
     if path:
         _store(path, program.binaries[0])
     return program
+
+
+def _explain_wait(info: DeviceInfo, seconds: float) -> None:
+    """Once in a process, when the builds have taken long enough to be felt."""
+    global _seconds_building
+    before, _seconds_building = _seconds_building, _seconds_building + seconds
+    if before < _NOTICE_AFTER_SECONDS <= _seconds_building:
+        text = f"torch-custom: building kernels for {info.name}. Later runs find them in a cache."
+        print(text, file=sys.stderr, flush=True)
 
 
 def _cache_path(info: DeviceInfo, options: list[str], source: str) -> Path:

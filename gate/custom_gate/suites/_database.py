@@ -16,6 +16,13 @@ Sample: TypeAlias = core.SampleInput
 # It reseeds around every random op, which would make all draws the same.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
+_UNSTABLE_ORDERS = {
+    "sort": 0,
+    "argsort": 0,
+    "mode": 0,
+    "topk": 1,
+    "kthvalue": 1,
+}  # where `dim` comes
 _CASTS = ("to", "bfloat16", "half", "float", "double", "chalf", "cfloat", "cdouble")
 _INDEXING = (
     "index",
@@ -107,9 +114,28 @@ def call(op: OpInfo, function: Callable[..., Any] | None = None) -> Callable[...
     """The op, or one of its variants, as a function of a case's arguments."""
 
     def run(first: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return (function or op)(first, *args, **kwargs)
+        result = (function or op)(first, *args, **kwargs)
+        may_tie = op.name in _UNSTABLE_ORDERS and not (kwargs.get("stable") or first.requires_grad)
+        return _without_tie_order(op.name, first, args, kwargs, result) if may_tie else result
 
     return run
+
+
+def _without_tie_order(
+    name: str, first: torch.Tensor, args: Any, kwargs: dict[str, Any], result: Any
+) -> Any:
+    """Which of several equal elements an index names is unspecified, so compare what it names."""
+    position = _UNSTABLE_ORDERS[name]
+    dim = args[position] if len(args) > position else kwargs.get("dim", -1)
+    indices = result if name == "argsort" else result[1]
+    kept = indices if indices.dim() == first.dim() else indices.unsqueeze(dim)
+    times_named = torch.zeros_like(first, dtype=torch.int64).scatter_add(
+        dim, kept, torch.ones_like(kept)
+    )
+    named = first.gather(dim, kept)
+    if "out" in kwargs:  # whose memory is compared too
+        indices.zero_()
+    return [] if name == "argsort" else result[0], named, (times_named <= 1).all()
 
 
 def case_of(

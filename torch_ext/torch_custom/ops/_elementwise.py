@@ -13,6 +13,7 @@ from custom_backend import dtypes
 from custom_backend.dtypes import DType
 from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.runtime import devices
 from custom_backend.view import Constant, View, broadcast_strides
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
@@ -45,6 +46,7 @@ class Row:
     casts_out: bool = True  # whether `out` may have another dtype than the result
     check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
     on_vectors: bool = False  # for floats: worth it where the expression calls OpenCL's functions
+    in_float64: bool = False  # where the device has it, whatever the operands' dtype
     header: str = "elementary.cl"  # what real expressions may use; complex ones have complex.cl
 
     def expression_for(self, kind: str) -> str | None:
@@ -84,9 +86,12 @@ def compute(name: str, row: Row, operands: Sequence[Operand], out: Tensor | None
         ]
     types = tuple([_type_of(operand) for operand in operands])
     out_dtype = None if out is None else out.dtype
-    formula, common, result = _formula(name, row, types, out_dtype, torch.get_default_dtype())
     tensors = [one for one in operands if isinstance(one, Tensor) and (one.dim() or not one.is_cpu)]
     device = _checks.same_device(*tensors, out)
+    is_wide = row.in_float64 and devices.get(device.index).info.has_float64
+    formula, common, result = _formula(
+        name, row, types, out_dtype, torch.get_default_dtype(), is_wide
+    )
     shape = _checks.broadcast_shapes(*[tuple(tensor.shape) for tensor in tensors])
     if out is not None:
         _checks.writable(out, *tensors, in_step=True)
@@ -142,7 +147,12 @@ def _promoted(types: list[_Type]) -> torch.dtype:
 
 @lru_cache(maxsize=4096)
 def _formula(
-    name: str, row: Row, types: tuple[_Type, ...], out: torch.dtype | None, default: torch.dtype
+    name: str,
+    row: Row,
+    types: tuple[_Type, ...],
+    out: torch.dtype | None,
+    default: torch.dtype,
+    is_wide: bool,
 ) -> tuple[Formula, torch.dtype, torch.dtype]:
     roles = list(zip(row.roles, types, strict=False))
     common = _promoted([one for role, one in roles if role in "PW"])
@@ -164,6 +174,8 @@ def _formula(
         dtypes.BOOL if role == "B" else compute.widened if role in "WS" and say < 2 else compute
         for role, (_, say) in roles
     )
+    if is_wide:
+        compute, inputs = dtypes.FLOAT64, (dtypes.FLOAT64,) * len(inputs)
     header = "complex.cl" if common.is_complex else row.header
     on_vectors = row.on_vectors and common.is_floating_point
     return Formula(expression, inputs, compute, DTYPES[result], header, on_vectors), common, result

@@ -10,7 +10,7 @@ from custom_backend.kernels.philox import Stream
 from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._streams import reserve
 from torch_custom.ops import _checks
-from torch_custom.ops._registry import composite, kernel
+from torch_custom.ops._registry import composite
 from torch_custom.ops._replay import replayed
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -206,9 +206,3 @@ def scaled_dot_product_attention(
     else:
         out = _attention(*arguments)[0]
     return out if len(batch) == 2 else out.reshape(*batch, *out.shape[2:])
-
-
-@kernel("_nested_tensor_from_mask_left_aligned")
-def can_become_nested(t: Tensor, mask: Tensor) -> bool:
-    """TransformerEncoder asks this before it packs a batch into a nested tensor, which we lack."""
-    return False

@@ -1,0 +1,160 @@
+// Special functions, from their series, integrals and recurrences. They run in float64 where the
+// device has it, which is what makes them right to the last place of a narrower type.
+#include "pointwise_values.cl"
+
+#define EPSILON (T_BYTES == 8 ? 0x1p-53f : 0x1p-24f)
+#define SQRT_PI ((Value)1.77245385090551602730)
+#define SQRT_2 ((Value)1.41421356237309504880)
+#define MOST_TERMS 4000
+
+// B(2k), the Bernoulli numbers, for k from 1.
+INLINE Value bernoulli(int k) {
+  const Value above[] = {1, -1, 1, -1, 5, -691, 7, -3617, 43867, -174611};
+  const Value below[] = {6, 30, 42, 30, 66, 2730, 6, 510, 798, 330};
+  return above[k - 1] / below[k - 1];
+}
+
+INLINE Value digamma(Value a) {
+  if (a == 0) return copysign((Value)INFINITY, -a);
+  Value shift = 0, series = 0;
+  if (a < 0) {
+    if (a == floor(a)) return NAN;
+    shift = -PI / tan(PI * (a - rint(a)));
+    a = 1 - a;
+  }
+  for (; a < 10; a += 1) shift -= 1 / a;
+  for (int k = 8; k > 0; k--) series = (series + bernoulli(k) / (2 * k)) / (a * a);
+  return shift + (log(a) - 0.5f / a - series);
+}
+
+// Hurwitz's, by the Euler-Maclaurin formula.
+INLINE Value zeta(Value s, Value q) {
+  if (s <= 1) return s == 1 ? INFINITY : NAN;
+  if (q <= 0 && (q == floor(q) || s != floor(s))) return q == floor(q) ? INFINITY : NAN;
+  Value sum = 0;
+  for (int k = 0; k < 9 || q < 10; k++, q += 1) {
+    const Value term = pow(q, -s);
+    sum += term;
+    if (q > 0 && !(fabs(term) > EPSILON * fabs(sum) * (s - 1) / q)) return sum;
+  }
+  const Value first = pow(q, -s);
+  Value factor = first * s / (2 * q), tail = first / 2;
+  for (int k = 1; k <= 10; k++) {
+    tail += bernoulli(k) * factor;
+    factor *= (s + 2 * k - 1) * (s + 2 * k) / ((2 * k + 1) * (2 * k + 2) * q * q);
+  }
+  return sum + (tail + first * q / (s - 1));
+}
+
+INLINE Value polygamma(Value order, Value a) {
+  if (order == 0) return digamma(a);
+  if (order == 1 && a < 0) {
+    const Value ratio = PI / sin(PI * (a - rint(a)));
+    return ratio * ratio - zeta(2, 1 - a);
+  }
+  Value factor = -1;
+  for (int k = 1; k <= order && !isinf(factor); k++) factor *= -k;
+  return factor * zeta(order + 1, a);
+}
+
+// exp(a^2) erfc(a)
+INLINE Value scaled_erfc(Value a) {
+  if (a < 5) {
+    const Value square = a * a, result = exp(square) * erfc(a);
+    return isinf(result) ? result : fma(result, fma(a, a, -square), result);
+  }
+  Value fraction = a;
+  for (int k = 24; k > 0; k--) fraction = a + 0.5f * k / fraction;
+  return 1 / (SQRT_PI * fraction);
+}
+
+// For 0 <= tail <= 1/2, by Newton's method on the logarithm, which is concave.
+INLINE Value inverse_erfc(Value tail) {
+  if (tail == 0) return INFINITY;
+  const Value target = log(tail);
+  Value x = sqrt(-target);
+  for (int step = 0; step < 6; step++) {
+    const Value scaled = scaled_erfc(x);
+    x += (x < 5 ? log(erfc(x) / tail) : log(scaled) - x * x - target) * scaled * SQRT_PI / 2;
+  }
+  return x;
+}
+
+INLINE Value inverse_erf(Value a) {
+  if (!(fabs(a) < 0.5f)) return copysign(inverse_erfc(1 - fabs(a)), a);
+  Value x = a * SQRT_PI / 2;
+  for (int step = 0; step < 4; step++) x -= (erf(x) - a) * exp(x * x) * SQRT_PI / 2;
+  return x;
+}
+
+INLINE Value normal_quantile(Value p) {
+  return SQRT_2 * (p < 0.25f ? -inverse_erfc(2 * p) : inverse_erf(2 * p - 1));
+}
+
+INLINE Value log_normal_cdf(Value a) {
+  const Value t = a / SQRT_2;
+  return a < -1 ? log(scaled_erfc(-t) / 2) - t * t : log1p(-erfc(t) / 2);
+}
+
+// The modified Bessel function I of order 0 or 1. `scaled` divides it by exp |a|.
+INLINE Value bessel_i(int order, Value a, bool scaled) {
+  const Value x = fabs(a), sign = order && a < 0 ? -1 : 1;
+  Value term = 1, sum = 1;
+  if (x < 25) {
+    for (int k = 1; term > EPSILON * sum; k++) sum += term *= x * x / (4 * k * (k + order));
+    return sum * (order ? a / 2 : 1) * (scaled ? exp(-x) : 1);
+  }
+  for (int k = 1; k < 25; k++) sum += term *= ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * x);
+  return sign * sum / sqrt(2 * PI * x) * (scaled ? 1 : exp(x));
+}
+
+// exp(a) K(a), by the trapezoid rule on the integral of exp(-a (cosh t - 1)) cosh(order t).
+INLINE Value scaled_bessel_k(int order, Value a) {
+  if (!(a > 0) || isinf(a)) return a == 0 ? INFINITY : a > 0 ? 0 : NAN;
+  const Value step = fmin((Value)0.1875f, 0.5f / sqrt(a));
+  Value sum = 0.5f, lost = 0, decay = 0;
+  for (int k = 1; k < MOST_TERMS && decay < 50; k++) {
+    const Value s = sinh(k * step / 2);
+    decay = 2 * a * s * s;
+    const Value term = exp(-decay) * (order ? 1 + 2 * s * s : 1) - lost, next = sum + term;
+    lost = (next - sum) - term;
+    sum = next;
+  }
+  return sum * step;
+}
+
+// The regularised incomplete gamma function, or its complement.
+INLINE Value incomplete_gamma(Value a, Value x, bool upper) {
+  if (!(a >= 0 && x >= 0) || (a == 0 && x == 0) || (isinf(a) && isinf(x))) return NAN;
+  if (a == 0 || isinf(x)) return !upper;
+  if (x == 0 || isinf(a)) return upper;
+  const Value scale = a < 30 && x < 80 ? pow(x, a) * exp(-x) / tgamma(a) : exp(a * log(x) - x - lgamma(a));
+  const int most = 200 + 20 * sqrt(fmin(a, (Value)1e10f));
+  if (x < a + 0.5f) {
+    Value term = 1 / a, sum = term;
+    for (int k = 1; k < most && term > EPSILON * sum; k++) sum += term *= x / (a + k);
+    return upper ? 1 - sum * scale : sum * scale;
+  }
+  Value fraction = 0;
+  for (int k = most; k > 0; k--) fraction = k * (k - a) / (x + 2 * k + 1 - a - fraction);
+  const Value tail = scale / (x + 1 - a - fraction);
+  return upper ? tail : 1 - tail;
+}
+
+// Orthogonal polynomials of degree n: p(0) = 1, p(1) = first, and p(k + 1) = next(p(k), p(k - 1)).
+#define DEFINE_POLYNOMIAL(name, next)                            \
+  INLINE Value name(Value a, Value degree, Value first) {        \
+    if (!(degree >= 1)) return degree > -1;                      \
+    Value before = 1, now = first;                               \
+    for (long k = 1; k + 1 <= degree && now == now; k++) {       \
+      const Value after = next;                                  \
+      before = now;                                              \
+      now = after;                                               \
+    }                                                            \
+    return now;                                                  \
+  }
+DEFINE_POLYNOMIAL(chebyshev, 2 * a * now - before)
+DEFINE_POLYNOMIAL(hermite, 2 * a * now - 2 * k * before)
+DEFINE_POLYNOMIAL(probabilists_hermite, a * now - k * before)
+DEFINE_POLYNOMIAL(laguerre, ((2 * k + (1 - a)) * now - k * before) / (k + 1))
+DEFINE_POLYNOMIAL(legendre, ((2 * k + 1) * a * now - k * before) / (k + 1))

@@ -1,0 +1,99 @@
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+from agreement import agree, noise
+from torch_custom import readback
+
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+
+
+def operands(queries, keys, width=8, value_width=8, heads=(2, 2), dtype=torch.float32):
+    shapes = [(heads[0], queries, width), (heads[1], keys, width), (heads[1], keys, value_width)]
+    return [noise((2, *shape), dtype, seed) / 3 for seed, shape in enumerate(shapes)]
+
+
+def with_gradients(**options):
+    def run(q, k, v, mask=None):
+        inputs = [one.detach().requires_grad_() for one in (q, k, v)]
+        out = attention(*inputs, mask, **options)
+        return out, *torch.autograd.grad(
+            out, inputs, noise(out.shape, out.dtype).to(out.device) / 3
+        )
+
+    return run
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("queries, keys", [(1, 19), (7, 5), (5, 19)])
+def test_masks_and_grouped_queries(queries, keys):
+    mask = noise((2, 1, queries, keys), torch.bool)
+    mask[1, 0, 0] = False  # a query without any key gets zeros
+    inputs = operands(queries, keys, 5, 3, heads=(4, 2))
+    agree(with_gradients(enable_gqa=True, scale=0.7), *inputs, mask, **CLOSE)
+
+
+@pytest.mark.kernels
+@pytest.mark.large
+@pytest.mark.parametrize("queries, keys", [(2, 300), (200, 150), (131, 290)])
+def test_causal_over_several_blocks(queries, keys):
+    mask = torch.ones(queries, keys, dtype=torch.bool)
+    for is_causal in (True, False):
+        inputs = operands(queries, keys, 40, 40)
+        agree(with_gradients(is_causal=is_causal), *inputs, mask, **CLOSE)
+
+
+def test_additive_masks_other_ranks_and_float64():
+    q, k, v = operands(9, 11, 70, 70, dtype=torch.float64)
+    mask, close = noise((9, 11), torch.float64), {"rtol": 1e-10, "atol": 1e-12}
+    agree(with_gradients(), q[0], k[0], v[0], mask, **close)
+    agree(with_gradients(), torch.stack([q, -q]), k[None, :1], v[None, :1], mask, **close)
+
+
+def test_dropout_is_unbiased_and_its_gradients_use_the_same_mask():
+    q, k, _ = (one.to("custom").requires_grad_() for one in operands(40, 50))
+    identity = torch.eye(50, device="custom").expand(2, 2, -1, -1).clone().requires_grad_()
+    weights = attention(q, k, identity, dropout_p=0.25)  # with these values, the result shows them
+    kept = weights.detach() != 0
+    assert 0.72 < kept.float().mean() < 0.78
+    expected = ((q @ k.mT / 8**0.5).softmax(-1) * kept / 0.75) @ identity
+    grad = noise(weights.shape, torch.float32).to("custom")
+    both = [(out, *torch.autograd.grad(out, (q, k, identity), grad)) for out in (weights, expected)]
+    torch.testing.assert_close(*both, **CLOSE)
+    assert not torch.equal(attention(q, k, identity, dropout_p=0.25), weights)
+
+
+def test_memory_is_linear_in_the_sequence():
+    length = 4096
+    q = torch.ones(1, 1, length, 8, device="custom", requires_grad=True)
+    torch.custom.reset_peak_memory_stats()
+    before = torch.custom.memory_allocated()
+    with readback.strict():
+        attention(q, q, q, is_causal=True).sum().backward()
+    assert torch.custom.max_memory_allocated() - before < 10 * q.nbytes < length * length
+
+
+def test_second_derivatives_and_a_masks_gradient():
+    def penalty(q, k, v):
+        q = q.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(attention(q, k, v).square().sum(), q, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), q)
+
+    def by_mask(q, k, v, mask):
+        mask = mask.detach().requires_grad_()
+        return torch.autograd.grad(attention(q, k, v, mask).square().sum(), mask)
+
+    agree(penalty, *operands(4, 5, value_width=3), **CLOSE)
+    agree(by_mask, *operands(4, 5), noise((4, 5), torch.float32), **CLOSE)
+
+
+def test_inference_mode_is_fused_too():
+    q, k, v = (one.to("custom") for one in operands(5, 6))
+    with torch.inference_mode(), readback.track() as seen:
+        attention(q, k, v)
+    assert seen.launches == 1
+
+
+@pytest.mark.parametrize("misuse", [lambda q: (q, q[..., :3], q), lambda q: (q, q, q.half())])
+def test_bad_operands_are_refused(misuse):
+    agree(lambda q: attention(*misuse(q)), operands(4, 4)[0], raises=True)

@@ -1,0 +1,76 @@
+"""What OpInfo's samples lack for the pointwise tables: special values, long rows and edge cases."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from agreement import agree, noise
+
+EDGES = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-42, -1.0, 1.0, 2.5, -90, 3e38])
+ORDINARY = noise((150,), torch.float32)
+CLOSE = {"rtol": 2e-6, "atol": 1e-6}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("op", [torch.exp, torch.tanh, torch.relu])
+def test_whole_and_partial_vectors(op):
+    agree(lambda x: op(x[::2]), torch.cat([EDGES, ORDINARY]), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *(torch.log, torch.sqrt, torch.rsqrt, torch.sigmoid, torch.erf, torch.abs, torch.sign),
+        *(torch.round, torch.frac, torch.nan_to_num, torch.logit, functional.silu),
+        *(functional.softplus, functional.logsigmoid, functional.hardtanh, functional.elu),
+        *(lambda x, power=power: x**power for power in (0, 2, -1, 1.5)),
+    ],
+)
+def test_special_values(op):
+    agree(op, EDGES, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "op", [torch.fmax, torch.copysign, torch.logaddexp, torch.xlogy, torch.clamp]
+)
+def test_pairs_of_special_values(op):
+    agree(op, EDGES[:, None], EDGES, **CLOSE)
+
+
+@pytest.mark.kernels
+def test_integer_division_rounds_as_asked_and_never_traps():
+    a = torch.tensor([-7, 7, 0, 2**62, -(2**63) + 1])[:, None]
+    b = torch.tensor([-2, 2, -1, 1, 7])
+    agree(lambda a, b: (a // b, a % b, a.div(b, rounding_mode="trunc")), a, b)
+    lowest = torch.tensor([-(2**63)], device="custom")
+    assert (lowest // -1).item() == -(2**63) and (lowest % -1).item() == 0
+    agree(lambda a, b: a.floor_divide_(b - 1), b.clone(), b, raises=True)
+    agree(lambda a: a % 0, a, raises=True)
+
+
+def test_shifts_beyond_the_width():
+    a, counts = torch.tensor([-5, 5], dtype=torch.int8)[:, None], torch.tensor([0, 3, 7, 8, 40, -1])
+    agree(lambda a, counts: (a << counts, a >> counts), a, counts.to(torch.int8))
+
+
+@pytest.mark.kernels
+def test_positions_follow_any_layout():
+    x = noise((3, 18, 5), torch.float32)
+    agree(lambda x: (x.mT.tril(-1), x.flip(0, 2)), x)
+    agree(lambda x: torch.arange(3, 57, 3, out=x[1, :, 2]), x)
+
+
+def test_ranges_end_exactly():
+    assert (
+        torch.linspace(0.1, 0.7, 1001, device="custom")[[0, -1]]
+        .cpu()
+        .equal(torch.tensor([0.1, 0.7]))
+    )
+    assert torch.arange(2**53, 2**53 + 3, device="custom").tolist() == [2**53 + n for n in range(3)]
+
+
+def test_an_assertion_keeps_the_users_text():
+    with pytest.raises(RuntimeError, match=r"^a \{value\} b$"):
+        torch._assert_async(torch.zeros((), device="custom"), "a {value} b")
