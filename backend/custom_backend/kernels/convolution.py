@@ -10,9 +10,8 @@ from math import gcd, prod
 from custom_backend.kernels import winograd
 from custom_backend.kernels.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.library import Macros, longs
-from custom_backend.kernels.patches import Correlation, Sweep, launch
+from custom_backend.kernels.patches import Correlation, Sweep, launch, tiles_of
 from custom_backend.kernels.reduce import Fold, run_fold
-from custom_backend.kernels.tiles import tiling
 from custom_backend.kernels.walk import ceil_div, dims_of, merged, work_items
 from custom_backend.view import Ints, View, scratch
 
@@ -73,7 +72,7 @@ def weight_gradient(
             partials = partials.shaped(partials.sizes, (channels * patch, 1, channels))
         _launch_depthwise("weight_gradient", problem, partials, block, length)
     else:
-        tiles, outputs = tiling(device, wide), problem.outputs
+        tiles, outputs = tiles_of(problem), problem.outputs
         count = groups * ceil_div(outputs, tiles.rows) * ceil_div(patch, tiles.columns)
         parts = max(min(pixels // _SHORTEST_PART, 8 * device.schedule.units // count), 1)
         length = ceil_div(pixels, parts)
@@ -176,7 +175,7 @@ def _launch_product(
     name: str, problem: Correlation, weight: View, sizes: Ints, part_length: int,
     is_done: View | None = None,
 ) -> None:  # fmt: skip
-    (m, n, k), tiles = sizes, tiling(weight.device, weight.dtype)
+    (m, n, k), tiles = sizes, tiles_of(problem)
     parts = ceil_div(k, part_length)
     rows, columns = tiles.cut(parts * problem.groups, m, n, part_length)
     items = tiles.items(parts * problem.groups * ceil_div(m, rows) * ceil_div(n, columns))
@@ -193,7 +192,7 @@ def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
         return 1, 128 if sums_pixels else 1
     if problem.channels_last:
         return _DEPTHWISE_BLOCK, 128
-    tiles = tiling(device, problem.source.dtype)
+    tiles = tiles_of(problem)
     return 64, max(tiles.depth, tiles.columns)
 
 

@@ -32,7 +32,9 @@ INLINE long place_of(Value at, long size) { return at >= 0 && at < size ? min((l
 
 INLINE Taps taps_at(Value given, long size, const Layout *layout) {
   Value slope = (Value)(size - layout->align_corners) / 2;
-  Value at = layout->align_corners ? (given + 1) * slope : fma(given + 1, slope, (Value)-0.5f);
+  const Value shift = layout->align_corners ? 0 : -0.5f;
+  // The CPU fuses this for images only.
+  Value at = AXES == 2 ? fma(given + 1, slope, shift) : (given + 1) * slope + shift;
   if (TAPS < 4) at = padded(at, size, layout, &slope);
   const Value whole = TAPS == 1 ? rint(at) : floor(at), part = at - whole;
   Taps taps;
@@ -43,7 +45,7 @@ INLINE Taps taps_at(Value given, long size, const Layout *layout) {
     Value unused = 0;
     taps.place[tap] = place_of(padded(whole + (tap - 1), size, layout, &unused), size);
     taps.weight[tap] = is_near ? fma(fma(a + 2, d, -a - 3) * d, d, (Value)1)
-                               : fma(fma(fma(a, d, -5 * a), d, 8 * a), d, -4 * a);
+                               : ((a * d - 5 * a) * d + 8 * a) * d - 4 * a;
     taps.slope[tap] = (tap < 2 ? slope : -slope) *
                       (is_near ? (3 * (a + 2) * d - 2 * (a + 3)) * d : (3 * a * d - 10 * a) * d + 8 * a);
 #else

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from custom_backend.dtypes import BFLOAT16
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.library import Macros, kernel, longs
-from custom_backend.kernels.tiles import tiling
+from custom_backend.kernels.tiles import Tiling, tiling
 from custom_backend.runtime.device import Argument
 from custom_backend.view import Ints, View, span
 
@@ -56,6 +56,14 @@ class Correlation(NamedTuple):
         return self.inputs * self.outputs <= _FEW_CHANNEL_PAIRS
 
 
+def tiles_of(problem: Correlation) -> Tiling:
+    """float64 is chosen for its accuracy, so its running totals are kept short."""
+    tiles = tiling(problem.source.device, problem.source.dtype)
+    return (
+        tiles._replace(depth=min(tiles.depth, 64)) if problem.source.dtype.needs_float64 else tiles
+    )
+
+
 def shared_macros(problem: Correlation) -> Macros:
     source, step = problem.source, problem.sweeps[-1].step
     planar_cpu = source.device.schedule.is_cpu and not problem.channels_last
@@ -65,7 +73,7 @@ def shared_macros(problem: Correlation) -> Macros:
         "AXES": max(len(problem.sweeps), 2),
         "CHANNELS_LAST": problem.channels_last,
         "LANE_STEP": step if planar_cpu and step <= 2 else 0,
-        **tiling(source.device, source.dtype).macros,
+        **tiles_of(problem).macros,
     }
 
 

@@ -41,9 +41,13 @@ class Scaling(NamedTuple):
         return self.real(self.size) / self.real(self.length)
 
     def centres(self) -> Array:
-        outputs, step = np.arange(self.length, dtype=np.float64), float(self.step)
-        exact = step * outputs if self.align_corners else step * (outputs + 0.5) - 0.5
-        return exact.astype(self.real)
+        outputs: Array = np.arange(self.length).astype(self.real)
+        return outputs * self.step if self.align_corners else _fused(outputs + 0.5, self.step, -0.5)
+
+
+def _fused(a: Array, b: Any, c: Any) -> Array:
+    """a b + c, rounded once to a's precision, as nearly as the host's widest float allows."""
+    return (a.astype(np.longdouble) * b + c).astype(a.dtype)
 
 
 def _listed(targets: Array, sources: Array, weights: Array, length: int) -> Taps:
@@ -135,13 +139,14 @@ def linear(scaling: Scaling) -> Taps:
 
 def cubic(scaling: Scaling) -> Taps:
     whole, part = _split(scaling.centres(), scaling.size)
-    around = np.arange(-1, 3)
-    return _rows((whole + around).clip(0, scaling.size - 1), _keys(around - part, -0.75))
+    weights = _keys(np.hstack([part + 1, part, 1 - part, (1 - part) + 1]), -0.75)
+    return _rows((whole + np.arange(-1, 3)).clip(0, scaling.size - 1), weights)
 
 
 def _keys(distance: Array, a: float = -0.5) -> Array:
     x = abs(distance)
-    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
+    near = _fused(x, a + 2, -a - 3) * x * x + 1
+    far = _fused(_fused(x, a, -5 * a), x, 8 * a) * x - 4 * a
     return np.where(x < 1, near, np.where(x < 2, far, 0))
 
 

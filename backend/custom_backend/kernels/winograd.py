@@ -2,8 +2,8 @@
 
 from custom_backend.dtypes import FLOAT32, INT32
 from custom_backend.kernels.library import kernel, longs
-from custom_backend.kernels.patches import Correlation, Sweep, launch, shared_macros
-from custom_backend.kernels.tiles import REGISTER_ROWS, tiling
+from custom_backend.kernels.patches import Correlation, Sweep, launch, shared_macros, tiles_of
+from custom_backend.kernels.tiles import REGISTER_ROWS
 from custom_backend.kernels.walk import ceil_div, work_items
 from custom_backend.view import View, scratch
 
@@ -41,7 +41,7 @@ def correlate(problem: Correlation, weight: View) -> View:
     is_done = scratch(device, (), INT32)
     points = _transformed(problem, weight, is_done)
 
-    tiles = tiling(device, FLOAT32)
+    tiles = tiles_of(problem)
     panel = tiles.lanes * tiles.vectors
     columns, multiple = (_SQUARES, panel) if problem.channels_last else (panel, REGISTER_ROWS)
     across = ceil_div(squares.pixels, columns)

@@ -115,6 +115,12 @@ def test_bytes_are_resized_exactly(mode, antialias):
     agree(lambda x: F.interpolate(x, (12, 47), mode=mode, antialias=antialias), x)
 
 
+def test_patches_of_a_channels_last_image_are_contiguous():
+    assert agree(
+        lambda x: F.unfold(x, 2), image(2, 3, 4, 5, layout=torch.channels_last)
+    ).is_contiguous()
+
+
 def test_an_axis_too_long_for_a_kept_table():
     function = with_gradients(lambda x: F.interpolate(x, scale_factor=2, mode="linear"))
     agree(function, image(1, 2, 40_000), **CLOSE)

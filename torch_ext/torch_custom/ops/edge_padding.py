@@ -17,7 +17,6 @@ from torch_custom.ops._spatial import (
     check_dtype,
     check_gradient,
     check_planes,
-    keeps_channels_last,
     result_like,
 )
 
@@ -50,7 +49,7 @@ def _pad(
 ) -> Tensor:
     along, shape = _padded(op, axes, self, padding)
     check_dtype(op, self, FLOATS + INTEGERS + COMPLEX)
-    result = result_like(self, shape, out, None, keeps_channels_last(self, axes))
+    result = result_like(self, shape, out)
     pick(view_of(result), view_of(self), along)
     return result
 
@@ -67,7 +66,7 @@ def _pad_backward(
     along, shape = _padded(op, axes, self, padding)
     check_gradient(op, grad_output, shape, self)
     check_dtype(op, self, FLOATS + COMPLEX)
-    result = result_like(self, self.shape, grad_input, None, keeps_channels_last(self, axes))
+    result = result_like(self, self.shape, grad_input)
     resample(view_of(result), view_of(grad_output), [one._replace(backward=True) for one in along])
     return result
 

@@ -64,9 +64,8 @@ def im2col(
         "im2col", self.shape[-2:], kernel_size, dilation, padding, stride
     )
     check_dtype("im2col", self, _DTYPES)
-    out = result_like(
-        self, (*self.shape[:-3], self.shape[-3] * prod(kernel_size), prod(places)), out
-    )
+    shape = (*self.shape[:-3], self.shape[-3] * prod(kernel_size), prod(places))
+    out = result_like(self, shape, out, channels_last=False)
     target = view_of(out.unflatten(-1, places).unflatten(-3, (self.shape[-3], *kernel_size)))
     image = source = apart_from(target, view_of(self))
     if any(padding):
