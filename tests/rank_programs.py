@@ -165,3 +165,17 @@ def with_an_absent_rank(me, how):
             work.wait()
     done.touch()
     return str(raised.value)
+
+
+def sharded_random_numbers(me):
+    from torch.distributed import tensor
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh("custom", (me.size,))
+    torch.manual_seed(0)
+    with readback.strict():
+        sharded, replicated = (
+            tensor.empty(6, 5, device_mesh=mesh, placements=[one]).uniform_()
+            for one in (tensor.Shard(0), tensor.Replicate())
+        )
+    return sharded.full_tensor().cpu(), replicated.to_local().cpu()

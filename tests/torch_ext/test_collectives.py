@@ -114,6 +114,13 @@ def test_overlapping_and_odd_tensors(world):
 
 
 @with_three_ranks
+def test_shards_get_their_own_random_numbers_and_replicas_the_same(world):
+    sharded, replicated = zip(*world.run(rank_programs.sharded_random_numbers), strict=True)
+    assert torch.cat([sharded[0], replicated[0]]).unique().numel() == 60
+    assert all(one.equal(replicated[0]) for one in replicated)
+
+
+@with_three_ranks
 def test_a_rank_that_hangs_or_dies_gives_the_others_an_error():
     doomed = World(3, "custom")
     try:

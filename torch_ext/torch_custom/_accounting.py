@@ -22,6 +22,7 @@ _TRANSFER_OPS = frozenset(
         *("copy_", "_foreach_copy_", "_copy_from", "_copy_from_and_resize"),
     )
 )
+_DTENSOR_RANDOM = "torch.distributed.tensor._random"
 
 trackers: list[Tracker] = []
 strict_scopes: list[object] = []
@@ -120,7 +121,7 @@ def _on_download(purpose: counters.Purpose, nbytes: int) -> None:
     elif carries_data or trackers:
         stack = _shim.op_stack()
         inside = [call for call in stack if call.op.partition(".")[0] not in _TRANSFER_OPS]
-        if carries_data and inside and not _in_saved_tensor_hook():
+        if carries_data and inside and not (_in_saved_tensor_hook() or _is_generator_state()):
             call, purpose = inside[-1], "operand"
             op = call.op
             if call != _thread.last_counted_call:  # once a call, however many operands it reads
@@ -142,3 +143,10 @@ def _in_saved_tensor_hook() -> bool:
     return (
         any(frame.f_code is code for frame in _user_code.frames(sys._getframe())) if code else False
     )
+
+
+def _is_generator_state() -> bool:
+    """Inside each random op, DTensor passes the generator's state through the device and back."""
+    callers = (frame.f_globals.get("__name__", "") for frame in _user_code.frames(sys._getframe()))
+    ours = ("torch_custom.", "custom_backend.")
+    return next((one for one in callers if not one.startswith(ours)), "") == _DTENSOR_RANDOM
