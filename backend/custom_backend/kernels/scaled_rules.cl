@@ -1,4 +1,5 @@
 // Chooses scales and codes. A block that is not finite gets the factor NaN, which makes zero codes.
+// Some choices use select(), because Oclgrind miscomputes other uses of a vector comparison.
 #include "scaled_values.cl"
 
 enum { RINT, ROUND, FLOOR, TRUNCATE };
@@ -49,7 +50,7 @@ INLINE Uints rounded_steps(Floats steps, Ints negative, uint rounding) {
   const Ints whole = WIDE(convert_int)(steps);
   const Floats rest = steps - WIDE(convert_float)(whole);
   const Ints up = rounding == ROUND ? rest >= 0.5f : rounding == FLOOR ? negative & (rest > 0) : (Ints)0;
-  return AS_UINTS(whole - up);
+  return AS_UINTS(select(whole, whole + 1, up));
 }
 
 // The saturating code of each magnitude.
@@ -74,7 +75,7 @@ INLINE Uints element_codes(Floats values, Floats factor, const Recipe *recipe) {
 #if INTEGER_CODES
   const Floats size = AS_FLOATS(min(magnitudes(scaled), (Uints)as_uint(2.0f)));
   const Uints steps = rounded_steps(size * 64, scaled < 0, rounding);
-  const Uints codes = scaled < 0 ? -steps & 0xff : min(steps, (Uints)127);
+  const Uints codes = select(min(steps, (Uints)127), -steps & 0xff, scaled < 0);
 #else
   // Only MX keeps the sign of a zero.
   const Ints negative = NVFP4 ? scaled < 0 : HIF4 ? values < 0 : AS_INTS(scaled) < 0;
@@ -109,8 +110,9 @@ INLINE Uints choose_scales(Uints largest, const Recipe *recipe, float tensor_sca
   scales = min(scales, (Uints)254);
   const Floats reciprocal = AS_FLOATS(max((254 - scales) << 23, (Uints)0x400000));
 #endif
-  *factor = largest >= INFINITE_BITS ? (Floats)NAN : reciprocal;
-  return largest >= INFINITE_BITS ? (Uints)0xff : scales;
+  const Ints not_finite = largest >= INFINITE_BITS;
+  *factor = select(reciprocal, (Floats)NAN, not_finite);
+  return select(scales, (Uints)0xff, not_finite);
 #endif
 }
 
@@ -119,9 +121,9 @@ INLINE Uints choose_scales(Uints largest, const Recipe *recipe, float tensor_sca
 // bits of the scale word that say so.
 INLINE Uints choose_doublings(Uints largest_of_8, Uints largest_of_4, Uints place, Floats *factor) {
   const Ints outer = AS_FLOATS(largest_of_8) * *factor >= 4;
-  *factor = outer ? *factor * 0.5f : *factor;
+  *factor = select(*factor, *factor * 0.5f, outer);
   const Ints inner = AS_FLOATS(largest_of_4) * *factor >= 2;
-  *factor = inner ? *factor * 0.5f : *factor;
+  *factor = select(*factor, *factor * 0.5f, inner);
   return (AS_UINTS(outer) & (Uints)0x100 << (place >> 3 & 7)) | (AS_UINTS(inner) & (Uints)0x10000 << (place >> 2 & 15));
 }
 #endif

@@ -17,8 +17,7 @@ def weights_for(x):
     return WEIGHTS.dequantize() if x.is_cpu else WEIGHTS.to(x.device)
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("strategy", ["simple", "tiled"])
+@pytest.mark.parametrize("strategy", ["simple", pytest.param("tiled", marks=pytest.mark.kernels)])
 def test_products_and_gradients(strategy):
     def function(x, gradient, ends):
         w = weights_for(x)
