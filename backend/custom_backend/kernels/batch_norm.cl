@@ -10,6 +10,7 @@ typedef struct { Value centre, sum, product; } Sums;
 #include "walk.cl"
 
 #define LANES (CPU_SCHEDULE ? 64 : 1)
+#define ROWS_AHEAD 16
 #define ACCUMULATE(lane, centre, input_at, gradient_at) {                             \
     const Value centred = DECODE(INPUT, input[input_at]) - (centre);                  \
     const Value a = BACKWARD ? DECODE(INPUT, gradient[gradient_at]) : centred;        \
@@ -39,6 +40,11 @@ KERNEL sum_parts(Walk walk, global Sums *out, global const STORAGE(INPUT) *input
     FOR_EACH_PASS {
       for (int lane = 0; lane < lanes; lane++) sum[lane] = product[lane] = 0;
       FOR_EACH_RUN_BETWEEN(walk, run, begin, begin + count) for (long i = 0; i < run.length; i++) {
+        // The first pass asks for rows to come, the second for the next task's.
+        const long ahead = pass == BACKWARD ? ROWS_AHEAD : first + LANES < channels ? 0 : part_length;
+        const long column = pass == BACKWARD ? first : first + LANES < channels ? first + LANES : 0;
+        prefetch_row(input + AT(walk, run, 0, i + ahead) + column, LANES * sizeof *input);
+        if (BACKWARD) prefetch_row(gradient + AT(walk, run, 1, i + ahead) + column, LANES * sizeof *input);
         VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
           ACCUMULATE(lane, centre[lane], AT(walk, run, 0, i) + first + lane,
                      AT(walk, run, 1, i) + first + lane)

@@ -80,7 +80,7 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
   for (int r = 0; r < rows; r++) {
     read_run(block + r * A_ROW, weight_of(problem, m + r, k), depth);
-    for (int d = 0; d < depth; d += CACHE_LINE / T_BYTES) PREFETCH(weight_of(problem, m + r + ROWS, k + d));
+    prefetch_run(weight_of(problem, m + r + ROWS, k), depth);
   }
 }
 #endif
@@ -156,7 +156,9 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
   const Plan *plan = problem->plan;
   Place pixel = place_of(k, plan->length);
   for (int d = 0; d < depth; d++, move_on(&pixel, 1, plan->length)) {
-    read_run(block + d * A_STEP, problem->dense + dense_at(plan, pixel, problem->first_output + m), rows);
+    global const STORAGE(T) *row = problem->dense + dense_at(plan, pixel, problem->first_output + m);
+    read_run(block + d * A_STEP, row, rows);
+    prefetch_run(row + 2 * PIXELS_AHEAD * plan->dense.axis[2], rows);
   }
 }
 

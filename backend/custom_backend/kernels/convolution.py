@@ -16,7 +16,7 @@ from custom_backend.kernels.walk import ceil_div, dims_of, merged, work_items
 from custom_backend.view import Ints, View, scratch
 
 _SHORTEST_PART = 1024  # pixels
-_DEPTHWISE_BLOCK = 128  # BLOCK in depthwise.cl
+_DEPTHWISE_BLOCK = 256  # BLOCK in depthwise.cl
 
 
 def convolve(
@@ -191,7 +191,7 @@ def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
     if not device.schedule.is_cpu:
         return 1, 128 if sums_pixels else 1
     if problem.channels_last:
-        return _DEPTHWISE_BLOCK, 128
+        return _DEPTHWISE_BLOCK, 256
     tiles = tiles_of(problem)
     return 64, max(tiles.depth, tiles.columns)
 

@@ -6,7 +6,7 @@
 #define PATCH (plan.inputs * plan.taps)
 #define WEIGHT_AT(channel, k) (CHANNELS_LAST ? (k) * CHANNELS + (channel) : (channel) * PATCH + (k))
 #define FIRST_INPUT(channel) (ONE_TO_ONE ? (channel) : (channel) / plan.outputs * plan.inputs)
-#define BLOCK (CPU_SCHEDULE ? 128 : 1)  // channels that a task carries along
+#define BLOCK (CPU_SCHEDULE ? 256 : 1)  // channels that a task carries along
 
 // Tasks are blocks of pixels by blocks of channels. Neighbours in memory are neighbouring tasks.
 #define FOR_EACH_BLOCK                                                                       \
@@ -55,6 +55,55 @@
   }
 #endif
 
+#define HAS_STRIPS (CPU_SCHEDULE && CHANNELS_LAST && ONE_TO_ONE && LANES > 1)
+#if HAS_STRIPS
+// A strip of pixels in one row stays in registers, a vector of channels at a time.
+#define STRIP 8
+#define FOR_EACH_STRIP_VECTOR                                                                  \
+  Place pixel = place_of(first, plan.length);                                                  \
+  for (int done = 0, width; width = min(min((int)count - done, STRIP), (int)plan.length[2] - pixel.axis[2]), \
+       done < count; done += width, move_on(&pixel, width, plan.length))                       \
+    for (long channel = low; channel < low + channels; channel += LANES)
+#define FOR_EACH_OF_STRIP(p) UNROLL for (int p = 0; p < STRIP; p++)
+
+// Runs `before`, then `statement` for each pixel p with its `patch`, then `after`, for each tap k.
+#define FOR_EACH_STRIP_TAP(before, statement, after)                                           \
+  const long apart = plan.step[2] * plan.input.axis[2];                                        \
+  const int step = plan.step[2], size = plan.size[2];                                          \
+  for (int d = 0, k = 0; d < plan.extent[0]; d++) for (int h = 0; h < plan.extent[1]; h++) {   \
+    const long row = row_at(&plan, pixel, d, h, channel);                                      \
+    if (row < 0) {                                                                             \
+      k += plan.extent[2];                                                                     \
+      continue;                                                                                \
+    }                                                                                          \
+    for (int w = 0; w < plan.extent[2]; w++, k++) {                                            \
+      const int left = pixel.axis[2] * step + w * plan.dilation[2] + plan.start[2];            \
+      global const STORAGE(T) *from = input + row + left * plan.input.axis[2];                 \
+      if (!w) FOR_EACH_OF_STRIP(p) PREFETCH(from + (STRIP + p) * apart);                       \
+      if (w == 1 && step > 1) FOR_EACH_OF_STRIP(p) PREFETCH(from + (STRIP + p) * apart);       \
+      before;                                                                                  \
+      if (width == STRIP && left >= 0 && left + (STRIP - 1) * step < size) {                   \
+        FOR_EACH_OF_STRIP(p) { const Vector patch = read_vector(from + p * apart); statement; } \
+      } else FOR_EACH_OF_STRIP(p) if (p < width && (uint)(left + p * step) < size) {           \
+        const Vector patch = read_vector(from + p * apart);                                    \
+        statement;                                                                             \
+      }                                                                                        \
+      after;                                                                                   \
+    }                                                                                          \
+  }
+
+// The start of the input row that a pixel's taps (d, h) read, or -1 in the padding.
+INLINE long row_at(const Plan *plan, Place pixel, int d, int h, long channel) {
+  long at = plan->input.at + pixel.outer * plan->input.image + channel;
+  UNROLL for (int a = FIRST_AXIS; a < 2; a++) {
+    const int place = pixel.axis[a] * plan->step[a] + (a ? h : d) * plan->dilation[a] + plan->start[a];
+    if ((uint)place >= plan->size[a]) return -1;
+    at += place * plan->input.axis[a];
+  }
+  return at;
+}
+#endif
+
 #ifdef BUILD_correlate
 KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
                  global const STORAGE(T) *weight, global const STORAGE(T) *bias) {
@@ -77,6 +126,24 @@ KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *d
       }
     }
 #else
+#if HAS_STRIPS
+    if (channels % LANES == 0) {
+      FOR_EACH_STRIP_VECTOR {
+        Vector total[STRIP], factor;
+        FOR_EACH_OF_STRIP(p) total[p] = 0;
+        FOR_EACH_STRIP_TAP(factor = read_vector(weight + WEIGHT_AT(channel, k)),
+                           total[p] = fma(factor, patch, total[p]), )
+        const Vector offset = plan.bias_at < 0 ? (Vector)0 : read_vector(bias + plan.bias_at + channel);
+        global STORAGE(T) *to = dense + dense_at(&plan, pixel, channel);
+        FOR_EACH_OF_STRIP(p) if (p < width) {
+          const Vector result = total[p] + offset;
+          write_run(to + p * plan.dense.axis[2], 1, (const Value *)&result, 0, LANES);
+          PREFETCH(to + (STRIP + p) * plan.dense.axis[2]);
+        }
+      }
+      continue;
+    }
+#endif
     const int lanes = CPU_SCHEDULE ? channels : 1;
     Place pixel = place_of(first, plan.length);
     for (long p = 0; p < count; p++, move_on(&pixel, 1, plan.length)) {
@@ -129,6 +196,26 @@ KERNEL weight_gradient(Plan plan, global const STORAGE(T) *input, global const S
       }
     }
 #else
+#if HAS_STRIPS
+    if (channels % LANES == 0) {
+      for (long k = 0; k < PATCH; k++) for (int c = 0; c < channels; c += LANES) {
+        STORE_ANYWHERE((Vector)0, out + WEIGHT_AT(low + c, k));
+      }
+      FOR_EACH_STRIP_VECTOR {
+        global const STORAGE(T) *given = dense + dense_at(&plan, pixel, channel);
+        Vector gradient[STRIP], sum[2];
+        FOR_EACH_OF_STRIP(p) {
+          gradient[p] = p < width ? read_vector(given + p * plan.dense.axis[2]) : (Vector)0;
+          PREFETCH(given + (STRIP + p) * plan.dense.axis[2]);
+        }
+        FOR_EACH_STRIP_TAP(sum[0] = sum[1] = 0, sum[p % 2] = fma(gradient[p], patch, sum[p % 2]), {
+          global Value *total = out + WEIGHT_AT(channel, k);
+          STORE_ANYWHERE(LOAD_ANYWHERE(total) + (sum[0] + sum[1]), total);
+        })
+      }
+      continue;
+    }
+#endif
     // A gpu's neighbouring items take neighbouring pixels, unless they take neighbouring channels.
     const bool interleaved = !CPU_SCHEDULE && !CHANNELS_LAST;
     const int lanes = CPU_SCHEDULE ? channels : 1;

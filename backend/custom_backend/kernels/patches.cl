@@ -148,9 +148,16 @@ INLINE void write_run(global STORAGE(T) *to, long step, const Value *from, Value
   }
 }
 
+INLINE void prefetch_run(global const STORAGE(T) *start, long count) {
+  _Pragma("nounroll") for (long i = 0; i < count; i += CACHE_LINE / T_BYTES) PREFETCH(start + i);
+}
+
 #if CHANNELS_LAST
+#define PIXELS_AHEAD 12
+
 INLINE void write_channels(const Plan *plan, global STORAGE(T) *to, const Value *from,
                            global const STORAGE(T) *bias, long first, int count) {
+  prefetch_run(to + PIXELS_AHEAD * plan->dense.axis[2], count);
   if (plan->bias_at < 0) {
     write_run(to, 1, from, 0, count);
     return;
@@ -172,6 +179,7 @@ INLINE void gather_patch(const Plan *plan, global const STORAGE(T) *input, long 
     const long at = input_at(plan, pixel, tap, group * plan->inputs + channel);
     if (at >= 0) {
       read_run(line + done, input + at, run);
+      prefetch_run(input + at + PIXELS_AHEAD * plan->step[2] * plan->input.axis[2], run);
     } else {
       VECTOR_LOOP for (int i = 0; i < run; i++) line[done + i] = 0;
     }
@@ -334,9 +342,8 @@ INLINE void prefetch_line(global const STORAGE(T) *input, const Pixels *pixels, 
 INLINE void prefetch_dense(const Plan *plan, global const STORAGE(T) *dense, const Pixels *pixels,
                            long channel) {
   for (int r = 0; r < pixels->runs; r++) {
-    global const STORAGE(T) *start = dense + pixels->run[r].at + channel * plan->dense.channel;
-    const long length = pixels->run[r].count * min(plan->dense.axis[2], 4L);
-    for (long i = 0; i < length; i += CACHE_LINE / T_BYTES) PREFETCH(start + i);
+    prefetch_run(dense + pixels->run[r].at + channel * plan->dense.channel,
+                 pixels->run[r].count * min(plan->dense.axis[2], 4L));
   }
 }
 

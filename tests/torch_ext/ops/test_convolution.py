@@ -55,7 +55,8 @@ def test_products(last):
 @pytest.mark.kernels
 @pytest.mark.parametrize("last", [False, True])
 def test_depthwise(last):
-    check((2, 3, 5, 7), (3, 1, 3, 3), padding=1, groups=3, last=last)
+    for channels in (3, 16):  # part of a vector, and a whole one
+        check((1, channels, 3, 11), (channels, 1, 3, 3), padding=1, groups=channels, last=last)
 
 
 @pytest.mark.kernels
@@ -88,11 +89,11 @@ def test_stride_two_reads_nothing_beyond_the_input():
         },
         {"image": (2, 4, 5, 6), "filters": (4, 3, 1, 1), "stride": 2, "extra": 1},  # the bias alone
         {
-            "image": (3, 140, 15, 29),
-            "filters": (140, 1, 3, 3),
+            "image": (3, 260, 15, 29),
+            "filters": (260, 1, 3, 3),
             "stride": 2,
             "padding": 1,
-            "groups": 140,
+            "groups": 260,
         },
         {"image": (2, 5, 7, 7), "filters": (10, 1, 5, 5), "padding": 2, "groups": 5},
     ],
