@@ -1,4 +1,4 @@
-"""Seven whole programs beside PyTorch's CPU: agreement without a fallback, speed and peak memory.
+"""Whole programs beside PyTorch's CPU: agreement without a fallback, speed and peak memory.
 
 Name some of them as arguments to run only those. The pretrained models are downloaded.
 """
@@ -11,6 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import harness
+import programs
 import workloads
 from torch_custom import readback
 
@@ -25,16 +26,25 @@ LIMITS = {
     "dlrm_train": (FORWARD, FORWARD, *[2 * GRADIENT] * 4),
     "moe_train": (FORWARD, FORWARD, FORWARD, *[GRADIENT] * 3),
 }
+MORE_LIMITS = {
+    "t5_translate": (0,),
+    "whisper_transcribe": (0,),
+    "dinov2_features": (FORWARD,),
+    **{
+        f"{name}_train": (FORWARD, GRADIENT)
+        for name in ("lora", "lstm", "speech_ctc", "mobilenet", "diffusion", "gat", "ppo")
+    },
+}
 ROUNDS = 7
 
 
-def checked_error(name, actual, expected):
+def checked_error(name, limits, actual, expected):
     errors = [
         ((got.cpu().double() - wanted.double()).abs().max() / wanted.abs().max()).item()
         for got, wanted in zip(actual, expected, strict=True)
     ]
-    if not all(error <= limit for error, limit in zip(errors, LIMITS[name], strict=True)):
-        sys.exit(f"{name} disagrees with the CPU: errors {errors}, limits {LIMITS[name]}")
+    if not all(error <= limit for error, limit in zip(errors, limits, strict=True)):
+        sys.exit(f"{name} disagrees with the CPU: errors {errors}, limits {limits}")
     return max(errors)
 
 
@@ -52,10 +62,10 @@ def cpu_growth(step):
     return max(levels) - held
 
 
-def measure(name):
-    on_cpu, on_device = (getattr(workloads, f"work_{name}")(side) for side in ("cpu", "custom"))
+def measure(module, name, limits):
+    on_cpu, on_device = (getattr(module, f"work_{name}")(side) for side in ("cpu", "custom"))
     with readback.strict():
-        error = checked_error(name, on_device(), on_cpu())
+        error = checked_error(name, limits, on_device(), on_cpu())
         cpu, device = harness.alternate([on_cpu, on_device], ROUNDS)
         torch.custom.reset_peak_memory_stats()
         on_device()
@@ -70,17 +80,25 @@ def measure(name):
     return cpu / device
 
 
-def main():
-    harness.restart_with_warm_malloc()
-    print(f"{harness.machine()}\n")
-    print("| Program | CPU ms | Device ms | Speed | Largest error | Peak memory |")
+def table(module, limits):
+    print("\n| Program | CPU ms | Device ms | Speed | Largest error | Peak memory |")
     print("|---|--:|--:|--:|--:|--:|")
     ratios = []
-    for name in sys.argv[1:] or LIMITS:
-        ratios.append(measure(name))
+    for name in limits:
+        ratios.append(measure(module, name, limits[name]))
         gc.collect()
         torch.custom.empty_cache()
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
+
+
+def main():
+    harness.restart_with_warm_malloc()
+    print(harness.machine())
+    if unknown := set(sys.argv[1:]) - {*LIMITS, *MORE_LIMITS}:
+        sys.exit(f"There is no program named {', '.join(unknown)}.")
+    for module, limits in ((workloads, LIMITS), (programs, MORE_LIMITS)):
+        if names := [name for name in limits if name in (sys.argv[1:] or limits)]:
+            table(module, {name: limits[name] for name in names})
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from custom_backend import dtypes
 from custom_backend.dtypes import DType
@@ -15,6 +16,7 @@ from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.pointwise import Formula, apply
 from custom_backend.runtime import devices
 from custom_backend.view import Constant, View, broadcast_strides
+from torch_custom._fallback import run_on_host
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._outputs import output, strides_following
@@ -47,6 +49,7 @@ class Row:
     check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
     on_vectors: bool = False  # for floats: worth it where the expression calls OpenCL's functions
     in_float64: bool = False  # where the device has it, whatever the operands' dtype
+    float64_on_host: bool = False  # where only the CPU's own rounding errors would agree with it
     header: str = "elementary.cl"  # what real expressions may use; complex ones have complex.cl
 
     def expression_for(self, kind: str) -> str | None:
@@ -61,11 +64,11 @@ def register(names: str, row: Row) -> None:
     functional form is a little quicker when it is named too.
     """
     for name in names.split():
-        arguments = aten_op(name)._schema.arguments
-        kernel(name, replay=True)(_kernel_for(name.partition(".")[0], row, arguments))
+        kernel(name, replay=True)(_kernel_for(aten_op(name), row))
 
 
-def _kernel_for(name: str, row: Row, arguments: list[torch.Argument]) -> Callable[..., Tensor]:
+def _kernel_for(op: OpOverload, row: Row) -> Callable[..., Tensor]:
+    name, arguments = op.overloadpacket.__name__, op._schema.arguments
     inputs = [(one.name, one.default_value) for one in arguments if not one.is_out]
     out_name = next((one.name for one in arguments if one.is_out), "")
     in_place = arguments[0].is_write
@@ -74,6 +77,8 @@ def _kernel_for(name: str, row: Row, arguments: list[torch.Argument]) -> Callabl
         rest: list[Any] = [
             kwargs.get(argument, default) for argument, default in inputs[len(args) :]
         ]
+        if row.float64_on_host and kwargs[out_name].dtype == torch.float64:
+            return run_on_host(op, *args, **kwargs)
         return compute(name, row, [*args, *rest], args[0] if in_place else kwargs.get(out_name))
 
     return run

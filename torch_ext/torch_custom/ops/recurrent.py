@@ -1,38 +1,94 @@
 """LSTM and GRU cells. Recurrent layers pick these fused ops on any device but the CPU."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from torch_custom.ops._registry import composite
+from custom_backend.kernels.cells import run_cell
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._registry import kernel
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-@composite("_thnn_fused_lstm_cell")
+def _run(
+    name: str,
+    state: Tensor,
+    inputs: Sequence[tuple[Tensor, int]],
+    results: Sequence[int],
+    biases: Sequence[Tensor | None] = (),
+) -> tuple[Tensor, ...]:
+    """Each input and result has as many columns as `state`, times its number."""
+    if state.dtype not in _FLOATS:
+        raise _checks.unsupported(name, state.dtype)
+    if state.dim() != 2:
+        raise RuntimeError(f"{name}: expected a 2-D state, but got {state.dim()}-D")
+    rows, width = state.shape
+    wanted: list[tuple[Tensor, tuple[int, ...]]] = [
+        (one, (rows, parts * width)) for one, parts in inputs
+    ]
+    has_bias, gates = any(one is not None for one in biases), inputs[0][1] * width
+    for bias in biases if has_bias else ():
+        wanted.append((state.new_zeros(gates) if bias is None else bias, (gates,)))
+    for tensor, shape in wanted:
+        _checks.same_device(state, tensor)
+        if (tensor.shape, tensor.dtype) != (shape, state.dtype):
+            raise RuntimeError(
+                f"{name}: expected a {state.dtype} tensor of shape {list(shape)}, but got "
+                f"{tensor.dtype} of {list(tensor.shape)}"
+            )
+    operands = [tensor.contiguous() for tensor, _ in wanted]
+    operands += [] if has_bias else [state] * len(biases)  # never read
+    fresh = tuple(state.new_empty(rows, parts * width) for parts in results)
+    run_cell(name, (rows, width), [view_of(one) for one in (*operands, *fresh)], has_bias)
+    return fresh
+
+
+@kernel("_thnn_fused_lstm_cell", replay=True)
 def lstm_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
     cx: Tensor,
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, 1)
-    cy = forget.sigmoid() * cx + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cy.tanh(), cy, gates.new_empty(0)
+) -> tuple[Tensor, ...]:
+    inputs = [(input_gates, 4), (hidden_gates, 4), (cx, 1)]
+    return _run("lstm", cx, inputs, (1, 1, 4), (input_bias, hidden_bias))
 
 
-@composite("_thnn_fused_gru_cell")
+@kernel("_thnn_fused_lstm_cell_backward_impl", replay=True)
+def lstm_cell_backward(
+    grad_hy: Tensor | None,
+    grad_cy: Tensor | None,
+    cx: Tensor,
+    cy: Tensor,
+    workspace: Tensor,
+    has_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    grads = [(torch.zeros_like(cx) if one is None else one, 1) for one in (grad_hy, grad_cy)]
+    to_gates, to_cell = _run(
+        "lstm_backward", cx, [*grads, (cx, 1), (cy, 1), (workspace, 4)], (4, 1)
+    )
+    return to_gates, to_cell, to_gates.sum(0) if has_bias else None
+
+
+@kernel("_thnn_fused_gru_cell", replay=True)
 def gru_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
     hx: Tensor,
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    from_input = _biased(input_gates, input_bias).chunk(3, 1)
-    from_hidden = _biased(hidden_gates, hidden_bias).chunk(3, 1)
-    reset, keep = ((from_input[gate] + from_hidden[gate]).sigmoid() for gate in (0, 1))
-    candidate = (from_input[2] + reset * from_hidden[2]).tanh()
-    return (hx - candidate) * keep + candidate, hx.new_empty(0)
+) -> tuple[Tensor, ...]:
+    inputs = [(input_gates, 3), (hidden_gates, 3), (hx, 1)]
+    return _run("gru", hx, inputs, (1, 5), (input_bias, hidden_bias))
 
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
-    return gates if bias is None else gates + bias
+@kernel("_thnn_fused_gru_cell_backward", replay=True)
+def gru_cell_backward(
+    grad_hy: Tensor, workspace: Tensor, has_bias: bool
+) -> tuple[Tensor | None, ...]:
+    grads = _run("gru_backward", grad_hy, [(grad_hy, 1), (workspace, 5)], (3, 3, 1))
+    return *grads, *(one.sum(0) if has_bias else None for one in grads[:2])

@@ -1,0 +1,69 @@
+"""PyTorch's ModuleInfo database: results, gradients and buffers, in training and in evaluation."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.testing._internal.common_modules import ModuleInfo, module_db
+
+from custom_gate.operands import Operands, tensors_in
+from custom_gate.suite import Case, Unit
+from custom_gate.suites.gradients import cotangent
+
+
+def units() -> Iterator[Unit]:
+    for info in module_db:
+        for dtype in info.supported_dtypes("cpu"):
+            is_usual = dtype == torch.float32
+            yield Unit(
+                info.name, dtype, "modules", partial(_cases, info, dtype), is_usual, is_usual
+            )
+
+
+def _cases(info: ModuleInfo, dtype: torch.dtype) -> Iterator[Case]:
+    for training in (True, False) if info.train_and_eval_differ else (True,):
+        for sample in info.module_inputs_func(
+            info, device="cpu", dtype=dtype, requires_grad=True, training=training
+        ):
+            if sample.forward_input is None:
+                continue
+            made, given = sample.constructor_input, sample.forward_input
+            module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
+            if info.is_lazy:
+                args, kwargs = Operands((given.args, given.kwargs), torch.device("cpu")).arguments
+                module(*args, **kwargs)
+            state = dict(module.named_parameters()) | dict(module.named_buffers())
+            first, *rest = given.args
+            packing = (
+                first if isinstance(first, PackedSequence) else None
+            )  # its sizes stay on the CPU
+            args = (first if packing is None else packing.data, *rest)
+            yield Case(partial(_run, module, packing), (state, args, given.kwargs))
+
+
+def _run(
+    module: torch.nn.Module,
+    packing: PackedSequence | None,
+    state: dict[str, Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    inputs = [one for one in tensors_in((state, args, kwargs)) if one.requires_grad]
+    args = tuple(
+        one.clone() if isinstance(one, Tensor) else one for one in args
+    )  # for inplace=True
+    if packing is not None:
+        orders = (None if one is None else one.to(args[0].device) for one in packing[2:])
+        args = (PackedSequence(args[0], packing.batch_sizes, *orders), *args[1:])
+    result = torch.func.functional_call(copy.deepcopy(module), state, args, kwargs)
+    results = tensors_in(result if packing is None else (result[0].data, result[1]))
+    outputs = [one for one in results if one.requires_grad]
+    if not outputs:
+        return results
+    return results, torch.autograd.grad(
+        outputs, inputs, list(map(cotangent, outputs)), allow_unused=True
+    )
