@@ -85,10 +85,14 @@ def _training_cases(program: _Program, size: int) -> list[Case]:
     return [Case(run, ("cpu", *training.problem()), transfers=True)]
 
 
+def _name(program: _Program) -> str:
+    return f"distributed.{program.__name__}"
+
+
 def units() -> Iterator[Unit]:
     for program in ORACLES:
         variants = _LAYOUTS[:1] if program is programs.subgroup else _LAYOUTS
-        yield Unit(program.__name__, None, _FAMILY, partial(_cases, program, variants))
+        yield Unit(_name(program), None, _FAMILY, partial(_cases, program, variants))
     for dtype in _FLOATS + _INTEGERS:
         names = ["SUM", "AVG", "PRODUCT", "MIN", "MAX"]
         names += ["BAND", "BOR", "BXOR"] if dtype in _INTEGERS else []
@@ -96,8 +100,8 @@ def units() -> Iterator[Unit]:
         for program in (programs.all_reduce, programs.reduce_to_one, programs.reduce_scatter):
             is_in_ci = dtype in _CI_DTYPES and program is programs.all_reduce
             cases = partial(_cases, program, reductions)
-            yield Unit(program.__name__, dtype, _FAMILY, cases, in_ci=is_in_ci)
+            yield Unit(_name(program), dtype, _FAMILY, cases, in_ci=is_in_ci)
     for train in (training.ddp, training.fsdp, training.fsdp_from_checkpoint):
         for size in _SIZES:
-            name, run = f"{train.__name__}.{size}_ranks", partial(_training_cases, train, size)
+            name, run = f"{_name(train)}.{size}_ranks", partial(_training_cases, train, size)
             yield Unit(name, torch.float32, _FAMILY, run, in_ci=size == 2)
