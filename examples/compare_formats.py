@@ -84,7 +84,11 @@ def main():
     )
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens to score")
     parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--head", action="store_true", help="quantize a tied output head too")
+    parser.add_argument(
+        "--head",
+        action="store_true",
+        help="quantize a tied output head too, which ruins GPT-2 at 4 bits",
+    )
     parser.add_argument("--plot", type=Path, default=Path("formats.png"))
     options = parser.parse_args()
     if min(options.windows, options.new_tokens) < 1:
