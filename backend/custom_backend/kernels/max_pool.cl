@@ -10,6 +10,10 @@ typedef struct { long size, stride, length, extent, step, padding, dilation; } A
 typedef struct { Axis axis[3]; } Axes;
 typedef struct { long begin, end; } Span;
 
+INLINE long first_inside(long place, long dilation) {
+  return place >= 0 ? place : dilation == 1 ? 0 : dilation - 1 - (-place - 1) % dilation;
+}
+
 INLINE Span window(Axis axis, long place, Value sample) {
   Span span;
 #if ADAPTIVE
@@ -27,7 +31,7 @@ INLINE Span window(Axis axis, long place, Value sample) {
 #else
   span.begin = place * axis.step - axis.padding;
   span.end = min(span.begin + (axis.extent - 1) * axis.dilation + 1, axis.size);
-  while (span.begin < 0) span.begin += axis.dilation;
+  span.begin = first_inside(span.begin, axis.dilation);
 #endif
   return span;
 }
@@ -56,7 +60,7 @@ KERNEL max_pool(Walk walk, global STORAGE(T) *out, global long *indices,
         where[lane] = corner;
       }
       for (int lane = 0; lane < lanes && left + lane * slide < 0; lane++) {
-        for (long w = left + lane * slide; w < 0; w += width.dilation) where[lane] += width.dilation;
+        where[lane] += first_inside(left + lane * slide, width.dilation) - (left + lane * slide);
       }
       for (long d = planes.begin; d < planes.end; d += depth.dilation) {
         for (long h = rows.begin; h < rows.end; h += height.dilation) {

@@ -156,7 +156,9 @@ def test_batch_norm_in_evaluation():
         mean, var = (noise((4,), torch.float32, seed).abs().to(x.device) for seed in (1, 2))
         return F.batch_norm(x, mean, var, weight, bias)
 
-    agree(with_gradients(run), image(3, 4, 5, 5), image(4), image(4), **CLOSE)
+    x, vector = image(3, 4, 5, 5), image(4).abs()
+    agree(with_gradients(run), x, vector, vector, **CLOSE)
+    agree(lambda x, v: aten._batch_norm_no_update(x, v, v, v, v, 0.1, 1e-5), x, vector, **CLOSE)
 
 
 @pytest.mark.parametrize("index", [-1, 16])

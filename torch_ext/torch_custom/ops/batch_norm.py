@@ -109,6 +109,15 @@ def with_update(
     return *results, input.new_empty(0, dtype=torch.uint8) if reserve is None else reserve
 
 
+@kernel("_batch_norm_no_update")  # PyTorch's composite calls the CPU's kernel directly
+def without_update(
+    input: Tensor, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
+    momentum: float, eps: float,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    results = normalise(input, weight, bias, running_mean, running_var, False, momentum, eps)
+    return *results, input.new_empty(0, dtype=torch.uint8)
+
+
 @kernel("batch_norm_update_stats")
 def update_statistics(
     input: Tensor, running_mean: Maybe, running_var: Maybe, momentum: float
