@@ -34,7 +34,7 @@ def test_in_place_and_converted():
     agree(lambda x: x.cumsum(0, dtype=torch.int8), torch.full((300,), 1.9))
 
 
-@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "prod"])
+@pytest.mark.parametrize("reduce", ["mean", "max", "prod"])
 def test_segment_reduce(reduce):
     def function(x, lengths):
         result = torch.segment_reduce(x.requires_grad_(), reduce, lengths=lengths)

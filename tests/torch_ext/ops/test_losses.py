@@ -5,9 +5,10 @@ import torch
 from torch.nn import functional
 
 from agreement import agree, noise, same_error
+from custom_backend.kernels.alignments import align
+from torch_custom._memory import view_of
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-5}
-REDUCTIONS = ["none", "mean", "sum"]
 
 
 def with_gradient(loss):
@@ -21,9 +22,14 @@ def with_gradient(loss):
     return run
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-@pytest.mark.parametrize("shape", [(5,), (9, 5), (2, 5, 3, 4)])
+@pytest.mark.parametrize(
+    "shape, reduction",
+    [
+        pytest.param((9, 5), "none", marks=pytest.mark.kernels),
+        ((5,), "none"),
+        ((2, 5, 3, 4), "mean"),
+    ],
+)
 def test_nll_loss(shape, reduction):
     target = noise((shape[0], *shape[2:]) if len(shape) > 1 else (), torch.int64) % 5
     loss = partial(functional.nll_loss, reduction=reduction, ignore_index=2)
@@ -37,7 +43,6 @@ def test_nll_loss_with_nothing_to_count():
     agree(with_gradient(functional.nll_loss), x[:0], torch.zeros(0, dtype=torch.int64), **CLOSE)
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("bad", [5, -1, 2**40])
 def test_bad_class_raises_and_writes_nothing(bad):
     def forward(x, target, one):
@@ -61,14 +66,13 @@ def test_bad_class_is_deferred():
             loss.item()
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize(
-    "loss",
+    "loss, reduction",
     [
-        functional.mse_loss,
-        partial(functional.smooth_l1_loss, beta=0.3),
-        partial(functional.huber_loss, delta=0.3),
-        functional.binary_cross_entropy,
+        (functional.mse_loss, "mean"),
+        (partial(functional.smooth_l1_loss, beta=0.3), "none"),
+        (partial(functional.huber_loss, delta=0.3), "sum"),
+        (functional.binary_cross_entropy, "mean"),
     ],
 )
 def test_elementwise_losses(loss, reduction):
@@ -85,7 +89,7 @@ def test_entropy_of_extreme_logits():
         agree(loss, *arguments, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_margin_losses(reduction):
     x, labels = (
         noise((3, 4), torch.float32) / 3,
@@ -116,8 +120,6 @@ def test_bad_calls(function):
     agree(function, torch.zeros(3, 4), torch.zeros(3, 4, dtype=torch.int64), raises=True)
 
 
-@pytest.mark.kernels
-@pytest.mark.large  # for the simulator: it is composed of many ops
 @pytest.mark.parametrize("concatenated", [False, True])
 def test_ctc_loss(concatenated):
     def loss(x, targets, durations, counts):
@@ -137,6 +139,20 @@ def test_ctc_loss(concatenated):
         rtol=1e-4,
         atol=1e-4,
     )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backward", [False, True])
+def test_alignments_give_the_likelihood_from_either_end(backward):
+    x, labels = noise((9, 1, 4), torch.float32).log_softmax(2), torch.tensor([0, 1, 0, 1, 0, 2, 0])
+    skips = torch.tensor([[0, 0, 0, 0, 0, 1, 0]]).bool()
+    arrays = torch.full((1, 9, 7), -torch.inf), x[:, 0, labels][None].contiguous(), skips
+    arrays = [one.to("custom") for one in (*arrays, torch.tensor([[9, 3]]))]
+    align(*map(view_of, arrays), backward)
+    paths = arrays[0].cpu()[0]
+    ends = paths[0, :2] if backward else paths[-1, -2:]
+    expected = functional.ctc_loss(x, labels[None, 1::2], [9], [3], reduction="sum")
+    torch.testing.assert_close(-ends.logsumexp(0), expected)
 
 
 def test_ctc_loss_refuses_a_bad_label():

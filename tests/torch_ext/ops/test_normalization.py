@@ -19,15 +19,23 @@ def with_gradients(function):
     return run
 
 
+def group_norm(x, weight, bias):
+    return functional.group_norm(x, 3, weight, bias)
+
+
 def layer_norm(x, weight, bias):
     return functional.layer_norm(x, weight.shape, weight, bias)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("op", [torch.softmax, torch.log_softmax])
-@pytest.mark.parametrize("shape", [(19, 5), (3, 48), (2, 5, 19), (2, 5, 3)])
-def test_softmax(op, shape):
-    agree(with_gradients(lambda x: op(x, 1)), noise(shape, torch.float32), **CLOSE)
+@pytest.mark.parametrize("shape", [(19, 5), (3, 48), (2, 5, 19)])
+def test_log_softmax(shape):
+    agree(with_gradients(lambda x: x.log_softmax(1)), noise(shape, torch.float32), **CLOSE)
+
+
+@pytest.mark.parametrize("shape", [(3, 150), (2, 5, 19), (2, 5, 3)])
+def test_softmax(shape):
+    agree(with_gradients(lambda x: x.softmax(1)), noise(shape, torch.float32), **CLOSE)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -47,6 +55,13 @@ def test_long_softmax_stays_accurate(shape):
 
 
 @pytest.mark.kernels
+def test_norms_of_long_and_grouped_rows():
+    weight = noise((150,), torch.float32, 1)
+    for shape, norm in (((9, 150), layer_norm), ((1, 150, 19), group_norm)):
+        function = with_gradients(lambda x, norm=norm: norm(x, weight.to(x), weight.to(x)))
+        agree(function, noise(shape, torch.float32), **CLOSE)
+
+
 def test_layer_norm():
     inputs = [
         noise(shape, torch.float32, n) for n, shape in enumerate([(3, 3, 150), (150,), (150,)])
@@ -54,10 +69,9 @@ def test_layer_norm():
     agree(with_gradients(layer_norm), inputs[0].transpose(0, 1), *inputs[1:], **CLOSE)
 
 
-@pytest.mark.kernels
 def test_group_norm():
     inputs = [noise(shape, torch.float32, n) for n, shape in enumerate([(3, 6, 3, 7), (6,), (6,)])]
-    function = with_gradients(lambda x, weight, bias: functional.group_norm(x, 2, weight, bias))
+    function = with_gradients(group_norm)
     x = inputs[0].contiguous(memory_format=torch.channels_last)
     result, _ = agree(function, x, *inputs[1:], **CLOSE)
     assert result.is_contiguous(memory_format=torch.channels_last)

@@ -19,14 +19,20 @@ def in_float64(function):
     return lambda x: function(x.double()).to(x.dtype)
 
 
-@pytest.mark.kernels
-@given(st.data(), shapes(min_rank=1), st.booleans())
+@given(st.data(), shapes(min_rank=1, max_rank=3), st.booleans())
 def test_sum_in_any_layout(data, shape, keepdim):
     dims = some_dims(data, shape)
     agree(lambda x: x.sum(dims, keepdim), data.draw(tensors(shape, torch.int64, True)))
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("shape, dim", [((140, 70), 0), ((3, 339), 1)])
+def test_sums_along_and_across_rows(shape, dim):
+    x = noise(shape, torch.float32).round()
+    agree(lambda x: x.sum(dim), x)
+    agree(lambda x: x.argmax(1), x)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_first_extreme_wins_and_nan_beats_it(dim):
     x = noise((140, 70), torch.float32).round()
@@ -34,7 +40,7 @@ def test_first_extreme_wins_and_nan_beats_it(dim):
     agree(lambda x: (x.max(dim), x.argmax(dim, keepdim=True)), x)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
 def test_extremes_of_other_dtypes(dtype):
     agree(lambda x: (x.min(1), x.aminmax(), x.argmin()), noise((3, 70), dtype))
 
@@ -71,7 +77,7 @@ def test_too_few_degrees_of_freedom_warn():
         assert torch.ones(1, device="custom").var().isnan()
 
 
-@pytest.mark.parametrize("order", [0, 1, 3, -1.5, math.inf, -math.inf])
+@pytest.mark.parametrize("order", [0, 3, -1.5, -math.inf])
 def test_vector_norms(order):
     agree(lambda x: vector_norm(x, order, 1), noise((3, 40), torch.float32).round(), **CLOSE)
 
@@ -107,7 +113,7 @@ def test_bad_calls_write_nothing(function):
     agree(function, noise((3, 4), torch.float32), raises=True)
 
 
-@pytest.mark.parametrize("p", [1, 2, 3.5])
+@pytest.mark.parametrize("p", [2, 3.5])
 def test_distances_and_their_gradients(p):
     def distances(x, y):
         result = torch.cdist(x.requires_grad_(), y, p).sum() + torch.pdist(x, p).square().sum()

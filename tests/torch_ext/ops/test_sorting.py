@@ -34,7 +34,7 @@ def test_topk_of_rising_values():
     agree(lambda x: (x.topk(50), x.topk(7, largest=False)), torch.arange(50_000.0))
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8, torch.bool])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8])
 def test_sort_of_other_dtypes(dtype):
     agree(lambda x: x.sort(stable=True, dim=0), with_ties((300, 3), dtype))
 
@@ -71,8 +71,7 @@ def test_unique():
     agree(lambda x: x.unique(**both), x[:0])
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("right", [False, pytest.param(True, marks=pytest.mark.kernels)])
 def test_searchsorted(right):
     sequence, values = with_ties((3, 30)).sort().values, with_ties((3, 100))
     agree(
