@@ -62,16 +62,6 @@ INLINE Pack padded(Pack pack, long left, Value filler) {
   return left >= WIDTH ? pack : select((Pack)filler, pack, IS_LIVE(left));
 }
 
-#if T_BYTES == 8
-// In the CPU's order: the last place of a sum near 1 shows in its logarithm.
-#define DEFINE_ACROSS_TEAM(name, JOIN)                                             \
-  INLINE Value name(local Value *shared, Pack pack) {                              \
-    Value lanes[8];                                                                \
-    vstore8(JOIN(pack.lo, pack.hi), 0, lanes);                                     \
-    for (int lane = 1; lane < 8; lane++) lanes[0] = JOIN(lanes[0], lanes[lane]);   \
-    return lanes[0];                                                               \
-  }
-#else
 #define DEFINE_ACROSS_TEAM(name, JOIN)                  \
   INLINE Value name(local Value *shared, Pack pack) {   \
     pack.lo = JOIN(pack.lo, pack.hi);                   \
@@ -79,7 +69,6 @@ INLINE Pack padded(Pack pack, long left, Value filler) {
     pack.s01 = JOIN(pack.s01, pack.s23);                \
     return JOIN(pack.s0, pack.s1);                      \
   }
-#endif
 
 #define FOR_EACH_ROW(row, n)                                                                \
   local Value *const shared = 0;                                                            \

@@ -4,6 +4,20 @@
 // Where storing loses nothing, the exponentials wait in the output for their sum.
 #define KEEPS_POWERS (!LOGARITHM && T_BYTES >= 4)
 
+// A short row is summed in order, as on the CPU: where one class dominates, the sum's last place
+// decides that class's logarithm and gradient.
+INLINE Value row_sum(local Value *shared, Pack pack, long n) {
+#if CPU_SCHEDULE
+  if (n < WIDTH) {
+    Value lanes[WIDTH], sum = 0;
+    vstore16(pack, 0, lanes);
+    for (int lane = 0; lane < n; lane++) sum += lanes[lane];
+    return sum;
+  }
+#endif
+  return team_sum(shared, pack);
+}
+
 #ifdef BUILD_softmax
 KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input) {
 #if LOGARITHM && CPU_SCHEDULE
@@ -27,7 +41,7 @@ KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input
       one = exp(padded(load(x + i, n - i) - peak, n - i, 0));
       if (KEEPS_POWERS) store(y + i, n - i, one);
     })
-    const Value sum = team_sum(shared, powers);
+    const Value sum = row_sum(shared, powers, n);
 #if LOGARITHM && CPU_SCHEDULE
     // A logarithm costs as much as the rest of a short row, so such rows wait to share one.
     waiting_peaks[waiting] = peak;
@@ -66,7 +80,7 @@ KERNEL softmax_backward(Rows rows, global STORAGE(T) *out, global const STORAGE(
       LOOK_AHEAD(dy + i);
       one = LOGARITHM ? load(dy + i, n - i) : load(dy + i, n - i) * load(y + i, n - i);
     })
-    const Value sum = team_sum(shared, terms);
+    const Value sum = row_sum(shared, terms, n);
     FOR_EACH_PACK(i, n) {
       LOOK_AHEAD(y + i);
       LOOK_AHEAD(dx + i);
