@@ -6,9 +6,9 @@ BENCHMARKS ?= indexing matmul models generation grouped quant distributed convol
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
 # Idle OpenMP threads that spin would starve the other test processes.
-test test-runtimes test-oclgrind: export OMP_WAIT_POLICY = PASSIVE
+test test-runtimes test-oclgrind test-limits: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: demo test test-runtimes test-oclgrind lint bench gate gate-ci status setup
+.PHONY: demo test test-runtimes test-oclgrind test-limits lint bench gate gate-ci status setup
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -31,14 +31,21 @@ test-runtimes: $(READY)
 	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=cpu TEST_EXAMPLES=6 $(PYTEST) -m 'kernels or runtime'
 	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=4 $(PYTEST) -m kernels
 
-# tests/conftest.py fails any test during which the simulator reports something.
+# tests/conftest.py fails any test during which the simulator reports something. Its
+# work-groups and local memory are those of the smallest GPU that we support.
 test-oclgrind: $(READY)
 	mkdir -p build && echo $(OCLGRIND_ICD) > build/oclgrind.icd
 	set -e; for schedule in gpu cpu; do \
 		OCL_ICD_VENDORS=$(CURDIR)/build/oclgrind.icd OCLGRIND_DATA_RACES=1 OCLGRIND_NUM_THREADS=1 \
+		OCLGRIND_MAX_WGSIZE=64 OCLGRIND_LOCAL_MEM_SIZE=16384 \
 		TORCH_CUSTOM_DEVICES=oclgrind TORCH_CUSTOM_SCHEDULE=$$schedule TEST_EXAMPLES=6 \
 		$(PYTEST) -m 'kernels and not large'; \
 	done
+
+# What takes too long or too much memory for CI.
+test-limits: $(READY)
+	TEST_WITHOUT_FLOAT64=1 TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=20 $(PYTEST) -m kernels -rs
+	TEST_HUGE=1 TEST_SOAK_STEPS=10000 $(BIN)/python -m pytest -q tests/torch_ext/test_reliability.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Runs a function on the CPU and on the device, and insists on the same outcome."""
 
+import os
 import warnings
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from torch_custom import readback
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 HALVES = [torch.float16, torch.bfloat16]
-FLOATS = [torch.float32, torch.float64, *HALVES]
-COMPLEX = [torch.complex64, torch.complex128]
+_WIDE = "TEST_WITHOUT_FLOAT64" not in os.environ
+FLOATS = [torch.float32, *[torch.float64] * _WIDE, *HALVES]
+COMPLEX = [torch.complex64, *[torch.complex128] * _WIDE]
 REALS = [*FLOATS, *INTEGERS, torch.bool]
 COMMON = [*REALS, *COMPLEX]
 FLOAT8 = [

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_custom  # noqa: F401
+from custom_backend.runtime import devices
 
 # With more threads the CPU itself resolves repeated indices differently from run to run.
 torch.set_num_threads(1)
@@ -19,6 +21,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+if "TEST_WITHOUT_FLOAT64" in os.environ:
+    devices.available()[0] = dataclasses.replace(devices.available()[0], has_float64=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call():
+        """A test that asks for float64 itself is refused by name, which the summary then lists."""
+        try:
+            return (yield)
+        except NotImplementedError as error:
+            if "has no float64" not in str(error):
+                raise
+            pytest.skip("needs float64")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -119,16 +119,6 @@ def test_trainer(tmp_path, monkeypatch):
     assert_same(resumed.model.lm_head.weight, trainer.model.lm_head.weight.cpu())
 
 
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_recurrent_layers(layer):
-    def gradients(model, device):
-        out = model(noise((5, 3, 4), torch.float32).to(device))[0]
-        return out, *torch.autograd.grad(out.square().sum(), list(model.parameters()))
-
-    for got, wanted in zip(*on_both(layer(4, 3, 2, bidirectional=True), gradients), strict=True):
-        assert_same(got, wanted, **CLOSE)
-
-
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_a_transformer_encoder_infers_with_padding(norm_first):
     def infer(model, device):

@@ -17,17 +17,6 @@
 
 INLINE Value sigmoid_of(Value a) { return 1 / (1 + exp_of(-a)); }
 
-INLINE Value tanh_of(Value a) {
-#if T_BYTES == 8
-  return tanh(a);
-#else
-  // Near zero the closed form cancels, and the series has converged.
-  const float s = a * a, closed = 1 - 2 / (exp_of(2 * fabs(a)) + 1);
-  const float tail = -1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835 + s * (-1382.0f / 155925 + s * (21844.0f / 6081075)))));
-  return s < 0.16f ? fma(a * s, tail, a) : a < 0 ? -closed : closed;
-#endif
-}
-
 #ifdef BUILD_lstm
 KERNEL lstm(long rows, long width, IN(input), IN(hidden), IN(cell), IN(input_bias), IN(hidden_bias), OUT(next_hidden),
             OUT(next_cell), OUT(gates)) {

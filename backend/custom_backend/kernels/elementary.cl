@@ -101,11 +101,13 @@ INLINE Lanes log_add_exp(Lanes a, Lanes b, Value unit) {
 #define SQRT_TWO_OVER_PI ((Value)0.79788456080286535588)
 #define GELU_CUBIC ((Value)0.044715)
 
-// These avoid 1 + erf and 1 + tanh, which cancel for negative inputs.
-INLINE Lanes normal_cdf(Lanes a) { return 0.5f * erfc(-a * SQRT_HALF); }
+// The CPU forms these gates as (1 + erf) / 2 and (1 + tanh) / 2, which magnifies the last place of
+// erf or tanh for negative inputs. So they are worked out accurately, and then rounded as it does.
+INLINE Lanes rounded_near_one(Lanes twice) { return 0.5f * (1 + (twice - 1)); }
+INLINE Lanes normal_cdf(Lanes a) { return rounded_near_one(erfc(-a * SQRT_HALF)); }
 INLINE Lanes gelu_slope(Lanes a) { return normal_cdf(a) + a * (0.5f * SQRT_TWO_OVER_PI) * exp(-0.5f * a * a); }
 INLINE Lanes gelu_logit(Lanes a) { return 2 * SQRT_TWO_OVER_PI * (a + GELU_CUBIC * (a * a * a)); }
-INLINE Lanes gelu_gate(Lanes a) { return sigmoid_of(gelu_logit(a)); }
+INLINE Lanes gelu_gate(Lanes a) { return rounded_near_one(2 * sigmoid_of(gelu_logit(a))); }
 
 INLINE Lanes gelu_gate_slope(Lanes a) {
   const Lanes small = exp(-fabs(gelu_logit(a))), larger = 1 / (1 + small), smaller = small * larger;

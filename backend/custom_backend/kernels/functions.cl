@@ -4,6 +4,7 @@
 
 #if T_IS_FLOAT && T_BYTES == 8
 INLINE Value exp_of(Value a) { return exp(a); }
+INLINE Value tanh_of(Value a) { return fabs(a) < 1 ? tanh(a) : copysign(1 - 2 / (exp(2 * fabs(a)) + 1), a); }
 #elif T_IS_FLOAT
 // e^a = 2^n e^r with |r| <= ln(2) / 2, where the series has converged by its eighth term.
 INLINE Value exp_of(Value a) {
@@ -22,6 +23,15 @@ INLINE Value exp_of(Value a) {
   const int power = as_int(shifted) - as_int(0x1.8p23f), low = power >> 1;
   const float scaled = series * as_float((uint)(low + 127) << 23) * as_float((uint)(power - low + 127) << 23);
   return vanishes ? 0 : scaled;
+}
+
+// The closed form rounds well near 1, which gradients magnify. Near 0 it cancels, and a
+// least-squares polynomial takes over.
+INLINE Value tanh_of(Value a) {
+  const float s = a * a, closed = 1 - 2 / (exp_of(2 * fabs(a)) + 1);
+  const float high = fma(fma(0.00173727224f, s, -0.00765765275f), s, 0.0214521354f);
+  const float tail = fma(fma(fma(high, s, -0.0538926909f), s, 0.133326924f), s, -0.33333315f);
+  return a == 0 ? a : s < 0.5625f ? fma(a * s, tail, a) : a < 0 ? -closed : closed;
 }
 #endif
 

@@ -33,12 +33,12 @@ def _gradients(op: OpInfo, sample: Sample, *arguments: Any) -> Any:
     if not (inputs and outputs):
         return results
     gradients = torch.autograd.grad(
-        outputs, inputs, [cotangent(one) for one in outputs], allow_unused=True
+        outputs, inputs, [_cotangent(one) for one in outputs], allow_unused=True
     )
     return len(outputs), gradients
 
 
-def cotangent(output: Tensor) -> Tensor:
+def _cotangent(output: Tensor) -> Tensor:
     """Sixteenths, which every float type holds exactly."""
     generator = torch.Generator().manual_seed(0)
     real, imaginary = torch.randint(-32, 33, (2, *output.shape), generator=generator) / 16

@@ -12,7 +12,6 @@ from torch.testing._internal.common_modules import ModuleInfo, module_db
 
 from custom_gate.operands import Operands, tensors_in
 from custom_gate.suite import Case, Unit
-from custom_gate.suites.gradients import cotangent
 
 
 def units() -> Iterator[Unit]:
@@ -37,12 +36,15 @@ def _cases(info: ModuleInfo, dtype: torch.dtype) -> Iterator[Case]:
                 args, kwargs = Operands((given.args, given.kwargs), torch.device("cpu")).arguments
                 module(*args, **kwargs)
             state = dict(module.named_parameters()) | dict(module.named_buffers())
-            first, *rest = given.args
+            first = next(iter(given.args), None)
             packing = (
                 first if isinstance(first, PackedSequence) else None
             )  # its sizes stay on the CPU
-            args = (first if packing is None else packing.data, *rest)
-            yield Case(partial(_run, module, packing), (state, args, given.kwargs))
+            args = given.args if packing is None else (packing.data, *given.args[1:])
+            yield Case(
+                partial(_run, module, packing),
+                (state, args, given.kwargs, torch.randn(101, dtype=dtype)),
+            )
 
 
 def _run(
@@ -51,7 +53,9 @@ def _run(
     state: dict[str, Tensor],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    noise: Tensor,
 ) -> Any:
+    """`noise`, repeated, is the gradient of each result."""
     inputs = [one for one in tensors_in((state, args, kwargs)) if one.requires_grad]
     args = tuple(
         one.clone() if isinstance(one, Tensor) else one for one in args
@@ -64,6 +68,8 @@ def _run(
     outputs = [one for one in results if one.requires_grad]
     if not outputs:
         return results
-    return results, torch.autograd.grad(
-        outputs, inputs, list(map(cotangent, outputs)), allow_unused=True
-    )
+    grads = [
+        noise.repeat(one.numel() // len(noise) + 1)[: one.numel()].view(one.shape)
+        for one in outputs
+    ]
+    return results, torch.autograd.grad(outputs, inputs, grads, allow_unused=True)

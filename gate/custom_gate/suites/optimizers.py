@@ -28,6 +28,8 @@ def _cases(info: OptimizerInfo, flag: str, dtype: torch.dtype) -> Iterator[Case]
     choice = {one: one == flag for one in info.supported_impls if one in ("foreach", "fused")}
     for sample in info.optim_inputs_func(device="cpu", dtype=dtype):
         starts = [torch.randn(5, 7, dtype=dtype), torch.randn(3, 20, dtype=dtype).T]
+        if info.step_requires_closure:  # LBFGS takes only contiguous parameters, on any device
+            starts = [one.contiguous() for one in starts]
         targets = [torch.randn_like(one) for one in starts]
         yield Case(partial(_train, info, sample.kwargs | choice), (starts, targets))
 

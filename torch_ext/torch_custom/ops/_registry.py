@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from torch_custom.ops._replay import replayed
@@ -39,14 +38,6 @@ def kernel(
         return function
 
     return register
-
-
-def decomposed(*names: str) -> None:
-    """Serve ops with their entries in `torch._decomp`. Name only those that the gate has checked:
-    an entry may call its own op, or lack the CPU's checks.
-    """
-    for name in names:
-        kernel(name)(decomposition_table[aten_op(name)])
 
 
 def composite(name: str) -> Callable[[_Kernel], _Kernel]:

@@ -22,11 +22,15 @@ def function(real: str, complex: str = "", roles: str = "P", promotion: str = "f
 
 _SHARED_NAMES = (
     *("exp", "expm1", "log", "log1p", "sqrt"),
-    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("sin", "cos", "tan", "sinh", "cosh"),
     *("asin", "acos", "atan", "asinh", "acosh", "atanh"),
 )
 TABLE = [
     *((f"{name}.out", function(f"{name}(a)", f"complex_{name}(a)")) for name in _SHARED_NAMES),
+    (
+        "tanh.out",
+        Row({"float": "tanh_of(a)", "complex": "complex_tanh(a)"}, promotion="float", roles="P"),
+    ),
     ("exp2.out", function("exp2(a)", "complex_exp(a * LN_2)")),
     ("log2.out", function("log2(a)", "complex_log(a) / LN_2")),
     ("log10.out", function("log10(a)", "complex_log(a) / LN_10")),
@@ -40,7 +44,7 @@ TABLE = [
             "is_zero(a) ? ONE : divide(complex_sin(a * REAL_PI), a * REAL_PI)",
         ),
     ),
-    ("erf.out", function("erf(a)")),
+    ("erf.out", function("fabs(a) < 1 ? erf(a) : copysign(1 - erfc(fabs(a)), a)")),
     ("erfc.out", function("erfc(a)")),
     ("lgamma.out", function("lgamma(a)")),
     ("atan2.out", function("atan2(a, b)", roles="PP")),
