@@ -2,6 +2,7 @@
 
 from custom_backend.dtypes import BITS, DType
 from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.kernels.transpose import copy_by_tiles
 from custom_backend.runtime.device import Buffer
 from custom_backend.view import Constant, View, scratch
 
@@ -14,6 +15,8 @@ def copy(target: View, source: View, guard: Buffer | None = None) -> None:
     """Broadcast and convert `source` into `target`. Equal dtypes keep every bit."""
     if target.dtype is source.dtype:
         target, source = target.bits(), source.bits()
+        if guard is None and copy_by_tiles(target, source):
+            return
     apply(_identity(source.dtype), target, [source], guard)
 
 

@@ -17,7 +17,8 @@ def radices(length: int) -> list[int] | None:
         while length % radix == 0:
             found.append(radix)
             length //= radix
-    return found if length == 1 else None
+    # With an even radix last, the middle frequency of a real signal comes out exactly real.
+    return found[::-1] if length == 1 else None
 
 
 def transform(out: View, planes: View, is_forward: bool) -> None:

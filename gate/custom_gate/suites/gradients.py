@@ -1,13 +1,14 @@
 """The gradient of every differentiable OpInfo sample, for a fixed random cotangent."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from custom_gate.operands import tensors_in
+from custom_gate.operands import Operands, tensors_in
 from custom_gate.suite import Case, Unit
 from custom_gate.suites._database import OpInfo, Sample, call, case_of, make_units, samples
 
@@ -23,19 +24,26 @@ def _dtypes(op: OpInfo) -> set[torch.dtype]:
 
 def _cases(op: OpInfo, dtype: torch.dtype) -> Iterator[Case]:
     for sample in samples(op, dtype, requires_grad=True):
-        yield case_of(op, sample, partial(_gradients, op, sample))
+        case = case_of(op, sample, partial(_results, op, sample))
+        results = case.function(*Operands(case.arguments, torch.device("cpu")).arguments)
+        # They are inputs of the backward pass, so the tolerance must know them as such.
+        cotangents = [_cotangent(result) for result in results if result.requires_grad]
+        yield replace(
+            case, function=partial(_gradients, case), arguments=(cotangents, *case.arguments)
+        )
 
 
-def _gradients(op: OpInfo, sample: Sample, *arguments: Any) -> Any:
-    results = tensors_in(sample.output_process_fn_grad(call(op)(*arguments)))
+def _results(op: OpInfo, sample: Sample, *arguments: Any) -> list[Tensor]:
+    return tensors_in(sample.output_process_fn_grad(call(op)(*arguments)))
+
+
+def _gradients(forward: Case, cotangents: list[Tensor], *arguments: Any) -> Any:
+    results = forward.function(*arguments)
     outputs = [result for result in results if result.requires_grad]
     inputs = [one for one in tensors_in(arguments) if one.requires_grad]
     if not (inputs and outputs):
         return results
-    gradients = torch.autograd.grad(
-        outputs, inputs, [_cotangent(one) for one in outputs], allow_unused=True
-    )
-    return len(outputs), gradients
+    return torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
 
 
 def _cotangent(output: Tensor) -> Tensor:
@@ -43,4 +51,4 @@ def _cotangent(output: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     real, imaginary = torch.randint(-32, 33, (2, *output.shape), generator=generator) / 16
     values = torch.complex(real, imaginary) if output.is_complex() else real
-    return values.to(output.dtype).to(output.device)
+    return values.to(output.dtype)

@@ -130,3 +130,9 @@ def test_arange(bounds):
 def test_item(dtype):
     with warnings.catch_warnings(action="error"):
         agree(lambda x: x[2].item(), noise((4,), dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_large_transpositions_go_by_tiles(dtype):
+    x = noise((2, 131, 3, 70), dtype)
+    agree(lambda x: (x[:, 1:, 1:, 3:].permute(3, 2, 0, 1).contiguous(), x.flip(1).mT.clone()), x)

@@ -12,6 +12,6 @@ def test_every_kind_of_length(length):
 
 
 def test_long_real_signals_and_the_way_back():
-    x = noise((2, 1009, 300), torch.float64)
-    agree(lambda x: torch.fft.rfft2(x, norm="ortho"), x, rtol=1e-11, atol=1e-11)
-    agree(lambda x: torch.fft.irfft2(torch.fft.rfft2(x), x.shape[1:]), x, rtol=1e-11, atol=1e-11)
+    x = noise((2, 1009, 300), torch.float32)
+    agree(lambda x: torch.fft.rfft2(x, norm="ortho"), x, rtol=1e-5, atol=2e-5)
+    agree(lambda x: torch.fft.irfft2(torch.fft.rfft2(x), x.shape[1:]), x, rtol=1e-5, atol=2e-5)

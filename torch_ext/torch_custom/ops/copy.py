@@ -14,7 +14,7 @@ from torch_custom.ops._registry import composite, kernel
 from torch_custom.ops._scalars import Number, element_bytes
 
 
-@kernel("copy_")
+@kernel("copy_", replay=True)
 def copy_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     """Transfers always block, so `non_blocking` changes nothing."""
     if self._is_zerotensor():
@@ -72,7 +72,7 @@ def _local_scalar_dense(self: Tensor) -> Number:
     return host.item()
 
 
-@kernel("fill_.Scalar")
+@kernel("fill_.Scalar", replay=True)
 def fill_(self: Tensor, value: Number) -> Tensor:
     if self.numel() == 1 and self.dtype in (torch.float16, torch.bfloat16):
         # Only here does the CPU let a value overflow, to infinity.
@@ -93,7 +93,7 @@ def fill_tensor_(self: Tensor, value: Tensor) -> Tensor:
     return self
 
 
-@kernel("zero_")
+@kernel("zero_", replay=True)
 def zero_(self: Tensor) -> Tensor:
     fill_zero(view_of(self))
     return self

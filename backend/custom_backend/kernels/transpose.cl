@@ -1,0 +1,40 @@
+// A copy whose operands are contiguous along different dimensions. It goes tile by tile, so that
+// both sides use whole cache lines. The walk covers the other dimensions: out, then in.
+#include "types.cl"
+#include "walk.cl"
+
+#define SIDE (CPU_SCHEDULE ? 64 : 16)
+
+// out[i + j * out_step] = in[i * in_step + j]
+KERNEL transpose(Walk walk, global STORAGE(T) *out, global const STORAGE(T) *in, long is, long js, long out_step,
+                 long in_step) {
+  local STORAGE(T) tile[SIDE][SIDE + 1];
+  const long down = (is + SIDE - 1) / SIDE, across = (js + SIDE - 1) / SIDE, tasks = walk.count * down * across;
+  const long share = (tasks + get_num_groups(0) - 1) / get_num_groups(0);
+  for (long task = get_group_id(0) * share; task < min((long)(get_group_id(0) + 1) * share, tasks); task++) {
+    const Run matrix = element_at(&walk, task / (down * across));
+    const long i = task / across % down * SIDE, j = task % across * SIDE;
+    const int rows = min(is - i, (long)SIDE), columns = min(js - j, (long)SIDE);
+    global const STORAGE(T) *from = in + matrix.at[1] + i * in_step + j;
+    global STORAGE(T) *to = out + matrix.at[0] + j * out_step + i;
+#if CPU_SCHEDULE
+    for (int r = 0; r < rows; r++) {
+      prefetch_row(from + r * in_step + SIDE, SIDE * sizeof *from);
+      VECTOR_LOOP for (int c = 0; c < columns; c++) tile[r][c] = from[r * in_step + c];
+    }
+    for (int c = 0; c < columns; c++) {
+      prefetch_row(to + (c + 4) * out_step, SIDE * sizeof *to);
+      VECTOR_LOOP for (int r = 0; r < rows; r++) to[c * out_step + r] = tile[r][c];
+    }
+#else
+    for (int n = get_local_id(0); n < SIDE * SIDE; n += GROUP) {
+      if (n / SIDE < rows && n % SIDE < columns) tile[n / SIDE][n % SIDE] = from[n / SIDE * in_step + n % SIDE];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int n = get_local_id(0); n < SIDE * SIDE; n += GROUP) {
+      if (n / SIDE < columns && n % SIDE < rows) to[n / SIDE * out_step + n % SIDE] = tile[n % SIDE][n / SIDE];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+  }
+}
