@@ -30,7 +30,7 @@ def test_run_reports_by_op_and_line_costliest_first(tmp_path):
         x = torch.ones(helper.SIZE, device="custom", requires_grad=True)
         torch.special.bessel_y0(x[:3])
         torch.special.airy_ai(x)
-        x.register_hook(lambda grad: torch.special.airy_ai(grad[:50]).sum() + grad); x.sum().backward()
+        x.register_hook(lambda grad: torch.special.airy_ai(grad[:50] * 2).sum() + grad); x.sum().backward()
         print(__name__, sys.argv[1:])
         sys.exit(7)
     """
