@@ -14,6 +14,15 @@ INLINE Value row_sum(local Value *shared, Pack pack, long n) {
     for (int lane = 0; lane < n; lane++) sum += lanes[lane];
     return sum;
   }
+#else
+  if (n < 16 && n <= TEAM) {
+    Value sum = 0;
+    shared[get_local_id(0)] = pack;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int member = 0; member < n; member++) sum += shared[get_local_id(0) - MEMBER + member];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return sum;
+  }
 #endif
   return team_sum(shared, pack);
 }
@@ -41,7 +50,7 @@ KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input
       one = exp(padded(load(x + i, n - i) - peak, n - i, 0));
       if (KEEPS_POWERS) store(y + i, n - i, one);
     })
-    const Value sum = row_sum(shared, powers, n);
+    const Value sum = row_sum(shared, powers, rows.length);
 #if LOGARITHM && CPU_SCHEDULE
     // A logarithm costs as much as the rest of a short row, so such rows wait to share one.
     waiting_peaks[waiting] = peak;
@@ -80,7 +89,7 @@ KERNEL softmax_backward(Rows rows, global STORAGE(T) *out, global const STORAGE(
       LOOK_AHEAD(dy + i);
       one = LOGARITHM ? load(dy + i, n - i) : load(dy + i, n - i) * load(y + i, n - i);
     })
-    const Value sum = row_sum(shared, terms, n);
+    const Value sum = row_sum(shared, terms, rows.length);
     FOR_EACH_PACK(i, n) {
       LOOK_AHEAD(y + i);
       LOOK_AHEAD(dx + i);
