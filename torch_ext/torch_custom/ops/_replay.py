@@ -123,6 +123,8 @@ def _record(
     buffers: list[Buffer],
     call: Callable[[], Any],
 ) -> Any:
+    if any(buffer.device is not device for buffer in buffers):
+        return call()  # holding one device's lock while asking for another's could deadlock
     before = [_extent(tensor) for tensor in tensors]
     with device.lock:
         try:
@@ -133,10 +135,7 @@ def _record(
     if len(_plans) >= MOST_PLANS:
         _plans.clear()
     unchanged = before == [_extent(tensor) for tensor in tensors]
-    on_one_device = all(buffer.device is device for buffer in buffers)
-    _plans[key] = (
-        _plan(recording, tensors, buffers, result) if unchanged and on_one_device else None
-    )
+    _plans[key] = _plan(recording, tensors, buffers, result) if unchanged else None
     return result
 
 

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -62,7 +64,7 @@ def _product(
     scales = [element_bytes(one, wide) for one in (alpha, beta)]
     a, b = as_batch(first), as_batch(second)
     if alpha == 0:  # as in BLAS, the operands are then not read, so their NaNs do not spread
-        a, b = a.shaped((*a.sizes[:2], 0), a.strides), b
+        a = a.shaped((*a.sizes[:2], 0), a.strides)
     addend = None if bias is None or beta == 0 else as_batch(bias)
     out = output(out, shape, out_dtype, device)
     _checks.writable(out)
@@ -110,16 +112,10 @@ def mm(
 
 @kernel("addmm", "addmm.out", in_place=("addmm_",), replay=True)
 def addmm(
-    self: Tensor,
-    mat1: Tensor,
-    mat2: Tensor,
-    *,
-    beta: Number = 1,
-    alpha: Number = 1,
-    out: Tensor | None = None,
+    self: Tensor, mat1: Tensor, mat2: Tensor, *, out: Tensor | None = None, **scales: Any
 ) -> Tensor:
     _check_matrices(mat1, mat2)
-    return _product("addmm", mat1, mat2, out, self, alpha, beta)
+    return _product("addmm", mat1, mat2, out, self, **scales)
 
 
 @kernel("_addmm_activation.out")
@@ -146,32 +142,20 @@ def bmm(
 
 @kernel("baddbmm", "baddbmm.out", in_place=("baddbmm_",), replay=True)
 def baddbmm(
-    self: Tensor,
-    batch1: Tensor,
-    batch2: Tensor,
-    *,
-    beta: Number = 1,
-    alpha: Number = 1,
-    out: Tensor | None = None,
+    self: Tensor, batch1: Tensor, batch2: Tensor, *, out: Tensor | None = None, **scales: Any
 ) -> Tensor:
     _check_batches(batch1, batch2)
-    return _product("baddbmm", batch1, batch2, out, self, alpha, beta)
+    return _product("baddbmm", batch1, batch2, out, self, **scales)
 
 
 @kernel("addbmm", "addbmm.out", in_place=("addbmm_",))
 def addbmm(
-    self: Tensor,
-    batch1: Tensor,
-    batch2: Tensor,
-    *,
-    beta: Number = 1,
-    alpha: Number = 1,
-    out: Tensor | None = None,
+    self: Tensor, batch1: Tensor, batch2: Tensor, *, out: Tensor | None = None, **scales: Any
 ) -> Tensor:
     _check_batches(batch1, batch2)
     side_by_side = batch1.transpose(0, 1).flatten(1)
     bias = self.view_as(self)  # unlike the others, this in-place form may resize its tensor
-    return _product("addbmm", side_by_side, batch2.flatten(0, 1), out, bias, alpha, beta)
+    return _product("addbmm", side_by_side, batch2.flatten(0, 1), out, bias, **scales)
 
 
 @kernel("addmv.out")
