@@ -52,7 +52,12 @@ class Tolerance:
 
     @cached_property
     def _in_float64(self) -> list[Tensor] | None:
-        return self._rerun(lambda one: widened(one) if is_inexact(one) else one)
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)  # which is what integer inputs become
+        try:
+            return self._rerun(lambda one: widened(one) if is_inexact(one) else one)
+        finally:
+            torch.set_default_dtype(usual)
 
     @cached_property
     def _perturbed(self) -> list[list[Tensor]]:

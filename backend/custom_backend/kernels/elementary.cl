@@ -127,7 +127,7 @@ INLINE Lanes mish_gate(Lanes a) {
 
 INLINE Lanes mish_slope(Lanes a) {
   const Lanes e = exp(a > 20 ? 20 : a), n = e * (e + 2);
-  return a > 20 ? 1 : (n + 4 * a * e * (e + 1) / (n + 2)) / (n + 2);
+  return a > 20 ? 1 : (n + 4 * (a * e) * (e + 1) / (n + 2)) / (n + 2);
 }
 
 INLINE Lanes log_sigmoid_slope(Lanes a) {

@@ -49,7 +49,7 @@ INLINE Value zeta(Value s, Value q) {
 INLINE Value polygamma(Value order, Value a) {
   if (order == 0) return digamma(a);
   if (order == 1 && a < 0) {
-    const Value ratio = PI / sin(PI * (a - rint(a)));
+    const Value ratio = PI / sin(PI * a);  // so, as on the CPU, huge but finite at the poles
     return ratio * ratio - zeta(2, 1 - a);
   }
   Value factor = -1;

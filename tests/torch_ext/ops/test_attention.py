@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from agreement import agree, noise
@@ -71,6 +72,33 @@ def test_memory_is_linear_in_the_sequence():
     with readback.strict():
         attention(q, q, q, is_causal=True).sum().backward()
     assert torch.custom.max_memory_allocated() - before < 10 * q.nbytes < length * length
+
+
+@pytest.mark.parametrize("rank", [3, 4])
+def test_the_result_is_no_view(rank):
+    x = torch.ones(2, 7, 3, 8, device="custom").transpose(1, 2)[(0,) * (4 - rank)]
+    with torch.no_grad():
+        out = attention(x, x, x)
+    out += torch.ones((), device="custom", requires_grad=True)
+    assert out.requires_grad
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, mask: attention(x, x[0], x[0]),
+        lambda x, mask: attention(*[x[None]] * 3, mask),
+        torch.autocast("custom")(lambda x, mask: attention(x, x, x, mask)),
+        lambda x, mask: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)(attention)(x, x, x),
+    ],
+)
+def test_other_ways_to_call_it_stay_linear(call):
+    x = torch.ones(2, 2, 512, 8, device="custom")
+    mask = torch.zeros(512, device="custom").expand(2, 512, 512)
+    torch.custom.reset_peak_memory_stats()
+    before = torch.custom.memory_allocated()
+    call(x, mask)
+    assert torch.custom.max_memory_allocated() - before < 4 * x.nbytes
 
 
 def test_second_derivatives_and_a_masks_gradient():

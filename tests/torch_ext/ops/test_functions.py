@@ -74,3 +74,22 @@ def test_ranges_end_exactly():
 def test_an_assertion_keeps_the_users_text():
     with pytest.raises(RuntimeError, match=r"^a \{value\} b$"):
         torch._assert_async(torch.zeros((), device="custom"), "a {value} b")
+
+
+def test_numbers_are_checked_against_the_promoted_dtype():
+    small = torch.tensor([1, 2], dtype=torch.int8)
+    agree(lambda x: x.clamp(0.5, 300), small)
+    agree(lambda x: x.add(x, alpha=300), small, raises=True)
+    agree(lambda x: x**300, small, raises=True)
+
+
+def test_the_gradient_of_mish_at_a_masks_fill():
+    lowest = torch.tensor([torch.finfo(torch.float32).min])
+    agree(lambda x: torch.ops.aten.mish_backward(torch.ones_like(x), x), lowest, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "indices, offset", [(torch.tril_indices, -99998), (torch.triu_indices, 99998)]
+)
+def test_a_small_triangle_of_a_huge_matrix(indices, offset):
+    agree(lambda x: indices(10**5, 10**5, offset, device=x.device), EDGES)

@@ -23,6 +23,7 @@ _library.define(
     f"attention_backward(Tensor grad, Tensor out, Tensor norms, {_OPERANDS}, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor)"
 )
+_reshaped = torch.ops.aten._unsafe_view.default  # users may change it in place, unlike a view
 _attention = torch.ops._torch_custom.attention.default
 _attention_backward = torch.ops._torch_custom.attention_backward.default
 
@@ -31,7 +32,8 @@ def _rows_like(rows: Tensor, width: int) -> Tensor:
     """Heads stay interleaved if they were, so that the caller's next transpose is free."""
     batch, heads, count, _ = rows.shape
     if rows.stride(1) < rows.stride(2):
-        return rows.new_empty(batch, count, heads, width).transpose(1, 2)
+        strides = (count * heads * width, width, heads * width, 1)
+        return rows.new_empty_strided((batch, heads, count, width), strides)
     return rows.new_empty(batch, heads, count, width)
 
 
@@ -141,7 +143,7 @@ def _fused_batch(
         and (q[-1], k[-2]) == (k[-1], v[-2])
         and 0 not in (*q, *k, *v)
         and max(q[-1], v[-1]) <= attention.WIDEST_HEAD
-        and torch._C._get_flash_sdp_enabled()
+        and (torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled())
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
     ):
@@ -167,6 +169,13 @@ def _fused_batch(
     return tuple(batch)
 
 
+def unexpanded(mask: Tensor) -> Tensor:
+    """Each element of a mask once, so that a copy of it is no larger than the user's."""
+    if 0 not in mask.stride():
+        return mask
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
 def _as_4d(tensor: Tensor, outer: tuple[int, ...]) -> Tensor:
     if tensor.dim() == 4 and tensor.shape[:1] == outer:
         return tensor
@@ -186,16 +195,20 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout_p}")
+    if 2 <= key.dim() == value.dim() < query.dim():
+        key, value = (one[(None,) * (query.dim() - one.dim())] for one in (key, value))
     batch = _fused_batch(query, key, value, attn_mask, enable_gqa)
     # A traced graph would keep one dropout mask for ever.
     is_traced_dropout = dropout_p > 0 and type(query) not in (Tensor, torch.nn.Parameter)
-    if batch is None or is_traced_dropout or not 0 <= dropout_p <= 1:
+    if batch is None or is_traced_dropout:
         return _composite(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     outer = batch[:-1]
     stream = reserve(query.device, None) if dropout_p else (0, 0)
     arguments = (
         *(_as_4d(one, outer) for one in (query, key, value)),
-        None if attn_mask is None else _as_4d(attn_mask, outer),
+        None if attn_mask is None else _as_4d(unexpanded(attn_mask), outer),
         query.shape[-1] ** -0.5 if scale is None else scale,
         is_causal,
         dropout_p,
@@ -205,4 +218,4 @@ def scaled_dot_product_attention(
         out = _Attention.apply(*arguments)
     else:
         out = _attention(*arguments)[0]
-    return out if len(batch) == 2 else out.reshape(*batch, *out.shape[2:])
+    return out if len(batch) == 2 else _reshaped(out.contiguous(), (*batch, *out.shape[2:]))

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torch_custom.ops._registry import aten_op
+from torch_custom.ops.attention import unexpanded
 
 _LOWER_PRECISION = """
     _convolution _convolution.deprecated convolution conv1d conv2d conv3d conv_tbc conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input prelu linear matmul einsum mm mv bmm addmm addmv
-    addr addbmm baddbmm chain_matmul linalg_multi_dot linalg_vecdot scaled_dot_product_attention
+    addr addbmm baddbmm chain_matmul linalg_multi_dot linalg_vecdot
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell _thnn_fused_gru_cell
 """
 _FLOAT32 = """
@@ -64,6 +65,13 @@ def _lower_precision(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return _run_in(torch.get_autocast_dtype("custom"), op, *args, **kwargs)
 
 
+def _attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A cast would write out a mask that is only broadcast."""
+    if len(args) > 3 and _is_eligible(args[3]) and not args[3].requires_grad:
+        args = (*args[:3], unexpanded(args[3]), *args[4:])
+    return _lower_precision(op, *args, **kwargs)
+
+
 def _float32_unless_told(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     is_told = any(isinstance(one, torch.dtype) for one in (*args, *kwargs.values()))
     if is_told or not _is_eligible(args[0]):
@@ -83,6 +91,7 @@ def _below_autocast(rule: Callable[..., Any], op: OpOverload, /, *args: Any, **k
 
 _RULES: dict[str, Callable[..., Any]] = {
     _LOWER_PRECISION: _lower_precision,
+    "scaled_dot_product_attention": _attention,
     _FLOAT32: partial(_run_in, torch.float32),
     _FLOAT32_UNLESS_TOLD: _float32_unless_told,
     _WIDEST_INPUT: _widest_input,

@@ -11,7 +11,7 @@ from torch_custom.ops import _checks
 from torch_custom.ops._elementwise import Operand, Row, compute, register
 from torch_custom.ops._outputs import check_out, output
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._scalars import Number
+from torch_custom.ops._scalars import Number, element_bytes
 
 
 def function(real: str, complex: str = "", roles: str = "P", promotion: str = "float") -> Row:
@@ -94,6 +94,8 @@ def pow_(self: Operand, exponent: Operand, *, out: Tensor) -> Tensor:
             raise RuntimeError("Integers to negative integer powers are not allowed.")
         if self.dtype == out.dtype == torch.bool and isinstance(exponent, int):
             return compute("pow", _TRUTH_POWER, [self, bool(exponent)], out)
+        if isinstance(exponent, int) and DTYPES[self.dtype].is_integer:
+            element_bytes(exponent, self.dtype)  # refuses one that would wrap
         row = _COMMON_POWERS.get(exponent, row)
     return compute("pow", row, [self, exponent], out)
 

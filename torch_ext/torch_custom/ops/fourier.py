@@ -1,4 +1,7 @@
-"""Fourier transforms. Those of real signals go through complex ones."""
+"""Fourier transforms. Those of real signals go through complex ones.
+
+They are computed in float64 where the device has it.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,6 +20,9 @@ from torch_custom.ops._outputs import check_out, output
 from torch_custom.ops._registry import aten_op, kernel
 
 _SCALE_POWERS = (0, -0.5, -1)  # of the length, for each of PyTorch's normalisations
+_ROUNDING = (
+    2.0**-48
+)  # bounds the error in float64, for each element summed, relative to the largest
 
 
 def _in_single_precision(name: str) -> Callable[[Callable[..., Tensor]], None]:
@@ -53,7 +59,9 @@ def _by_convolution(signal: Tensor, is_forward: bool) -> Tensor:
     length, last = signal.shape[-1], signal.dim() - 1
     padded = 1 << (2 * length - 2).bit_length()
     squares = torch.arange(length, device=signal.device).square() % (2 * length)
-    angles = (squares - length).to(torch.float32) * (math.pi / length * (-1 if is_forward else 1))
+    angles = (squares - length).to(signal.real.dtype) * (
+        math.pi / length * (-1 if is_forward else 1)
+    )
     chirp = -torch.polar(
         torch.ones_like(angles), angles
     )  # small angles round less; the sign undoes the shift
@@ -66,10 +74,23 @@ def _by_convolution(signal: Tensor, is_forward: bool) -> Tensor:
 def _transformed(signal: Tensor, dims: list[int], normalization: int, is_forward: bool) -> Tensor:
     if signal.dtype != torch.complex64:
         raise _checks.unsupported("fft", signal.dtype)
-    for dim in dims if signal.numel() else ():
-        signal = _along(signal, _checks.wrap_dim(dim, signal.dim()), is_forward)
-    scale = max(math.prod(signal.shape[dim] for dim in dims), 1) ** _SCALE_POWERS[normalization]
-    return signal * scale if scale != 1 or not dims else signal
+    if not (dims and signal.numel()):
+        return signal.clone()
+    count = math.prod(signal.shape[dim] for dim in dims)
+    is_wide = view_of(signal).device.info.has_float64
+    result = signal.to(torch.complex128) if is_wide else signal
+    for dim in dims:
+        result = _along(result, _checks.wrap_dim(dim, signal.dim()), is_forward)
+    if is_wide:  # what is below the transform's own rounding is zero, as for symmetric signals
+        peak = (
+            torch.view_as_real(signal)
+            .abs()
+            .amax([*(dim % signal.dim() for dim in dims), -1], keepdim=True)
+        )
+        parts = torch.view_as_real(result)
+        parts.masked_fill_(parts.abs() < peak.double() * (_ROUNDING * count), 0)
+    scale = count ** _SCALE_POWERS[normalization]
+    return torch.mul(result, scale, out=signal.new_empty(signal.shape))
 
 
 def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
@@ -83,8 +104,7 @@ def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
 def complex_to_complex(
     self: Tensor, dim: list[int], normalization: int, forward: bool, *, out: Tensor | None = None
 ) -> Tensor:
-    result = _transformed(self, dim, normalization, forward)
-    return _delivered(result.clone() if result is self else result, out)
+    return _delivered(_transformed(self, dim, normalization, forward), out)
 
 
 @_in_single_precision("_fft_r2c")
@@ -109,7 +129,9 @@ def complex_to_real(
     out: Tensor | None = None,
 ) -> Tensor:
     *outer, last = dim
-    half = _transformed(self, outer, normalization, False).narrow(last, 0, last_dim_size // 2 + 1)
-    mirrored = half.narrow(last, 1, (last_dim_size - 1) // 2).flip(last).conj()
-    whole = _transformed(torch.cat([half, mirrored], last), [last], normalization, False)
+    half = self.narrow(last, 0, last_dim_size // 2 + 1)
+    # The missing frequencies are the conjugates of their mirror images, in every dimension.
+    mirrored = half.narrow(last, 1, (last_dim_size - 1) // 2).flip(dim).conj()
+    mirrored = mirrored.roll([1] * len(outer), outer) if outer else mirrored
+    whole = _transformed(torch.cat([half, mirrored], last), dim, normalization, False)
     return _delivered(whole.real.clone(memory_format=torch.contiguous_format), out)

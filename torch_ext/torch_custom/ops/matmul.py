@@ -61,6 +61,7 @@ def _product(
     shape = (*first.shape[:-1], second.shape[-1])
     if bias is not None:
         _check_bias(name, bias, shape, out)
+    alpha = alpha if first.shape[-1] else 0  # an empty sum stays zero
     scales = [element_bytes(one, wide) for one in (alpha, beta)]
     a, b = as_batch(first), as_batch(second)
     if alpha == 0:  # as in BLAS, the operands are then not read, so their NaNs do not spread

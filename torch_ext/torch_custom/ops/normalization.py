@@ -226,6 +226,8 @@ def group_norm(
     group: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if not (input.is_contiguous() or input.movedim(1, -1).is_contiguous()):
+        raise RuntimeError("native_group_norm expects a contiguous or channels-last input")
     rows = _grouped_rows(input, samples, channels, area, group)
     dtype = _parameter_dtype("group_norm", input, (channels,), weight, bias)
     mean, rstd = (input.new_empty((samples, group), dtype=dtype) for _ in range(2))

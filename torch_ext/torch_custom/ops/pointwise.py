@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_custom._memory import DTYPES
 from torch_custom.ops._checks import type_name
 from torch_custom.ops._elementwise import (
     INTEGERS,
@@ -36,6 +37,8 @@ def _check_alpha(operands: Sequence[Operand], dtype: torch.dtype) -> None:
         raise RuntimeError(
             "For integral input tensors, argument alpha must not be a floating point number."
         )
+    if alpha != 1 and not isinstance(alpha, Tensor):
+        element_bytes(alpha, dtype)  # refuses one that would overflow
 
 
 def _check_subtraction(operands: Sequence[Operand], dtype: torch.dtype) -> None:
@@ -202,8 +205,9 @@ def clamp(
     bounds = [one for one in (min, max) if one is not None]
     if not bounds:
         raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
+    stays_integer = DTYPES[self.dtype].is_integer and all(isinstance(one, int) for one in bounds)
     for bound in bounds:
-        if isinstance(bound, int) and not (self.is_floating_point() or self.dtype == torch.bool):
+        if stays_integer and isinstance(bound, int):
             element_bytes(bound, self.dtype)  # refuses one that would wrap
     return compute("clamp", _CLAMPS[min is not None, max is not None], [self, *bounds], out)
 

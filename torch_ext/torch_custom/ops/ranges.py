@@ -16,7 +16,7 @@ from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number, element_bytes
 
 # From whichever end is nearer, so that both are exact. e is the number of steps.
-_SPACED = "d < (e + 1) / 2 ? a + c * (PART)d : b - c * (PART)(e - 1 - d)"
+_SPACED = "d < e / 2 || e == 1 ? fma(c, (Value)(PART)d, a) : fma(-c, (Value)(PART)(e - 1 - d), b)"
 
 
 def _target(out: Tensor, count: int) -> View:
@@ -98,7 +98,7 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
         power, header = ("power", "complex.cl") if out.is_complex() else ("pow", "")
         expression = f"{power}(f, {expression})"
     inputs = [
-        *_constants(dtype, start, end, (end - start) / max(steps - 1, 1)),
+        *_constants(dtype, start, end, (end - start) / (steps - 1) if steps > 1 else 0),
         _counting(target),
         *_constants(INT64, steps),
         *_constants(dtype, base or 0),

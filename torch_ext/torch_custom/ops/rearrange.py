@@ -82,10 +82,12 @@ def _register_indices(name: str) -> None:
     ) -> Tensor:
         if min(row, col) < 0:
             raise RuntimeError(f"row and col must be non-negative, got {row} and {col}")
-        mask = torch.ones(row, col, dtype=torch.bool, device=device)
-        return (
-            _triangle(name, mask, offset, mask).nonzero().t().to(dtype or torch.int64).contiguous()
-        )
+        rows = torch.arange(row, device=device)
+        edge = (rows + (max(-row, min(offset, col)) + (name == "tril"))).clamp(0, col)
+        firsts, counts = (0, edge) if name == "tril" else (edge, col - edge)
+        down = torch.repeat_interleave(counts)
+        across = torch.arange(len(down), device=device) + (firsts + counts - counts.cumsum(0))[down]
+        return torch.stack([down, across]).to(dtype or torch.int64)
 
 
 _register_indices("tril")
