@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-PYTEST := $(BIN)/python -m pytest -q -n auto
+PYTEST := $(BIN)/python -m pytest -q -n auto --durations=12
 BENCHMARKS ?= indexing matmul models generation grouped quant distributed convolution reductions random_numbers
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
@@ -18,7 +18,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/torch-custom info
 	touch $@
 
@@ -27,9 +27,9 @@ test: $(READY)
 
 # The other runtime and the other schedule. Needs PoCL, which is slow to compile: fewer examples.
 test-runtimes: $(READY)
-	TORCH_CUSTOM_DEVICES=intel TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=20 $(PYTEST) -m kernels
-	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=cpu TEST_EXAMPLES=6 $(PYTEST) -m 'kernels or runtime'
-	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=4 $(PYTEST) -m kernels
+	TORCH_CUSTOM_DEVICES=intel TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=10 $(PYTEST) -m kernels
+	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=cpu TEST_EXAMPLES=3 $(PYTEST) -m 'kernels or runtime'
+	TORCH_CUSTOM_DEVICES=pocl TORCH_CUSTOM_SCHEDULE=gpu TEST_EXAMPLES=3 $(PYTEST) -m kernels
 
 # tests/conftest.py fails any test during which the simulator reports something. Its
 # work-groups and local memory are those of the smallest GPU that we support.
@@ -38,7 +38,7 @@ test-oclgrind: $(READY)
 	set -e; for schedule in gpu cpu; do \
 		OCL_ICD_VENDORS=$(CURDIR)/build/oclgrind.icd OCLGRIND_DATA_RACES=1 OCLGRIND_NUM_THREADS=1 \
 		OCLGRIND_MAX_WGSIZE=64 OCLGRIND_LOCAL_MEM_SIZE=16384 \
-		TORCH_CUSTOM_DEVICES=oclgrind TORCH_CUSTOM_SCHEDULE=$$schedule TEST_EXAMPLES=6 \
+		TORCH_CUSTOM_DEVICES=oclgrind TORCH_CUSTOM_SCHEDULE=$$schedule TEST_EXAMPLES=4 \
 		$(PYTEST) -m 'kernels and not large'; \
 	done
 

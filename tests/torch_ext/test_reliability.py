@@ -77,9 +77,13 @@ def test_four_threads_agree_with_one():
 
 
 def interrupted(training, ids):
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-    while True:
-        training.loss(ids).backward()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        for _ in range(5000):
+            training.loss(ids).backward()
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize(
