@@ -3,12 +3,16 @@
 #include "types.cl"
 #include "walk.cl"
 
-#define SIDE (CPU_SCHEDULE ? 64 : 16)
+#define SIDE (NATIVE_CPU ? 64 : 16)
 
 // out[i + j * out_step] = in[i * in_step + j]
 KERNEL transpose(Walk walk, global STORAGE(T) *out, global const STORAGE(T) *in, long is, long js, long out_step,
                  long in_step) {
+#if CPU_SCHEDULE
+  STORAGE(T) tile[SIDE][SIDE + 1];
+#else
   local STORAGE(T) tile[SIDE][SIDE + 1];
+#endif
   const long down = (is + SIDE - 1) / SIDE, across = (js + SIDE - 1) / SIDE, tasks = walk.count * down * across;
   const long share = (tasks + get_num_groups(0) - 1) / get_num_groups(0);
   for (long task = get_group_id(0) * share; task < min((long)(get_group_id(0) + 1) * share, tasks); task++) {
