@@ -17,8 +17,9 @@ SHAPES = [  # the rows of each expert, K and N
     (SKEWED, 512, 512),
 ]
 LARGE = SHAPES[3:]
-ROUNDS = 9
-LEAST_WORK = 2e8  # small shapes are repeated up to this many multiplications
+ROUNDS = 7
+SLOW_SECONDS = 0.25
+LEAST_WORK = 5e7  # small shapes are repeated up to this many multiplications
 
 
 def cpu_sides(x, w, grad, ends):
@@ -65,7 +66,11 @@ def measure(rows, k, n, dtype):
     for name in cpu:
         tiled, simple, dense = device[name]
         sides = [lambda f=f: [f() for _ in range(calls)][-1] for f in (*cpu[name], tiled, dense)]
-        *peers, fast, whole = (seconds / calls for seconds in harness.alternate(sides, ROUNDS))
+        # Some CPU routes take seconds in float16. One such call is measure enough.
+        once = [harness.seconds(peer) for peer in cpu[name]]
+        skipped = len(once) if min(once) > SLOW_SECONDS else 0
+        times = [seconds / calls for seconds in harness.alternate(sides[skipped:], ROUNDS)]
+        *peers, fast, whole = once[:skipped] + times
         simple()
         yield name, min(peers), fast, harness.seconds(simple), whole
 

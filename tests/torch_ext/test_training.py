@@ -50,6 +50,17 @@ def test_foreach_optimizers(optimizer):
     agree(trained(optimizer, foreach=True), X, rtol=1e-5, atol=1e-5)
 
 
+def test_a_default_step_holds_temporaries_for_one_parameter_at_a_time():
+    parameters = [nn.Parameter(torch.ones(10_000, device="custom")) for _ in range(20)]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = optim.Adagrad(parameters)
+    torch.custom.reset_peak_memory_stats()
+    before = torch.custom.memory_allocated()
+    optimizer.step()
+    assert torch.custom.max_memory_allocated() - before < 4 * parameters[0].nbytes
+
+
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.kernels)])
 def test_grad_scaler_skips_overflows_and_adapts(fused):
     def run(x):

@@ -15,6 +15,7 @@ from torch_custom import (
     _exit,
     _fallback,
     _hub_kernels,
+    _optimizer_default,
     _printing,
     ops,
 )
@@ -34,6 +35,7 @@ def register() -> None:
     _fallback.install()
     _compile.install()
     _hub_kernels.install()
+    _optimizer_default.install()
     _printing.install()
     ops.install()
     atexit.register(_exit.drain)
