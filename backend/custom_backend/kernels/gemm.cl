@@ -8,7 +8,8 @@
 // They are called only within range. In the kernel, declare GEMM_WORKSPACE(workspace), and have
 // every item of a work-group call multiply_tile. The cpu schedule calls the three in vectorised
 // loops; where that is too slow, define OWN_PACK_A, OWN_PACK_B or OWN_STORE_ROW and supply that
-// function after the include.
+// function after the include. PREFETCH_A(problem, m, k) and PREFETCH_B(problem, k, n), if defined,
+// ask for an element ahead of time, and may be given one that is out of range.
 #include "register_tile.cl"
 
 typedef struct {
@@ -18,6 +19,10 @@ typedef struct {
 } Tile;
 
 #if CPU_SCHEDULE
+#ifndef PREFETCH_A
+#define PREFETCH_A(problem, m, k)
+#define PREFETCH_B(problem, k, n)
+#endif
 #define A_BLOCK (A_ALONG_K ? ROWS : 48)  // rows packed at once: whole vectors where they lie along m
 #define A_ROW (A_ALONG_K ? DEPTH : 1)
 #define A_STEP (A_ALONG_K ? 1 : A_BLOCK)
@@ -40,10 +45,12 @@ INLINE void store_row(const Problem *problem, long m, long n, int width, const V
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
 #if A_ALONG_K
   for (int r = 0; r < rows; r++) {
+    for (int d = 0; d < depth; d += 16) PREFETCH_A(problem, m + ROWS + r, k + d);
     VECTOR_LOOP for (int d = 0; d < depth; d++) block[r * A_ROW + d] = load_a(problem, m + r, k + d);
   }
 #else
   for (int d = 0; d < depth; d++) {
+    for (int r = 0; r <= A_BLOCK; r += 16) PREFETCH_A(problem, m + r, k + d + 8);
     VECTOR_LOOP for (int r = 0; r < rows; r++) block[d * A_STEP + r] = load_a(problem, m + r, k + d);
   }
 #endif
@@ -59,6 +66,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
     for (int lane = 0; lane < LANES; lane++) {
       Value *line = lines + lane * DEPTH;
       if (j + lane < columns) {
+        for (int d = 0; d < depth; d += 16) PREFETCH_B(problem, k + d, n + j + lane + 3);
         VECTOR_LOOP for (int d = 0; d < depth; d++) line[d] = load_b(problem, k + d, n + j + lane);
       } else {
         for (int d = 0; d < depth; d += LANES) STORE_VECTOR((Vector)0, line + d);
@@ -73,6 +81,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
     for (int j = 0; j < columns; j += PANEL) {
       Value *row = panels[j / PANEL] + d * PANEL;
       const int width = min(columns - j, PANEL);
+      for (int i = 0; i < PANEL; i += 16) PREFETCH_B(problem, k + d + 4, n + j + i);
       VECTOR_LOOP for (int i = 0; i < width; i++) row[i] = load_b(problem, k + d, n + j + i);
     }
   }

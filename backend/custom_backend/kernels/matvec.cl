@@ -6,10 +6,6 @@
 #define MATVEC_WORKSPACE(name) Value name[FEW_ROWS * MATVEC_BLOCK] ALIGNED
 #define STREAMS 4  // lines of B that are read side by side
 
-INLINE void prefetch_b(const Problem *problem, long k, long n) {
-  PREFETCH(problem->b + ELEMENT(problem->b_layout, B_UNIT, k, n));
-}
-
 #if B_ALONG_K
 #define WIDTH 16
 
@@ -24,7 +20,7 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *unused) 
     }
     long k = tile.k_begin;
     for (; k + WIDTH <= tile.k_end; k += WIDTH) {
-      UNROLL for (int s = 0; s < STREAMS; s++) prefetch_b(problem, k, n[s] + STREAMS);
+      UNROLL for (int s = 0; s < STREAMS; s++) PREFETCH_B(problem, k, n[s] + STREAMS);
       VECTOR_LOOP for (int i = 0; i < WIDTH; i++) {
         const Value factor = load_a(problem, tile.m + r, k + i);
         UNROLL for (int s = 0; s < STREAMS; s++) {
@@ -54,8 +50,8 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *totals) 
     UNROLL for (int s = 0; s < STREAMS; s++) factor[s] = load_a(problem, tile.m + r, k + s);
     for (int first = 0; first < tile.columns; first += 32) {
       UNROLL for (int s = 0; s < STREAMS; s++) {
-        prefetch_b(problem, k + STREAMS + s, tile.n + first);
-        prefetch_b(problem, k + STREAMS + s, tile.n + first + 16);
+        PREFETCH_B(problem, k + STREAMS + s, tile.n + first);
+        PREFETCH_B(problem, k + STREAMS + s, tile.n + first + 16);
       }
       VECTOR_LOOP for (int j = first; j < min(first + 32, tile.columns); j++) {
         Value sum = multiply(factor[0], load_b(problem, k, tile.n + j));

@@ -32,6 +32,9 @@ INLINE Value load_b(const Problem *problem, long k, long n) {
   return DECODE(T, problem->b[ELEMENT(problem->b_layout, B_UNIT, k, n)]);
 }
 
+#define PREFETCH_A(problem, m, k) PREFETCH((problem)->a + ELEMENT((problem)->a_layout, A_UNIT, m, k))
+#define PREFETCH_B(problem, k, n) PREFETCH((problem)->b + ELEMENT((problem)->b_layout, B_UNIT, k, n))
+
 INLINE void store_c(const Problem *problem, long m, long n, Value total) {
 #if T_IS_COMPLEX
   if (!equal(problem->alpha, (Value)(1, 0)))  // a product with 1 would turn an infinity into NaN

@@ -16,6 +16,8 @@ from custom_backend.runtime.signals import handlers_preserved
 
 MAX_QUEUED_LAUNCHES = 1024  # behind a slow kernel, each holds host memory
 _HUGE_PAGE = 2 << 20
+_ON_OWN_THREAD = 1 << 31  # Intel's queue property: a command is done when its call returns
+_COMPLETE = cl.command_execution_status.COMPLETE
 _MEMORY_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -57,6 +59,12 @@ class Device:
                 self._context = cl.Context([info.handle])
                 timed = cl.command_queue_properties.PROFILING_ENABLE
                 self._queue = cl.CommandQueue(self._context, properties=timed)
+                # Waking a worker costs more than a small kernel does.
+                self._own_thread_queue = None
+                if "cl_intel_exec_by_local_thread" in info.handle.extensions.split():
+                    self._own_thread_queue = cl.CommandQueue(
+                        self._context, properties=timed | _ON_OWN_THREAD
+                    )
         except cl.Error as error:
             raise self._translated(error) from None
         self.placeholder = self.allocate(16)  # stands behind empty arrays
@@ -116,7 +124,15 @@ class Device:
 
     def _enqueue(self, kernel: cl.Kernel, size: tuple[int]) -> None:
         group = (self.schedule.group,)
-        self._last_launch = cl.enqueue_nd_range_kernel(self._queue, kernel, size, group)
+        queue, last = self._queue, self._last_launch
+        # The order holds, because nothing is pending before it and it is done before the next.
+        if (
+            size == (1,)
+            and self._own_thread_queue
+            and (last is None or last.command_execution_status == _COMPLETE)
+        ):
+            queue = self._own_thread_queue
+        self._last_launch = cl.enqueue_nd_range_kernel(queue, kernel, size, group)
         counters.count("launches")
         for observer in counters.launch_observers:
             observer(self, kernel.function_name, self._last_launch)
@@ -165,7 +181,7 @@ class Device:
 
     def has_reached(self, event: cl.Event) -> bool:
         self._refuse_fork()
-        return event.command_execution_status <= cl.command_execution_status.COMPLETE
+        return event.command_execution_status <= _COMPLETE
 
     def is_idle(self) -> bool:
         last = self._last_launch
