@@ -1,6 +1,7 @@
 """Grouped products beside the faster of PyTorch CPU's grouped op and a loop over the experts."""
 
 import statistics
+import sys
 from itertools import pairwise
 
 import torch
@@ -19,7 +20,7 @@ SHAPES = [  # the rows of each expert, K and N
 LARGE = SHAPES[3:]
 ROUNDS = 7
 SLOW_SECONDS = 0.25
-LEAST_WORK = 5e7  # small shapes are repeated up to this many multiplications
+LEAST_WORK = 2e8  # small shapes are repeated up to this many multiplications
 
 
 def cpu_sides(x, w, grad, ends):
@@ -78,7 +79,9 @@ def measure(rows, k, n, dtype):
 def main():
     harness.restart_with_warm_malloc()
     print(harness.machine())
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+    for dtype in [
+        getattr(torch, name) for name in sys.argv[1:] or ("float32", "float16", "bfloat16")
+    ]:
         print(
             f"\n{dtype}\n\n| Experts, rows, K, N | Pass | CPU ms | tiled | simple | Share of dense |"
         )

@@ -113,3 +113,11 @@ def test_threads_grow_and_release_at_once_without_deadlock():
         print(list(ThreadPoolExecutor(4).map(work, range(4))))
     """
     assert processes.output_of(code) == "[0, 1, 2, 3]"
+
+
+def test_a_growing_tensor_leaves_no_trail_of_cached_blocks():
+    torch.custom.empty_cache()
+    before = torch.custom.memory_reserved()
+    for kilobytes in range(100, 2000, 10):
+        grown = torch.empty(kilobytes * 1024, dtype=torch.uint8, device="custom")
+    assert torch.custom.memory_reserved() - before < 4 * grown.nbytes

@@ -17,6 +17,7 @@ constexpr uintptr_t kAddressTag = uintptr_t{1} << 62;
 constexpr int kOffsetBits = 38;
 constexpr size_t kMaxBlocks = size_t{1} << (62 - kOffsetBits);
 constexpr size_t kSmallestBlock = 512;
+constexpr size_t kLeastOutgrownBytes = size_t{64} << 10;
 constexpr size_t kAlwaysCachedBytes = size_t{256} << 20;
 
 using c10::CachingAllocator::Stat;
@@ -163,11 +164,16 @@ class Allocator final : public c10::DeviceAllocator {
 
     // Cached blocks that keep not fitting are given up before they outweigh the useful ones.
     const size_t idle = pool.reserved() - pool.allocated();
-    if (pool.reserved() + bytes > pool.budget() || idle > std::max(pool.most_allocated, kAlwaysCachedBytes)) {
-      lock.unlock();
+    const bool is_crowded =
+        pool.reserved() + bytes > pool.budget() || idle > std::max(pool.most_allocated, kAlwaysCachedBytes);
+    lock.unlock();
+    if (is_crowded) {
       release_cached(pool);
-      lock.lock();
+    } else if (requested >= kLeastOutgrownBytes) {
+      // A tensor that keeps growing, such as a KV cache, leaves these. The new block can serve for them.
+      release_cached(pool, bytes - bytes / 5, requested);
     }
+    lock.lock();
     if (pool.reserved() + bytes > pool.budget()) bytes = requested;
     if (pool.reserved() + bytes > pool.budget()) refuse(index, pool, requested);
 
@@ -224,9 +230,12 @@ class Allocator final : public c10::DeviceAllocator {
     unused_numbers_.push_back(number);
   }
 
-  void release_cached(Pool& pool) {
+  void release_cached(Pool& pool, size_t from_bytes = 0, size_t below_bytes = SIZE_MAX) {
     std::unique_lock lock(mutex);
-    auto released = std::exchange(pool.cached, {});
+    const auto first = pool.cached.lower_bound(std::min(from_bytes, below_bytes));
+    const auto last = pool.cached.lower_bound(below_bytes);
+    std::multimap<size_t, size_t> released(first, last);
+    pool.cached.erase(first, last);
     if (released.empty()) return;
     lock.unlock();
     std::vector<int64_t> addresses;

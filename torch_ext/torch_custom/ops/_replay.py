@@ -5,6 +5,7 @@ value. The first call is recorded. Later ones allocate the results and repeat it
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,15 +45,16 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         words: list[object] = [function, torch.get_default_dtype(), *kwargs]
         tensors: list[Tensor] = []
-        held: dict[int, tuple[int, Buffer]] = {}
-        if not (_describe((*args, *kwargs.values()), words, tensors, held) and held):
+        buffers: list[Buffer] = []
+        given = (*args, *kwargs.values()) if kwargs else args
+        if not (_describe(given, words, tensors, buffers, {}) and buffers):
             return function(*args, **kwargs)
-        key, buffers = tuple(words), [buffer for _, buffer in held.values()]
+        key = tuple(words)
         device, plan = buffers[0].device, _plans.get(key, False)
         if plan is None or device.recording:
             return function(*args, **kwargs)
         if plan is False or plan.schedule is not device.schedule:  # type: ignore[union-attr]
-            return _record(key, device, tensors, buffers, lambda: function(*args, **kwargs))
+            return _record(key, device, tensors, buffers, partial(function, *args, **kwargs))
         _, least_bytes, forms, is_tuple, scratch_sizes, launches = plan  # type: ignore[misc]
         for slot, nbytes in least_bytes:
             if buffers[slot].nbytes < nbytes:
@@ -78,7 +80,8 @@ def _describe(
     values: Iterable[Any],
     words: list[object],
     tensors: list[Tensor],
-    held: dict[int, tuple[int, Buffer]],
+    buffers: list[Buffer],
+    slots: dict[int, int],
 ) -> bool:
     """Add the signature of `values` to `words`. False if they have none."""
     for one in values:
@@ -89,7 +92,10 @@ def _describe(
             buffer = blocks.get(number)
             if buffer is None or one.is_neg() or one.is_conj():  # on the CPU, or empty
                 return False
-            slot = held.setdefault(number, (len(held), buffer))[0]
+            if number not in slots:
+                slots[number] = len(buffers)
+                buffers.append(buffer)
+            slot = slots[number]
             words += (
                 one.dtype,
                 one.shape,
@@ -105,7 +111,7 @@ def _describe(
             words += (kind, one)
         elif kind is list or kind is tuple:
             words += (list, len(one))
-            if not _describe(one, words, tensors, held):
+            if not _describe(one, words, tensors, buffers, slots):
                 return False
         else:
             return False
