@@ -62,9 +62,8 @@ class Device:
                 # Waking a worker costs more than a small kernel does.
                 self._own_thread_queue = None
                 if "cl_intel_exec_by_local_thread" in info.handle.extensions.split():
-                    self._own_thread_queue = cl.CommandQueue(
-                        self._context, properties=timed | _ON_OWN_THREAD
-                    )
+                    flags: Any = timed | _ON_OWN_THREAD
+                    self._own_thread_queue = cl.CommandQueue(self._context, properties=flags)
         except cl.Error as error:
             raise self._translated(error) from None
         self.placeholder = self.allocate(16)  # stands behind empty arrays
