@@ -150,7 +150,10 @@ def test_start_up_with_a_shared_or_unusable_home(tmp_path, home):
     code = f"from custom_backend.runtime import devices; devices.get(0).build({SOURCE!r}, 'k')"
     environment = {"HOME": tmp_path / home, "XDG_CACHE_HOME": None, "TORCH_CUSTOM_CACHE_DIR": None}
     racing = [processes.start(processes.python(code, ""), **environment) for _ in range(2)]
-    assert [(one.returncode, one.stderr) for one in map(processes.finish, racing)] == [(0, "")] * 2
+    for result in map(processes.finish, racing):
+        notice = "torch-custom: building kernels for"  # given only where building is slow
+        complaints = [line for line in result.stderr.splitlines() if not line.startswith(notice)]
+        assert (result.returncode, complaints) == (0, [])
 
 
 def test_kernels_are_not_built_for_sizes_or_values():
