@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from custom_gate import files
-from custom_gate.results import FAILURES, HOST, ON_DEVICE, PASSES, Key, Result, Target
+from custom_gate.results import DISAGREES, FAILURES, HOST, ON_DEVICE, PASSES, Key, Result, Target
 
-FORMAT, VERSION = "custom-gate-baseline", 1
+FORMAT, VERSION = "custom-gate-baseline", 2
 SHIPPED = Path(__file__).with_name("baselines")
 
 
 class Entry(NamedTuple):
     verdict: str
     reason: str = ""
+    marginal: bool = False  # a disagreement in rounding that only some processors show
+
+    def excuses(self, result: Result) -> bool:
+        """Whether a result that passes still fits this entry."""
+        return self.marginal and result.verdict in PASSES
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class _KnownFailure:
     dtypes: str
     verdict: str
     reason: str
+    marginal: bool
 
 
 @dataclass
@@ -63,7 +69,7 @@ class Baseline:
                 result.known_reason = entry.reason
             else:
                 result.problem = f"{result.verdict}, and its baseline entry gives no reason"
-        elif entry and entry.verdict in FAILURES:
+        elif entry and entry.verdict in FAILURES and not entry.excuses(result):
             result.problem = f"passes, but the baseline says {entry.verdict}"
         elif entry and entry.verdict == ON_DEVICE != result.verdict:
             result.problem = "left the device"
@@ -75,8 +81,10 @@ class Baseline:
         """A failure that has not changed keeps its reason. A new one gets `reason`."""
         for result in results:
             old = self.entries.get(result.key)
-            kept = old.reason.strip() if old and old.verdict == result.verdict else ""
-            why = (kept or reason) if result.verdict in FAILURES else ""
+            is_unchanged = old and old.verdict == result.verdict and old.reason.strip()
+            if old and (is_unchanged or old.excuses(result)):
+                continue
+            why = reason if result.verdict in FAILURES else ""
             self.entries[result.key] = Entry(result.verdict, why)
 
 
@@ -118,6 +126,10 @@ def _parse(data: dict[str, Any]) -> Baseline:
             for op, dtypes in ops.items():
                 add(suite, op, dtypes, Entry(verdict), PASSES)
     for item in data["known_failures"]:
-        one = files.checked(_KnownFailure, {"reason": ""} | item)
-        add(one.suite, one.op, one.dtypes, Entry(one.verdict, one.reason), FAILURES)
+        one = files.checked(_KnownFailure, {"reason": "", "marginal": False} | item)
+        if one.marginal and one.verdict != DISAGREES:
+            raise ValueError(
+                f"{one.op} in {one.suite} is {one.verdict!r}, which cannot be marginal"
+            )
+        add(one.suite, one.op, one.dtypes, Entry(one.verdict, one.reason, one.marginal), FAILURES)
     return baseline

@@ -32,6 +32,7 @@ def write_json(path: Path, data: object, indent: int | None) -> None:
 
 
 def read_json(path: Path, format: str, version: int, parse: Callable[[dict[str, Any]], _T]) -> _T:
+    """`parse` takes every version up to `version`."""
     try:
         data = json.loads(path.read_bytes())  # from bytes, any Unicode encoding is recognised
     except OSError as error:
@@ -42,9 +43,9 @@ def read_json(path: Path, format: str, version: int, parse: Callable[[dict[str, 
         ) from None
     if not isinstance(data, dict) or data.get("format") != format:
         raise UsageError(f"{path} is not a {format} file")
-    if data.get("version") != version:
+    if data.get("version") not in range(1, version + 1):
         raise UsageError(
-            f"{path} has format version {data.get('version')!r}, and this gate reads version {version}"
+            f"{path} has format version {data.get('version')!r}, and this gate reads up to {version}"
         )
     try:
         return parse(data)

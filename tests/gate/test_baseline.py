@@ -13,6 +13,7 @@ from processes import ROOT
 DATA = Path(__file__).with_name("data")
 KEY = Key("opinfo", "add", "float32")
 SCOPE = Scope("custom", "intel", "2.13")
+MARGINAL = Entry("disagrees", "Rounding.", marginal=True)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,9 @@ SCOPE = Scope("custom", "intel", "2.13")
         (Entry("disagrees", "why"), "disagrees", ""),
         (Entry("disagrees", "why"), "crashed", "crashed, was disagrees"),
         (Entry("disagrees", "why"), "host fallback", "passes, but the baseline says disagrees"),
+        (MARGINAL, "on device", ""),
+        (MARGINAL, "disagrees", ""),
+        (MARGINAL, "crashed", "crashed, was disagrees"),
         (Entry("refused", " "), "refused", "refused, and its baseline entry gives no reason"),
     ],
 )
@@ -62,6 +66,14 @@ def test_version_1_of_the_baseline_opens(tmp_path, encoding):
             KEY._replace(op="to_sparse"): Entry("refused", "No sparse tensors."),
         },
     )
+
+
+def test_version_2_of_the_baseline_keeps_a_marginal_failure_that_passes_here(tmp_path):
+    held, key = baseline.load(DATA / "baseline-v2.json"), KEY._replace(op="cov")
+    held.record([Result(*key, "pointwise", "on device")], "")
+    baseline.save(held, tmp_path / "b.json")
+    older = baseline.load(DATA / "baseline-v1.json")
+    assert baseline.load(tmp_path / "b.json").entries == older.entries | {key: MARGINAL}
 
 
 def test_version_1_of_the_results_opens_whole(tmp_path):

@@ -18,9 +18,10 @@ INLINE Value complex_exp(Value z) {
   return (Value)(size * cos(z.y), z.y == 0 ? z.y : size * sin(z.y));
 }
 
+// The plain formula rounds less, wherever it does not cancel.
 INLINE Value complex_expm1(Value z) {
-  const Real s = sin(z.y / 2);
-  return (Value)(expm1(z.x) * cos(z.y) - 2 * s * s, exp(z.x) * sin(z.y));
+  const Real s = sin(z.y / 2), c = cos(z.y), size = exp(z.x);
+  return (Value)(size * c < 0.5f ? fma(size, c, -1) : expm1(z.x) * c - 2 * s * s, size * sin(z.y));
 }
 
 // Near the unit circle, |z|^2 - 1 is formed without first rounding |z|.

@@ -20,13 +20,13 @@ def copy(target: View, source: View, guard: Buffer | None = None) -> None:
     apply(_identity(source.dtype), target, [source], guard)
 
 
-def fill(target: View, element: bytes) -> None:
+def fill(target: View, element: bytes, guard: Buffer | None = None) -> None:
     dtype = BITS[len(element)]
-    apply(_identity(dtype), target.unexpanded().bits(), [Constant(element, dtype)])
+    apply(_identity(dtype), target.unexpanded().bits(), [Constant(element, dtype)], guard)
 
 
-def fill_zero(target: View) -> None:
-    fill(target, bytes(target.dtype.size))
+def fill_zero(target: View, guard: Buffer | None = None) -> None:
+    fill(target, bytes(target.dtype.size), guard)
 
 
 def contiguous_copy(source: View, dtype: DType | None = None) -> View:

@@ -85,6 +85,13 @@ INLINE int exponent_of(Value a) {
   return isfinite(a) ? exponent : 0;
 }
 
+// A runtime's cosine may miss its peaks by a last place, which shows at the ends of a window.
+INLINE Lanes cosine_of(Lanes a) {
+  Lanes c;
+  const Lanes s = sincos(a, &c);
+  return fabs(s) < 0.25f ? copysign(1 - s * s / (1 + fabs(c)), c) : c;
+}
+
 INLINE Lanes sigmoid_of(Lanes a) { return 1 / (1 + exp(-a)); }
 INLINE Lanes softplus_of(Lanes a) { return log1p(exp(a)); }
 INLINE Lanes logit_of(Lanes a) { return log(a / (1 - a)); }

@@ -14,7 +14,7 @@ CLOSE = {"rtol": 2e-6, "atol": 1e-6}
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("op", [torch.exp, torch.tanh, torch.relu])
+@pytest.mark.parametrize("op", [torch.exp, torch.tanh, torch.relu, torch.cos])
 def test_whole_and_partial_vectors(op):
     agree(lambda x: op(x[::2]), torch.cat([EDGES, ORDINARY]), **CLOSE)
 
@@ -93,3 +93,13 @@ def test_the_gradient_of_mish_at_a_masks_fill():
 )
 def test_a_small_triangle_of_a_huge_matrix(indices, offset):
     agree(lambda x: indices(10**5, 10**5, offset, device=x.device), EDGES)
+
+
+def test_the_cosine_reaches_its_peaks():
+    angles = torch.arange(40, device="custom") * math.pi
+    assert angles.cos().tolist() == [1, -1] * 20
+
+
+def test_a_distance_in_one_dimension_is_exact():
+    x = torch.cat([ORDINARY, torch.tensor([1e30])])[:, None]
+    assert torch.cdist(x.to("custom"), x.to("custom"), 3).cpu().equal((x - x.T).abs())

@@ -8,6 +8,7 @@ from agreement import agree, noise, same_error
 from custom_backend.kernels.alignments import align
 from torch_custom._memory import view_of
 
+aten = torch.ops.aten
 CLOSE = {"rtol": 2e-5, "atol": 2e-5}
 
 
@@ -64,6 +65,39 @@ def test_bad_class_is_deferred():
         loss = functional.cross_entropy(x, target)
         with pytest.raises(IndexError, match=r"Target 9 is out of bounds.*nll_loss"):
             loss.item()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, y, out: aten.multi_margin_loss.out(x, y, reduction=0, out=out[:, 0]),
+        lambda x, y, out: aten.multi_margin_loss_backward(x[0, 0], x, y, 1, 1, grad_input=out),
+        lambda x, y, out: aten.multilabel_margin_loss_backward(
+            x[0, 0], x, y[:, None].expand(2, 5), 1, x, grad_input=out
+        ),
+        lambda x, y, out: aten.nll_loss_backward(
+            x[0, 0], x, y, None, 1, -100, x[0, 0], grad_input=out
+        ),
+    ],
+)
+def test_a_deferred_bad_class_leaves_out_alone(write):
+    x, target = torch.ones(2, 5, device="custom"), torch.tensor([1, 9], device="custom")
+    out = torch.full_like(x, 7)
+    with (
+        pytest.raises((IndexError, RuntimeError), match="9"),
+        torch.custom.bounds_check("deferred"),
+    ):
+        write(x, target, out)
+    assert out.tolist() == [[7] * 5] * 2
+
+
+@pytest.mark.parametrize("target", [-100, 0])
+def test_a_gradient_with_no_classes(target):
+    def gradient(x, target, one):
+        return aten.nll_loss_backward(one, x, target, None, 2, -100, one)
+
+    arguments = torch.ones(2, 0), torch.tensor([target] * 2), torch.ones(())
+    agree(gradient, *arguments, raises=target == 0)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """What the random ops share."""
 
 import ctypes
-from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor
@@ -14,9 +13,6 @@ from custom_backend.view import Constant
 from torch_custom._memory import DTYPES, view_of
 from torch_custom._streams import reserve
 from torch_custom.ops import _checks
-
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-NUMBERS = (*FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def fill_random(
@@ -56,11 +52,6 @@ def unsigned(number: int) -> Constant:
 def chance(probability: float) -> Constant:
     """A "word" variate is below this with that probability."""
     return Constant(bytes(ctypes.c_int64(threshold(probability))), INT64)
-
-
-def require_dtype(op: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
-    if tensor.dtype not in dtypes:
-        raise _checks.unsupported(op, tensor.dtype)
 
 
 def require(condition: bool, message: str) -> None:

@@ -16,7 +16,6 @@ from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.pointwise import Formula, apply
 from custom_backend.runtime import devices
 from custom_backend.view import Constant, View, broadcast_strides
-from torch_custom._fallback import run_on_host
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._outputs import output, strides_following
@@ -49,7 +48,7 @@ class Row:
     check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
     on_vectors: bool = False  # for floats: worth it where the expression calls OpenCL's functions
     in_float64: bool = False  # where the device has it, whatever the operands' dtype
-    float64_on_host: bool = False  # where only the CPU's own rounding errors would agree with it
+    float64_on_host: bool = False  # as for `kernel`
     header: str = "elementary.cl"  # what real expressions may use; complex ones have complex.cl
 
     def expression_for(self, kind: str) -> str | None:
@@ -64,7 +63,8 @@ def register(names: str, row: Row) -> None:
     functional form is a little quicker when it is named too.
     """
     for name in names.split():
-        kernel(name, replay=True)(_kernel_for(aten_op(name), row))
+        serve = _kernel_for(aten_op(name), row)
+        kernel(name, replay=True, float64_on_host=row.float64_on_host)(serve)
 
 
 def _kernel_for(op: OpOverload, row: Row) -> Callable[..., Tensor]:
@@ -77,8 +77,6 @@ def _kernel_for(op: OpOverload, row: Row) -> Callable[..., Tensor]:
         rest: list[Any] = [
             kwargs.get(argument, default) for argument, default in inputs[len(args) :]
         ]
-        if row.float64_on_host and kwargs[out_name].dtype == torch.float64:
-            return run_on_host(op, *args, **kwargs)
         return compute(name, row, [*args, *rest], args[0] if in_place else kwargs.get(out_name))
 
     return run

@@ -17,10 +17,6 @@ from torch_custom.ops import _checks
 from torch_custom.ops._outputs import output
 
 Dims = int | list[int] | Ints | None
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-ORDERED = (*FLOATS, *INTEGERS, torch.bool)
-INEXACT = (*FLOATS, torch.complex64, torch.complex128)
 NONE, MEAN, SUM = range(3)  # how a loss is reduced
 _MOST_DIMS = 64
 
@@ -64,11 +60,6 @@ def require_terms(op: str, self: Tensor, dim: Dims, axes: Axes) -> None:
         )
     empty = next(each for each in axes.dims if not self.shape[each])
     raise IndexError(f"{op}(): Expected reduction dim {empty} to have non-zero size.")
-
-
-def require_dtype(op: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
-    if dtype not in allowed:
-        raise _checks.unsupported(op, dtype)
 
 
 def result_for(self: Tensor, shape: Ints, dtype: torch.dtype, out: Tensor | None) -> Tensor:

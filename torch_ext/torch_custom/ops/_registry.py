@@ -4,11 +4,13 @@ The dispatcher leaves out arguments that equal their defaults, so kernels repeat
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
 
+from torch_custom._fallback import run_on_host
 from torch_custom.ops._replay import replayed
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
@@ -21,11 +23,15 @@ def aten_op(name: str) -> OpOverload:
 
 
 def kernel(
-    *names: str, in_place: tuple[str, ...] = (), replay: bool = False
+    *names: str,
+    in_place: tuple[str, ...] = (),
+    replay: bool = False,
+    float64_on_host: bool = False,
 ) -> Callable[[_Kernel], _Kernel]:
     """Serve `names` directly, and the `in_place` forms by passing `self` as `out`.
 
     `replay` makes repeated calls cheap, for an op that `_replay.replayed` suits.
+    `float64_on_host` is for an op whose double-precision result would miss the gate's tolerance.
     """
 
     def register(function: _Kernel) -> _Kernel:
@@ -34,10 +40,19 @@ def kernel(
 
         for overloads, serve in ((names, function), (in_place, into_self)):
             for name in overloads:
-                _aten.impl(name, replayed(serve) if replay else serve, "PrivateUse1")
+                route = replayed(serve) if replay else serve
+                if float64_on_host:
+                    route = partial(_unless_float64, aten_op(name), route)
+                _aten.impl(name, route, "PrivateUse1")
         return function
 
     return register
+
+
+def _unless_float64(op: OpOverload, serve: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("out", args[0]).dtype in (torch.float64, torch.complex128):
+        return run_on_host(op, *args, **kwargs)
+    return serve(*args, **kwargs)
 
 
 def composite(name: str) -> Callable[[_Kernel], _Kernel]:

@@ -1,6 +1,6 @@
 """What ops on batches of signals, images and volumes share: their checks and memory formats."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -10,15 +10,7 @@ from custom_backend.view import Ints, contiguous_strides
 from torch_custom.ops import _checks
 from torch_custom.ops._outputs import check_out, output
 
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-COMPLEX = (torch.complex64, torch.complex128)
 _LARGEST_ARGUMENT = 2**31 - 1
-
-
-def check_dtype(op: str, tensor: Tensor, allowed: Collection[torch.dtype] = FLOATS) -> None:
-    if tensor.dtype not in allowed:
-        raise _checks.unsupported(op, tensor.dtype)
 
 
 def check_planes(op: str, tensor: Tensor, axes: int) -> None:

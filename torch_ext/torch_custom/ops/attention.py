@@ -10,10 +10,10 @@ from custom_backend.kernels.philox import Stream
 from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._streams import reserve
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import FLOATS
 from torch_custom.ops._registry import composite
 from torch_custom.ops._replay import replayed
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
 _SETTINGS = "float scale, bool is_causal, float dropout, int[] stream"
 
@@ -137,7 +137,7 @@ def _fused_batch(
     q, k, v = query.shape, key.shape, value.shape
     if not (
         query.dtype == key.dtype == value.dtype
-        and query.dtype in _FLOATS
+        and query.dtype in FLOATS
         and query.device == key.device == value.device
         and 2 + enable_gqa <= len(q) == len(k) == len(v)
         and (q[-1], k[-2]) == (k[-1], v[-2])

@@ -9,12 +9,12 @@ from custom_backend.kernels.batch_norm import Vectors, batch_norm, batch_norm_ba
 from custom_backend.view import View
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import FLOATS, HALVES, require_dtype
 from torch_custom.ops._outputs import check_out
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._spatial import check_dtype, check_gradient, is_channels_last, result_like
+from torch_custom.ops._spatial import check_gradient, is_channels_last, result_like
 
 Maybe = Tensor | None
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _view(tensor: Maybe) -> View | None:
@@ -27,14 +27,14 @@ def _parameter_dtype(input: Tensor, **vectors: Maybe) -> torch.dtype:
     """Checks the operands. Narrow activations may have float32 vectors."""
     given = {name: one for name, one in vectors.items() if one is not None}
     _checks.same_device(input, *given.values())
-    check_dtype("batch_norm", input)
+    require_dtype("batch_norm", input.dtype, FLOATS)
     channels = input.size(1)
     dtype = next(iter(given.values()), input).dtype
     for name, one in given.items():
         if one.numel() != channels:
             raise RuntimeError(f"{name} should contain {channels} elements not {one.numel()}")
         if one.dtype != dtype or not (
-            dtype == input.dtype or (dtype == torch.float32 and input.dtype in _HALVES)
+            dtype == input.dtype or (dtype == torch.float32 and input.dtype in HALVES)
         ):
             raise RuntimeError(
                 f"mixed dtype: {name} is {one.dtype} and the input {input.dtype}. All parameters "

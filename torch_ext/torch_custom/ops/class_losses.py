@@ -17,16 +17,8 @@ from custom_backend.kernels.rows import with_last
 from custom_backend.view import Constant, View, scratch
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import (
-    FLOATS,
-    MEAN,
-    NONE,
-    axes_of,
-    deliver,
-    fold_into,
-    require_dtype,
-    result_for,
-)
+from torch_custom.ops._dtypes import FLOATS, require_dtype
+from torch_custom.ops._reductions import MEAN, NONE, axes_of, fold_into, result_for
 from torch_custom.ops._registry import kernel
 
 _BAD_TARGET = Complaint(IndexError, "Target {value} is out of bounds.")
@@ -151,15 +143,20 @@ def _likelihood_backward(
     grad, scores = view_of(grad_output), _classes_last(self)
     with Check(grad.device, "aten::nll_loss_backward") as check:
         targets, rule = _targets(check, scores, target, weight, ignore_index)
-        counted = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
-        apply(counted, rule.values, [targets.classes, Constant(longs(ignore_index)[0], INT64)])
-        check_rule(check, rule)
+        if self.numel():
+            counted = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
+            apply(counted, rule.values, [targets.classes, Constant(longs(ignore_index)[0], INT64)])
+            check_rule(check, rule)
+        elif target.numel():  # with no classes, the 0 that stands for an ignored target is bad too
+            check.require(rule)
+            likelihood.pick(targets, scores, rule.values)
         check.conclude()
+        guard = None if grad_input is None else check.flag
         grad_input = result_for(self, tuple(self.shape), self.dtype, grad_input)
         _checks.no_overlap(grad_input, grad_output, weight, total_weight)
         out = _classes_last(grad_input)
         targets = targets._replace(classes=apart_from(out, targets.classes))
-        fill_zero(out)
+        fill_zero(out, guard)
         divisor = view_of(total_weight) if reduction == MEAN else None
         likelihood.spread(out, targets, grad if each else grad.shaped((), ()), divisor)
     return grad_input
@@ -187,6 +184,16 @@ def _check_margin_targets(op: str, target: Tensor, low: int, classes: int) -> No
     values = view_of(target)
     with Check(values.device, f"aten::{op}") as check:
         check_rule(check, Rule(values, low, classes, _BAD_MARGIN_TARGET))
+
+
+def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """A deferred error in the targets leaves `out` as it was."""
+    if out is None:
+        return result
+    target = view_of(result_for(result, tuple(result.shape), result.dtype, out))
+    with Check(target.device, "aten::copy_") as check:
+        copy(target, view_of(result), check.flag)
+    return out
 
 
 def _over_samples(losses: Tensor, reduction: int, batched: bool) -> Tensor:
@@ -237,7 +244,7 @@ def multi_margin_loss(
 ) -> Tensor:
     hinges, _, factors = _hinges(self, target, p, margin, weight)
     losses = ((hinges if int(p) == 1 else hinges * hinges) * factors).mean(1)
-    return deliver(_over_samples(losses, reduction, target.dim() > 0).to(self.dtype), out)
+    return _deliver(_over_samples(losses, reduction, target.dim() > 0).to(self.dtype), out)
 
 
 @kernel("multi_margin_loss_backward", "multi_margin_loss_backward.grad_input")
@@ -256,7 +263,7 @@ def multi_margin_loss_backward(
     slopes = ((hinges > 0).to(hinges.dtype) if int(p) == 1 else 2 * hinges) * factors
     slopes.scatter_(1, column, -slopes.sum(1, keepdim=True))
     grad = slopes * _per_sample(grad_output, hinges, reduction)
-    return deliver(grad.reshape(self.shape).to(self.dtype), grad_input)
+    return _deliver(grad.reshape(self.shape).to(self.dtype), grad_input)
 
 
 def _label_pairs(self: Tensor, target: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -297,9 +304,8 @@ def multilabel_margin_loss(
     scores, uses, pairs = _label_pairs(self, target)
     losses = _sum_over_pairs(pairs, "b * (1 - a + c)", (1, 2)) / scores.shape[1]
     loss = _over_samples(losses, reduction, self.dim() > 1).to(self.dtype)
-    return deliver(loss, output), deliver(
-        (uses > 0).reshape(target.shape).to(self.dtype), is_target
-    )
+    is_label = (uses > 0).reshape(target.shape).to(self.dtype)
+    return _deliver(loss, output), _deliver(is_label, is_target)
 
 
 @kernel("multilabel_margin_loss_backward", "multilabel_margin_loss_backward.grad_input")
@@ -315,4 +321,4 @@ def multilabel_margin_loss_backward(
     scores, _, pairs = _label_pairs(self, target)
     slopes = _sum_over_pairs(pairs, "b", (1,)) - _sum_over_pairs(pairs, "b", (2,))
     grad = slopes * _per_sample(grad_output, scores, reduction)
-    return deliver(grad.reshape(self.shape).to(self.dtype), grad_input)
+    return _deliver(grad.reshape(self.shape).to(self.dtype), grad_input)

@@ -11,16 +11,9 @@ from custom_backend.kernels.patches import Sweep
 from custom_backend.view import Ints
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import REALS, require_dtype
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._spatial import (
-    FLOATS,
-    INTEGERS,
-    check_dtype,
-    check_gradient,
-    is_channels_last,
-    per_axis,
-    result_like,
-)
+from torch_custom.ops._spatial import check_gradient, is_channels_last, per_axis, result_like
 
 Sizes = Sequence[int]
 
@@ -95,7 +88,7 @@ def _geometry(
             f"{list(input.shape)}"
         )
     _check_type("weight", weight, input)
-    check_dtype("convolution", input, FLOATS + INTEGERS)
+    require_dtype("convolution", input.dtype, REALS)
     sweeps = [Sweep(window.step, window.dilation, -window.padding) for window in windows]
     return sweeps, (input.shape[0], channels if input.shape[1] else 0, *sizes)
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from custom_backend.kernels.alignments import align
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import MEAN, read_numbers, require_dtype
+from torch_custom.ops._dtypes import require_dtype
+from torch_custom.ops._reductions import MEAN, read_numbers
 from torch_custom.ops._registry import composite, kernel
 
 _Lengths = Tensor | list[int]

@@ -8,7 +8,8 @@ from torch import Tensor
 from custom_backend.kernels.reduce import Fold
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import FLOATS, axes_of, fold_into, require_dtype
+from torch_custom.ops._dtypes import FLOATS, require_dtype
+from torch_custom.ops._reductions import axes_of, fold_into
 from torch_custom.ops._registry import kernel
 from torch_custom.ops.statistics import norm_fold
 
@@ -49,6 +50,8 @@ def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     axes = axes_of(pairs[0], -1, False)
     if not axes.terms:
         return x1.new_zeros(axes.shape)
+    if axes.terms == 1 and p:  # a power and its root would only round, or overflow
+        p = 1
     fold = norm_fold(p, x1.dtype, "(a - b)")
     fold = fold._replace(inputs=fold.inputs * 2)
     sources = [view_of(one) for one in pairs]

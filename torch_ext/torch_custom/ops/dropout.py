@@ -5,7 +5,8 @@ from torch import Generator, Tensor
 
 from custom_backend.kernels.draw import Recipe
 from torch_custom.ops import _checks
-from torch_custom.ops._draws import FLOATS, chance, fill_random, require, require_dtype
+from torch_custom.ops._draws import chance, fill_random, require
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._elementwise import Row, compute
 from torch_custom.ops._outputs import output
 from torch_custom.ops._registry import kernel
@@ -63,7 +64,7 @@ def rrelu_with_noise(
     if not training:
         out = self.new_empty(self.shape) if out is None else out
         return torch.ops.aten.leaky_relu.out(self, (lower + upper) / 2, out=out)
-    require_dtype("rrelu_with_noise", self, FLOATS)
+    require_dtype("rrelu_with_noise", self.dtype, FLOATS)
     require(lower <= upper, "Lower bound should be less than or equal to the upper bound")
     for one in (noise, self if out is None else out):
         found, expected = _checks.type_name(one.dtype), _checks.type_name(self.dtype)

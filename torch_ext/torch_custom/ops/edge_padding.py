@@ -9,16 +9,9 @@ from custom_backend.kernels import taps
 from custom_backend.kernels.resample import Axis, pick, resample
 from custom_backend.view import Ints
 from torch_custom._memory import view_of
+from torch_custom.ops._dtypes import COMPLEX, INEXACT, REALS, require_dtype
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._spatial import (
-    COMPLEX,
-    FLOATS,
-    INTEGERS,
-    check_dtype,
-    check_gradient,
-    check_planes,
-    result_like,
-)
+from torch_custom.ops._spatial import check_gradient, check_planes, result_like
 
 
 def _padded(op: str, axes: int, self: Tensor, padding: Sequence[int]) -> tuple[list[Axis], Ints]:
@@ -48,7 +41,7 @@ def _pad(
     op: str, axes: int, self: Tensor, padding: Sequence[int], *, out: Tensor | None = None
 ) -> Tensor:
     along, shape = _padded(op, axes, self, padding)
-    check_dtype(op, self, FLOATS + INTEGERS + COMPLEX)
+    require_dtype(op, self.dtype, REALS + COMPLEX)
     result = result_like(self, shape, out)
     pick(view_of(result), view_of(self), along)
     return result
@@ -65,7 +58,7 @@ def _pad_backward(
 ) -> Tensor:
     along, shape = _padded(op, axes, self, padding)
     check_gradient(op, grad_output, shape, self)
-    check_dtype(op, self, FLOATS + COMPLEX)
+    require_dtype(op, self.dtype, INEXACT)
     result = result_like(self, self.shape, grad_input)
     resample(view_of(result), view_of(grad_output), [one._replace(backward=True) for one in along])
     return result

@@ -22,7 +22,7 @@ def function(real: str, complex: str = "", roles: str = "P", promotion: str = "f
 
 _SHARED_NAMES = (
     *("exp", "expm1", "log", "log1p", "sqrt"),
-    *("sin", "cos", "tan", "sinh", "cosh"),
+    *("sin", "tan", "sinh", "cosh"),
     *("asin", "acos", "atan", "asinh", "acosh", "atanh"),
 )
 TABLE = [
@@ -31,6 +31,7 @@ TABLE = [
         "tanh.out",
         Row({"float": "tanh_of(a)", "complex": "complex_tanh(a)"}, promotion="float", roles="P"),
     ),
+    ("cos.out", function("cosine_of(a)", "complex_cos(a)")),
     ("exp2.out", function("exp2(a)", "complex_exp(a * LN_2)")),
     ("log2.out", function("log2(a)", "complex_log(a) / LN_2")),
     ("log10.out", function("log10(a)", "complex_log(a) / LN_10")),

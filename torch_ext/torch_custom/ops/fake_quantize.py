@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torch_custom.ops import _checks
 from torch_custom.ops._affine import along, evaluate, require_between, widest_float
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._registry import kernel
 
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _BAD_ZERO_POINT = "`zero_point` must be between `quant_min` and `quant_max`."
 
 
@@ -35,8 +35,7 @@ def _snapped(
     enabled: Tensor | int = 1,
 ) -> tuple[Tensor, Tensor]:
     """The values, and where they were within range."""
-    if x.dtype not in _FLOATS:
-        raise _checks.unsupported("fake_quantize", x.dtype)
+    require_dtype("fake_quantize", x.dtype, FLOATS)
     _check_levels(low, high)
     level = f"level_of(a, b, c, {int(isinstance(zero, Tensor) and zero.is_floating_point())})"
     values, mask = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)

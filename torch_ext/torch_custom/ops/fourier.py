@@ -4,41 +4,19 @@ They are computed in float64 where the device has it.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from custom_backend.kernels.fourier import radices, transform
-from torch_custom._fallback import run_on_host
-from torch_custom._memory import DTYPES, view_of
+from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._outputs import check_out, output
-from torch_custom.ops._registry import aten_op, kernel
+from torch_custom.ops._registry import kernel
 
 _SCALE_POWERS = (0, -0.5, -1)  # of the length, for each of PyTorch's normalisations
-_ROUNDING = (
-    2.0**-48
-)  # bounds the error in float64, for each element summed, relative to the largest
-
-
-def _in_single_precision(name: str) -> Callable[[Callable[..., Tensor]], None]:
-    """In double precision our result and the CPU's part by more last places than the gate allows."""
-
-    def route(
-        op: OpOverload, function: Callable[..., Tensor], self: Tensor, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        serve = partial(run_on_host, op) if DTYPES[self.dtype].needs_float64 else function
-        return serve(self, *args, **kwargs)
-
-    def register(function: Callable[..., Tensor]) -> None:
-        for overload in (name, f"{name}.out"):
-            kernel(overload)(partial(route, aten_op(overload), function))
-
-    return register
+# Bounds the error in float64, for each element summed, relative to the largest.
+_ROUNDING = 2.0**-48
 
 
 def _planes(signal: Tensor) -> Tensor:
@@ -62,9 +40,8 @@ def _by_convolution(signal: Tensor, is_forward: bool) -> Tensor:
     angles = (squares - length).to(signal.real.dtype) * (
         math.pi / length * (-1 if is_forward else 1)
     )
-    chirp = -torch.polar(
-        torch.ones_like(angles), angles
-    )  # small angles round less; the sign undoes the shift
+    # Small angles round less; the sign undoes the shift.
+    chirp = -torch.polar(torch.ones_like(angles), angles)
     gap = chirp.new_zeros(padded - 2 * length + 1)
     response = _along(torch.cat([chirp, gap, chirp[1:].flip(0)]).conj_physical(), 0, True)
     spectrum = _along(torch.nn.functional.pad(signal * chirp, (0, padded - length)), last, True)
@@ -100,14 +77,14 @@ def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
     return output(out, tuple(result.shape), out.dtype, out.device).copy_(result)
 
 
-@_in_single_precision("_fft_c2c")
+@kernel("_fft_c2c", "_fft_c2c.out", float64_on_host=True)
 def complex_to_complex(
     self: Tensor, dim: list[int], normalization: int, forward: bool, *, out: Tensor | None = None
 ) -> Tensor:
     return _delivered(_transformed(self, dim, normalization, forward), out)
 
 
-@_in_single_precision("_fft_r2c")
+@kernel("_fft_r2c", "_fft_r2c.out", float64_on_host=True)
 def real_to_complex(
     self: Tensor, dim: list[int], normalization: int, onesided: bool, *, out: Tensor | None = None
 ) -> Tensor:
@@ -119,7 +96,7 @@ def real_to_complex(
     )
 
 
-@_in_single_precision("_fft_c2r")
+@kernel("_fft_c2r", "_fft_c2r.out", float64_on_host=True)
 def complex_to_real(
     self: Tensor,
     dim: list[int],

@@ -8,8 +8,9 @@ from torch import Tensor
 from custom_backend.kernels.grid_sample import Sampling, grid_gradient, sample, source_gradient
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._spatial import check_dtype, check_gradient
+from torch_custom.ops._spatial import check_gradient
 
 _TAPS = {0: 2, 1: 1, 2: 4}  # bilinear, nearest, bicubic
 
@@ -33,7 +34,7 @@ def _checked(
         )
     if axes == 3 and _TAPS[mode] == 4:
         raise RuntimeError("grid_sampler(): bicubic interpolation only supports 4D input")
-    check_dtype(f"grid_sampler_{axes}d", input)
+    require_dtype(f"grid_sampler_{axes}d", input.dtype, FLOATS)
     if grid.dtype != input.dtype:
         wanted, found = (_checks.type_name(one.dtype) for one in (input, grid))
         raise RuntimeError(f"expected scalar type {wanted} but found {found}")

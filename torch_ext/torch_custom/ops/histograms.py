@@ -11,16 +11,8 @@ from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.reduce import Fold
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import (
-    FLOATS,
-    INTEGERS,
-    axes_of,
-    deliver,
-    fold_into,
-    read_numbers,
-    require_dtype,
-    result_for,
-)
+from torch_custom.ops._dtypes import FLOATS, INTEGERS, REALS, require_dtype
+from torch_custom.ops._reductions import axes_of, deliver, fold_into, read_numbers, result_for
 from torch_custom.ops._registry import kernel
 
 
@@ -81,7 +73,7 @@ def histc(
     self: Tensor, bins: int = 100, min: float = 0, max: float = 0, *, out: Tensor | None = None
 ) -> Tensor:
     """Integers are accepted, as on CUDA: libraries pass them to every device but the CPU."""
-    require_dtype("histc", self.dtype, (*FLOATS, *INTEGERS))
+    require_dtype("histc", self.dtype, REALS)
     if bins <= 0:
         raise RuntimeError(f"torch.histc: bins must be > 0, but got {bins}")
     low, high = _histc_range(self, min, max)

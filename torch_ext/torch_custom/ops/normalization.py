@@ -12,11 +12,10 @@ from custom_backend.kernels.rows import Rows, normalize, normalize_backward, pac
 from custom_backend.view import Ints, View, contiguous_strides
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import FLOATS, require_dtype
+from torch_custom.ops._dtypes import FLOATS, HALVES, require_dtype
 from torch_custom.ops._registry import kernel
 
 _Gradients = tuple[Tensor | None, ...]
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _view(tensor: Tensor | None) -> View | None:
@@ -40,7 +39,7 @@ def _parameter_dtype(
                 f"{list(one.shape)}"
             )
         dtype = one.dtype
-        fits = dtype == own or (dtype == torch.float32 and own in _HALVES)
+        fits = dtype == own or (dtype == torch.float32 and own in HALVES)
         if not fits or found not in (None, dtype):
             raise RuntimeError(f"{op}: mixed dtype: a {own} input with a {dtype} parameter")
         found = dtype

@@ -10,9 +10,8 @@ from torch import Tensor
 from custom_backend.kernels import optimizers
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._registry import kernel
-
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def _check_scalar(name: str, scalar: Tensor, dtype: torch.dtype, device: torch.device) -> None:
@@ -35,8 +34,7 @@ def _step(
     groups = list(zip(*lists, strict=True))
     for group in groups:
         _checks.same_device(*group)
-        if group[0].dtype not in _FLOATS:
-            raise _checks.unsupported("fused optimizer", group[0].dtype)
+        require_dtype("fused optimizer", group[0].dtype, FLOATS)
         for tensor in group:
             if (tensor.shape, tensor.dtype) != (group[0].shape, group[0].dtype):
                 raise RuntimeError(
@@ -140,8 +138,7 @@ def check_and_unscale(self: list[Tensor], found_inf: Tensor, inv_scale: Tensor) 
     _check_scalar("found_inf", found_inf, torch.float32, device)
     _check_scalar("inv_scale", inv_scale, torch.float32, device)
     for grad in self:
-        if grad.dtype not in _FLOATS:
-            raise _checks.unsupported("unscale", grad.dtype)
+        require_dtype("unscale", grad.dtype, FLOATS)
         _checks.writable(grad)
     for grad in self:
         optimizers.unscale(view_of(grad), view_of(inv_scale), view_of(found_inf))

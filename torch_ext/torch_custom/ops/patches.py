@@ -13,15 +13,9 @@ from custom_backend.kernels.resample import Axis, resample
 from custom_backend.view import scratch
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import COMPLEX, FLOATS, require_dtype
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._spatial import (
-    COMPLEX,
-    FLOATS,
-    check_dtype,
-    check_planes,
-    per_axis,
-    result_like,
-)
+from torch_custom.ops._spatial import check_planes, per_axis, result_like
 
 Sizes = Sequence[int]
 _DTYPES = (*FLOATS, *COMPLEX, torch.bool)
@@ -63,7 +57,7 @@ def im2col(
     (down, across), places = _windows(
         "im2col", self.shape[-2:], kernel_size, dilation, padding, stride
     )
-    check_dtype("im2col", self, _DTYPES)
+    require_dtype("im2col", self.dtype, _DTYPES)
     shape = (*self.shape[:-3], self.shape[-3] * prod(kernel_size), prod(places))
     out = result_like(self, shape, out, channels_last=False)
     target = view_of(out.unflatten(-1, places).unflatten(-3, (self.shape[-3], *kernel_size)))
@@ -96,7 +90,7 @@ def col2im(
             f"Expected an input with a multiple of {prod(kernel_size)} rows (the product of "
             f"kernel_size) and {prod(places)} sliding blocks, but got {list(self.shape)}"
         )
-    check_dtype("col2im", self, _DTYPES)
+    require_dtype("col2im", self.dtype, _DTYPES)
     out = result_like(self, (*self.shape[:-2], channels, *output_size), out, None, False)
     patches = self.unflatten(-1, places).unflatten(-3, (channels, *kernel_size))
     by_axis = patches.transpose(-3, -2).flatten(-4, -3).flatten(-2)

@@ -18,13 +18,11 @@ from custom_backend.kernels.resample import Axis, resample, uploaded
 from custom_backend.view import Ints
 from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom.ops import _access, _checks
+from torch_custom.ops._dtypes import FLOATS, REALS, require_dtype
 from torch_custom.ops._outputs import check_out
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import element_bytes, identity_of
 from torch_custom.ops._spatial import (
-    FLOATS,
-    INTEGERS,
-    check_dtype,
     check_gradient,
     check_planes,
     keeps_channels_last,
@@ -108,7 +106,7 @@ def _max_pool(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     op = f"max_pool{axes}d"
     windows, shape = _sliding(op, axes, self, kernel_size, stride, padding, dilation, ceil_mode)
-    check_dtype(op, self, FLOATS + INTEGERS)
+    require_dtype(op, self.dtype, REALS)
     return _maxima(self, shape, windows, out, indices)
 
 
@@ -117,7 +115,7 @@ def _adaptive_max_pool(
 ) -> tuple[Tensor, Tensor]:
     op = f"adaptive_max_pool{axes}d"
     shape = _adaptive_shape(op, axes, self, output_size)
-    check_dtype(op, self)
+    require_dtype(op, self.dtype, FLOATS)
     return _maxima(self, shape, [Window()] * axes, out, indices, adaptive=True)
 
 
@@ -143,7 +141,7 @@ def _fractional_max_pool(
             f"Expect _random_samples of the shape {[batch, channels, axes]}, "
             f"got {list(random_samples.shape)}"
         )
-    check_dtype(op, self)
+    require_dtype(op, self.dtype, FLOATS)
     samples = random_samples[:batch] if batched else random_samples[0]
     return _maxima(self, shape, windows, output, indices, samples=samples)
 
@@ -184,7 +182,7 @@ def _max_backward(
     op = f"{name}_backward"
     shape = _adaptive_shape(op, axes, self, grad_output.shape[-axes:])
     check_gradient(op, grad_output, shape, self)
-    check_dtype(op, self)
+    require_dtype(op, self.dtype, FLOATS)
     channels_last = "fractional" not in name and keeps_channels_last(self, axes)
     return _spread(op, axes, grad_output, rest[-1], self.shape, "sum", channels_last, grad_input)
 
@@ -197,7 +195,7 @@ def _max_unpool(
     check_planes(op, self, axes)
     per_axis(op, "stride", stride, axes, 1)
     shape = _adaptive_shape(op, axes, self, output_size)
-    check_dtype(op, self)
+    require_dtype(op, self.dtype, FLOATS)
     channels_last = axes == 2 and keeps_channels_last(self, axes)
     return _spread(op, axes, self, indices, shape, "assign", channels_last, out)
 
@@ -214,7 +212,7 @@ def _averaged_axes(
         raise RuntimeError(
             f"input image {list(self.shape[-3:])} smaller than kernel size {list(extent)}"
         )
-    check_dtype(op, self, (*FLOATS, torch.int64))
+    require_dtype(op, self.dtype, (*FLOATS, torch.int64))
     divisors: list[int | str] = ["padded" if count_include_pad else "inside"] * axes
     if divisor_override:
         divisors = [*[1] * (axes - 1), divisor_override]
@@ -249,7 +247,7 @@ def _averages_backward(
     op: str, grad_output: Tensor, self: Tensor, along: list[Axis], shape: Ints, out: Tensor | None
 ) -> Tensor:
     check_gradient(op, grad_output, shape, self)
-    check_dtype(op, self)
+    require_dtype(op, self.dtype, FLOATS)
     result = result_like(
         self, self.shape, out, None, len(along) == 2 and keeps_channels_last(self, 2)
     )
@@ -279,7 +277,7 @@ def _adaptive_avg_pool(
 ) -> Tensor:
     op = f"adaptive_avg_pool{axes}d"
     shape = _adaptive_shape(op, axes, self, output_size)
-    check_dtype(op, self)
+    require_dtype(op, self.dtype, FLOATS)
     result = result_like(self, shape, out, None, axes == 2 and keeps_channels_last(self, axes))
     resample(view_of(result), view_of(self), _adaptive_axes(axes, self, shape))
     return result

@@ -8,15 +8,8 @@ from torch import Generator, Tensor
 
 from custom_backend.kernels.draw import Recipe
 from torch_custom.ops import _checks
-from torch_custom.ops._draws import (
-    FLOATS,
-    NUMBERS,
-    chance,
-    fill_random,
-    require,
-    require_dtype,
-    unsigned,
-)
+from torch_custom.ops._draws import chance, fill_random, require, unsigned
+from torch_custom.ops._dtypes import FLOATS, REALS, require_dtype
 from torch_custom.ops._registry import kernel
 
 _UNIFORM = Recipe("uniform", "below(STORED(a + x * c), STORED(b), a)")
@@ -39,7 +32,7 @@ def uniform_(
     self: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
     parts = _real_parts(self)
-    require_dtype("uniform_", parts, FLOATS)
+    require_dtype("uniform_", parts.dtype, FLOATS)
     largest = torch.finfo(parts.dtype).max
     for name, end in (("from", low), ("to", high)):
         require(abs(end) <= largest, f"{name} is out of bounds for {parts.dtype}")
@@ -57,7 +50,7 @@ def normal_(
     require(std >= 0, f"normal expects std >= 0.0, but found std {std:g}")
     if self.numel():
         parts = _real_parts(self)
-        require_dtype("normal_", parts, FLOATS)
+        require_dtype("normal_", parts.dtype, FLOATS)
         fill_random(parts, _NORMAL, generator, mean, std / math.sqrt(1 + self.is_complex()))
     return self
 
@@ -67,7 +60,7 @@ def log_normal_(
     self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None
 ) -> Tensor:
     require(std > 0, f"log_normal_ expects std > 0.0, but found std={std:g}")
-    require_dtype("log_normal_", self, FLOATS)
+    require_dtype("log_normal_", self.dtype, FLOATS)
     return fill_random(self, _LOG_NORMAL, generator, mean, std)
 
 
@@ -77,7 +70,7 @@ def _require_continuous(name: str, self: Tensor) -> None:
         f"{name} distribution is a continuous probability distribution. "
         f"dtype must be a floating point but you specified {self.dtype}",
     )
-    require_dtype(name.lower(), self, FLOATS)
+    require_dtype(name.lower(), self.dtype, FLOATS)
 
 
 @kernel("cauchy_")
@@ -99,7 +92,7 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
 @kernel("geometric_")
 def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
     require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p:g}")
-    require_dtype("geometric_", self, NUMBERS)
+    require_dtype("geometric_", self.dtype, REALS)
     ceiling = math.inf
     if not self.is_floating_point():  # the largest integer that float32 holds too
         largest = torch.iinfo(self.dtype).max
@@ -110,7 +103,7 @@ def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) ->
 @kernel("bernoulli_.float")
 def bernoulli_(self: Tensor, p: float = 0.5, *, generator: Generator | None = None) -> Tensor:
     require(0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p:g}")
-    require_dtype("bernoulli_", self, (*NUMBERS, torch.bool))
+    require_dtype("bernoulli_", self.dtype, (*REALS, torch.bool))
     return fill_random(self, _BERNOULLI, generator, chance(p))
 
 
@@ -137,7 +130,7 @@ def random_from_(
 ) -> Tensor:
     dtype = self.dtype
     if high is None and low == -(2**63):
-        require_dtype("random_", self, NUMBERS)
+        require_dtype("random_", self.dtype, REALS)
         require(
             dtype in (torch.int64, torch.float64, torch.float32, torch.bfloat16),
             "random_ over all 64-bit integers handles only int64, double, float and bfloat16",
@@ -146,7 +139,7 @@ def random_from_(
     require(
         not self.is_complex(), "random_ handles only integral, floating-point and boolean types"
     )
-    require_dtype("random_", self, (*NUMBERS, *_WIDE_UNSIGNED, torch.bool))
+    require_dtype("random_", self.dtype, (*REALS, *_WIDE_UNSIGNED, torch.bool))
     least, most = _limits(dtype)
     if high is None:
         high = (2 ** exact_digits(dtype) if dtype.is_floating_point else int(most)) + 1
@@ -175,5 +168,5 @@ def random_to_(self: Tensor, high: int, *, generator: Generator | None = None) -
 
 @kernel("random_")
 def random_(self: Tensor, *, generator: Generator | None = None) -> Tensor:
-    require_dtype("random_", self, (*NUMBERS, torch.bool))
+    require_dtype("random_", self.dtype, (*REALS, torch.bool))
     return random_from_(self, 0, None, generator=generator)

@@ -13,13 +13,8 @@ from custom_backend.view import scratch
 from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._streams import reserve
 from torch_custom.ops import _checks
-from torch_custom.ops._draws import (
-    FLOATS,
-    NUMBERS,
-    fill_random,
-    require,
-    require_dtype,
-)
+from torch_custom.ops._draws import fill_random, require
+from torch_custom.ops._dtypes import FLOATS, REALS, require_dtype
 from torch_custom.ops._outputs import output
 from torch_custom.ops._registry import kernel
 from torch_custom.ops.assertions import require_none
@@ -94,8 +89,8 @@ def _bernoulli(
 ) -> Tensor:
     if 0 in shape:
         return out.resize_(shape)
-    require_dtype("bernoulli_", out, (*NUMBERS, torch.bool))
-    require_dtype("bernoulli_", p, FLOATS)
+    require_dtype("bernoulli_", out.dtype, (*REALS, torch.bool))
+    require_dtype("bernoulli_", p.dtype, FLOATS)
     message = "bernoulli expects all elements of p to be in [0, 1]"
     require_none("bernoulli", p.clamp(0, 1) != p, RuntimeError, message)
     guard = Check(view_of(p).device, "bernoulli").flag
@@ -106,7 +101,7 @@ def _bernoulli(
 
 @kernel("poisson")
 def poisson(self: Tensor, generator: Generator | None = None) -> Tensor:
-    require_dtype("poisson", self, FLOATS)
+    require_dtype("poisson", self.dtype, FLOATS)
     message = "invalid Poisson rate, expected rate to be non-negative"
     require_none("poisson", ~(self >= 0), RuntimeError, message)
     return fill_random(_fresh(self), _POISSON, generator, self)
@@ -123,21 +118,21 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
             )
     found, expected = (_checks.type_name(one.dtype) for one in (prob, count))
     require(found == expected, f"Found dtype {found} but expected {expected}")
-    require_dtype("binomial", count, FLOATS)
+    require_dtype("binomial", count.dtype, FLOATS)
     shape = _checks.broadcast_shapes(tuple(count.shape), tuple(prob.shape))
     return fill_random(count.new_empty(shape), _BINOMIAL, generator, count, prob)
 
 
 @kernel("_standard_gamma")
 def standard_gamma(self: Tensor, generator: Generator | None = None) -> Tensor:
-    require_dtype("_standard_gamma", self, FLOATS)
+    require_dtype("_standard_gamma", self.dtype, FLOATS)
     return fill_random(_fresh(self), _GAMMA, generator, self, torch.finfo(self.dtype).tiny)
 
 
 @kernel("_sample_dirichlet")
 def sample_dirichlet(self: Tensor, generator: Generator | None = None) -> Tensor:
     """Normalised as logarithms, because gamma draws of a small concentration all underflow."""
-    require_dtype("_sample_dirichlet", self, FLOATS)
+    require_dtype("_sample_dirichlet", self.dtype, FLOATS)
     logs = fill_random(_fresh(self, _widened(self.dtype)), _LOG_GAMMA, generator, self)
     limits = torch.finfo(self.dtype)
     return logs.softmax(-1).clamp_(limits.tiny, 1 - limits.eps / 2).to(self.dtype)
@@ -170,7 +165,7 @@ def multinomial(
         "cannot sample n_sample > prob_dist.size(-1) samples without replacement",
     )
     require(width <= MAX_CATEGORIES, "number of categories cannot exceed 2^24")
-    require_dtype("multinomial", self, FLOATS)
+    require_dtype("multinomial", self.dtype, FLOATS)
     shape = (*self.shape[:-1], num_samples)
     if 0 in shape:
         return output(out, shape, torch.int64, device)
@@ -197,7 +192,7 @@ def multinomial(
 @kernel("randperm.generator_out")
 def randperm(n: int, *, generator: Generator | None = None, out: Tensor) -> Tensor:
     require(n >= 0, f"n must be non-negative, got {n}")
-    require_dtype("randperm", out, NUMBERS)
+    require_dtype("randperm", out.dtype, REALS)
     name = _checks.type_name(out.dtype)
     if not out.is_floating_point():
         most = torch.iinfo(out.dtype).max + 1

@@ -94,8 +94,12 @@ _register_indices("tril")
 _register_indices("triu")
 
 
-@kernel("narrow_copy.out")
-def narrow_copy(self: Tensor, dim: int, start: int, length: int, *, out: Tensor) -> Tensor:
+@kernel("narrow_copy", "narrow_copy.out")
+def narrow_copy(
+    self: Tensor, dim: int, start: int, length: int, *, out: Tensor | None = None
+) -> Tensor:
+    if dim >= self.dim():  # not narrow's IndexError
+        raise RuntimeError(f"narrow_copy: a {self.dim()}-D tensor has no dimension {dim}")
     part = self.narrow(dim, start, length)
     check_out(out, self.dtype, self)
     return output(out, tuple(part.shape), self.dtype, self.device).copy_(part)

@@ -8,9 +8,8 @@ from torch import Tensor
 from custom_backend.kernels.cells import run_cell
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._registry import kernel
-
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def _run(
@@ -21,8 +20,7 @@ def _run(
     biases: Sequence[Tensor | None] = (),
 ) -> tuple[Tensor, ...]:
     """Each input and result has as many columns as `state`, times its number."""
-    if state.dtype not in _FLOATS:
-        raise _checks.unsupported(name, state.dtype)
+    require_dtype(name, state.dtype, FLOATS)
     if state.dim() != 2:
         raise RuntimeError(f"{name}: expected a 2-D state, but got {state.dim()}-D")
     rows, width = state.shape

@@ -11,18 +11,8 @@ from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import View, scratch
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import (
-    INEXACT,
-    INTEGERS,
-    ORDERED,
-    Axes,
-    Dims,
-    axes_of,
-    fold_into,
-    require_dtype,
-    require_terms,
-    result_for,
-)
+from torch_custom.ops._dtypes import INEXACT, INTEGERS, ORDERED, require_dtype
+from torch_custom.ops._reductions import Axes, Dims, axes_of, fold_into, require_terms, result_for
 from torch_custom.ops._registry import kernel
 
 _NUMBERS = (*ORDERED, *INEXACT, torch.complex32)

@@ -11,11 +11,11 @@ from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.kernels.search import search
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import FLOATS, INTEGERS, read_numbers, require_dtype, result_for
+from torch_custom.ops._dtypes import REALS, require_dtype
+from torch_custom.ops._reductions import read_numbers, result_for
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number
 
-_NUMBERS = (*FLOATS, *INTEGERS)
 _SMALL_SET = 64
 _FEW_COMPARISONS = 1 << 18
 _NEGATIVE_REPEATS = Complaint(RuntimeError, "repeats can not be negative, but one is {value}")
@@ -72,7 +72,7 @@ def searchsorted(
     if out_int32 and sorted_sequence.shape[-1] >= 2**31 - 1:
         raise RuntimeError("torch.searchsorted(): the boundaries are too many for out_int32")
     dtype = torch.result_type(sorted_sequence, values)
-    require_dtype("searchsorted", dtype, _NUMBERS)
+    require_dtype("searchsorted", dtype, REALS)
     if sorter is not None:
         sorted_sequence = sorted_sequence.gather(-1, sorter)
     sources = [view_of(one.to(dtype)) for one in (values, sorted_sequence)]
@@ -113,7 +113,7 @@ def isin(
         elements = _as_tensor(elements, test_elements)
     members = _as_tensor(test_elements, elements)
     for one in (elements, members):
-        if one.dtype not in _NUMBERS:
+        if one.dtype not in REALS:
             raise RuntimeError(f"Unsupported input type encountered for isin(): {one.dtype}")
     _checks.same_device(elements, members)
     dtype = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import FLOATS, require_dtype
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import identity_of
 from torch_custom.ops.assertions import require_none

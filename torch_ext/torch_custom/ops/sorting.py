@@ -10,19 +10,11 @@ from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.order import order
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import (
-    FLOATS,
-    INTEGERS,
-    ORDERED,
-    axes_of,
-    require_dtype,
-    require_terms,
-    result_for,
-)
+from torch_custom.ops._dtypes import ORDERED, REALS, require_dtype
+from torch_custom.ops._reductions import axes_of, require_terms, result_for
 from torch_custom.ops._registry import kernel
 
 _Pair = tuple[Tensor, Tensor]
-_NUMBERS = (*FLOATS, *INTEGERS)
 _SORTABLE = (*ORDERED, torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -80,7 +72,7 @@ def topk(
     dim, length = _line(self, dim)
     if not 0 <= k <= length:
         raise RuntimeError("selected index k out of range")
-    if self.dtype not in _NUMBERS:
+    if self.dtype not in REALS:
         raise RuntimeError(f"topk does not support {self.dtype}")
     return _first(self, k, dim, largest, values, indices)
 
@@ -110,7 +102,7 @@ def kthvalue(self: Tensor, k: int, dim: int = -1, keepdim: bool = False, **outs:
     dim, length = _line(self, dim)
     if length and not 1 <= k <= length:
         raise RuntimeError(f"kthvalue(): selected number k out of range for dimension {dim}")
-    require_dtype("kthvalue", self.dtype, _NUMBERS)
+    require_dtype("kthvalue", self.dtype, REALS)
     _checks.no_overlap(outs["values"], self)
     return _chosen(self, dim, keepdim, _sorted_lines("kthvalue", self, dim, k), k - 1, outs)
 
@@ -119,7 +111,7 @@ def _median(
     skips_nan: bool, self: Tensor, dim: int, keepdim: bool = False, **outs: Tensor
 ) -> _Pair:
     dim, length = _line(self, dim)
-    require_dtype("median", self.dtype, _NUMBERS)
+    require_dtype("median", self.dtype, REALS)
     lines, middle = _sorted_lines("median", self, dim), (length - 1) // 2
     if not self.is_floating_point():
         return _chosen(self, dim, keepdim, lines, middle, outs)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torch_custom._fallback import run_on_host
 from torch_custom.ops._elementwise import Row, compute, register
 from torch_custom.ops._outputs import output
 from torch_custom.ops._registry import kernel
@@ -59,12 +58,10 @@ for _names, _row in TABLE:
 _POLYGAMMA = _special("polygamma(b, a)", "PS")
 
 
-@kernel("polygamma.out", replay=True)
+@kernel("polygamma.out", replay=True, float64_on_host=True)  # the CPU's trigamma has 11 digits
 def polygamma(n: int, self: Tensor, *, out: Tensor) -> Tensor:
     if n < 0:
         raise RuntimeError("polygamma(n, x) does not support negative n.")
-    if out.dtype == torch.float64:  # the CPU's trigamma has only 11 digits
-        return run_on_host(torch.ops.aten.polygamma.out, n, self, out=out)
     return compute("polygamma", _POLYGAMMA, [self, n], out)
 
 

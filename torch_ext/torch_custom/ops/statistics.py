@@ -12,14 +12,8 @@ from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import scratch
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._reductions import (
-    INEXACT,
-    Dims,
-    axes_of,
-    fold_into,
-    require_dtype,
-    result_for,
-)
+from torch_custom.ops._dtypes import INEXACT, require_dtype
+from torch_custom.ops._reductions import Dims, axes_of, fold_into, result_for
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number
 

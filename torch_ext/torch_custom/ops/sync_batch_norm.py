@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from torch_custom.ops._checks import same_device
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._outputs import check_out, output
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._spatial import check_dtype, check_gradient
+from torch_custom.ops._spatial import check_gradient
 
 Maybe = Tensor | None
 
 
 def _wide(input: Tensor) -> torch.dtype:
-    check_dtype("batch_norm", input)
+    require_dtype("batch_norm", input.dtype, FLOATS)
     return torch.promote_types(input.dtype, torch.float32)
 
 

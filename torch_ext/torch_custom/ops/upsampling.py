@@ -11,14 +11,9 @@ from torch import Tensor
 from custom_backend.kernels import taps
 from custom_backend.kernels.resample import Axis, pick, resample
 from torch_custom._memory import view_of
+from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._spatial import (
-    FLOATS,
-    check_dtype,
-    check_gradient,
-    is_channels_last,
-    result_like,
-)
+from torch_custom.ops._spatial import check_gradient, is_channels_last, result_like
 
 
 class _Mode(NamedTuple):
@@ -72,7 +67,7 @@ def _upsample(
 ) -> Tensor:
     scalings = _scalings(mode, self.shape, output_size, self.dtype, *options)
     takes_bytes = mode.is_nearest or mode.axes == 2
-    check_dtype(mode.op, self, (*FLOATS, torch.uint8) if takes_bytes else FLOATS)
+    require_dtype(mode.op, self.dtype, (*FLOATS, torch.uint8) if takes_bytes else FLOATS)
     target = view_of(result_like(self, (*self.shape[:2], *output_size), out))
     if mode.is_nearest:
         is_small = mode.axes == 2 and sum(output_size) <= 128
@@ -108,7 +103,7 @@ def _upsample_backward(
     op = f"{mode.op}_backward"
     scalings = _scalings(mode, input_size, output_size, grad_output.dtype, *options)
     check_gradient(op, grad_output, (*input_size[:2], *output_size), grad_output)
-    check_dtype(op, grad_output)
+    require_dtype(op, grad_output.dtype, FLOATS)
     arguments = (*mode.arguments, True) if mode.is_nearest else mode.arguments
     axes = [
         Axis(dim, mode.rule, (one, *arguments), backward=True)

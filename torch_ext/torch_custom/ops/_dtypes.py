@@ -1,0 +1,20 @@
+"""The sets of dtypes that ops accept."""
+
+from collections.abc import Collection
+
+import torch
+
+from torch_custom.ops._checks import unsupported
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64, *HALVES)
+COMPLEX = (torch.complex64, torch.complex128)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+REALS = (*FLOATS, *INTEGERS)
+ORDERED = (*REALS, torch.bool)
+INEXACT = (*FLOATS, *COMPLEX)
+
+
+def require_dtype(op: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise unsupported(op, dtype)
