@@ -11,7 +11,11 @@ import torch
 import torch.distributed as dist
 
 from custom_gate.operands import tensors_in
-from custom_gate.suites._collective_programs import ORACLES
+from custom_gate.suites._collective_programs import (
+    ORACLES,
+    all_gather_single,
+    reduce_scatter_single,
+)
 from torch_custom import readback
 from torch_custom._collectives import exchanges
 from torch_custom._collectives.link import Link
@@ -78,7 +82,7 @@ MISTAKES = {
     "splits": partial(_uneven, [1, 2, 3]),
     "pair": partial(_uneven, [1, 3, 2]),
     "short list": lambda me, x: dist.all_gather([x.clone() for _ in range(3 - me.number // 2)], x),
-    "short output": lambda me, x: dist.all_gather_single(x, x[:3].clone()),
+    "short output": lambda me, x: all_gather_single(x, x[:3].clone()),
     "bitwise": lambda me, x: dist.all_reduce(x, dist.ReduceOp.BAND),
     "expanded": lambda me, x: dist.all_reduce(x[:1].expand(6) if me.number == 2 else x),
     "bad index": _with_a_bad_index,
@@ -131,9 +135,9 @@ def overlapping_and_odd_tensors(me):
     x = (10 * me.number + ranks).to(me.device)
     dist.all_to_all_single(x, x)
     assert x.tolist() == (10 * ranks + me.number).tolist()
-    dist.all_gather_single(x, x[me.number : me.number + 1])
+    all_gather_single(x, x[me.number : me.number + 1])
     assert x.tolist() == (11 * ranks).tolist()
-    dist.reduce_scatter_single(x[:1], x)
+    reduce_scatter_single(x[:1], x)
     assert x[0].item() == 11 * me.number * me.size
     truths, number = (ranks == me.number).to(me.device), torch.tensor(1 + 2j).to(me.device)
     with torch.inference_mode():

@@ -15,7 +15,7 @@ aten = torch.library.Library("aten", "IMPL")
 
 
 def replace(name):
-    return lambda function: aten.impl(name, function, "PrivateUse1")
+    return lambda function: aten.impl(name, function, "PrivateUse1", allow_override=True)
 
 
 @replace("square.out")

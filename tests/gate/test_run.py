@@ -6,12 +6,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import processes
 from custom_gate import baseline, results
 from custom_gate.results import Key
 
 HERE = Path(__file__).parent
+TORCH = ".".join(torch.__version__.split(".")[:2])
 pytestmark = pytest.mark.xdist_group("gate")
 
 
@@ -27,7 +29,7 @@ def found_in(folder):
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
-    held = baseline.Baseline(baseline.Scope("custom", "intel", "2.13"))
+    held = baseline.Baseline(baseline.Scope("custom", "intel", TORCH))
     held.entries[Key("planted", "sqrt", "float32")] = baseline.Entry("on device")
     baseline.save(held, folder / "baseline.json")
     ops = "--suite planted,indexing --ops '*' --dtypes float32"

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import func, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from agreement import agree, noise
 from torch_custom import _compile, readback
@@ -66,4 +67,5 @@ def test_function_transforms():
         )
 
     x, w = noise((4, 3, 5, 8), torch.float32) / 3, noise((8, 8), torch.float32) / 9
-    agree(transforms, x, w, rtol=1e-4, atol=1e-5)
+    # The CPU's fused attention has no forward-mode derivative.
+    agree(transforms, x, w, oracle=sdpa_kernel(SDPBackend.MATH)(transforms), rtol=1e-4, atol=1e-5)

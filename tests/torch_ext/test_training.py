@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,6 +103,12 @@ def test_autocast_lowers_products_and_keeps_sums_wide(dtype):
     assert_same(layer.weight.grad, reference.weight.grad, rtol=2e-2, atol=0.1)
 
 
+PROFILER_HOOK = Path(
+    torch.__path__[0], "include/torch/csrc/profiler/standalone/privateuse1_profiler.h"
+)
+
+
+@pytest.mark.skipif(not PROFILER_HOOK.exists(), reason="this torch's profiler takes no plug-in")
 def test_kernels_show_in_the_profiler_under_their_ops(tmp_path):
     x = torch.ones(200, 200, device="custom")
     x @ x

@@ -12,7 +12,7 @@ from custom_backend.errors import DeviceError
 from custom_backend.kernels.copy import copy
 from custom_backend.runtime import devices
 from custom_backend.runtime.device import Device
-from torch_custom import _memory, _profiling, _shim
+from torch_custom import _memory, _op_watch, _profiling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = torch.library.Library("_torch_custom", "FRAGMENT")
@@ -43,7 +43,7 @@ def count_devices() -> int:
 def open_device(index: int) -> tuple[int, int, bool]:
     device = devices.get(index)
     device.borrow = partial(_memory.borrow, index)
-    _shim.watch_ops()
+    _op_watch.start()
     return device.info.total_memory, device.info.largest_buffer, device.info.has_float64
 
 

@@ -10,7 +10,7 @@ import torch
 
 from custom_backend import bounds
 from custom_backend.runtime import devices
-from torch_custom import _callbacks, _shim
+from torch_custom import _callbacks, _op_watch, _shim
 
 __all__ = [
     "Event",
@@ -95,7 +95,7 @@ def is_initialized() -> bool:
 
 def _lazy_init() -> None:
     devices.available()
-    _shim.watch_ops()
+    _op_watch.start()
 
 
 def init() -> None:

@@ -15,6 +15,7 @@ from torch_custom import (
     _exit,
     _fallback,
     _hub_kernels,
+    _installed_cpu,
     _optimizer_default,
     _printing,
     ops,
@@ -31,6 +32,7 @@ def register() -> None:
     sys.modules[module.__name__] = module
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
+    _installed_cpu.install()
     _accounting.install()
     _fallback.install()
     _compile.install()

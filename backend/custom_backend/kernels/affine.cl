@@ -23,9 +23,12 @@ INLINE Value scale_slope(Value x, float scale, Value zero, Value low, Value high
   return (snapped(level, scale, zero, low, high) - x) * (1 / scale);
 }
 
-// A qint code. The CPU fuses the two steps in some of its paths, and each has its own code for NaN.
-INLINE int code_of(float x, float scale, float zero, long low, long high, long for_nan, bool fused) {
-  const float level = rint(fused ? fma(x, 1 / scale, zero) : x * (1 / scale) + zero);
+// A qint code. The CPU's paths differ in how they add the zero point, and in their code for NaN.
+enum { FUSED, BEFORE_ROUNDING, AFTER_ROUNDING };
+
+INLINE int code_of(float x, float scale, float zero, long low, long high, long for_nan, int adding) {
+  const float steps = x * (1 / scale), sum = adding == FUSED ? fma(x, 1 / scale, zero) : steps + zero;
+  const float level = adding == AFTER_ROUNDING ? rint(steps) + zero : rint(sum);
   return level != level ? for_nan : level >= high ? high : level <= low ? low : (int)level;
 }
 

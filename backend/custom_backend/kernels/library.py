@@ -18,6 +18,9 @@ _WIDE_TYPES = re.compile("|".join(name for name, one in BY_NAME.items() if one.n
 
 Macros = dict[str, int | str | DType]
 
+# How casts to float8 round at the ends of its range. A binding sets them before any kernel is built.
+conventions: Macros = {"E4M3_OVERFLOW": 0x7E, "E8M0_LEAST_HALFWAY": 0x400001}
+
 _kernels: dict[tuple[object, ...], cl.Kernel] = {}
 devices.keep_in_forked_child(_kernels)
 
@@ -44,6 +47,7 @@ def _source(device: Device, file: str, name: str, macros: Macros) -> str:
         "NATIVE_CPU": device.schedule.is_cpu and device.info.kind == "cpu",
         "GROUP": device.schedule.group,
         "USES_FLOAT64": uses_float64,
+        **conventions,
         **macros,
     }
     lines = []

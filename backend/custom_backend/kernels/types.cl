@@ -67,10 +67,10 @@ INLINE uchar to_fnuz(float x, uint mantissa, int bias) {
   return code > 0x7f ? 0x80 : code ? code | sign_code(x) : 0;
 }
 
-// A bare exponent. Halfway cases round up, except from the lowest code.
+// A bare exponent. Halfway cases round up. Where the lowest code ends is a convention.
 INLINE uchar to_e8m0(float x) {
   const uint bits = as_uint(x) & 0x7fffffff;
-  return bits == 0x400000 ? 0 : min((bits + 0x400000) >> 23, 255u);
+  return bits < E8M0_LEAST_HALFWAY ? 0 : min((bits + 0x400000) >> 23, 255u);
 }
 
 DTYPE(bool, uchar, uchar, x != 0, x)
@@ -91,7 +91,7 @@ DTYPE(complex32, ushort2, float2, (float2)(from_half(x.x), from_half(x.y)),
 DTYPE(complex64, float2, float2, x, x)
 DTYPE(float8_e4m3fn, uchar, float,
       (x & 0x7f) == 0x7f ? NAN : with_sign(from_minifloat(x & 0x7f, 3, 7), x),
-      (x != x ? 0x7f : min(to_minifloat(x, 3, 7), 0x7eu)) | sign_code(x))
+      (x != x ? 0x7f : min(to_minifloat(x, 3, 7), (uint)E4M3_OVERFLOW)) | sign_code(x))
 DTYPE(float8_e5m2, uchar, float, from_e5m2(x),
       (x != x ? 0x7f : min(to_minifloat(x, 2, 15), 0x7cu)) | sign_code(x))
 DTYPE(float8_e4m3fnuz, uchar, float, from_fnuz(x, 3, 8), to_fnuz(x, 3, 8))

@@ -24,6 +24,16 @@ _JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def _renamed(module: Any, name: str, before: str) -> Callable[..., Any]:
+    return getattr(module, name, None) or getattr(module, before)
+
+
+all_gather_single = _renamed(distributed, "all_gather_single", "all_gather_into_tensor")
+reduce_scatter_single = _renamed(distributed, "reduce_scatter_single", "reduce_scatter_tensor")
+_gathered = _renamed(functional, "all_gather_single", "all_gather_tensor")
+_scattered = _renamed(functional, "reduce_scatter_single", "reduce_scatter_tensor")
+
+
 class Operands(NamedTuple):
     """Names every rank's tensors, so that any process can make any of them."""
 
@@ -115,7 +125,7 @@ def _broadcast(rank: int, size: int, x: Operands) -> Any:
 def all_gather(me: Rank, x: Operands) -> Any:
     parts, whole = [x.blank(me) for _ in range(me.size)], x.blank(me, me.size * x.shape[0])
     distributed.all_gather(parts, x.mine(me))
-    distributed.all_gather_single(whole, x.mine(me))
+    all_gather_single(whole, x.mine(me))
     return parts, whole
 
 
@@ -128,7 +138,7 @@ def reduce_scatter(me: Rank, x: Operands) -> Any:
     from_list, from_whole = x.blank(me), x.blank(me)
     distributed.reduce_scatter(from_list, [x.mine(me, part) for part in range(me.size)], x.op)
     whole = x.placed(me, torch.cat([x.of(me.number, part) for part in range(me.size)]))
-    distributed.reduce_scatter_single(from_whole, whole, x.op)
+    reduce_scatter_single(from_whole, whole, x.op)
     return from_list, from_whole
 
 
@@ -139,11 +149,18 @@ def _reduce_scatter(rank: int, size: int, x: Operands) -> Any:
 def gather(me: Rank, x: Operands) -> Any:
     parts = [x.blank(me) for _ in range(me.size) if me.number == 1]
     distributed.gather(x.mine(me), parts or None, 1)
-    return parts
+    if not hasattr(distributed, "gather_single"):
+        return parts
+    whole = x.blank(me, me.size * x.shape[0]) if parts else None
+    distributed.gather_single(x.mine(me), whole, 1)
+    return parts, [] if whole is None else [whole]
 
 
 def _gather(rank: int, size: int, x: Operands) -> Any:
-    return [x.of(other) for other in range(size) if rank == 1]
+    parts = [x.of(other) for other in range(size) if rank == 1]
+    if not hasattr(distributed, "gather_single"):
+        return parts
+    return parts, [torch.cat(parts)] if parts else []
 
 
 def scatter(me: Rank, x: Operands) -> Any:
@@ -237,8 +254,8 @@ def functional_forms(me: Rank, x: Operands) -> Any:
     results = [
         functional.all_reduce(x.mine(me), "sum", group),
         *functional.all_reduce_coalesced([x.mine(me, 1), x.mine(me, 2)], "sum", group),
-        functional.all_gather_single(x.mine(me), 0, group),
-        functional.reduce_scatter_single(whole, "sum", 0, group),
+        _gathered(x.mine(me), 0, group),
+        _scattered(whole, "sum", 0, group),
         functional.all_to_all_single(whole, None, None, group),
         functional.broadcast(x.mine(me), 1, group),
     ]

@@ -152,7 +152,7 @@ def case_of(
             {"device": "cpu"} | sample.kwargs if op.is_factory_function else sample.kwargs,
         ),
         exact=op.name in _CASTS,
-        uninitialised=op.has_nondeterministic_output or op.name in ("resize_", "resize_as_"),
+        uninitialised=op.name.removeprefix("new_").startswith(("empty", "resize_")),
         **options,
     )
 

@@ -51,9 +51,13 @@ def test_scaled_mm():
         a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e5m2)
         return torch._scaled_mm(a, b.T, *scales_and_bias, out_dtype=torch.float32)
 
+    def decoded(a, b, by_row, by_column, bias):  # older CPUs lack these scales
+        a, b = a.to(torch.float8_e4m3fn).float(), b.to(torch.float8_e5m2).float()
+        return a @ b.T * by_row * by_column + bias
+
     a, b = noise((9, 32), torch.float32), noise((7, 32), torch.float32)
     others = (noise(shape, torch.float32) for shape in ((9, 1), (1, 7), (7,)))
-    agree(function, a, b, *others, rtol=1e-5, atol=1e-3)
+    agree(function, a, b, *others, oracle=decoded, rtol=1e-5, atol=1e-3)
 
 
 @needs_qint

@@ -298,7 +298,6 @@ REFUSED = [
     lambda x: (x - 0.3).multinomial(2),
     lambda x: x.multinomial(4),
     lambda x: x[:0].multinomial(2, True),
-    lambda x: x[:1].expand(2**24 + 1).multinomial(1),
     lambda x: torch.poisson(-x),
     lambda x: torch.normal(x, -x),
     lambda x: x.uniform_(2, 1),
@@ -319,6 +318,11 @@ REFUSED = [
 @pytest.mark.parametrize("function", REFUSED)
 def test_bad_arguments_raise_as_on_the_cpu_and_write_nothing(function):
     agree(function, X, raises=True)
+
+
+def test_the_limit_on_categories():
+    with pytest.raises(RuntimeError, match=r"cannot exceed 2\^24"):
+        X.to("custom")[:1].expand(2**24 + 1).multinomial(1)
 
 
 @pytest.mark.kernels

@@ -97,7 +97,12 @@ def test_grid_sample():
         lambda x: F.interpolate(x, (20, 9), mode="bilinear", align_corners=True),
         lambda x: F.interpolate(x, scale_factor=2.3, mode="bicubic"),
         lambda x: F.interpolate(x, (4, 7), mode="bicubic", antialias=True),
-        lambda x: F.interpolate(x, (4, 30), mode="lanczos", antialias=True),
+        pytest.param(
+            lambda x: F.interpolate(x, (4, 30), mode="lanczos", antialias=True),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"), reason="a newer torch's mode"
+            ),
+        ),
         lambda x: F.pad(x, (30, -2, 0, 3), "replicate"),
         lambda x: F.fold(F.unfold(x, 3, 2, 1, 2), x.shape[2:], 3, 2, 1, 2),
         lambda x: F.instance_norm(x),

@@ -109,6 +109,12 @@ def _gather(plan: Plan, outputs: list[_Tensors], inputs: _Tensors, root: int) ->
     plan.exchange({root: plan.source(_only(inputs))}, dict(enumerate(targets)))
 
 
+@_collective("gather_into_tensor_", "gather_single")
+def _gather_single(plan: Plan, out: Tensor, tensor: Tensor, root: int) -> None:
+    targets = plan.shares(plan.target(out), tensor) if plan.rooted(root) else []
+    plan.exchange({root: plan.source(tensor)}, dict(enumerate(targets)))
+
+
 @_collective("scatter_", "scatter")
 def _scatter(plan: Plan, outputs: _Tensors, inputs: list[_Tensors], root: int) -> None:
     sources = plan.each(plan.source, _only(inputs)) if plan.rooted(root) else []
@@ -153,6 +159,7 @@ def _serve_collective(op: str, schema: Any, *args: Any) -> Any:
     given.update(zip(given.copy(), args, strict=False))
     link = Link(ProcessGroup.unbox(given.pop("process_group")), given.pop("timeout", -1))
     waits = not given.pop("async_op")
+    given.pop("config", None)  # tuning for other backends than Gloo
     if "reduce_op" in given:
         given["reduce_op"] = _REDUCTIONS[given["reduce_op"].op()]
     name, planner = _planners[op]
@@ -224,7 +231,8 @@ def install() -> None:
         "recv_any_source_": _receive_from_any,
     }
     for op in _planners:
-        kernels[op] = partial(_serve_collective, op, torch._C._get_schema(f"c10d::{op}", ""))
+        if hasattr(torch.ops.c10d, op):  # some are newer than the oldest torch that we serve
+            kernels[op] = partial(_serve_collective, op, torch._C._get_schema(f"c10d::{op}", ""))
     # PyTorch's own kernels hand the tensors to Gloo, which cannot read them.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

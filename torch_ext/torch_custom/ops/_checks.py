@@ -123,17 +123,21 @@ def no_overlap(target: Tensor, *sources: Tensor | None, in_step: bool = False) -
     for source in sources:
         if source is None or not share_storage(target, source):
             continue
-        mine, theirs = _dense_bytes(target), _dense_bytes(source)
-        if in_step and (
-            source is target or (mine == theirs and target.stride() == source.stride())
-        ):
-            continue
-        if source is target or max(mine.start, theirs.start) < min(mine.stop, theirs.stop):
+        alike = _dense_bytes(target) == _dense_bytes(source) and target.stride() == source.stride()
+        if overlap(target, source) and not (in_step and alike):
             raise RuntimeError(
                 "unsupported operation: some elements of the input tensor and the written-to "
                 "tensor refer to a single memory location. Please clone() the tensor before "
                 "performing the operation."
             )
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """As far as the CPU can tell."""
+    if first is second or not share_storage(first, second):
+        return first is second
+    mine, theirs = _dense_bytes(first), _dense_bytes(second)
+    return max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
 
 
 def _dense_bytes(tensor: Tensor) -> range:

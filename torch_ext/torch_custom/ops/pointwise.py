@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_custom._installed_cpu import dtype_refusal
 from torch_custom._memory import DTYPES
 from torch_custom.ops._checks import type_name
 from torch_custom.ops._elementwise import (
@@ -45,7 +46,8 @@ def _check_subtraction(operands: Sequence[Operand], dtype: torch.dtype) -> None:
     if any(
         isinstance(one, bool) or getattr(one, "dtype", None) == torch.bool for one in operands[:2]
     ):
-        raise RuntimeError("Subtraction, the `-` operator, with a bool tensor is not supported.")
+        text = "Subtraction, the `-` operator, with a bool tensor is not supported."
+        raise dtype_refusal(text, torch.sub, torch.bool, torch.bool)
     _check_alpha(operands, dtype)
 
 

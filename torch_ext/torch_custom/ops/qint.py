@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_custom import _installed_cpu
 from torch_custom.ops import _checks
 from torch_custom.ops._affine import along, evaluate, require_between
 from torch_custom.ops._registry import kernel
@@ -29,13 +30,20 @@ def _empty_codes(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, int, int]:
     return codes, torch.iinfo(codes.dtype).min, torch.iinfo(codes.dtype).max
 
 
+def _adding(otherwise: str) -> str:
+    """How affine.cl adds an integer zero point."""
+    return "AFTER_ROUNDING" if _installed_cpu.rounds_qint_before_adding() else otherwise
+
+
 def quantize_per_tensor(self: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Tensor:
     codes, low, high = _empty_codes(self, dtype)
     if not low <= zero_point <= high:
         raise RuntimeError(f"zero_point {zero_point} is outside the range of {dtype}.")
-    manner = "d, false" if codes.dtype == torch.int32 else "e, true"
+    for_nan, adding = ("d", "BEFORE_ROUNDING") if codes.dtype == torch.int32 else ("e", "FUSED")
     operands = (self, float(scale), zero_point, low, high)
-    evaluate(codes, f"code_of(a, b, c, d, e, {manner})", torch.float32, *operands)
+    evaluate(
+        codes, f"code_of(a, b, c, d, e, {for_nan}, {_adding(adding)})", torch.float32, *operands
+    )
     return _private.qint_per_tensor(codes, dtype, scale, zero_point)
 
 
@@ -60,11 +68,12 @@ def quantize_per_channel(
         )
     scale, zero = _channel_parameters(result)
     if zero.is_floating_point():
-        expression = "code_of(a, b == 0 ? 1 : b, c, d, e, d, false)"
+        expression = "code_of(a, b == 0 ? 1 : b, c, d, e, d, BEFORE_ROUNDING)"
     else:
         text = f"zero_point {{value}} is outside the range of {dtype}."
         require_between("quantize_per_channel", zero, low, high, text)
-        expression = f"code_of(a, b, c, d, e, {'d' if codes.dtype == torch.int32 else 0}, false)"
+        for_nan = "d" if codes.dtype == torch.int32 else "0"
+        expression = f"code_of(a, b, c, d, e, {for_nan}, {_adding('BEFORE_ROUNDING')})"
     evaluate(codes, expression, torch.float32, self, scale, zero, low, high)
     return result
 

@@ -1,6 +1,5 @@
 """Tensors whose elements follow from their positions: ranges, and the identity matrix."""
 
-import cmath
 import math
 
 import torch
@@ -95,18 +94,17 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
     if out.is_complex():
         dtype = dtypes.COMPLEX128 if part.needs_float64 else dtypes.COMPLEX64
     expression, header = _SPACED.replace("PART", f"VALUE({part})"), ""
-    factor: Number = base or 0
-    if base and out.is_complex():  # the exponent magnifies the last place of a runtime's logarithm
-        factor, header = cmath.log(base), "complex.cl"
-        expression = f"complex_exp(multiply(f, {expression}))"
-    elif base is not None:
+    step = (end - start) / (steps - 1) if steps > 1 else 0
+    if base is not None:
+        if out.is_complex() and step:  # as the CPU divides; the power magnifies its last place
+            step = (end - start) * (1 / (steps - 1))
         power, header = ("power", "complex.cl") if out.is_complex() else ("pow", "")
         expression = f"{power}(f, {expression})"
     inputs = [
-        *_constants(dtype, start, end, (end - start) / (steps - 1) if steps > 1 else 0),
+        *_constants(dtype, start, end, step),
         _counting(target),
         *_constants(INT64, steps),
-        *_constants(dtype, factor),
+        *_constants(dtype, base or 0),
     ]
     types = (dtype, dtype, dtype, INT64, INT64, dtype)
     apply(Formula(expression, types, dtype, dtype, header), target, inputs)  # type: ignore[arg-type]

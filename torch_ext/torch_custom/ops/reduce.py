@@ -9,6 +9,7 @@ from custom_backend.dtypes import BOOL, FLOAT64, INT64, UINT64
 from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import View, scratch
+from torch_custom._installed_cpu import dtype_refusal, refuses_overlapping_extremes
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import INEXACT, INTEGERS, ORDERED, require_dtype
@@ -57,7 +58,7 @@ def nansum(
     out: Tensor | None = None,
 ) -> Tensor:
     if self.is_complex():
-        raise RuntimeError("nansum does not support complex inputs")
+        raise dtype_refusal("nansum does not support complex inputs", torch.nansum, torch.complex64)
     if self.is_floating_point() and not accumulated_dtype(self, dtype, out).is_floating_point:
         self = self.masked_fill(self.isnan(), 0)  # converting would lose the NaNs
     term = "equal(a, a) ? a : (Value)0"
@@ -143,9 +144,10 @@ def aminmax(
         self = self.clone()
     axes = _ordered_axes("aminmax", self, dim, keepdim)
     min, max = (result_for(self, axes.shape, self.dtype, out) for out in (min, max))
-    return _extreme("amin", self, dim, keepdim, out=min), _extreme(
-        "amax", self, dim, keepdim, out=max
-    )
+    if _checks.overlap(min, max) and refuses_overlapping_extremes():
+        raise ValueError("aminmax(): the `min` and `max` out= tensors must not overlap.")
+    _extreme("amin", self, dim, keepdim, out=min)
+    return min, _extreme("amax", self, dim, keepdim, out=max)
 
 
 def _locate(join: str, source: View, axes: Axes, indices: View, values: View | None) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from torch_custom._installed_cpu import dtype_refusal
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, INEXACT, require_dtype
 from torch_custom.ops._reductions import deliver
@@ -43,7 +44,8 @@ def renorm(self: Tensor, p: float, dim: int, maxnorm: float, *, out: Tensor) -> 
             f"renorm: input needs at least 2 dimensions, got {self.dim()} dimensions"
         )
     if self.dtype not in INEXACT:
-        raise RuntimeError(f"renorm: Expected a floating point or complex input, got {self.dtype}")
+        text = f"renorm: Expected a floating point or complex input, got {self.dtype}"
+        raise dtype_refusal(text, torch.linalg.vector_norm, self.dtype)
     return deliver(_limited(_widened(self), p, dim, maxnorm).to(self.dtype), out)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from custom_backend.dtypes import DType
 from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import scratch
+from torch_custom._installed_cpu import dtype_refusal
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import INEXACT, require_dtype
@@ -34,7 +35,8 @@ def _spread(
     out: Tensor | None = None,
 ) -> Tensor:
     if not (self.is_floating_point() or self.is_complex()):
-        raise RuntimeError("std and var only support floating point and complex dtypes")
+        text = "std and var only support floating point and complex dtypes"
+        raise dtype_refusal(text, torch.var, self.dtype)
     require_dtype(op, self.dtype, INEXACT)
     real = self.dtype.to_real()
     if out is not None and not torch.can_cast(real, out.dtype):
@@ -100,10 +102,8 @@ def _check_norm(op: str, self: Tensor, order: Number, dtype: torch.dtype | None)
         raise RuntimeError(f"{op}: Expected a non-complex scalar as the order of norm.")
     for each in (self.dtype, dtype or self.dtype):
         if not (each.is_floating_point or each.is_complex):
-            raise RuntimeError(
-                f"{op}: Expected a floating point or complex tensor as input. "
-                f"Got {_checks.type_name(each)}"
-            )
+            text = f"{op}: Expected a floating point or complex tensor as input. Got "
+            raise dtype_refusal(text + _checks.type_name(each), torch.linalg.vector_norm, each)
     if dtype is not None and (
         dtype.is_complex != self.is_complex() or torch.promote_types(self.dtype, dtype) != dtype
     ):

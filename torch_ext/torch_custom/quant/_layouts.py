@@ -168,6 +168,8 @@ def _compressed_tensors(
             f"Of compressed-tensors, only the FP4 and FP6 packings are read, not {packed.dtype}."
         )
     if divisor is not None:
+        if not divisor.is_floating_point():
+            raise TypeError(f"Its global scale is {divisor.dtype}.")
         if not (divisor.is_meta or divisor.all()):
             raise ValueError("Its global scale is zero.")
         return ScaledTensor(packed, scales, "nvfp4", tensor_scale=1 / divisor.float())
