@@ -90,10 +90,10 @@ def test_a_fallback_that_fails_writes_nothing():
     assert_same(x, X)
 
 
-@pytest.mark.parametrize("use", [lambda x: x.to_sparse(), lambda x: X.to_sparse().to(x.device)])
-def test_other_layouts_are_refused_by_name(use):
-    with pytest.raises(NotImplementedError, match="needs a sparse tensor"):
-        use(X.to("custom"))
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_other_layouts_are_refused_by_name():
+    with pytest.raises(NotImplementedError, match="needs a nested tensor"):
+        torch.nested.nested_tensor([X, X[:2]]).to("custom")
 
 
 def test_one_warning_for_each_op_at_the_users_line(monkeypatch):

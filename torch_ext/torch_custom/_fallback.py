@@ -20,10 +20,11 @@ _CPU_ARGUMENTS = frozenset(
 _UNDECLARED_UPDATES = ("aten::native_batch_norm", "aten::batch_norm_update_stats")
 _LAYOUT_KEYS = {
     "SparsePrivateUse1": "sparse",
-    "SparseCsrPrivateUse1": "compressed sparse",
+    "SparseCsrPrivateUse1": "sparse",
     "QuantizedPrivateUse1": "quantized",
     "NestedTensorPrivateUse1": "nested",
 }
+_PLAIN_FORMS = {"quantized": "dequantize", "sparse": "to_dense"}
 
 _everything = torch.library.Library("_", "IMPL")
 
@@ -113,7 +114,12 @@ def _to_host(value: Any, parameter: _Parameter, mirror: Mirror) -> Any:
         return [_to_host(item, parameter, mirror) for item in value]
     if isinstance(value, torch.device) and value.type == "custom":
         return torch.device("cpu")
-    if "Tensor" in parameter.type and isinstance(value, (int, float, complex)):
+    return with_wrapped_number(value, parameter.type)
+
+
+def with_wrapped_number(value: Any, schema_type: str) -> Any:
+    """Undoes what the dispatcher does to a number that stands for a tensor."""
+    if "Tensor" in schema_type and isinstance(value, (int, float, complex)):
         return _shim.wrapped_number(value)
     return value
 
@@ -124,10 +130,12 @@ def _to_device(op: OpOverload, result: Any, device: torch.device, mirror: Mirror
         return items if isinstance(result, list) else tuple(items)
     if not isinstance(result, torch.Tensor):
         return result
-    if result.layout != torch.strided or result.is_quantized or result.is_nested:
-        layout = "nested" if result.is_nested else "quantized" if result.is_quantized else "sparse"
+    if result.is_mkldnn or result.is_quantized or result.is_nested:
+        layout = "nested" if result.is_nested else "quantized" if result.is_quantized else "mkldnn"
         _refuse_layout(layout, op)
     tensor = mirror.original(result)
+    if tensor is None and result.layout != torch.strided:
+        return result.to(device)
     if tensor is None:
         tensor = torch.empty_like(result, device=device)
         move(tensor, result)
@@ -135,11 +143,11 @@ def _to_device(op: OpOverload, result: Any, device: torch.device, mirror: Mirror
 
 
 def _refuse_layout(layout: str, op: OpOverload, /, *args: Any, **kwargs: Any) -> NoReturn:
-    if layout == "quantized":
+    if layout in _PLAIN_FORMS:
         outermost = next((call.op for call in _shim.op_stack()), op.name())
         raise NotImplementedError(
-            f"{outermost} is not available for quantized tensors on the custom device; "
-            "call dequantize() first."
+            f"{outermost} is not available for {layout} tensors on the custom device; "
+            f"call {_PLAIN_FORMS[layout]}() first."
         )
     raise NotImplementedError(
         f"{op.name()} needs a {layout} tensor, which the custom device cannot hold."

@@ -33,14 +33,24 @@ def dtype_refusal(text: str, like: Callable[..., object], *dtypes: torch.dtype) 
     return NotImplementedError(text)
 
 
+_CALLS: dict[str, Callable[[Tensor], object]] = {
+    "overlapping extremes": lambda x: torch.aminmax(x, out=(x.new_empty(()),) * 2),
+    "bicubic volumes": lambda x: torch.grid_sampler_3d(
+        x.view(1, 1, 1, 1, 1), x.new_zeros(1, 1, 1, 1, 3), 2, 0, False
+    ),
+    "group norm with gaps": lambda x: torch.native_group_norm(
+        x.new_ones(1, 2, 4)[..., ::2], None, None, 1, 2, 2, 1, 1.0
+    ),
+}
+
+
 @cache
-def refuses_overlapping_extremes() -> bool:
-    both = _filled(0)[0]
+def accepts(call: str) -> bool:
     try:
-        torch.aminmax(_filled(1), out=(both, both))
-    except ValueError:
-        return True
-    return False
+        _CALLS[call](_filled(1))
+    except (RuntimeError, ValueError):
+        return False
+    return True
 
 
 @cache

@@ -28,7 +28,10 @@ class Mirror:
         self._written: dict[int, torch.Tensor] = {}
         by_storage: defaultdict[int, list[Operand]] = defaultdict(list)
         for operand in operands:
-            by_storage[operand.tensor.untyped_storage()._cdata].append(operand)
+            if operand.tensor.layout == torch.strided:
+                by_storage[operand.tensor.untyped_storage()._cdata].append(operand)
+            elif id(operand.tensor) not in self._hosts:
+                self._hosts[id(operand.tensor)] = operand.tensor.cpu()
             if operand.use != "read":
                 self._written[id(operand.tensor)] = operand.tensor
         for group in by_storage.values():
@@ -48,6 +51,9 @@ class Mirror:
     def write_back(self) -> None:
         for tensor in self._written.values():
             host = self.host(tensor)
+            if tensor.layout != torch.strided:
+                overwrite_sparse(tensor, host.to(tensor.device))
+                continue
             if host.shape != tensor.shape:
                 tensor.resize_(host.shape)
                 tensor.as_strided_(host.shape, torch.empty_like(host).stride())
@@ -79,6 +85,15 @@ class Mirror:
                 transfers.download(host_bytes(memory), source, "operand")
             for (key, tensor), view in zip(tensors.items(), views, strict=True):
                 self._hosts[key] = _alias(memory, view.offset - start // view.dtype.size, tensor)
+
+
+def overwrite_sparse(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`target` takes the shape and the pattern of `source` too."""
+    if target.is_sparse:
+        target.sparse_resize_and_clear_(source.shape, source.sparse_dim(), source.dense_dim())
+    else:
+        target.resize_as_sparse_(source)
+    return target.copy_(source)
 
 
 def _has_gaps(view: View, large_only: bool) -> bool:

@@ -47,7 +47,7 @@ def _source(device: Device, file: str, name: str, macros: Macros) -> str:
         "NATIVE_CPU": device.schedule.is_cpu and device.info.kind == "cpu",
         "GROUP": device.schedule.group,
         "USES_FLOAT64": uses_float64,
-        **conventions,
+        **(conventions if "float8" in repr(macros) else {}),
         **macros,
     }
     lines = []

@@ -67,12 +67,6 @@ INLINE uchar to_fnuz(float x, uint mantissa, int bias) {
   return code > 0x7f ? 0x80 : code ? code | sign_code(x) : 0;
 }
 
-// A bare exponent. Halfway cases round up. Where the lowest code ends is a convention.
-INLINE uchar to_e8m0(float x) {
-  const uint bits = as_uint(x) & 0x7fffffff;
-  return bits < E8M0_LEAST_HALFWAY ? 0 : min((bits + 0x400000) >> 23, 255u);
-}
-
 DTYPE(bool, uchar, uchar, x != 0, x)
 DTYPE(uint8, uchar, uchar, x, x)
 DTYPE(uint16, ushort, ushort, x, x)
@@ -89,6 +83,14 @@ DTYPE(float32, float, float, x, x)
 DTYPE(complex32, ushort2, float2, (float2)(from_half(x.x), from_half(x.y)),
       (ushort2)(to_half(x.x), to_half(x.y)))
 DTYPE(complex64, float2, float2, x, x)
+
+#ifdef E4M3_OVERFLOW  // set for kernels that name a float8 dtype
+// A bare exponent. Halfway cases round up. Where the lowest code ends is a convention.
+INLINE uchar to_e8m0(float x) {
+  const uint bits = as_uint(x) & 0x7fffffff;
+  return bits < E8M0_LEAST_HALFWAY ? 0 : min((bits + 0x400000) >> 23, 255u);
+}
+
 DTYPE(float8_e4m3fn, uchar, float,
       (x & 0x7f) == 0x7f ? NAN : with_sign(from_minifloat(x & 0x7f, 3, 7), x),
       (x != x ? 0x7f : min(to_minifloat(x, 3, 7), (uint)E4M3_OVERFLOW)) | sign_code(x))
@@ -98,6 +100,8 @@ DTYPE(float8_e4m3fnuz, uchar, float, from_fnuz(x, 3, 8), to_fnuz(x, 3, 8))
 DTYPE(float8_e5m2fnuz, uchar, float, from_fnuz(x, 2, 16), to_fnuz(x, 2, 16))
 DTYPE(float8_e8m0fnu, uchar, float, x == 255 ? NAN : as_float(x ? (uint)x << 23 : 0x400000u),
       to_e8m0(x))
+#endif
+
 #if USES_FLOAT64
 DTYPE(float64, double, double, x, x)
 DTYPE(complex128, double2, double2, x, x)

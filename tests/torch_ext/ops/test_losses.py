@@ -70,6 +70,7 @@ def test_bad_class_is_deferred():
 @pytest.mark.parametrize(
     "write",
     [
+        lambda x, y, out: aten.binary_cross_entropy.out(x * 9, x, reduction=0, out=out),
         lambda x, y, out: aten.multi_margin_loss.out(x, y, reduction=0, out=out[:, 0]),
         lambda x, y, out: aten.multi_margin_loss_backward(x[0, 0], x, y, 1, 1, grad_input=out),
         lambda x, y, out: aten.multilabel_margin_loss_backward(
@@ -80,11 +81,11 @@ def test_bad_class_is_deferred():
         ),
     ],
 )
-def test_a_deferred_bad_class_leaves_out_alone(write):
+def test_a_deferred_bad_target_leaves_out_alone(write):
     x, target = torch.ones(2, 5, device="custom"), torch.tensor([1, 9], device="custom")
     out = torch.full_like(x, 7)
     with (
-        pytest.raises((IndexError, RuntimeError), match="9"),
+        pytest.raises((IndexError, RuntimeError), match=r"9|between 0 and 1"),
         torch.custom.bounds_check("deferred"),
     ):
         write(x, target, out)

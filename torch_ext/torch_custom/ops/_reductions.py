@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from custom_backend import transfers
-from custom_backend.kernels.copy import apart_from
+from custom_backend.bounds import Check
+from custom_backend.kernels.copy import apart_from, copy
 from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import Ints, View
 from torch_custom._memory import host_bytes, view_of
@@ -88,6 +89,16 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
     return result_for(result, tuple(result.shape), result.dtype, out).copy_(result)
+
+
+def deliver_checked(result: Tensor, out: Tensor | None) -> Tensor:
+    """After a check: an error that was deferred leaves `out` as it was."""
+    if out is None:
+        return result
+    target = view_of(result_for(result, tuple(result.shape), result.dtype, out))
+    with Check(target.device, "aten::copy_") as check:
+        copy(target, view_of(result), check.flag)
+    return out
 
 
 def read_numbers(numbers: Tensor) -> list[float]:

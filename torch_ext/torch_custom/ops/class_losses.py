@@ -18,7 +18,7 @@ from custom_backend.view import Constant, View, scratch
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, require_dtype
-from torch_custom.ops._reductions import MEAN, NONE, axes_of, fold_into, result_for
+from torch_custom.ops._reductions import MEAN, NONE, axes_of, deliver_checked, fold_into, result_for
 from torch_custom.ops._registry import kernel
 
 _BAD_TARGET = Complaint(IndexError, "Target {value} is out of bounds.")
@@ -186,16 +186,6 @@ def _check_margin_targets(op: str, target: Tensor, low: int, classes: int) -> No
         check_rule(check, Rule(values, low, classes, _BAD_MARGIN_TARGET))
 
 
-def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    """A deferred error in the targets leaves `out` as it was."""
-    if out is None:
-        return result
-    target = view_of(result_for(result, tuple(result.shape), result.dtype, out))
-    with Check(target.device, "aten::copy_") as check:
-        copy(target, view_of(result), check.flag)
-    return out
-
-
 def _over_samples(losses: Tensor, reduction: int, batched: bool) -> Tensor:
     if reduction == NONE and batched:
         return losses
@@ -244,7 +234,7 @@ def multi_margin_loss(
 ) -> Tensor:
     hinges, _, factors = _hinges(self, target, p, margin, weight)
     losses = ((hinges if int(p) == 1 else hinges * hinges) * factors).mean(1)
-    return _deliver(_over_samples(losses, reduction, target.dim() > 0).to(self.dtype), out)
+    return deliver_checked(_over_samples(losses, reduction, target.dim() > 0).to(self.dtype), out)
 
 
 @kernel("multi_margin_loss_backward", "multi_margin_loss_backward.grad_input")
@@ -263,7 +253,7 @@ def multi_margin_loss_backward(
     slopes = ((hinges > 0).to(hinges.dtype) if int(p) == 1 else 2 * hinges) * factors
     slopes.scatter_(1, column, -slopes.sum(1, keepdim=True))
     grad = slopes * _per_sample(grad_output, hinges, reduction)
-    return _deliver(grad.reshape(self.shape).to(self.dtype), grad_input)
+    return deliver_checked(grad.reshape(self.shape).to(self.dtype), grad_input)
 
 
 def _label_pairs(self: Tensor, target: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -305,7 +295,7 @@ def multilabel_margin_loss(
     losses = _sum_over_pairs(pairs, "b * (1 - a + c)", (1, 2)) / scores.shape[1]
     loss = _over_samples(losses, reduction, self.dim() > 1).to(self.dtype)
     is_label = (uses > 0).reshape(target.shape).to(self.dtype)
-    return _deliver(loss, output), _deliver(is_label, is_target)
+    return deliver_checked(loss, output), deliver_checked(is_label, is_target)
 
 
 @kernel("multilabel_margin_loss_backward", "multilabel_margin_loss_backward.grad_input")
@@ -321,4 +311,4 @@ def multilabel_margin_loss_backward(
     scores, _, pairs = _label_pairs(self, target)
     slopes = _sum_over_pairs(pairs, "b", (1,)) - _sum_over_pairs(pairs, "b", (2,))
     grad = slopes * _per_sample(grad_output, scores, reduction)
-    return _deliver(grad.reshape(self.shape).to(self.dtype), grad_input)
+    return deliver_checked(grad.reshape(self.shape).to(self.dtype), grad_input)

@@ -194,6 +194,24 @@ def _with_zero_row(grad: Tensor) -> Tensor:
     return torch.cat([grad, grad.new_zeros(1, grad.shape[1])])
 
 
+def _rows_of_bags(
+    check: Check,
+    grad: Tensor,
+    indices: Tensor,
+    offset2bag: Tensor,
+    bag_size: Tensor,
+    mode: int,
+    factors: Tensor | None,
+) -> Tensor:
+    """Each id's share of its bag's gradient."""
+    if offset2bag.shape != (indices.numel(),):
+        raise RuntimeError("embedding_bag: offset2bag needs one value for each index")
+    if mode == _MEAN:
+        grad = grad / bag_size.masked_fill(bag_size == 0, 1).unsqueeze(1)
+    rows = _picked_rows(check, _with_zero_row(grad), offset2bag)
+    return rows if factors is None else rows.mul_(factors.unsqueeze(1))
+
+
 @kernel("_embedding_bag_dense_backward")
 def embedding_bag_dense_backward(
     grad: Tensor,
@@ -213,18 +231,12 @@ def embedding_bag_dense_backward(
     total = grad.new_zeros(num_weights, grad.shape[1])
     if grad.numel() == 0 or indices.numel() == 0:
         return total
-    if offset2bag.shape != (indices.numel(),):
-        raise RuntimeError("embedding_bag: offset2bag needs one value for each index")
     if mode == _MAX:
         return total.scatter_add_(
             0, maximum_indices, grad.masked_fill((bag_size == 0).unsqueeze(1), 0)
         )
-    if mode == _MEAN:
-        grad = grad / bag_size.masked_fill(bag_size == 0, 1).unsqueeze(1)
     with Check(view_of(grad).device, "aten::embedding_bag_backward") as check:
-        rows = _picked_rows(check, _with_zero_row(grad), offset2bag)
-        if per_sample_weights is not None:
-            rows *= per_sample_weights.unsqueeze(1)
+        rows = _rows_of_bags(check, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
         _add_rows(check, total, indices.reshape(-1), rows, padding_idx, scale_grad_by_freq)
     return total
 
@@ -245,8 +257,16 @@ def embedding_bag_backward(
     padding_idx: int = -1,
 ) -> Tensor:
     if sparse:
-        raise NotImplementedError(
-            "embedding_bag(sparse=True) needs a sparse tensor, which the custom device cannot hold."
+        if mode == _MAX:
+            raise RuntimeError("max mode does not support sparse weights")
+        _checks.same_device(grad, indices, offset2bag, bag_size, per_sample_weights)
+        _check_ids("offset2bag", offset2bag)
+        with Check(view_of(grad).device, "aten::embedding_bag_backward") as check:
+            rows = _rows_of_bags(
+                check, grad, indices, offset2bag, bag_size, mode, per_sample_weights
+            )
+        return torch.ops.aten.embedding_sparse_backward(
+            rows, indices.reshape(-1), num_weights, padding_idx, scale_grad_by_freq
         )
     return embedding_bag_dense_backward(
         grad, indices, offset2bag, bag_size, maximum_indices, num_weights, scale_grad_by_freq, mode,

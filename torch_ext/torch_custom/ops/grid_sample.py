@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from custom_backend.kernels.grid_sample import Sampling, grid_gradient, sample, source_gradient
+from torch_custom._installed_cpu import accepts
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, require_dtype
@@ -32,7 +33,7 @@ def _checked(
         raise RuntimeError(
             f"grid_sampler(): no interpolation mode {mode} with padding mode {padding}"
         )
-    if axes == 3 and _TAPS[mode] == 4:
+    if axes == 3 and _TAPS[mode] == 4 and not accepts("bicubic volumes"):
         raise RuntimeError("grid_sampler(): bicubic interpolation only supports 4D input")
     require_dtype(f"grid_sampler_{axes}d", input.dtype, FLOATS)
     if grid.dtype != input.dtype:

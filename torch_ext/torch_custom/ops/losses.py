@@ -17,7 +17,15 @@ from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, require_dtype
 from torch_custom.ops._outputs import strides_following
-from torch_custom.ops._reductions import MEAN, NONE, SUM, Axes, fold_into, result_for
+from torch_custom.ops._reductions import (
+    MEAN,
+    NONE,
+    SUM,
+    Axes,
+    deliver_checked,
+    fold_into,
+    result_for,
+)
 from torch_custom.ops._registry import kernel
 
 # Over the input a, the target b, a parameter {p} and any weights. The second of each pair is the
@@ -205,9 +213,8 @@ def binary_cross_entropy(
             fold = Fold("amax", INT32, (source.dtype,), "!((a >= 0) & (a <= 1))")
             run_fold(fold, outside, [source], tuple(range(tensor.dim())))
             check_rule(check, Rule(outside, -(2**31), 1, _OUTSIDE_UNIT[name]))
-    return _loss(
-        "binary_cross_entropy", *_weighted(_ENTROPY[0], self, target, weight), reduction, out
-    )
+    terms = _weighted(_ENTROPY[0], self, target, weight)
+    return deliver_checked(_loss("binary_cross_entropy", *terms, reduction, None), out)
 
 
 def _shaped_like(self: Tensor, target: Tensor) -> Tensor:

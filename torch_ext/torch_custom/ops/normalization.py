@@ -10,6 +10,7 @@ from torch import Tensor
 from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.kernels.rows import Rows, normalize, normalize_backward, packed
 from custom_backend.view import Ints, View, contiguous_strides
+from torch_custom._installed_cpu import accepts
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, HALVES, require_dtype
@@ -225,7 +226,8 @@ def group_norm(
     group: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not (input.is_contiguous() or input.movedim(1, -1).is_contiguous()):
+    is_dense = input.is_contiguous() or input.movedim(1, -1).is_contiguous()
+    if not (is_dense or accepts("group norm with gaps")):
         raise RuntimeError("native_group_norm expects a contiguous or channels-last input")
     rows = _grouped_rows(input, samples, channels, area, group)
     dtype = _parameter_dtype("group_norm", input, (channels,), weight, bias)

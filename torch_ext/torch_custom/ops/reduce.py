@@ -9,7 +9,7 @@ from custom_backend.dtypes import BOOL, FLOAT64, INT64, UINT64
 from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import View, scratch
-from torch_custom._installed_cpu import dtype_refusal, refuses_overlapping_extremes
+from torch_custom._installed_cpu import accepts, dtype_refusal
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import INEXACT, INTEGERS, ORDERED, require_dtype
@@ -144,7 +144,7 @@ def aminmax(
         self = self.clone()
     axes = _ordered_axes("aminmax", self, dim, keepdim)
     min, max = (result_for(self, axes.shape, self.dtype, out) for out in (min, max))
-    if _checks.overlap(min, max) and refuses_overlapping_extremes():
+    if _checks.overlap(min, max) and not accepts("overlapping extremes"):
         raise ValueError("aminmax(): the `min` and `max` out= tensors must not overlap.")
     _extreme("amin", self, dim, keepdim, out=min)
     return min, _extreme("amax", self, dim, keepdim, out=max)

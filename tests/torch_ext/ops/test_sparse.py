@@ -1,0 +1,99 @@
+"""Sparse gradients and matrices as programs use them. The gate's sparse suite has the single ops."""
+
+import io
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from agreement import agree, assert_same, noise
+from torch_custom import readback
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+CLOSE = {"rtol": 1e-5, "atol": 1e-5}
+MATRIX = noise((7, 9), torch.float32).relu()
+LAYOUTS = [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr]
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [torch.optim.SparseAdam, torch.optim.Adagrad, partial(torch.optim.SGD, momentum=0.9)],
+)
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_training_with_sparse_gradients(layer, optimizer):
+    def train(weight, ids):
+        table = layer(7, 9, sparse=True, padding_idx=2, _weight=weight.clone())
+        stepper = optimizer(table.parameters(), lr=0.1)
+        for _ in range(3):
+            stepper.zero_grad()
+            for part in (ids, ids[:1]):
+                table(part).sin().sum().backward()
+            stepper.step()
+        assert table.weight.grad.is_sparse
+        return table.weight.detach(), table.weight.grad.to_dense()
+
+    agree(train, MATRIX, torch.tensor([[1, 5, 1], [2, 0, 5]]), **CLOSE)
+
+
+@pytest.mark.parametrize("convert", LAYOUTS)
+def test_a_graph_convolution(convert):
+    def layer(adjacency, x):
+        sparse, x = convert(adjacency), x.clone().requires_grad_()
+        y = torch.sparse.mm(sparse, x)
+        return y, x.T @ convert(adjacency.T), torch.autograd.grad(y.square().sum(), x)
+
+    agree(layer, MATRIX, noise((9, 20), torch.float32) / 3, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [[[0, 9], [0, 1]], [[0, 1], [0, 9]]])
+def test_a_bad_stored_index_raises_and_writes_nothing(bad):
+    indices, dense = torch.tensor(bad, device="custom"), torch.ones(3, 3, device="custom")
+    sparse = torch.sparse_coo_tensor(indices, dense[0, :2].clone(), (3, 3), check_invariants=False)
+    for use in (dense.add_, dense.sparse_mask, lambda one: one @ dense, torch.Tensor.to_dense):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            use(sparse)
+    assert_same(dense, torch.ones(3, 3))
+
+
+@pytest.mark.parametrize("convert", [*LAYOUTS, lambda x: x[:6].to_sparse_bsr((2, 3))])
+def test_moving_copying_saving_and_printing(convert):
+    theirs, file = convert(MATRIX), io.BytesIO()
+    with readback.strict():
+        holder = nn.Module()
+        holder.register_buffer("matrix", theirs)
+        ours = holder.to("custom").matrix
+        torch.save(ours, file)
+        file.seek(0)
+        for one in (ours.clone(), torch.load(file), ours.double().float()):
+            assert (one.device.type, one.layout) == ("custom", theirs.layout)
+            assert_same(one.cpu().to_dense(), theirs.to_dense())
+        assert "device='custom:0'" in repr(ours) and f"nnz={theirs._nnz()}" in repr(ours)
+
+
+def test_a_sparse_parameter_moves_with_its_module():
+    holder = nn.ParameterList([MATRIX.to_sparse()]).to("custom")
+    assert holder[0].device.type == "custom"
+    assert_same(holder[0].cpu().detach().to_dense(), MATRIX)
+
+
+@pytest.mark.parametrize("convert", LAYOUTS)
+def test_other_ops_are_counted_fallbacks(convert, monkeypatch):
+    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
+    ours, other = (convert(one).to("custom") for one in (MATRIX, MATRIX.flip(0)))
+    with readback.track() as seen:
+        ours.mul_(other)
+    assert seen.fallbacks == {"aten::mul.out": 1}
+    assert_same(ours.to_dense(), MATRIX * MATRIX.flip(0))
+
+
+def test_changing_the_compressed_dimension(monkeypatch):
+    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
+    columns = MATRIX.to("custom").to_sparse_csr().to_sparse_csc()
+    assert_same(columns.ccol_indices(), MATRIX.to_sparse_csc().ccol_indices())
+    assert_same(columns.to_sparse().to_dense(), MATRIX)
+
+
+def test_an_op_that_takes_no_sparse_tensor_is_named():
+    with pytest.raises(NotImplementedError, match=r"aten::exp is not available for sparse"):
+        MATRIX.to("custom").to_sparse().exp()

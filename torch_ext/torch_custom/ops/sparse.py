@@ -1,0 +1,209 @@
+"""What training with sparse gradients and sparse matrices needs, made of checked indexing ops."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from custom_backend.view import contiguous_strides
+from torch_custom import _accounting
+from torch_custom._fallback import run_on_host
+from torch_custom._mirror import overwrite_sparse
+from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import FLOATS, INEXACT
+from torch_custom.ops._elementwise import Operand
+from torch_custom.ops._reductions import deliver
+from torch_custom.ops._registry import kernel
+from torch_custom.ops._scalars import Number
+from torch_custom.ops._sparse_routes import COMPRESSED, COO, route_the_rest, sparse_kernel
+
+aten = torch.ops.aten
+
+
+def coo(indices: Tensor, values: Tensor, shape: Any, is_coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, check_invariants=False
+    )._coalesced_(is_coalesced)
+
+
+def _is_dense(one: Operand) -> bool:
+    return isinstance(one, Tensor) and one.layout == torch.strided
+
+
+def _is_coo(one: Operand) -> bool:
+    return isinstance(one, Tensor) and one.is_sparse and one.sparse_dim() > 0
+
+
+@kernel("_to_sparse.sparse_dim")
+def from_dense(self: Tensor, sparse_dim: int) -> Tensor:
+    if not 0 < sparse_dim <= self.dim():
+        return run_on_host(aten._to_sparse.sparse_dim, self, sparse_dim)
+    is_kept = self != 0
+    is_kept = is_kept.flatten(sparse_dim).any(-1) if sparse_dim < self.dim() else is_kept
+    indices = is_kept.nonzero().T.contiguous()
+    return coo(indices, self[tuple(indices)].contiguous(), self.shape, True)
+
+
+@kernel("_to_sparse")
+def to_sparse(self: Tensor, **options: Any) -> Tensor:
+    layout, dense_dim = options.get("layout") or torch.sparse_coo, options.get("dense_dim") or 0
+    if layout != torch.sparse_coo or options.get("blocksize") or not 0 <= dense_dim < self.dim():
+        return run_on_host(aten._to_sparse.default, self, **options)
+    return from_dense(self, self.dim() - dense_dim)
+
+
+@kernel("_to_sparse_csr")
+def to_sparse_csr(self: Tensor, dense_dim: int | None = None) -> Tensor:
+    if self.dim() != 2 or dense_dim:
+        return run_on_host(aten._to_sparse_csr.default, self, dense_dim)
+    return from_dense(self, 2).to_sparse_csr()
+
+
+@kernel("_convert_indices_from_coo_to_csr.out")
+def row_starts(self: Tensor, size: int, *, out_int32: bool = False, out: Tensor) -> Tensor:
+    rows = torch.arange(size + 1, device=self.device)
+    return deliver(
+        torch.searchsorted(self.reshape(-1).contiguous(), rows, out_int32=out_int32), out
+    )
+
+
+@kernel("_convert_indices_from_csr_to_coo.out")
+def rows_and_columns(
+    starts: Tensor,
+    columns: Tensor,
+    *,
+    out_int32: bool = False,
+    transpose: bool = False,
+    out: Tensor,
+) -> Tensor:
+    *batch, count = columns.shape
+    places = torch.arange(count, device=columns.device).expand(columns.shape).contiguous()
+    rows = torch.searchsorted(starts[..., 1:].contiguous(), places, right=True)
+    pair = [one.reshape(-1).to(out.dtype) for one in (rows, columns)]
+    owners = torch.ones_like(columns).nonzero().T[:-1].to(out.dtype) if batch else ()
+    return deliver(torch.stack([*owners, *(pair[::-1] if transpose else pair)]), out)
+
+
+@sparse_kernel((COO,), "_coalesce")
+def coalesce(self: Tensor) -> Any:
+    if not _is_coo(self) or self.dtype == torch.complex32:
+        return NotImplemented
+    indices, values = self._indices(), self._values()
+    steps = contiguous_strides(tuple(self.shape[: len(indices)]))
+    places = sum((row * step for row, step in zip(indices[:-1], steps, strict=False)), indices[-1])
+    distinct, slots = places.unique(return_inverse=True)
+    sums = values.new_zeros(len(distinct), *values.shape[1:]).index_add_(0, slots, values)
+    kept = indices.new_empty(len(indices), len(distinct)).index_copy_(1, slots, indices)
+    return coo(kept, sums, self.shape, True)
+
+
+@sparse_kernel((COO,), "add.out")
+def add(self: Operand, other: Operand, *, alpha: Number = 1, out: Tensor) -> Any:
+    if not (isinstance(self, Tensor) and isinstance(other, Tensor) and _is_coo(other)):
+        return NotImplemented
+    if not (self.shape == other.shape and self.dtype == other.dtype == out.dtype):
+        return NotImplemented
+    _checks.same_device(self, other, out)
+    indices, values = other._indices(), other._values()
+    values = values if alpha == 1 else torch.zeros_like(values).add_(values, alpha=alpha)
+    if _is_dense(self) and _is_dense(out):
+        if out is self:
+            return self.index_put_(tuple(indices), values, accumulate=True)
+        return deliver(self.index_put(tuple(indices), values, accumulate=True), out)
+    if not (self.is_sparse and out.is_sparse and self.sparse_dim() == len(indices)):
+        return NotImplemented
+    indices, values = torch.cat([self._indices(), indices], 1), torch.cat([self._values(), values])
+    total = coo(indices, values, self.shape, False)
+    # The second condition keeps a long run of sums from growing without limit.
+    if (self.is_coalesced() and other.is_coalesced()) or values.numel() > self.numel():
+        total = total.coalesce()
+    return overwrite_sparse(out, total)
+
+
+@sparse_kernel((COO,), "mul.out")
+def multiply(self: Operand, other: Operand, *, out: Tensor) -> Any:
+    sparse, factor = (self, other) if _is_coo(self) else (other, self)
+    if not (isinstance(sparse, Tensor) and _is_coo(sparse) and out.is_sparse):
+        return NotImplemented
+    if isinstance(factor, Tensor) and (factor.dim() or factor.is_sparse):
+        if not (_is_dense(factor) and _checks.expands_to(factor.shape, sparse.shape)):
+            return NotImplemented
+        sparse = sparse.coalesce()
+        factor = factor.expand(sparse.shape)[tuple(sparse._indices())]
+    values = torch.mul(sparse._values(), factor, out=sparse._values().new_empty(0, dtype=out.dtype))
+    product = coo(sparse._indices().clone(), values, sparse.shape, sparse.is_coalesced())
+    return overwrite_sparse(out, product)
+
+
+@sparse_kernel((COO,), "sparse_mask")
+def sparse_mask(self: Tensor, mask: Tensor) -> Any:
+    if not (_is_dense(self) and _is_coo(mask) and self.shape == mask.shape):
+        return NotImplemented
+    _checks.same_device(self, mask)
+    indices = mask._indices().clone()
+    return coo(indices, self[tuple(indices)], self.shape, mask.is_coalesced())
+
+
+def _product(sparse: Tensor, dense: Tensor) -> Tensor:
+    if sparse.layout == torch.sparse_csr and dense.dtype in FLOATS and dense.numel():
+        columns, starts = sparse.col_indices(), sparse.crow_indices()
+        return aten._embedding_bag(dense, columns, starts, False, 0, False, sparse.values(), True)[
+            0
+        ]
+    sparse = sparse if sparse.is_sparse else sparse.to_sparse_coo()
+    (rows, columns), values = sparse._indices(), sparse._values()
+    total = dense.new_zeros(len(sparse), dense.shape[1])
+    piece = math.ceil(2**22 / max(dense.shape[1], 1))  # bounds the memory of the terms
+    for at in (slice(first, first + piece) for first in range(0, len(values), piece)):
+        total.index_add_(0, rows[at], dense.index_select(0, columns[at]).mul_(values[at, None]))
+    return total
+
+
+@sparse_kernel((COO, COMPRESSED), "addmm", "addmm.out")
+def addmm(
+    self: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    out: Tensor | None = None,
+) -> Any:
+    sparse = mat1 if _is_dense(mat2) else mat2
+    if not (
+        all(
+            _is_dense(one)
+            for one in (self, mat1, mat2, out)
+            if one is not None and one is not sparse
+        )
+        and sparse.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+        and mat1.dim() == mat2.dim() == sparse.sparse_dim() == 2
+        and mat1.shape[1] == mat2.shape[0]
+        and self.dtype == mat1.dtype == mat2.dtype != torch.bool
+        and (sparse.is_sparse or self.dtype in INEXACT)
+        and _checks.expands_to(self.shape, (mat1.shape[0], mat2.shape[1]))
+    ):
+        return NotImplemented
+    _checks.same_device(self, mat1, mat2, out)
+    result = _product(mat1, mat2) if sparse is mat1 else _product(mat2.t(), mat1.T).T.contiguous()
+    result = result if alpha == 1 else result.mul_(alpha)
+    return deliver(result.add_(self, alpha=beta) if beta else result, out)
+
+
+@sparse_kernel((COMPRESSED,), "mm")
+def mm(self: Tensor, mat2: Tensor) -> Any:
+    return addmm(torch.zeros((), dtype=self.dtype, device=self.device), self, mat2, beta=0)
+
+
+@sparse_kernel((COMPRESSED,), "_sparse_mm_reduce_impl")
+def mm_reduce(self: Tensor, other: Tensor, reduce: str) -> tuple[Tensor, ...]:
+    """The CPU finds the positions that its backward pass reads only if an operand needs a gradient."""
+    device = _checks.same_device(self, other)
+    with _accounting.on_host("aten::_sparse_mm_reduce_impl"), torch.enable_grad():
+        hosted = other.detach().cpu().requires_grad_(other.is_floating_point())
+        results = aten._sparse_mm_reduce_impl(self.cpu(), hosted, reduce)
+    return tuple(one.detach().to(device) for one in results)
+
+
+route_the_rest()
