@@ -13,7 +13,8 @@ from torch_custom import readback
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 HALVES = [torch.float16, torch.bfloat16]
 _WIDE = "TEST_WITHOUT_FLOAT64" not in os.environ
-FLOATS = [torch.float32, *[torch.float64] * _WIDE, *HALVES]
+WHOLE_FLOATS = [torch.float32, *[torch.float64] * _WIDE]
+FLOATS = [*WHOLE_FLOATS, *HALVES]
 COMPLEX = [torch.complex64, *[torch.complex128] * _WIDE]
 REALS = [*FLOATS, *INTEGERS, torch.bool]
 COMMON = [*REALS, *COMPLEX]

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agreement import FLOATS, HALVES, agree, indices, noise, shapes, tensors
+from agreement import FLOATS, HALVES, WHOLE_FLOATS, agree, indices, noise, shapes, tensors
 
 pytestmark = pytest.mark.kernels
 widths = st.sampled_from([1, 3, 16, 70])
@@ -26,7 +26,9 @@ def with_gradients(function):
     return run
 
 
-@given(st.data(), shapes(max_rank=2), widths, st.sampled_from(FLOATS[:2]), paddings, st.booleans())
+@given(
+    st.data(), shapes(max_rank=2), widths, st.sampled_from(WHOLE_FLOATS), paddings, st.booleans()
+)
 def test_embedding_and_its_gradient(data, shape, width, dtype, padding, by_frequency):
     lookup = with_gradients(
         lambda ids, weight: F.embedding(ids, weight, padding, scale_grad_by_freq=by_frequency)

@@ -308,7 +308,7 @@ REFUSED = [
     lambda x: x.byte().random_(0, 300),
     lambda x: x.long().uniform_(),
     lambda x: x.geometric_(1),
-    lambda x: torch.binomial(x, x.double()),
+    lambda x: torch.binomial(x, x.half()),
     lambda x: aten.native_dropout(x, 2.0, True),
     lambda x: torch.randperm(300, dtype=torch.uint8, device=x.device),
 ]
