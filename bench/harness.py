@@ -11,10 +11,8 @@ import torch
 
 # With these, glibc keeps freed memory, so the CPU is not charged for page faults on its outputs.
 WARM_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-OPENBLAS_LIMITS = (
-    "OPENBLAS_CORETYPE",
-    "OPENBLAS_L2_SIZE",
-)  # would keep NumPy from its best kernels
+# These would keep NumPy from its best kernels.
+OPENBLAS_LIMITS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 OPENBLAS_RESTS = {"OPENBLAS_THREAD_TIMEOUT": "24"}  # its idle threads spin 2^24 cycles, not 2^28
 SETTLE_SECONDS = 0.02  # lets the other side's spinning worker threads go to sleep
 

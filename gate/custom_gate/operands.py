@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _CPU = torch.device("cpu")
+_OFFSET = 3
 
 
 class Operands:
@@ -87,6 +88,18 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [one for one in leaves_of(value) if isinstance(one, Tensor)]
+
+
+def scattered(tensor: Tensor) -> Tensor:
+    """The same values, last dimension outermost, with a sentinel between every two and around all."""
+    if tensor.layout != torch.strided:
+        return tensor
+    strides, extent = [], 2
+    for size in tensor.shape:
+        strides.append(extent)
+        extent *= max(size, 1)
+    memory = torch.full((extent + 2 * _OFFSET,), 7.0).to(tensor.dtype)
+    return memory.as_strided(tensor.shape, strides, _OFFSET).copy_(tensor)
 
 
 def is_inexact(tensor: Tensor) -> bool:

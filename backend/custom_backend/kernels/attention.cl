@@ -122,6 +122,14 @@ INLINE long keys_seen_by(const Plan *plan, Block block) {
   return plan->is_causal ? min(plan->keys, min(block.start + SPAN, plan->queries)) : plan->keys;
 }
 
+// Loads a task's `queries`, and declares where they and their keys lie.
+#define TAKE_QUERIES(task)                                                                      \
+  const Block block = block_of(task, plan.heads, plan.queries);                                 \
+  const long b = block.b, h = block.h, shared = h / plan.heads_per_key;                         \
+  const long head_row = (b * plan.heads + h) * plan.queries, keys = keys_seen_by(&plan, block); \
+  global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);                         \
+  load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width)
+
 #ifdef BUILD_forward
 KERNEL forward(ATTENTION_PARAMETERS) {
   DECLARE_STAGE(staged);
@@ -129,11 +137,7 @@ KERNEL forward(ATTENTION_PARAMETERS) {
   DECLARE_OWN(totals);
   Value weights[STAGE * OWN] ALIGNED, peak[OWN], sum[OWN], next_peak[OWN], part[OWN];
   FOR_EACH_OWN_BLOCK(task, plan.heads, plan.queries) {
-    const Block block = block_of(task, plan.heads, plan.queries);
-    const long b = block.b, h = block.h, shared = h / plan.heads_per_key;
-    const long head_row = (b * plan.heads + h) * plan.queries, keys = keys_seen_by(&plan, block);
-    global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
-    load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);
+    TAKE_QUERIES(task);
     clear(totals, plan.value_width);
     FOR_EACH_LANE(lane) peak[lane] = next_peak[lane] = -INFINITY, sum[lane] = 0;
 
@@ -185,11 +189,7 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
   DECLARE_OWN(mean_keys);
   Value weights[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, origin[OWN], share[OWN], slope[OWN], error[OWN];
   FOR_EACH_OWN_BLOCK(task, plan.heads, plan.queries) {
-    const Block block = block_of(task, plan.heads, plan.queries);
-    const long b = block.b, h = block.h, shared = h / plan.heads_per_key;
-    const long head_row = (b * plan.heads + h) * plan.queries, keys = keys_seen_by(&plan, block);
-    global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
-    load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);
+    TAKE_QUERIES(task);
     load_own(grads, block, ROW(grad, plan.grad, b, h, 0), plan.grad.row, plan.value_width);
     load_own(totals, block, ROW(out, plan.out, b, h, 0), plan.out.row, plan.value_width);
     for (int lane = 0; lane < block.lanes; lane++) {

@@ -112,10 +112,8 @@ def _describe(platform: cl.Platform, device: cl.Device) -> DeviceInfo:
     kinds = {int(cl.device_type.GPU): "gpu", int(cl.device_type.CPU): "cpu"}
     kind = kinds.get(device.type & (cl.device_type.GPU | cl.device_type.CPU), "other")
     total = device.global_mem_size
-    if kind == "cpu":
-        total = min(
-            total, _host_memory() * 4 // 5 // ranks.local_ranks()
-        )  # leaves some for the rest
+    if kind == "cpu":  # leave some for the rest of the program
+        total = min(total, _host_memory() * 4 // 5 // ranks.local_ranks())
     return DeviceInfo(
         name=device.name.strip(),
         runtime=runtime,

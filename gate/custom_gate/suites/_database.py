@@ -16,13 +16,8 @@ Sample: TypeAlias = core.SampleInput
 # It reseeds around every random op, which would make all draws the same.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
-_UNSTABLE_ORDERS = {
-    "sort": 0,
-    "argsort": 0,
-    "mode": 0,
-    "topk": 1,
-    "kthvalue": 1,
-}  # where `dim` comes
+# With the place of `dim` among their arguments.
+_UNSTABLE_ORDERS = {"sort": 0, "argsort": 0, "mode": 0, "topk": 1, "kthvalue": 1}
 _CASTS = ("to", "bfloat16", "half", "float", "double", "chalf", "cfloat", "cdouble")
 _INDEXING = (
     "index",

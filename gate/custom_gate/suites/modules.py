@@ -37,9 +37,8 @@ def _cases(info: ModuleInfo, dtype: torch.dtype) -> Iterator[Case]:
                 module(*args, **kwargs)
             state = dict(module.named_parameters()) | dict(module.named_buffers())
             first = next(iter(given.args), None)
-            packing = (
-                first if isinstance(first, PackedSequence) else None
-            )  # its sizes stay on the CPU
+            # Its sizes stay on the CPU.
+            packing = first if isinstance(first, PackedSequence) else None
             args = given.args if packing is None else (packing.data, *given.args[1:])
             yield Case(
                 partial(_run, module, packing),
@@ -57,9 +56,8 @@ def _run(
 ) -> Any:
     """`noise`, repeated, is the gradient of each result."""
     inputs = [one for one in tensors_in((state, args, kwargs)) if one.requires_grad]
-    args = tuple(
-        one.clone() if isinstance(one, Tensor) else one for one in args
-    )  # for inplace=True
+    # A layer with inplace=True cannot take a leaf.
+    args = tuple(one.clone() if isinstance(one, Tensor) else one for one in args)
     if packing is not None:
         orders = (None if one is None else one.to(args[0].device) for one in packing[2:])
         args = (PackedSequence(args[0], packing.batch_sizes, *orders), *args[1:])

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from custom_gate.operands import Operands, map_tensors, tensors_in
+from custom_gate.operands import Operands, map_tensors, scattered, tensors_in
 from custom_gate.suite import Case, Unit
 from custom_gate.suites._database import OpInfo, call, case_of, make_units, samples
-from custom_gate.suites.layouts import scattered
 
 # Given an `out` with gaps, the CPU of torch 2.13 crashes in these or writes it wrongly.
 _NEED_DENSE_OUT = (

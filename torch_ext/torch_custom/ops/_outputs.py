@@ -6,7 +6,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from custom_backend.bounds import Check
+from custom_backend.kernels.copy import copy
 from custom_backend.view import Ints, contiguous_strides
+from torch_custom._memory import view_of
 from torch_custom.ops._checks import same_device, writable
 
 
@@ -15,11 +18,15 @@ def check_out(out: Tensor | None, dtype: torch.dtype, *inputs: Tensor) -> None:
     if out is None:
         return
     same_device(*inputs, out)
+    _check_dtype(out, dtype)
+    writable(out, *inputs)
+
+
+def _check_dtype(out: Tensor, dtype: torch.dtype) -> None:
     if out.dtype != dtype:
         raise RuntimeError(
             f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead"
         )
-    writable(out, *inputs)
 
 
 def output(
@@ -44,6 +51,33 @@ def output(
         out.resize_(shape)
         if strides is not None:
             out.as_strided_(shape, strides)
+    return out
+
+
+def result_for(self: Tensor, shape: Ints, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    """A fresh tensor beside `self`, or a checked `out` of that shape. It may overlap the inputs."""
+    if out is None:
+        return self.new_empty(shape, dtype=dtype)
+    device = same_device(self, out)
+    _check_dtype(out, dtype)
+    writable(output(out, shape, dtype, device))
+    return out
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """For an op that is composed of others, and so cannot write straight to `out`."""
+    if out is None:
+        return result
+    return result_for(result, tuple(result.shape), result.dtype, out).copy_(result)
+
+
+def deliver_checked(result: Tensor, out: Tensor | None) -> Tensor:
+    """After a check: an error that was deferred leaves `out` as it was."""
+    if out is None:
+        return result
+    target = view_of(result_for(result, tuple(result.shape), result.dtype, out))
+    with Check(target.device, "aten::copy_") as check:
+        copy(target, view_of(result), check.flag)
     return out
 
 

@@ -1,4 +1,4 @@
-"""What every reduction shares: its dimensions, its output, and the launch."""
+"""What every reduction shares: its dimensions and the launch."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from custom_backend import transfers
-from custom_backend.bounds import Check
-from custom_backend.kernels.copy import apart_from, copy
+from custom_backend.kernels.copy import apart_from
 from custom_backend.kernels.reduce import Fold, run_fold
 from custom_backend.view import Ints, View
 from torch_custom._memory import host_bytes, view_of
 from torch_custom.ops import _checks
-from torch_custom.ops._outputs import output
 
 Dims = int | list[int] | Ints | None
 NONE, MEAN, SUM = range(3)  # how a loss is reduced
@@ -63,41 +61,11 @@ def require_terms(op: str, self: Tensor, dim: Dims, axes: Axes) -> None:
     raise IndexError(f"{op}(): Expected reduction dim {empty} to have non-zero size.")
 
 
-def result_for(self: Tensor, shape: Ints, dtype: torch.dtype, out: Tensor | None) -> Tensor:
-    """A fresh tensor beside `self`, or a checked `out` of that shape. It may overlap the inputs."""
-    if out is None:
-        return self.new_empty(shape, dtype=dtype)
-    device = _checks.same_device(self, out)
-    if out.dtype != dtype:
-        raise RuntimeError(
-            f"Expected out tensor to have dtype {dtype}, but got {out.dtype} instead"
-        )
-    _checks.writable(output(out, shape, dtype, device))
-    return out
-
-
 def fold_into(
     out: Tensor, fold: Fold, sources: Sequence[View], axes: Axes, p: float = 0, q: float = 0
 ) -> Tensor:
     target = view_of(out)
     run_fold(fold, target, [apart_from(target, source) for source in sources], axes.dims, p, q)
-    return out
-
-
-def deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    """For an op that is composed of others, and so cannot write straight to `out`."""
-    if out is None:
-        return result
-    return result_for(result, tuple(result.shape), result.dtype, out).copy_(result)
-
-
-def deliver_checked(result: Tensor, out: Tensor | None) -> Tensor:
-    """After a check: an error that was deferred leaves `out` as it was."""
-    if out is None:
-        return result
-    target = view_of(result_for(result, tuple(result.shape), result.dtype, out))
-    with Check(target.device, "aten::copy_") as check:
-        copy(target, view_of(result), check.flag)
     return out
 
 

@@ -158,9 +158,8 @@ def _fused_batch(
         and not (
             mask.dtype in (torch.bool, torch.float32, query.dtype)
             and mask.device == query.device
-            and not (
-                mask.requires_grad and torch.is_grad_enabled()
-            )  # its gradient is quadratic anyway
+            # Its gradient would be quadratic anyway.
+            and not (mask.requires_grad and torch.is_grad_enabled())
             and mask.dim() >= 2
             and _checks.expands_to(mask.shape, (*q[:-1], k[-2]))
         )

@@ -10,7 +10,7 @@ from custom_backend.kernels.cumulative import cumulate
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import INEXACT, INTEGERS, ORDERED, require_dtype
-from torch_custom.ops._reductions import result_for
+from torch_custom.ops._outputs import result_for
 from torch_custom.ops._registry import kernel
 
 

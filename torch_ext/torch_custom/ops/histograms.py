@@ -12,7 +12,8 @@ from custom_backend.kernels.reduce import Fold
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, INTEGERS, REALS, require_dtype
-from torch_custom.ops._reductions import axes_of, deliver, fold_into, read_numbers, result_for
+from torch_custom.ops._outputs import deliver, result_for
+from torch_custom.ops._reductions import axes_of, fold_into, read_numbers
 from torch_custom.ops._registry import kernel
 
 

@@ -16,16 +16,8 @@ from custom_backend.view import Constant, Ints, broadcast_strides, scratch
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, require_dtype
-from torch_custom.ops._outputs import strides_following
-from torch_custom.ops._reductions import (
-    MEAN,
-    NONE,
-    SUM,
-    Axes,
-    deliver_checked,
-    fold_into,
-    result_for,
-)
+from torch_custom.ops._outputs import deliver_checked, result_for, strides_following
+from torch_custom.ops._reductions import MEAN, NONE, SUM, Axes, fold_into
 from torch_custom.ops._registry import kernel
 
 # Over the input a, the target b, a parameter {p} and any weights. The second of each pair is the

@@ -13,7 +13,8 @@ from torch_custom._installed_cpu import accepts, dtype_refusal
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import INEXACT, INTEGERS, ORDERED, require_dtype
-from torch_custom.ops._reductions import Axes, Dims, axes_of, fold_into, require_terms, result_for
+from torch_custom.ops._outputs import result_for
+from torch_custom.ops._reductions import Axes, Dims, axes_of, fold_into, require_terms
 from torch_custom.ops._registry import kernel
 
 _NUMBERS = (*ORDERED, *INEXACT, torch.complex32)

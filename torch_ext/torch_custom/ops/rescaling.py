@@ -7,7 +7,7 @@ from torch.linalg import vector_norm
 from torch_custom._installed_cpu import dtype_refusal
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, INEXACT, require_dtype
-from torch_custom.ops._reductions import deliver
+from torch_custom.ops._outputs import deliver
 from torch_custom.ops._registry import kernel
 
 _MARGIN = 1e-7  # keeps a shrunken slice's norm below the limit

@@ -12,7 +12,8 @@ from custom_backend.kernels.search import search
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import REALS, require_dtype
-from torch_custom.ops._reductions import read_numbers, result_for
+from torch_custom.ops._outputs import result_for
+from torch_custom.ops._reductions import read_numbers
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number
 

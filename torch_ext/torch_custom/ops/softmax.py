@@ -9,7 +9,7 @@ from custom_backend.kernels import rows
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, require_dtype
-from torch_custom.ops._reductions import result_for
+from torch_custom.ops._outputs import result_for
 from torch_custom.ops._registry import kernel
 
 

@@ -11,7 +11,8 @@ from custom_backend.kernels.order import order
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import ORDERED, REALS, require_dtype
-from torch_custom.ops._reductions import axes_of, require_terms, result_for
+from torch_custom.ops._outputs import result_for
+from torch_custom.ops._reductions import axes_of, require_terms
 from torch_custom.ops._registry import kernel
 
 _Pair = tuple[Tensor, Tensor]

@@ -13,7 +13,7 @@ from torch_custom._mirror import overwrite_sparse
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS, INEXACT
 from torch_custom.ops._elementwise import Operand
-from torch_custom.ops._reductions import deliver
+from torch_custom.ops._outputs import deliver
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number
 from torch_custom.ops._sparse_routes import COMPRESSED, COO, route_the_rest, sparse_kernel

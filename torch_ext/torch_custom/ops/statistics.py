@@ -14,7 +14,8 @@ from torch_custom._installed_cpu import dtype_refusal
 from torch_custom._memory import DTYPES, view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import INEXACT, require_dtype
-from torch_custom.ops._reductions import Dims, axes_of, fold_into, result_for
+from torch_custom.ops._outputs import result_for
+from torch_custom.ops._reductions import Dims, axes_of, fold_into
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number
 

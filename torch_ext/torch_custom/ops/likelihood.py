@@ -1,0 +1,149 @@
+"""The negative log likelihood loss. Its targets are checked like any index."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from custom_backend.bounds import Check, Complaint, Rule
+from custom_backend.dtypes import INT64
+from custom_backend.kernels import likelihood
+from custom_backend.kernels.copy import apart_from, copy, fill_zero
+from custom_backend.kernels.indices import check_rule
+from custom_backend.kernels.library import longs
+from custom_backend.kernels.pointwise import Formula, apply
+from custom_backend.kernels.reduce import Fold, run_fold
+from custom_backend.kernels.rows import with_last
+from custom_backend.view import Constant, View, scratch
+from torch_custom._memory import view_of
+from torch_custom.ops import _checks
+from torch_custom.ops._class_losses import check_companions, check_weight
+from torch_custom.ops._outputs import result_for
+from torch_custom.ops._reductions import MEAN, NONE
+from torch_custom.ops._registry import kernel
+
+_BAD_TARGET = Complaint(IndexError, "Target {value} is out of bounds.")
+
+
+def _check_likelihood(spatial: bool, self: Tensor, target: Tensor, weight: Tensor | None) -> None:
+    if spatial and (self.dim(), target.dim()) != (4, 3):
+        raise RuntimeError(
+            "only batches of spatial inputs (4D tensors) and targets (3D tensors) are supported, "
+            f"but got {self.dim()} and {target.dim()} dimensions"
+        )
+    if not spatial and self.dim() not in (1, 2):
+        raise RuntimeError("input tensor should be 1D or 2D")
+    if not spatial and target.dim() > 1:
+        raise RuntimeError("0D or 1D target tensor expected, multi-target not supported")
+    if target.dtype != torch.int64 and (spatial or target.dtype != torch.uint8):
+        raise RuntimeError(
+            f"expected target dtype to be Long, but got {_checks.type_name(target.dtype)}"
+        )
+    if self.dim() == 1:
+        if target.numel() != 1:
+            raise ValueError(f"For 1D input, 1D target must have size 1, but got {target.numel()}")
+    elif target.shape != (self.shape[0], *self.shape[2:]):
+        raise RuntimeError(
+            f"size mismatch (got input: {list(self.shape)}, target: {list(target.shape)})"
+        )
+    check_weight(weight, self.shape[self.dim() > 1])
+
+
+def _classes_last(tensor: Tensor) -> View:
+    return with_last(view_of(tensor), int(tensor.dim() > 1))
+
+
+def _targets(
+    check: Check, scores: View, target: Tensor, weight: Tensor | None, ignored: int
+) -> tuple[likelihood.Targets, Rule]:
+    """The rule is for a copy, yet to be filled, in which ignored targets are 0."""
+    given = view_of(target)
+    given = given if len(scores.sizes) > 1 else given.shaped((), ())
+    factors = None if weight is None else with_last(view_of(weight), 0)
+    rule = Rule(scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], _BAD_TARGET)
+    return likelihood.Targets(given, ignored, factors, check.flag), rule
+
+
+def _likelihood(
+    spatial: bool,
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    *,
+    output: Tensor | None = None,
+    total_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    _checks.same_device(self, target, weight, output, total_weight)
+    _check_likelihood(spatial, self, target, weight)
+    check_companions("nll_loss", self, weight, output, total_weight)
+    scores, each = _classes_last(self), reduction == NONE and self.dim() > 1
+    with Check(scores.device, "aten::nll_loss") as check:
+        targets, rule = _targets(check, scores, target, weight, ignore_index)
+        if target.numel():
+            check.require(rule)
+        terms = likelihood.pick(targets, scores, rule.values)
+        check.conclude()
+        guard = None if output is None else check.flag
+        output = result_for(self, targets.classes.sizes if each else (), self.dtype, output)
+        total_weight = result_for(self, (), self.dtype, total_weight)
+        if each:
+            copy(view_of(output), terms.shaped(terms.sizes[1:], terms.strides[1:]), guard)
+            return output, total_weight.zero_()
+        wide, sums = terms.dtype, scratch(scores.device, (2,), terms.dtype)
+        run_fold(Fold("sum", wide, (wide,)), sums, [terms], tuple(range(1, len(terms.sizes))))
+        loss, total = (sums.shaped((), (), shift) for shift in (0, 1))
+        copy(view_of(total_weight), total, guard)
+        formula = Formula("a / b" if reduction == MEAN else "a", (wide, wide), wide, wide)
+        apply(formula, view_of(output), [loss, total], guard)
+    return output, total_weight
+
+
+def _likelihood_backward(
+    spatial: bool,
+    grad_output: Tensor,
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+    *,
+    grad_input: Tensor | None = None,
+) -> Tensor:
+    _checks.same_device(grad_output, self, target, weight, total_weight)
+    _check_likelihood(spatial, self, target, weight)
+    check_companions("nll_loss_backward", self, grad_output, weight, total_weight)
+    each = reduction == NONE and self.dim() > 1
+    if total_weight.numel() != 1:
+        raise RuntimeError("expected total_weight to be a single element tensor")
+    if grad_output.shape != target.shape if each else grad_output.numel() != 1:
+        raise RuntimeError(
+            f"nll_loss: a grad_output of shape {list(grad_output.shape)} does not fit the loss"
+        )
+    grad, scores = view_of(grad_output), _classes_last(self)
+    with Check(grad.device, "aten::nll_loss_backward") as check:
+        targets, rule = _targets(check, scores, target, weight, ignore_index)
+        if self.numel():
+            counted = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
+            apply(counted, rule.values, [targets.classes, Constant(longs(ignore_index)[0], INT64)])
+            check_rule(check, rule)
+        elif target.numel():  # with no classes, the 0 that stands for an ignored target is bad too
+            check.require(rule)
+            likelihood.pick(targets, scores, rule.values)
+        check.conclude()
+        guard = None if grad_input is None else check.flag
+        grad_input = result_for(self, tuple(self.shape), self.dtype, grad_input)
+        _checks.no_overlap(grad_input, grad_output, weight, total_weight)
+        out = _classes_last(grad_input)
+        targets = targets._replace(classes=apart_from(out, targets.classes))
+        fill_zero(out, guard)
+        divisor = view_of(total_weight) if reduction == MEAN else None
+        likelihood.spread(out, targets, grad if each else grad.shaped((), ()), divisor)
+    return grad_input
+
+
+for _op, _spatial in (("nll_loss", False), ("nll_loss2d", True)):
+    kernel(f"{_op}_forward", f"{_op}_forward.output")(partial(_likelihood, _spatial))
+    kernel(f"{_op}_backward", f"{_op}_backward.grad_input")(partial(_likelihood_backward, _spatial))
