@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from agreement import agree, noise
+from torch_custom import readback
 
 
 @pytest.mark.kernels
@@ -26,3 +27,63 @@ def test_a_cell_refuses_gates_of_the_wrong_shape():
     gates, state = torch.ones(2, 12, device="custom"), torch.ones(2, 3, device="custom")
     with pytest.raises(RuntimeError, match=r"of shape \[2, 12\], but got"):
         torch.ops.aten._thnn_fused_lstm_cell(gates, gates[:1], state)
+
+
+def _with_layer(kind, use, **options):
+    def run(x):
+        torch.manual_seed(0)
+        return use(kind(5, 6, 2, bidirectional=True, **options).double().to(x.device), x)
+
+    return run
+
+
+def _second_derivative(layer, x):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), list(layer.parameters()))
+
+
+def _gradient_of_the_last_state(layer, x):
+    layer.weight_hh_l0.requires_grad_(False)
+    output, state = layer(x)
+    output.mul_(2)
+    wanted = [one for one in layer.parameters() if one.requires_grad]
+    return torch.autograd.grad(state[-1].sin().sum(), wanted)
+
+
+def _forward_mode(layer, x):
+    return torch.func.jvp(lambda x: layer(x)[0], (x,), (x,))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("options", [{}, {"bias": False, "batch_first": True}])
+@pytest.mark.parametrize(
+    "use",
+    [
+        _second_derivative,
+        _gradient_of_the_last_state,
+        _forward_mode,
+        torch.inference_mode()(lambda layer, x: layer(x)),
+    ],
+)
+def test_whole_layers(kind, options, use):
+    agree(_with_layer(kind, use, **options), noise((4, 3, 5), torch.float64), rtol=1e-9, atol=1e-12)
+
+
+def test_dropout_falls_between_layers_in_training_only():
+    layer, x = torch.nn.GRU(5, 6, 2, dropout=1.0).to("custom"), torch.ones(4, 3, 5, device="custom")
+    assert torch.equal(layer(x)[0], layer(-x)[0])
+    assert not torch.equal(layer.eval()(x)[0], layer(-x)[0])
+
+
+def test_a_step_makes_one_product_in_each_pass():
+    layer = torch.nn.LSTM(5, 6).to("custom")
+
+    def launches(steps):
+        with readback.track() as seen:
+            layer(torch.ones(steps, 3, 5, device="custom"))[0].sum().backward()
+        layer.zero_grad()
+        return seen.launches
+
+    # The others: each pass's cell, the sum of two gradients, and three copies into whole tensors.
+    assert launches(9) - launches(8) == 2 + 6

@@ -1,5 +1,6 @@
 """Fused scaled_dot_product_attention. What it does not cover goes to PyTorch's composite."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS
 from torch_custom.ops._registry import composite
 from torch_custom.ops._replay import replayed
+from torch_custom.ops._transforms import are_transforms_active, gradients_with_graph, is_traced
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
 _SETTINGS = "float scale, bool is_causal, float dropout, int[] stream"
@@ -101,11 +103,8 @@ class _Attention(torch.autograd.Function):
         )
         if dropout:
             raise RuntimeError("Fused attention with dropout has no second derivative.")
-        query, key, value = operands = [one.view_as(one) for one in operands]
-        out = _composite(query, key, value, mask, 0.0, is_causal, scale, True)
-        wanted = [one for one in operands if one.requires_grad]
-        found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
-        return *(next(found) if one.requires_grad else None for one in operands), *[None] * 5
+        again = partial(_composite, mask=mask, dropout=0.0, is_causal=is_causal, scale=scale)
+        return *gradients_with_graph(again, operands, grad), *[None] * 5
 
 
 def _composite(
@@ -116,7 +115,7 @@ def _composite(
     dropout: float,
     is_causal: bool,
     scale: float | None,
-    enable_gqa: bool,
+    enable_gqa: bool = True,
 ) -> Tensor:
     """It holds every score, so its memory is quadratic. It also raises the CPU's errors."""
     if mask is not None and is_causal:
@@ -144,8 +143,7 @@ def _fused_batch(
         and 0 not in (*q, *k, *v)
         and max(q[-1], v[-1]) <= attention.WIDEST_HEAD
         and (torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled())
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not are_transforms_active()
     ):
         return None
     batch = q[:-2]
@@ -200,8 +198,7 @@ def scaled_dot_product_attention(
         key, value = (one[(None,) * (query.dim() - one.dim())] for one in (key, value))
     batch = _fused_batch(query, key, value, attn_mask, enable_gqa)
     # A traced graph would keep one dropout mask for ever.
-    is_traced_dropout = dropout_p > 0 and type(query) not in (Tensor, torch.nn.Parameter)
-    if batch is None or is_traced_dropout:
+    if batch is None or (dropout_p > 0 and is_traced(query)):
         return _composite(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     outer = batch[:-1]
     stream = reserve(query.device, None) if dropout_p else (0, 0)
