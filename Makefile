@@ -34,13 +34,14 @@ test-runtimes: $(READY)
 # tests/conftest.py fails any test during which the simulator reports something. Its
 # work-groups and local memory are those of the smallest GPU that we support.
 test-oclgrind: $(READY)
-	mkdir -p build && echo $(OCLGRIND_ICD) > build/oclgrind.icd
+	mkdir -p build && echo $(OCLGRIND_ICD) > build/oclgrind.icd && : > build/simulated
 	set -e; for schedule in gpu cpu; do \
 		OCL_ICD_VENDORS=$(CURDIR)/build/oclgrind.icd OCLGRIND_DATA_RACES=1 OCLGRIND_NUM_THREADS=1 \
 		OCLGRIND_MAX_WGSIZE=64 OCLGRIND_LOCAL_MEM_SIZE=16384 \
 		TORCH_CUSTOM_DEVICES=oclgrind TORCH_CUSTOM_SCHEDULE=$$schedule TEST_EXAMPLES=4 \
-		$(PYTEST) -m 'kernels and not large'; \
+		TEST_KERNEL_RECORD=build/simulated $(PYTEST) -m 'kernels and not large'; \
 	done
+	$(BIN)/python tests/unsimulated_kernels.py build/simulated
 
 # What takes too long or too much memory for CI.
 test-limits: $(READY)

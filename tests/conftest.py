@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_custom  # noqa: F401
+from custom_backend.kernels import library
 from custom_backend.runtime import devices
 
 # With more threads the CPU itself resolves repeated indices differently from run to run.
@@ -53,3 +54,10 @@ def simulator_reports_nothing(simulator_log):
         torch.custom.synchronize()
     reported = log.read_bytes()[before:].decode() if log.exists() else ""
     assert not reported, reported[:4000]
+
+
+def pytest_sessionfinish():
+    if record := os.environ.get("TEST_KERNEL_RECORD"):
+        built = {f"{files.split()[-1]} {name}\n" for _, _, files, name, *_ in library._kernels}
+        with open(record, "a") as file:
+            file.write("".join(built))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from agreement import agree, noise
+from custom_backend.kernels import winograd
 from custom_gate.results import AGREES
 from custom_gate.suite import Case
 from custom_gate.trial import try_case
@@ -181,6 +182,15 @@ class TestWinograd:
     @pytest.mark.large
     def test_odd_sizes(self, last):
         check((7, 37, 9, 11), (35, 37, 3, 3), padding=[0, 1], last=last)
+
+    @pytest.mark.kernels
+    def test_a_size_for_the_simulator(self, last, monkeypatch):
+        monkeypatch.setattr(
+            winograd, "suits", lambda problem: problem.source.device.schedule.is_cpu
+        )
+        layout = LAST[4] if last else torch.contiguous_format
+        x, weight = whole(1, 17, 4, 5).float(), whole(17, 17, 3, 3).float()
+        agree(partial(F.conv2d, padding=1), x.contiguous(memory_format=layout), weight)
 
     def test_several_blocks_of_channels(self, last):
         check((2, 150, 8, 40), (270, 150, 3, 3), padding=2, last=last)
