@@ -16,6 +16,13 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     shutil.copytree(
         ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     )
+    stale = checkout / "build/lib/torch_custom/ops/renamed_since.py"
+    stale.parent.mkdir(parents=True)
+    stale.touch()
+    processes.run([sys.executable, "setup.py", "build_py"], cwd=checkout)
+    assert stale.with_name("copy.py").exists() and not stale.exists()
+    shutil.rmtree(checkout / "build")
+
     built = processes.run(
         [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, checkout]
     )

@@ -57,7 +57,7 @@ def _failures(baseline: Baseline, verdicts: tuple[str, ...]) -> list[str]:
     ops = defaultdict(set)
     for key, entry in baseline.entries.items():
         if entry.verdict in verdicts:
-            ops[entry.reason].add(f"`{key.op}`" + " (on some processors)" * entry.marginal)
+            ops[entry.reason].add(f"`{key.op}`" + " (marginal)" * entry.marginal)
     return [
         f"- {', '.join(sorted(names))}: {_as_text(reason)}" for reason, names in sorted(ops.items())
     ]

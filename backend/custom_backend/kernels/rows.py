@@ -85,6 +85,9 @@ def _along(name: str, macros: _Macros, out: View, sources: list[View], dim: int)
     is_usable = out.dtype is sources[0].dtype and is_contiguous(out.sizes, out.strides)
     if not is_usable or any(out.may_overlap(source) for source in sources):
         target = scratch(out.device, out.sizes, sources[0].dtype)
+    # The CPU adds up any other dimension than the last in turn.
+    register = out.device.info.native_floats * 4 // sources[0].dtype.widened.size
+    macros += (("REGISTER", register if dim == len(out.sizes) - 1 else _CPU_PACK),)
     _launch("softmax.cl", name, macros, rows, [target, *sources])
     if target is not out:
         copy(out, target)

@@ -4,14 +4,20 @@
 // Where storing loses nothing, the exponentials wait in the output for their sum.
 #define KEEPS_POWERS (!LOGARITHM && T_BYTES >= 4)
 
-// A short row is summed in order, as on the CPU: where one class dominates, the sum's last place
-// decides that class's logarithm and gradient.
+// A short row is summed in the CPU's order: where one class dominates, the sum's last place decides
+// that class's logarithm and gradient. The CPU adds whole REGISTERs, then their lanes: as a tree for
+// a full register of floats, and otherwise in turn.
 INLINE Value row_sum(local Value *shared, Pack pack, long n) {
 #if CPU_SCHEDULE
   if (n < WIDTH) {
     Value lanes[WIDTH], sum = 0;
     vstore16(pack, 0, lanes);
-    for (int lane = 0; lane < n; lane++) sum += lanes[lane];
+    for (int lane = REGISTER; lane < n; lane++) lanes[lane % REGISTER] += lanes[lane];
+    int left = min((int)n, REGISTER);
+    for (; T_BYTES < 8 && n >= REGISTER && left > 1; left /= 2) {
+      for (int lane = 0; lane < left / 2; lane++) lanes[lane] += lanes[lane + left / 2];
+    }
+    for (int lane = 0; lane < left; lane++) sum += lanes[lane];
     return sum;
   }
 #else

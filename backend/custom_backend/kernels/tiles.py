@@ -60,7 +60,7 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType) -> Tiling:
         return Tiling(
             schedule, 1, 1, rows, columns, depth, (rows + columns + 2) * depth * dtype.size
         )
-    width = min(max(device.info.handle.native_vector_width_float, 4), 16)
+    width = device.info.native_floats
     lanes = width // words if dtype.kind == "float" else 1
     vectors = 2 if width == 8 else 4  # AVX2 has half as many registers as AVX-512 and Arm
     if device.info.kind != "cpu":  # whose private memory is small

@@ -46,6 +46,11 @@ class DeviceInfo:
     has_float64: bool
     handle: cl.Device = field(repr=False, compare=False)
 
+    @property
+    def native_floats(self) -> int:
+        """In one of a processor's vector registers."""
+        return min(max(self.handle.native_vector_width_float, 4), 16)
+
 
 def discover() -> list[DeviceInfo]:
     """The devices in `custom:N` order. Raises DeviceError if there are none."""
