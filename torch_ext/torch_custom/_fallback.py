@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 
 from torch_custom import _accounting, _host_random, _shim
 from torch_custom._mirror import Mirror, Operand
+from torch_custom._subclasses import on_plain_tensors
 from torch_custom._transfer import move
 
 # Arguments that PyTorch lets stay on the CPU beside device tensors.
@@ -36,7 +37,7 @@ class _Parameter(NamedTuple):
 
 
 def install() -> None:
-    _everything.fallback(run_on_host, "PrivateUse1")
+    _everything.fallback(on_plain_tensors(run_on_host), "PrivateUse1")
     _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for key, layout in _LAYOUT_KEYS.items():
         _everything.fallback(partial(_refuse_layout, layout), key)

@@ -9,6 +9,7 @@ from custom_backend.bounds import Check
 from custom_backend.kernels.grouped import check_strategy, grouped_matmul
 from custom_backend.kernels.matmul import transposed
 from torch_custom._memory import view_of
+from torch_custom._subclasses import on_plain_tensors
 from torch_custom.ops import _checks
 from torch_custom.ops.grouped_mm import check_ends, check_operands
 from torch_custom.ops.matmul import as_batch
@@ -138,7 +139,7 @@ def _backward_on_cpu(
 
 
 for _key, _kernels in {
-    "PrivateUse1": (_forward, _backward),
+    "PrivateUse1": (on_plain_tensors(_forward), on_plain_tensors(_backward)),
     "CPU": (_forward_on_cpu, _backward_on_cpu),
     "Meta": (_new_result, _new_gradients),
 }.items():

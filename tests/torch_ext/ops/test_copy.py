@@ -136,3 +136,8 @@ def test_item(dtype):
 def test_large_transpositions_go_by_tiles(dtype):
     x = noise((2, 131, 3, 70), dtype)
     agree(lambda x: (x[:, 1:, 1:, 3:].permute(3, 2, 0, 1).contiguous(), x.flip(1).mT.clone()), x)
+
+
+@pytest.mark.parametrize("number", [2, 2.5, True])
+def test_copy_from_a_number(number):
+    agree(lambda x: x.copy_(number), torch.zeros(2, 3))

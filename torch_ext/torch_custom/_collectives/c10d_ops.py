@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from torch_custom._collectives import agreement, exchanges, lanes
 from torch_custom._collectives.link import USER_TAGS, Link, tags_of
 from torch_custom._collectives.plans import Plan, real_parts
+from torch_custom._subclasses import on_plain_tensors
 
 _Item = TypeVar("_Item")
 _Tensors = list[Tensor]
@@ -237,4 +238,4 @@ def install() -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for op, kernel in kernels.items():
-            _library.impl(op, kernel, "PrivateUse1")
+            _library.impl(op, on_plain_tensors(kernel), "PrivateUse1")

@@ -11,6 +11,7 @@ import torch
 from torch._ops import OpOverload
 
 from torch_custom._fallback import run_on_host
+from torch_custom._subclasses import on_plain_tensors
 from torch_custom.ops._replay import replayed
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
@@ -43,7 +44,7 @@ def kernel(
                 route = replayed(serve) if replay else serve
                 if float64_on_host:
                     route = partial(_unless_float64, aten_op(name), route)
-                _aten.impl(name, route, "PrivateUse1")
+                _aten.impl(name, on_plain_tensors(route), "PrivateUse1")
         return function
 
     return register

@@ -10,6 +10,7 @@ from custom_backend.kernels import attention
 from custom_backend.kernels.philox import Stream
 from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._streams import reserve
+from torch_custom._subclasses import on_plain_tensors
 from torch_custom.ops import _checks
 from torch_custom.ops._dtypes import FLOATS
 from torch_custom.ops._registry import composite
@@ -79,7 +80,7 @@ for _op, _run, _fake in (
     (_attention, _forward, _results),
     (_attention_backward, _backward, _gradients),
 ):
-    _library.impl(_op, replayed(_run), "PrivateUse1")
+    _library.impl(_op, on_plain_tensors(replayed(_run)), "PrivateUse1")
     _library.impl(_op, _fake, "Meta")
 
 

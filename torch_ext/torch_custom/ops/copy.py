@@ -7,6 +7,7 @@ from torch import Tensor
 
 from custom_backend import transfers
 from custom_backend.kernels.copy import fill, fill_zero
+from torch_custom import _shim
 from torch_custom._memory import host_bytes, view_of
 from torch_custom._transfer import move
 from torch_custom.ops import _checks
@@ -15,8 +16,10 @@ from torch_custom.ops._scalars import Number, element_bytes
 
 
 @kernel("copy_", replay=True)
-def copy_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+def copy_(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
     """Transfers always block, so `non_blocking` changes nothing."""
+    if not isinstance(src, Tensor):
+        src = _shim.wrapped_number(src)
     if self._is_zerotensor():
         raise RuntimeError(
             "ZeroTensors are immutable. Please materialize the tensor using `.clone()`."

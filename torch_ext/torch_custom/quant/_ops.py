@@ -10,6 +10,7 @@ from custom_backend.formats import Format, Recipe, scale_sizes
 from custom_backend.kernels import scaled as kernels
 from custom_backend.view import Ints
 from torch_custom._memory import view_of
+from torch_custom._subclasses import on_plain_tensors
 from torch_custom.ops._checks import same_device
 from torch_custom.ops._replay import replayed
 from torch_custom.quant import _reference, _rules
@@ -61,7 +62,9 @@ def define(
     """An op. `check` turns its arguments into those of the three implementations."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, lambda *args: cpu(*check(*args)), "CPU")
-    library.impl(name, replayed(lambda *args: device(*check(*args))), "PrivateUse1")
+    library.impl(
+        name, on_plain_tensors(replayed(lambda *args: device(*check(*args)))), "PrivateUse1"
+    )
     torch.library.register_fake(
         f"torch_custom::{name}", lambda *args: fake(*check(*args)), lib=library
     )
