@@ -124,3 +124,22 @@ def test_kernels_show_in_the_profiler_under_their_ops(tmp_path):
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         x @ x
     assert not any(event.kernels for event in trace.events())
+
+
+@pytest.mark.filterwarnings("ignore::torch_custom.readback.FallbackWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.fft.fftn,
+        torch.linalg.svdvals,
+        lambda x: x.quantile(0.3),
+        lambda x: torch.polar(x, x),
+        lambda x: torch.stft(x, 8, window=x[0, :8], return_complex=True),
+    ],
+)
+def test_autocast_widens_what_has_no_narrow_kernel(function):
+    results = []
+    for device in ("custom", "cpu"):
+        with torch.autocast(device, dtype=torch.bfloat16):
+            results.append(function(X.bfloat16().to(device)).cpu())
+    torch.testing.assert_close(*results)

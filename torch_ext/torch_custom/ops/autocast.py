@@ -29,6 +29,17 @@ _FLOAT32 = """
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 """
+# These have no narrow kernels. The CPU's autocast widens their operands, where CUDA's would fail.
+_NEVER_NARROW = """
+    fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn fft_irfft
+    fft_irfft2 fft_irfftn fft_hfft fft_ihfft stft stft.center polar ctc_loss.IntList ctc_loss.Tensor
+    quantile quantile.scalar nanquantile nanquantile.scalar
+    inverse pinverse svd geqrf orgqr ormqr cholesky_inverse cholesky_solve linalg_cholesky
+    linalg_cholesky_ex linalg_cond linalg_cond.p_str linalg_eig linalg_eigh linalg_eigvals
+    linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_lstsq linalg_qr
+    linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor linalg_solve linalg_svd
+    linalg_svdvals linalg_tensorinv linalg_tensorsolve
+"""
 _FLOAT32_UNLESS_TOLD = """
     sum sum.dim_IntList prod prod.dim_int cumsum cumprod softmax.int log_softmax.int
     linalg_vector_norm linalg_matrix_norm linalg_matrix_norm.str_ord
@@ -92,7 +103,7 @@ def _below_autocast(rule: Callable[..., Any], op: OpOverload, /, *args: Any, **k
 _RULES: dict[str, Callable[..., Any]] = {
     _LOWER_PRECISION: _lower_precision,
     "scaled_dot_product_attention": _attention,
-    _FLOAT32: partial(_run_in, torch.float32),
+    _FLOAT32 + _NEVER_NARROW: partial(_run_in, torch.float32),
     _FLOAT32_UNLESS_TOLD: _float32_unless_told,
     _WIDEST_INPUT: _widest_input,
 }
