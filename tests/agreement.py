@@ -161,6 +161,11 @@ def agree(function, *arguments, oracle=None, raises=False, **tolerance):
     return actual
 
 
+def follows(function, *arguments):
+    """For a call that only some versions of PyTorch accept."""
+    agree(function, *arguments, raises=isinstance(_run(function, arguments, "cpu")[0], Exception))
+
+
 def same_error(function, *arguments):
     """The CPU's exception type and text. Returns them, for an inline expectation."""
     error = agree(function, *arguments, raises=True)

@@ -28,7 +28,7 @@ class DType:
         """The type that arithmetic happens in: narrow floats are only storage."""
         if self.kind == "float" and self.size < 4:
             return FLOAT32
-        return COMPLEX64 if self is COMPLEX32 else self
+        return COMPLEX64 if self in (COMPLEX32, BCOMPLEX32) else self
 
 
 BOOL = DType("bool", 1, "bool")
@@ -45,6 +45,7 @@ BFLOAT16 = DType("bfloat16", 2, "float")
 FLOAT32 = DType("float32", 4, "float")
 FLOAT64 = DType("float64", 8, "float")
 COMPLEX32 = DType("complex32", 4, "complex")
+BCOMPLEX32 = DType("bcomplex32", 4, "complex")
 COMPLEX64 = DType("complex64", 8, "complex")
 COMPLEX128 = DType("complex128", 16, "complex")
 FLOAT8_E4M3FN = DType("float8_e4m3fn", 1, "float")

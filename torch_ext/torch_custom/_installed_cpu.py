@@ -41,6 +41,9 @@ _CALLS: dict[str, Callable[[Tensor], object]] = {
     "group norm with gaps": lambda x: torch.native_group_norm(
         x.new_ones(1, 2, 4)[..., ::2], None, None, 1, 2, 2, 1, 1.0
     ),
+    "limits beyond the dtype": lambda x: x.byte().clamp(0, 256),
+    "complex ranges": lambda x: torch.arange(1, out=x.to(torch.complex64)),
+    "int64 ranges of fractions": lambda x: torch.arange(0, 0.5, 0.5, out=x.long()),
 }
 
 

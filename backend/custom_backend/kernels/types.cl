@@ -82,6 +82,8 @@ DTYPE(bfloat16, ushort, float, as_float((uint)x << 16), x != x ? 0x7fc0 : round_
 DTYPE(float32, float, float, x, x)
 DTYPE(complex32, ushort2, float2, (float2)(from_half(x.x), from_half(x.y)),
       (ushort2)(to_half(x.x), to_half(x.y)))
+DTYPE(bcomplex32, ushort2, float2, (float2)(bfloat16_decode(x.x), bfloat16_decode(x.y)),
+      (ushort2)(bfloat16_encode(x.x), bfloat16_encode(x.y)))
 DTYPE(complex64, float2, float2, x, x)
 
 #ifdef E4M3_OVERFLOW  // set for kernels that name a float8 dtype

@@ -160,13 +160,15 @@ def _scaled_mm(dtype: torch.dtype) -> Iterator[Case]:
             a, b, [first], recipe, [0], [second], recipe, [0], bias, bias.dtype
         )
 
+    has_second_form = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", "CPU")
     single = (torch.tensor(0.3), torch.tensor([1.7]))
     for m, k, n in ((2, 48, 35), (37, 70, 19), (2, 0, 3)):
         a, b, bias = matrix(m, k), matrix(n, k, dtype=_FLOAT8[k % 4 // 2]).T, torch.randn(n)
         for scales in (single, (torch.rand(m, 1), torch.rand(1, n))):
             yield Case(torch._scaled_mm, (a, b, *scales, None, None, torch.float32))
             yield Case(torch._scaled_mm, (a, b, *scales, bias.bfloat16(), None, torch.bfloat16))
-            yield Case(second_form, (a, b, *scales, bias))
+            if has_second_form:
+                yield Case(second_form, (a, b, *scales, bias))
     a = matrix(3, 3)
     yield Case(torch._scaled_mm, (a, a, torch.tensor(0.5), torch.tensor(2.0)), exact=True)
     for bad in ((a[:, :2], a, *single), (a.float(), a, *single), (a, a, *single, torch.ones(2))):

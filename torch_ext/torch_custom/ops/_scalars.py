@@ -9,6 +9,7 @@ from torch import Tensor
 from custom_backend.kernels.copy import contiguous_copy, fill
 from custom_backend.runtime.device import Device
 from custom_backend.view import View, scratch
+from torch_custom import _installed_cpu
 from torch_custom._memory import DTYPES, host_bytes, view_of
 
 Number = bool | int | float | complex
@@ -46,3 +47,14 @@ def identity_of(reduction: str, dtype: torch.dtype) -> Number:
     if dtype.is_floating_point:
         return math.inf if reduction == "amin" else -math.inf
     return torch.iinfo(dtype).max if reduction == "amin" else torch.iinfo(dtype).min
+
+
+def integer_limit(limit: int, dtype: torch.dtype, is_upper: bool) -> int:
+    """A limit for clamping. Newer versions take one that is too loose for the dtype to hold."""
+    if not _installed_cpu.accepts("limits beyond the dtype"):
+        element_bytes(limit, dtype)  # refuses one that would wrap
+        return limit
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if limit < least if is_upper else limit > most:
+        raise RuntimeError(f"The limit {limit} is outside the representable range of {dtype}")
+    return min(max(limit, least), most)

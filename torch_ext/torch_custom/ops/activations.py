@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_custom._memory import DTYPES
 from torch_custom.ops import _checks
 from torch_custom.ops._elementwise import REALS, Operand, Row, compute, register
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._scalars import Number, element_bytes
+from torch_custom.ops._scalars import Number, integer_limit
 
 
 def _smooth(expression: str, roles: str) -> Row:
@@ -33,22 +34,10 @@ def _check_slope(slope: Operand, is_result: Operand) -> None:
         )
 
 
-def _check_limits(operands: Sequence[Operand], dtype: torch.dtype) -> None:
-    for limit in operands[1:]:
-        if not (dtype.is_floating_point or isinstance(limit, Tensor)):
-            if limit.real < 0 and not dtype.is_signed:
-                raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
-            element_bytes(limit, dtype)  # refuses one that would wrap
-
-
 TABLE = [
     ("relu relu_", _piecewise("a <= 0 ? 0 : a", "P", REALS)),
     ("threshold.out", _piecewise("a <= b ? c : a", "PSC", REALS)),
     ("threshold_backward.grad_input", _piecewise("b <= c ? 0 : a", "PPS", REALS)),
-    (
-        "hardtanh hardtanh.out hardtanh_",
-        Row("minimum(maximum(a, b), c)", REALS, roles="PCC", casts_out=False, check=_check_limits),
-    ),
     (
         "hardtanh_backward hardtanh_backward.grad_input",
         _piecewise("b <= c || b >= d ? 0 : a", "PPSS"),
@@ -123,6 +112,7 @@ _GELU = {
 _ELU_FROM_INPUT = _smooth("b <= 0 ? a * e * (c * d) * exp(b * e) : a * d", "PPSSS")
 _ELU_FROM_RESULT = _piecewise("b <= 0 ? a * e * (b + c * d) : a * d", "PPSSS")
 _LOG_SIGMOID = _smooth("(a < 0 ? a : 0) - softplus_of(-fabs(a))", "P")
+_HARDTANH = _piecewise("minimum(maximum(a, b), c)", "PCC", REALS)
 _LOGIT_SLOPE = _piecewise("b < c || b > 1 - c ? d : a / (b * (1 - b))", "PPSS")
 _PRELU_SLOPES = (_piecewise("b > 0 ? a : a * c", "PPP"), _piecewise("b > 0 ? 0 : a * b", "PPP"))
 _GATED = _smooth("a * sigmoid_of(b)", "PP")
@@ -171,6 +161,20 @@ def log_sigmoid_forward(
     """The gradient needs no buffer."""
     result = compute("log_sigmoid", _LOG_SIGMOID, [self], output)
     return result, self.new_empty(0) if buffer is None else buffer
+
+
+@kernel("hardtanh", "hardtanh.out", in_place=("hardtanh_",), replay=True)
+def hardtanh(
+    self: Tensor, min_val: Number = -1, max_val: Number = 1, *, out: Tensor | None = None
+) -> Tensor:
+    if DTYPES[self.dtype].is_integer:
+        if not all(abs(one) <= 2**63 for one in (min_val, max_val)):
+            raise RuntimeError("value cannot be converted to type int64_t without overflow")
+        min_val = integer_limit(int(min_val.real), self.dtype, False)
+        max_val = integer_limit(int(max_val.real), self.dtype, True)
+        if not self.dtype.is_signed and min(min_val, max_val) < 0:
+            raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
+    return compute("hardtanh", _HARDTANH, [self, min_val, max_val], out)
 
 
 @kernel("logit_backward.grad_input", replay=True)

@@ -21,7 +21,7 @@ from torch_custom.ops._elementwise import (
     register,
 )
 from torch_custom.ops._registry import kernel
-from torch_custom.ops._scalars import Number, element_bytes
+from torch_custom.ops._scalars import Number, element_bytes, integer_limit
 
 BITWISE = "bool int uint"
 
@@ -207,10 +207,12 @@ def clamp(
     bounds = [one for one in (min, max) if one is not None]
     if not bounds:
         raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
-    stays_integer = DTYPES[self.dtype].is_integer and all(isinstance(one, int) for one in bounds)
-    for bound in bounds:
-        if stays_integer and isinstance(bound, int):
-            element_bytes(bound, self.dtype)  # refuses one that would wrap
+    if DTYPES[self.dtype].is_integer and all(isinstance(one, int) for one in bounds):
+        bounds = [
+            integer_limit(one, self.dtype, bool(is_upper))
+            for is_upper, one in enumerate((min, max))
+            if isinstance(one, int)
+        ]
     return compute("clamp", _CLAMPS[min is not None, max is not None], [self, *bounds], out)
 
 

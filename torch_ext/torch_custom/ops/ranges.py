@@ -9,12 +9,15 @@ from custom_backend import dtypes
 from custom_backend.dtypes import INT64, DType
 from custom_backend.kernels.pointwise import Formula, Position, apply
 from custom_backend.view import Constant, View, contiguous_strides
-from torch_custom._memory import TORCH_DTYPES, view_of
+from torch_custom import _installed_cpu
+from torch_custom._memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import COMPLEX, require_dtype
 from torch_custom.ops._outputs import output
 from torch_custom.ops._registry import kernel
 from torch_custom.ops._scalars import Number, element_bytes
 
+_REAL_DTYPES = [dtype for dtype in DTYPES if not dtype.is_complex]
 # From whichever end is nearer, so that both are exact. e is the number of steps.
 _SPACED = "d < e / 2 || e == 1 ? fma(c, (Value)(PART)d, a) : fma(-c, (Value)(PART)(e - 1 - d), b)"
 
@@ -30,6 +33,13 @@ def _target(out: Tensor, count: int) -> View:
 
 def _widest_float(target: View) -> DType:
     return dtypes.FLOAT64 if target.device.info.has_float64 else dtypes.FLOAT32
+
+
+def _widest(target: View) -> DType:
+    """Of the target's kind, if that is complex."""
+    if target.dtype.kind != "complex":
+        return _widest_float(target)
+    return dtypes.COMPLEX128 if target.device.info.has_float64 else dtypes.COMPLEX64
 
 
 def _constants(dtype: DType, *numbers: Number) -> list[Constant]:
@@ -52,31 +62,47 @@ def _check_steps(start: Number, end: Number, step: Number) -> None:
 def _fill_steps(out: Tensor, count: float, start: Number, step: Number) -> Tensor:
     if not 0 <= count < 2**63:
         raise RuntimeError("invalid size, possible overflow?")
-    if out.is_complex():
-        raise _checks.unsupported("a range", out.dtype)
     target = _target(out, int(count))
-    dtype = INT64 if target.dtype.is_integer else _widest_float(target)
+    dtype = INT64 if target.dtype.is_integer else _widest(target)
     formula = Formula("add(a, multiply(b, c))", (dtype,) * 3, dtype, dtype)
     apply(formula, target, [*_constants(dtype, start, step), _counting(target)])
     return out
 
 
+def _count(start: float, end: float, step: float) -> float:
+    _check_steps(start, end, step)
+    if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        return -((start - end) // step)
+    count = (end - start) / step
+    return math.ceil(count) if math.isfinite(count) else count
+
+
+def _complex_count(start: Number, end: Number, step: Number) -> float:
+    parts = (start.real, end.real, step.real), (start.imag, end.imag, step.imag)
+    moving = [part for part in parts if part[2] or part[0] != part[1]] or parts
+    count, *others = {_count(*part) for part in moving}
+    if others:
+        raise RuntimeError("The real and imaginary parts of a range need equally many steps.")
+    return count
+
+
 @kernel("arange.start_out", replay=True)
 def arange(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tensor:
+    if out.dtype in COMPLEX and _installed_cpu.accepts("complex ranges"):
+        return _fill_steps(out, _complex_count(start, end, step), start, step)
     _check_steps(start, end, step)
-    if out.dtype == torch.int64:  # only for this dtype does the CPU count in integers
+    require_dtype("a range", out.dtype, _REAL_DTYPES)
+    if out.dtype == torch.int64 and not _installed_cpu.accepts("int64 ranges of fractions"):
         start, end, step = (int(one.real) for one in (start, end, step))
         if step == 0:
             raise ValueError("step must be nonzero")
-    if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
-        return _fill_steps(out, -((start - end) // step), start, step)
-    count = (end.real - start.real) / step.real
-    return _fill_steps(out, math.ceil(count) if math.isfinite(count) else count, start, step)
+    return _fill_steps(out, _count(start.real, end.real, step.real), start, step)
 
 
 @kernel("range.out")
 def range_(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tensor:
     _check_steps(start, end, step)
+    require_dtype("a range", out.dtype, _REAL_DTYPES)
     return _fill_steps(out, (end.real - start.real) / step.real + 1, start, step)
 
 
@@ -86,13 +112,11 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
     if not out.is_complex() and (start.imag or end.imag):
         raise RuntimeError(f"The ends {start} and {end} cannot be converted to {out.dtype}.")
     target = _target(out, steps)
-    dtype = part = _widest_float(target)
+    dtype, part = _widest(target), _widest_float(target)
     if steps > 1:  # the CPU first converts the ends
         start, end = (
             torch.full((), one, dtype=out.dtype, device="cpu").item() for one in (start, end)
         )
-    if out.is_complex():
-        dtype = dtypes.COMPLEX128 if part.needs_float64 else dtypes.COMPLEX64
     expression, header = _SPACED.replace("PART", f"VALUE({part})"), ""
     step = (end - start) / (steps - 1) if steps > 1 else 0
     if base is not None:
