@@ -1,7 +1,7 @@
 """Launches fourier.cl."""
 
 from custom_backend.dtypes import FLOAT32, FLOAT64, INT64
-from custom_backend.kernels.copy import contiguous_copy, copy
+from custom_backend.kernels.copy import copy
 from custom_backend.kernels.library import kernel, longs
 from custom_backend.kernels.pointwise import Formula, Position, apply
 from custom_backend.kernels.walk import work_items
@@ -21,8 +21,11 @@ def radices(length: int) -> list[int] | None:
     return found[::-1] if length == 1 else None
 
 
-def transform(out: View, planes: View, is_forward: bool) -> None:
-    """Transform [2, length, ...], real and imaginary parts, along its second dimension, unscaled."""
+def transform(planes: View, is_forward: bool) -> None:
+    """Transform [2, length, ...], real and imaginary parts, along its second dimension, unscaled.
+
+    It is done in place. `planes` is contiguous and starts its buffer.
+    """
     device, period = planes.device, planes.sizes[1]
     turns = scratch(device, (2, period), planes.dtype)
     wide = FLOAT64 if device.info.has_float64 else FLOAT32
@@ -35,7 +38,7 @@ def transform(out: View, planes: View, is_forward: bool) -> None:
     )
 
     program = kernel(device, "fourier.cl", "fourier_pass", T=planes.dtype)
-    now, spare = contiguous_copy(planes), scratch(device, planes.sizes, planes.dtype)
+    now, spare = planes, scratch(device, planes.sizes, planes.dtype)
     length, run = period, planes.numel // (2 * period)
     for radix in radices(period) or ():
         items = work_items(device.schedule, length * run * (radix if device.schedule.is_cpu else 1))
@@ -48,4 +51,5 @@ def transform(out: View, planes: View, is_forward: bool) -> None:
             *longs(length, run, radix, period),
         )
         now, spare, length, run = spare, now, length // radix, run * radix
-    copy(out, now)
+    if now is not planes:
+        copy(planes, now)

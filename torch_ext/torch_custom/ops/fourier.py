@@ -11,25 +11,27 @@ from torch import Tensor
 from custom_backend.kernels.fourier import radices, transform
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
+from torch_custom.ops._dtypes import require_dtype
+from torch_custom.ops._elementwise import Row, compute
 from torch_custom.ops._outputs import check_out, output
 from torch_custom.ops._registry import kernel
 
 _SCALE_POWERS = (0, -0.5, -1)  # of the length, for each of PyTorch's normalisations
 # Bounds the error in float64, for each element summed, relative to the largest.
 _ROUNDING = 2.0**-48
+_SCALED = Row("fabs(a) < b ? 0 : a * c", "float", roles="PCS")
 
 
-def _planes(signal: Tensor) -> Tensor:
-    return torch.view_as_real(signal).movedim(-1, 0)
-
-
-def _along(signal: Tensor, dim: int, is_forward: bool) -> Tensor:
+def _along(signal: Tensor, dim: int, is_forward: bool, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or signal.dtype
     if radices(signal.shape[dim]) is None:
-        return _by_convolution(signal.movedim(dim, -1), is_forward).movedim(-1, dim)
-    lines = signal.movedim(dim, 0).contiguous()
-    out = torch.empty_like(lines)
-    transform(view_of(_planes(out)), view_of(_planes(lines)), is_forward)
-    return out.movedim(0, dim)
+        return _by_convolution(signal.movedim(dim, -1).to(dtype), is_forward).movedim(-1, dim)
+    lines = signal.movedim(dim, 0)
+    planes = lines.new_empty((2, *lines.shape), dtype=dtype.to_real())
+    planes[0] = lines.real
+    planes[1] = lines.imag if lines.is_complex() else 0
+    transform(view_of(planes), is_forward)
+    return torch.complex(*planes).movedim(0, dim)
 
 
 def _by_convolution(signal: Tensor, is_forward: bool) -> Tensor:
@@ -48,26 +50,29 @@ def _by_convolution(signal: Tensor, is_forward: bool) -> Tensor:
     return _along(spectrum * response, last, False)[..., :length] * (chirp / padded)
 
 
-def _transformed(signal: Tensor, dims: list[int], normalization: int, is_forward: bool) -> Tensor:
-    if signal.dtype != torch.complex64:
-        raise _checks.unsupported("fft", signal.dtype)
+def _transformed(
+    signal: Tensor, dims: list[int], normalization: int, is_forward: bool, kept: int = 0
+) -> Tensor:
+    """Of a real or complex signal. `kept` frequencies of the last of `dims`, or else all."""
     if not (dims and signal.numel()):
-        return signal.clone()
+        whole = signal.narrow(dims[-1], 0, kept) if kept else signal
+        return whole.to(torch.complex64, copy=True)
     count = math.prod(signal.shape[dim] for dim in dims)
     is_wide = view_of(signal).device.info.has_float64
-    result = signal.to(torch.complex128) if is_wide else signal
+    result = signal
     for dim in dims:
-        result = _along(result, _checks.wrap_dim(dim, signal.dim()), is_forward)
+        dtype = torch.complex128 if is_wide else torch.complex64
+        result = _along(result, _checks.wrap_dim(dim, signal.dim()), is_forward, dtype)
+    result = result.narrow(dims[-1], 0, kept) if kept else result
+    floor: Tensor | int = 0
     if is_wide:  # what is below the transform's own rounding is zero, as for symmetric signals
-        peak = (
-            torch.view_as_real(signal)
-            .abs()
-            .amax([*(dim % signal.dim() for dim in dims), -1], keepdim=True)
-        )
-        parts = torch.view_as_real(result)
-        parts.masked_fill_(parts.abs() < peak.double() * (_ROUNDING * count), 0)
-    scale = count ** _SCALE_POWERS[normalization]
-    return torch.mul(result, scale, out=signal.new_empty(signal.shape))
+        parts = torch.view_as_real(signal) if signal.is_complex() else signal[..., None]
+        peak = parts.abs().amax([*(dim % signal.dim() for dim in dims), -1], keepdim=True)
+        floor = peak.double() * (_ROUNDING * count)
+    out = signal.new_empty(result.shape, dtype=torch.complex64)
+    operands = [torch.view_as_real(result), floor, count ** _SCALE_POWERS[normalization]]
+    compute("fft", _SCALED, operands, torch.view_as_real(out))
+    return out
 
 
 def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
@@ -81,6 +86,7 @@ def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
 def complex_to_complex(
     self: Tensor, dim: list[int], normalization: int, forward: bool, *, out: Tensor | None = None
 ) -> Tensor:
+    require_dtype("fft", self.dtype, [torch.complex64])
     return _delivered(_transformed(self, dim, normalization, forward), out)
 
 
@@ -88,12 +94,9 @@ def complex_to_complex(
 def real_to_complex(
     self: Tensor, dim: list[int], normalization: int, onesided: bool, *, out: Tensor | None = None
 ) -> Tensor:
-    if self.dtype != torch.float32:
-        raise _checks.unsupported("fft", self.dtype)
-    result = _transformed(self.to(torch.complex64), dim, normalization, True)
-    return _delivered(
-        result.narrow(dim[-1], 0, self.shape[dim[-1]] // 2 + 1) if onesided else result, out
-    )
+    require_dtype("fft", self.dtype, [torch.float32])
+    kept = self.shape[dim[-1]] // 2 + 1 if onesided else 0
+    return _delivered(_transformed(self, dim, normalization, True, kept), out)
 
 
 @kernel("_fft_c2r", "_fft_c2r.out", float64_on_host=True)
@@ -105,6 +108,7 @@ def complex_to_real(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
+    require_dtype("fft", self.dtype, [torch.complex64])
     *outer, last = dim
     half = self.narrow(last, 0, last_dim_size // 2 + 1)
     # The missing frequencies are the conjugates of their mirror images, in every dimension.

@@ -15,6 +15,7 @@ from torch_custom.ops._registry import aten_op, composite
 from torch_custom.ops._transforms import are_transforms_active, gradients_with_graph, is_traced
 
 aten = torch.ops.aten
+_WORTH_TRANSPOSING = 8  # steps, and samples
 _State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell state
 
 
@@ -46,6 +47,8 @@ def _steps(
     cell: _Cell, gates: Tensor, weight: Tensor, bias: Tensor | None, *state: Tensor
 ) -> Iterator[tuple[Tensor, ...]]:
     """Each step's state and workspace."""
+    if min(gates.shape[:2]) >= _WORTH_TRANSPOSING:  # else each product transposes it again
+        weight = weight.T.contiguous().T
     for own in gates.unbind():
         step = cell.forward(own, linear(state[0], weight, bias), state[-1])
         state = step[:-1]
