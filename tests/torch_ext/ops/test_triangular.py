@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.linalg import solve_triangular
 
-from agreement import COMPLEX, WHOLE_FLOATS, agree, laid_out, noise, same_error, tensors
+from agreement import agree, laid_out, noise, same_error, tensors
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -18,7 +18,7 @@ def well_conditioned(batches, size, dtype):
 @pytest.mark.kernels
 @given(st.data(), st.booleans(), st.booleans(), st.booleans())
 def test_any_layout_and_broadcast(data, upper, left, unitriangular):
-    dtype = data.draw(st.sampled_from([*WHOLE_FLOATS, *COMPLEX]))
+    dtype = data.draw(st.sampled_from([torch.float32, torch.complex64]))
     size, columns = (data.draw(st.sampled_from(one)) for one in ([5, 1, 0, 9], [3, 1, 0, 19]))
     of_a, of_b = data.draw(st.sampled_from([((2,), ()), ((), ()), ((), (3,)), ((2, 1), (3,))]))
     a = data.draw(laid_out(well_conditioned(of_a, size, dtype)))

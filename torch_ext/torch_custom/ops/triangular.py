@@ -42,7 +42,7 @@ def _check(a: Tensor, b: Tensor, left: bool) -> None:
     require_dtype(name, a.dtype, (torch.float32, torch.float64, *COMPLEX))
 
 
-@kernel("linalg_solve_triangular", "linalg_solve_triangular.out")
+@kernel("linalg_solve_triangular", "linalg_solve_triangular.out", float64_on_host=True)
 def solve_triangular(
     self: Tensor,
     B: Tensor,
