@@ -43,7 +43,6 @@ _CALLS: dict[str, Callable[[Tensor], object]] = {
     ),
     "limits beyond the dtype": lambda x: x.byte().clamp(0, 256),
     "complex ranges": lambda x: torch.arange(1, out=x.to(torch.complex64)),
-    "int64 ranges of fractions": lambda x: torch.arange(0, 0.5, 0.5, out=x.long()),
 }
 
 
@@ -54,6 +53,11 @@ def accepts(call: str) -> bool:
     except (RuntimeError, ValueError):
         return False
     return True
+
+
+@cache
+def counts_int64_ranges_in_integers() -> bool:
+    return len(torch.arange(1.5, dtype=torch.int64, device="cpu")) == 1
 
 
 @cache

@@ -254,9 +254,9 @@ def functional_forms(me: Rank, x: Operands) -> Any:
     results = [
         functional.all_reduce(x.mine(me), "sum", group),
         *functional.all_reduce_coalesced([x.mine(me, 1), x.mine(me, 2)], "sum", group),
-        _gathered(x.mine(me).contiguous(), 0, group),  # torch 2.11 insists
-        _scattered(whole, "sum", 0, group),
-        functional.all_to_all_single(whole, None, None, group),
+        _gathered(x.mine(me).contiguous(), 0, group),  # torch 2.11 insists, here and below
+        _scattered(whole.contiguous(), "sum", 0, group),
+        functional.all_to_all_single(whole.contiguous(), None, None, group),
         functional.broadcast(x.mine(me), 1, group),
     ]
     return [result.clone() for result in results]  # using one waits for it

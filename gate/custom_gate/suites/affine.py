@@ -160,11 +160,13 @@ def _scaled_mm(dtype: torch.dtype) -> Iterator[Case]:
             a, b, [first], recipe, [0], [second], recipe, [0], bias, bias.dtype
         )
 
+    # The CPU of torch 2.11 has neither the second form nor scales for each row, so it is no oracle.
     has_second_form = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", "CPU")
     single = (torch.tensor(0.3), torch.tensor([1.7]))
     for m, k, n in ((2, 48, 35), (37, 70, 19), (2, 0, 3)):
         a, b, bias = matrix(m, k), matrix(n, k, dtype=_FLOAT8[k % 4 // 2]).T, torch.randn(n)
-        for scales in (single, (torch.rand(m, 1), torch.rand(1, n))):
+        by_row = torch.rand(m, 1), torch.rand(1, n)
+        for scales in (single, by_row) if has_second_form else (single,):
             yield Case(torch._scaled_mm, (a, b, *scales, None, None, torch.float32))
             yield Case(torch._scaled_mm, (a, b, *scales, bias.bfloat16(), None, torch.bfloat16))
             if has_second_form:

@@ -8,7 +8,7 @@ from agreement import EVERY_DTYPE, follows, noise
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.complex64], ids=str)
-@pytest.mark.parametrize("bounds", [(0, 2.5, 1), (0, 4, 1.5), (-0.5, 3, 0.5), (5, 0, -2)])
+@pytest.mark.parametrize("bounds", [(0, 2.5, 1), (0, 4, 1.5), (-0.5, 3, 1.5), (5, 0, -2)])
 def test_ranges_of_fractions(bounds, dtype):
     follows(lambda x: torch.arange(*bounds, dtype=dtype, device=x.device), torch.zeros(1))
 

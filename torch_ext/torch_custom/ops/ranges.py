@@ -92,7 +92,7 @@ def arange(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tens
         return _fill_steps(out, _complex_count(start, end, step), start, step)
     _check_steps(start, end, step)
     require_dtype("a range", out.dtype, _REAL_DTYPES)
-    if out.dtype == torch.int64 and not _installed_cpu.accepts("int64 ranges of fractions"):
+    if out.dtype == torch.int64 and _installed_cpu.counts_int64_ranges_in_integers():
         start, end, step = (int(one.real) for one in (start, end, step))
         if step == 0:
             raise ValueError("step must be nonzero")

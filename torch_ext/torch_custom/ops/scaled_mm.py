@@ -9,6 +9,7 @@ from custom_backend.dtypes import FLOAT32
 from custom_backend.kernels.matmul import matmul
 from custom_backend.kernels.pointwise import Formula, apply
 from custom_backend.view import View, scratch
+from torch_custom._installed_cpu import dtype_refusal
 from torch_custom._memory import view_of
 from torch_custom.ops import _checks
 from torch_custom.ops._outputs import output
@@ -33,10 +34,12 @@ def _scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> int:
             return _TENSOR_WISE
         if (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)):
             return _ROW_WISE
-    raise ValueError(
+    raise dtype_refusal(
         "Invalid scaling configuration. The matrices must be float8, and their float32 scales single "
         f"or of shapes ({m}, 1) and (1, {n}). Got {a.dtype} and {b.dtype}, with {scale_a.dtype} "
-        f"{tuple(scale_a.shape)} and {scale_b.dtype} {tuple(scale_b.shape)}."
+        f"{tuple(scale_a.shape)} and {scale_b.dtype} {tuple(scale_b.shape)}.",
+        lambda one: torch._scaled_mm(one[None], one[None], one, one),
+        torch.float32,
     )
 
 
