@@ -1,6 +1,7 @@
 """Launches substitution.cl."""
 
 from custom_backend.kernels.library import kernel, longs
+from custom_backend.kernels.matmul import layout_words
 from custom_backend.kernels.walk import ceil_div, work_items
 from custom_backend.view import View
 
@@ -26,7 +27,7 @@ def substitute(x: View, a: View, upper: bool, unit_diagonal: bool) -> None:
         min(tasks, work_items(device.schedule, x.numel * size)),
         *longs(*x.sizes),
         a.buffer,
-        b"".join(longs(a.offset, *a.strides)),
+        b"".join(longs(*layout_words(a))),
         x.buffer,
-        b"".join(longs(x.offset, *x.strides)),
+        b"".join(longs(*layout_words(x))),
     )

@@ -59,9 +59,8 @@ def _transformed(
         return whole.to(torch.complex64, copy=True)
     count = math.prod(signal.shape[dim] for dim in dims)
     is_wide = view_of(signal).device.info.has_float64
-    result = signal
+    result, dtype = signal, torch.complex128 if is_wide else torch.complex64
     for dim in dims:
-        dtype = torch.complex128 if is_wide else torch.complex64
         result = _along(result, _checks.wrap_dim(dim, signal.dim()), is_forward, dtype)
     result = result.narrow(dims[-1], 0, kept) if kept else result
     floor: Tensor | int = 0
