@@ -75,9 +75,9 @@ def test_bad_ends_raise_and_the_device_lives_on(ends, text, strategy):
 
 
 def test_a_strategy_that_does_not_fit_is_refused_by_name(monkeypatch):
-    tiling = launcher.tiling
+    tiling = launcher.dot_tiling
     monkeypatch.setattr(
-        launcher, "tiling", lambda *given: tiling(*given)._replace(local_bytes=2**40)
+        launcher, "dot_tiling", lambda *given: tiling(*given)._replace(local_bytes=2**40)
     )
     x, w, _, ends = operands([2, 3], device="custom")
     with pytest.raises(NotImplementedError, match='"tiled" strategy needs'):

@@ -7,14 +7,13 @@ import tempfile
 import time
 import warnings
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import pyopencl as cl
 
 from custom_backend.cache import configured_folder
 from custom_backend.errors import DeviceError
-from custom_backend.runtime import native
+from custom_backend.runtime import native, processor
 from custom_backend.runtime.discovery import DeviceInfo
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -25,14 +24,19 @@ _NOTICE_AFTER_SECONDS = 1.5
 _seconds_building = 0.0
 
 
-def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
+def options_for(info: DeviceInfo) -> list[str]:
     options = ["-cl-std=CL1.2"]
     if info.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    path = None if info.runtime in _UNCACHED_RUNTIMES else _cache_path(info, options, source)
+    return options
+
+
+def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
+    options = options_for(info)
+    path = None if info.runtime in _UNCACHED_RUNTIMES else cache_path(info, options, source)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel logs its successes too
-        if path and (binary := _load(path)):
+        if path and (binary := load(path)):
             with suppress(cl.Error):
                 return cl.Program(context, [info.handle], [binary]).build(options)
         start = time.monotonic()
@@ -43,7 +47,7 @@ def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
     native.count_build()
     _explain_wait(info, time.monotonic() - start)
     if path:
-        _store(path, program.binaries[0])
+        store(path, program.binaries[0])
     return program
 
 
@@ -56,20 +60,13 @@ def _explain_wait(info: DeviceInfo, seconds: float) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _cache_path(info: DeviceInfo, options: list[str], source: str) -> Path:
-    key = (info.platform, info.name, info.driver_version, _processor_features(), options, source)
+def cache_path(info: DeviceInfo, *subject: object) -> Path:
+    """Virtual machines give different processors one name, and may share a home folder."""
+    key = (info.platform, info.name, info.driver_version, processor.features(), *subject)
     return configured_folder("kernels") / hashlib.sha256(repr(key).encode()).hexdigest()
 
 
-@cache
-def _processor_features() -> str:
-    """Virtual machines give different processors one name, and may share a home folder."""
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return ""
-
-
-def _load(path: Path) -> bytes | None:
+def load(path: Path) -> bytes | None:
     """A driver may crash on a damaged binary, so each file starts with its digest."""
     try:
         data = path.read_bytes()
@@ -79,7 +76,7 @@ def _load(path: Path) -> bytes | None:
     return binary if hashlib.sha256(binary).digest() == digest else None
 
 
-def _store(path: Path, binary: bytes) -> None:
+def store(path: Path, binary: bytes) -> None:
     with suppress(OSError):  # without a cache, programs are only slower to start
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -89,6 +89,13 @@ INLINE void stage(SHARED Value *staged, global const STORAGE(T) *rows, long stri
   SYNC();
 }
 
+// Readies rows that only `compare` will read.
+INLINE void pair_own(Value *own, int width, Block block) {
+#if PACK == 2
+  pair_rows(own, OWN, width, block.lanes);
+#endif
+}
+
 // result[r][lane] (+)= the sum over i of staged[r * row + i * step] own[i][lane]
 INLINE void multiply_staged(Value *result, bool adds, SHARED const Value *staged, int row, int step, int rows,
                             const Value *own, int depth, Block block) {
@@ -108,8 +115,17 @@ INLINE void multiply_staged(Value *result, bool adds, SHARED const Value *staged
 }
 
 // Dot products of each staged row with each lane's.
-INLINE void compare(Value *scores, SHARED const Value *staged, int count, const Value *own, int width, Block block) {
+INLINE void compare(Value *scores, SHARED Value *staged, int count, const Value *own, int width, Block block) {
+#if PACK == 2
+  Value words[ROWS * WIDTH / 2] ALIGNED;
+  for (int r = 0; r < count; r += ROWS) {
+    for (int i = 0; i < ROWS; i++) pair_line(words + i * WIDTH / 2, staged + (r + i) * PITCH, width);
+    const Panels panels = {words, WIDTH / 2, 1, own, OWN, 0, OWN, scores + r * OWN, OWN};
+    multiply_word_panels(&panels, (width + 1) / 2, block.lanes);
+  }
+#else
   multiply_staged(scores, false, staged, PITCH, 1, count, own, width, block);
+#endif
 }
 
 // Adds the staged rows to each lane's totals, by its weights.
@@ -128,7 +144,8 @@ INLINE long keys_seen_by(const Plan *plan, Block block) {
   const long b = block.b, h = block.h, shared = h / plan.heads_per_key;                         \
   const long head_row = (b * plan.heads + h) * plan.queries, keys = keys_seen_by(&plan, block); \
   global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);                         \
-  load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width)
+  load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);        \
+  pair_own(queries, plan.width, block)
 
 #ifdef BUILD_forward
 KERNEL forward(ATTENTION_PARAMETERS) {
@@ -199,6 +216,7 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
     for (int d = 0; d < plan.value_width; d++) FOR_EACH_LANE(lane) {
       slope[lane] = fma(totals[d * OWN + lane], grads[d * OWN + lane], slope[lane]);
     }
+    pair_own(grads, plan.value_width, block);
     clear(totals, plan.width);
     clear(mean_keys, plan.width);
 
@@ -246,6 +264,8 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
     const long b = block.b, shared = block.h;
     load_own(keys, block, ROW(key, plan.key, b, shared, 0), plan.key.row, plan.width);
     load_own(values, block, ROW(value, plan.value, b, shared, 0), plan.value.row, plan.value_width);
+    pair_own(keys, plan.width, block);
+    pair_own(values, plan.value_width, block);
     clear(key_totals, plan.width);
     clear(value_totals, plan.value_width);
 

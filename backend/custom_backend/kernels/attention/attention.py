@@ -6,7 +6,7 @@ from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.numbers import real_argument
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.matmul.tiles import tiling
+from custom_backend.kernels.matmul.tiles import dot_tiling, tiling
 from custom_backend.kernels.random.philox import threshold
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
@@ -72,7 +72,7 @@ def _launch(
 ) -> None:
     query, key, value, mask, out, norms, scale, is_causal, dropout, stream = problem
     device, dtype = query.device, query.dtype
-    tiles = tiling(device, dtype)
+    tiles = dot_tiling(device, dtype)
     (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.sizes, value.sizes
     widest = max(1 << (max(width, value_width) - 1).bit_length(), 64)  # a class of sizes
     staged = min(_GPU_STAGE_BYTES // (widest * dtype.widened.size), 16)
@@ -83,8 +83,7 @@ def _launch(
         "HAS_DROPOUT": dropout > 0,
         "WIDTH": widest,
         "STAGE": _CPU_STAGE if tiles.schedule.is_cpu else staged,
-        "LANES": tiles.lanes,
-        "VECTORS": tiles.vectors,
+        **tiles.macros,
     }
     grad, grad_query, grad_key, grad_value = map(_rows, grads) if grads else [_rows(query)] * 4
     plan = _PLAN.pack(

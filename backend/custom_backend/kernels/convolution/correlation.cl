@@ -89,38 +89,11 @@ typedef WIDE(int) Ints;
 constant int lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 #define LOAD_ANYWHERE(pointer) WIDE(vload)(0, pointer)
 #define STORE_ANYWHERE(vector, pointer) WIDE(vstore)(vector, 0, pointer)
-
-INLINE Vector read_vector(global const STORAGE(T) *from) {
-#if IS_BFLOAT16
-  return WIDE(as_float)(WIDE(convert_uint)(LOAD_ANYWHERE(from)) << 16);
-#elif T_BYTES == 2
-  return WIDE(vload_half)(0, (global const half *)from);
-#else
-  return LOAD_ANYWHERE(from);
-#endif
-}
 #else
 typedef int Ints;
 #define AS_UINTS as_uint
 #define LANE_NUMBERS 0
 #endif
-
-INLINE Value sum_of_lanes(Vector vector) {
-#if LANES == 16
-  vector.lo += vector.hi;
-#endif
-#if LANES >= 8
-  vector.s0123 += vector.s4567;
-#endif
-#if LANES >= 4
-  vector.s01 += vector.s23;
-#endif
-#if LANES >= 2
-  return vector.s0 + vector.s1;
-#else
-  return vector;
-#endif
-}
 
 // A whole last vector that overlaps the one before it is faster than a loop over what is left.
 #define FOR_EACH_VECTOR(i, count) \

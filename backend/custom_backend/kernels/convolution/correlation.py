@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from custom_backend.dtypes import BFLOAT16
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.matmul.tiles import Tiling, tiling
+from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, span
@@ -74,7 +73,7 @@ class Cut(NamedTuple):
 
 def tiles_of(problem: Correlation) -> Tiling:
     """float64 is chosen for its accuracy, so its running totals are kept short."""
-    tiles = tiling(problem.source.device, problem.source.dtype)
+    tiles = dot_tiling(problem.source.device, problem.source.dtype)
     return (
         tiles._replace(depth=min(tiles.depth, 64)) if problem.source.dtype.needs_float64 else tiles
     )
@@ -85,7 +84,6 @@ def shared_macros(problem: Correlation) -> Macros:
     planar_cpu = source.device.schedule.is_cpu and not problem.channels_last
     return {
         "T": source.dtype,
-        "IS_BFLOAT16": source.dtype is BFLOAT16,
         "AXES": max(len(problem.sweeps), 2),
         "CHANNELS_LAST": problem.channels_last,
         "LANE_STEP": step if planar_cpu and step <= 2 else 0,

@@ -10,6 +10,9 @@
 // loops; where that is too slow, define OWN_PACK_A, OWN_PACK_B or OWN_STORE_ROW and supply that
 // function after the include. PREFETCH_A(problem, m, k) and PREFETCH_B(problem, k, n), if defined,
 // ask for an element ahead of time, and may be given one that is out of range.
+//
+// Where PACK is above 1, values are packed one by one and then paired, unless LOADS_WORDS is defined.
+// Then load_a_word and load_b_word, which also take a count of elements, fill the panels.
 #include "matmul/register_tile.cl"
 
 typedef struct {
@@ -17,6 +20,17 @@ typedef struct {
   int rows, columns;  // at most TILE_ROWS and TILE_COLUMNS
   long k_begin, k_end;  // an empty range stores zeros
 } Tile;
+
+#ifdef LOADS_WORDS
+#define STEP PACK  // elements of k in each Value that is loaded
+#else
+#define STEP 1
+#define load_a_word(problem, m, k, count) load_a(problem, m, k)
+#define load_b_word(problem, k, n, count) load_b(problem, k, n)
+#endif
+// A signed byte of A is loaded with 128 added, so a total is too large by 128 times its column of B.
+#define HAS_EXCESS (PACK == 4 && A_IS_INT)
+#define ADD_EXCESS(b, excess) dot_quads(excess, EACH_BYTE(128), AS_WORDS(b))
 
 #if CPU_SCHEDULE
 #ifndef PREFETCH_A
@@ -34,9 +48,9 @@ typedef struct {
 } Workspace;
 #define GEMM_WORKSPACE(name) Workspace name
 
-// block[r * A_ROW + d * A_STEP] = A[m + r, k + d]
+// block[r * A_ROW + d * A_STEP] = A[m + r, k + d * STEP]
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth);
-// panels[j / PANEL][d * PANEL + j % PANEL] = B[k + d, n + j]. The columns beyond are already zero.
+// panels[j / PANEL][d * PANEL + j % PANEL] = B[k + d * STEP, n + j]. The columns beyond are already zero.
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
                    int columns);
 INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals);
@@ -45,13 +59,15 @@ INLINE void store_row(const Problem *problem, long m, long n, int width, const V
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
 #if A_ALONG_K
   for (int r = 0; r < rows; r++) {
-    for (int d = 0; d < depth; d += 16) PREFETCH_A(problem, m + ROWS + r, k + d);
-    VECTOR_LOOP for (int d = 0; d < depth; d++) block[r * A_ROW + d] = load_a(problem, m + r, k + d);
+    for (int d = 0; d < depth; d += 16) PREFETCH_A(problem, m + ROWS + r, k + d * STEP);
+    VECTOR_LOOP for (int d = 0; d < depth; d++) block[r * A_ROW + d] = load_a_word(problem, m + r, k + d * STEP, STEP);
   }
 #else
   for (int d = 0; d < depth; d++) {
-    for (int r = 0; r <= A_BLOCK; r += 16) PREFETCH_A(problem, m + r, k + d + 8);
-    VECTOR_LOOP for (int r = 0; r < rows; r++) block[d * A_STEP + r] = load_a(problem, m + r, k + d);
+    UNROLL for (int line = 0; line < STEP; line++) {
+      for (int r = 0; r <= A_BLOCK; r += 16 * STEP) PREFETCH_A(problem, m + r, k + (d + 8) * STEP + line);
+    }
+    VECTOR_LOOP for (int r = 0; r < rows; r++) block[d * A_STEP + r] = load_a_word(problem, m + r, k + d * STEP, STEP);
   }
 #endif
 }
@@ -66,8 +82,8 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
     for (int lane = 0; lane < LANES; lane++) {
       Value *line = lines + lane * DEPTH;
       if (j + lane < columns) {
-        for (int d = 0; d < depth; d += 16) PREFETCH_B(problem, k + d, n + j + lane + 3);
-        VECTOR_LOOP for (int d = 0; d < depth; d++) line[d] = load_b(problem, k + d, n + j + lane);
+        for (int d = 0; d < depth; d += 16) PREFETCH_B(problem, k + d * STEP, n + j + lane + 3);
+        VECTOR_LOOP for (int d = 0; d < depth; d++) line[d] = load_b_word(problem, k + d * STEP, n + j + lane, STEP);
       } else {
         for (int d = 0; d < depth; d += LANES) STORE_VECTOR((Vector)0, line + d);
       }
@@ -81,8 +97,10 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
     for (int j = 0; j < columns; j += PANEL) {
       Value *row = panels[j / PANEL] + d * PANEL;
       const int width = min(columns - j, PANEL);
-      for (int i = 0; i < PANEL; i += 16) PREFETCH_B(problem, k + d + 4, n + j + i);
-      VECTOR_LOOP for (int i = 0; i < width; i++) row[i] = load_b(problem, k + d, n + j + i);
+      UNROLL for (int line = 0; line < STEP; line++) {
+        for (int i = 0; i < PANEL; i += 16 * STEP) PREFETCH_B(problem, k + (d + 4) * STEP + line, n + j + i);
+      }
+      VECTOR_LOOP for (int i = 0; i < width; i++) row[i] = load_b_word(problem, k + d * STEP, n + j + i, STEP);
     }
   }
 #endif
@@ -103,37 +121,77 @@ INLINE void clear_last_panel(Value (*panels)[DEPTH * PANEL], int depth, int colu
   }
 }
 
+// These two stage `length` elements of k as the register tile takes them.
+INLINE void stage_a(const Problem *problem, Value *block, long m, int rows, long k, int length) {
+  const int whole = length / STEP, depth = (length + STEP - 1) / STEP;
+  pack_a(problem, block, m, rows, k, whole);
+  for (int r = 0; whole < depth && r < rows; r++) {
+    block[r * A_ROW + whole * A_STEP] = load_a_word(problem, m + r, k + whole * STEP, length % STEP);
+  }
+  for (int r = rows; r % ROWS; r++) {
+    for (int d = 0; d < depth; d++) block[r * A_ROW + d * A_STEP] = 0;
+  }
+#if PACK > STEP && A_ALONG_K
+  for (int r = 0; r < rows; r++) pair_line(block + r * A_ROW, block + r * A_ROW, length);
+#elif PACK > STEP
+  pair_rows(block, A_STEP, length, A_BLOCK);
+#endif
+}
+
+INLINE void stage_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int length, long n,
+                    int columns) {
+  const int whole = length / STEP, depth = (length + STEP - 1) / STEP;
+  clear_last_panel(panels, depth, columns);
+  pack_b(problem, panels, k, whole, n, columns);
+  for (int j = 0; whole < depth && j < columns; j++) {
+    panels[j / PANEL][whole * PANEL + j % PANEL] = load_b_word(problem, k + whole * STEP, n + j, length % STEP);
+  }
+#if PACK > STEP
+  for (int j = 0; j < columns; j += PANEL) pair_rows(panels[j / PANEL], PANEL, length, padded_width(columns - j));
+#endif
+}
+
 INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspace) {
   // Blocks of k are even, and start at multiples of DEPTH_UNIT from k_begin.
-  const long length = tile.k_end - tile.k_begin, blocks = max((length + DEPTH - 1) / DEPTH, 1L);
-  const int usual = ((length + blocks - 1) / blocks + DEPTH_UNIT - 1) / DEPTH_UNIT * DEPTH_UNIT;
+  const long whole = tile.k_end - tile.k_begin, blocks = max((whole + DEPTH * STEP - 1) / (DEPTH * STEP), 1L);
+  const int usual = ((whole + blocks - 1) / blocks + DEPTH_UNIT - 1) / DEPTH_UNIT * DEPTH_UNIT;
   Value finished[ROWS * TILE_COLUMNS] ALIGNED;
   long k = tile.k_begin;
+#if HAS_EXCESS
+  Value excess[TILE_COLUMNS] ALIGNED = {0};
+#endif
   do {
-    const int depth = min((long)usual, tile.k_end - k);
-    const bool is_first = k == tile.k_begin, is_last = k + depth == tile.k_end;
-    clear_last_panel(workspace->b, depth, tile.columns);
-    pack_b(problem, workspace->b, k, depth, tile.n, tile.columns);
+    const int length = min((long)usual, tile.k_end - k), depth = (length + PACK - 1) / PACK;
+    const bool is_first = k == tile.k_begin, is_last = k + length == tile.k_end;
+    stage_b(problem, workspace->b, k, length, tile.n, tile.columns);
+#if HAS_EXCESS
+    for (int j = 0; j < tile.columns; j += LANES) {
+      Vector sum = LOAD_VECTOR(excess + j);
+      for (int d = 0; d < depth; d++) sum = ADD_EXCESS(LOAD_VECTOR(workspace->b[j / PANEL] + d * PANEL + j % PANEL), sum);
+      STORE_VECTOR(sum, excess + j);
+    }
+#endif
     for (int top = 0; top < tile.rows; top += A_BLOCK) {
       const int rows = min(tile.rows - top, A_BLOCK);
-      pack_a(problem, workspace->a, tile.m + top, rows, k, depth);
-      for (int r = rows; r % ROWS; r++) {
-        for (int d = 0; d < depth; d++) workspace->a[r * A_ROW + d * A_STEP] = 0;
-      }
+      stage_a(problem, workspace->a, tile.m + top, rows, k, length);
       for (int r = 0; r < rows; r += ROWS) {
         for (int j = 0; j < tile.columns; j += PANEL) {
           Value *totals = workspace->totals + (top + r) * TILE_COLUMNS + j;
           const Panels panels = {
               workspace->a + r * A_ROW, A_ROW, A_STEP, workspace->b[j / PANEL], PANEL,
               is_first ? 0 : totals, TILE_COLUMNS, is_last ? finished + j : totals, TILE_COLUMNS};
-          multiply_panels(&panels, depth, tile.columns - j);
+          multiply_word_panels(&panels, depth, tile.columns - j);
         }
         for (int i = 0; is_last && i < min(rows - r, ROWS); i++) {
-          store_row(problem, tile.m + top + r + i, tile.n, tile.columns, finished + i * TILE_COLUMNS);
+          Value *row = finished + i * TILE_COLUMNS;
+#if HAS_EXCESS
+          VECTOR_LOOP for (int j = 0; j < tile.columns; j++) row[j] = add(row[j], negate(excess[j]));
+#endif
+          store_row(problem, tile.m + top + r + i, tile.n, tile.columns, row);
         }
       }
     }
-    k += depth;
+    k += length;
   } while (k < tile.k_end);
 }
 
@@ -156,23 +214,29 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, local Workspace *wo
   UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
     total[r][c] = partial[r][c] = 0;
   }
-  for (long k = tile.k_begin, step = 1; k < tile.k_end; k += DEPTH, step++) {
+#if HAS_EXCESS
+  Value excess[4] = {0};
+#endif
+  for (long k = tile.k_begin, step = 1; k < tile.k_end; k += DEPTH * STEP, step++) {
     for (int i = me; i < DEPTH * TILE_ROWS; i += GROUP) {
       const int d = A_ALONG_K ? i % DEPTH : i / TILE_ROWS, r = A_ALONG_K ? i / DEPTH : i % TILE_ROWS;
-      const bool inside = r < tile.rows && k + d < tile.k_end;
-      workspace->a[d][r] = inside ? load_a(problem, tile.m + r, k + d) : (Value)0;
+      const int count = r < tile.rows ? min(tile.k_end - k - d * STEP, (long)STEP) : 0;
+      workspace->a[d][r] = count > 0 ? load_a_word(problem, tile.m + r, k + d * STEP, count) : (Value)0;
     }
     for (int i = me; i < DEPTH * TILE_COLUMNS; i += GROUP) {
       const int d = B_ALONG_K ? i % DEPTH : i / TILE_COLUMNS, c = B_ALONG_K ? i / DEPTH : i % TILE_COLUMNS;
-      const bool inside = c < tile.columns && k + d < tile.k_end;
-      workspace->b[d][c] = inside ? load_b(problem, k + d, tile.n + c) : (Value)0;
+      const int count = c < tile.columns ? min(tile.k_end - k - d * STEP, (long)STEP) : 0;
+      workspace->b[d][c] = count > 0 ? load_b_word(problem, k + d * STEP, tile.n + c, count) : (Value)0;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int d = 0; d < DEPTH && row < tile.rows && column < tile.columns; d++) {
       UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
-        partial[r][c] = add_scaled(partial[r][c], workspace->a[d][row + r * DOWN],
-                                   workspace->b[d][column + c * ACROSS]);
+        partial[r][c] = MULTIPLY_ADD(workspace->a[d][row + r * DOWN], workspace->b[d][column + c * ACROSS],
+                                     partial[r][c]);
       }
+#if HAS_EXCESS
+      UNROLL for (int c = 0; c < 4; c++) excess[c] = ADD_EXCESS(workspace->b[d][column + c * ACROSS], excess[c]);
+#endif
     }
     if (step % STEPS_PER_SUM == 0) {
       UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
@@ -182,6 +246,11 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, local Workspace *wo
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
+#if HAS_EXCESS
+  UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
+    total[r][c] = add(total[r][c], negate(excess[c]));
+  }
+#endif
   for (int r = 0; r < OWN_ROWS; r++) for (int c = 0; c < 4; c++) {
     const int m = row + r * DOWN, n = column + c * ACROSS;
     if (m < tile.rows && n < tile.columns) {

@@ -77,6 +77,9 @@ KERNEL simple(GROUPED_PARAMETERS) {
 
 #ifdef BUILD_tiled
 #include "matmul/gemm.cl"
+#if ROW_DOTS
+#include "matmul/row_dots.cl"
+#endif
 
 // The groups' tiles are numbered one after another, and dealt out to the work-groups in turn.
 KERNEL tiled(GROUPED_PARAMETERS) {

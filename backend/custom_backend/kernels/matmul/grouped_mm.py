@@ -8,8 +8,13 @@ from custom_backend.kernels.core.bounds import Check, Complaint, Rule
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
-from custom_backend.kernels.matmul.matmul import layout_macros, matrix
-from custom_backend.kernels.matmul.tiles import Tiling, tiling
+from custom_backend.kernels.matmul.matmul import (
+    ROW_DOTS_ROWS,
+    layout_macros,
+    matrix,
+    suits_row_dots,
+)
+from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
 from custom_backend.view import View, scratch
@@ -29,6 +34,7 @@ _DECREASING = Complaint(
 
 class Operands(NamedTuple):
     header: str
+    tiles: Tiling
     macros: Macros
     arguments: tuple[Argument, ...]
     out: View
@@ -57,16 +63,18 @@ def grouped_matmul(
     """All are 3-D, with groups first; those that `ends` cuts have stride 0 there. `out` is fresh."""
     layouts = _LAYOUTS.pack(a=matrix(a), b=matrix(b), out=matrix(out))
     arguments = (layouts, a.buffer, b.buffer, out.buffer)
-    operands = Operands("matmul/grouped_strided.cl", layout_macros(out, a, b), arguments, out, a)
+    tiles, macros = dot_tiling(out.device, a.dtype), layout_macros(out, a, b)
+    if ragged == "m" and suits_row_dots(tiles, a, b):
+        macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
+    operands = Operands("matmul/grouped_strided.cl", tiles, macros, arguments, out, a)
     launch_groups(check, operands, ends, ragged, strategy)
 
 
 def launch_groups(
     check: Check, operands: Operands, ends: View, ragged: Ragged, strategy: str
 ) -> None:
-    out, a = operands.out, operands.a
+    out, a, tiles = operands.out, operands.a, operands.tiles
     device, groups = out.device, ends.sizes[0]
-    tiles = tiling(device, a.dtype)
     name = choose(device, tiles, strategy)
     sizes = {"m": out.sizes[-2], "n": out.sizes[-1], "k": a.sizes[-1]}
     in_range = Rule(ends, 0, sizes[ragged] + 1, _OUT_OF_RANGE)

@@ -6,7 +6,7 @@ typedef struct {
 } Layouts;
 
 #define OPERAND_PARAMETERS \
-  Layouts layouts, global const STORAGE(A) *a, global const STORAGE(T) *b, global STORAGE(OUT) *out
+  Layouts layouts, global const STORAGE(A) *a, global const STORAGE(B) *b, global STORAGE(OUT) *out
 
 #define START_OF(operand, group) operand + layouts.operand.offset + (group) * layouts.operand.batch
 #define PROBLEM_OF(group) \

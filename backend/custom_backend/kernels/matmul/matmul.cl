@@ -11,7 +11,7 @@ typedef struct {
 } Plan;
 
 #define PRODUCT_PARAMETERS                                                                  \
-  Plan plan, global const STORAGE(A) *a, global const STORAGE(T) *b, global STORAGE(OUT) *out, \
+  Plan plan, global const STORAGE(A) *a, global const STORAGE(B) *b, global STORAGE(OUT) *out, \
       global const STORAGE(T) *bias, Value alpha, Value beta
 
 INLINE long tiles_down(const Plan *plan) { return (plan->m + plan->tile_rows - 1) / plan->tile_rows; }
@@ -48,7 +48,11 @@ KERNEL matmul(PRODUCT_PARAMETERS) {
 #endif
 
 #ifdef BUILD_matvec
+#if ROW_DOTS
+#include "matmul/row_dots.cl"
+#else
 #include "matmul/matvec.cl"
+#endif
 
 KERNEL matvec(PRODUCT_PARAMETERS) {
   MATVEC_WORKSPACE(workspace);

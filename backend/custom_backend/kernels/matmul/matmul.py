@@ -4,16 +4,17 @@ import struct
 from functools import lru_cache
 from typing import NamedTuple
 
-from custom_backend.dtypes import DType
+from custom_backend.dtypes import INT32, DType
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.matmul.tiles import Tiling, tiling
+from custom_backend.kernels.matmul.tiles import Tiling, byte_tiling, dot_tiling
 from custom_backend.kernels.reductions.reduce import Fold, run_fold
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
 FEW_ROWS = 4  # up to this many rows, matvec.cl beats packing
+ROW_DOTS_ROWS = 32  # and up to this many, row_dots.cl does
 _CPU_MATVEC_BLOCK = 4096
 _LONGEST_MATVEC_PART = 8192  # keeps its running totals accurate
 _SHORTEST_PART = 2048
@@ -45,11 +46,21 @@ def unit_stride(matrices: View) -> int:
     return _BY_COLUMN if n == 1 else _BY_ROW if m == 1 else _NEITHER
 
 
+def _arithmetic(out: View, b: View) -> DType:
+    return INT32 if out.dtype is INT32 else b.dtype
+
+
+def suits_row_dots(tiles: Tiling, a: View, b: View) -> bool:
+    is_along_k = (unit_stride(a), unit_stride(b)) == (_BY_COLUMN, _BY_ROW)
+    return is_along_k and tiles.lanes > 1 and a.dtype.kind == "float"
+
+
 def layout_macros(out: View, a: View, b: View) -> Macros:
     """What strided_product.cl needs."""
     return {
-        "T": b.dtype,
+        "T": _arithmetic(out, b),
         "A": a.dtype,
+        "B": b.dtype,
         "OUT": out.dtype,
         "A_UNIT": unit_stride(a),
         "B_UNIT": unit_stride(b),
@@ -77,7 +88,8 @@ def matmul(
     """out = alpha a b + beta bias, over 3-D views whose first dimension is the batch.
 
     `out` is apart from the others, except that `bias` may be `out` itself. It has their dtype or
-    the widened one, which `alpha` and `beta` (by default 1) are elements of.
+    the widened one, which `alpha` and `beta` (by default 1) are elements of. For an int32 `out`,
+    `b` may also be int8, with an `a` of int8 or uint8.
     """
     batch, m, n = out.sizes
     if not batch * m * n:
@@ -85,12 +97,15 @@ def matmul(
     if n <= FEW_ROWS < m or (min(m, n) > FEW_ROWS and unit_stride(out) == _BY_ROW):
         out, a, b = transposed(out), transposed(b), transposed(a)
         bias, m, n = bias and transposed(bias), n, m
-    device, k, dtype = out.device, a.sizes[2], a.dtype
-    tiles = tiling(device, dtype)
+    device, k, dtype = out.device, a.sizes[2], _arithmetic(out, b)
+    tiles = dot_tiling(device, dtype) if dtype is b.dtype else byte_tiling(device)
     macros = tiles.macros
-    if m <= FEW_ROWS:
+    if m <= ROW_DOTS_ROWS and suits_row_dots(tiles, a, b) and k >= min(m, 8) * tiles.lanes // 2:
+        name, cut = "matvec", _cut_few_rows(tiles, batch, m, n, k, _CPU_MATVEC_BLOCK)
+        macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
+    elif m <= FEW_ROWS:
         widest = _matvec_block(tiles, unit_stride(b) == _BY_ROW)
-        name, cut = "matvec", _cut_few_rows(tiles, batch, n, k, widest)
+        name, cut = "matvec", _cut_few_rows(tiles, batch, m, n, k, widest)
         macros |= {"FEW_ROWS": FEW_ROWS, "MATVEC_BLOCK": widest}
     else:
         name, cut = "matmul", _cut_many_rows(tiles, batch, m, n, k)
@@ -135,14 +150,14 @@ def _matvec_block(tiles: Tiling, b_along_k: bool) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _cut_few_rows(tiles: Tiling, batch: int, n: int, k: int, widest: int) -> _Cut:
+def _cut_few_rows(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: int) -> _Cut:
     columns = widest
     if tiles.schedule.is_cpu:
         tasks = min(tiles.schedule.units, ceil_div(batch * n * k + 1, _SMALLEST_MATVEC_TASK))
         across = ceil_div(max(ceil_div(n, widest), ceil_div(tasks, batch)), tasks) * tasks
         columns = min(ceil_div(ceil_div(n, across), 16) * 16, widest)
     parts = max(ceil_div(k, _LONGEST_MATVEC_PART), 1)
-    return _Cut(FEW_ROWS, columns, ceil_div(k, parts), parts)
+    return _Cut(m, columns, ceil_div(k, parts), parts)
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,10 @@
 // The cpu schedule's inner product: a tile of totals stays in registers while two packed panels,
-// in private memory, stream through it. tiles.py sets LANES and VECTORS.
+// in private memory, stream through it. tiles.py sets LANES, VECTORS and PACK.
+//
+// Where PACK is above 1, each Value of a panel is a word: the bits of that many neighbours along k.
+// The bytes of A are then unsigned, and those of B signed.
 #include "core/arithmetic.cl"
+#include "matmul/dot.cl"
 
 #define ROWS 6
 #define PANEL (VECTORS * LANES)  // columns of a register tile
@@ -8,20 +12,58 @@
 
 #if LANES == 1
 typedef Value Vector;
-#define LOAD_VECTOR(pointer) (*(pointer))
-#define STORE_VECTOR(vector, pointer) (*(pointer) = (vector))
-#define MULTIPLY_ADD(a, b, total) add_scaled(total, a, b)
+#elif T_IS_INT
+typedef IntTotals Vector;
+#elif T_BYTES == 8
+typedef LANES_OF(double) Vector;
 #else
-#if T_BYTES == 8
-typedef PASTE(double, LANES) Vector;
-#else
-typedef PASTE(float, LANES) Vector;
+typedef FloatTotals Vector;
 #endif
 // Only for ALIGNED private arrays, at multiples of LANES.
 #define LOAD_VECTOR(pointer) (*(const Vector *)(pointer))
 #define STORE_VECTOR(vector, pointer) (*(Vector *)(pointer) = (vector))
-#define MULTIPLY_ADD(a, b, total) fma((Vector)(a), b, total)
+
+#if LANES == 1
+#define MULTIPLY_VALUES(a, b, total) add_scaled(total, a, b)
+#else
+#define MULTIPLY_VALUES(a, b, total) fma((Vector)(a), b, total)
 #endif
+#if PACK == 4
+#define MULTIPLY_ADD(a, b, total) dot_quads(total, AS_WORDS((Vector)(a)), AS_WORDS(b))
+#elif PACK == 2
+#define MULTIPLY_ADD(a, b, total) dot_pairs(total, AS_WORDS((Vector)(a)), AS_WORDS(b))
+#else
+#define MULTIPLY_ADD MULTIPLY_VALUES
+#endif
+
+#if LANES > 1 && T_IS_FLOAT
+INLINE Vector read_vector(global const STORAGE(T) *from) {
+#if IS_BFLOAT16
+  return AS_FLOAT_TOTALS(LANES_OF(convert_uint)(LANES_OF(vload)(0, from)) << 16);
+#elif T_BYTES == 2
+  return LANES_OF(vload_half)(0, (global const half *)from);
+#else
+  return LANES_OF(vload)(0, from);
+#endif
+}
+#endif
+
+INLINE Value sum_of_lanes(Vector vector) {
+#if LANES == 16
+  vector.lo += vector.hi;
+#endif
+#if LANES >= 8
+  vector.s0123 += vector.s4567;
+#endif
+#if LANES >= 4
+  vector.s01 += vector.s23;
+#endif
+#if LANES >= 2
+  return vector.s0 + vector.s1;
+#else
+  return vector;
+#endif
+}
 
 // Where a register tile comes from and goes. All strides count elements.
 typedef struct {
@@ -35,7 +77,7 @@ typedef struct {
   int result_row;
 } Panels;
 
-INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors) {
+INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors, const bool in_words) {
   Vector total[ROWS][VECTORS];
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) total[r][v] = 0;
   const Value *a = panels->a, *b = panels->b;
@@ -45,7 +87,12 @@ INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors)
       if (v < vectors) column[v] = LOAD_VECTOR(b + v * LANES);
     }
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
-      if (v < vectors) total[r][v] = MULTIPLY_ADD(a[r * panels->a_row], column[v], total[r][v]);
+      if (v >= vectors) continue;
+#if PACK == 2
+      if (!in_words) total[r][v] = MULTIPLY_VALUES(a[r * panels->a_row], column[v], total[r][v]);
+      else
+#endif
+        total[r][v] = MULTIPLY_ADD(a[r * panels->a_row], column[v], total[r][v]);
     }
   }
   if (panels->addend) {
@@ -59,11 +106,13 @@ INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors)
 }
 
 // result = addend + a b, in the first `width` columns, rounded up to whole vectors.
-INLINE void multiply_panels(const Panels *panels, int depth, int width) {
-  if (LANES > 1 && width <= LANES) multiply_vectors(panels, depth, 1);
-  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) multiply_vectors(panels, depth, 2);
-  else multiply_vectors(panels, depth, VECTORS);
+INLINE void multiply_panels_of(const Panels *panels, int depth, int width, const bool in_words) {
+  if (LANES > 1 && width <= LANES) multiply_vectors(panels, depth, 1, in_words);
+  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) multiply_vectors(panels, depth, 2, in_words);
+  else multiply_vectors(panels, depth, VECTORS, in_words);
 }
+#define multiply_panels(panels, depth, width) multiply_panels_of(panels, depth, width, false)
+#define multiply_word_panels(panels, depth, width) multiply_panels_of(panels, depth, width, true)
 
 // The columns that multiply_panels reads for this width, so those that a panel must hold.
 INLINE int padded_width(int width) {
@@ -86,3 +135,27 @@ INLINE void transpose_square(const Value *from, int from_row, Value *to, int to_
 #endif
   UNROLL for (int r = 0; r < LANES; r++) STORE_VECTOR(row[r], to + r * to_row);
 }
+
+#if PACK == 2
+// Words from values that were widened from bfloat16. An odd count ends with a zero.
+INLINE Vector paired(Vector first, Vector second) {
+  return AS_FLOAT_TOTALS(AS_WORDS(first) >> 16 | (AS_WORDS(second) & 0xffff0000));
+}
+
+// Row i becomes the pairs of rows 2i and 2i + 1.
+INLINE void pair_rows(Value *rows, int pitch, int count, int width) {
+  for (int i = 0; i < count; i += 2) for (int j = 0; j < width; j += LANES) {
+    const Vector second = i + 1 < count ? LOAD_VECTOR(rows + (i + 1) * pitch + j) : (Vector)0;
+    STORE_VECTOR(paired(LOAD_VECTOR(rows + i * pitch + j), second), rows + i / 2 * pitch + j);
+  }
+}
+
+// Along a line, which has room for a multiple of 2 LANES values. `to` may be the line itself.
+INLINE void pair_line(Value *to, Value *line, int count) {
+  if (count % 2) line[count] = 0;
+  for (int i = 0; i < count; i += 2 * LANES) {
+    const Vector low = LOAD_VECTOR(line + i), high = LOAD_VECTOR(line + i + LANES);
+    STORE_VECTOR(paired((Vector)(low.even, high.even), (Vector)(low.odd, high.odd)), to + i / 2);
+  }
+}
+#endif

@@ -11,7 +11,7 @@
 
 typedef struct {
   global const STORAGE(A) *a;  // each points at the start of one matrix
-  global const STORAGE(T) *b;
+  global const STORAGE(B) *b;
   global STORAGE(OUT) *out;
   global const STORAGE(T) *bias;  // or null
   Matrix a_layout, b_layout, out_layout, bias_layout;
@@ -26,8 +26,47 @@ INLINE Value load_a(const Problem *problem, long m, long k) {
 }
 
 INLINE Value load_b(const Problem *problem, long k, long n) {
-  return DECODE(T, problem->b[ELEMENT(problem->b_layout, B_UNIT, k, n)]);
+  return DECODE(B, problem->b[ELEMENT(problem->b_layout, B_UNIT, k, n)]);
 }
+
+#if PACK > 1
+#define LOADS_WORDS
+
+// `count` elements that lie `step` apart, the first in the low bits, and then zeros.
+INLINE uint word_at(global const void *first, long step, int count, const bool is_contiguous) {
+#if NATIVE_CPU
+  typedef uint __attribute__((aligned(1))) LooseWord;
+  if (is_contiguous && count == PACK) return *(global const LooseWord *)first;
+#endif
+  uint word = 0;
+  UNROLL for (int i = 0; i < PACK; i++) {
+    if (i >= count) break;
+    word |= PACK == 2 ? (uint)((global const ushort *)first)[i * step] << 16 * i
+                      : (uint)((global const uchar *)first)[i * step] << 8 * i;
+  }
+  return word;
+}
+
+#if PACK == 2
+#define AS_VALUE as_float
+#else
+#define AS_VALUE as_int
+#endif
+
+INLINE Value load_a_word(const Problem *problem, long m, long k, int count) {
+  uint word = word_at(problem->a + ELEMENT(problem->a_layout, A_UNIT, m, k),
+                      ELEMENT(problem->a_layout, A_UNIT, 0, 1), count, A_UNIT == BY_COLUMN);
+#if A_IS_INT
+  word ^= 0x80808080;
+#endif
+  return AS_VALUE(word);
+}
+
+INLINE Value load_b_word(const Problem *problem, long k, long n, int count) {
+  return AS_VALUE(word_at(problem->b + ELEMENT(problem->b_layout, B_UNIT, k, n),
+                          ELEMENT(problem->b_layout, B_UNIT, 1, 0), count, B_UNIT == BY_ROW));
+}
+#endif
 
 #define PREFETCH_A(problem, m, k) PREFETCH((problem)->a + ELEMENT((problem)->a_layout, A_UNIT, m, k))
 #define PREFETCH_B(problem, k, n) PREFETCH((problem)->b + ELEMENT((problem)->b_layout, B_UNIT, k, n))

@@ -3,14 +3,17 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from custom_backend.dtypes import DType
+from custom_backend.dtypes import BFLOAT16, INT32, DType
 from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.core.walk import ceil_div
+from custom_backend.kernels.matmul import dots
+from custom_backend.runtime import processor
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 
 REGISTER_ROWS = 6  # ROWS in register_tile.cl
 _GROUPS_PER_UNIT = 64
+_SMALLEST_CACHE, _LARGEST_CACHE = 256 << 10, 1536 << 10  # tiles lie on a worker's stack
 _SMALLEST_TASK = 1 << 19  # fewer multiplications are not worth waking another core for
 _PACKING_ROWS = 24  # packing a column of B costs about as much as multiplying it by this many rows
 _PACKING_COLUMNS = 16  # likewise for a row of A
@@ -26,10 +29,16 @@ class Tiling(NamedTuple):
     columns: int
     depth: int  # elements of k that are staged at once
     local_bytes: int = 0
+    is_bfloat16: bool = False
+    pack: int = 1  # elements of k that a lane multiplies at once
+    form: str = ""  # of the instruction that does so
 
     @property
     def macros(self) -> Macros:
-        return {
+        form: Macros = {"PAIR_FORM" if self.pack == 2 else "QUAD_FORM": self.form.upper() or 0}
+        return form | {
+            "PACK": self.pack,
+            "IS_BFLOAT16": self.is_bfloat16,
             "LANES": self.lanes,
             "VECTORS": self.vectors,
             "TILE_ROWS": self.rows,
@@ -48,11 +57,26 @@ class Tiling(NamedTuple):
 
 
 def tiling(device: Device, dtype: DType) -> Tiling:
-    return _tiling(device, device.schedule, dtype.widened)
+    """For operands that are widened, and multiplied one by one."""
+    tiles = _tiling(device, device.schedule, dtype.widened, dtype.kind == "float")
+    return tiles._replace(is_bfloat16=True) if dtype is BFLOAT16 else tiles
+
+
+def dot_tiling(device: Device, dtype: DType) -> Tiling:
+    """The same, but bfloat16 goes in pairs where the device has an instruction for them."""
+    tiles = tiling(device, dtype)
+    form = dots.pair_form(device.info, tiles.lanes) if dtype is BFLOAT16 else None
+    return tiles._replace(pack=2, form=form) if form else tiles
+
+
+def byte_tiling(device: Device) -> Tiling:
+    """For bytes that go in fours, into int32 totals."""
+    tiles = _tiling(device, device.schedule, INT32, True)
+    return tiles._replace(pack=4, form=dots.quad_form(device.info, tiles.lanes))
 
 
 @lru_cache(maxsize=256)
-def _tiling(device: Device, schedule: Schedule, dtype: DType) -> Tiling:
+def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool) -> Tiling:
     words = max(dtype.size // 4, 1)
     if not schedule.is_cpu:
         across = min(schedule.group, 16)
@@ -61,12 +85,19 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType) -> Tiling:
             schedule, 1, 1, rows, columns, depth, (rows + columns + 2) * depth * dtype.size
         )
     width = device.info.native_floats
-    lanes = width // words if dtype.kind == "float" else 1
+    lanes = width // words if has_vectors else 1
     vectors = 2 if width == 8 else 4  # AVX2 has half as many registers as AVX-512 and Arm
     if device.info.kind != "cpu":  # whose private memory is small
         return Tiling(schedule, lanes, vectors, 48, lanes * vectors, 64)
-    # A block of B and the totals together fill most of a 1 MB cache.
-    return Tiling(schedule, lanes, vectors, 384, 256 // words, 384)
+    rows, columns, depth = fitted_to(processor.core_cache_bytes())
+    return Tiling(schedule, lanes, vectors, rows, columns // words, depth)
+
+
+def fitted_to(cache_bytes: int) -> tuple[int, int, int]:
+    """Rows, columns and depth, in 32-bit words. A block of B and the totals take 3/8 of the cache each."""
+    words = min(max(cache_bytes, _SMALLEST_CACHE), _LARGEST_CACHE) * 3 // 8 // 4
+    columns = round((words / 1.5) ** 0.5 / 64) * 64
+    return words // columns // 48 * 48, columns, words // columns // 64 * 64
 
 
 @lru_cache(maxsize=4096)

@@ -7,6 +7,7 @@ from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.kernels.quantization.scaled_matmul import (
     few_rows,
     product_arguments,
+    tiles_for,
     with_unit_step,
 )
 from custom_backend.view import View
@@ -19,7 +20,6 @@ def grouped_scaled_matmul(
     x = with_unit_step(x)
     most_rows = few_rows(out.device.schedule, as_stored)
     macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": most_rows, **w.macros()}
-    operands = Operands(
-        "quantization/grouped_scaled.cl", macros, product_arguments(out, x, w, None), out, x
-    )
+    tiles, arguments = tiles_for(x, w), product_arguments(out, x, w, None)
+    operands = Operands("quantization/grouped_scaled.cl", tiles, macros, arguments, out, x)
     launch_groups(check, operands, ends, "m", strategy)

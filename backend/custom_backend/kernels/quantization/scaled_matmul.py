@@ -4,7 +4,7 @@ from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import CHUNKS_PER_UNIT, ceil_div
-from custom_backend.kernels.matmul.tiles import tiling
+from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling, tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.schedule import Schedule
@@ -19,6 +19,11 @@ _SMALLEST_TASK = 1 << 17  # fewer weights are not worth waking another core for
 def few_rows(schedule: Schedule, as_stored: bool) -> int:
     """Up to this many rows, decoding into registers beats staging tiles."""
     return 0 if as_stored else 24 if schedule.is_cpu else 8
+
+
+def tiles_for(x: View, w: Scaled) -> Tiling:
+    """bfloat16 holds a decoded weight exactly, unless a tensor scale is part of it."""
+    return (tiling if w.tensor_scale else dot_tiling)(x.device, x.dtype)
 
 
 def _few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
@@ -58,7 +63,7 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
         return
     device, (m, n), k = out.device, out.sizes, x.sizes[1]
     x, bias = with_unit_step(x), bias and with_unit_step(bias)
-    tiles = tiling(device, x.dtype)
+    tiles = tiles_for(x, w)
     is_few = m <= few_rows(device.schedule, as_stored)
     rows, columns = (
         (m, _few_rows_columns(device.schedule, n, k)) if is_few else tiles.cut(1, m, n, k)

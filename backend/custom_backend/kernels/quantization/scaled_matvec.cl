@@ -7,7 +7,7 @@ INLINE Floats x_from(const Problem *problem, long m, long first, long count) {
   return load_values(problem->x + m * problem->x_row + first, 1, count);
 }
 
-INLINE float sum_of_lanes(Floats lanes) {
+INLINE float sum_of_span(Floats lanes) {
 #if CPU_SCHEDULE
   const float8 eight = lanes.lo + lanes.hi;
 #else
@@ -105,11 +105,11 @@ INLINE void multiply_strides(const Problem *problem, const float *scale_table, l
   }
   float sums[X_ROWS][STREAMS];
   UNROLL for (int r = 0; r < X_ROWS; r++) UNROLL for (int s = 0; s < STREAMS; s++) {
-    if (r < most_rows) sums[r][s] = sum_of_lanes(total[r][s]);
+    if (r < most_rows) sums[r][s] = sum_of_span(total[r][s]);
   }
   for (int r = 0; r < rows; r++) for (int s = 0; s < streams; s++) {
     for (long k = whole; k < length; k += SPAN) {
-      sums[r][s] += sum_of_lanes(x_from(problem, m + r, k, length - k) * weights_from(problem, n + s, k));
+      sums[r][s] += sum_of_span(x_from(problem, m + r, k, length - k) * weights_from(problem, n + s, k));
     }
     store_c(problem, m + r, n + s, sums[r][s]);
   }
@@ -137,7 +137,7 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, local float *pa
     for (long k = slice * SPAN; rows && k < length; k += SLICES * SPAN) {
       const Floats w = weights_from(problem, tile.n + column, k);
       UNROLL for (int r = 0; r < X_ROWS; r++) {
-        if (r < rows) total[r] += sum_of_lanes(x_from(problem, tile.m + i + r, k, length - k) * w);
+        if (r < rows) total[r] += sum_of_span(x_from(problem, tile.m + i + r, k, length - k) * w);
       }
     }
     UNROLL for (int r = 0; r < X_ROWS; r++) partial[r * GROUP + me] = total[r];

@@ -221,7 +221,14 @@ def int_mm(self: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
         raise RuntimeError(
             f"_int_mm: expected 8-bit integers, but got {self.dtype} and {mat2.dtype}"
         )
-    return _product("_int_mm", self.int(), mat2.int(), out)
+    device = same_device(self, mat2, out)
+    if out is not None and out.dtype != torch.int32:
+        raise RuntimeError(f"_int_mm: expected out to be int32, but got {out.dtype}")
+    out = output(out, (len(self), mat2.shape[1]), torch.int32, device)
+    writable(out)
+    target = as_batch(out)
+    matmul(target, apart_from(target, as_batch(self)), apart_from(target, as_batch(mat2)))
+    return out
 
 
 @kernel("addr", "addr.out")

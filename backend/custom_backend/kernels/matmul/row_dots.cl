@@ -1,0 +1,105 @@
+// A tile of up to FEW_ROWS rows on the cpu schedule, where both operands are contiguous along k.
+// Nothing is packed: STREAMS lines of B come from memory once, and meet each row of A from cache.
+// It needs strided_product.cl and gemm.cl.
+
+#define STREAMS 4
+#define PASS_ROWS (VECTORS > 2 ? 6 : 3)  // whose totals fill the registers
+#define STRIP 64                         // columns that are stored together
+#define MATVEC_WORKSPACE(name) Value name[(FEW_ROWS + PASS_ROWS) * STRIP] ALIGNED
+
+INLINE Vector vector_at(global const STORAGE(T) *from) {
+#if PACK == 2
+  return AS_FLOAT_TOTALS(load_words(from));
+#else
+  return read_vector(from);
+#endif
+}
+
+// The ragged end of a line, then zeros.
+static __attribute__((noinline)) void widen_end(Value *to, global const STORAGE(T) *from, int count) {
+  for (int i = 0; i < PACK * LANES; i++) to[i] = i < count ? DECODE(T, from[i]) : 0;
+}
+
+// Leaves the sum of each of `count` vectors, in order, in the lanes of the first ones.
+INLINE void sum_each(Vector *vectors, int count) {
+  UNROLL for (int width = LANES; width > 1; width /= 2, count = (count + 1) / 2) {
+    UNROLL for (int i = 0; i < PASS_ROWS * STREAMS / 2; i++) {
+      if (2 * i >= count) continue;
+      const Vector one = vectors[2 * i], other = vectors[min(2 * i + 1, count - 1)];
+      vectors[i] = (Vector)(one.even, other.even) + (Vector)(one.odd, other.odd);
+    }
+  }
+}
+
+typedef struct {
+  global const STORAGE(T) *a[PASS_ROWS], *b[STREAMS];
+  global const STORAGE(T) *ahead[STREAMS];  // fetched meanwhile
+} Lines;
+
+INLINE void multiply_lines(const Lines *lines, long length, Value *finished, const int rows) {
+  Vector total[PASS_ROWS * STREAMS];
+  UNROLL for (int i = 0; i < PASS_ROWS * STREAMS; i++) total[i] = 0;
+  for (long k = 0; k + PACK * LANES <= length; k += PACK * LANES) {
+    Vector a[PASS_ROWS];
+    UNROLL for (int r = 0; r < PASS_ROWS; r++) {
+      if (r < rows) a[r] = vector_at(lines->a[r] + k);
+    }
+    UNROLL for (int s = 0; s < STREAMS; s++) {
+      PREFETCH(lines->ahead[s] + k);
+      const Vector b = vector_at(lines->b[s] + k);
+      UNROLL for (int r = 0; r < PASS_ROWS; r++) {
+        if (r < rows) total[r * STREAMS + s] = MULTIPLY_ADD(a[r], b, total[r * STREAMS + s]);
+      }
+    }
+  }
+  sum_each(total, rows * STREAMS);
+  Value sums[PASS_ROWS * STREAMS + LANES] ALIGNED;
+  UNROLL for (int i = 0; i < PASS_ROWS * STREAMS; i += LANES) {
+    if (i < rows * STREAMS) STORE_VECTOR(total[i / LANES], sums + i);
+  }
+  UNROLL for (int r = 0; r < PASS_ROWS; r++) {
+    if (r < rows) vstore4(vload4(r, sums), 0, finished + r * STRIP);
+  }
+}
+
+INLINE void add_ends(const Lines *lines, long first, int count, Value *finished, int rows) {
+  Value a[PACK * LANES] ALIGNED, b[STREAMS][PACK * LANES] ALIGNED;
+  for (int s = 0; s < STREAMS; s++) widen_end(b[s], lines->b[s] + first, count);
+  for (int r = 0; r < rows; r++) {
+    widen_end(a, lines->a[r] + first, count);
+    for (int s = 0; s < STREAMS; s++) {
+      Vector products = LOAD_VECTOR(a) * LOAD_VECTOR(b[s]);
+      if (PACK == 2) products += LOAD_VECTOR(a + (PACK - 1) * LANES) * LOAD_VECTOR(b[s] + (PACK - 1) * LANES);
+      finished[r * STRIP + s] += sum_of_lanes(products);
+    }
+  }
+}
+
+INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *finished) {
+  const long length = tile.k_end - tile.k_begin, a_row = problem->a_layout.row, b_line = problem->b_layout.column;
+  const int passes = (tile.rows + PASS_ROWS - 1) / PASS_ROWS, spare = length % (PACK * LANES);
+  const int third = PASS_ROWS / 3, height = (tile.rows + passes * third - 1) / (passes * third) * third;
+  const long lines_ahead = STREAMS * (1 + 1024 / (length * T_BYTES + 1));
+  for (int left = 0; left < tile.columns; left += STRIP) {
+    const int width = min(tile.columns - left, STRIP);
+    for (int j = 0; j < width; j += STREAMS) for (int top = 0, pass = 0; top < tile.rows; top += height, pass++) {
+      const int rows = min(tile.rows - top, height);
+      Lines lines;
+      UNROLL for (int r = 0; r < PASS_ROWS; r++) {
+        lines.a[r] = problem->a + (tile.m + top + min(r, rows - 1)) * a_row + tile.k_begin;
+      }
+      UNROLL for (int s = 0; s < STREAMS; s++) {
+        lines.b[s] = problem->b + (tile.n + left + min(j + s, width - 1)) * b_line + tile.k_begin;
+        // The passes share out the fetching, which keeps memory busy throughout.
+        lines.ahead[s] = lines.b[s] + (s * passes / STREAMS == pass ? lines_ahead * b_line : 0);
+      }
+      Value *results = finished + top * STRIP + j;
+      if (rows == 1) multiply_lines(&lines, length, results, 1);
+      else if (third > 1 && rows <= third) multiply_lines(&lines, length, results, third);
+      else if (rows <= 2 * third) multiply_lines(&lines, length, results, 2 * third);
+      else multiply_lines(&lines, length, results, PASS_ROWS);
+      if (spare) add_ends(&lines, length - spare, spare, results, rows);
+    }
+    for (int r = 0; r < tile.rows; r++) store_row(problem, tile.m + r, tile.n + left, width, finished + r * STRIP);
+  }
+}
