@@ -92,7 +92,7 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
         (lambda parts, ours: ours["tensors"]["w"].update(format="fp3"), "'w' .* no format 'fp3'"),
         (lambda parts, ours: ours["tensors"]["w"].pop("axis"), "'w' .* lacks 'axis'"),
         (lambda parts, ours: ours["aliases"].update(v="u"), "'v' .* another name for 'u'"),
-        (lambda parts, ours: ours.update(version=2), "format version 2"),
+        (lambda parts, ours: ours.update(version=3), "format version 3"),
     ],
 )
 def test_an_inconsistent_file_names_the_tensor(tmp_path, spoil, text):

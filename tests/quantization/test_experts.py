@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from agreement import agree, assert_same, noise
+from tiny_models import tiny
 from torch_custom import cli, grouped, quant, readback
 
 ENDS = torch.tensor([1, 1, 30, 36], dtype=torch.int32)  # and two rows that are in no group
@@ -44,21 +45,6 @@ def test_bad_ends(ends):
         return grouped.matmul_nt(x, weights_for(x), ends)
 
     agree(function, torch.ones(5, 45), torch.tensor(ends).int(), raises=True)
-
-
-def tiny(family):
-    import transformers
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 40}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
-    routing = {"num_local_experts": 4, "num_experts_per_tok": 2, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **routing)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith("proj_bias"):
-            parameter.data.normal_()
-    return model
 
 
 def experts_of(model):
@@ -116,3 +102,14 @@ def test_no_expert_is_decoded_into_memory():
         y = grouped.matmul_nt(x, w, ends)
     assert torch.custom.max_memory_allocated() - before < 2 * y.nbytes
     assert (tracker.launches, tracker.downloads) == (1, 1) and y.eq(512).all()
+
+
+@pytest.mark.xdist_group("transformers")
+def test_packed_experts_with_quantized_activations_are_traced_whole():
+    layer = quant.quantize_(experts_of(tiny("gpt_oss")), "mxfp4", activations="mxfp8_e4m3")
+    scores, picks = noise((7, 4), torch.float32).softmax(-1).topk(2)
+    inputs = noise((7, 64), torch.float32) / 3, picks, scores
+    with torch.no_grad():
+        expected = layer(*inputs)
+        compiled = torch.compile(layer.to("custom"), fullgraph=True, backend="aot_eager")
+        assert_same(compiled(*(one.custom() for one in inputs)), expected, rtol=1e-4, atol=1e-4)

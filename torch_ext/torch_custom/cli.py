@@ -21,7 +21,9 @@ from torch_custom import __version__, as_cuda, quant, readback
 from torch_custom._fallback import program_report
 from torch_custom._patches import _cuda_alias
 from torch_custom._shim import library as shim
+from torch_custom.quant._activations import ACTIVATIONS
 from torch_custom.quant._convert import convert
+from torch_custom.quant._convert_model import convert_model
 from torch_custom.quant._rules import SCALES
 
 
@@ -103,13 +105,26 @@ def _describe_quantize(parser: argparse.ArgumentParser) -> None:
     patterns: dict[str, Any] = {"action": "append", "default": [], "metavar": "PATTERN"}
     add("--only", **patterns, help="quantize these tensors, such as '*.mlp.*', not the usual ones")
     add("--skip", **patterns, help="leave these tensors as they are")
+    add("--tied", choices=quant.FORMATS, help="also pack a tied embedding and head, in this format")
+    add("--activations", choices=ACTIVATIONS, help="quantize the layers' inputs on the fly")
+    add("--calibrate", type=Path, metavar="TEXT", help="choose codes and scales from a UTF-8 file")
+    add(
+        "--calibration-tokens",
+        type=int,
+        default=16384,
+        metavar="N",
+        help="how much of it to use (default: 16384)",
+    )
     add("--device", default="custom", help="where to compute (default: custom)")
 
 
 def _quantize(options: argparse.Namespace) -> int:
     arguments = {name: value for name, value in vars(options).items() if name != "command"}
+    for_models = {name: arguments.pop(name) for name in ("tied", "calibrate", "calibration_tokens")}
+    needs_model = options.tied or options.calibrate
     try:
-        print(convert(**arguments).table())
+        report = convert_model(**arguments, **for_models) if needs_model else convert(**arguments)
+        print(report.table())
     except (OSError, ValueError, RuntimeError) as error:
         print(f"torch-custom: {error}", file=sys.stderr)
         return 1

@@ -34,6 +34,13 @@ ELEMENTS = {
     "mxfp4": _Element(4, 6, "float4_e2m1fn", torch.float4_e2m1fn_x2, "mxfp4_e2m1"),
     "mxint8": _Element(8, 127 / 64, None, None, "mxint8"),
 }
+# Its name for each format, and our rule that gives its scales.
+COMPRESSED_TENSORS = {
+    "nvfp4": ("NVFP4A16", "floor"),
+    "mxfp4": ("MXFP4A16", "even"),
+    "mxfp6_e2m3": ("MXFP6A16", "even"),
+    "mxfp8_e4m3": ("MXFP8A16", "rceil"),
+}
 _GFLOAT_MODES = {
     "rint": "TiesToEven",
     "round": "TiesToAway",
@@ -111,6 +118,39 @@ def nvfp4_from_torchao(format: str) -> Iterator[Answer]:
     x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
     scales, codes = library.nvfp4_quantize(x, 16, library.per_tensor_amax_to_scale(x.abs().max()))
     yield Answer(x, {}, codes.view(torch.uint8), scales.view(torch.uint8))
+
+
+def from_compressed_tensors(format: str) -> Iterator[Answer]:
+    """Its own compressor, on ordinary float32 values."""
+    preset, scale = COMPRESSED_TENSORS[format]
+    library = import_module("compressed_tensors.quantization")
+    utilities = import_module("compressed_tensors.quantization.utils")
+    scheme = library.preset_name_to_scheme(preset, ["Linear"])
+    x = _spread(256, 2 if format == "nvfp4" else 20)
+    whole = utilities.generate_gparam(*x.aminmax()) if format == "nvfp4" else None
+    ranges = x.unflatten(1, (-1, scheme.weights.group_size)).aminmax(dim=-1)
+    scales, _ = utilities.calculate_qparams(*ranges, scheme.weights, whole)
+    state = {"weight": x, "weight_scale": scales} | (
+        {"weight_global_scale": whole} if whole else {}
+    )
+    compressors = import_module("compressed_tensors.compressors")
+    name = "mxfp8-quantized" if format == "mxfp8_e4m3" else f"{format[:5]}-pack-quantized"
+    stored = compressors.BaseCompressor.get_value_from_registry(name).compress(state, scheme)
+    codes = stored.get("weight_packed", stored.get("weight")).view(torch.uint8)
+    if format == "mxfp6_e2m3":  # four codes in every three bytes
+        words = (codes.view(len(x), -1, 3).int() << torch.tensor([0, 8, 16])).sum(-1, keepdim=True)
+        codes = (words >> torch.tensor([0, 6, 12, 18]) & 63).flatten(1).byte()
+    yield Answer(x, {"scale": scale}, codes, stored["weight_scale"].view(torch.uint8))
+
+
+def from_gguf(format: str) -> Iterator[Answer]:
+    """Not values that round to -0, for which it writes +0, nor ties, which it takes towards zero."""
+    gguf = import_module("gguf")
+    x = _spread(256, 20)
+    x = x.where(x.abs() > x.abs().amax(1, keepdim=True) / 15, x.abs())
+    blocks = torch.from_numpy(gguf.quantize(x.numpy(), gguf.GGMLQuantizationType.MXFP4))
+    codes = torch.cat([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], 1)
+    yield Answer(x, {}, _stored(codes, format), blocks[:, :1])
 
 
 def swizzled_by_torchao(scales: Tensor) -> Tensor:

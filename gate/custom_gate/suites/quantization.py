@@ -17,7 +17,7 @@ from custom_gate.suites._scaled_examples import EXAMPLES, Example
 
 _FAMILY = "quantization"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_LIBRARIES = ("gfloat", "ml_dtypes", "torchao")
+_LIBRARIES = ("compressed_tensors", "gfloat", "gguf", "ml_dtypes", "torchao")
 _IN_CI = (
     ("mxfp4", torch.float32),
     ("mxfp8_e4m3", torch.bfloat16),
@@ -66,6 +66,10 @@ def units() -> Iterator[Unit]:
                 in_ci = format in ("mxfp4", "mxfp8_e4m3")
                 yield unit(f"quantize.{format}.{name}", None, _answers, oracle, format, in_ci=in_ci)
     yield unit("quantize.nvfp4.torchao", None, _answers, oracles.nvfp4_from_torchao, "nvfp4")
+    for format in oracles.COMPRESSED_TENSORS:
+        oracle = oracles.from_compressed_tensors
+        yield unit(f"quantize.{format}.compressed_tensors", None, _answers, oracle, format)
+    yield unit("quantize.mxfp4.gguf", None, _answers, oracles.from_gguf, "mxfp4")
     yield unit("ScaledTensor.examples", None, _layout_examples)
     yield unit("ScaledTensor.scales_as.torchao", None, _swizzles)
 

@@ -3,24 +3,26 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_custom.quant import _files
 from torch_custom.quant._files import CheckpointError
+from torch_custom.quant._gguf import GgufFile, is_gguf
 from torch_custom.quant._layers import PREFIX, PackedWeight, transposed
 from torch_custom.quant._layouts import Checkpoint, Stored, flattened, metadata_for
-from torch_custom.quant._models import Slot, install, slots_of, untied_groups
+from torch_custom.quant._slots import Slot, install, slots_of, untied_groups
 from torch_custom.quant._tensor import ScaledTensor
 from torch_custom.quant._unknown_codes import refuse_unknown_codes
 
 PathLike = str | os.PathLike[str]
-# Other libraries store these for quantized activations, which our layers do not have.
-_ACTIVATION_SCALES = (".input_scale", ".input_global_scale")
+# Other libraries store these for activations with fixed scales, which our layers do not have.
+ACTIVATION_SCALES = (".input_scale", ".input_global_scale")
 
 
-def _state_of(model: nn.Module) -> dict[str, Tensor | PackedWeight]:
+def state_of(model: nn.Module) -> dict[str, Tensor | PackedWeight]:
     """The state_dict, with each PackedWeight under the name of the parameter that it replaced."""
     packed = {
         name: layer
@@ -37,47 +39,67 @@ def _state_of(model: nn.Module) -> dict[str, Tensor | PackedWeight]:
     return state
 
 
+def parts_of(values: Mapping[str, Stored]) -> dict[str, Tensor]:
+    parts: dict[str, Tensor] = {}
+    for name, value in values.items():
+        for key, part in flattened(name, value).items():
+            if key in parts or key == "__metadata__":
+                raise ValueError(f"The name {key!r} is already taken in the file.")
+            parts[key] = part
+    return parts
+
+
 def write(
     path: Path,
     outlines: dict[str, Stored],
     aliases: dict[str, str],
+    activations: dict[str, str],
     value_of: Callable[[str], Stored],
 ) -> dict[str, int]:
     """Each value is asked for when its turn comes. Gives the bytes under each key of the file."""
-    parts: dict[str, Tensor] = {}
-    for name, outline in outlines.items():
-        for key, part in flattened(name, outline).items():
-            if key in parts or key == "__metadata__":
-                raise ValueError(f"The name {key!r} is already taken in the file.")
-            parts[key] = part
+    parts = parts_of(outlines)
     values = (pair for name in outlines for pair in flattened(name, value_of(name)).items())
-    _files.write(path, parts, metadata_for(outlines, aliases), values)
+    _files.write(path, parts, metadata_for(outlines, aliases, activations), values)
     return {key: part.nbytes for key, part in parts.items()}
 
 
-def save(source: nn.Module | Mapping[str, Tensor | ScaledTensor], path: PathLike) -> None:
-    """Write a model, or named tensors, as one safetensors file. It is replaced whole or not at all."""
-    state = _state_of(source) if isinstance(source, nn.Module) else source
+def to_store(
+    state: Mapping[str, Stored | PackedWeight],
+) -> tuple[dict[str, Stored], dict[str, str], dict[str, str]]:
+    """Each value once, the other names of tied ones, and the formats of activations."""
     values: dict[str, Stored] = {}
     first_names: dict[int, str] = {}
-    aliases = {}
+    aliases, activations = {}, {}
     for name, value in state.items():
         if not isinstance(value, Tensor | ScaledTensor | PackedWeight):
             raise TypeError(f"{name!r} is a {type(value).__name__}, and only tensors can be saved.")
         if first_names.setdefault(id(value), name) != name:
             aliases[name] = first_names[id(value)]
+        elif isinstance(value, PackedWeight):
+            values[name] = value.as_parameter()
+            if value.activations:
+                activations[name] = value.activations
         else:
-            values[name] = value.as_parameter() if isinstance(value, PackedWeight) else value
+            values[name] = value
+    return values, aliases, activations
+
+
+def save(source: nn.Module | Mapping[str, Tensor | ScaledTensor], path: PathLike) -> None:
+    """Write a model, or named tensors, as one safetensors file. It is replaced whole or not at all."""
+    values, aliases, activations = to_store(
+        state_of(source) if isinstance(source, nn.Module) else source
+    )
     with _files.drafted(Path(path)) as draft:
-        write(draft, values, aliases, values.__getitem__)
+        write(draft, values, aliases, activations, values.__getitem__)
 
 
 def _opened(path: PathLike) -> Checkpoint:
-    return Checkpoint(Path(path), _files.shards_of(Path(path)))
+    main = _files.main_file(Path(path))
+    return Checkpoint(Path(path), [GgufFile(main)] if is_gguf(main) else _files.shards_of(main))
 
 
 def load(path: PathLike, device: torch.device | str = "cpu") -> dict[str, Tensor | ScaledTensor]:
-    """Read a safetensors file, index or folder: ours, gpt-oss's, ModelOpt's or compressed-tensors'."""
+    """Read a GGUF file, or a safetensors file, index or folder: ours or another library's."""
     checkpoint = _opened(path)
     values = {name: checkpoint.read(name).to(device) for name in checkpoint.entries}
     return values | {alias: values[name] for alias, name in checkpoint.aliases.items()}
@@ -89,43 +111,76 @@ def load_(model: nn.Module, path: PathLike, *, strict: bool = True) -> nn.Module
     Tensors stay on their devices, except that those on "meta" come to the CPU. Everything is read
     and checked first, so a bad checkpoint changes nothing.
     """
-    checkpoint, state = _opened(path), _state_of(model)
-    names = {name: name for name in checkpoint.entries} | checkpoint.aliases
-    sources = {id(state[name]): stored for name, stored in names.items() if name in state}
+    checkpoint, state = _opened(path), state_of(model)
+    names = checkpoint.names
     refuse_unknown_codes(checkpoint, state, path)
     if strict:
-        _check_names(state, set(names), set(sources), path)
-    groups = {id(group[0].held): group for group in untied_groups(model, list(slots_of(model)))}
-
-    packings: list[tuple[list[Slot], ScaledTensor]] = []
-    copies: list[tuple[Tensor, Stored]] = []
-    for target in {id(one): one for one in state.values() if id(one) in sources}.values():
-        name = sources[id(target)]
-        value, group = checkpoint.read(name), groups.get(id(target))
-        is_transposed = checkpoint.entries[name].is_transposed
-        if group and isinstance(value, ScaledTensor):
-            packings.append((group, _fitted(name, value, is_transposed, group[0])))
-        elif isinstance(target, PackedWeight):
-            raise CheckpointError(f"{name!r} is packed in the model, but not in {path}.")
-        else:
-            value = (
-                transposed(value) if is_transposed and isinstance(value, ScaledTensor) else value
-            )
-            _check_shape(name, value.shape, target.shape)
-            copies.append((target, value))
-
-    for group, weight in packings:
-        install(group, weight)
-    for target, value in copies:
-        _fill(target, value.dequantize() if isinstance(value, ScaledTensor) else value)
+        filled = {id(state[name]) for name in names if name in state}
+        missing = [name for name, target in state.items() if id(target) not in filled]
+        extra = sorted(
+            name for name in names.keys() - state if not name.endswith(ACTIVATION_SCALES)
+        )
+        refuse_names(missing, extra, path)
+    wanted = {id(state[name]): name for name in names if name in state}.values()
+    changes_for(model, {name: Found.read(checkpoint, names[name]) for name in wanted}, path).apply()
     return model
 
 
-def _check_names(
-    state: Mapping[str, object], stored: set[str], found: set[int], path: PathLike
-) -> None:
-    missing = [name for name, target in state.items() if id(target) not in found]
-    extra = sorted(name for name in stored - set(state) if not name.endswith(_ACTIVATION_SCALES))
+class Found(NamedTuple):
+    """A tensor that has been read, with what its Entry says of it."""
+
+    name: str
+    value: Stored
+    is_transposed: bool | None = False
+    activations: str | None = None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, name: str) -> "Found":
+        entry = checkpoint.entries[name]
+        return cls(name, checkpoint.read(name), entry.is_transposed, entry.activations)
+
+
+class Changes(NamedTuple):
+    packings: list[tuple[list[Slot], ScaledTensor, str | None]]
+    copies: list[tuple[Tensor, Stored]]
+
+    def apply(self) -> None:
+        for packing in self.packings:
+            install(*packing)
+        for target, value in self.copies:
+            _fill(target, value.dequantize() if isinstance(value, ScaledTensor) else value)
+
+
+def changes_for(model: nn.Module, values: Mapping[str, Found], path: PathLike) -> Changes:
+    """Checks that each value fits the model's tensor of its name."""
+    state, changes = state_of(model), Changes([], [])
+    groups = {id(group[0].held): group for group in untied_groups(model, list(slots_of(model)))}
+    for target, found in {
+        id(state[name]): (state[name], one) for name, one in values.items()
+    }.values():
+        name, value, is_transposed, activations = found
+        group = groups.get(id(target))
+        if group and isinstance(value, ScaledTensor) and not _is_table_by_columns(group, value):
+            if is_transposed is None:  # a state_dict leaves the layer's options as they are
+                activations = getattr(target, "activations", None)
+            changes.packings.append(
+                (group, _fitted(name, value, is_transposed, group[0]), activations)
+            )
+        elif isinstance(target, PackedWeight):
+            raise CheckpointError(f"{name!r} is packed in the model, but not in {path}.")
+        else:
+            if is_transposed and isinstance(value, ScaledTensor):
+                value = transposed(value)
+            _check_shape(name, value.shape, target.shape)
+            changes.copies.append((target, value))
+    return changes
+
+
+def _is_table_by_columns(group: list[Slot], value: ScaledTensor) -> bool:
+    return value.axis == 0 and any(slot.is_embedding for slot in group)
+
+
+def refuse_names(missing: list[str], extra: list[str], path: PathLike) -> None:
     for names, problem in ((missing, f"{path} lacks"), (extra, "The model has no place for")):
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
@@ -139,14 +194,19 @@ def _check_shape(name: str, stored: torch.Size, wanted: torch.Size) -> None:
         )
 
 
-def _fitted(name: str, value: ScaledTensor, is_transposed: bool, slot: Slot) -> ScaledTensor:
+def _fitted(name: str, value: ScaledTensor, is_transposed: bool | None, slot: Slot) -> ScaledTensor:
     """With its input dimension last, where the slot's weight is."""
     held = slot.held
-    like = (
-        held.scaled() if isinstance(held, PackedWeight) else held.mT if slot.is_transposed else held
-    )
-    flips = is_transposed != slot.is_transposed
+    like = held.scaled() if isinstance(held, PackedWeight) else slot.plain()
+    flips = is_transposed not in (None, slot.is_transposed)
     *outer, rows, columns = like.shape
+    if (
+        is_transposed is None
+        and value._parts.format.bits == 4
+        and value.shape[-1] == columns + columns % 2
+    ):
+        # A state_dict does not say that the last nibble of each row is spare.
+        value = ScaledTensor._of(value._parts._replace(shape=(*value.shape[:-1], columns)))
     _check_shape(name, value.shape, torch.Size([*outer, columns, rows]) if flips else like.shape)
     if value.axis != len(outer) + (not flips):
         raise CheckpointError(

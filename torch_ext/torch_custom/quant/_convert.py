@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from torch_custom.quant import _files
+from torch_custom.quant._activations import check_activations
 from torch_custom.quant._checkpoints import write
 from torch_custom.quant._files import CheckpointError, Shard
-from torch_custom.quant._layouts import Checkpoint, Stored
+from torch_custom.quant._layouts import QUANTIZATION_CONFIG, Checkpoint, Stored
 from torch_custom.quant._rules import VALUE_DTYPES
 from torch_custom.quant._tensor import ScaledTensor, quantize
 
@@ -64,6 +65,18 @@ def _mb(nbytes: int) -> str:
     return f"{nbytes / 1e6:.2f}"
 
 
+def opened_for(source: Path, target: Path) -> tuple[Path, list[Shard], Checkpoint]:
+    if target.exists() or target.is_symlink():
+        raise FileExistsError(f"{target} already exists.")
+    main = _files.main_file(source)
+    shards = _files.shards_of(main)
+    checkpoint = Checkpoint(source, shards)
+    for name, entry in checkpoint.entries.items():
+        if entry.is_packed:
+            raise CheckpointError(f"{name!r} in {source} is already quantized.")
+    return main, shards, checkpoint
+
+
 def convert(
     source: Path,
     target: Path,
@@ -73,23 +86,19 @@ def convert(
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
     axis: int | None = None,
+    activations: str | None = None,
     **options: Any,
 ) -> Report:
     """A file becomes a file. A folder or an index becomes a folder, with its configuration."""
-    if target.exists() or target.is_symlink():
-        raise FileExistsError(f"{target} already exists.")
-    main = _files.main_file(source)
-    shards = _files.shards_of(main)
-    checkpoint = Checkpoint(source, shards)
-    for name, entry in checkpoint.entries.items():
-        if len(entry.keys) > 1:
-            raise CheckpointError(f"{name!r} in {source} is already quantized.")
-    model_type = _model_type(main.parent)
+    check_activations(activations)
+    main, shards, checkpoint = opened_for(source, target)
+    config = _config_in(main.parent)
+    model_type = config and config.get("model_type")
     axes = {
         name: _input_axis(name, model_type) if axis is None else axis
         for shard in shards
         for name, outline in shard.outlines.items()
-        if _is_picked(name, outline, only, skip)
+        if is_picked(name, outline, only, skip)
     }
     if not axes:
         raise CheckpointError(f"No tensor in {source} is picked. Name some with --only.")
@@ -113,53 +122,61 @@ def convert(
         if name in axes and isinstance(value, Tensor):
             tensor = value.to(device)
             value = encoded(name, tensor)
-            rows.append(
-                Row(name, tensor.shape, tensor.nbytes, value.nbytes, _error(name, tensor, value))
-            )
+            rows.append(row_for(name, tensor, value))
         progress.update(sizes[name])
         return value
 
+    def write_shard(path: Path, outlines: dict[str, Stored]) -> dict[str, int]:
+        aliases = {alias: name for alias, name in checkpoint.aliases.items() if name in outlines}
+        inputs = dict.fromkeys(axes, activations) if activations else {}
+        return write(path, outlines, aliases, inputs, converted)
+
     with progress, _files.drafted(target) as draft:
         if source == main and main.suffix != ".json":
-            write(draft, planned[0], checkpoint.aliases, converted)
+            write_shard(draft, planned[0])
         else:
-            _write_folder(
-                draft, main, dict(zip(shards, planned, strict=True)), checkpoint, converted
-            )
+            draft.mkdir()
+            written = {
+                shard.path.name: write_shard(draft / shard.path.name, outlines)
+                for shard, outlines in zip(shards, planned, strict=True)
+            }
+            _describe_folder(draft, main, written, config)
     return Report(rows, sum(size for name, size in sizes.items() if name not in axes))
 
 
-def _write_folder(
-    folder: Path,
-    main: Path,
-    planned: dict[Shard, dict[str, Stored]],
-    checkpoint: Checkpoint,
-    value_of: Callable[[str], Stored],
+def _describe_folder(
+    folder: Path, main: Path, written: dict[str, dict[str, int]], config: dict[str, Any] | None
 ) -> None:
-    folder.mkdir()
-    places: dict[str, str] = {}
-    total = 0
-    for shard, outlines in planned.items():
-        aliases = {alias: name for alias, name in checkpoint.aliases.items() if name in outlines}
-        written = write(folder / shard.path.name, outlines, aliases, value_of)
-        places |= dict.fromkeys(written, shard.path.name)
-        total += sum(written.values())
-    for file in main.parent.iterdir():
-        if file.suffix in _COMPANIONS and file.is_file() and not file.name.endswith(".index.json"):
-            shutil.copyfile(file, folder / file.name)
+    """`written` has the bytes under each key of each shard."""
+    if config is not None:
+        marked = config | {"quantization_config": QUANTIZATION_CONFIG}
+        (folder / "config.json").write_text(json.dumps(marked, indent=2))
+    copy_companions(main.parent, folder)
     if main.suffix == ".json":
+        total = sum(size for sizes in written.values() for size in sizes.values())
+        places = {key: file for file, sizes in written.items() for key in sizes}
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / main.name).write_text(json.dumps(index, indent=2))
 
 
-def _model_type(folder: Path) -> object:
-    config = folder / "config.json"
-    if not config.is_file():
+def copy_companions(source: Path, folder: Path) -> None:
+    for file in source.iterdir():
+        is_wanted = file.suffix in _COMPANIONS and not file.name.endswith(".index.json")
+        if is_wanted and file.is_file() and not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)
+
+
+def _config_in(folder: Path) -> dict[str, Any] | None:
+    path = folder / "config.json"
+    if not path.is_file():
         return None
-    return _files.parsed_json(config.read_bytes(), str(config)).get("model_type")
+    config = _files.parsed_json(path.read_bytes(), str(path))
+    if config.get("quantization_config") not in (None, {}, QUANTIZATION_CONFIG):
+        raise CheckpointError(f"{path} says that the model is already quantized.")
+    return config
 
 
-def _is_picked(name: str, outline: Tensor, only: Sequence[str], skip: Sequence[str]) -> bool:
+def is_picked(name: str, outline: Tensor, only: Sequence[str], skip: Sequence[str]) -> bool:
     if outline.dtype not in VALUE_DTYPES or any(fnmatchcase(name, pattern) for pattern in skip):
         return False
     if only:
@@ -175,11 +192,12 @@ def _input_axis(name: str, model_type: object) -> int:
     return -2 if is_conv1d or is_transposed else -1
 
 
-def _error(name: str, tensor: Tensor, scaled: ScaledTensor) -> float:
+def row_for(name: str, tensor: Tensor, scaled: ScaledTensor) -> Row:
     if not tensor.isfinite().all():
         raise CheckpointError(
             f"{name!r} holds infinities or NaNs, which would spoil whole blocks. Leave it out with --skip."
         )
     lost = scaled.dequantize().sub_(tensor).square_().sum().item()
     whole = tensor.float().square().sum().item()
-    return float((lost / whole) ** 0.5) if whole else 0.0
+    error = float((lost / whole) ** 0.5) if whole else 0.0
+    return Row(name, tensor.shape, tensor.nbytes, scaled.nbytes, error)

@@ -1,11 +1,13 @@
 """transformers' expert layers, which describe their own layout in attributes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_custom.quant._grouped import matmul_nt
+from torch_custom.quant._activations import round_activations
+from torch_custom.quant._grouped import matmul_nt, multiply_groups
 from torch_custom.quant._layers import PREFIX
 
 _DESCRIPTION = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
@@ -21,19 +23,30 @@ def weights_of(layer: nn.Module) -> list[str]:
 
 
 def forward(
-    layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    layer: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    observe: Callable[[str, Tensor, Tensor], None] | None = None,
 ) -> Tensor:
-    """Sorts the (token, expert) pairs by expert, so that each projection is one grouped product."""
+    """Sorts the (token, expert) pairs by expert, so that each projection is one grouped product.
+
+    `observe` is shown each projection's name, its sorted inputs, and where each expert's end.
+    """
     experts, order = top_k_index.flatten().sort(stable=True)
     numbers = torch.arange(layer.num_experts, device=experts.device)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
 
     def projected(rows: Tensor, name: str) -> Tensor:
-        if hasattr(layer, PREFIX + name):
-            weights = getattr(layer, PREFIX + name).scaled()
-        else:
+        if observe:
+            observe(name, rows, ends)
+        packed = getattr(layer, PREFIX + name, None)
+        if packed is None:
             weights = getattr(layer, name).mT if layer.is_transposed else getattr(layer, name)
-        rows = matmul_nt(rows, weights, ends)
+            rows = matmul_nt(rows, weights, ends)
+        else:
+            inputs = round_activations(rows, packed.activations) if packed.activations else rows
+            rows = multiply_groups(inputs, packed.along_rows(), ends).to(rows.dtype)
         return rows + getattr(layer, f"{name}_bias")[experts] if layer.has_bias else rows
 
     rows = hidden_states[order // top_k_index.shape[-1]]

@@ -27,6 +27,7 @@ _DTYPES = {
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,  # a header counts its elements, and PyTorch their pairs
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -59,14 +60,19 @@ class Shard:
         return tensor
 
 
-def _checked_header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor as a meta tensor, and the metadata. The library's own errors name no tensor."""
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """And the bytes that follow it."""
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         room = os.fstat(file.fileno()).st_size - 8 - length
         if room < 0 or length > _LONGEST_HEADER:
             raise CheckpointError(f"{path} is not a safetensors file, or ends within its header.")
-        header = parsed_json(file.read(length), f"The header of {path}")
+        return parsed_json(file.read(length), f"The header of {path}"), room
+
+
+def _checked_header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Each tensor as a meta tensor, and the metadata. The library's own errors name no tensor."""
+    header, room = _header(path)
     metadata = header.pop("__metadata__", None) or {}
     outlines, cut_off = {}, []
     for name, entry in header.items():
@@ -76,6 +82,8 @@ def _checked_header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
                 entry["shape"],
                 entry["data_offsets"],
             )
+            if entry["dtype"] == "F4":
+                shape = _in_pairs(shape)
             outlines[name] = torch.empty(shape, dtype=dtype, device="meta")
             fits = end - start == prod(shape) * dtype.itemsize
         except (KeyError, TypeError, ValueError, RuntimeError):
@@ -89,6 +97,13 @@ def _checked_header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if cut_off:
         raise CheckpointError(f"{path} is truncated: it ends within {min(cut_off)[1]!r}.")
     return outlines, metadata
+
+
+def _in_pairs(shape: list[int]) -> list[int]:
+    *outer, length = shape
+    if length % 2:
+        raise ValueError("PyTorch has no half pairs.")
+    return [*outer, length // 2]
 
 
 def parsed_json(text: str | bytes, what: str) -> dict[str, Any]:
@@ -110,6 +125,14 @@ def main_file(path: Path) -> Path:
         names = ", ".join(one.name for one in found) or "none"
         raise CheckpointError(f"{path} must hold one safetensors file or index, but has {names}.")
     return found[0]
+
+
+def keys_in(path: Path) -> list[str]:
+    """Of a file, an index or a folder, unchecked."""
+    path = main_file(path)
+    if path.suffix == ".json":
+        return list(parsed_json(path.read_bytes(), str(path)).get("weight_map") or ())
+    return list(_header(path)[0])
 
 
 def shards_of(path: Path) -> list[Shard]:
@@ -155,7 +178,9 @@ def write(
         if outline.dtype not in _DTYPE_NAMES:
             raise TypeError(f"{name!r} is {outline.dtype}, which cannot be saved.")
         start, end = end, end + outline.nbytes
-        entry = {"dtype": _DTYPE_NAMES[outline.dtype], "shape": list(outline.shape)}
+        entry: dict[str, Any] = {"dtype": _DTYPE_NAMES[outline.dtype], "shape": list(outline.shape)}
+        if entry["dtype"] == "F4":
+            entry["shape"][-1] *= 2
         header[name] = entry | {"data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -99,9 +99,18 @@ def multiply(
     x: Tensor, w: ScaledTensor, ends: Tensor, strategy: str, as_stored: bool = False
 ) -> Tensor:
     check_blocks_along_rows(w)
-    parts = w._parts
+    return multiply_groups(x, w._parts.along_rows(), ends, strategy, as_stored)
+
+
+def multiply_groups(
+    x: Tensor,
+    weight: tuple[Any, ...],
+    ends: Tensor,
+    strategy: str = "auto",
+    as_stored: bool = False,
+) -> Tensor:
     product = _transformable if are_transforms_active() else _matmul
-    return product(x, *parts[:3], w.format, parts.shape, parts.block, ends, strategy, as_stored)
+    return product(x, *weight, ends, strategy, as_stored)
 
 
 def matmul_nt(x: Tensor, w: Tensor | ScaledTensor, ends: Tensor, strategy: str = "auto") -> Tensor:

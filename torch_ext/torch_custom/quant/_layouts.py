@@ -1,7 +1,7 @@
 """Which tensors of a checkpoint are the parts of a ScaledTensor, in our layout and in others'."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,15 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from custom_backend.formats import FORMATS
+from torch_custom.quant._activations import ACTIVATIONS
 from torch_custom.quant._files import CheckpointError, Shard, parsed_json
+from torch_custom.quant._gguf import GgufFile
+from torch_custom.quant._layers import PREFIX
 from torch_custom.quant._packing import unpacked_6_bit
-from torch_custom.quant._rules import VALUE_DTYPES
+from torch_custom.quant._rules import MX_BLOCKS, VALUE_DTYPES
 from torch_custom.quant._tensor import ScaledTensor
 
-VERSION = 1
+VERSIONS = (1, 2)  # the second adds `activations`
+QUANTIZATION_CONFIG = {"quant_method": "torch_custom"}  # in transformers' config.json
 METADATA_KEY = "torch_custom.quant"
 _PARTS = ("elements", "block_scales", "tensor_scale")
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in VALUE_DTYPES}
+_F4, _E8M0 = torch.float4_e2m1fn_x2, (torch.uint8, torch.float8_e8m0fnu)
 
 Stored = Tensor | ScaledTensor
 
@@ -27,7 +33,13 @@ class Entry(NamedTuple):
 
     keys: tuple[str, ...]  # of its parts in the files
     build: Callable[..., Stored]
-    is_transposed: bool = False  # compared with the model's own parameter
+    # Compared with the model's own parameter. None: it lies as its layer holds it when packed.
+    is_transposed: bool | None = False
+    activations: str | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return len(self.keys) > 1
 
 
 def flattened(name: str, value: Stored) -> dict[str, Tensor]:
@@ -37,7 +49,9 @@ def flattened(name: str, value: Stored) -> dict[str, Tensor]:
     return {key: part for key, part in parts.items() if part is not None}
 
 
-def metadata_for(values: dict[str, Stored], aliases: dict[str, str]) -> dict[str, str]:
+def metadata_for(
+    values: dict[str, Stored], aliases: dict[str, str], activations: dict[str, str]
+) -> dict[str, str]:
     tensors = {
         name: {
             "format": value.format,
@@ -45,23 +59,28 @@ def metadata_for(values: dict[str, Stored], aliases: dict[str, str]) -> dict[str
             "axis": value.axis,
             "block_size": value.block_size,
             "dtype": str(value.dtype).removeprefix("torch."),
+            **({"activations": activations[name]} if name in activations else {}),
         }
         for name, value in values.items()
         if isinstance(value, ScaledTensor)
     }
-    ours = {"version": VERSION, "tensors": tensors, "aliases": aliases}
+    version = 2 if activations else 1  # the oldest that can say it all
+    ours = {"version": version, "tensors": tensors, "aliases": aliases}
     return {"format": "pt", METADATA_KEY: json.dumps(ours)}
 
 
 class Checkpoint:
-    def __init__(self, path: Path, shards: list[Shard]) -> None:
+    def __init__(self, path: Path, shards: Sequence[Shard | GgufFile]) -> None:
         self._path = path
         self._shards = {key: shard for shard in shards for key in shard.outlines}
         outlines = {key: shard.outlines[key] for key, shard in self._shards.items()}
         self.entries: dict[str, Entry] = {}
         self.aliases: dict[str, str] = {}
-        for shard in shards:
+        # transformers repeats the whole description in every shard.
+        for shard in {shard.metadata.get(METADATA_KEY): shard for shard in shards}.values():
             self._add_our_own(shard)
+        for name, entry in _state_dict_entries(outlines):
+            self._add(name, entry)
         for name, entry in _foreign_entries(outlines):
             self._add(name, entry)
         used = {key for entry in self.entries.values() for key in entry.keys}
@@ -72,13 +91,18 @@ class Checkpoint:
             if not isinstance(name, str) or name not in self.entries or alias in self.entries:
                 raise CheckpointError(f"{alias!r} in {path} cannot be another name for {name!r}.")
 
-    def _add_our_own(self, shard: Shard) -> None:
+    @property
+    def names(self) -> dict[str, str]:
+        """Every name, with that of its entry."""
+        return {name: name for name in self.entries} | self.aliases
+
+    def _add_our_own(self, shard: Shard | GgufFile) -> None:
         if METADATA_KEY not in shard.metadata:
             return
         ours = parsed_json(shard.metadata[METADATA_KEY], f"The metadata of {shard.path}")
-        if ours.get("version") != VERSION:
+        if ours.get("version") not in VERSIONS:
             raise CheckpointError(
-                f"{shard.path} has format version {ours.get('version')!r}, and this release reads {VERSION}."
+                f"{shard.path} has format version {ours.get('version')!r}, and this release reads up to {VERSIONS[-1]}."
             )
         if not all(isinstance(ours.get(field), dict) for field in ("tensors", "aliases")):
             raise CheckpointError(f"The metadata of {shard.path} lacks its tensors or aliases.")
@@ -86,7 +110,12 @@ class Checkpoint:
         for name, fields in ours["tensors"].items():
             keys = tuple(f"{name}.{part}" for part in _PARTS)
             keys = keys if keys[2] in self._shards else keys[:2]
-            self._add(name, Entry(keys, partial(_our_own, fields)))
+            activations = fields.get("activations") if isinstance(fields, dict) else None
+            if activations not in (None, *ACTIVATIONS):
+                raise CheckpointError(
+                    f"{name!r} in {shard.path} has the unknown activations {activations!r}."
+                )
+            self._add(name, Entry(keys, partial(_our_own, fields), activations=activations))
 
     def _add(self, name: str, entry: Entry) -> None:
         if name in self.entries:
@@ -126,6 +155,34 @@ def _our_own(
     return ScaledTensor._of(tensor._parts, _DTYPES[fields["dtype"]])
 
 
+def _state_dict_entries(outlines: dict[str, Tensor]) -> Iterator[tuple[str, Entry]]:
+    """The buffers of each PackedWeight, as `state_dict` names them."""
+    for key in outlines:
+        owner, _, format = key.rpartition(".")
+        layer, dot, attribute = owner.rpartition(".")
+        if format in FORMATS and attribute.startswith(PREFIX):
+            keys = (key, f"{owner}.block_scales", f"{owner}.tensor_scale_bits")
+            entry = Entry(keys[: 2 + (format == "nvfp4")], partial(_from_buffers, format), None)
+            yield layer + dot + attribute.removeprefix(PREFIX), entry
+
+
+def _from_buffers(
+    format: str, elements: Tensor, scales: Tensor, bits: Tensor | None = None
+) -> ScaledTensor:
+    """They do not record the size of a block, so only one may fit."""
+    known, block = FORMATS[format], FORMATS[format].block
+    length = elements.shape[-1] * (2 if known.bits == 4 else 1)
+    if known.family == "mx" and -(-length // block) != scales.shape[-1]:
+        fitting = [size for size in MX_BLOCKS if -(-length // size) == scales.shape[-1]]
+        if len(fitting) > 1 and scales.shape[-1] > 1:
+            raise ValueError(f"Its blocks could be of any size in {fitting}. Use load_state_dict.")
+        block = (fitting or [block])[0]
+    if bits is not None and bits.dtype != torch.int32:
+        raise TypeError(f"Its tensor_scale_bits are {bits.dtype}.")
+    whole = None if bits is None else bits.view(torch.float32)
+    return ScaledTensor(elements, scales, format, tensor_scale=whole, block_size=block)
+
+
 def _foreign_entries(outlines: dict[str, Tensor]) -> Iterator[tuple[str, Entry]]:
     for key, outline in outlines.items():
         scale = outlines.get(f"{key}_scale")
@@ -140,13 +197,13 @@ def _foreign_entries(outlines: dict[str, Tensor]) -> Iterator[tuple[str, Entry]]
             yield name, Entry(keys, _compressed_tensors)
         elif not key.endswith("weight"):
             continue
-        elif outline.dtype == torch.uint8 and (scale is not None or f"{key}_scale_2" in outlines):
-            yield key, Entry((key, f"{key}_scale", f"{key}_scale_2"), _modelopt)
-        elif (
-            outline.dtype == torch.float8_e4m3fn
-            and scale is not None
-            and scale.dtype == torch.uint8
+        elif outline.dtype == _F4 and scale is not None and scale.dtype in _E8M0:
+            yield key, Entry((key, f"{key}_scale"), partial(ScaledTensor, format="mxfp4"))
+        elif outline.dtype in (torch.uint8, _F4) and (
+            scale is not None or f"{key}_scale_2" in outlines
         ):
+            yield key, Entry((key, f"{key}_scale", f"{key}_scale_2"), _modelopt)
+        elif outline.dtype == torch.float8_e4m3fn and scale is not None and scale.dtype in _E8M0:
             yield key, Entry((key, f"{key}_scale"), partial(ScaledTensor, format="mxfp8_e4m3"))
 
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from custom_backend.kernels.quantization.integer_matmul import integer_matmul, suits
 from custom_backend.kernels.quantization.scaled_matmul import scaled_matmul
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import differentiate
 from torch_custom.quant import _ops, _reference, _rules
+from torch_custom.quant._activations import check_activations, rounded
 from torch_custom.quant._ops import Parts
 from torch_custom.quant._tensor import ScaledTensor, torch_functions
 
@@ -26,7 +28,9 @@ def _check(
     block: int,
     bias: Tensor | None,
     as_stored: bool,
-) -> tuple[Tensor, Parts, Tensor | None, bool]:
+    activations: str | None = None,
+) -> tuple[Tensor, Parts, Tensor | None, bool, str | None]:
+    check_activations(activations)
     w = _ops.checked_parts(elements, block_scales, tensor_scale, format, shape, -1, block)
     _rules.check_value_dtype(x.dtype, "The input of a packed weight")
     same_device(x, elements, bias)
@@ -40,30 +44,43 @@ def _check(
             f"The bias must be {x.dtype} of shape [{shape[as_stored]}], "
             f"not {bias.dtype} of shape {list(bias.shape)}."
         )
-    return x, w, bias, as_stored
+    return x, w, bias, as_stored, activations
 
 
-def _empty(x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool) -> Tensor:
+def _empty(x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], w.shape[as_stored]))
 
 
-def _on_cpu(x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool) -> Tensor:
+def _on_cpu(
+    x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, activations: str | None
+) -> Tensor:
     decoded = _reference.dequantize(*w)
+    wide = rounded(x, activations) if activations else x.float()
     with torch.autocast("cpu", enabled=False):
-        product = x.float() @ (decoded if as_stored else decoded.T)
+        product = wide @ (decoded if as_stored else decoded.T)
     return _empty(x, w, bias, as_stored).copy_(product if bias is None else product + bias)
 
 
-def _on_device(x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool) -> Tensor:
+def _on_device(
+    x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, activations: str | None
+) -> Tensor:
+    weight = w.on_device()
+    if activations and (as_stored or not suits(weight, activations)):
+        bias = None if bias is None else bias.float()
+        return _on_device(rounded(x, activations), w, bias, as_stored, None).to(x.dtype)
     out, rows = _empty(x, w, bias, as_stored), prod(x.shape[:-1])
     target, source = (view_of(one.reshape(rows, one.shape[-1])) for one in (out, x))
-    scaled_matmul(target, source, w.on_device(), None if bias is None else view_of(bias), as_stored)
+    addend = None if bias is None else view_of(bias)
+    if activations:
+        integer_matmul(target, source, weight, addend, activations)
+    else:
+        scaled_matmul(target, source, weight, addend, as_stored)
     return out
 
 
 _matmul = _ops.define(
     f"scaled_matmul(Tensor x, {_ops.PARTS_SCHEMA}, SymInt[] shape, int block_size, Tensor? bias, "
-    "bool as_stored) -> Tensor",
+    "bool as_stored, str? activations=None) -> Tensor",
     _check,
     fake=_empty,
     cpu=_on_cpu,
@@ -77,7 +94,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grads: list[Tensor | None] = [None] * 9
+    """It passes straight through the rounding of activations."""
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ctx.needs_input_grad[0]:
         grads[0] = _matmul(grad, *ctx.saved_tensors, *ctx.layout, None, not ctx.as_stored)
     if ctx.needs_input_grad[7]:
@@ -99,11 +117,16 @@ def linear(input: Tensor, weight: ScaledTensor, bias: Tensor | None = None) -> T
     if isinstance(input, ScaledTensor) or isinstance(bias, ScaledTensor):
         raise TypeError("Only the weight of linear may be a ScaledTensor. Call dequantize() first.")
     check_blocks_along_rows(weight)
+    return multiply(input, weight._parts.along_rows(), bias, None)
+
+
+def multiply(
+    input: Tensor, weight: tuple[Any, ...], bias: Tensor | None, activations: str | None
+) -> Tensor:
     if torch.is_autocast_enabled(input.device.type):
         input = input.to(torch.get_autocast_dtype(input.device.type))
         bias = None if bias is None else bias.to(input.dtype)
-    parts = weight._parts
-    return _matmul(input, *parts[:3], parts.format.name, parts.shape, parts.block, bias, False)
+    return _matmul(input, *weight, bias, False, activations)
 
 
 torch_functions[torch.nn.functional.linear] = linear

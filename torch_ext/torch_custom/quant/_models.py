@@ -1,77 +1,18 @@
-"""Finds the weights of a model that can be multiplied from packed form, and swaps them."""
+"""`quantize_`: packs the weights of a model in place."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from torch_custom.quant import _experts, _rules
-from torch_custom.quant._layers import PREFIX, PackedWeight, QuantizedLinear
-from torch_custom.quant._tensor import ScaledTensor, quantize
+from torch_custom.quant import _rules
+from torch_custom.quant._activations import check_activations
+from torch_custom.quant._calibration import calibrated
+from torch_custom.quant._slots import Slot, install, slots_of, untied_groups
+from torch_custom.quant._tensor import quantize
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-
-class Slot(NamedTuple):
-    """Where a layer keeps a weight that can be packed, or is already."""
-
-    layer_name: str
-    layer: nn.Module
-    attribute: str
-    is_transposed: bool  # the parameter has its input dimension before its output dimension
-
-    @property
-    def name(self) -> str:
-        return f"{self.layer_name}.{self.attribute}".removeprefix(".")
-
-    @property
-    def held(self) -> Tensor | PackedWeight:
-        return getattr(self.layer, PREFIX + self.attribute, None) or getattr(
-            self.layer, self.attribute
-        )
-
-
-def slots_of(model: nn.Module) -> Iterator[Slot]:
-    """A layer that is used in several places appears under each of its names."""
-    for name, layer in model.named_modules(remove_duplicate=False):
-        # Subclasses are left alone: they, or their owners, do more with the weight than multiply.
-        kind = type(layer)
-        is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
-        if isinstance(layer, QuantizedLinear):
-            yield Slot(name, layer, "weight", layer.packed_weight.was_transposed)
-        elif (kind is nn.Linear or is_conv1d) and "weight" in layer._parameters:
-            yield Slot(name, layer, "weight", is_conv1d)
-        for attribute in _experts.weights_of(layer):
-            yield Slot(name, layer, attribute, bool(layer.is_transposed))
-
-
-def untied_groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
-    """The slots that share each weight, unless something else in the model uses it as it is."""
-    groups = defaultdict(list)
-    for slot in slots:
-        groups[id(slot.held)].append(slot)
-    uses = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
-    uses.update(id(one) for _, one in model.named_modules(remove_duplicate=False))
-    return [
-        group
-        for held, group in groups.items()
-        if len(group) == uses[held] and len({slot.is_transposed for slot in group}) == 1
-    ]
-
-
-def install(group: list[Slot], weight: ScaledTensor) -> None:
-    """In place, so that hooks and references to the layers stay good."""
-    packed = PackedWeight(weight, group[0].is_transposed)
-    for _, layer, attribute, _ in group:
-        layer._parameters.pop(attribute, None)
-        layer.add_module(PREFIX + attribute, packed)
-        if attribute == "weight":
-            layer.__class__ = QuantizedLinear
-            layer.out_features, layer.in_features = weight.shape  # type: ignore[assignment]
-        else:
-            layer.forward = partial(_experts.forward, layer)
 
 
 def quantize_(
@@ -79,30 +20,53 @@ def quantize_(
     format: str,
     *,
     filter: Callable[[nn.Module, str], bool] | None = None,
+    tied: str | None = None,
+    activations: str | None = None,
+    calibrate: Iterable[Any] | None = None,
     **options: Any,
 ) -> _Model:
     """Make the Linear, Conv1D and expert layers of `model` multiply from packed weights.
 
     `filter(layer, name)` picks among them, and `options` go to `quantize`. A weight that is tied to
-    something which is not picked, such as an embedding, stays as it is.
+    something which is not picked stays as it is, but an embedding and its head are packed in the
+    format `tied`. `activations` is a format for the layers' inputs. `calibrate` holds inputs of the
+    model, from which codes and scales are then chosen.
     """
     _rules.format_named(format)
+    check_activations(activations)
     if "axis" in options:
         raise ValueError("quantize_ takes no axis: blocks run along each layer's input dimension.")
-    picked = [
-        slot
-        for slot in slots_of(model)
-        if isinstance(slot.held, Tensor) and (filter is None or filter(slot.layer, slot.layer_name))
-    ]
-    groups = untied_groups(model, picked)
+    slots = [slot for slot in slots_of(model) if isinstance(slot.held, Tensor)]
+    layers = (slot for slot in slots if not slot.is_embedding)
+    picked = [slot for slot in layers if filter is None or filter(slot.layer, slot.layer_name)]
+    recipes = [(group, format, options) for group in untied_groups(model, picked)]
+    if tied is not None:
+        _rules.format_named(tied)
+        recipes += [(group, tied, {}) for group in _embeddings_with_heads(model, slots)]
+
     # All are made before any is installed, so a failure leaves the model as it was.
-    weights = [_quantized(group[0], format, options) for group in groups]
+    weights = []
+    for (slot, *_), name, chosen in recipes:
+        _rules.check_value_dtype(slot.plain().dtype, slot.name)
+        weights.append(quantize(slot.plain(), name, **chosen))
+    groups = [group for group, _, _ in recipes]
+    if calibrate is not None:
+        weights = calibrated(model, groups, weights, calibrate)
     for group, weight in zip(groups, weights, strict=True):
-        install(group, weight)
+        install(group, weight, activations)
     return model
 
 
-def _quantized(slot: Slot, format: str, options: dict[str, Any]) -> ScaledTensor:
-    weight = getattr(slot.layer, slot.attribute)
-    _rules.check_value_dtype(weight.dtype, slot.name)
-    return quantize(weight.mT if slot.is_transposed else weight, format, **options)
+def _embeddings_with_heads(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
+    groups = [group for group in untied_groups(model, slots) if any(s.is_embedding for s in group)]
+    packable = {id(group[0].held) for group in groups}
+    products = {id(slot.held) for slot in slots if not slot.is_embedding}
+    for name, layer in model.named_modules():
+        weight = id(layer._parameters.get("weight"))
+        if isinstance(layer, nn.Embedding) and weight in products - packable:
+            warnings.warn(
+                f"{name} and its head stay as they are: tied= packs only plain Embedding and Linear "
+                "layers, without max_norm, whose weight nothing else uses.",
+                stacklevel=3,
+            )
+    return groups

@@ -29,6 +29,10 @@ class Parts(NamedTuple):
     axis: int
     block: int
 
+    def along_rows(self) -> tuple[Any, ...]:
+        """As the ops take a weight whose blocks run along its last axis."""
+        return *self[:3], self.format.name, self.shape, self.block
+
     def on_device(self) -> kernels.Scaled:
         elements, scales = (view_of(part.contiguous()) for part in self[:2])
         whole = None if self.tensor_scale is None else view_of(self.tensor_scale)
@@ -159,8 +163,11 @@ dequantize = define(
     device=_dequantize,
 )
 
-# Codes and scales are steps, with no gradient.
-for _name in ("quantize", "nvfp4_tensor_scale", "dequantize"):
-    registration.differentiate(
-        f"torch_custom::{_name}", lambda ctx, *_: (None,) * len(ctx.needs_input_grad)
-    )
+
+def no_gradient(ctx: Any, *_: Any) -> tuple[None, ...]:
+    """Codes and scales are steps."""
+    return (None,) * len(ctx.needs_input_grad)
+
+
+for _op in (quantize, find_tensor_scale, dequantize):
+    registration.differentiate(_op.name(), no_gradient)

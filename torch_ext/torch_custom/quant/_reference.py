@@ -63,6 +63,15 @@ def find_tensor_scale(x: Tensor) -> Tensor:
     return scale.masked_fill(scale == 0, 1)
 
 
+def through_int8(x: Tensor) -> Tensor:
+    """Each block of 32 is rounded to steps of its largest magnitude over 127."""
+    blocks = _in_blocks(x.float(), -1, 32)
+    largest = _largest(blocks)
+    step = largest / torch.full_like(largest, 127)
+    codes = (blocks / step.masked_fill(step == 0, 1)).round().clamp(-127, 127)
+    return _dense(_out_of_blocks(codes * step, -1, x.shape[-1]))
+
+
 def _dense(tensor: Tensor) -> Tensor:
     """With the strides of a fresh tensor, in dimensions of size 1 too."""
     return tensor.new_empty(tensor.shape).copy_(tensor)
@@ -94,7 +103,7 @@ def _bits_at(words: Tensor, places: range) -> Tensor:
 
 
 @cache
-def _table(format: Format) -> tuple[float, ...]:
+def code_values(format: Format) -> tuple[float, ...]:
     """The value of every byte."""
     if format.is_integer:
         return tuple((code - 256 * (code > 127)) / 64 for code in range(256))
@@ -110,7 +119,7 @@ def _table(format: Format) -> tuple[float, ...]:
 
 
 def _values(format: Format, codes: Tensor) -> Tensor:
-    return torch.tensor(_table(format), dtype=torch.float32, device=codes.device)[codes.int()]
+    return torch.tensor(code_values(format), dtype=torch.float32, device=codes.device)[codes.int()]
 
 
 def _rounded(values: Tensor, rounding: str) -> Tensor:

@@ -13,7 +13,7 @@ from torch_custom._dispatch.placement import same_device
 
 SCALES = ("floor", "rceil", "dynamic_range", "ceil", "even")
 VALUE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_MX_BLOCKS = range(32, 1025, 32)
+MX_BLOCKS = range(32, 1025, 32)
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -34,7 +34,7 @@ def checked_block(format: Format, block_size: int | None) -> int:
         raise TypeError(f"block_size must be an integer, not {block_size!r}.")
     if format.family != "mx" and block_size != format.block:
         raise ValueError(f"{format.name} has block_size {format.block}, not {block_size}.")
-    if format.family == "mx" and block_size not in _MX_BLOCKS:
+    if format.family == "mx" and block_size not in MX_BLOCKS:
         raise ValueError(
             f"The block_size of {format.name} must be a multiple of 32 up to 1024, not {block_size}."
         )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from torch_custom.quant._files import CheckpointError
@@ -37,11 +38,13 @@ def refuse_unknown_codes(checkpoint: Checkpoint, state: Mapping[str, object], pa
         if owner and not _is_all_zero_points(checkpoint, key):
             raise refuse(owner, f"the model has no place for its {key!r}")
 
-    for name, stored in ({name: name for name in checkpoint.entries} | checkpoint.aliases).items():
+    for name, stored in checkpoint.names.items():
         target = state.get(name)
         if isinstance(target, nn.Parameter) and target.is_floating_point():
             outline = checkpoint.outline(stored)
-            is_codes = isinstance(outline, Tensor) and not outline.is_floating_point()
+            is_codes = isinstance(outline, Tensor) and (
+                not outline.is_floating_point() or outline.dtype == torch.float4_e2m1fn_x2
+            )
             if is_codes and f"{name}_scale" not in state:
                 raise refuse(name, f"it holds {outline.dtype}, where the model has {target.dtype}")
 

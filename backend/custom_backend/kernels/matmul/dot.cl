@@ -21,6 +21,7 @@ typedef LANES_OF(float) FloatTotals;
 #define AS_WORDS LANES_OF(as_uint)
 #define AS_INT_TOTALS LANES_OF(as_int)
 #define AS_FLOAT_TOTALS LANES_OF(as_float)
+#define TO_FLOAT_TOTALS LANES_OF(convert_float)
 #define EACH_BYTE(byte) ((Words)(0x01010101u * (byte)))
 
 // From any address.

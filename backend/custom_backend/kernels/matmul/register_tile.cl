@@ -65,6 +65,19 @@ INLINE Value sum_of_lanes(Vector vector) {
 #endif
 }
 
+#if LANES > 1
+// Leaves the sum of each of `count` vectors, at most ROWS * 4, in order, in the lanes of the first ones.
+INLINE void sum_each(Vector *vectors, int count) {
+  UNROLL for (int width = LANES; width > 1; width /= 2, count = (count + 1) / 2) {
+    UNROLL for (int i = 0; i < ROWS * 4 / 2; i++) {
+      if (2 * i >= count) continue;
+      const Vector one = vectors[2 * i], other = vectors[min(2 * i + 1, count - 1)];
+      vectors[i] = (Vector)(one.even, other.even) + (Vector)(one.odd, other.odd);
+    }
+  }
+}
+#endif
+
 // Where a register tile comes from and goes. All strides count elements.
 typedef struct {
   const Value *a;  // ROWS x depth

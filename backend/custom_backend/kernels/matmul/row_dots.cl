@@ -20,17 +20,6 @@ static __attribute__((noinline)) void widen_end(Value *to, global const STORAGE(
   for (int i = 0; i < PACK * LANES; i++) to[i] = i < count ? DECODE(T, from[i]) : 0;
 }
 
-// Leaves the sum of each of `count` vectors, in order, in the lanes of the first ones.
-INLINE void sum_each(Vector *vectors, int count) {
-  UNROLL for (int width = LANES; width > 1; width /= 2, count = (count + 1) / 2) {
-    UNROLL for (int i = 0; i < PASS_ROWS * STREAMS / 2; i++) {
-      if (2 * i >= count) continue;
-      const Vector one = vectors[2 * i], other = vectors[min(2 * i + 1, count - 1)];
-      vectors[i] = (Vector)(one.even, other.even) + (Vector)(one.odd, other.odd);
-    }
-  }
-}
-
 typedef struct {
   global const STORAGE(T) *a[PASS_ROWS], *b[STREAMS];
   global const STORAGE(T) *ahead[STREAMS];  // fetched meanwhile

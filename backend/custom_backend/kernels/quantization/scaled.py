@@ -133,6 +133,11 @@ def _items(values: View, gpu_items: int) -> int:
     return work_items(schedule, values.numel if schedule.is_cpu else gpu_items)
 
 
+def items_for_rows(out: View) -> int:
+    """For a kernel that decodes into `out`."""
+    return _items(out, prod(out.sizes[:-1]) * ceil_div(out.sizes[-1], _GPU_SPAN))
+
+
 def encode(out: Scaled, values: View, recipe: Recipe) -> None:
     """Write every byte of the elements and scales. A tensor scale is only read."""
     if not values.numel:
@@ -231,8 +236,7 @@ def decode(out: View, scaled: Scaled) -> None:
         **scaled.macros(),
         **plan.outer.macros,
     )
-    items = _items(out, prod(out.sizes[:-1]) * ceil_div(out.sizes[-1], _GPU_SPAN))
-    out.device.launch(program, items, *_arguments(plan, out, scaled))
+    out.device.launch(program, items_for_rows(out), *_arguments(plan, out, scaled))
 
 
 def find_tensor_scale(out: View, values: View) -> None:

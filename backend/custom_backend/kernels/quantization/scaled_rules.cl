@@ -40,6 +40,8 @@ INLINE Uints magnitudes(Floats values) { return AS_UINTS(values) & 0x7fffffff; }
 #define EITHER(a, b) ((a) | (b))
 DEFINE_FOLD(largest_lane, max)
 DEFINE_FOLD(bits_of_any_lane, EITHER)
+#define BOTH(a, b) ((a) + (b))
+DEFINE_FOLD(total_of_lanes, BOTH)
 
 // HiF4 is defined on bfloat16.
 INLINE Floats as_input(Floats values) { return HIF4 ? AS_FLOATS(bfloat16_bits(values) << 16) : values; }

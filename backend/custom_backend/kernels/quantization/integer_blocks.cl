@@ -1,0 +1,75 @@
+// What the integer products share: blocks of activations as signed bytes, and weights as unsigned
+// ones. A weight's byte is its value in steps of WEIGHT_STEP, plus WEIGHT_OFFSET.
+#include "quantization/scaled_rules.cl"
+#include "matmul/register_tile.cl"
+
+#define BLOCK 32
+#define BLOCK_BYTES BYTE_OF(BLOCK)  // of weights
+
+// Beside 4-bit weights the even elements come first, as their nibbles do.
+typedef struct {
+  uint words[8];
+  float scale;  // of a product of codes, but for the weights' own scale
+  int start;    // cancels WEIGHT_OFFSET
+} Activations;
+
+typedef struct {
+  long m, n, blocks;
+  long x, x_row, out, bias, elements, scales;  // offsets, of which an absent bias's is negative
+  long tile_rows, tile_columns;
+} Plan;
+
+#define INTEGER_PARAMETERS                                                                            \
+  Plan plan, global Stored *out, global const Stored *bias, global const uchar *elements, \
+      global const uchar *scales
+
+INLINE Activations quantized(global const Stored *x) {
+  Floats values[BLOCK / SPAN];
+  Uints most = 0;
+  UNROLL for (int i = 0; i < BLOCK / SPAN; i++) {
+    values[i] = load_values(x + i * SPAN, 1, SPAN);
+    most = max(most, magnitudes(values[i]));
+  }
+  const uint largest = largest_lane(most);
+#if MX_ACTIVATIONS
+  const float step = as_float(max(largest & INFINITE_BITS, 0x400000u)) / 64;
+#else
+  const float step = as_float(largest) / 127;
+#endif
+  union { WIDE(char) spans[BLOCK / SPAN]; char16 halves[2]; } codes;
+  Ints sums = 0;
+  UNROLL for (int i = 0; i < BLOCK / SPAN; i++) {
+    // Adding a number whose last place is 1 makes the hardware round.
+    const Ints rounded = AS_INTS(values[i] / (step > 0 ? step : 1) + 0x1.8p23f) - as_int(0x1.8p23f);
+    const Ints code = min(max(rounded, (Ints)(-127 - MX_ACTIVATIONS)), (Ints)127);
+    codes.spans[i] = WIDE(convert_char)(code);
+    sums += code;
+  }
+  const char16 low = codes.halves[0], high = codes.halves[1];
+  Activations block;
+  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.even, high.even) : low), 0, block.words);
+  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.odd, high.odd) : high), 1, block.words);
+  block.scale = largest < INFINITE_BITS ? step * WEIGHT_STEP : NAN;
+  block.start = -WEIGHT_OFFSET * (int)total_of_lanes(AS_UINTS(sums));
+  return block;
+}
+
+#if CODE_BITS == 4
+#define WEIGHT_PARTS 2  // words of bytes in a word of codes
+#define DOT_WEIGHTS dot_small_quads
+INLINE Words weight_bytes(Words codes, int part) { return look_up_bytes(WEIGHT_TABLE, codes >> 4 * part & EACH_BYTE(15)); }
+#else
+#define WEIGHT_PARTS 1
+#define DOT_WEIGHTS dot_quads
+INLINE Words weight_bytes(Words codes, int part) { return codes ^ EACH_BYTE(128); }
+#endif
+
+// From E8M0 bytes that lie in the exponent field. The last step turns infinity into NaN.
+INLINE FloatTotals weight_scales(Words exponents) {
+  const FloatTotals powers = AS_FLOAT_TOTALS(max(exponents, (Words)0x400000));
+  return fma(powers, (FloatTotals)0, powers);
+}
+
+INLINE void store_result(const Plan *plan, global Stored *out, global const Stored *bias, long m, long n, float total) {
+  out[plan->out + m * plan->n + n] = ENCODE(T, plan->bias < 0 ? total : total + DECODE(T, bias[plan->bias + n]));
+}

@@ -1,0 +1,101 @@
+"""Launches integer_matvec.cl and integer_matmul.cl: packed weights by activations in int8 blocks."""
+
+from functools import lru_cache
+
+from custom_backend.dtypes import UINT8
+from custom_backend.formats import Format
+from custom_backend.kernels.core.library import Macros, kernel
+from custom_backend.kernels.core.parameters import block
+from custom_backend.kernels.core.walk import ceil_div, work_items
+from custom_backend.kernels.matmul import dots
+from custom_backend.kernels.matmul.tiles import tiling
+from custom_backend.kernels.quantization.scaled import Scaled
+from custom_backend.kernels.quantization.scaled_matmul import with_unit_step
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import View, scratch
+
+_PLAN = block("quantization/integer_blocks.cl", "Plan")
+_ACTIVATIONS = block("quantization/integer_blocks.cl", "Activations")
+_BLOCK = 32
+_WIDEST_VECTOR = 64  # bytes, of which a row of codes has one at least
+_FEW_ROWS, _MOST_STEPS = 3, 768  # of integer_matvec.cl
+_MOST_ROWS, _MOST_BLOCKS, _STRIP = 258, 128, 32  # of a cpu tile
+_GPU_ROWS, _GPU_SLICES = 8, 16
+_SMALLEST_TASK = 1 << 17  # fewer bytes of weights are not worth waking another core for
+_TASKS_PER_UNIT = 4
+
+
+def suits(w: Scaled, activations: str) -> bool:
+    """Whether both sides are small integers under scales of the same blocks."""
+    return (
+        activations in ("int8", "mxint8")
+        and w.format.family == "mx"
+        and (w.format.is_integer or w.format.bits == 4)
+        and w.block == _BLOCK
+        and w.sizes[-1] % _BLOCK == 0
+        and w.elements.sizes[-1] >= _WIDEST_VECTOR
+    )
+
+
+@lru_cache
+def _weight_macros(format: Format) -> Macros:
+    macros: Macros = {"WEIGHT_STEP": f"0x1p{1 - format.bias - format.mantissa}f"}
+    if format.is_integer:
+        return macros | {"WEIGHT_OFFSET": 128}
+    fields = (divmod(code, 1 << format.mantissa) for code in range(8))
+    steps = [(low + (1 << format.mantissa)) << high - 1 if high else low for high, low in fields]
+    table = ", ".join(str(steps[-1] + sign * step) for sign in (1, -1) for step in steps)
+    return macros | {"WEIGHT_OFFSET": steps[-1], "WEIGHT_TABLE": f"as_uint4((uchar16)({table}))"}
+
+
+def _cpu_cut(schedule: Schedule, m: int, n: int, row_bytes: int) -> tuple[int, int]:
+    """The rows and columns of each work-item's tile."""
+    down = ceil_div(m, _MOST_ROWS)
+    worthwhile = ceil_div(ceil_div(m, 4) * n * row_bytes, _SMALLEST_TASK)
+    tasks = min(worthwhile, schedule.units * _TASKS_PER_UNIT) if schedule.units > 1 else 1
+    return ceil_div(m, down), ceil_div(ceil_div(n, ceil_div(tasks, down)), _STRIP) * _STRIP
+
+
+def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations: str) -> None:
+    """out = x w^T + bias, with x quantized on the way, where that `suits`. `out` is contiguous."""
+    if not out.numel:
+        return
+    device, schedule, (m, n) = out.device, out.device.schedule, out.sizes
+    x, bias = with_unit_step(x), bias and with_unit_step(bias)
+    blocks, row_bytes = w.scales.sizes[-1], w.elements.sizes[-1]
+    tiles = tiling(device, x.dtype)
+    lanes = max(tiles.lanes, 8) if schedule.is_cpu else 1
+    macros: Macros = {
+        **tiles._replace(lanes=lanes, form=dots.quad_form(device.info, lanes)).macros,
+        **w.macros(),
+        **_weight_macros(w.format),
+        "T": x.dtype,
+        "ROUNDS_TO_EVEN": True,
+        "MX_ACTIVATIONS": activations == "mxint8",
+        "MOST_STEPS": _MOST_STEPS,
+        "MOST_ROWS": _MOST_ROWS if schedule.is_cpu else _GPU_ROWS,
+        "MOST_BLOCKS": _MOST_BLOCKS,
+    }
+    if schedule.is_cpu:
+        rows, columns = _cpu_cut(schedule, m, n, row_bytes)
+        items = ceil_div(m, rows) * ceil_div(n, columns)
+    else:
+        rows, columns = _GPU_ROWS, max(schedule.group // _GPU_SLICES, 1)
+        items = tiles.items(ceil_div(m, rows) * ceil_div(n, columns))
+    plan = _PLAN.pack(
+        m=m, n=n, blocks=blocks, x=x.offset, x_row=x.strides[0], out=out.offset,
+        bias=bias.offset if bias else -1, elements=w.elements.offset, scales=w.scales.offset,
+        tile_rows=rows, tile_columns=columns,
+    )  # fmt: skip
+    operands = (plan, out.buffer, (bias or x).buffer, w.elements.buffer, w.scales.buffer)
+    if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MOST_STEPS:
+        program = kernel(device, "quantization/integer_matvec.cl", "integer_matvec", **macros)
+        device.launch(program, items, *operands, x.buffer)
+        return
+    file = "quantization/integer_matmul.cl"
+    quantized = scratch(device, (m, blocks, _ACTIVATIONS.size), UINT8)
+    sharers = work_items(schedule, x.numel if schedule.is_cpu else m * blocks)
+    program = kernel(device, file, "quantize_activations", **macros)
+    device.launch(program, sharers, plan, x.buffer, quantized.buffer)
+    program = kernel(device, file, "integer_matmul", **macros)
+    device.launch(program, items, *operands, quantized.buffer)

@@ -1,0 +1,27 @@
+"""Launches scaled_lookup.cl: an embedding's lookup, straight from packed rows."""
+
+from custom_backend.kernels.core.bounds import Check, Rule
+from custom_backend.kernels.core.library import kernel
+from custom_backend.kernels.core.parameters import block
+from custom_backend.kernels.quantization.scaled import Scaled, items_for_rows
+from custom_backend.view import View
+
+_PLAN = block("quantization/scaled_lookup.cl", "Plan")
+
+
+def look_up(check: Check, out: View, table: Scaled, rule: Rule) -> None:
+    """The rule's values are the ids. They and `out` are contiguous, and `out` is fresh."""
+    device, ids, (rows, length) = out.device, rule.values, table.sizes
+    if not ids.numel:
+        return
+    check.require(rule)
+    macros = table.macros() | {"T": out.dtype, "INDEX": ids.dtype}
+    plan = _PLAN.pack(
+        count=ids.numel, rows=rows, length=length, block=table.block,
+        row_bytes=table.elements.sizes[-1], row_scales=table.scales.sizes[-1],
+        ids=ids.offset, out=out.offset, elements=table.elements.offset, scales=table.scales.offset,
+        tensor_scale=table.tensor_scale_offset,
+    )  # fmt: skip
+    program = kernel(device, "quantization/scaled_lookup.cl", "look_up", **macros)
+    items = items_for_rows(out) if out.numel else 1
+    device.launch(program, items, plan, ids.buffer, out.buffer, *table.buffers(), check.flag)
