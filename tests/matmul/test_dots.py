@@ -8,6 +8,7 @@ from agreement import agree, noise
 from custom_backend.errors import DeviceError
 from custom_backend.kernels.matmul import dots, tiles
 from custom_backend.runtime import devices, probe
+from dot_forms import OTHER_FORMS, only_form
 from torch_custom.grouped import matmul_nt
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -45,6 +46,14 @@ def test_byte_products(form):
     for m, k, n in [(2, 9, 5), (7, 23, 18)]:
         a, b = any_bytes(m, k), any_bytes(k, n)
         agree(torch._int_mm, a, b, oracle=lambda a, b: a.int() @ b.int())
+
+
+@pytest.mark.parametrize("name", list(OTHER_FORMS)[1:])
+def test_the_other_instructions_of_this_processor(name):
+    with only_form(name):
+        test_byte_products(None)
+        if name == "avx2":  # with half as many lanes and registers
+            test_bfloat16_products(None)
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "spread"])

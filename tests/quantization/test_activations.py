@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from agreement import agree, assert_same, noise
+from dot_forms import OTHER_FORMS, only_form
 from torch_custom import quant, readback
 
 
@@ -32,11 +33,12 @@ def test_integer_products(format, k):
         check_layer(format, "int8", m, 9, k)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "mxint8"])
-def test_integer_products_in_the_portable_form(format, monkeypatch):
-    monkeypatch.setenv("TORCH_CUSTOM_DOTS", "portable")
-    for m in (1, 5):
-        check_layer(format, "int8", m, 33, 224)
+@pytest.mark.parametrize("name", OTHER_FORMS)
+def test_integer_products_in_the_other_forms(name):
+    with only_form(name):
+        for format in ["mxfp4", "mxint8"][: 1 + (name == "avx2")]:
+            for m in (1, 5):
+                check_layer(format, "int8", m, 33, 224)
 
 
 @pytest.mark.parametrize("m, n, k", [(1, 700, 576), (270, 70, 4128), (3, 5, 40_000), (0, 4, 128)])

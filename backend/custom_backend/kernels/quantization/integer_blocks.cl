@@ -23,7 +23,7 @@ typedef struct {
   Plan plan, global Stored *out, global const Stored *bias, global const uchar *elements, \
       global const uchar *scales
 
-INLINE Activations quantized(global const Stored *x) {
+INLINE void quantize_block(Activations *block, global const Stored *x) {
   Floats values[BLOCK / SPAN];
   Uints most = 0;
   UNROLL for (int i = 0; i < BLOCK / SPAN; i++) {
@@ -46,12 +46,10 @@ INLINE Activations quantized(global const Stored *x) {
     sums += code;
   }
   const char16 low = codes.halves[0], high = codes.halves[1];
-  Activations block;
-  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.even, high.even) : low), 0, block.words);
-  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.odd, high.odd) : high), 1, block.words);
-  block.scale = largest < INFINITE_BITS ? step * WEIGHT_STEP : NAN;
-  block.start = -WEIGHT_OFFSET * (int)total_of_lanes(AS_UINTS(sums));
-  return block;
+  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.even, high.even) : low), 0, block->words);
+  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.odd, high.odd) : high), 1, block->words);
+  block->scale = largest < INFINITE_BITS ? step * WEIGHT_STEP : NAN;
+  block->start = -WEIGHT_OFFSET * (int)total_of_lanes(AS_UINTS(sums));
 }
 
 #if CODE_BITS == 4

@@ -9,7 +9,9 @@ KERNEL quantize_activations(Plan plan, global const Stored *x, global Activation
   FOR_EACH_TASK(task, plan.m * plan.blocks) {
     const long m = task / plan.blocks, b = task % plan.blocks;
 #endif
-    blocks[m * plan.blocks + b] = quantized(x + plan.x + m * plan.x_row + b * BLOCK);
+    Activations block;
+    quantize_block(&block, x + plan.x + m * plan.x_row + b * BLOCK);
+    blocks[m * plan.blocks + b] = block;
   }
 }
 #endif

@@ -20,7 +20,8 @@ INLINE void fill_step(Step *step, global const Stored *row, long first_block, lo
   uint words[WEIGHT_PARTS][LANES] ALIGNED;
   float factors[LANES] ALIGNED;
   for (int b = 0; b < STEP_BLOCKS; b++) {
-    const Activations block = quantized(row + (first_block + b) * BLOCK);
+    Activations block;
+    quantize_block(&block, row + (first_block + b) * BLOCK);
     UNROLL for (int i = 0; i < 8; i++) words[i / BLOCK_LANES][b * BLOCK_LANES + i % BLOCK_LANES] = block.words[i];
     UNROLL for (int i = 0; i < BLOCK_LANES; i++) factors[b * BLOCK_LANES + i] = b < overlap ? 0 : block.scale;
   }
@@ -43,7 +44,7 @@ INLINE Words step_exponents(global const uchar *scales) {
   const uint bytes = *scales;
 #endif
   const Words turns = 23 - 8 * (PASTE(FIRST_, LANES)(LANE_NUMBERS) / BLOCK_LANES) & 31;
-  return ((Words)bytes << turns | (Words)bytes >> (32 - turns)) & INFINITE_BITS;
+  return rotate((Words)bytes, turns) & INFINITE_BITS;
 }
 
 KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {

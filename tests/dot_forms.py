@@ -1,0 +1,25 @@
+"""Makes products take a form of the dot instructions other than the device's best."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from custom_backend.kernels.matmul import dots, tiles
+from custom_backend.runtime import devices, processor
+from custom_backend.runtime.discovery import DeviceInfo
+
+OTHER_FORMS = {"portable": None, "avx512bw": 16, "avx_vnni": 8, "avx2": 8}  # and their lanes
+
+
+@contextmanager
+def only_form(name):
+    device = devices.get(0)
+    lanes = OTHER_FORMS[name] or device.info.native_floats
+    if OTHER_FORMS[name] and not (device.schedule.is_cpu and name in processor.features().split()):
+        pytest.skip(f"needs {name}, on the cpu schedule")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_CUSTOM_DOTS", name)
+        patch.setattr(DeviceInfo, "native_floats", lanes)
+        patch.setattr(tiles, "_tiling", tiles._tiling.__wrapped__)
+        assert dots.quad_form(device.info, lanes) == name
+        yield
