@@ -1,24 +1,21 @@
 """One open device: its in-order queue, its buffers, and the only transfers that there are."""
 
 import ctypes
-import mmap
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import starmap
 from typing import Any
 
 import pyopencl as cl
 
 from custom_backend import errors
-from custom_backend.runtime import counters, native, programs, stacks
+from custom_backend.runtime import counters, native, pages, programs, stacks
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.discovery import DeviceInfo
 from custom_backend.runtime.schedule import Schedule, choose
 from custom_backend.runtime.signals import handlers_preserved
 from custom_backend.runtime.variables import HOLE, Hole
 
-_HUGE_PAGE = 2 << 20
 _ON_OWN_THREAD = 1 << 31  # Intel's queue property: a command is done when its call returns
 _COMPLETE = cl.command_execution_status.COMPLETE
 _MEMORY_CODES = (
@@ -77,13 +74,13 @@ class Device:
 
     def allocate(self, nbytes: int) -> Buffer:
         self._refuse_fork()
-        flags, pages = int(cl.mem_flags.READ_WRITE), None
+        flags, backing = int(cl.mem_flags.READ_WRITE), None
         try:
-            if self.info.kind == "cpu" and nbytes >= 2 * _HUGE_PAGE:
-                flags, pages = flags | cl.mem_flags.USE_HOST_PTR, _huge_pages(nbytes)
+            if self.info.kind == "cpu" and nbytes >= pages.SMALLEST:
+                flags, backing = flags | cl.mem_flags.USE_HOST_PTR, pages.backing(nbytes)
             elif self.info.kind == "cpu":
                 flags |= cl.mem_flags.ALLOC_HOST_PTR  # or PoCL aborts later when memory is short
-            buffer = Buffer(self._context, flags, nbytes, pages)
+            buffer = Buffer(self._context, flags, nbytes, backing)
             if self.info.kind != "cpu":
                 self._commit(buffer)
         except cl.Error as error:
@@ -211,11 +208,3 @@ class Device:
 
 def _address_of(host: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(host))
-
-
-def _huge_pages(nbytes: int) -> mmap.mmap:
-    """Backing for a CPU runtime's buffer. Scattered access is bound by TLB misses without it."""
-    pages = mmap.mmap(-1, nbytes + -nbytes % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError, AttributeError):  # a system without transparent huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return pages
