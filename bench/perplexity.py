@@ -28,7 +28,7 @@ def main():
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--formats", nargs="+", choices=quant.FORMATS, default=quant.FORMATS)
-    parser.add_argument("--calibration-windows", type=int, default=16)
+    parser.add_argument("--calibration-windows", type=int, default=8)
     parser.add_argument("--test-windows", type=int, default=8)
     parser.add_argument("--tied", choices=quant.FORMATS)
     parser.add_argument("--activations")

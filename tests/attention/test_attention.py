@@ -127,3 +127,39 @@ def test_inference_mode_is_fused_too():
 @pytest.mark.parametrize("misuse", [lambda q: (q, q[..., :3], q), lambda q: (q, q, q.half())])
 def test_bad_operands_are_refused(misuse):
     agree(lambda q: attention(*misuse(q)), operands(4, 4)[0], raises=True)
+
+
+@pytest.mark.kernels
+def test_decoding_shares_keys_among_heads():
+    mask = noise((2, 1, 1, 67), torch.bool)
+    mask[1] = False
+    inputs = operands(1, 67, 16, 16, heads=(3, 1))
+    agree(lambda *all: attention(*all, enable_gqa=True), *inputs, mask, **CLOSE)
+
+
+@pytest.mark.parametrize("queries, keys", [(1, 700), (3, 130), (8, 5)])
+def test_few_queries_in_vectors(queries, keys):
+    inputs = operands(queries, keys, 48, 80, heads=(6, 2))
+    mask = noise((6, keys, queries), torch.float32).mT
+    agree(with_gradients(enable_gqa=True), *inputs, mask, **CLOSE)
+    agree(with_gradients(enable_gqa=True, is_causal=True), *inputs, **CLOSE)
+    inputs[1][0, 0, 2, 5] = torch.nan
+    agree(lambda *all: attention(*all, enable_gqa=True), *inputs, **CLOSE)
+
+
+def test_few_queries_drop_the_weights_that_their_gradients_do():
+    q, k, _ = (one.to("custom") for one in operands(3, 80, 16))
+    identity = torch.eye(80, device="custom").expand(2, 2, -1, -1).clone().requires_grad_()
+    weights = attention(q, k, identity, dropout_p=0.5)
+    assert 0.4 < (weights == 0).float().mean() < 0.6
+    (grad,) = torch.autograd.grad(weights.sum(), identity)
+    torch.testing.assert_close(grad[..., 0], weights.sum(2), **CLOSE)
+
+
+@pytest.mark.xdist_group("transformers")
+def test_transformers_does_not_copy_a_cache_for_each_head():
+    from transformers.integrations import sdpa_attention
+
+    mask, key = torch.ones(1, 1, 1, 4, dtype=torch.bool), torch.ones(1, 2, 4, 8)
+    shares = sdpa_attention.use_gqa_in_sdpa
+    assert shares(mask, key.custom(), key.custom()) and not shares(mask, key, key)

@@ -1,4 +1,4 @@
-"""Launches attention.cl and attention_decode.cl."""
+"""Launches attention.cl, attention_decode.cl and attention_few_queries.cl."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from custom_backend.view import View, scratch
 
 WIDEST_HEAD = 512
 _FEW_QUERIES = 2
+_FEW_QUERIES_IN_VECTORS, _QUERIES_AT_ONCE = 8, 4  # of attention_few_queries.cl
+_SMALLEST_TASK = 1 << 16  # fewer elements of keys are not worth waking another core for
 _CPU_STAGE = 96  # a multiple of a register tile's rows
 _GPU_STAGE_BYTES = 4096  # of each of at most two staged blocks
 _PLAN = block("attention/attention_operands.cl", "Plan")
@@ -38,8 +40,13 @@ class Attention(NamedTuple):
 
 
 def forward(problem: Attention) -> None:
-    batch, heads, queries, _ = problem.query.sizes
-    if queries <= _FEW_QUERIES:
+    (batch, heads, queries, width), value = problem.query.sizes, problem.value
+    lanes, (_, key_heads, keys, value_width) = tiling(value.device, value.dtype).lanes, value.sizes
+    if lanes > 1 and queries <= _FEW_QUERIES_IN_VECTORS and not width % lanes + value_width % lanes:
+        sets = batch * key_heads * ceil_div(heads // key_heads * queries, _QUERIES_AT_ONCE)
+        tasks = min(sets, ceil_div(sets * keys * width, _SMALLEST_TASK))
+        _launch(problem, "attention/attention_few_queries.cl", "few_queries", tasks, [], [])
+    elif queries <= _FEW_QUERIES:
         _launch(problem, "attention/attention_decode.cl", "decode", batch * heads * queries, [], [])
     else:
         _launch(problem, "attention/attention.cl", "forward", _blocks(problem.query), [], [])

@@ -18,7 +18,7 @@ _PLAN = block("quantization/integer_blocks.cl", "Plan")
 _ACTIVATIONS = block("quantization/integer_blocks.cl", "Activations")
 _BLOCK = 32
 _WIDEST_VECTOR = 64  # bytes, of which a row of codes has one at least
-_FEW_ROWS, _MOST_STEPS = 3, 768  # of integer_matvec.cl
+_FEW_ROWS, _MOST_STEPS = 4, 768  # of integer_matvec.cl
 _MOST_ROWS, _MOST_BLOCKS, _STRIP = 258, 128, 32  # of a cpu tile
 _GPU_ROWS, _GPU_SLICES = 8, 16
 _SMALLEST_TASK = 1 << 17  # fewer bytes of weights are not worth waking another core for
@@ -72,6 +72,7 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
         "T": x.dtype,
         "ROUNDS_TO_EVEN": True,
         "MX_ACTIVATIONS": activations == "mxint8",
+        "FEW_ROWS": _FEW_ROWS,
         "MOST_STEPS": _MOST_STEPS,
         "MOST_ROWS": _MOST_ROWS if schedule.is_cpu else _GPU_ROWS,
         "MOST_BLOCKS": _MOST_BLOCKS,

@@ -1,90 +1,115 @@
 // A few rows of x w^T on the cpu schedule, in one launch: each work-item quantizes x for itself.
-// A step takes one vector of a row's codes. The last step ends with the row, and so may overlap.
+// A step takes one vector of codes from each of STREAMS rows of w. The last step ends with the
+// rows, and so may overlap the one before.
 #include "quantization/integer_blocks.cl"
 
 #define STREAMS 4
 #define STEP_BYTES (4 * LANES)
 #define STEP_BLOCKS (STEP_BYTES / BLOCK_BYTES)
 #define BLOCK_LANES (LANES / STEP_BLOCKS)
-#define AHEAD 3072  // bytes
-#define FIRST_16(lanes) (lanes)
-#define FIRST_8(lanes) (lanes).lo
+#define SHARE (LANES / STREAMS)  // lanes of a stream, once the streams' sums are joined
+#define STRIP 64                 // results that are stored together
+#define AHEAD 4096               // bytes
 
 typedef struct {
   Words codes[WEIGHT_PARTS];
-  IntTotals start;
+  IntTotals start;  // these two are for joined sums
   FloatTotals scale;
 } Step;
 
+#define FOLDED(a, b) ((IntTotals)((a).even, (b).even) + (IntTotals)((a).odd, (b).odd))
+
+// Adds up each four lanes, which lie in one block, and puts the streams side by side.
+INLINE IntTotals joined(IntTotals a, IntTotals b, IntTotals c, IntTotals d) {
+  const IntTotals first = FOLDED(a, b), second = FOLDED(c, d);
+  return FOLDED(first, second);
+}
+
 INLINE void fill_step(Step *step, global const Stored *row, long first_block, long overlap) {
   uint words[WEIGHT_PARTS][LANES] ALIGNED;
-  float factors[LANES] ALIGNED;
-  for (int b = 0; b < STEP_BLOCKS; b++) {
+  float factors[SHARE];
+  UNROLL for (int b = 0; b < STEP_BLOCKS; b++) {
     Activations block;
     quantize_block(&block, row + (first_block + b) * BLOCK);
     UNROLL for (int i = 0; i < 8; i++) words[i / BLOCK_LANES][b * BLOCK_LANES + i % BLOCK_LANES] = block.words[i];
-    UNROLL for (int i = 0; i < BLOCK_LANES; i++) factors[b * BLOCK_LANES + i] = b < overlap ? 0 : block.scale;
+    UNROLL for (int i = 0; i < BLOCK_LANES / 4; i++) factors[b * BLOCK_LANES / 4 + i] = b < overlap ? 0 : block.scale;
   }
   IntTotals excess = 0;
   UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
     step->codes[part] = *(const Words *)words[part];
     excess = DOT_WEIGHTS(excess, EACH_BYTE(WEIGHT_OFFSET), step->codes[part]);
   }
-  step->start = -excess;
-  step->scale = LOAD_VECTOR(factors);
+  step->start = -joined(excess, excess, excess, excess);
+  UNROLL for (int lane = 0; lane < LANES; lane++) ((float *)&step->scale)[lane] = factors[lane % SHARE];
 }
 
-// Each lane's scale byte, in the exponent field.
-INLINE Words step_exponents(global const uchar *scales) {
+// The scale byte of each lane of the joined sums.
+INLINE Words step_scales(global const uchar *scales, const long *rows) {
 #if STEP_BLOCKS == 4
-  const uint bytes = as_uint(vload4(0, scales));
+#define OF(s) as_uint(vload4(0, scales + rows[s]))
+  return convert_uint16(as_uchar16((uint4)(OF(0), OF(1), OF(2), OF(3))));
 #elif STEP_BLOCKS == 2
-  const uint bytes = as_ushort(vload2(0, scales));
+#define OF(s) as_ushort(vload2(0, scales + rows[s]))
+  const uchar8 bytes = as_uchar8((ushort4)(OF(0), OF(1), OF(2), OF(3)));
+#if LANES == 16
+  return convert_uint16(bytes.s0011223344556677);
 #else
-  const uint bytes = *scales;
+  return convert_uint8(bytes);
 #endif
-  const Words turns = 23 - 8 * (PASTE(FIRST_, LANES)(LANE_NUMBERS) / BLOCK_LANES) & 31;
-  return rotate((Words)bytes, turns) & INFINITE_BITS;
+#else
+  return (uint4)(scales[rows[0]], scales[rows[1]], scales[rows[2]], scales[rows[3]]).xxyyzzww;
+#endif
+}
+
+INLINE FloatTotals multiply_streams(const Step *steps, long blocks, global const uchar *elements,
+                                    global const uchar *scales, int streams) {
+  long rows[STREAMS];  // in blocks
+  UNROLL for (int s = 0; s < STREAMS; s++) rows[s] = min(s, streams - 1) * blocks;
+  // The next rows follow these in memory, so they are fetched as one stream.
+  const long ahead = max(STREAMS * blocks, (long)AHEAD / BLOCK_BYTES);
+  FloatTotals total = 0;
+  for (long next = 0; next < blocks; next += STEP_BLOCKS, steps++) {
+    const long first = min(next, blocks - STEP_BLOCKS);
+    IntTotals sums[STREAMS];
+    PREFETCH(scales + 4 * ahead + STREAMS * first);
+    UNROLL for (int s = 0; s < STREAMS; s++) {
+      PREFETCH(elements + (ahead + STREAMS * first) * BLOCK_BYTES + s * STEP_BYTES);
+      const Words codes = load_words(elements + (rows[s] + first) * BLOCK_BYTES);
+      sums[s] = 0;
+      UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
+        sums[s] = DOT_WEIGHTS(sums[s], weight_bytes(codes, part), steps->codes[part]);
+      }
+    }
+    const FloatTotals factor = weight_scales(step_scales(scales + first, rows) << 23) * steps->scale;
+    total = fma(TO_FLOAT_TOTALS(joined(sums[0], sums[1], sums[2], sums[3]) + steps->start), factor, total);
+  }
+  return total;
 }
 
 KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {
   Step steps[MOST_STEPS];
-  const long count = (plan.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS, last = plan.blocks - STEP_BLOCKS;
+  float shares[FEW_ROWS][STRIP * SHARE] ALIGNED;
+  const long count = (plan.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
   const long left = get_global_id(0) * plan.tile_columns, right = min(left + plan.tile_columns, plan.n);
   elements += plan.elements;
   scales += plan.scales;
   for (int line = 0; line < AHEAD; line += CACHE_LINE) PREFETCH(elements + left * plan.blocks * BLOCK_BYTES + line);
+  for (int line = 0; line < 4 * AHEAD / BLOCK_BYTES; line += CACHE_LINE) PREFETCH(scales + left * plan.blocks + line);
   for (long m = 0; m < plan.m; m++) for (long i = 0; i < count; i++) {
-    const long first = min(i * STEP_BLOCKS, last);
+    const long first = min(i * STEP_BLOCKS, plan.blocks - STEP_BLOCKS);
     fill_step(steps + m * count + i, x + plan.x + m * plan.x_row, first, i * STEP_BLOCKS - first);
   }
-  for (long n = left; n < right; n += STREAMS) for (long m = 0; m < plan.m; m++) {
-    long row[STREAMS];
-    FloatTotals total[STREAMS];
-    UNROLL for (int s = 0; s < STREAMS; s++) {
-      row[s] = min(n + s, right - 1) * plan.blocks;
-      total[s] = 0;
+  for (long n = left; n < right; n += STRIP) {
+    const int width = min(right - n, (long)STRIP);
+    for (int j = 0; j < width; j += STREAMS) for (long m = 0; m < plan.m; m++) {
+      const long at = (n + j) * plan.blocks;
+      STORE_VECTOR(multiply_streams(steps + m * count, plan.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
+                   shares[m] + j * SHARE);
     }
-    // The next rows follow these in memory, so they are fetched as one stream.
-    const long ahead = row[0] + max(STREAMS * plan.blocks, (long)AHEAD / BLOCK_BYTES);
-    for (long i = 0; i < count; i++) {
-      const Step *step = steps + m * count + i;
-      const long first = min(i * STEP_BLOCKS, last);
-      PREFETCH(scales + ahead + STREAMS * first);
-      UNROLL for (int s = 0; s < STREAMS; s++) {
-        PREFETCH(elements + (ahead + STREAMS * first) * BLOCK_BYTES + s * STEP_BYTES);
-        const Words codes = load_words(elements + (row[s] + first) * BLOCK_BYTES);
-        IntTotals sums = step->start;
-        UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
-          sums = DOT_WEIGHTS(sums, weight_bytes(codes, part), step->codes[part]);
-        }
-        const FloatTotals factor = weight_scales(step_exponents(scales + row[s] + first)) * step->scale;
-        total[s] = fma(TO_FLOAT_TOTALS(sums), factor, total[s]);
-      }
+    for (long m = 0; m < plan.m; m++) VECTOR_LOOP for (int j = 0; j < width; j++) {
+      float total = 0;
+      UNROLL for (int i = 0; i < SHARE; i++) total += shares[m][j * SHARE + i];
+      store_result(&plan, out, bias, m, n + j, total);
     }
-    float sums[LANES] ALIGNED;
-    sum_each(total, STREAMS);
-    STORE_VECTOR(total[0], sums);
-    for (int s = 0; s < min(right - n, (long)STREAMS); s++) store_result(&plan, out, bias, m, n + s, sums[s]);
   }
 }
