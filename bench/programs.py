@@ -9,19 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from workloads import TEXT
+from workloads import EAGER, TEXT
 
 
-def _training(model, optimizer, loss_of):
+def _training(mode, model, optimizer, loss_of):
     """A step that returns its loss, and the gradient of the largest parameter."""
     largest = max((one for one in model.parameters() if one.requires_grad), key=torch.numel)
+    loss_of, update = mode.fuse(loss_of), mode.fuse(optimizer.step)
 
     def step():
         optimizer.zero_grad()
         loss = loss_of()
         loss.backward()
         gradient = largest.grad.clone()
-        optimizer.step()
+        update()
         return loss.detach(), gradient
 
     return step
@@ -36,7 +37,7 @@ def _chirps(count, samples):
     )
 
 
-def work_t5_translate(dev):
+def work_t5_translate(dev, mode=EAGER):
     """An encoder-decoder with relative position biases, and beam search."""
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -44,10 +45,11 @@ def work_t5_translate(dev):
     model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").to(dev).eval()
     prompts = [f"translate English to German: {sentence}." for sentence in TEXT.split(". ")[:4]]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(dev)
-    return lambda: (model.generate(**inputs, num_beams=4, max_new_tokens=24),)
+    model.encoder.forward = mode.fuse(model.encoder.forward)
+    return lambda: (model.generate(**inputs, num_beams=4, max_new_tokens=24, **mode.generation),)
 
 
-def work_whisper_transcribe(dev):
+def work_whisper_transcribe(dev, mode=EAGER):
     """Speech recognition: convolutions, attention over 1,500 frames, and greedy decoding."""
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
@@ -56,10 +58,12 @@ def work_whisper_transcribe(dev):
     torch.manual_seed(0)
     heard = processor(_chirps(1, 80000)[0].numpy(), sampling_rate=16000, return_tensors="pt")
     features = heard.input_features.to(dev)
-    return lambda: (model.generate(features, language="en", min_new_tokens=16, max_new_tokens=16),)
+    model.model.encoder.forward = mode.fuse(model.model.encoder.forward)
+    options = {"language": "en", "min_new_tokens": 16, "max_new_tokens": 16, **mode.generation}
+    return lambda: (model.generate(features, **options),)
 
 
-def work_lora_train(dev):
+def work_lora_train(dev, mode=EAGER):
     """peft's LoRA adapters on a frozen DistilGPT-2, with activation checkpointing."""
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -74,20 +78,20 @@ def work_lora_train(dev):
     model = get_peft_model(base, config).to(dev).train()
     ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[:, :128].to(dev)
     optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], 1e-4)
-    return _training(model, optimizer, lambda: model(ids, labels=ids, use_cache=False).loss)
+    return _training(mode, model, optimizer, lambda: model(ids, labels=ids, use_cache=False).loss)
 
 
-def work_dinov2_features(dev):
+def work_dinov2_features(dev, mode=EAGER):
     """A vision transformer, whose position embeddings are resized bicubically."""
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained("facebook/dinov2-small").to(dev).eval()
     torch.manual_seed(0)
     images = F.interpolate(torch.randn(4, 3, 14, 14), size=224, mode="bilinear").to(dev)
-    return torch.inference_mode()(lambda: (model(images).pooler_output,))
+    return torch.inference_mode()(mode.fuse(lambda: (model(images).pooler_output,)))
 
 
-def work_lstm_train(dev):
+def work_lstm_train(dev, mode=EAGER):
     """A two-layer LSTM language model."""
     torch.manual_seed(0)
     parts = nn.ModuleList([nn.Embedding(5000, 256), nn.LSTM(256, 512, 2), nn.Linear(512, 5000)])
@@ -99,10 +103,10 @@ def work_lstm_train(dev):
             project(recur(embed(words[:-1]))[0]).flatten(0, 1), words[1:].flatten()
         )
 
-    return _training(parts, torch.optim.SGD(parts.parameters(), 0.1, momentum=0.9), loss)
+    return _training(mode, parts, torch.optim.SGD(parts.parameters(), 0.1, momentum=0.9), loss)
 
 
-def work_speech_ctc_train(dev):
+def work_speech_ctc_train(dev, mode=EAGER):
     """Spectrograms, a strided convolution, a bidirectional GRU and the CTC loss."""
     torch.manual_seed(0)
     layers = [
@@ -119,10 +123,10 @@ def work_speech_ctc_train(dev):
         frames = parts[1](F.gelu(parts[0](power)).permute(2, 0, 1))[0]
         return F.ctc_loss(parts[2](frames).log_softmax(2), letters, [len(frames)] * 16, [12] * 16)
 
-    return _training(parts, torch.optim.Adam(parts.parameters(), 1e-3), loss)
+    return _training(mode, parts, torch.optim.Adam(parts.parameters(), 1e-3), loss)
 
 
-def work_mobilenet_train(dev):
+def work_mobilenet_train(dev, mode=EAGER):
     """MobileNetV2, with depthwise convolutions and batch norm, on small images."""
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
@@ -131,10 +135,10 @@ def work_mobilenet_train(dev):
     model = MobileNetV2ForImageClassification(config).to(dev).train()
     images, labels = torch.randn(16, 3, 96, 96).to(dev), torch.randint(10, (16,)).to(dev)
     optimizer = torch.optim.RMSprop(model.parameters(), 1e-4)
-    return _training(model, optimizer, lambda: model(images, labels=labels).loss)
+    return _training(mode, model, optimizer, lambda: model(images, labels=labels).loss)
 
 
-def work_diffusion_train(dev):
+def work_diffusion_train(dev, mode=EAGER):
     """diffusers' U-Net, with group norm, attention and upsampling, learning to remove noise."""
     from diffusers import DDPMScheduler, UNet2DModel
 
@@ -152,10 +156,10 @@ def work_diffusion_train(dev):
     def loss():
         return F.mse_loss(model(schedule.add_noise(images, noise, times), times).sample, noise)
 
-    return _training(model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), loss)
+    return _training(mode, model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), loss)
 
 
-def work_gat_train(dev):
+def work_gat_train(dev, mode=EAGER):
     """PyTorch Geometric's graph attention network."""
     from torch_geometric.nn import GAT
 
@@ -164,10 +168,10 @@ def work_gat_train(dev):
     x, edges = torch.randn(20_000, 64).to(dev), torch.randint(20_000, (2, 200_000)).to(dev)
     labels = torch.randint(16, (20_000,)).to(dev)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    return _training(model, optimizer, lambda: F.cross_entropy(model(x, edges), labels))
+    return _training(mode, model, optimizer, lambda: F.cross_entropy(model(x, edges), labels))
 
 
-def work_ppo_train(dev):
+def work_ppo_train(dev, mode=EAGER):
     """A policy-gradient update with torch.distributions: many small ops."""
     torch.manual_seed(0)
     model = nn.Sequential(
@@ -185,7 +189,7 @@ def work_ppo_train(dev):
         clipped = torch.minimum(ratio * gain, ratio.clamp(0.8, 1.2) * gain).mean()
         return F.smooth_l1_loss(value.squeeze(1), returns) - clipped - policy.entropy().mean() / 100
 
-    return _training(model, torch.optim.Adam(model.parameters(), 3e-4), loss)
+    return _training(mode, model, torch.optim.Adam(model.parameters(), 3e-4), loss)
 
 
 if __name__ == "__main__":

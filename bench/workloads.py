@@ -7,7 +7,9 @@ CPU's first call and time the later ones.
 """
 
 import random
+from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,12 +28,22 @@ TEXT = (
 )
 
 
+class Mode(NamedTuple):
+    """How a program runs. `fuse` wraps the functions that a user would hand to torch.compile."""
+
+    fuse: Callable
+    generation: dict  # further arguments of `generate`
+
+
+EAGER = Mode(lambda function: function, {})
+
+
 def _snapshot(*tensors):
     """Copy tensors so that later steps do not change what was returned."""
     return tuple(t.detach().clone() for t in tensors)
 
 
-def work_gpt2_generate(dev):
+def work_gpt2_generate(dev, mode=EAGER):
     """GPT-2 greedy generation of 32 tokens with a KV cache: token ids, first and last logits."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -51,13 +63,14 @@ def work_gpt2_generate(dev):
             pad_token_id=tokenizer.eos_token_id,
             return_dict_in_generate=True,
             output_logits=True,
+            **mode.generation,
         )
         return out.sequences, out.logits[0], out.logits[-1]
 
     return step
 
 
-def work_gpt2_train(dev):
+def work_gpt2_train(dev, mode=EAGER):
     """DistilGPT-2 AdamW step with gradient clipping: loss, gradient norm, gradients, a weight."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -69,14 +82,15 @@ def work_gpt2_train(dev):
     model.to(dev).train()
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[0, :128].view(2, 64).to(dev)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01)
-    body = model.transformer
+    body, update = model.transformer, mode.fuse(optimizer.step)
+    loss_of = mode.fuse(lambda: model(input_ids=ids, labels=ids, use_cache=False).loss)
 
     def step():
         optimizer.zero_grad()
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss = loss_of()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        update()
         return _snapshot(
             loss,
             norm,
@@ -89,7 +103,7 @@ def work_gpt2_train(dev):
     return step
 
 
-def work_minilm_embed(dev):
+def work_minilm_embed(dev, mode=EAGER):
     """MiniLM embeddings of 32 padded sentences with mean pooling: embeddings, similarities."""
     from transformers import AutoModel, AutoTokenizer
 
@@ -101,6 +115,7 @@ def work_minilm_embed(dev):
     batch = tokenizer(sentences, padding=True, return_tensors="pt").to(dev)
 
     @torch.inference_mode()
+    @mode.fuse
     def step():
         hidden = model(**batch).last_hidden_state
         mask = batch["attention_mask"].unsqueeze(-1).float()
@@ -111,7 +126,7 @@ def work_minilm_embed(dev):
     return step
 
 
-def work_resnet50_infer(dev):
+def work_resnet50_infer(dev, mode=EAGER):
     """ResNet-50 on 8 synthetic 224x224 images: logits and top-1 classes."""
     from transformers import AutoModelForImageClassification
 
@@ -123,6 +138,7 @@ def work_resnet50_infer(dev):
     images = F.interpolate(torch.randn(8, 3, 14, 14), size=224, mode="bilinear").to(dev)
 
     @torch.no_grad()
+    @mode.fuse
     def step():
         logits = model(pixel_values=images).logits
         return logits, logits.argmax(-1)
@@ -151,7 +167,7 @@ class SageLayer(nn.Module):
         return self.root(x) + self.neighbours(pooled)
 
 
-def work_gnn_train(dev):
+def work_gnn_train(dev, mode=EAGER):
     """GraphSAGE Adam step on 100k nodes and 1M skewed edges: loss, logits, gradients."""
     torch.manual_seed(0)
     nodes, edges, classes = 100_000, 1_000_000, 16
@@ -165,16 +181,21 @@ def work_gnn_train(dev):
     labels = torch.randint(classes, (nodes,)).to(dev)
     train_mask = (torch.rand(nodes) < 0.6).to(dev)
     optimizer = torch.optim.Adam(layers.parameters(), lr=1e-2)
+    update = mode.fuse(optimizer.step)
 
-    def step():
-        optimizer.zero_grad()
+    @mode.fuse
+    def forward():
         h = x
         for layer in layers[:-1]:
             h = F.relu(layer(h, src, dst))
-        logits = layers[-1](h, src, dst)
+        return layers[-1](h, src, dst)
+
+    def step():
+        optimizer.zero_grad()
+        logits = forward()
         loss = F.cross_entropy(logits[train_mask], labels[train_mask])
         loss.backward()
-        optimizer.step()
+        update()
         return _snapshot(
             loss, logits, layers[0].neighbours.weight.grad, layers[-1].root.weight.grad
         )
@@ -214,7 +235,7 @@ class DLRM(nn.Module):
         return self.top(torch.cat([x, dots], 1)).squeeze(1)
 
 
-def work_dlrm_train(dev):
+def work_dlrm_train(dev, mode=EAGER):
     """DLRM Adagrad step with 8 EmbeddingBag tables and batch 4096: loss, logits, gradients."""
     torch.manual_seed(0)
     batch, table_sizes = 4096, [200_000, 100_000, 100_000, 50_000, 10_000, 1_000, 100, 10]
@@ -227,13 +248,14 @@ def work_dlrm_train(dev):
         indices = (torch.rand(int(lengths.sum())).square() * rows).long()
         bags.append((indices.to(dev), (lengths.cumsum(0) - lengths).to(dev)))
     optimizer = torch.optim.Adagrad(model.parameters(), lr=1e-2, initial_accumulator_value=1e-6)
+    forward, update = mode.fuse(model), mode.fuse(optimizer.step)
 
     def step():
         optimizer.zero_grad()
-        logits = model(dense, bags)
+        logits = forward(dense, bags)
         loss = F.binary_cross_entropy_with_logits(logits, clicks)
         loss.backward()
-        optimizer.step()
+        update()
         return _snapshot(
             loss,
             logits,
@@ -246,7 +268,7 @@ def work_dlrm_train(dev):
     return step
 
 
-def work_moe_train(dev):
+def work_moe_train(dev, mode=EAGER):
     """Small Mixtral (8 experts, top 2) AdamW step: losses, logits, router and expert gradients."""
     from transformers import MixtralConfig, MixtralForCausalLM
 
@@ -267,12 +289,13 @@ def work_moe_train(dev):
     ids = torch.randint(config.vocab_size, (8, 128)).to(dev)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     block = model.model.layers[0].mlp
+    forward, update = mode.fuse(model), mode.fuse(optimizer.step)
 
     def step():
         optimizer.zero_grad()
-        out = model(input_ids=ids, labels=ids, use_cache=False)
+        out = forward(input_ids=ids, labels=ids, use_cache=False)
         out.loss.backward()
-        optimizer.step()
+        update()
         return _snapshot(
             out.loss,
             out.aux_loss,

@@ -27,7 +27,7 @@ def folders_of(parent):
 
 
 def sources_outside(*folders):
-    files = [file for file in BINDING.rglob("*.py") if file.parent.name not in folders]
+    files = [file for file in BINDING.rglob("*.py") if not {*file.parts} & {*folders}]
     assert len(files) > 100
     return [(file, node) for file in files for node in ast.walk(ast.parse(file.read_text()))]
 
@@ -59,7 +59,7 @@ def test_every_patch_is_listed_and_documented():
     assert listed == set(re.findall(r"^\| `(\w+)\.py`", section, re.M))
 
 
-def test_only_the_private_layer_and_the_patches_use_private_api():
+def test_only_the_private_layer_the_compiler_and_the_patches_use_private_api():
     def names_used(node):
         if isinstance(node, ast.ImportFrom):
             return [f"{node.module}.{one.name}" for one in node.names]
@@ -69,7 +69,7 @@ def test_only_the_private_layer_and_the_patches_use_private_api():
         r"^(import )?(torch|distributed)\.(?!ops\b)([\w.]*\.)?_(?!_)|\._(schema|cdata|op_dk|is_zerotensor)$"
     ).search
     assert is_private("torch._C._is_alias_of") and is_private("torch.utils._pytree.tree_map")
-    uses = sources_outside("_compat", "_patches")
+    uses = sources_outside("_compat", "_inductor", "_patches")
     assert [
         (file.name, name) for file, node in uses for name in names_used(node) if is_private(name)
     ] == []

@@ -1,6 +1,5 @@
 """`custom-gate run`: select, execute, judge against the baseline, and report."""
 
-import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from tqdm import tqdm
 
 from custom_gate import baseline
 from custom_gate.baseline import Baseline, Scope
-from custom_gate.files import UsageError
+from custom_gate.files import UsageError, current_commit
 from custom_gate.options import Options, digest_of
 from custom_gate.outputs import Outputs
 from custom_gate.pool import Pool
@@ -82,7 +81,7 @@ def run_gate(
     run = Run(
         target,
         started,
-        _commit(),
+        current_commit(),
         options.seed,
         found,
         problems,
@@ -107,13 +106,3 @@ def _ratchet(scope: Scope, path: Path, use: BaselineUse) -> Baseline:
     if not use.update:
         print(f"No baseline fits {scope}: any failure fails the gate, and nothing is ratcheted.")
     return Baseline(scope)
-
-
-def _commit() -> str:
-    try:
-        answer = subprocess.run(
-            ["git", "describe", "--always", "--dirty"], capture_output=True, text=True, check=False
-        )
-    except OSError:
-        return ""
-    return answer.stdout.strip()

@@ -75,9 +75,7 @@ def test_philox_gives_the_published_answers():
           philox16(stream, BLOCKS16(block - 3), many);
           if (get_global_id(0) == 0) for (int k = 0; k < 4; k++) out[k] = one[k], out[4 + k] = many[k].s3;
         }"""
-    program = device.build(
-        library._source(device, "random/philox.cl", "probe", {}) + probe, "probe"
-    )
+    program = library.generated(device, f'#include "random/philox.cl"\n{probe}', "probe", str)
     out, host = device.allocate(32), bytearray(32)
     for counter, key, expected in KNOWN_ANSWERS:
         stream, block = struct.pack("4I", *key, *counter[2:]), struct.pack("2I", *counter[:2])

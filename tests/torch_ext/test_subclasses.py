@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from agreement import agree, noise
+from torch_custom._dispatch.registration import define, kernel
 
 
 class Misleading(torch.Tensor):
@@ -54,3 +56,15 @@ def test_lazy_modules_move_before_their_first_call():
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()).to("custom").half().float()
     assert model(torch.randn(2, 5, device="custom")).shape == (2, 3)
     assert (model[0].weight.shape, model[0].weight.device.type) == ((3, 5), "custom")
+
+
+def test_a_kernel_may_conjugate_under_a_dispatch_mode():
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **(kwargs or {}))
+
+    op = define("_torch_custom::twice_conjugate(Tensor x) -> Tensor")
+    kernel(op.name())(lambda x: x.conj() * 2)
+    with Passing():
+        found = op(torch.tensor([1j], device="custom"))
+    assert found.tolist() == [-2j]

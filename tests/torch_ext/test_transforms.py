@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence
 
 from agreement import agree, noise
@@ -69,3 +71,20 @@ def test_packed_grouped_products():
         return func.vmap(gradient)(torch.stack([x, -x])), func.jvp(gradient, (x,), (x,))
 
     agree(run, X, W, ENDS, **CLOSE)
+
+
+def test_function_transforms():
+    def transforms(x, w):
+        def loss(w, x):
+            return functional.scaled_dot_product_attention(x @ w, x, x).tanh().sum()
+
+        return (
+            func.vmap(func.grad(loss), (None, 0))(w, x),
+            func.jvp(lambda w: loss(w, x[0]), (w,), (w,))[1],
+            func.hessian(lambda row: (row @ w).softmax(0)[0])(w[0]),
+            func.functionalize(lambda w: w.clone().add_(1))(w),
+        )
+
+    x, w = noise((4, 3, 5, 8), torch.float32) / 3, noise((8, 8), torch.float32) / 9
+    # The CPU's fused attention has no forward-mode derivative.
+    agree(transforms, x, w, oracle=sdpa_kernel(SDPBackend.MATH)(transforms), rtol=1e-4, atol=1e-5)

@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 
 from custom_backend import errors
-from torch_custom import _patches, ops
+from torch_custom import _inductor, _patches, ops
 from torch_custom._compat import installed_cpu, private
 from torch_custom._device import exit, module
 from torch_custom._dispatch import autocast, registration
@@ -34,4 +34,5 @@ def register() -> None:
     autocast.install()
     atexit.register(exit.drain)  # before the collectives' exit hook, which must run first
     ops.install()
+    _inductor.install()
     _patches.install()

@@ -61,6 +61,8 @@ class Device:
         self.state.has_one_core = self._schedule.units == 1
         # Held from setting a kernel's arguments to enqueueing it, and through a checked op.
         self.lock = native.lock_of(self.queue)
+        # The same lock. Its holder's bounds checks are deferred, in either mode.
+        self.deferring_lock = native.lock_of(self.queue, "lock_deferring")
         self.placeholder = self.allocate(16)  # stands behind empty arrays
 
     @property

@@ -41,7 +41,7 @@ class _State(ctypes.Structure):
         ("status", c_void_p),
         *(
             (name, c_int64)
-            for name in ("status_bytes", "queued_launches", "schedule", "buffers_made")
+            for name in ("status_bytes", "queued_launches", "schedule", "buffers_made", "deferring")
         ),
         *((name, c_bool) for name in ("is_dirty", "is_unsettled", "is_forked", "has_one_core")),
     )
@@ -80,14 +80,14 @@ upload = _bound(_waiting, "upload", c_int, *_TRANSFER)
 download = _bound(_waiting, "download", c_int, *_TRANSFER)
 finish = _bound(_waiting, "finish", c_int, c_void_p)
 is_idle = _bound(_waiting, "is_idle", c_int, c_void_p)
-_lock = _bound(_quick, "lock", None, c_void_p)
-_unlock = _bound(_quick, "unlock", None, c_void_p, py_object, py_object, py_object)
 _note = _bound(_quick, "note", c_int, c_void_p, c_int, c_int64, c_char_p)
 
 
-def lock_of(queue: int) -> Any:
+def lock_of(queue: int, name: str = "lock") -> Any:
     """A context manager that runs no Python code, so no interrupt can leave the lock held."""
-    methods = {"__enter__": partial(_lock, queue), "__exit__": partial(_unlock, queue)}
+    enter = _bound(_quick, name, None, c_void_p)
+    leave = _bound(_quick, f"un{name}", None, c_void_p, py_object, py_object, py_object)
+    methods = {"__enter__": partial(enter, queue), "__exit__": partial(leave, queue)}
     return type("Lock", (), {name: staticmethod(one) for name, one in methods.items()})()
 
 

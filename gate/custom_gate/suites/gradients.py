@@ -1,6 +1,6 @@
 """The gradient of every differentiable OpInfo sample, for a fixed random cotangent."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,30 +15,33 @@ from custom_gate.suites._database import OpInfo, Sample, call, case_of, make_uni
 
 
 def units() -> Iterator[Unit]:
-    return make_units(_cases, _dtypes, usual=(torch.float32, torch.complex64))
+    return make_units(_cases, dtypes_of, usual=(torch.float32, torch.complex64))
 
 
-def _dtypes(op: OpInfo) -> set[torch.dtype]:
+def dtypes_of(op: OpInfo) -> set[torch.dtype]:
     supported = op.supported_backward_dtypes("cpu") if op.supports_autograd else ()
     return {dtype for dtype in supported if dtype.is_floating_point or dtype.is_complex}
 
 
 def _cases(op: OpInfo, dtype: torch.dtype) -> Iterator[Case]:
-    for sample in samples(op, dtype, requires_grad=True):
-        case = case_of(op, sample, partial(_results, op, sample))
-        results = case.function(*Operands(case.arguments, torch.device("cpu")).arguments)
-        # They are inputs of the backward pass, so the tolerance must know them as such.
-        cotangents = [_cotangent(result) for result in results if result.requires_grad]
-        yield replace(
-            case,
-            function=partial(_gradients, op, case),
-            arguments=(cotangents, *case.arguments),
-            residuals=None,
-        )
+    return (gradient_case(op, sample, op) for sample in samples(op, dtype, requires_grad=True))
 
 
-def _results(op: OpInfo, sample: Sample, *arguments: Any) -> list[Tensor]:
-    return tensors_in(sample.output_process_fn_grad(call(op)(*arguments)))
+def gradient_case(op: OpInfo, sample: Sample, function: Callable[..., Any]) -> Case:
+    case = case_of(op, sample, partial(_results, call(op, function), sample))
+    results = case.function(*Operands(case.arguments, torch.device("cpu")).arguments)
+    # They are inputs of the backward pass, so the tolerance must know them as such.
+    cotangents = [_cotangent(result) for result in results if result.requires_grad]
+    return replace(
+        case,
+        function=partial(_gradients, op, case),
+        arguments=(cotangents, *case.arguments),
+        residuals=None,
+    )
+
+
+def _results(function: Callable[..., Any], sample: Sample, *arguments: Any) -> list[Tensor]:
+    return tensors_in(sample.output_process_fn_grad(function(*arguments)))
 
 
 def _gradients(op: OpInfo, forward: Case, cotangents: list[Tensor], *arguments: Any) -> Any:

@@ -1,9 +1,10 @@
 """PyTorch's private API, under names of our own. Only this file and `_patches/` may reach for it."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_unflatten as unflatten
 __all__ = ["OpOverload", "Schema", "flatten", "unflatten"]
 
 _C: Any = torch._C
+_CONJUGATE = _C.DispatchKey.Conjugate
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 Schema = torch._C.FunctionSchema
 DTENSOR_RANDOM_MODULE = "torch.distributed.tensor._random"
 
@@ -35,6 +38,7 @@ def backend_of(group: Any, device: torch.device) -> Any:
 
 all_op_names: Callable[[], list[str]] = _C._dispatch_get_all_op_names
 ops_with_kernel: Callable[[str], list[str]] = _C._dispatch_get_registrations_for_dispatch_key
+is_dispatched: Callable[[str], bool] = _C._dispatch_has_kernel
 has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
 without_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
@@ -53,6 +57,11 @@ def schema_named(name: str) -> Schema:
     return _C._get_schema(packet, overload)
 
 
+def bare_call(op: OpOverload) -> Callable[..., Any]:
+    """The op without its Python frame."""
+    return op._op
+
+
 def call_cpp_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Unlike `op.decompose`, this passes over a decomposition that is written in Python."""
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -69,6 +78,25 @@ def backend_keys(device: torch.device) -> Any:
 
 def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     return torch._scaled_mm(a, b, scale_a, scale_b)
+
+
+def are_lazy_bits_ignored() -> bool:
+    """As under a TorchDispatchMode, which has seen them resolved in the op's own operands."""
+    return _C._dispatch_tls_is_dispatch_key_excluded(_CONJUGATE)
+
+
+def with_lazy_bits(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    guard = _C._SetExcludeDispatchKeyGuard
+    with guard(_CONJUGATE, False), guard(_C.DispatchKey.Negative, False):
+        return function(*args, **kwargs)
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Between the graphs of a compiled function, Dynamo traces any Python that runs, even an op's kernel."""
+    frames = _C._dynamo.eval_frame
+    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(inspect.unwrap(function).__code__, never)
+    return function
 
 
 # Tensors.

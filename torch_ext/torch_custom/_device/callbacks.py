@@ -12,6 +12,7 @@ from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core import bounds, transfers
 from custom_backend.runtime import counters, devices
 from custom_backend.runtime.device import Device
+from torch_custom._compat import private
 from torch_custom._device import capturable, memory, op_watch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,7 +24,7 @@ devices.keep_in_forked_child(_events)
 def callback(signature: str) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         _library.define(function.__name__ + signature)
-        _library.impl(function.__name__, function, "CPU")
+        _library.impl(function.__name__, private.hidden_from_dynamo(function), "CPU")
         return function
 
     return register

@@ -6,6 +6,8 @@ from typing import Any
 from custom_backend.runtime.variables import Scalar
 from torch_custom._shim import library as shim
 
+_ITEM_STEP = 64  # as in signature.cpp
+
 
 def with_parameters(
     places: Sequence[tuple[int, str]], function: Callable[..., Any]
@@ -14,16 +16,20 @@ def with_parameters(
 
     def run(*args: Any, **kwargs: Any) -> Any:
         given, scalars = list(args), []
-        for position, name in places:
-            is_positional = position < len(given)
-            value = given[position] if is_positional else kwargs.get(name)
+
+        def opened(value: Any, position: int) -> Any:
+            if type(value) is list:
+                return [opened(one, position + n * _ITEM_STEP) for n, one in enumerate(value, 1)]
             if type(value) is not float and type(value) is not int:
-                continue
+                return value
             scalars.append(Scalar(value, position))
-            if is_positional:
-                given[position] = scalars[-1]
-            else:
-                kwargs[name] = scalars[-1]
+            return scalars[-1]
+
+        for position, name in places:
+            if position < len(given):
+                given[position] = opened(given[position], position)
+            elif name in kwargs:
+                kwargs[name] = opened(kwargs[name], position)
         result = function(*given, **kwargs)
         for scalar in scalars:
             if not scalar.is_pinned:

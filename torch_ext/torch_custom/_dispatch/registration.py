@@ -85,10 +85,10 @@ def composite(name: str, planned: bool = True) -> Callable[[_Kernel], _Kernel]:
     return kernel(name, on=(_AUTOGRAD, DENSE), planned=planned)  # inference mode skips the first
 
 
-def define(schema: str) -> OpOverload:
+def define(schema: str, *tags: torch.Tag) -> OpOverload:
     """A new op, from "namespace::name(arguments) -> results"."""
     namespace, _, rest = schema.partition("::")
-    tags = (torch.Tag.pt2_compliant_tag,) if namespace == "torch_custom" else ()
+    tags += (torch.Tag.pt2_compliant_tag,) if namespace == "torch_custom" else ()
     return op_named(f"{namespace}::{library(namespace).define(rest, tags=tags)}")
 
 
@@ -161,6 +161,8 @@ def _qualified(name: str) -> str:
 
 def _entry(name: str, serve: _Function, sees_tracing: bool = False) -> _Function:
     def run(*args: Any, **kwargs: Any) -> Any:
+        if private.are_lazy_bits_ignored():  # a kernel may make conjugate views of its own
+            return private.with_lazy_bits(run, *args, **kwargs)
         is_plain = not (has_subclass(args) or (kwargs and has_subclass(kwargs.values())))
         if is_plain or (sees_tracing and is_traced((*args, *kwargs.values()))):
             result = serve(*args, **kwargs)
@@ -168,7 +170,7 @@ def _entry(name: str, serve: _Function, sees_tracing: bool = False) -> _Function
             result = through_aliases(serve, args, kwargs)
         return _on_host(op_named(name), *args, **kwargs) if result is NotImplemented else result
 
-    return run
+    return private.hidden_from_dynamo(run)
 
 
 _on_host = _entry("", run_on_host)

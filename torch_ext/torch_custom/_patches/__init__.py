@@ -15,9 +15,10 @@ from torch_custom._patches import (
     custom_op,
     data_parallel,
     default_group,
+    flex_attention,
+    generate,
     grouped_queries,
     hub_kernels,
-    inductor,
     lightning,
     optimizer_default,
     packed_folders,
@@ -26,15 +27,17 @@ from torch_custom._patches import (
     safetensors_device,
     tied_weights,
     trainer,
+    unfit_inductor,
 )
 
 _ON_IMPORT = (
     custom_op,
     data_parallel,
     default_group,
+    flex_attention,
+    generate,
     grouped_queries,
     hub_kernels,
-    inductor,
     lightning,
     optimizer_default,
     packed_folders,
@@ -43,6 +46,7 @@ _ON_IMPORT = (
     safetensors_device,
     tied_weights,
     trainer,
+    unfit_inductor,
 )
 _AS_CUDA = (cuda_arguments, cuda_distributed, cuda_module, cuda_refusals, cuda_tensor_types)
 PATCHES = _ON_IMPORT + _AS_CUDA

@@ -147,8 +147,20 @@ INLINE long keys_seen_by(const Plan *plan, Block block) {
   load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);        \
   pair_own(queries, plan.width, block)
 
+// A file that includes this one may change the scores, and leave out blocks of them.
+#ifndef MODIFIED
+#define MORE_PARAMETERS
+#define BEGIN
+#define MODIFIED(b, h, q, k, score) (score)
+#define END
+#endif
+#ifndef SKIPS
+#define SKIPS(b, h, q, q_end, k, k_end) false
+#endif
+
 #ifdef BUILD_forward
-KERNEL forward(ATTENTION_PARAMETERS) {
+KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
+  BEGIN;
   DECLARE_STAGE(staged);
   DECLARE_OWN(queries);
   DECLARE_OWN(totals);
@@ -160,10 +172,12 @@ KERNEL forward(ATTENTION_PARAMETERS) {
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
+      if (SKIPS(b, h, block.start, min(block.start + SPAN, plan.queries), k, k + count)) continue;
       stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
       compare(weights, staged, count, queries, plan.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
-        const Value score = masked(&plan, own_mask, row_of(block, lane), k + r, weights[r * OWN + lane] * scale);
+        const long q = row_of(block, lane);
+        const Value score = masked(&plan, own_mask, q, k + r, MODIFIED(b, h, q, k + r, weights[r * OWN + lane] * scale));
         weights[r * OWN + lane] = score;
         next_peak[lane] = score > next_peak[lane] ? score : next_peak[lane];
       }
@@ -190,6 +204,7 @@ KERNEL forward(ATTENTION_PARAMETERS) {
       norms[head_row + block.first + lane] = (Norm){origin_of(peak[lane]), part[lane]};
     }
   }
+  END;
 }
 #endif
 

@@ -1,6 +1,9 @@
 """Launches attention.cl, attention_decode.cl and attention_few_queries.cl."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+import pyopencl as cl
 
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.numbers import real_argument
@@ -8,6 +11,7 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul.tiles import dot_tiling, tiling
 from custom_backend.kernels.random.philox import threshold
+from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
@@ -19,6 +23,8 @@ _CPU_STAGE = 96  # a multiple of a register tile's rows
 _GPU_STAGE_BYTES = 4096  # of each of at most two staged blocks
 _PLAN = block("attention/attention_operands.cl", "Plan")
 _ROWS = block("attention/attention_operands.cl", "Rows")
+
+Build = Callable[[Macros], cl.Kernel]
 
 
 class Attention(NamedTuple):
@@ -45,11 +51,18 @@ def forward(problem: Attention) -> None:
     if lanes > 1 and queries <= _FEW_QUERIES_IN_VECTORS and not width % lanes + value_width % lanes:
         sets = batch * key_heads * ceil_div(heads // key_heads * queries, _QUERIES_AT_ONCE)
         tasks = min(sets, ceil_div(sets * keys * width, _SMALLEST_TASK))
-        _launch(problem, "attention/attention_few_queries.cl", "few_queries", tasks, [], [])
+        build = _built(problem, "attention/attention_few_queries.cl", "few_queries")
+        _launch(build, problem, tasks, [], [])
     elif queries <= _FEW_QUERIES:
-        _launch(problem, "attention/attention_decode.cl", "decode", batch * heads * queries, [], [])
+        build = _built(problem, "attention/attention_decode.cl", "decode")
+        _launch(build, problem, batch * heads * queries, [], [])
     else:
-        _launch(problem, "attention/attention.cl", "forward", _blocks(problem.query), [], [])
+        forward_with(_built(problem, "attention/attention.cl", "forward"), problem, [])
+
+
+def forward_with(build: Build, problem: Attention, more: list[Argument]) -> None:
+    """For any build of attention.cl's forward kernel. `more` is for its MORE_PARAMETERS."""
+    _launch(build, problem, _blocks(problem.query), [], more)
 
 
 def backward(problem: Attention, grad: View, to_query: View, to_key: View, to_value: View) -> None:
@@ -59,9 +72,12 @@ def backward(problem: Attention, grad: View, to_query: View, to_key: View, to_va
         ("query_gradient", problem.query, [to_query]),
         ("key_gradient", problem.key, [to_key, to_value]),
     ):
-        _launch(
-            problem, "attention/attention.cl", name, _blocks(own), grads, [grad, slopes, *results]
-        )
+        more: list[Argument] = [one.buffer for one in (grad, slopes, *results)]
+        _launch(_built(problem, "attention/attention.cl", name), problem, _blocks(own), grads, more)
+
+
+def _built(problem: Attention, file: str, name: str) -> Build:
+    return lambda macros: kernel(problem.query.device, file, name, **macros)
 
 
 def _blocks(own: View) -> int:
@@ -75,7 +91,7 @@ def _rows(view: View) -> Packed:
 
 
 def _launch(
-    problem: Attention, file: str, name: str, tasks: int, grads: list[View], more: list[View]
+    build: Build, problem: Attention, tasks: int, grads: list[View], more: list[Argument]
 ) -> None:
     query, key, value, mask, out, norms, scale, is_causal, dropout, stream = problem
     device, dtype = query.device, query.dtype
@@ -102,12 +118,12 @@ def _launch(
         is_causal=is_causal, drop_below=threshold(dropout),
     )  # fmt: skip
     device.launch(
-        kernel(device, file, name, **macros),
+        build(macros),
         tiles.items(tasks),
         plan,
         real_argument(scale, dtype),
         real_argument(1 / (1 - dropout) if dropout < 1 else 0, dtype),
         *(view.buffer for view in (query, key, value, mask or query, out, norms)),
         stream.buffer if stream else device.placeholder,
-        *(view.buffer for view in more),
+        *more,
     )

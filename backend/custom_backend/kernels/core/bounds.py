@@ -24,6 +24,13 @@ from custom_backend.runtime.native import Flag
 from custom_backend.view import View
 
 MODES = ("immediate", "deferred")
+# What an error says about where it was found, by how its check ran.
+_SETTINGS = {
+    "immediate": "",
+    "deferred": ' (found in {}, which ran under bounds_check("deferred"))',
+    "captured": " (found in {}, in the replay of a graph)",
+    "compiled": " (found in {}, in a compiled graph)",
+}
 _RECORD = block("core/status.cl", "Status")
 
 
@@ -46,7 +53,7 @@ class Rule(NamedTuple):
 class _Site(NamedTuple):
     op: str
     complaint: Complaint
-    is_captured: bool
+    setting: str  # of _SETTINGS
 
 
 class ReplayError(IndexError, RuntimeError):
@@ -91,13 +98,10 @@ class _Status:
         self.raise_error(found)
 
     def raise_error(self, found: dict[str, Any]) -> NoReturn:
-        op, (exception, text), is_captured = _sites[found["site"]]
-        text = text.format(**found, largest=found["size"] - 1)
-        if is_captured:
-            text += f" (found in {op}, in the replay of a graph)"
-            exception = ReplayError if exception is RuntimeError else exception
-        elif self.state.is_unsettled:
-            text += f' (found in {op}, which ran under bounds_check("deferred"))'
+        op, (exception, text), setting = _sites[found["site"]]
+        text = text.format(**found, largest=found["size"] - 1) + _SETTINGS[setting].format(op)
+        if setting == "captured" and exception is RuntimeError:
+            exception = ReplayError
         error = exception(text)
         self.state.is_dirty, self.state.is_unsettled = True, False
         try:
@@ -150,7 +154,8 @@ class Check:
         self._op = op
         self._status = _status(device)
         self._stages: list[tuple[Rule, ...]] = []
-        self._is_deferred = native.shared.is_deferred
+        self._is_compiled = device.state.deferring > 0
+        self._is_deferred = self._is_compiled or native.shared.is_deferred
         self.flag: Buffer = self._status.record
 
     def __enter__(self) -> "Check":
@@ -175,11 +180,12 @@ class Check:
             return
         known = native.note_check(self.device.queue)
         if known == Flag.CAPTURED or self._is_deferred:
-            self._seal(is_captured=known == Flag.CAPTURED)
+            later = "compiled" if self._is_compiled else "deferred"
+            self._seal("captured" if known == Flag.CAPTURED else later)
             native.note_sealed(self.device.queue)
             self.device.state.is_unsettled |= known != Flag.CAPTURED
         elif self._is_raised(known):
-            self._seal(is_captured=False)
+            self._seal("immediate")
             self._status.raise_error(self._status.read("status"))
         self.device.state.is_dirty = False
         self._stages = []
@@ -190,10 +196,10 @@ class Check:
             return bool(self._status.read("status", True)["raised"])
         return known == Flag.RAISED
 
-    def _seal(self, is_captured: bool) -> None:
+    def _seal(self, setting: str) -> None:
         rules = [(stage, rule) for stage, group in enumerate(self._stages) for rule in group]
         for count, (stage, rule) in enumerate(rules, 1):
-            site = _number_of(_Site(self._op, rule.complaint, is_captured))
+            site = _number_of(_Site(self._op, rule.complaint, setting))
             offender.find(
                 self.flag, rule.values, rule.low, rule.size, stage, site, seal=count == len(rules)
             )
@@ -202,6 +208,17 @@ class Check:
 def unguarded(device: Device) -> Buffer:
     """A flag that is never raised, for kernels whose indices cannot be out of range."""
     return _status(device).never_raised
+
+
+def flag_of(device: Device) -> Buffer:
+    """For a kernel that checks nothing itself, but must not write once an earlier check has failed."""
+    return _status(device).record
+
+
+def end_deferring(device: Device) -> None:
+    """The last step under the device's `deferring_lock`."""
+    if device.state.deferring == 1 and not native.shared.is_deferred:
+        settle(device)
 
 
 def settle(device: Device) -> None:

@@ -3,7 +3,7 @@
 #include "core/arithmetic.cl"
 
 #if T_IS_FLOAT && T_BYTES == 8
-INLINE Value exp_of(Value a) { return exp(a); }
+#define exp_of exp  // of vectors too
 INLINE Value tanh_of(Value a) { return fabs(a) < 1 ? tanh(a) : copysign(1 - 2 / (exp(2 * fabs(a)) + 1), a); }
 #elif T_IS_FLOAT
 // e^a = 2^n e^r with |r| <= ln(2) / 2, where the series has converged by its eighth term.

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -24,7 +25,9 @@ Macros = dict[str, int | str | DType]
 conventions: Macros = {"E4M3_OVERFLOW": 0x7E, "E8M0_LEAST_HALFWAY": 0x400001}
 
 _kernels: dict[tuple[object, ...], cl.Kernel] = {}
+_generated: dict[tuple[object, ...], cl.Kernel] = {}
 devices.keep_in_forked_child(_kernels)
+devices.keep_in_forked_child(_generated)
 
 
 def kernel(device: Device, file: str, name: str, **macros: int | str | DType) -> cl.Kernel:
@@ -35,7 +38,23 @@ def kernel(device: Device, file: str, name: str, **macros: int | str | DType) ->
     key = (device, device.schedule, file, name, *macros.items())
     found = _kernels.get(key)
     if found is None:
-        found = _kernels[key] = device.build(_source(device, file, name, macros), name)
+        seen: set[str] = set()
+        files = [with_includes(each, seen) for each in file.split()]
+        source = "\n".join([*_preamble(device, name, macros, repr(macros)), *files])
+        found = _kernels[key] = device.build(source, name)
+    return found
+
+
+def generated(
+    device: Device, text: str, name: str, expand: Callable[[str], str], **macros: int | str | DType
+) -> cl.Kernel:
+    """As `kernel`, for text that is in no file. `expand` gets it with its includes pasted in."""
+    key = (device, device.schedule, text, name, *macros.items())
+    found = _generated.get(key)
+    if found is None:
+        preamble = _preamble(device, name, macros, repr(macros) + text)
+        source = "\n".join([*preamble, expand(_pasted(text, set()))])
+        found = _generated[key] = device.build(source, name)
     return found
 
 
@@ -54,27 +73,31 @@ def built_kernels() -> frozenset[str]:
     return frozenset(f"{str(files).split()[-1]} {name}" for _, _, files, name, *_ in _kernels)
 
 
-def _source(device: Device, file: str, name: str, macros: Macros) -> str:
-    uses_float64 = bool(_WIDE_TYPES.search(repr(macros)))
+def _preamble(device: Device, name: str, macros: Macros, naming_dtypes: str) -> list[str]:
+    uses_float64 = bool(_WIDE_TYPES.search(naming_dtypes))
     if uses_float64 and not device.info.has_float64:
         raise UnsupportedError(f"{device.info.name} has no float64 or complex128; use float32.")
-    macros = {
-        f"BUILD_{name}": 1,  # a file's other kernels are left out, to save compile time
-        "CPU_SCHEDULE": device.schedule.is_cpu,
-        "NATIVE_CPU": device.schedule.is_cpu and device.info.kind == "cpu",
-        "GROUP": device.schedule.group,
-        "USES_FLOAT64": uses_float64,
-        **(conventions if "float8" in repr(macros) else {}),
-        **macros,
-    }
+    return definitions(
+        {
+            f"BUILD_{name}": 1,  # a file's other kernels are left out, to save compile time
+            "CPU_SCHEDULE": device.schedule.is_cpu,
+            "NATIVE_CPU": device.schedule.is_cpu and device.info.kind == "cpu",
+            "GROUP": device.schedule.group,
+            "USES_FLOAT64": uses_float64,
+            **(conventions if "float8" in naming_dtypes else {}),
+            **macros,
+        }
+    )
+
+
+def definitions(macros: Macros) -> list[str]:
     lines = []
     for macro, value in macros.items():
         lines.append(f"#define {macro} {int(value) if isinstance(value, bool) else value}")
         if isinstance(value, DType):
             lines.append(f"#define {macro}_IS_{value.kind.upper()} 1")
             lines.append(f"#define {macro}_BYTES {value.size}")
-    seen: set[str] = set()
-    return "\n".join([*lines, *(with_includes(each, seen) for each in file.split())])
+    return lines
 
 
 def with_includes(file: str, seen: set[str]) -> str:
@@ -82,7 +105,11 @@ def with_includes(file: str, seen: set[str]) -> str:
     if file in seen:
         return ""
     seen.add(file)
-    return _INCLUDE.sub(lambda match: with_includes(match[1], seen), _read(file))
+    return _pasted(_read(file), seen)
+
+
+def _pasted(text: str, seen: set[str]) -> str:
+    return _INCLUDE.sub(lambda match: with_includes(match[1], seen), text)
 
 
 @cache

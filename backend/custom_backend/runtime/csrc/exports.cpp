@@ -26,6 +26,8 @@ Queue::State* custom_state(Queue* queue) { return &queue->state; }
 void custom_abandon(Queue* queue) { queue->abandon(); }
 void custom_lock(Queue* queue) { queue->lock(); }
 void custom_unlock(Queue* queue, void*, void*, void*) { queue->unlock(); }  // as an __exit__
+void custom_lock_deferring(Queue* queue) { queue->lock(), queue->state.deferring++; }
+void custom_unlock_deferring(Queue* queue, void*, void*, void*) { queue->state.deferring--, queue->unlock(); }
 int32_t custom_owns_lock(Queue* queue) { return queue->is_mine(); }
 int32_t custom_has_room() { return has_room(); }
 void custom_count_build() { shared.builds++; }

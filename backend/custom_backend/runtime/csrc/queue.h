@@ -67,7 +67,7 @@ class Queue {
   // Guarded by the lock, and seen by native.py. bounds.py explains the status record.
   struct State {
     cl_mem status = nullptr;
-    int64_t status_bytes = 0, queued_launches = 0, schedule = 0, buffers_made = 0;
+    int64_t status_bytes = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
     bool is_dirty = false, is_unsettled = false, is_forked = false, has_one_core = false;
   } state;
   const int index;
@@ -78,6 +78,7 @@ class Queue {
   void lock();
   void unlock();
   bool is_mine() const { return pthread_equal(owner_.load(std::memory_order_relaxed), pthread_self()); }
+  bool defers_checks() const { return shared.is_deferred || (is_mine() && state.deferring); }
   void abandon();
 
   void launch(const Launch&);

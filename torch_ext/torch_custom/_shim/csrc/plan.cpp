@@ -49,6 +49,10 @@ class Repetition {
       case Plan::Result::kOperand:
         return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
             call_.operands[result.index].tensor));
+      case Plan::Result::kView: {
+        const c10::TensorImpl& base = *call_.operands[result.index].tensor;
+        return tensor_on(base.storage(), base.dtype(), *result.view, base.storage_offset());
+      }
       case Plan::Result::kFresh:
         return tensor_of(plan_.fresh[result.index]);
       case Plan::Result::kList: {
@@ -104,9 +108,13 @@ class Repetition {
                              fresh.slot < 0 ? allocate_on(call_.device, 0) : std::move(memory_[fresh.slot]),
                              device_allocator(), true);
     }
+    return tensor_on(storage, fresh.dtype, fresh.form, 0);
+  }
+
+  static at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype, const Form& form, int64_t shift) {
     auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-        c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), fresh.dtype);
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(fresh.form.sizes, fresh.form.strides, fresh.form.offset);
+        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(form.sizes, form.strides, form.offset + shift);
     return tensor;
   }
 

@@ -43,10 +43,11 @@ struct Plan {
     size_t storage_bytes;
   };
   struct Result {
-    enum { kConstant, kOperand, kFresh, kList } kind;
+    enum { kConstant, kOperand, kView, kFresh, kList } kind;
     c10::IValue constant;
     int index = 0;
     std::vector<Result> items;
+    std::optional<Form> view;  // its offset counts from the operand's
   };
 
   std::vector<Step> steps;

@@ -120,7 +120,8 @@ class Planner {
       return list;
     }
     if (!value.isTensor() || !value.toTensor().defined()) {
-      if (!(value.isTensor() || value.isNone() || value.isInt() || value.isBool())) refusal = "it returns no tensor";
+      const bool is_constant = value.isTensor() || value.isNone() || value.isInt() || value.isBool() || value.isIntList();
+      if (!is_constant) refusal = "it returns no tensor";
       return {Plan::Result::kConstant, value};
     }
     c10::TensorImpl* tensor = value.toTensor().unsafeGetTensorImpl();
@@ -131,6 +132,14 @@ class Planner {
         tensor->is_neg() || tensor->requires_grad()) {
       refusal = "a result is no plain tensor";
       return {};
+    }
+    const Operand own = operand_of(*tensor);
+    for (size_t n = 0; own.end && n < call_.operands.size(); n++) {
+      const Operand& base = call_.operands[n];
+      if (own.start < base.start || own.end > base.end || base.tensor->dtype() != tensor->dtype()) continue;
+      Form view(*tensor);
+      view.offset -= base.tensor->storage_offset();
+      return {Plan::Result::kView, {}, static_cast<int>(n), {}, view};
     }
     plan_.fresh.push_back(fresh(*tensor));
     return {Plan::Result::kFresh, {}, static_cast<int>(plan_.fresh.size() - 1)};

@@ -7,7 +7,7 @@
 namespace shim {
 namespace {
 
-constexpr size_t kMostEvents = 8192, kLargestCopiedUpload = 4096;
+constexpr size_t kMostEvents = 32768, kLargestCopiedUpload = 4096;
 constexpr uint64_t kOffsetStep = 4;  // code written for CUDA's generator, DTensor's for one, expects multiples of 4
 std::atomic<int64_t> last_draw = 0;
 

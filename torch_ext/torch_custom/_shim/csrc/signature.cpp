@@ -18,7 +18,9 @@ constexpr DispatchKeySet kPlainKeys({DispatchKey::CPU, DispatchKey::PrivateUse1,
                                      DispatchKey::ADInplaceOrView, DispatchKey::Conjugate, DispatchKey::Negative});
 constexpr double kLargestExact = 0x1p53;
 
-bool has_bit(uint64_t bits, int position) { return position < 64 && (bits >> position & 1); }
+constexpr int kItemStep = 64;  // as in parameters.py: item n of a list is at its position plus (n + 1) steps
+
+bool has_bit(uint64_t bits, int position) { return bits >> position % kItemStep & 1; }
 
 }  // namespace
 
@@ -83,7 +85,7 @@ void Signature::add_value(const c10::IValue& value, int position) {
   } else if (value.isList()) {
     const auto items = value.toListRef();
     add_word('l', items.size());
-    for (const auto& item : items) add_value(item, item.isTensor() ? position : 64);  // no number of a list is open
+    for (size_t n = 0; n < items.size(); n++) add_value(items[n], position + (n + 1) * kItemStep);
   } else if (value.isComplexDouble()) {
     add_word('c', std::bit_cast<int64_t>(value.toComplexDouble().real()));
     add(kValue, std::bit_cast<int64_t>(value.toComplexDouble().imag()));
@@ -199,10 +201,12 @@ void Signature::add_modes() {
     refusal = "it is being traced";
   }
   const auto& context = at::globalContext();
-  is_deferred = custom::shared.is_deferred;
+  const custom::Queue& queue = queue_of(device);
+  is_deferred = queue.defers_checks();
   int64_t flags = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
   flags = flags << 8 | static_cast<int64_t>(at::autocast::get_autocast_dtype(kCustom));
-  for (const bool flag : {is_deferred, c10::GradMode::is_enabled(), context.deterministicAlgorithms(),
+  for (const bool flag : {is_deferred, queue.is_mine() && queue.state.deferring,
+                          c10::GradMode::is_enabled(), context.deterministicAlgorithms(),
                           context.deterministicFillUninitializedMemory(), context.userEnabledFlashSDP(),
                           context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
                           context.allowFP16BF16ReductionMathSDP()}) {
@@ -211,7 +215,7 @@ void Signature::add_modes() {
   add(kMode, flags);
   add(kMode, local.included_.raw_repr());
   add(kMode, local.excluded_.raw_repr());
-  add(kMode, queue_of(device).state.schedule);
+  add(kMode, queue.state.schedule);
 }
 
 int Signature::region_at(uintptr_t address) const {

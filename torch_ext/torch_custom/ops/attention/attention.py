@@ -15,7 +15,6 @@ from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._device.random_streams import reserve
 from torch_custom._dispatch.placement import unexpanded
 from torch_custom._dispatch.registration import composite, define, implement, kernel
-from torch_custom._dispatch.subclasses import is_traced
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS
 from torch_custom.ops.core.transforms import gradients_with_graph
@@ -28,7 +27,9 @@ _attention_backward = define(
     "_torch_custom::attention_backward(Tensor grad, Tensor out, Tensor norms, "
     f"{_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
 )
-_new_stream = define("_torch_custom::new_stream(Tensor beside) -> Tensor")
+_new_stream = define(
+    "_torch_custom::new_stream(Tensor beside) -> Tensor", torch.Tag.nondeterministic_seeded
+)
 _reshaped = torch.ops.aten._unsafe_view.default  # users may change it in place, unlike a view
 
 
@@ -41,7 +42,7 @@ def _rows_like(rows: Tensor, width: int) -> Tensor:
     return rows.new_empty(batch, heads, count, width)
 
 
-def _results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def results_for(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     wide = TORCH_DTYPES[DTYPES[query.dtype].widened]
     return _rows_like(query, value.shape[3]), query.new_empty(*query.shape[:3], 2, dtype=wide)
 
@@ -54,7 +55,7 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
-def _problem(out: Tensor, norms: Tensor, *arguments: Any) -> attention.Attention:
+def problem_of(out: Tensor, norms: Tensor, *arguments: Any) -> attention.Attention:
     *operands, mask, scale, is_causal, dropout, stream = arguments
     query, key, value, result = (view_of(_with_contiguous_rows(one)) for one in (*operands, out))
     mask = None if mask is None else view_of(mask).expanded((*query.sizes[:3], key.sizes[2]))
@@ -75,8 +76,8 @@ def _draw_stream(beside: Tensor) -> Tensor:
 
 @kernel(_attention.name())
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    results = _results(*arguments)
-    attention.forward(_problem(*results, *arguments))
+    results = results_for(*arguments)
+    attention.forward(problem_of(*results, *arguments))
     return results
 
 
@@ -84,11 +85,12 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gradients = _gradients(grad, *arguments)
     views = (view_of(one) for one in (_with_contiguous_rows(grad), *gradients))
-    attention.backward(_problem(*arguments), *views)
+    attention.backward(problem_of(*arguments), *views)
     return gradients
 
 
-implement(_attention.name(), "Meta", _results)
+implement(_new_stream.name(), "Meta", lambda beside: beside.new_empty(2, dtype=torch.int64))
+implement(_attention.name(), "Meta", results_for)
 implement(_attention_backward.name(), "Meta", _gradients)
 
 
@@ -199,8 +201,7 @@ def scaled_dot_product_attention(
     if 2 <= key.dim() == value.dim() < query.dim():
         key, value = (one[(None,) * (query.dim() - one.dim())] for one in (key, value))
     batch = _fused_batch(query, key, value, attn_mask, enable_gqa)
-    # A traced graph would keep one dropout mask for ever.
-    if batch is None or (dropout_p > 0 and is_traced([query])):
+    if batch is None:
         return _composite(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     outer = batch[:-1]
     stream = _new_stream(query.detach()) if dropout_p else None

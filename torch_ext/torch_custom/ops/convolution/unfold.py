@@ -110,11 +110,11 @@ def unfold_backward(grad_in: Tensor, input_sizes: Sizes, dim: int, size: int, st
     window = Window(size, step)
     count = window.places(shape[dim])
     expected = (*shape[:dim], count, *shape[dim + 1 :], size) if input_sizes else (size,)
-    if grad_in.shape != expected:
+    if grad_in.dim() != len(expected) or not checks.expands_to(grad_in.shape, expected):
         raise RuntimeError(
             f"unfold_backward: Expected a gradient of shape {list(expected)}, got {list(grad_in.shape)}"
         )
-    out = grad_in.new_empty(shape)
+    out, grad_in = grad_in.new_empty(shape), grad_in.expand(expected)
     windows = grad_in.movedim(-1, dim).flatten(dim, dim + 1) if input_sizes else grad_in
     resample(
         view_of(out), view_of(windows), [Axis(dim, taps.unfolded, (count, *window, shape[dim]))]

@@ -27,6 +27,14 @@ _OUTSIDE_DATA = Complaint(
 )
 
 
+def bad_selection(dim: int) -> Complaint:
+    return _OUTSIDE_DATA if dim == 1 else OUT_OF_RANGE
+
+
+def bad_copy(dim: int) -> Complaint:
+    return out_of_bounds(IndexError, dim, "index_copy_(): ")
+
+
 def _picked_shape(self: Tensor, dim: int, index: Tensor) -> Ints:
     return (*self.shape[:dim], index.numel(), *self.shape[dim + 1 :])
 
@@ -93,7 +101,7 @@ def index_select(self: Tensor, dim: int, index: Tensor, *, out: Tensor | None = 
             check_rule(check, Rule(view_of(index), 0, size, _OUTSIDE_DATA))
     table, stride = _access.table_along(self, shape, dim)
     stays_contiguous = out is None or out.shape != shape or out.is_contiguous()
-    complaint = _OUTSIDE_DATA if dim == 1 and stays_contiguous else OUT_OF_RANGE
+    complaint = bad_selection(dim) if stays_contiguous else OUT_OF_RANGE
     axis = Axis(Rule(spread_along(index, shape, dim), 0, size, complaint), stride)
     return _access.read("aten::index_select", self, table, [axis], shape if self.dim() else (), out)
 
@@ -167,8 +175,8 @@ def index_copy(
         )
     _check_vector("index_copy_", index, (torch.int64,))
     positions, values = _source("index_copy_", self, dim, index, source, out, IndexError)
-    complaint = out_of_bounds(IndexError, dim, "index_copy_(): ")
-    return _access.update(self, Update("aten::index_copy", dim, positions, values, complaint), out)
+    change = Update("aten::index_copy", dim, positions, values, bad_copy(dim))
+    return _access.update(self, change, out)
 
 
 @kernel("index_fill_.int_Scalar", "index_fill_.int_Tensor")

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.losses.ctc_loss import align
+from torch_custom._compat import private
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.registration import composite, kernel
+from torch_custom._dispatch.subclasses import is_traced
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import require_dtype
 from torch_custom.ops.reductions._folds import MEAN, read_numbers
@@ -100,10 +102,14 @@ def ctc_loss_with_tensors(
     reduction: int = MEAN,
     zero_infinity: bool = False,
 ) -> Tensor:
+    settings = blank, reduction, zero_infinity
+    if is_traced([log_probs]):  # the lengths have no values yet
+        op = torch.ops.aten.ctc_loss.Tensor
+        return private.call_cpp_composite(
+            op, log_probs, targets, input_lengths, target_lengths, *settings
+        )
     lengths = _listed(input_lengths), _listed(target_lengths)
-    return torch.ops.aten.ctc_loss.IntList(
-        log_probs, targets, *lengths, blank, reduction, zero_infinity
-    )
+    return torch.ops.aten.ctc_loss.IntList(log_probs, targets, *lengths, *settings)
 
 
 @kernel("_ctc_loss", "_ctc_loss.Tensor", "_ctc_loss.out", "_ctc_loss.Tensor_out", checked=True)

@@ -24,7 +24,7 @@ from torch_custom.ops.core import checks
 from torch_custom.ops.losses._class_losses import check_companions, check_weight
 from torch_custom.ops.reductions._folds import MEAN, NONE
 
-_BAD_TARGET = Complaint(IndexError, "Target {value} is out of bounds.")
+BAD_TARGET = Complaint(IndexError, "Target {value} is out of bounds.")
 
 
 def _check_likelihood(spatial: bool, self: Tensor, target: Tensor, weight: Tensor | None) -> None:
@@ -62,7 +62,7 @@ def _targets(
     given = view_of(target)
     given = given if len(scores.sizes) > 1 else given.shaped((), ())
     factors = None if weight is None else with_last(view_of(weight), 0)
-    rule = Rule(scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], _BAD_TARGET)
+    rule = Rule(scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], BAD_TARGET)
     return nll_loss.Targets(given, ignored, factors, check.flag), rule
 
 

@@ -51,7 +51,8 @@ class Row:
     inputs: str = "a b"
     casts_out: bool = True  # whether `out` may have another dtype than the result
     check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
-    on_vectors: bool = False  # for floats: worth it where the expression calls OpenCL's functions
+    # For floats, or only for those: worth it where the expression calls OpenCL's functions.
+    on_vectors: bool | torch.dtype = False
     in_float64: bool = False  # where the device has it, whatever the operands' dtype
     float64_on_host: bool = False  # as for `kernel`
     header: str = (
@@ -71,12 +72,16 @@ class Row:
         return next((form for kinds, form in forms.items() if kind in kinds.split()), None)
 
 
+ROWS: dict[str, Row] = {}  # by the op's name without its overload, for the compiler
+
+
 def register(names: str, row: Row) -> None:
     """Serve each overload in `names`. A structured op needs only its out= overload, though its
     functional form is a little quicker when it is named too.
     """
     for name in names.split():
         op = op_named(name)
+        ROWS[op.overloadpacket.__name__] = row
         serve = _kernel_for(op, row)
         numbers = [one.name for one in private.schema_of(op).arguments if not one.is_write]
         kernel(name, parameters=numbers, float64_on_host=row.float64_on_host)(serve)
@@ -102,14 +107,14 @@ def compute(name: str, row: Row, operands: Sequence[Operand], out: Tensor | None
         operands = [
             0 if role == "ignored" else one for role, one in zip(row.roles, operands, strict=True)
         ]
-    types = tuple([_type_of(operand) for operand in operands])
+    types = tuple([type_of(operand) for operand in operands])
     out_dtype = None if out is None else out.dtype
     tensors = [one for one in operands if isinstance(one, Tensor) and (one.dim() or not one.is_cpu)]
     device = same_device(*tensors, out)
     if out is not None:
         writable(out, *tensors, in_step=True)
     is_wide = row.in_float64 and devices.get(device.index).info.has_float64
-    formula, common, result = _formula(
+    formula, common, result = formula_for(
         name, row, types, out_dtype, torch.get_default_dtype(), is_wide
     )
     shape = checks.broadcast_shapes(*[tuple(tensor.shape) for tensor in tensors])
@@ -146,7 +151,7 @@ _NUMBER_TYPES = {
 }
 
 
-def _type_of(operand: Operand) -> _Type:
+def type_of(operand: Operand) -> _Type:
     if isinstance(operand, Tensor):
         return operand.dtype, 2 if operand.dim() else 1
     return _NUMBER_TYPES[operand.__class__]
@@ -168,7 +173,7 @@ def _promoted(types: list[_Type]) -> torch.dtype:
 
 
 @lru_cache(maxsize=4096)
-def _formula(
+def formula_for(
     name: str,
     row: Row,
     types: tuple[_Type, ...],
@@ -203,7 +208,7 @@ def _formula(
     if is_wide:
         compute, inputs = dtypes.FLOAT64, (dtypes.FLOAT64,) * len(inputs)
     header = "pointwise/complex.cl" if common.is_complex else row.header
-    on_vectors = row.on_vectors and common.is_floating_point
+    on_vectors = common.is_floating_point and row.on_vectors in (True, common)
     return Formula(expression, inputs, compute, DTYPES[result], header, on_vectors), common, result
 
 

@@ -140,7 +140,7 @@ _GATED = _smooth("a * sigmoid_of(b)", "a b")
 _GATE_SLOPE = _smooth("(1 - sigmoid_of(c)) * sigmoid_of(c) * b * a", "a b c")
 
 
-def _gelu_rows(approximate: str) -> tuple[Row, Row]:
+def gelu_rows(approximate: str) -> tuple[Row, Row]:
     if approximate not in _GELU:
         raise RuntimeError("approximate argument must be either none or tanh.")
     return _GELU[approximate]
@@ -148,14 +148,14 @@ def _gelu_rows(approximate: str) -> tuple[Row, Row]:
 
 @kernel("gelu.out")
 def gelu(self: Tensor, *, approximate: str = "none", out: Tensor) -> Tensor:
-    return compute("gelu", _gelu_rows(approximate)[0], [self], out)
+    return compute("gelu", gelu_rows(approximate)[0], [self], out)
 
 
 @kernel("gelu_backward.grad_input")
 def gelu_backward(
     grad_output: Tensor, self: Tensor, *, approximate: str = "none", grad_input: Tensor
 ) -> Tensor:
-    return compute("gelu_backward", _gelu_rows(approximate)[1], [grad_output, self], grad_input)
+    return compute("gelu_backward", gelu_rows(approximate)[1], [grad_output, self], grad_input)
 
 
 @kernel("elu_backward.grad_input")

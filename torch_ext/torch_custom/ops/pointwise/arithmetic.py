@@ -92,13 +92,13 @@ def _compare(name: str, expression: str, kinds: str = ORDERED_KINDS) -> tuple[st
     return f"{name}.Tensor_out {name}.Scalar_out", Row(expression, kinds, "bool")
 
 
-_DIFFERENCE = Row("add_scaled(a, b, negate(c))", inputs="a b c:converted", check=_check_subtraction)
+DIFFERENCE = Row("add_scaled(a, b, negate(c))", inputs="a b c:converted", check=_check_subtraction)
 TABLE: list[tuple[str, Row]] = [
     (
         "add.out add.Tensor add_.Tensor",
         Row("add_scaled(a, b, c)", inputs="a b c:converted", check=_check_alpha),
     ),
-    ("sub.out sub.Tensor", _DIFFERENCE),
+    ("sub.out sub.Tensor", DIFFERENCE),
     ("div.out div.Tensor", Row("divide(a, b)", promotion="float", inputs="a b:wide")),
     (
         "_add_relu.Tensor _add_relu.out _add_relu_.Tensor _add_relu.Scalar _add_relu_.Scalar",
@@ -169,14 +169,14 @@ TABLE: list[tuple[str, Row]] = [
 for _names, _row in TABLE:
     register(_names, _row)
 
-_PRODUCT = Row("multiply(a, b)", inputs="a b:wide")
+PRODUCT = Row("multiply(a, b)", inputs="a b:wide")
 _LONE_PRODUCT = Row(FUSED_COMPLEX_PRODUCT)
-_MAGNITUDE = Row(
+MAGNITUDE = Row(
     {"int uint": "magnitude(a)", "float": "a < 0 ? -a : a + 0"}, inputs="a", casts_out=False
 )
 _MODULUS = Row("modulus(a)", "complex", "real", inputs="a")
 _STEP = Row("a == 0 ? b : a > 0", ORDERED_KINDS)
-_CLAMPS = {
+CLAMPS = {
     (True, True): Row("minimum(maximum(a, b), c)", ORDERED_KINDS, inputs="a b c"),
     (True, False): Row("maximum(a, b)", ORDERED_KINDS),
     (False, True): Row("minimum(a, b)", ORDERED_KINDS),
@@ -213,7 +213,7 @@ _register_test("isneginf", "a == -INFINITY", "0")
 
 @kernel("rsub.Tensor", parameters=["other", "alpha"])
 def rsub(self: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
-    return compute("rsub", _DIFFERENCE, [other, self, alpha], None)
+    return compute("rsub", DIFFERENCE, [other, self, alpha], None)
 
 
 @kernel("mul.Tensor", "mul.out", in_place=["mul_.Tensor"], parameters=["self", "other"])
@@ -223,7 +223,7 @@ def mul(self: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
         isinstance(one, Tensor) and one.dtype is torch.complex128 and not one.dim()
         for one in (self, other)
     )
-    return compute("mul", _LONE_PRODUCT if is_lone else _PRODUCT, [self, other], out)
+    return compute("mul", _LONE_PRODUCT if is_lone else PRODUCT, [self, other], out)
 
 
 @kernel("abs.out")
@@ -233,7 +233,7 @@ def abs_(self: Tensor, *, out: Tensor) -> Tensor:
         raise RuntimeError(
             f"Found dtype {type_name(out.dtype)} but expected {type_name(self.dtype)}"
         )
-    return compute("abs", _MODULUS if self.is_complex() else _MAGNITUDE, [self], out)
+    return compute("abs", _MODULUS if self.is_complex() else MAGNITUDE, [self], out)
 
 
 @kernel("heaviside.out")
@@ -263,7 +263,7 @@ def clamp(
         for one in bounds:
             if not isinstance(one, Tensor):
                 require_fit(one, out.dtype)
-    return compute("clamp", _CLAMPS[min is not None, max is not None], [self, *bounds], out)
+    return compute("clamp", CLAMPS[min is not None, max is not None], [self, *bounds], out)
 
 
 @kernel("clamp_min.out", "clamp_min.Tensor_out", parameters=["min", "max"])

@@ -50,7 +50,7 @@ for _names, _row in TABLE:
     register(_names, _row)
 
 # By rounding mode, and by whether the divisor is one number, which the CPU does not round first.
-_QUOTIENTS = {
+QUOTIENTS = {
     ("floor", False): _division("floored_quotient(a, b)", "floored_quotient(a, b)"),
     ("floor", True): _division("floored_quotient(a, b)", "wide_floored_quotient(a, b)", "a b:wide"),
     ("trunc", False): _division("truncated_quotient(a, b)", "trunc(stored(a / b))"),
@@ -71,7 +71,7 @@ def div(self: Operand, other: Operand, *, rounding_mode: str | None, out: Tensor
             f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
         )
     is_number = not isinstance(other, Tensor) or other.numel() == 1
-    return compute("div", _QUOTIENTS[rounding_mode, is_number], [self, other], out)
+    return compute("div", QUOTIENTS[rounding_mode, is_number], [self, other], out)
 
 
 @kernel("floor_divide", "floor_divide.out", in_place=("floor_divide_.Tensor",))

@@ -1,5 +1,7 @@
 """The pointwise table for powers, logarithms, trigonometry and complex parts."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,7 @@ def function(real: str, complex: str = "", inputs: str = "a", promotion: str = "
 
 
 _SHARED_NAMES = (
-    *("exp", "expm1", "log", "log1p", "sqrt"),
+    *("expm1", "log", "log1p", "sqrt"),
     *("sin", "tan", "sinh", "cosh"),
     *("asin", "acos", "atan", "asinh", "acosh", "atanh"),
 )
@@ -32,6 +34,7 @@ TABLE = [
         "tanh.out",
         Row({"float": "tanh_of(a)", "complex": "complex_tanh(a)"}, promotion="float", inputs="a"),
     ),
+    ("exp.out", replace(function("exp_of(a)", "complex_exp(a)"), on_vectors=torch.float64)),
     ("cos.out", function("cosine_of(a)", "complex_cos(a)")),
     ("exp2.out", function("exp2(a)", "complex_exp(a * LN_2)")),
     ("log2.out", function("log2(a)", "complex_log(a) / LN_2")),
@@ -68,8 +71,8 @@ for _names, _row in TABLE:
     register(_names, _row)
 
 _POWERS = {"int uint complex": "power(a, b)", "float": "pow(a, b)"}
-_POWER = Row(_POWERS, on_vectors=True)
-_COMMON_POWERS: dict[Number, Row] = {
+POWER = Row(_POWERS, on_vectors=True)
+COMMON_POWERS: dict[Number, Row] = {
     1: Row("a"),
     2: Row("multiply(a, a)"),
     3: Row("multiply(multiply(a, a), a)"),
@@ -86,7 +89,7 @@ _BOUNDED_LOGIT = function("logit_of(clamped(a, b, 1 - b))", inputs="a b:setting"
 
 @kernel("pow.Tensor_Tensor_out", "pow.Tensor_Scalar_out", "pow.Scalar_out")
 def pow_(self: Operand, exponent: Operand, *, out: Tensor) -> Tensor:
-    row = _POWER
+    row = POWER
     if not isinstance(exponent, Tensor) and isinstance(self, Tensor):
         if (
             isinstance(exponent, int)
@@ -100,7 +103,7 @@ def pow_(self: Operand, exponent: Operand, *, out: Tensor) -> Tensor:
             isinstance(exponent, int) and DTYPES[self.dtype].is_integer
         ) or self.dtype == out.dtype == torch.float16:
             element_bytes(exponent, self.dtype)  # refuses one that it cannot hold
-        row = _COMMON_POWERS.get(exponent, row)
+        row = COMMON_POWERS.get(exponent, row)
     return compute("pow", row, [self, exponent], out)
 
 

@@ -1,0 +1,55 @@
+"""OpInfo through torch.compile, against the CPU's eager results.
+
+A compilation takes a good part of a second, so each op gives a few samples from across its list.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from custom_gate.files import current_commit
+from custom_gate.operands import leaves_of
+from custom_gate.suite import Case, Unit
+from custom_gate.suites import gradients
+from custom_gate.suites._database import OpInfo, call, case_of, make_units, samples
+
+_CI_SHARE = 32  # one op in this many, by turns
+
+
+def units() -> Iterator[Unit]:
+    turn = zlib.crc32(current_commit().encode())
+    for unit in make_units(_cases, usual=(torch.float32,)):
+        is_its_turn = (zlib.crc32(unit.op.encode()) + turn) % _CI_SHARE == 0
+        yield replace(unit, in_ci=unit.in_ci and is_its_turn)
+
+
+def _cases(op: OpInfo, dtype: torch.dtype) -> Iterator[Case]:
+    """Two with fixed shapes, one with dynamic shapes, and a gradient."""
+    found = samples(op, dtype)
+    chosen = dict.fromkeys(len(found) * sixths // 6 for sixths in (5, 1, 3) if found)
+    for count, number in enumerate(chosen):
+        function = partial(_run, op, (dtype, number), count == 2)
+        yield case_of(op, found[number], call(op, function))
+    if dtype in gradients.dtypes_of(op):
+        found = samples(op, dtype, requires_grad=True)
+        for sample in found[len(found) * 2 // 3 :][:1]:
+            yield gradients.gradient_case(op, sample, partial(_run, op, (dtype, "gradient"), False))
+
+
+def _run(op: OpInfo, case: object, dynamic: bool, /, *args: Any, **kwargs: Any) -> Any:
+    places = [getattr(one, "device", None) for one in leaves_of((args, kwargs))]
+    if all(torch.device(one).type == "cpu" for one in (*places, kwargs.get("device")) if one):
+        return op(*args, **kwargs)
+    with torch._dynamo.config.patch(specialize_int=True):  # many ops take no symbolic settings
+        return _compiled(op.op, case, dynamic)(*args, **kwargs)
+
+
+@lru_cache(maxsize=1)
+def _compiled(function: Callable[..., Any], _: object, dynamic: bool) -> Callable[..., Any]:
+    """Kept for the case's second call."""
+    torch.compiler.reset()
+    return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), dynamic=dynamic)

@@ -1,0 +1,45 @@
+"""Runs a function through torch.compile on the device, against its eager result on the CPU."""
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from agreement import agree
+from torch_custom import readback
+
+CLOSE = {"rtol": 2e-5, "atol": 2e-5}
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, **{"fullgraph": True, "dynamic": False} | options)
+
+
+def on_device(*values):
+    return tree_map_only(torch.Tensor, lambda one: one.to("custom"), values)
+
+
+def tracked(function, *arguments):
+    with readback.strict(), readback.track() as seen:
+        function(*arguments)
+    return seen
+
+
+def fuses(function, *arguments, launches=None, **tolerance):
+    """Bit for bit, unless a tolerance is given. `launches` is the most that a call may take."""
+    fused = compiled(function)
+    agree(fused, *arguments, oracle=function, **tolerance)
+    if launches is not None:
+        assert tracked(fused, *on_device(*arguments)).launches <= launches
+
+
+def with_gradients(function):
+    """A function that returns its result, and the gradients of its float arguments."""
+
+    def both(*arguments):
+        leaves = [one.detach().requires_grad_(one.is_floating_point()) for one in arguments]
+        result = function(*leaves)
+        weights = torch.arange(result.numel(), device=result.device).view(result.shape) % 5 - 2
+        wanted = [one for one in leaves if one.requires_grad]
+        return result, torch.autograd.grad(result, wanted, weights.to(result.dtype))
+
+    return both

@@ -1,0 +1,1 @@
+"""How ops are broken up before Inductor sees them."""

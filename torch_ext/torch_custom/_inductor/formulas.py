@@ -1,0 +1,161 @@
+"""Finds the eager kernel's own formula for a pointwise op, or for one of Inductor's steps."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from custom_backend.dtypes import BY_NAME, DType
+from custom_backend.kernels.pointwise.pointwise import Formula
+from torch_custom._compat import private
+from torch_custom._compat.private import OpOverload
+from torch_custom._device.memory import DTYPES, TORCH_DTYPES
+from torch_custom.ops.core.scalars import require_fit
+from torch_custom.ops.pointwise import activations, arithmetic, division, elementary
+from torch_custom.ops.pointwise._elementwise import (
+    INTEGER_KINDS,
+    ORDERED_KINDS,
+    ROWS,
+    Row,
+    formula_for,
+    type_of,
+)
+
+_SYMBOLIC = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+_Choice = tuple[Row | None, list[Any]]
+
+
+def _power(base: Any, exponent: Any) -> _Choice:
+    is_number = isinstance(exponent, int | float) and isinstance(base, Tensor)
+    if is_number and not base.is_floating_point():  # it has refusals of its own
+        return elementary.COMMON_POWERS.get(exponent) if exponent in (2, 3) else None, [
+            base,
+            exponent,
+        ]
+    row = elementary.COMMON_POWERS.get(exponent) if is_number else None
+    return row or elementary.POWER, [base, exponent]
+
+
+def _quotient(a: Any, b: Any, rounding_mode: str | None = None) -> _Choice:
+    is_number = not isinstance(b, Tensor) or not b.dim()
+    return division.QUOTIENTS.get((rounding_mode or "", is_number), ROWS["div"]), [a, b]
+
+
+def _clamp(a: Tensor, low: Any = None, high: Any = None) -> _Choice:
+    row = arithmetic.CLAMPS.get((low is not None, high is not None))
+    return row, [one for one in (a, low, high) if one is not None]
+
+
+# The ops whose kernel is a function that picks a row, with their arguments in the schema's order.
+_CHOICES: dict[str, Callable[..., _Choice]] = {
+    "abs": lambda a: (arithmetic.MAGNITUDE, [a]),
+    "clamp": _clamp,
+    "clamp_max": lambda a, high: _clamp(a, None, high),
+    "clamp_min": _clamp,
+    "div": _quotient,
+    "floor_divide": lambda a, b: _quotient(a, b, "floor"),
+    "gelu": lambda a, form: (activations.gelu_rows(form)[0], [a]),
+    "gelu_backward": lambda a, b, form: (activations.gelu_rows(form)[1], [a, b]),
+    "mul": lambda a, b: (arithmetic.PRODUCT, [a, b]),
+    "pow": _power,
+    "round": lambda a, decimals=0: (None if decimals else ROWS["round"], [a]),
+    "rsub": lambda a, b, alpha: (arithmetic.DIFFERENCE, [b, a, alpha]),
+}
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+_FUSED_HEADER = Row.header  # the others hold long loops, which gain nothing
+
+
+def names_in(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+class Call(NamedTuple):
+    name: str
+    formula: Formula
+    operands: list[Any]
+
+
+def call_of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+    """None unless the op is one formula that needs no check on the device. The tensors need hold no data."""
+    name, arguments = op.overloadpacket.__name__, private.schema_of(op).arguments
+    if op.namespace != "aten" or any(one.is_write for one in arguments):
+        return None
+    if name not in _CHOICES and name not in ROWS:
+        return None
+    given = [*args, *(kwargs.get(one.name, one.default_value) for one in arguments[len(args) :])]
+    try:
+        row, operands = _CHOICES[name](*given) if name in _CHOICES else (ROWS[name], given)
+        return None if row is None or row.header != _FUSED_HEADER else _checked(name, row, operands)
+    except (RuntimeError, TypeError):  # the eager kernel will say what is wrong
+        return None
+
+
+def _checked(name: str, row: Row, operands: list[Any]) -> Call | None:
+    pairs = zip(row.roles, operands, strict=False)
+    operands = [0 if role == "ignored" else one for role, one in pairs]
+    plain = [_SYMBOLIC.get(type(one), one) for one in operands]
+    types = tuple(map(type_of, plain))
+    if any(dtype.is_complex or DTYPES[dtype].kind == "opaque" for dtype, _ in types):
+        return None
+    formula, common, _ = formula_for(name, row, types, None, torch.get_default_dtype(), False)
+    if name in _DIVISIONS and not common.is_floating_point and isinstance(operands[1], Tensor):
+        return None
+    if row.check:
+        row.check(plain, common)
+    for role, number, wanted in zip(row.roles, plain, formula.inputs, strict=False):
+        must_fit = role in ("converted", "setting") or name.startswith("clamp")
+        if must_fit and not isinstance(number, Tensor) and number != 1:
+            require_fit(number, TORCH_DTYPES[wanted])
+    if name in ("add", "sub", "rsub") and type(operands[2]) is int and operands[2] == 1:
+        expression = "add(a, b)" if name == "add" else "add(a, negate(b))"
+        return Call(
+            name, formula._replace(expression=expression, inputs=formula.inputs[:2]), operands[:2]
+        )
+    return Call(name, formula, operands)
+
+
+_STEPS = {
+    "abs": Row({"bool": "a", **arithmetic.MAGNITUDE.expression}, inputs="a"),  # type: ignore[dict-item]
+    "add": Row("add(a, b)"),
+    "and_": ROWS["bitwise_and"],
+    "div_rn": ROWS["div"],
+    "floordiv": division.QUOTIENTS["floor", True],
+    "fma": Row("add_scaled(c, a, b)", inputs="a b c"),
+    "isinf": Row({"float": "isinf(a)", "bool int uint": "0"}, promotion="bool", inputs="a"),
+    "lshift": ROWS["bitwise_left_shift"],
+    "mod": Row({INTEGER_KINDS: "truncated_remainder(a, b)", "float": "fmod(a, b)"}),
+    "mul": arithmetic.PRODUCT,
+    "mul_rn": arithmetic.PRODUCT,
+    "or_": ROWS["bitwise_or"],
+    "pow": elementary.POWER,
+    "relu": Row("a <= 0 ? 0 : a", ORDERED_KINDS, inputs="a"),
+    "rshift": ROWS["bitwise_right_shift"],
+    "signbit": Row({"float": "signbit(a)", "bool int uint": "a < 0"}, promotion="bool", inputs="a"),
+    "square": Row("multiply(a, a)", inputs="a"),
+    "sub": Row("add(a, negate(b))"),
+    "truediv": ROWS["div"],
+    "truncdiv": division.QUOTIENTS["trunc", True],
+    "xor": ROWS["bitwise_xor"],
+}
+
+
+def formula_of_step(name: str, dtypes: Sequence[DType]) -> Formula:
+    """For a method of Inductor's OpsHandler."""
+    row = _STEPS.get(name) or ROWS.get(name)
+    if row is None or row.header != _FUSED_HEADER:
+        raise NotImplementedError(f"torch-custom cannot generate Inductor's step {name}.")
+    types = tuple((TORCH_DTYPES[one], 2) for one in dtypes)
+    return formula_for(name, row, types, None, torch.float32, False)[0]
+
+
+def as_text(call: Call) -> str:
+    """For `inline_asm_elementwise`, the one step that carries a backend's own text through Inductor."""
+    return json.dumps([call.name, *call.formula], default=repr)
+
+
+def from_text(text: str) -> tuple[str, Formula]:
+    name, expression, inputs, compute, result, *rest = json.loads(text)
+    dtypes = tuple(BY_NAME[one] for one in inputs)
+    return name, Formula(expression, dtypes, BY_NAME[compute], BY_NAME[result], *rest)

@@ -1,0 +1,266 @@
+"""Makes one kernel of fused nodes: its passes, what reaches memory, its parameters and its call."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sympy
+from sympy import Expr
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import can_match_buffer_size
+from torch._inductor.scheduler import NopKernelSchedulerNode
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
+
+from custom_backend.dtypes import BOOL, FLOAT32, FLOAT64
+from custom_backend.kernels.fusion.generated import Generated
+from custom_backend.runtime import devices
+from torch_custom._device.memory import DTYPES
+from torch_custom._inductor.nest import Nest, hint, is_outside_reduction
+from torch_custom._inductor.routes import facts_of
+from torch_custom._inductor.source import Body
+from torch_custom._inductor.steps import AT_THE_END, Access, Steps, Store
+from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values, needed_by
+
+_BLOCK, _SPAN = 64, 1024
+_LONGEST_KEPT_ROW = 8192  # stays in a core's caches
+_AHEAD, _LONGEST_PREFETCH = 512, 4096  # elements
+_STREAMS_FROM = 1 << 16  # elements; fewer are likely to be in a cache already
+_STEPS_PER_COST, _CALL_COST = 8, 2
+_NUMBER_CODES = {FLOAT32: "f", FLOAT64: "d"}
+
+
+class Launch(NamedTuple):
+    kernel: Generated
+    arguments: str  # in the wrapper's Python
+
+
+class Kernel:
+    def __init__(self, nodes: Sequence[Any], kept: Expr, reduced: Expr) -> None:
+        device = devices.get(nodes[0].get_device().index)
+        self._nodes, self._is_cpu = nodes, device.schedule.is_cpu
+        self._names = OrderedSet(node.get_name() for node in nodes)
+        self._nest = Nest(nodes, kept, reduced, self._is_cpu)
+        self._values = Values(device.info.has_float64)
+        self._streams = self._is_cpu and hint(kept * reduced) >= _STREAMS_FROM
+        is_short = reduced.is_Integer and reduced <= _LONGEST_KEPT_ROW
+        self._row = int(reduced) if self._is_cpu and self._nest.form == "rows" and is_short else 0
+        self._steps = Steps(self._nest, self._values, keeps_rows=bool(self._row))
+        self._take_steps(kept, reduced)
+        self._stores = self._lasting_stores()
+        self._takes_over = self._inputs_to_reuse()
+
+    def _take_steps(self, kept: Expr, reduced: Expr) -> None:
+        ready: dict[str, int] = {}  # the first pass that can use a node's result
+        for node in self._nodes:
+            turn = max((ready.get(name, 0) for name in node.ancestors), default=0)
+            ready[node.get_name()] = turn + node.is_reduction()
+            is_stepped = reduced != 1 and not is_outside_reduction(node, kept, reduced)
+            self._steps.turn = turn if is_stepped else AT_THE_END
+            with V.set_ops_handler(self._steps):  # type: ignore[arg-type]
+                node._body(*self._nest.variables_of(node))
+
+    def _lasting_stores(self) -> list[Store]:
+        loaded = {one.buffer for one in self._steps.loads}
+        for name, place, _ in self._steps.stores:
+            if (
+                place.buffer not in loaded
+                and V.graph.scheduler.can_buffer_be_removed_through_fusion(name, self._names)
+            ):
+                V.graph.removed_buffers.add(name)
+        return [one for one in self._steps.stores if one.name not in V.graph.removed_buffers]
+
+    def _inputs_to_reuse(self) -> dict[str, str]:
+        """Writing a result over an input that is not needed again spares the caches a second array."""
+        scheduler, found = V.graph.scheduler, {}
+        written = {one.place.buffer for one in self._stores}
+        inputs = [
+            name for name in self._steps.pointers if name not in written and self._is_last_use(name)
+        ]
+        for name, place, _ in self._stores:
+            result = scheduler.name_to_buf[name].node
+            is_dense = self._nest.form == "map" or place.turn != AT_THE_END
+            if (
+                not is_dense
+                or name != place.buffer
+                or not isinstance(result.get_output_spec(), ir.FixedLayout)
+            ):
+                continue
+            for buffer in inputs:
+                loads = [one for one in self._steps.loads if one.buffer == buffer]
+                if (
+                    all(one.index == place.index and one.turn <= place.turn for one in loads)
+                    and V.graph.get_dtype(buffer) == result.get_dtype()
+                    and can_match_buffer_size(scheduler.name_to_buf[buffer].node, result)
+                ):
+                    V.graph.wrapper_code.codegen_inplace_reuse(
+                        scheduler.name_to_buf[buffer].node, result
+                    )
+                    found[name] = buffer
+                    inputs.remove(buffer)
+                    break
+        return found
+
+    def _is_last_use(self, name: str) -> bool:
+        scheduler = V.graph.scheduler
+        buffer = scheduler.name_to_buf.get(name)
+        if (
+            buffer is None
+            or name in scheduler.mutation_renames
+            or buffer.get_aliases()
+            or buffer.get_mutations()
+        ):
+            return False
+        over = (
+            set(self._names) | set(scheduler.completed_operations) | set(V.graph.removed_operations)
+        )
+        return (
+            V.graph.wrapper_code.can_reuse(buffer)
+            and not isinstance(buffer.defining_op, NopKernelSchedulerNode)
+            and isinstance(buffer.node.get_output_spec(), ir.FixedLayout)
+            and all(user.get_name() in over for user in buffer.users)
+        )
+
+    def _effect_of(self, store: Store) -> Value:
+        buffer, index, turn = store.place
+        pointer = self._steps.pointer(self._takes_over.get(buffer, buffer))
+        dtype = store.value.dtype
+        code = f"{pointer}[{{0}}] = " + (
+            "{1};" if dtype.widened is dtype else f"ENCODE({dtype}, {{1}});"
+        )
+        if buffer in V.graph.graph_inputs and facts_of(V.graph).has_checks:
+            code = f"if (is_clear) {code}"
+        varies = LANE | STEP if turn != AT_THE_END else 0 if self._nest.form == "rows" else LANE
+        return self._values.make(
+            code, [self._steps.addresses.address(index), store.value], dtype, Kind.EFFECT, varies
+        )
+
+    def _prefetch_rows(self) -> None:
+        """The next short row is fetched during this one's longest pass, so that memory is never idle."""
+        passes = self._steps.passes
+        longest = max(
+            passes,
+            key=lambda one: (
+                sum(
+                    1 + _STEPS_PER_COST * each.is_costly
+                    for each in needed_by(one.effects, lambda _: False)
+                )
+                * bool(one.totals)
+            ),
+        )
+        for turn, current in enumerate(passes):
+            is_moved = 0 < self._row <= _LONGEST_PREFETCH and len(passes) > 1
+            (longest if is_moved else current).effects += self._prefetches(
+                turn, _AHEAD + self._row * is_moved
+            )
+
+    def _prefetches(self, turn: int, distance: int) -> list[Value]:
+        """For the large operands that are first touched in this pass."""
+        written = [one.place for one in self._stores if one.name not in self._takes_over]
+        first: dict[str, Access] = {}
+        for access in sorted([*self._steps.loads, *written], key=lambda one: one.turn):
+            first.setdefault(access.buffer, access)
+        hints = []
+        for buffer, index, when in first.values():
+            start = self._steps.at_first_lane(index) if when == turn else None
+            if start and not start.inputs() and hint(V.graph.get_numel(buffer)) >= _STREAMS_FROM:
+                code = f"PREFETCH_BLOCK({self._steps.pointer(buffer)} + {{0}} + {distance});"
+                hints.append(self._values.make(code, [start], BOOL, Kind.HINT, LANE | STEP))
+        return hints
+
+    def launch(self, name: str) -> Launch:
+        nest, steps = self._nest, self._steps
+        last: list[Value] = []
+        for store in self._stores:
+            turn = store.place.turn
+            (last if turn == AT_THE_END else steps.pass_at(turn).effects).append(
+                self._effect_of(store)
+            )
+        needed = needed_by(
+            [*last, *(one for each in steps.passes for one in each.effects)], lambda _: False
+        )
+        if self._streams and nest.form == "rows":
+            self._prefetch_rows()
+        elif self._streams and nest.form == "map" and not nest.across:
+            last += self._prefetches(AT_THE_END, _AHEAD)
+        row = self._row if len(steps.passes) > 1 else 0
+        body = "\n".join(Body(nest, steps, last, row).lines)
+        parameters, prologue, arguments = self._interface(body)
+        includes = [
+            "fusion/loops.cl",
+            *(["fusion/draws.cl"] if re.search("word_at|draw_words", body) else []),
+        ]
+        source = [
+            *(f'#include "{file}"' for file in includes),
+            *self._values.definitions(),
+            f"KERNEL {name}(\n    " + ",\n    ".join(parameters) + " STAGE_PARAMETERS) {",
+            *prologue,
+            body,
+            "}",
+        ]
+        width = _BLOCK
+        if nest.form == "columns":  # long runs of memory, in as few tiles as the first cache allows
+            width = (
+                min(-(-hint(nest.lanes.size) // 16) * 16, _SPAN)
+                if nest.lanes.size.is_Integer
+                else _SPAN // 4
+            )
+        ends_with_pass = bool(steps.passes) and not steps.passes[-1].totals
+        mutates = any(one.name != one.place.buffer for one in self._stores)
+        may_split = not row and not (mutates and len(steps.passes) > 1)
+        kernel = Generated(
+            name,
+            "\n".join(source),
+            nest.form,
+            width,
+            span=width if nest.across or nest.form == "columns" else _SPAN,
+            cost=1
+            + len(needed) // _STEPS_PER_COST
+            + _CALL_COST * sum(one.is_costly and one.varies & LANE for one in needed),
+            numbers="".join(
+                _NUMBER_CODES.get(dtype, "q") for _, dtype in steps.addresses.numbers.values()
+            ),
+            totals=sum(len(total.fields) for one in steps.passes for total in one.totals),
+            stages=len(steps.passes) + (not ends_with_pass) if may_split else 1,
+            ends_with_pass=ends_with_pass,
+            guarded="is_clear" in body,
+            is_dynamic=not all(one.size.is_Integer for one in nest.kept + nest.reduced),
+        )
+        return Launch(kernel, arguments)
+
+    def _interface(self, body: str) -> tuple[list[str], list[str], str]:
+        """The parameters, the first lines of the body, and the wrapper's arguments."""
+        steps, python = self._steps, V.graph.wrapper_code.codegen_python_sizevar
+        result_in = {buffer: name for name, buffer in self._takes_over.items()}
+        written = list(
+            dict.fromkeys(self._takes_over.get(one.name, one.place.buffer) for one in self._stores)
+        )
+        used = set(re.findall(r"\bdata\d+\b", body))
+        read = [
+            one for one, pointer in steps.pointers.items() if pointer in used and one not in written
+        ]
+        parameters, prologue = [], []
+        for buffer in written + read:
+            pointer, dtype = steps.pointers[buffer], DTYPES[V.graph.get_dtype(buffer)]
+            constant = "const " * (buffer in read)
+            parameters.append(
+                f"global {constant}STORAGE({dtype}) *restrict {pointer}, long {pointer}_offset"
+            )
+            prologue.append(f"  {pointer} += {pointer}_offset;")
+        parameters += [f"long {name}" for name in steps.addresses.sizes.values()]
+        parameters += [f"VALUE({dtype}) {name}" for name, dtype in steps.addresses.numbers.values()]
+        if "is_clear" in body:
+            parameters.append("global const Status *status")
+            prologue.append("  const bool is_clear = !status->raised;")
+        extent = [
+            size
+            for loops in (self._nest.kept, self._nest.reduced)
+            for size in (sympy.prod(one.size for one in loops[:-1]), loops[-1].size if loops else 1)
+        ]
+        lists = (
+            [result_in.get(one, one) for one in written],
+            read,
+            [python(sympy.sympify(one)) for one in (*extent, *steps.addresses.sizes)],
+            [one if isinstance(one, str) else python(one) for one in steps.addresses.numbers],
+        )
+        return parameters, prologue, ", ".join(f"[{', '.join(one)}]" for one in lists)

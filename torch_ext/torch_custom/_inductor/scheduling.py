@@ -1,0 +1,95 @@
+"""Tells Inductor's scheduler which nodes can share a kernel, and writes each kernel into the wrapper."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import metrics
+from torch._inductor.codegen.common import BackendFeature
+from torch._inductor.scheduler import BaseSchedulerNode, BaseScheduling
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
+
+from custom_backend.kernels.fusion.generated import Generated
+from torch_custom._inductor.kernel import Kernel
+from torch_custom._inductor.nest import share_loops
+
+_MOST_BUFFERS = 48  # OpenCL promises 1,024 bytes of arguments, and each takes 16
+_MOST_REDUCTIONS = 8  # on the gpu schedule each takes up to 2 KB of local memory
+_NAMED_OPS = 4
+
+
+class Scheduling(BaseScheduling):
+    def get_backend_features(self, device: torch.device) -> OrderedSet[BackendFeature]:
+        """The launcher splits long reductions, which keeps them fused and knows their real sizes."""
+        return OrderedSet([BackendFeature.REDUCE_TO_SINGLE_ELEMENT])
+
+    def group_fn(self, sizes: Sequence[Sequence[sympy.Expr]]) -> Any:
+        return tuple(V.graph.sizevars.simplify(sympy.sympify(sympy.prod(part))) for part in sizes)
+
+    def can_fuse_vertical(self, node1: BaseSchedulerNode, node2: BaseSchedulerNode) -> bool:
+        leader, other = sorted((node1, node2), key=lambda one: not one.is_reduction())
+        kept, reduced = _extent_of(leader)
+        fitting = [(kept, reduced)] if other.is_reduction() else [(kept, 1), (kept * reduced, 1)]
+        nodes: Any = [*node1.get_nodes(), *node2.get_nodes()]
+        return (
+            any(
+                all(sympy.expand(a - b) == 0 for a, b in zip(one, _extent_of(other), strict=True))
+                for one in fitting
+            )
+            and len(node1.used_buffer_names() | node2.used_buffer_names()) <= _MOST_BUFFERS
+            and sum(one.is_reduction() for one in nodes) <= _MOST_REDUCTIONS
+            and share_loops(nodes, kept, reduced)
+        )
+
+    can_fuse_horizontal = can_fuse_vertical
+
+    def codegen_node(self, node: BaseSchedulerNode) -> None:
+        nodes: Any = node.get_nodes()
+        leader = max(nodes, key=lambda one: one.is_reduction())
+        kernel, arguments = Kernel(nodes, *_extent_of(leader)).launch(_name_of(nodes))
+        for one in nodes:
+            one.mark_run()
+        V.graph.wrapper_code.writeline(f"{_defined(kernel)}({arguments})")
+        metrics.generated_kernel_count += 1
+        V.graph.scheduler.free_buffers()
+
+    def flush(self) -> None:
+        """Each kernel has been written already."""
+
+    def codegen_sync(self) -> None:
+        V.graph.wrapper_code.writeline("torch.custom.synchronize()")
+
+
+def _extent_of(node: BaseSchedulerNode) -> Any:
+    return node.group[1]
+
+
+def _name_of(nodes: Sequence[Any]) -> str:
+    sources = (
+        origin.meta.get("original_aten") for node in nodes for origin in node.node.get_origins()
+    )
+    ops = sorted(
+        {
+            re.sub(r"\W", "", one.overloadpacket.__name__, flags=re.A).strip("_")
+            for one in sources
+            if hasattr(one, "overloadpacket")
+        }
+    )
+    return "_".join(["fused", *ops[:_NAMED_OPS]])
+
+
+def _defined(kernel: Generated) -> str:
+    """Its name in the wrapper. Equal kernels, as in the layers of a model, share one."""
+    wrapper = V.graph.wrapper_code
+    fields = [
+        f"{field}={value!r}" for field, value in zip(kernel._fields[2:], kernel[2:], strict=True)
+    ]
+    definition = f"fused_kernel({kernel.name!r}, '''\n{kernel.source}\n''', {', '.join(fields)})"
+    key = definition.replace(kernel.name, "")
+    if key not in wrapper.src_to_kernel:
+        wrapper.src_to_kernel[key] = f"{kernel.name}_{wrapper.next_kernel_suffix()}"
+        wrapper.define_kernel(wrapper.src_to_kernel[key], definition, gpu=False)
+    return wrapper.src_to_kernel[key]

@@ -1,0 +1,283 @@
+"""Writes the body of a kernel: puts each value in the outermost of fusion/loops.cl's loops that it can be in."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import sympy
+
+from torch_custom._inductor.nest import Nest
+from torch_custom._inductor.steps import Pass, Steps
+from torch_custom._inductor.totals import Field
+from torch_custom._inductor.values import LANE, STEP, Kind, Value, needed_by
+
+_BETWEEN_LOOPS = (Kind.VECTOR, Kind.DRAW)
+
+
+class Body:
+    """`last` is what happens once for each kept position. `row` is the length of a row, if what is costly
+    to compute in one pass is to be kept for the next.
+    """
+
+    def __init__(self, nest: Nest, steps: Steps, last: Sequence[Value], row: int) -> None:
+        self._nest, self._steps, self._row = nest, steps, row
+        self._size = steps.addresses.text
+        self.lines: list[str] = []
+        self._depth = 1
+        self._known: dict[Value, str] = {}  # those in scope, as they are spelled
+        self._kept = self._worth_keeping() if row else set()
+        for field in self._fields(*steps.passes) if nest.form == "rows" else ():
+            self._line(f"DECLARE_POOL({field.type}, {field.name});")
+        if nest.form == "rows":
+            self._write_rows(last)
+        else:
+            self._write_spans(last)
+
+    def _write_rows(self, last: Sequence[Value]) -> None:
+        with self._tile([(one.name, self._size(size)) for one, size in self._nest.kept]):
+            for value in sorted(self._kept, key=lambda one: one.serial):
+                self._line(f"{value.type} {value.name}_row[{self._row}];")
+            self._passes()
+            self._single(last)
+            with self._scope("if (leads && part == 0)"):
+                for value in last:
+                    self._line(self._text(value))
+
+    def _write_spans(self, last: Sequence[Value]) -> None:
+        (*outer, lanes), across = self._nest.kept, self._nest.across
+        digits = [(one.variable.name, self._size(one.size)) for one in outer if one != across]
+        digits.append(("span", f"SPANS({self._size(lanes.size)})"))
+        blocks = f"FOR_EACH_BLOCK(span, {self._size(lanes.size)})"
+        if across:
+            with (
+                self._tile([*digits, ("band", f"BANDS({self._size(across.size)})")]),
+                self._scope(blocks),
+            ):
+                for (kind, place), number in self._steps.bands.items():
+                    self._line(f"TURN({kind}, turned{number}, {place})")
+                with self._scope(f"FOR_EACH_IN_BAND({across.variable}, {self._size(across.size)})"):
+                    self._single(last)
+                    self._lanes(last)
+            return
+        with self._tile(digits):
+            self._single([*last, *(one for each in self._steps.passes for one in each.effects)])
+            with self._scope(blocks):
+                self._passes()
+                if self._steps.passes:
+                    self._line("if (part) continue;")
+                self._lanes(last)
+
+    @contextmanager
+    def _tile(self, digits: Sequence[tuple[str, str]]) -> Iterator[None]:
+        count = " * ".join(size for _, size in digits)
+        with self._scope(f"FOR_EACH_TILE({count})"):
+            self._line(f"TAKE_TILE({count});")
+            self._decode("tile", digits)
+            yield
+
+    def _decode(self, whole: str, digits: Sequence[tuple[str, str]]) -> None:
+        for n, (name, size) in enumerate(digits):
+            inside = " * ".join(one for _, one in digits[n + 1 :])
+            value = f"{whole} / ({inside})" if inside else whole
+            self._line(f"const Index {name} = {value}{f' % ({size})' if n else ''};")
+
+    # Reductions.
+
+    def _passes(self) -> None:
+        for turn, current in enumerate(self._steps.passes):
+            self._single(current.effects)
+            if self._nest.form == "columns":
+                stepping = [one for one in self._needed(current.effects) if one.varies & STEP]
+                self._lanes(
+                    [], [one for each in stepping for one in each.inputs() if one.varies == LANE]
+                )
+            for field in self._fields(current):
+                self._line(f"ARRAY({field.type}, {field.name}); FILL({field.name}, {field.start});")
+            with self._scope(f"if (RUNS({turn}))"):
+                self._step_through(current.effects)
+            self._known |= {
+                one: self._in_row(one) for one in self._needed(current.effects) if one in self._kept
+            }
+            if current.totals:
+                self._conclude(turn, current)
+
+    def _step_through(self, effects: Sequence[Value]) -> None:
+        digits = [(one.name, self._size(size)) for one, size in self._nest.reduced]
+        is_row = self._nest.form == "rows"
+        length = digits[-1][1]
+        if is_row:
+            digits[-1] = "span", f"SPANS({length})"
+        with self._scope(f"FOR_EACH_STEP({' * '.join(size for _, size in digits)})"):
+            self._decode("step", digits)
+            self._single(effects, STEP)
+            with self._scope(f"FOR_EACH_BLOCK(span, {length})" if is_row else ""):
+                self._lanes(effects)
+
+    def _conclude(self, turn: int, current: Pass) -> None:
+        """Leaves the totals of this part for a later stage, or takes up those of all parts."""
+        is_row, fields = self._nest.form == "rows", self._fields(current)
+        places = self._size(sympy.prod(loop.size for loop in self._nest.kept))
+        place = self._text(self._steps.addresses.address(self._nest.kept_position()))
+        each, lane = ("{}", "0") if is_row else ("FOR_EACH_LANE({})", "lane")
+
+        def partial(field: Field, part: str) -> str:
+            return f"PARTIAL({field.type}, {field.number}, {part}, {place}, {places})"
+
+        self._line("#if SPLIT")
+        with self._scope(f"if (stage > {turn}) FOR_EACH_PART"):
+            for total in current.totals:
+                own = [f"{one.name}[{lane}]" for one in total.fields]
+                self._line(
+                    each.format(total.join(own, [partial(one, "other") for one in total.fields]))
+                )
+        self._line("#endif")
+        if is_row:
+            self._fold(current)
+        self._line("#if SPLIT")
+        with self._scope(f"if (stage == {turn})"):
+            for field in fields:
+                own_total = f"{field.name}_folded" if is_row else f"{field.name}[lane]"
+                self._line(each.format(f"if (leads) {partial(field, 'part')} = {own_total};"))
+            self._line("continue;")
+        self._line("#endif")
+
+    def _fold(self, current: Pass) -> None:
+        fields = self._fields(current)
+        self._line(" ".join(f"SHARE({one.name});" for one in fields))
+        for total in current.totals:
+            if total.plain_join:
+                self._line(
+                    f"FOLD_FLOATS({total.fields[0].type}, {total.fields[0].name}, {total.plain_join})"
+                )
+            else:
+                sides = ([f"POOL({one.name})[{side}]" for one in total.fields] for side in "ij")
+                self._line(f"FOLD({total.join(*sides)})")
+        for field in fields:
+            self._line(f"const {field.type} {field.name}_folded = POOL({field.name})[LEADER];")
+        self._line("SYNC();")
+
+    @staticmethod
+    def _fields(*passes: Pass) -> list[Field]:
+        return [field for one in passes for total in one.totals for field in total.fields]
+
+    def _worth_keeping(self) -> set[Value]:
+        computed: set[Value] = set()
+        costly = set(self._steps.forwarded)
+        kept: set[Value] = set()
+        for current in self._steps.passes:
+            again = computed & costly
+            needed = needed_by(current.effects, again.__contains__)
+            kept |= {one for value in needed for one in value.inputs() if one in again}
+            for value in needed:
+                if (
+                    value.is_costly
+                    or value.kind is Kind.DRAW
+                    or not costly.isdisjoint(one for one in value.inputs() if one.varies & LANE)
+                ):
+                    costly.add(value)
+            computed |= {one for one in needed if one.varies & LANE}
+        return kept
+
+    def _in_row(self, value: Value) -> str:
+        position = self._steps.addresses.address(self._nest.reduced_position())
+        return f"{value.name}_row[{self._text(position)}]"
+
+    # Values.
+
+    def _needed(self, roots: Sequence[Value]) -> list[Value]:
+        return needed_by(roots, self._known.__contains__)
+
+    def _text(self, value: Value) -> str:
+        return value.written(self._known.__getitem__)
+
+    def _single(self, roots: Sequence[Value], varies: int = 0) -> None:
+        """Computes what the roots need that is the same in all lanes."""
+        for value in self._needed(roots):
+            if value.kind is Kind.PLAIN and not value.varies & ~varies:
+                self._line(f"const {value.type} {value.name} = {self._text(value)};")
+                self._known[value] = value.name
+
+    def _lanes(self, effects: Sequence[Value], exports: Sequence[Value] = ()) -> None:
+        """As loops over the lanes, with the calls on vectors between them. The exports stay, as arrays."""
+        needed = self._needed([*effects, *exports])
+        loop_of, in_arrays = _loops_of(needed, set(exports))
+        for value in needed:
+            if value.kind is Kind.HINT:
+                self._line(self._text(value))
+            elif value in in_arrays:
+                self._line(f"ARRAY({value.type}, {value.name});")
+        for number in range(max(loop_of.values(), default=-1) + 1):
+            here = [one for one in needed if loop_of.get(one) == number]
+            if plain := [one for one in here if one.kind not in _BETWEEN_LOOPS]:
+                self._lane_loop(plain, in_arrays)
+            self._known |= {one: f"{one.name}[lane]" for one in here if one in in_arrays}
+            for value in here:
+                if value.kind is Kind.DRAW:
+                    self._line(self._text(value).format(value.name))
+                elif value.kind is Kind.VECTOR:
+                    self._on_vectors(value)
+                if value.kind in _BETWEEN_LOOPS and value in self._kept:
+                    self._line(f"FOR_EACH_LANE({self._in_row(value)} = {value.name}[lane];)")
+
+    def _lane_loop(self, values: Sequence[Value], in_arrays: set[Value]) -> None:
+        """Writes come last, since one may go to the memory that an input came from."""
+        with self._scope("FOR_EACH_LANE(", ")"):
+            for value in sorted(values, key=lambda one: one.kind is Kind.EFFECT):
+                if value.kind is Kind.EFFECT:
+                    self._line(self._text(value))
+                    continue
+                name = f"{value.name}[lane]" if value in in_arrays else value.name
+                self._line(
+                    f"{'' if value in in_arrays else f'const {value.type} '}{name} = {self._text(value)};"
+                )
+                self._known[value] = name
+                if value in self._kept:
+                    self._line(f"{self._in_row(value)} = {name};")
+
+    def _on_vectors(self, value: Value) -> None:
+        arrays = [one for one in value.inputs() if one.varies & LANE]
+        call = value.written(lambda one: one.name if one in arrays else self._known[one])
+        pads = "".join(f"PAD({one.name}); " for one in arrays)
+        self._line(f"{pads}FOR_EACH_VECTOR PUT({value.name}, {call});")
+
+    # Text.
+
+    def _line(self, text: str) -> None:
+        self.lines.append(text if text.startswith("#") else "  " * self._depth + text)
+
+    @contextmanager
+    def _scope(self, heading: str, end: str = "}") -> Iterator[None]:
+        known = dict(self._known)
+        self._line(f"{heading} {{".strip() if end == "}" else heading)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._line(end)
+        self._known = known
+
+
+def _loops_of(needed: Sequence[Value], exports: set[Value]) -> tuple[dict[Value, int], set[Value]]:
+    """The loop that each value is in, or follows, and the values that must pass between loops in arrays.
+
+    Calls on vectors are made as early as they can be and all else as late, which leaves few arrays.
+    """
+    needed = [one for one in needed if one.kind is not Kind.HINT]
+    ready: dict[Value, int] = {}
+    for value in needed:
+        ready[value] = max((ready.get(one, 0) for one in value.inputs()), default=0) + (
+            value.kind in _BETWEEN_LOOPS
+        )
+    last = max(ready.values(), default=0)
+    loop_of = {one: ready[one] - 1 if one.kind in _BETWEEN_LOOPS else last for one in needed}
+    for value in reversed(needed):
+        for one in value.inputs():
+            if one in loop_of and one.kind not in _BETWEEN_LOOPS:
+                loop_of[one] = min(loop_of[one], loop_of[value])
+    in_arrays = {one for one in needed if one.kind in _BETWEEN_LOOPS or one in exports}
+    for value in needed:
+        crosses = value.kind in _BETWEEN_LOOPS
+        in_arrays |= {
+            one
+            for one in value.inputs()
+            if one in loop_of and (crosses or loop_of[one] != loop_of[value])
+        }
+    return loop_of, in_arrays

@@ -1,0 +1,270 @@
+"""Takes the steps of a kernel's nodes, as Inductor's OpsHandler, and keeps them as values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from sympy import Expr, Symbol
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+
+from custom_backend.dtypes import BITS, BOOL, FLOAT32, INT32, INT64, UINT32, DType
+from custom_backend.kernels.core.numbers import scalar_name
+from custom_backend.kernels.pointwise.pointwise import Formula
+from torch_custom._device.memory import DTYPES
+from torch_custom._inductor.addresses import Addresses
+from torch_custom._inductor.formulas import formula_of_step, from_text
+from torch_custom._inductor.nest import Nest, is_contiguous
+from torch_custom._inductor.totals import Total, total_of
+from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values
+
+_NORMAL = Formula(
+    "sqrt(-2 * log(a)) * cospi(2 * b)", (FLOAT32,) * 2, FLOAT32, FLOAT32, on_vectors=True
+)
+_FIRST, _BAND = sympy.symbols("first band", integer=True, nonnegative=True)
+AT_THE_END = 1 << 30  # the pass of what happens outside the reduction
+
+
+class Access(NamedTuple):
+    buffer: str  # which holds the memory, whatever Inductor calls it after a mutation
+    index: Expr
+    turn: int  # the pass that it is in
+
+
+class Store(NamedTuple):
+    name: str
+    place: Access
+    value: Value
+
+
+@dataclass
+class Pass:
+    totals: list[Total] = field(default_factory=list)
+    effects: list[Value] = field(default_factory=list)
+
+
+class Steps:
+    def __init__(self, nest: Nest, values: Values, keeps_rows: bool) -> None:
+        self._nest, self._values, self._keeps_rows = nest, values, keeps_rows
+        self.addresses = Addresses(values)
+        self.pointers: dict[str, str] = {}
+        self.loads: list[Access] = []
+        self.stores: list[Store] = []
+        self.passes: list[Pass] = []
+        self.forwarded: set[Value] = set()  # from a store in one pass to a load in a later one
+        self.bands: dict[tuple[str, str], int] = {}  # the type and the last arguments of each TURN
+        self.turn = 0
+        self._mask: Value | None = None
+        self._totals: dict[tuple[object, ...], Value] = {}
+        self._positions: dict[Value, Expr] = {}
+        self.lanes_vary = LANE | STEP if nest.form == "rows" else LANE
+        for loops, varies in ((nest.kept, 0), (nest.reduced, STEP)):
+            for variable, _ in loops:
+                self.addresses.variables[variable] = values.named(variable.name, INT64, varies)
+        self.addresses.variables[nest.lanes.variable] = values.named(
+            "first + lane", INT64, self.lanes_vary
+        )
+        self.addresses.variables[_BAND] = values.named("band", INT64)
+        self.addresses.variables[_FIRST] = values.named("first", INT64, self.lanes_vary & STEP)
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        return partial(self._arithmetic, name)
+
+    def pointer(self, buffer: str) -> str:
+        return self.pointers.setdefault(buffer, f"data{len(self.pointers)}")
+
+    def pass_at(self, turn: int) -> Pass:
+        self.passes += [Pass() for _ in range(turn + 1 - len(self.passes))]
+        return self.passes[turn]
+
+    def at_first_lane(self, index: Expr) -> Value | None:
+        """Of a block, if the others follow it in turn."""
+        variable = self._nest.lanes.variable
+        if not is_contiguous(index, variable):
+            return None
+        start = self.addresses.address(index.xreplace({variable: _FIRST}))
+        return None if start.varies & LANE else start
+
+    def _access(self, name: str, index: Expr) -> Access:
+        buffer = V.graph.scheduler.mutation_real_name.get(name, name)
+        return Access(buffer, self._nest.simplified(index), self.turn)
+
+    # Arithmetic.
+
+    def _arithmetic(self, name: str, *operands: Any) -> Value:
+        known = [one.dtype for one in operands if isinstance(one, Value)]
+        given = [
+            one if isinstance(one, Value) else self._values.constant(one, known[-1])
+            for one in operands
+        ]
+        return self._values.apply(name, formula_of_step(name, [one.dtype for one in given]), given)
+
+    def inline_asm_elementwise(self, *operands: Value, asm: str, **_: Any) -> Value:
+        value = self._values.apply(*from_text(asm), operands)
+        return self._values.stored(value, value.dtype)
+
+    def constant(self, value: float, dtype: torch.dtype) -> Value:
+        return self._values.constant(value, DTYPES[dtype])
+
+    def index_expr(self, index: Expr, dtype: torch.dtype) -> Value:
+        index = self._nest.simplified(index)
+        value = self.addresses.number(index, DTYPES[dtype])
+        self._positions[value] = index
+        return value
+
+    value_expr = index_expr
+
+    def identity(self, value: Value) -> Value:
+        return value
+
+    def to_dtype(self, value: Value, dtype: torch.dtype, *_: Any, **__: Any) -> Value:
+        return self._values.cast(value, DTYPES[dtype])
+
+    def to_dtype_bitcast(self, value: Value, dtype: torch.dtype, src_dtype: torch.dtype) -> Value:
+        source, target = DTYPES[src_dtype], DTYPES[dtype]
+        bits = f"as_{_c_type(target)}(ENCODE({source}, {{0}}))"
+        return self._values.make(
+            f"DECODE({target}, {bits})", [self._values.cast(value, source)], target
+        )
+
+    def where(self, condition: Value, first: Any, second: Any) -> Value:
+        return self._arithmetic("where", self._values.cast(condition, BOOL), first, second)
+
+    def masked(self, mask: Value, body: Callable[[], Value], other: Any) -> Value:
+        outer = self._mask
+        self._mask = mask if outer is None else self._arithmetic("and_", outer, mask)
+        value = body()
+        self._mask = outer
+        return self.where(mask, value, other)
+
+    # Memory.
+
+    def indirect_indexing(
+        self, index: Value, size: Expr, check: bool = True, wrap_neg: bool = True
+    ) -> Symbol:
+        """Always in range. Raising the error is left to the check that the graph holds for this index."""
+        make, limit = self._values.make, self.addresses.number(self._nest.simplified(size), INT64)
+        index = self._values.cast(index, INT64)
+        if wrap_neg:
+            index = make("wrapped({0}, {1})", [index, limit], INT64)
+        safe = make("in_range({0}, 0, {1}) ? {0} : 0", [index, limit], INT64)
+        variable = Symbol(f"tmp{safe.serial}", integer=True, nonnegative=True)
+        self.addresses.variables[variable] = make("(Index){0}", [safe], INT64, Kind.INLINE)
+        return variable
+
+    def check_bounds(self, *_: Any) -> None:
+        """As for `indirect_indexing`."""
+
+    def load(self, name: str, index: Expr) -> Value:
+        access, dtype = self._access(name, index), DTYPES[V.graph.get_dtype(name)]
+        if ir.is_cpu(V.graph.get_buffer(name)):
+            place = V.graph.wrapper_code.codegen_python_sizevar(access.index)
+            return self.addresses.argument(
+                f"reinterpret_tensor({access.buffer}, (), (), {place}).item()", dtype
+            )
+        earlier = [one for one in self.stores if one.place.buffer == access.buffer]
+        if earlier and (self._keeps_rows or earlier[-1].place.turn in (self.turn, AT_THE_END)):
+            self.forwarded.add(earlier[-1].value)
+            return earlier[-1].value
+        self.loads.append(access)
+        code = self._turned(access, dtype) or f"{self.pointer(access.buffer)}[{{0}}]"
+        code = code if dtype.widened is dtype and dtype is not BOOL else f"DECODE({dtype}, {code})"
+        operands = [self.addresses.address(access.index), *([self._mask] if self._mask else [])]
+        code = f"{{1}} ? {code} : 0" if self._mask else code
+        return self._values.make(code, operands, dtype, edition=len(earlier))
+
+    def _turned(self, access: Access, dtype: DType) -> str:
+        """The element, if it can be read through a band."""
+        across, stride = self._nest.across, self._nest.stride_across(access.index)
+        if across is None or stride is None or self._mask:
+            return ""
+        corner = access.index.xreplace(
+            {self._nest.lanes.variable: _FIRST, across.variable: 16 * _BAND}
+        )
+        start = self.addresses.address(corner)
+        if start.inputs():
+            return ""
+        text = self.addresses.text
+        place = f"{self.pointer(access.buffer)} + {start.written(str)}, {text(stride)}, {text(across.size)}"
+        name = f"turned{self.bands.setdefault((_c_type(dtype), place), len(self.bands))}"
+        return f"{name}[{across.variable} % 16 * WIDTH + lane]"
+
+    def load_seed(self, name: str, offset: int) -> Value:
+        return self.load(name, sympy.Integer(offset))
+
+    def store(self, name: str, index: Expr, value: Value, mode: str | None = None) -> None:
+        assert mode is None, "scatters that combine are left to the eager kernels"
+        place = self._access(name, index)
+        self.stores.append(
+            Store(name, place, self._values.stored(value, DTYPES[V.graph.get_dtype(place.buffer)]))
+        )
+
+    def store_reduction(self, name: str, index: Expr, value: Value) -> None:
+        turn, self.turn = self.turn, AT_THE_END
+        self.store(name, index, value)
+        self.turn = turn
+
+    def reduction(
+        self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Value
+    ) -> Value:
+        key = (dtype, reduction_type, value)
+        if key not in self._totals:
+            self._totals[key] = self._reduced(
+                DTYPES[dtype], DTYPES[src_dtype], reduction_type, value
+            )
+        return self._totals[key]
+
+    def _reduced(self, result: DType, source: DType, reduction: str, value: Value) -> Value:
+        values, is_search = self._values, reduction.startswith("arg")
+        count = sympy.prod(loop.size for loop in self._nest.reduced)
+        position = INT32 if count.is_Integer and count < 2**31 else INT64
+        number = sum(len(total.fields) for one in self.passes for total in one.totals)
+        held = values.held_as(source if is_search else result).widened
+        total = total_of(values, reduction, number, held, position)
+        terms = [values.cast(values.stored(value, value.dtype) if is_search else value, held)]
+        if is_search:
+            terms.append(self.addresses.number(self._nest.reduced_position(), position))
+        code = total.join([f"{one.name}[lane]" for one in total.fields], ["{0}", "{1}"])
+        current = self.pass_at(self.turn)
+        current.totals.append(total)
+        current.effects.append(values.make(code, terms, held, Kind.EFFECT, LANE | STEP))
+        last = total.fields[-1]
+        if self._nest.form == "rows":
+            return values.cast(values.named(f"{last.name}_folded", last.dtype), result)
+        return values.cast(values.named(f"{last.name}[lane]", last.dtype, LANE), result)
+
+    # Random numbers.
+
+    def _word(self, seed: Value, position: Value, series: int) -> Value:
+        index = self._positions.get(position)
+        start = None if index is None else self.at_first_lane(index)
+        if start is None:
+            place = position if index is None else self.addresses.number(index, INT64)
+            return self._values.make(f"word_at({{0}}, {series}, {{1}})", [seed, place], UINT32)
+        code = f"draw_words({{0}}, {series}, {{1}}, count, {{{{}}}});"
+        return self._values.make(code, [seed, start], UINT32, Kind.DRAW, self.lanes_vary)
+
+    def rand(self, seed: Value, position: Value, series: int = 0) -> Value:
+        return self._values.make(
+            "(int)({0} >> 8) * 0x1p-24f", [self._word(seed, position, series)], FLOAT32
+        )
+
+    def randn(self, seed: Value, position: Value) -> Value:
+        """Box and Muller's method. The radius uses all of its word, since the tails depend on that."""
+        above_zero = self._values.make(
+            "{0} * 0x1p-32f + 0x1p-33f", [self._word(seed, position, 1)], FLOAT32
+        )
+        return self._values.apply("normal", _NORMAL, [above_zero, self.rand(seed, position)])
+
+    def randint64(self, seed: Value, position: Value, low: Value, high: Value) -> Value:
+        words = [self._word(seed, position, series) for series in (0, 1)]
+        code = "(ulong){2} + ((ulong){0} << 32 | {1}) % ((ulong){3} - (ulong){2})"
+        return self._values.make(code, [*words, low, high], INT64)
+
+
+def _c_type(dtype: DType) -> str:
+    """Of its storage."""
+    return scalar_name(dtype if dtype.widened is dtype else BITS[dtype.size])

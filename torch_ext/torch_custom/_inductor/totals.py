@@ -1,0 +1,76 @@
+"""What a reduction keeps while it runs, and how two such totals are joined."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from custom_backend.dtypes import FLOAT32, DType
+from custom_backend.kernels.core.numbers import JOINS, identity, scalar_name
+from custom_backend.kernels.pointwise.pointwise import Formula
+from torch_custom._inductor.values import Values
+
+_JOINS = {
+    "sum": "sum",
+    "prod": "prod",
+    "max": "amax",
+    "min": "amin",
+    "any": "sum",
+    "xor_sum": "xor",
+}
+# A plain choice between the total and a term becomes a masked store, which the next load must wait for.
+_FLOAT_JOINS = {
+    "amax": "as_float(as_int(a < b ? b : a) | -(b != b))",
+    "amin": "as_float(as_int(b < a ? b : a) | -(b != b))",
+}
+
+
+class Field(NamedTuple):
+    number: int  # among the kernel's
+    dtype: DType
+    start: str
+
+    @property
+    def name(self) -> str:
+        return f"total{self.number}"
+
+    @property
+    def type(self) -> str:
+        return scalar_name(self.dtype)
+
+
+class Total(NamedTuple):
+    fields: tuple[Field, ...]  # the last is the result
+    plain_join: str  # for one field of floats, its name in loops.cl
+    statements: str  # with {own[n]} and {other[n]} for the fields
+
+    def join(self, own: Sequence[str], other: Sequence[str]) -> str:
+        return self.statements.format(own=own, other=other)
+
+
+def total_of(values: Values, reduction: str, number: int, dtype: DType, position: DType) -> Total:
+    if reduction in _JOINS:
+        join = _JOINS[reduction]
+        expression = _FLOAT_JOINS.get(join, JOINS[join]) if dtype is FLOAT32 else JOINS[join]
+        function = values.function(join, Formula(expression, (dtype, dtype), dtype, dtype))
+        field = Field(number, dtype, identity(join, dtype))
+        return Total(
+            (field,),
+            f"JOIN_{join}" if dtype.kind == "float" else "",
+            f"{{own[0]}} = {function}({{own[0]}}, {{other[0]}});",
+        )
+    if reduction not in ("argmax", "argmin"):
+        raise NotImplementedError(f"torch-custom cannot generate the reduction {reduction}.")
+    best = Field(number, dtype, identity(f"a{reduction[3:]}", dtype))
+    place = Field(number + 1, position, identity("amin", position))
+    # NaN wins, and then the earlier position does.
+    beats = ">" if reduction == "argmax" else "<"
+    expression = f"((a {beats} c) | ((a != a) & (c == c))) | (((a == c) | (a != a)) & (b < d))"
+    function = values.function(
+        reduction, Formula(expression, (dtype, position) * 2, dtype, position)
+    )
+    wins = f"wins{number}"
+    return Total(
+        (best, place),
+        "",
+        f"const bool {wins} = {function}({{other[0]}}, {{other[1]}}, {{own[0]}}, {{own[1]}}); "
+        + " ".join(f"{{own[{n}]}} = {wins} ? {{other[{n}]}} : {{own[{n}]}};" for n in (0, 1)),
+    )

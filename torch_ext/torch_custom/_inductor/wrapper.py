@@ -1,0 +1,74 @@
+"""The Python that Inductor writes around the kernels."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config, ir
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
+from torch._inductor.utils import IndentedBuffer
+from torch._inductor.virtualized import V
+
+from torch_custom._inductor.routes import facts_of
+
+_HEADER = """
+from torch_custom._inductor.layouts import assert_alignment, assert_size_stride
+from torch_custom.ops.fusion.calls import Replayed, with_one_check
+from torch_custom.ops.fusion.launch import fused_kernel
+"""
+
+
+class _OnOurDevices(PythonWrapperCodegen):
+    def make_allocation(self, name: str, device: torch.device, *args: Any, **kwargs: Any) -> str:
+        """Inductor leaves out the index, because its GPUs run under a device guard."""
+        line = super().make_allocation(name, device, *args, **kwargs)
+        return line.replace("device='custom'", f"device='{device}'")
+
+
+class _Subgraph(_OnOurDevices, SubgraphPythonWrapperCodegen):
+    pass
+
+
+class Wrapper(_OnOurDevices):
+    @staticmethod
+    def create(is_subgraph: bool, *args: Any, **kwargs: Any) -> PythonWrapperCodegen:
+        return _Subgraph(*args, **kwargs) if is_subgraph else Wrapper()
+
+    def write_header(self) -> None:
+        super().write_header()
+        self.header.splice(_HEADER)
+
+    def generate_end(self, result: IndentedBuffer) -> None:
+        facts = facts_of(V.graph)
+        inputs, results = (
+            _kinds(V.graph.graph_inputs.get(name) for name in V.graph.graph_input_names),
+            _kinds(V.graph.graph_outputs),
+        )
+        is_alone = len(facts.devices) == 1
+        if (
+            config.triton.cudagraphs
+            and facts.may_replay
+            and is_alone
+            and not facts.uses_host
+            and "?" not in inputs + results
+        ):
+            constants = ", ".join(V.graph.constants)
+            result.writeline(
+                f"call = Replayed(call, {inputs!r}, {results!r}, lambda: [{constants}])"
+            )
+        if facts.has_checks and facts.may_hold_lock and is_alone:
+            result.writeline(f"call = with_one_check(call, {next(iter(facts.devices))})")
+
+
+def _kinds(nodes: Any) -> str:
+    """As `Replayed` takes them, with ? for any other."""
+
+    def kind(node: Any) -> str:
+        node = node.expr if isinstance(node, ir.ShapeAsConstantBuffer) else node
+        if isinstance(node, int | sympy.Basic):
+            return "i" if sympy.sympify(node).is_integer else "?"
+        if isinstance(node, ir.NoneAsConstantBuffer):
+            return "n"
+        return "t" if isinstance(node, ir.IRNode) and node.has_tensor_output() else "?"
+
+    return "".join(map(kind, nodes))

@@ -1,0 +1,1 @@
+"""The ops that compiled code calls."""
