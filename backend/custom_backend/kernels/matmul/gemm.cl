@@ -9,7 +9,9 @@
 // every item of a work-group call multiply_tile. The cpu schedule calls the three in vectorised
 // loops; where that is too slow, define OWN_PACK_A, OWN_PACK_B or OWN_STORE_ROW and supply that
 // function after the include. PREFETCH_A(problem, m, k) and PREFETCH_B(problem, k, n), if defined,
-// ask for an element ahead of time, and may be given one that is out of range.
+// ask for an element ahead of time, and may be given one that is out of range. So may
+// ADDRESS_OF_B(problem, k, n) and ADDRESS_OF_C(problem, m, n), which are for operands whose lines are contiguous.
+// VECTOR_OF_B(problem, k, n) then loads along a line.
 //
 // Where PACK is above 1, values are packed one by one and then paired, unless LOADS_WORDS is defined.
 // Then load_a_word and load_b_word, which also take a count of elements, fill the panels.
@@ -79,6 +81,19 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
 #if B_ALONG_K
   Value lines[LANES * DEPTH] ALIGNED;
   for (int j = 0; j < columns; j += LANES) {
+#ifdef VECTOR_OF_B
+    if (j + LANES <= columns && depth >= LANES) {  // whole squares, of which the last may overlap
+      for (int next = 0; next < depth; next += LANES) {
+        const int d = min(next, depth - LANES);
+        UNROLL for (int lane = 0; lane < LANES; lane++) {
+          PREFETCH_B(problem, k + d * STEP, n + j + lane + LANES);
+          STORE_VECTOR(VECTOR_OF_B(problem, k + d * STEP, n + j + lane), lines + lane * LANES);
+        }
+        transpose_square(lines, LANES, panels[j / PANEL] + d * PANEL + j % PANEL, PANEL);
+      }
+      continue;
+    }
+#endif
     for (int lane = 0; lane < LANES; lane++) {
       Value *line = lines + lane * DEPTH;
       if (j + lane < columns) {
@@ -151,9 +166,30 @@ INLINE void stage_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long
 #endif
 }
 
-INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspace) {
+// A tile of so few rows would spend much of its time waiting for B. It takes B in small blocks, and
+// fetches each while it multiplies the one before.
+#if defined(ADDRESS_OF_B) && NATIVE_CPU
+#define IS_THIN(tile) ((tile).rows <= 12 * ROWS)
+
+INLINE void plan_fetch(Fetch *fetch, const Problem *problem, Tile tile, long k, int length) {
+  const bool is_last = k + length == tile.k_end;
+  const long next_k = is_last ? tile.k_begin : k + length, n = is_last ? tile.n + tile.columns : tile.n;
+  const long line = ADDRESS_OF_B(problem, !B_ALONG_K, B_ALONG_K) - ADDRESS_OF_B(problem, 0, 0);
+  const int passes = (tile.rows + ROWS - 1) / ROWS, step_bytes = PANEL * PACK * B_BYTES;
+  fetch->next = (global const char *)ADDRESS_OF_B(problem, next_k, n);
+  fetch->left = fetch->run = (B_ALONG_K ? length : tile.columns) * B_BYTES;
+  fetch->gap = line * B_BYTES - fetch->run;
+  fetch->pace = min((step_bytes + passes - 1) / passes, 2 * CACHE_LINE);
+}
+#else
+#define IS_THIN(tile) false
+#define plan_fetch(fetch, problem, tile, k, length)
+#endif
+
+INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspace) {
+  const int most = (IS_THIN(tile) && !B_ALONG_K ? DEPTH_UNIT : DEPTH) * STEP;
   // Blocks of k are even, and start at multiples of DEPTH_UNIT from k_begin.
-  const long whole = tile.k_end - tile.k_begin, blocks = max((whole + DEPTH * STEP - 1) / (DEPTH * STEP), 1L);
+  const long whole = tile.k_end - tile.k_begin, blocks = max((whole + most - 1) / most, 1L);
   const int usual = ((whole + blocks - 1) / blocks + DEPTH_UNIT - 1) / DEPTH_UNIT * DEPTH_UNIT;
   Value finished[ROWS * TILE_COLUMNS] ALIGNED;
   long k = tile.k_begin;
@@ -164,6 +200,8 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspac
     const int length = min((long)usual, tile.k_end - k), depth = (length + PACK - 1) / PACK;
     const bool is_first = k == tile.k_begin, is_last = k + length == tile.k_end;
     stage_b(problem, workspace->b, k, length, tile.n, tile.columns);
+    Fetch fetch;
+    plan_fetch(&fetch, problem, tile, k, length);
 #if HAS_EXCESS
     for (int j = 0; j < tile.columns; j += LANES) {
       Vector sum = LOAD_VECTOR(excess + j);
@@ -179,7 +217,13 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspac
           Value *totals = workspace->totals + (top + r) * TILE_COLUMNS + j;
           const Panels panels = {
               workspace->a + r * A_ROW, A_ROW, A_STEP, workspace->b[j / PANEL], PANEL,
-              is_first ? 0 : totals, TILE_COLUMNS, is_last ? finished + j : totals, TILE_COLUMNS};
+              is_first ? 0 : totals, TILE_COLUMNS, is_last ? finished + j : totals, TILE_COLUMNS,
+              IS_THIN(tile) ? &fetch : 0};
+#ifdef ADDRESS_OF_C
+          for (int i = 0; is_last && i < ROWS; i++) {
+            prefetch_row(ADDRESS_OF_C(problem, tile.m + top + r + ROWS + i, tile.n + j), PANEL * OUT_BYTES);
+          }
+#endif
           multiply_word_panels(&panels, depth, tile.columns - j);
         }
         for (int i = 0; is_last && i < min(rows - r, ROWS); i++) {
@@ -193,6 +237,14 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspac
     }
     k += length;
   } while (k < tile.k_end);
+}
+
+INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspace) {
+  const int width = IS_THIN(tile) && B_ALONG_K ? 2 * PANEL : TILE_COLUMNS;
+  for (int left = 0; left < tile.columns; left += width) {
+    const Tile strip = {tile.m, tile.n + left, tile.rows, min(tile.columns - left, width), tile.k_begin, tile.k_end};
+    multiply_strip(problem, strip, workspace);
+  }
 }
 
 #else

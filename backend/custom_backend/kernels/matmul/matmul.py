@@ -14,7 +14,7 @@ from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
 FEW_ROWS = 4  # up to this many rows, matvec.cl beats packing
-ROW_DOTS_ROWS = 32  # and up to this many, row_dots.cl does
+ROW_DOTS_ROWS = 12  # and up to this many, row_dots.cl does
 _CPU_MATVEC_BLOCK = 4096
 _LONGEST_MATVEC_PART = 8192  # keeps its running totals accurate
 _SHORTEST_PART = 2048

@@ -48,6 +48,15 @@ INLINE Vector read_vector(global const STORAGE(T) *from) {
 }
 #endif
 
+// As a panel would hold it.
+#if PACK == 4
+#define vector_at(from) AS_INT_TOTALS(load_words(from))
+#elif PACK == 2
+#define vector_at(from) AS_FLOAT_TOTALS(load_words(from))
+#else
+#define vector_at read_vector
+#endif
+
 INLINE Value sum_of_lanes(Vector vector) {
 #if LANES == 16
   vector.lo += vector.hi;
@@ -78,6 +87,28 @@ INLINE void sum_each(Vector *vectors, int count) {
 }
 #endif
 
+#if NATIVE_CPU && defined(__clang__)
+#define PREFETCH_FAR(pointer) __builtin_prefetch(pointer, 0, 2)  // as far as the second-level cache
+#else
+#define PREFETCH_FAR(pointer)
+#endif
+
+// Asks for runs of memory a little at a time, so that they arrive while something else is multiplied.
+typedef struct {
+  global const char *next;
+  int left, run;  // bytes of this run, and of each
+  long gap;       // from the end of one to the start of the next
+  int pace;       // bytes for each call, up to two cache lines
+} Fetch;
+
+INLINE void fetch_more(Fetch *fetch) {
+  PREFETCH_FAR(fetch->next);
+  PREFETCH_FAR(fetch->next + (fetch->pace >> 1));
+  fetch->left -= fetch->pace;
+  fetch->next += fetch->pace + (fetch->left > 0 ? 0 : fetch->gap);
+  fetch->left += fetch->left > 0 ? 0 : fetch->run;
+}
+
 // Where a register tile comes from and goes. All strides count elements.
 typedef struct {
   const Value *a;  // ROWS x depth
@@ -88,13 +119,18 @@ typedef struct {
   int addend_row;
   Value *result;  // may be the addend
   int result_row;
+  Fetch *fetch;  // or null. It is called for each step of k
 } Panels;
 
-INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors, const bool in_words) {
+INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors, const bool in_words,
+                             const bool fetches) {
   Vector total[ROWS][VECTORS];
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) total[r][v] = 0;
   const Value *a = panels->a, *b = panels->b;
+  Fetch fetch = {0};
+  if (fetches) fetch = *panels->fetch;
   for (int k = 0; k < depth; k++, a += panels->a_step, b += panels->b_step) {
+    if (fetches) fetch_more(&fetch);
     Vector column[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
       if (v < vectors) column[v] = LOAD_VECTOR(b + v * LANES);
@@ -108,6 +144,7 @@ INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors,
         total[r][v] = MULTIPLY_ADD(a[r * panels->a_row], column[v], total[r][v]);
     }
   }
+  if (fetches) *panels->fetch = fetch;
   if (panels->addend) {
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
       if (v < vectors) total[r][v] += LOAD_VECTOR(panels->addend + r * panels->addend_row + v * LANES);
@@ -120,9 +157,10 @@ INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors,
 
 // result = addend + a b, in the first `width` columns, rounded up to whole vectors.
 INLINE void multiply_panels_of(const Panels *panels, int depth, int width, const bool in_words) {
-  if (LANES > 1 && width <= LANES) multiply_vectors(panels, depth, 1, in_words);
-  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) multiply_vectors(panels, depth, 2, in_words);
-  else multiply_vectors(panels, depth, VECTORS, in_words);
+  if (LANES > 1 && width <= LANES) multiply_vectors(panels, depth, 1, in_words, false);
+  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) multiply_vectors(panels, depth, 2, in_words, false);
+  else if (panels->fetch) multiply_vectors(panels, depth, VECTORS, in_words, true);
+  else multiply_vectors(panels, depth, VECTORS, in_words, false);
 }
 #define multiply_panels(panels, depth, width) multiply_panels_of(panels, depth, width, false)
 #define multiply_word_panels(panels, depth, width) multiply_panels_of(panels, depth, width, true)

@@ -7,14 +7,6 @@
 #define STRIP 64                         // columns that are stored together
 #define MATVEC_WORKSPACE(name) Value name[(FEW_ROWS + PASS_ROWS) * STRIP] ALIGNED
 
-INLINE Vector vector_at(global const STORAGE(T) *from) {
-#if PACK == 2
-  return AS_FLOAT_TOTALS(load_words(from));
-#else
-  return read_vector(from);
-#endif
-}
-
 // The ragged end of a line, then zeros.
 static __attribute__((noinline)) void widen_end(Value *to, global const STORAGE(T) *from, int count) {
   for (int i = 0; i < PACK * LANES; i++) to[i] = i < count ? DECODE(T, from[i]) : 0;
@@ -34,7 +26,7 @@ INLINE void multiply_lines(const Lines *lines, long length, Value *finished, con
       if (r < rows) a[r] = vector_at(lines->a[r] + k);
     }
     UNROLL for (int s = 0; s < STREAMS; s++) {
-      PREFETCH(lines->ahead[s] + k);
+      PREFETCH_FAR(lines->ahead[s] + k);
       const Vector b = vector_at(lines->b[s] + k);
       UNROLL for (int r = 0; r < PASS_ROWS; r++) {
         if (r < rows) total[r * STREAMS + s] = MULTIPLY_ADD(a[r], b, total[r * STREAMS + s]);

@@ -68,6 +68,13 @@ INLINE Value load_b_word(const Problem *problem, long k, long n, int count) {
 }
 #endif
 
+#if B_UNIT != NEITHER && LANES > 1
+#define ADDRESS_OF_B(problem, k, n) ((problem)->b + ELEMENT((problem)->b_layout, B_UNIT, k, n))
+#define VECTOR_OF_B(problem, k, n) vector_at(ADDRESS_OF_B(problem, k, n))
+#endif
+#if OUT_UNIT == BY_COLUMN
+#define ADDRESS_OF_C(problem, m, n) ((problem)->out + ELEMENT((problem)->out_layout, OUT_UNIT, m, n))
+#endif
 #define PREFETCH_A(problem, m, k) PREFETCH((problem)->a + ELEMENT((problem)->a_layout, A_UNIT, m, k))
 #define PREFETCH_B(problem, k, n) PREFETCH((problem)->b + ELEMENT((problem)->b_layout, B_UNIT, k, n))
 
