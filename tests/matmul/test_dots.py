@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from agreement import agree, noise
 from custom_backend.errors import DeviceError
-from custom_backend.kernels.matmul import dots, tiles
+from custom_backend.kernels.matmul import dots, grouped_mm, tiles
 from custom_backend.runtime import devices, probe
 from dot_forms import OTHER_FORMS, only_form
-from torch_custom.grouped import matmul_nt
+from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -37,7 +37,7 @@ def in_float32(function):
 
 @pytest.mark.kernels
 def test_bfloat16_products(form):
-    for m, k, n in [(1, 70, 5), (7, 101, 9), (34, 19, 18)]:
+    for m, k, n in [(1, 70, 5), (7, 101, 9), (13, 35, 18)]:
         agree(lambda x, w: x[:, 1:] @ w.T, small(m, k + 1), small(n, k, seed=1), **EXACT)
 
 
@@ -73,7 +73,7 @@ def test_words_come_from_any_layout_and_span_several_blocks(layout):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_every_count_of_few_rows(dtype):
-    w = small(70, 131, seed=1)
+    w = small(150, 131, seed=1)
     for m in range(1, 35):
         oracle = lambda x, w: (x.float() @ w.float().T).to(dtype)  # noqa: E731
         agree(functional.linear, small(m, 131).to(dtype), w.to(dtype), oracle=oracle, **EXACT)
@@ -94,6 +94,13 @@ def test_groups_that_start_at_odd_rows(form):
 
     operands = small(50, 67), small(3, 21, 67, seed=1), small(50, 21, seed=2)
     agree(with_gradients, *operands, torch.tensor([3, 10, 47]).int(), **EXACT)
+
+
+@pytest.mark.parametrize("width", [48, 45])
+def test_a_gradient_that_bypasses_the_cache(monkeypatch, width):
+    monkeypatch.setattr(grouped_mm, "_LARGER_THAN_CACHES", 0)
+    operands = small(70, width), small(3, 21, width, seed=1), small(70, 21, seed=2)
+    agree(matmul_nt_backward, *operands, torch.tensor([3, 3, 70]).int(), **EXACT)
 
 
 @pytest.mark.kernels

@@ -186,11 +186,32 @@ INLINE void plan_fetch(Fetch *fetch, const Problem *problem, Tile tile, long k, 
 #define plan_fetch(fetch, problem, tile, k, length)
 #endif
 
+// STREAMS_C says that C takes the totals as they are, and is too large for any cache. Where k is short,
+// writing it is most of the work, and stores that bypass the cache need not read it first.
+#if STREAMS_C && NATIVE_CPU && defined(__clang__)
+INLINE bool bypasses_cache(const Problem *problem, Tile tile) {
+  const size_t addresses = (size_t)ADDRESS_OF_C(problem, tile.m, tile.n) | (size_t)ADDRESS_OF_C(problem, tile.m + 1, tile.n);
+  return tile.k_end - tile.k_begin <= 24 * PACK && (addresses | tile.columns * sizeof(Value)) % CACHE_LINE == 0;
+}
+
+INLINE void stream_row(const Problem *problem, long m, long n, int width, const Value *totals) {
+  for (int j = 0; j < width; j += LANES) {
+    __builtin_nontemporal_store(LOAD_VECTOR(totals + j), (global Vector *)ADDRESS_OF_C(problem, m, n + j));
+  }
+}
+#define FINISH_STREAMING() __sync_synchronize()
+#else
+#define bypasses_cache(problem, tile) false
+#define stream_row store_row
+#define FINISH_STREAMING()
+#endif
+
 INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspace) {
   const int most = (IS_THIN(tile) && !B_ALONG_K ? DEPTH_UNIT : DEPTH) * STEP;
   // Blocks of k are even, and start at multiples of DEPTH_UNIT from k_begin.
   const long whole = tile.k_end - tile.k_begin, blocks = max((whole + most - 1) / most, 1L);
   const int usual = ((whole + blocks - 1) / blocks + DEPTH_UNIT - 1) / DEPTH_UNIT * DEPTH_UNIT;
+  const bool streams = bypasses_cache(problem, tile);
   Value finished[ROWS * TILE_COLUMNS] ALIGNED;
   long k = tile.k_begin;
 #if HAS_EXCESS
@@ -220,7 +241,7 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
               is_first ? 0 : totals, TILE_COLUMNS, is_last ? finished + j : totals, TILE_COLUMNS,
               IS_THIN(tile) ? &fetch : 0};
 #ifdef ADDRESS_OF_C
-          for (int i = 0; is_last && i < ROWS; i++) {
+          for (int i = 0; is_last && !streams && i < ROWS; i++) {
             prefetch_row(ADDRESS_OF_C(problem, tile.m + top + r + ROWS + i, tile.n + j), PANEL * OUT_BYTES);
           }
 #endif
@@ -231,12 +252,14 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
 #if HAS_EXCESS
           VECTOR_LOOP for (int j = 0; j < tile.columns; j++) row[j] = add(row[j], negate(excess[j]));
 #endif
-          store_row(problem, tile.m + top + r + i, tile.n, tile.columns, row);
+          if (streams) stream_row(problem, tile.m + top + r + i, tile.n, tile.columns, row);
+          else store_row(problem, tile.m + top + r + i, tile.n, tile.columns, row);
         }
       }
     }
     k += length;
   } while (k < tile.k_end);
+  if (streams) FINISH_STREAMING();
 }
 
 INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspace) {

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from custom_backend.dtypes import INT64
+from custom_backend.dtypes import FLOAT32, INT64
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.core.bounds import Check, Complaint, Rule
 from custom_backend.kernels.core.library import Macros, kernel
@@ -24,6 +24,7 @@ Ragged = Literal["m", "n", "k"]
 
 _PLAN = block("matmul/grouped_mm.cl", "Plan")
 _LAYOUTS = block("matmul/grouped_strided.cl", "Layouts")
+_LARGER_THAN_CACHES = 32 << 20  # bytes
 _OUT_OF_RANGE = Complaint(
     RuntimeError, "Group {position} ends at {value}, which is outside the range [0, {largest}]."
 )
@@ -66,6 +67,8 @@ def grouped_matmul(
     tiles, macros = dot_tiling(out.device, a.dtype), layout_macros(out, a, b)
     if ragged == "m" and suits_row_dots(tiles, a, b):
         macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
+    if ragged == "k" and out.dtype is FLOAT32 and out.strides[2] == 1 < out.sizes[2]:
+        macros["STREAMS_C"] = out.numel * out.dtype.size >= _LARGER_THAN_CACHES
     operands = Operands("matmul/grouped_strided.cl", tiles, macros, arguments, out, a)
     launch_groups(check, operands, ends, ragged, strategy)
 
