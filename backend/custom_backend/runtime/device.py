@@ -74,11 +74,11 @@ class Device:
         self._schedule = schedule
         self.state.schedule += 1  # part of every plan's key
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int, in_own_pages: bool = True) -> Buffer:
         self._refuse_fork()
         flags, backing = int(cl.mem_flags.READ_WRITE), None
         try:
-            if self.info.kind == "cpu" and nbytes >= pages.SMALLEST:
+            if self.info.kind == "cpu" and in_own_pages and nbytes >= pages.SMALLEST:
                 flags, backing = flags | cl.mem_flags.USE_HOST_PTR, pages.backing(nbytes)
             elif self.info.kind == "cpu":
                 flags |= cl.mem_flags.ALLOC_HOST_PTR  # or PoCL aborts later when memory is short
@@ -94,6 +94,12 @@ class Device:
             self.state.buffers_made += 1
         buffer.device, buffer.nbytes = self, nbytes
         buffer.handle = bytes(ctypes.c_void_p(buffer.int_ptr))
+        return buffer
+
+    def table(self, host: memoryview) -> Buffer:
+        """Constants. The runtime owns their memory, since a plan may hold it longer than Python does."""
+        buffer = self.allocate(host.nbytes, in_own_pages=False)
+        self.upload(buffer, 0, host)
         return buffer
 
     def _commit(self, buffer: Buffer) -> None:

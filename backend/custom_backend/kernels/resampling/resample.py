@@ -58,9 +58,8 @@ def uploaded(device: Device, values: taps.Array, dtype: DType, lasting: bool = F
     """A `lasting` array stays out of the allocator's cache and statistics."""
     values = np.ascontiguousarray(values, dtype=dtype.name)
     if lasting:
-        view = View(device.allocate(values.nbytes), 0, values.shape, (1,), dtype)
-    else:
-        view = scratch(device, values.shape, dtype)
+        return View(device.table(values.data.cast("B")), 0, values.shape, (1,), dtype)
+    view = scratch(device, values.shape, dtype)
     device.upload(view.buffer, 0, values.data.cast("B"))
     return view
 
