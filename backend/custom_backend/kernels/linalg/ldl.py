@@ -1,0 +1,52 @@
+"""Launches ldl.cl: a team factorises each panel, and a product updates the rest."""
+
+from custom_backend.dtypes import INT32
+from custom_backend.kernels.copy.copy import fill_zero
+from custom_backend.kernels.linalg.lu import exchange_rows
+from custom_backend.kernels.linalg.matrices import (
+    after,
+    conjugated,
+    copy_triangle,
+    part,
+    subtract_product,
+    workspace,
+)
+from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
+from custom_backend.kernels.linalg.triangular import solve_triangular
+from custom_backend.kernels.matmul.matmul import transposed
+from custom_backend.view import View
+
+
+def factorise(packed: View, pivots: View, info: View, source: View, hermitian: bool) -> None:
+    """From the lower triangle of `source`. The columns of `packed` are contiguous."""
+    order = packed.sizes[1]
+    width = min(blocking(packed).panel_of(packed), order)
+    copy_triangle(packed, source, upper=False)
+    p, q, pair = (workspace(packed, order, columns) for columns in (width + 1, width + 1, 2))
+    next_column = workspace(packed, 1, dtype=INT32)
+    for first in range(0, max(order, 1), max(width, 1)):
+        end = min(first + width, order)
+        if end < order:
+            fill_zero(p)
+            fill_zero(q)
+        by_teams(
+            "ldl ldl", packed, pivots, info, next_column, p, q, pair, not first, end, hermitian
+        )
+        rest = after(end)
+        subtract_product(part(packed, rest, rest), part(p, rest), transposed(part(q, rest)))
+
+
+def solve_factorised(x: View, packed: View, pivots: View, hermitian: bool) -> None:
+    """In place. The columns of `x` are contiguous."""
+    count, order, columns = x.sizes
+    distinct = count if packed.strides[0] or pivots.strides[0] else 1  # one may serve them all
+    first = packed.shaped((distinct, order, order), packed.strides)
+    lower, exchanges = workspace(first, order, order), workspace(first, order, dtype=INT32)
+    by_tasks("ldl ldl_unpack", distinct * order, 8 * order, lower, exchanges, packed, pivots)
+    mirrored = transposed(conjugated(lower) if hermitian else lower).expanded(packed.sizes)
+    exchanges = exchanges.expanded((count, order, 1))
+    exchange_rows(x, exchanges)
+    solve_triangular(x, lower.expanded(packed.sizes), upper=False, unit_diagonal=True)
+    by_tasks("ldl solve_blocks", count * columns, 16 * order, x, packed, pivots, hermitian)
+    solve_triangular(x, mirrored, upper=True, unit_diagonal=True)
+    exchange_rows(x, exchanges, undoes=True)

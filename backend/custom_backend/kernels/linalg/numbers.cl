@@ -1,0 +1,44 @@
+// Real and complex numbers under one set of names, so that each algorithm is written once.
+#include "core/arithmetic.cl"
+
+#if T_IS_COMPLEX
+INLINE Value from_real(Real x) { return (Value)(x, 0); }
+INLINE Real real_part(Value a) { return a.x; }
+INLINE Real imaginary_part(Value a) { return a.y; }
+INLINE Value conjugate(Value a) { return (Value)(a.x, -a.y); }
+INLINE Real squared(Value a) { return fma(a.x, a.x, a.y * a.y); }
+INLINE Real modulus(Value a) { return hypot(a.x, a.y); }
+// Within a factor of the modulus, and cheaper. LAPACK picks its pivots by it.
+INLINE Real magnitude(Value a) { return fabs(a.x) + fabs(a.y); }
+INLINE Value plus_product(Value total, Value a, Value b) {
+  return (Value)(fma(a.x, b.x, fma(-a.y, b.y, total.x)), fma(a.x, b.y, fma(a.y, b.x, total.y)));
+}
+#else
+typedef Value Real;
+INLINE Value from_real(Real x) { return x; }
+INLINE Real real_part(Value a) { return a; }
+INLINE Real imaginary_part(Value a) { return 0; }
+INLINE Value conjugate(Value a) { return a; }
+INLINE Real squared(Value a) { return a * a; }
+INLINE Real modulus(Value a) { return fabs(a); }
+INLINE Real magnitude(Value a) { return fabs(a); }
+INLINE Value plus_product(Value total, Value a, Value b) { return fma(a, b, total); }
+#endif
+
+INLINE Value minus_product(Value total, Value a, Value b) { return plus_product(total, -a, b); }
+INLINE bool is_zero(Value a) { return magnitude(a) == 0; }
+INLINE Real larger(Real a, Real b) { return b > a ? b : a; }
+
+// unit_scale is the power of two that brings a size nearest to [1, 2). Products with it are exact.
+#if USES_FLOAT64
+#define REALS(count) PASTE(double, count)
+#define EPSILON DBL_EPSILON
+#define SMALLEST DBL_MIN
+INLINE Real unit_scale(Real size) { return as_double((2046 - min(max(as_long(size) >> 52, 1L), 2045L)) << 52); }
+#else
+#define REALS(count) PASTE(float, count)
+#define EPSILON FLT_EPSILON
+#define SMALLEST FLT_MIN
+INLINE Real unit_scale(Real size) { return as_float((254 - min(max(as_int(size) >> 23, 1), 253)) << 23); }
+#endif
+#define NEGLIGIBLE (SMALLEST / EPSILON)  // beside a matrix whose size is 1

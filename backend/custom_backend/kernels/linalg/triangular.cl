@@ -1,0 +1,64 @@
+// Solves small triangular systems by substitution, in place. Only the triangle of `a` is read.
+#include "linalg/team.cl"
+
+// An upper system is a lower one whose equations and unknowns are numbered from the end.
+INLINE void make_lower(Grid *a, Grid *x, int order, bool upper) {
+  if (!upper) return;
+  *a = (Grid){&CELL(*a, order - 1, order - 1), -a->row, -a->column};
+  *x = (Grid){&CELL(*x, order - 1, 0), -x->row, x->column};
+}
+
+INLINE void substitute_column(Grid a, Grid x, int order, bool upper, bool unit_diagonal) {
+  make_lower(&a, &x, order, upper);
+  for (int i = 0; i < order; i++) {
+    Value rest = CELL(x, i, 0);
+    for (int j = 0; j < i; j++) rest = minus_product(rest, CELL(a, i, j), CELL(x, j, 0));
+    CELL(x, i, 0) = unit_diagonal ? rest : divide(rest, CELL(a, i, i));
+  }
+}
+
+#ifdef BUILD_substitute
+KERNEL substitute(long count, long order, long columns, BATCH(Value, x), BATCH(Value, a), long upper,
+                  long unit_diagonal) {
+  FOR_EACH_TASK(task, count * columns) {
+    const long number = task / columns;
+    substitute_column(GRID(a), from_cell(GRID(x), 0, task % columns), order, upper, unit_diagonal);
+  }
+}
+#endif
+
+#ifdef BUILD_substitute_many
+#define PIECE (VECTORS * 16)
+
+// For real numbers on the cpu schedule: a piece of the columns at a time, one in each lane.
+KERNEL substitute_many(long count, long order, long columns, BATCH(Value, x), BATCH(Value, a), long upper,
+                       long unit_diagonal) {
+  const long pieces = (columns + PIECE - 1) / PIECE;
+  union {
+    REALS(16) vectors[LARGEST_ORDER][VECTORS];
+    Real cells[LARGEST_ORDER][PIECE];
+  } tile;
+  FOR_EACH_TASK(task, count * pieces) {
+    const long number = task / pieces, first = task % pieces * PIECE;
+    const int width = min(columns - first, (long)PIECE);
+    Grid a = GRID(a), x = from_cell(GRID(x), 0, first);
+    make_lower(&a, &x, order, upper);
+    for (int i = 0; i < order && width < PIECE; i++) UNROLL for (int v = 0; v < VECTORS; v++) tile.vectors[i][v] = 0;
+    if (x.column == 1) for (int i = 0; i < order; i++) ALONG(c, 0, width) tile.cells[i][c] = x.at[i * x.row + c];
+    else for (int c = 0; c < width; c++) for (int i = 0; i < order; i++) tile.cells[i][c] = CELL(x, i, c);
+
+    for (int i = 0; i < order; i++) {
+      REALS(16) rest[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = tile.vectors[i][v];
+      for (int j = 0; j < i; j++) {
+        const REALS(16) factor = -CELL(a, i, j);
+        UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = fma(factor, tile.vectors[j][v], rest[v]);
+      }
+      UNROLL for (int v = 0; v < VECTORS; v++) tile.vectors[i][v] = unit_diagonal ? rest[v] : rest[v] / CELL(a, i, i);
+    }
+
+    if (x.column == 1) for (int i = 0; i < order; i++) ALONG(c, 0, width) x.at[i * x.row + c] = tile.cells[i][c];
+    else for (int c = 0; c < width; c++) for (int i = 0; i < order; i++) CELL(x, i, c) = tile.cells[i][c];
+  }
+}
+#endif
