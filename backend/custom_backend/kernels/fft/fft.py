@@ -1,55 +1,227 @@
-"""Launches fft.cl."""
+"""Fourier transforms of any length along the last dimension, out of those that take one launch."""
 
-from custom_backend.dtypes import FLOAT32, FLOAT64, INT64
-from custom_backend.kernels.copy.copy import copy
-from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.walk import work_items
-from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
-from custom_backend.view import Constant, View, scratch
+from collections.abc import Iterator
+from functools import lru_cache
+from math import isqrt
 
-_LARGEST_RADIX = 61  # a pass costs its radix for each element
+from custom_backend.dtypes import FLOAT32, FLOAT64
+from custom_backend.errors import UnsupportedError
+from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
+from custom_backend.kernels.core.lines import with_last
+from custom_backend.kernels.core.numbers import real_argument
+from custom_backend.kernels.fft import tables
+from custom_backend.kernels.fft.lines import (
+    complex_dtype,
+    radices,
+    room_for,
+    transform_short,
+    untangle,
+)
+from custom_backend.kernels.pointwise.pointwise import Formula, apply
+from custom_backend.view import Constant, Ints, View, scratch
+
+_LONGEST = 1 << 30
+_WHOLE_TWIDDLES = 1 << 16  # more are kept as the product of two small tables
+_PIECE_POINTS = 1 << 16  # of the lines that are padded or widened at once
 
 
-def radices(length: int) -> list[int] | None:
-    """The passes for a transform. None if its length has a large prime factor."""
-    found = []
-    for radix in (4, *range(2, _LARGEST_RADIX + 1)):
-        while length % radix == 0:
-            found.append(radix)
-            length //= radix
-    # With an even radix last, the middle frequency of a real signal comes out exactly real.
-    return found[::-1] if length == 1 else None
+def transform(out: View, source: View, is_forward: bool, scale: float = 1) -> None:
+    """From complex to complex, which may be in place, or between a real signal and half its spectrum."""
+    length = (source if is_forward else out).sizes[-1]
+    if length > _LONGEST:
+        raise UnsupportedError(f"A Fourier transform takes up to 2^30 points, not {length}.")
+    if out.dtype is source.dtype:
+        _complex(out, source, is_forward, scale)
+    elif length % 2 == 0 and _is_short(out, length // 2):
+        transform_short(out, source, is_forward, scale)
+    else:
+        for out_piece, piece in _pieces(out, source):
+            (_odd_real if length % 2 else _long_real)(out_piece, piece, is_forward, scale)
 
 
-def transform(planes: View, is_forward: bool) -> None:
-    """Transform [2, length, ...], real and imaginary parts, along its second dimension, unscaled.
+def _is_short(view: View, length: int) -> bool:
+    return length <= room_for(view).longest and radices(length) is not None
 
-    It is done in place. `planes` is contiguous and starts its buffer.
-    """
-    device, period = planes.device, planes.sizes[1]
-    turns = scratch(device, (2, period), planes.dtype)
-    wide = FLOAT64 if device.info.has_float64 else FLOAT32
-    angle, sign = "2 * (Value)b / c", "-" if is_forward else ""
-    formula = Formula(f"a ? {sign}sinpi({angle}) : cospi({angle})", (INT64,) * 3, wide, wide)
-    apply(
-        formula,
-        turns,
-        [Position(0, (1, 0)), Position(0, (0, 1)), Constant(longs(period)[0], INT64)],
+
+def _span(view: View, start: int, count: int, step: int = 1) -> View:
+    stride = view.strides[-1]
+    return view.shaped(
+        (*view.sizes[:-1], count), (*view.strides[:-1], stride * step), start * stride
     )
 
-    program = kernel(device, "fft/fft.cl", "fourier_pass", T=planes.dtype)
-    now, spare = planes, scratch(device, planes.sizes, planes.dtype)
-    length, run = period, planes.numel // (2 * period)
-    for radix in radices(period) or ():
-        items = work_items(device.schedule, length * run * (radix if device.schedule.is_cpu else 1))
-        device.launch(
-            program,
-            items,
-            spare.buffer,
-            now.buffer,
-            turns.buffer,
-            *longs(length, run, radix, period),
+
+def _grid(view: View, rows: int) -> View:
+    """Each line as a matrix, filled row by row."""
+    columns, stride = view.sizes[-1] // rows, view.strides[-1]
+    return view.shaped(
+        (*view.sizes[:-1], rows, columns), (*view.strides[:-1], columns * stride, stride)
+    )
+
+
+def _columns(grid: View) -> View:
+    return with_last(grid, len(grid.sizes) - 2)
+
+
+def _lines_like(view: View, length: int) -> View:
+    return scratch(view.device, (*view.sizes[:-1], length), complex_dtype(view.dtype))
+
+
+def _pieces(out: View, source: View) -> Iterator[tuple[View, ...]]:
+    """Up to eight parts of the batch, which bounds the scratch memory."""
+    batch = out.sizes[:-1]
+    if not batch or out.numel <= 2 * _PIECE_POINTS:
+        yield out, source
+        return
+    dim = batch.index(max(batch))
+    each = -(-batch[dim] // min(out.numel // _PIECE_POINTS, 8))
+    for first in range(0, batch[dim], each):
+        count = min(each, batch[dim] - first)
+        yield tuple(
+            one.shaped(
+                (*one.sizes[:dim], count, *one.sizes[dim + 1 :]),
+                one.strides,
+                first * one.strides[dim],
+            )
+            for one in (out, source)
         )
-        now, spare, length, run = spare, now, length // radix, run * radix
-    if now is not planes:
-        copy(planes, now)
+
+
+@lru_cache(maxsize=1024)
+def _factors(length: int, longest: int) -> Ints:
+    """Lengths that each fit, as even as may be. Multiples of 16 fill the vectors best."""
+    if length <= longest:
+        return (length,)
+    divisors = [one for one in range(2, longest + 1) if length % one == 0]
+    first = min(
+        divisors,
+        key=lambda one: (length // one > longest, (one + length // one) * (2 if one % 16 else 1)),
+    )
+    return first, *_factors(length // first, longest)
+
+
+def _multiply(out: View, *factors: View, scale: float = 1) -> None:
+    dtype, real = out.dtype, FLOAT64 if out.dtype.needs_float64 else FLOAT32
+    product, size = (
+        ("multiply(a, b)", "c") if len(factors) == 2 else ("multiply(a, multiply(b, c))", "d")
+    )
+    formula = Formula(f"{product} * {size}", (*(dtype for _ in factors), real), dtype, dtype)
+    apply(formula, out, [*factors, Constant(real_argument(scale, real), real)])
+
+
+def _twiddle(grid: View, is_forward: bool) -> None:
+    """Multiply each cell by the root of the grid's order whose exponent is its row times its column."""
+    rows, columns = grid.sizes[-2:]
+
+    def table(count: int, step: int) -> View:
+        sizes = rows, count, step, rows * columns
+        return tables.table(grid.device, grid.dtype, tables.twiddles, *sizes, is_forward)
+
+    if rows * columns <= _WHOLE_TWIDDLES:
+        return _multiply(grid, grid, table(columns, 1))
+    near = next(one for one in range(isqrt(columns), columns + 1) if columns % one == 0)
+    far = columns // near
+    cube, coarse, fine = _grid(grid, far), _grid(table(far, near), far), _grid(table(near, 1), 1)
+    _multiply(cube, cube, coarse, fine)
+
+
+def _complex(out: View, source: View, is_forward: bool, scale: float) -> None:
+    length = out.sizes[-1]
+    if _is_short(out, length):
+        transform_short(out, source, is_forward, scale)
+    elif radices(length) is None:
+        for out_piece, piece in _pieces(out, source):
+            _by_convolution(
+                out_piece, piece, _lines_like(piece, _padded_length(length)), is_forward, scale
+            )
+    elif source is out:
+        for piece, _ in _pieces(out, out):
+            _complex(piece, contiguous_copy(piece), is_forward, scale)
+    else:  # the columns of a grid become rows, and then the new columns are transformed
+        first = _factors(length, room_for(out).longest)[0]
+        grid = _grid(out, length // first)
+        transform_short(grid, _columns(_grid(source, first)), is_forward)
+        _twiddle(grid, is_forward)
+        columns = _columns(grid)
+        _complex(columns, columns, is_forward, scale)
+
+
+@lru_cache(maxsize=1024)
+def _padded_length(length: int) -> int:
+    least, odd_parts = 2 * length - 1, (1, 3, 5, 7, 9, 15)
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
+
+
+def _by_convolution(out: View, source: View, padded: View, is_forward: bool, scale: float) -> None:
+    """Bluestein's method: any length, from a convolution with a chirp, of a length that suits."""
+    device, dtype, length = out.device, out.dtype, out.sizes[-1]
+    factors = _factors(padded.sizes[-1], room_for(out).longest)
+    chirp = tables.table(device, dtype, tables.chirp, length, is_forward)
+    _multiply(_span(padded, 0, length), source, chirp)
+    fill_zero(_span(padded, length, padded.sizes[-1] - length))
+    _convolve(
+        padded, tables.table(device, dtype, tables.chirp_response, length, factors, is_forward)
+    )
+    _multiply(out, _span(padded, 0, length), chirp, scale=scale)
+
+
+def _convolve(lines: View, response: View, level: int = 0) -> None:
+    """In place, since the order of the frequencies does not matter between the two transforms."""
+    if level == len(response.sizes) - 1:
+        transform_short(lines, lines, is_forward=True)
+        _multiply(lines, lines, response)
+        return transform_short(lines, lines, is_forward=False)
+    grid = _grid(lines, response.sizes[level])
+    transform_short(_columns(grid), _columns(grid), is_forward=True)
+    _twiddle(grid, is_forward=True)
+    _convolve(grid, response, level + 1)
+    _twiddle(grid, is_forward=False)
+    transform_short(_columns(grid), _columns(grid), is_forward=False)
+
+
+def _parts(lines: View, like: View) -> View:
+    """Fresh complex lines, as real ones of twice the length."""
+    strides = (*(2 * one for one in lines.strides[:-1]), 1)
+    return lines.shaped((*lines.sizes[:-1], 2 * lines.sizes[-1]), strides).typed(like.dtype)
+
+
+def _long_real(out: View, source: View, is_forward: bool, scale: float) -> None:
+    """Neighbouring samples make a complex point, which halves the length."""
+    length = (source if is_forward else out).sizes[-1] // 2
+    pairs = _lines_like(out, length)
+    if is_forward:
+        copy(_parts(pairs, source), source)
+        _complex(_span(out, 0, length), pairs, is_forward, scale)
+        untangle(out, out, length, is_forward)
+    else:
+        untangle(pairs, source, length, is_forward)
+        _complex(pairs, pairs, is_forward, scale)
+        copy(out, _parts(pairs, out))
+
+
+def _odd_real(out: View, source: View, is_forward: bool, scale: float) -> None:
+    signal, half = (source, out) if is_forward else (out, source)
+    length, kept, needs_padding = (
+        signal.sizes[-1],
+        half.sizes[-1],
+        radices(signal.sizes[-1]) is None,
+    )
+    room = _lines_like(out, _padded_length(length) if needs_padding else length)
+    whole, dtype = _span(room, 0, length), room.dtype
+    first_imaginary_part = _span(_parts(whole, signal), 1, 1)
+    if is_forward:
+        copy(whole, signal)
+    else:  # each missing frequency adds as much to the real part as its mirror image does
+        fill_zero(whole)
+        copy(_span(whole, 0, 1), _span(half, 0, 1))
+        doubled = Formula("a + a", (dtype,), dtype, dtype)
+        apply(doubled, _span(whole, 1, kept - 1), [_span(half, 1, kept - 1)])
+        fill_zero(first_imaginary_part)
+    if needs_padding:
+        _by_convolution(whole, whole, room, is_forward, scale)
+    else:
+        _complex(whole, whole, is_forward, scale)
+    if is_forward:
+        fill_zero(first_imaginary_part)
+        copy(half, _span(whole, 0, kept))
+    else:
+        copy(signal, _span(_parts(whole, signal), 0, length, 2))

@@ -1,79 +1,46 @@
-"""Fourier transforms. Those of real signals go through complex ones.
-
-They are computed in float64 where the device has it.
-"""
+"""Fourier transforms, one dimension after another."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.fft.fft import radices, transform
+from custom_backend.kernels.core.lines import with_last
+from custom_backend.kernels.fft.fft import transform
 from custom_backend.view import Ints, strides_in_order
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.outputs import check_out, output
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
-from torch_custom.ops.core.dtypes import require_dtype
-from torch_custom.ops.pointwise._elementwise import Row, compute
+from torch_custom.ops.core.dtypes import COMPLEX, require_dtype
 
 _SCALE_POWERS = (0, -0.5, -1)  # of the length, for each of PyTorch's normalisations
-# Bounds the error in float64, for each element summed, relative to the largest.
-_ROUNDING = 2.0**-48
-_SCALED = Row("fabs(a) < b ? 0 : a * c", "float", inputs="a b:converted c:setting")
 
 
-def _along(signal: Tensor, dim: int, is_forward: bool, dtype: torch.dtype | None = None) -> Tensor:
-    dtype = dtype or signal.dtype
-    if radices(signal.shape[dim]) is None:
-        return _by_convolution(signal.movedim(dim, -1).to(dtype), is_forward).movedim(-1, dim)
-    lines = signal.movedim(dim, 0)
-    planes = lines.new_empty((2, *lines.shape), dtype=dtype.to_real())
-    planes[0] = lines.real
-    planes[1] = lines.imag if lines.is_complex() else 0
-    transform(view_of(planes), is_forward)
-    return torch.complex(*planes).movedim(0, dim)
+def _wrapped(signal: Tensor, dims: list[int], least: int = 0) -> list[int]:
+    wrapped = [checks.wrap_dim(dim, signal.dim()) for dim in dims]
+    if len(set(wrapped)) < max(len(dims), least) or len(dims) > signal.dim():
+        raise RuntimeError(f"fft: {dims} are not distinct dimensions of shape {list(signal.shape)}")
+    return wrapped
 
 
-def _by_convolution(signal: Tensor, is_forward: bool) -> Tensor:
-    """Bluestein's method: any length, from transforms whose length is a power of two."""
-    length, last = signal.shape[-1], signal.dim() - 1
-    padded = 1 << (2 * length - 2).bit_length()
-    squares = torch.arange(length, device=signal.device).square() % (2 * length)
-    angles = (squares - length).to(signal.real.dtype) * (
-        math.pi / length * (-1 if is_forward else 1)
-    )
-    # Small angles round less; the sign undoes the shift.
-    chirp = -torch.polar(torch.ones_like(angles), angles)
-    gap = chirp.new_zeros(padded - 2 * length + 1)
-    response = _along(torch.cat([chirp, gap, chirp[1:].flip(0)]).conj_physical(), 0, True)
-    spectrum = _along(torch.nn.functional.pad(signal * chirp, (0, padded - length)), last, True)
-    return _along(spectrum * response, last, False)[..., :length] * (chirp / padded)
+def _scale(signal: Tensor, dims: list[int], normalization: int) -> float:
+    if not 0 <= normalization < len(_SCALE_POWERS):
+        raise RuntimeError(f"fft: Unsupported normalization type {normalization}")
+    return max(math.prod(signal.shape[dim] for dim in dims), 1) ** _SCALE_POWERS[normalization]
 
 
-def _transformed(
-    signal: Tensor, dims: list[int], normalization: int, is_forward: bool, kept: int = 0
-) -> Tensor:
-    """Of a real or complex signal. `kept` frequencies of the last of `dims`, or else all."""
-    if not (dims and signal.numel()):
-        whole = signal.narrow(dims[-1], 0, kept) if kept else signal
-        return whole.to(torch.complex64, copy=True)
-    count = math.prod(signal.shape[dim] for dim in dims)
-    is_wide = view_of(signal).device.info.has_float64
-    result, dtype = signal, torch.complex128 if is_wide else torch.complex64
-    for dim in dims:
-        result = _along(result, checks.wrap_dim(dim, signal.dim()), is_forward, dtype)
-    result = result.narrow(dims[-1], 0, kept) if kept else result
-    floor: Tensor | int = 0
-    if is_wide:  # what is below the transform's own rounding is zero, as for symmetric signals
-        parts = torch.view_as_real(signal) if signal.is_complex() else signal[..., None]
-        peak = parts.abs().amax([*(dim % signal.dim() for dim in dims), -1], keepdim=True)
-        floor = peak.double() * (_ROUNDING * count)
-    strides = _laid_out(tuple(result.shape), signal.stride(), dims, not signal.is_complex())
-    out = signal.new_empty_strided(result.shape, strides, dtype=torch.complex64)
-    operands = [torch.view_as_real(result), floor, count ** _SCALE_POWERS[normalization]]
-    compute("fft", _SCALED, operands, torch.view_as_real(out))
-    return out
+def _transform(
+    out: Tensor, source: Tensor, dims: list[int], is_forward: bool, scale: float
+) -> None:
+    """The last of `dims` leads from `source` to `out`, and the others follow in place."""
+    if not (out.numel() and source.numel()):
+        out.zero_()
+        return
+    for dim in reversed(dims):
+        lines = with_last(view_of(out), dim)
+        before = with_last(view_of(source), dim) if dim == dims[-1] else lines
+        transform(lines, before, is_forward, scale if dim == dims[0] else 1)
 
 
 def _laid_out(shape: Ints, strides: Ints, dims: list[int], keeps_last: bool = False) -> Ints:
@@ -91,24 +58,40 @@ def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
     return output(out, tuple(result.shape), out.dtype, out.device).copy_(result)
 
 
-@kernel("_fft_c2c", "_fft_c2c.out", float64_on_host=True)
+@kernel("_fft_c2c", "_fft_c2c.out")
 def complex_to_complex(
     self: Tensor, dim: list[int], normalization: int, forward: bool, *, out: Tensor | None = None
 ) -> Tensor:
-    require_dtype("fft", self.dtype, [torch.complex64])
-    return _delivered(_transformed(self, dim, normalization, forward), out)
+    require_dtype("fft", self.dtype, COMPLEX)
+    dims = _wrapped(self, dim)
+    if not dims:
+        return _delivered(self.clone(), out)
+    result = self.new_empty_strided(self.shape, _laid_out(tuple(self.shape), self.stride(), dims))
+    _transform(result, self, dims, forward, _scale(self, dims, normalization))
+    return _delivered(result, out)
 
 
-@kernel("_fft_r2c", "_fft_r2c.out", float64_on_host=True)
+@kernel("_fft_r2c", "_fft_r2c.out")
 def real_to_complex(
     self: Tensor, dim: list[int], normalization: int, onesided: bool, *, out: Tensor | None = None
 ) -> Tensor:
-    require_dtype("fft", self.dtype, [torch.float32])
-    kept = self.shape[dim[-1]] // 2 + 1 if onesided else 0
-    return _delivered(_transformed(self, dim, normalization, True, kept), out)
+    require_dtype("fft", self.dtype, (torch.float32, torch.float64))
+    *outer, last = dims = _wrapped(self, dim, least=1)
+    length, kept = self.shape[last], self.shape[last] // 2 + 1
+    shape = (*self.shape[:last], kept if onesided else length, *self.shape[last + 1 :])
+    strides = _laid_out(shape, self.stride(), dims, keeps_last=True)
+    result = self.new_empty_strided(shape, strides, dtype=self.dtype.to_complex())
+    half = result.narrow(last, 0, min(kept, shape[last]))
+    _transform(half, self, dims, True, _scale(self, dims, normalization))
+    if shape[last] > kept:
+        # The other frequencies are the conjugates of their mirror images, in every dimension.
+        mirrored = half.narrow(last, 1, length - kept).flip(dims)
+        mirrored = mirrored.roll([1] * len(outer), outer) if outer else mirrored
+        torch.conj_physical(mirrored, out=result.narrow(last, kept, length - kept))
+    return _delivered(result, out)
 
 
-@kernel("_fft_c2r", "_fft_c2r.out", float64_on_host=True)
+@kernel("_fft_c2r", "_fft_c2r.out")
 def complex_to_real(
     self: Tensor,
     dim: list[int],
@@ -117,15 +100,12 @@ def complex_to_real(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    require_dtype("fft", self.dtype, [torch.complex64])
-    *outer, last = dim
+    require_dtype("fft", self.dtype, COMPLEX)
+    *outer, last = dims = _wrapped(self, dim, least=1)
     half = self.narrow(last, 0, last_dim_size // 2 + 1)
-    # The missing frequencies are the conjugates of their mirror images, in every dimension.
-    mirrored = half.narrow(last, 1, (last_dim_size - 1) // 2).flip(dim).conj()
-    mirrored = mirrored.roll([1] * len(outer), outer) if outer else mirrored
-    whole = _transformed(torch.cat([half, mirrored], last), dim, normalization, False)
-    # The CPU transforms the outer dimensions first, and lays the result out after that one's.
-    before = _laid_out(tuple(self.shape), self.stride(), outer) if outer else self.stride()
-    strides = _laid_out(tuple(whole.shape), before, [last])
-    result = whole.new_empty_strided(whole.shape, strides, dtype=torch.float32)
-    return _delivered(result.copy_(whole.real), out)
+    half = complex_to_complex(half, outer, 0, forward=False) if outer else half
+    shape = (*self.shape[:last], last_dim_size, *self.shape[last + 1 :])
+    strides = _laid_out(shape, half.stride(), [last])
+    result = self.new_empty_strided(shape, strides, dtype=self.dtype.to_real())
+    _transform(result, half, [last], False, _scale(result, dims, normalization))
+    return _delivered(result, out)
