@@ -45,7 +45,6 @@ def kernel(
     uploads: Sequence[str] = (),
     planned: bool = True,
     checked: bool = False,
-    float64_on_host: bool = False,
 ) -> Callable[[_Kernel], _Kernel]:
     """Serve the ops `names`, which are aten's unless they have a namespace.
 
@@ -56,7 +55,6 @@ def kernel(
     Unless it is not `planned`, the shim repeats what it did for an equal call. Every number must be
     equal, but for the `parameters`: those arrive as `variables.Scalar`, which no PyTorch function
     takes. A CPU tensor of several elements rules a plan out, unless the function only `uploads` it.
-    `float64_on_host` is for an op whose double-precision result would miss the gate's tolerance.
     """
 
     def register(function: _Kernel) -> _Kernel:
@@ -68,7 +66,6 @@ def kernel(
                 schema = private.schema_named(name)
                 serve = with_out_rules(schema, own, checked)
                 serve = with_parameters(_places(schema, parameters), serve)
-                serve = partial(_unless_float64, serve) if float64_on_host else serve
                 entry = _entry(name, serve, _AUTOGRAD in on)
                 if planned and DENSE in on:
                     _behind_plans(schema, name, on, entry, parameters, uploads)
@@ -174,8 +171,3 @@ def _entry(name: str, serve: _Function, sees_tracing: bool = False) -> _Function
 
 
 _on_host = _entry("", run_on_host)
-
-
-def _unless_float64(serve: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    is_wide = kwargs.get("out", args[0]).dtype in (torch.float64, torch.complex128)
-    return NotImplemented if is_wide else serve(*args, **kwargs)

@@ -5,6 +5,7 @@
 #define EPSILON (T_BYTES == 8 ? 0x1p-53f : 0x1p-24f)
 #define SQRT_PI ((Value)1.77245385090551602730)
 #define SQRT_2 ((Value)1.41421356237309504880)
+#define EULER ((Value)0.57721566490153286061)
 #define MOST_TERMS 4000
 
 // B(2k), the Bernoulli numbers, for k from 1.
@@ -109,18 +110,95 @@ INLINE Value bessel_i(int order, Value a, bool scaled) {
 }
 
 // exp(a) K(a), by the trapezoid rule on the integral of exp(-a (cosh t - 1)) cosh(order t).
-INLINE Value scaled_bessel_k(int order, Value a) {
+INLINE Value scaled_bessel_k(Value order, Value a) {
   if (!(a > 0) || isinf(a)) return a == 0 ? INFINITY : a > 0 ? 0 : NAN;
   const Value step = fmin((Value)0.1875f, 0.5f / sqrt(a));
   Value sum = 0.5f, lost = 0, decay = 0;
   for (int k = 1; k < MOST_TERMS && decay < 50; k++) {
     const Value s = sinh(k * step / 2);
     decay = 2 * a * s * s;
-    const Value term = exp(-decay) * (order ? 1 + 2 * s * s : 1) - lost, next = sum + term;
+    const Value growth = order == 0 ? 1 : order == 1 ? 1 + 2 * s * s : cosh(order * k * step);
+    const Value term = exp(-decay) * growth - lost, next = sum + term;
     lost = (next - sum) - term;
     sum = next;
   }
   return sum * step;
+}
+
+// The Bessel functions J and Y of one order.
+typedef struct {
+  Value j, y;
+} Bessels;
+
+// Hankel's expansion, for x over 20, without its factor 1 / sqrt(pi x) and with the phase of order 0.
+INLINE Bessels distant_waves(Value order, Value x) {
+  Value term = 1, p = 0, q = 0;
+  for (int k = 1; k < 28; k += 2) {
+    q += term *= (4 * order * order - (2 * k - 1) * (2 * k - 1)) / (8 * k) / x;
+    p += term *= ((2 * k + 1) * (2 * k + 1) - 4 * order * order) / (8 * k + 8) / x;
+  }
+  const Value along = cos(x) + sin(x), across = sin(x) - cos(x);
+  return (Bessels){along + (p * along - q * across), across + (p * across + q * along)};
+}
+
+INLINE Bessels bessels_by_series(int order, Value x) {
+  Value term = order ? x / 2 : 1, weight = order / (Value)2, j = 0, weighted = 0;
+  for (int k = 1; k < 15; k++) {
+    j += term, weighted += weight * term;
+    term *= -x * x / (4 * k * (k + order));
+    weight += (Value)(2 * k + order) / (2 * k * (k + order));
+  }
+  const Value y = (log(x) - (Value)0.11593151565841244881) * j - weighted - (order ? 1 / x : 0);  // ln 2 - EULER
+  return (Bessels){j, x == 0 ? -INFINITY : 2 / PI * y};
+}
+
+// Miller's recurrence gives J of every order, down from one where it is negligible. Y is Neumann's series in those.
+INLINE Bessels bessels_by_recurrence(int order, Value x) {
+  Value even = 1, odd = 0, norm = 0, series = 0;
+  for (int k = 0.85f * x + 11; k > 0; k--) {
+    const Value lower = 4 * k * even / x - odd;
+    norm += 2 * even;
+    series += (order ? lower - odd : -2 * even) / (k % 2 ? -k : k);
+    odd = lower;
+    even = (4 * k - 2) * odd / x - even;
+  }
+  const Value j = order ? odd : even, y = (log(x / 2) + EULER) * j + series - (order ? even / x : 0);
+  return (Bessels){j / (norm + even), 2 / PI * y / (norm + even)};
+}
+
+// Of order 0 or 1.
+INLINE Bessels bessels(int order, Value a) {
+  const Value x = fabs(a);
+  Bessels found;
+  if (x < 25) {
+    found = x < 2 ? bessels_by_series(order, x) : bessels_by_recurrence(order, x);
+  } else {
+    const Bessels waves = distant_waves(order, x);
+    const Value size = SQRT_PI * sqrt(x);
+    found = (Bessels){(order ? waves.y : waves.j) / size, (order ? -waves.j : waves.y) / size};
+  }
+  return (Bessels){order && a < 0 ? -found.j : found.j, a < 0 ? NAN : found.y};
+}
+
+INLINE Value airy_ai(Value a) {
+  const Value root = sqrt(fabs(a)), phase = 2 * fabs(a) * root / 3;
+  if (!isfinite(a)) return NAN;
+  if (a > 1) return root / (PI * sqrt((Value)3)) * scaled_bessel_k((Value)1 / 3, phase) * exp(-phase);
+  if (a < -10) return distant_waves((Value)1 / 3, phase).j / (SQRT_PI * sqrt(2 * root));
+  // Taylor's series for y'' = x y, in steps from 0 that are short beside a wave.
+  Value y = 0.35502805388781723926, slope = -0.25881940379280679841;
+  for (Value x = 0; x != a;) {
+    const Value step = fmax(a - x, (Value)-0.5f);
+    Value older = 0, old = y, term = slope * step, rise = term, steepening = 0;
+    for (int k = 2; k < 28; k++) {
+      const Value next = (x * old + step * older) * step * step / (k * (k - 1));
+      older = old, old = term, term = next;
+      rise += term, steepening += k * term;
+    }
+    y += rise, slope += steepening / step;
+    x = step == a - x ? a : x + step;
+  }
+  return y;
 }
 
 // The regularised incomplete gamma function, or its complement.
@@ -130,9 +208,18 @@ INLINE Value incomplete_gamma(Value a, Value x, bool upper) {
   if (x == 0 || isinf(a)) return upper;
   const Value scale = a < 30 && x < 80 ? pow(x, a) * exp(-x) / tgamma(a) : exp(a * log(x) - x - lgamma(a));
   const int most = 200 + 20 * sqrt(fmin(a, (Value)1e10f));
-  if (x < a + 0.5f) {
-    Value term = 1 / a, sum = term;
-    for (int k = 1; k < most && term > EPSILON * sum; k++) sum += term *= x / (a + k);
+  if (upper && a < 0.5f && x < 0.5f) {  // where 1 minus the lower function would cancel
+    Value term = 1, sum = 0;
+    for (int k = 1; k < 18; k++) term *= -x / k, sum += term / (a + k);
+    const Value rounded = 1 + a, power = a * log(x) - (lgamma(rounded) + (a - (rounded - 1)) * digamma(rounded));
+    return -expm1(power) - exp(power) * a * sum;
+  }
+  if (x < (upper ? fmax(a, (Value)0.5f) : a + 0.5f)) {
+    int terms = 1;
+    for (Value term = 1; terms < most && term > EPSILON / 4; terms++) term *= x / (a + terms);
+    Value sum = 1;
+    for (int k = terms; k > 0; k--) sum = fma(sum, x / (a + k), 1);
+    sum /= a;
     return upper ? 1 - sum * scale : sum * scale;
   }
   Value fraction = 0;

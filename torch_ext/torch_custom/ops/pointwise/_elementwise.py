@@ -54,7 +54,6 @@ class Row:
     # For floats, or only for those: worth it where the expression calls OpenCL's functions.
     on_vectors: bool | torch.dtype = False
     in_float64: bool = False  # where the device has it, whatever the operands' dtype
-    float64_on_host: bool = False  # as for `kernel`
     header: str = (
         "pointwise/elementary.cl"  # what real expressions may use; complex ones have complex.cl
     )
@@ -84,7 +83,7 @@ def register(names: str, row: Row) -> None:
         ROWS[op.overloadpacket.__name__] = row
         serve = _kernel_for(op, row)
         numbers = [one.name for one in private.schema_of(op).arguments if not one.is_write]
-        kernel(name, parameters=numbers, float64_on_host=row.float64_on_host)(serve)
+        kernel(name, parameters=numbers)(serve)
 
 
 def _kernel_for(op: OpOverload, row: Row) -> Callable[..., Tensor]:

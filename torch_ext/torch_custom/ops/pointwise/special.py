@@ -1,7 +1,5 @@
 """The pointwise table for special functions."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -14,22 +12,17 @@ def _special(expression: str, inputs: str = "a") -> Row:
     return Row(expression, "float", "float", inputs, header="pointwise/special.cl", in_float64=True)
 
 
-def _narrow_only(expression: str, inputs: str = "a") -> Row:
-    """In float64 our result and the CPU's part by tens of last places, more than the gate allows."""
-    return replace(_special(expression, inputs), float64_on_host=True)
-
-
 # The four kinds differ only in their polynomial of degree 1.
 _CHEBYSHEV_KINDS = {"t": "{a}", "u": "2 * {a}", "v": "2 * {a} - 1", "w": "2 * {a} + 1"}
 TABLE = [
-    ("digamma.out", _narrow_only("digamma(a)")),
+    ("digamma.out", _special("digamma(a)")),
     ("special_zeta.out", _special("zeta(a, b)", "a b")),
     ("erfinv.out", _special("inverse_erf(a)")),
     ("special_erfcx.out", _special("scaled_erfc(a)")),
     ("special_ndtri.out", _special("normal_quantile(a)")),
     ("special_log_ndtr.out", _special("log_normal_cdf(a)")),
-    ("igamma.out", _narrow_only("incomplete_gamma(a, b, false)", "a b")),
-    ("igammac.out", _narrow_only("incomplete_gamma(a, b, true)", "a b")),
+    ("igamma.out", _special("incomplete_gamma(a, b, false)", "a b")),
+    ("igammac.out", _special("incomplete_gamma(a, b, true)", "a b")),
     ("i0.out special_modified_bessel_i0.out", _special("bessel_i(0, a, false)")),
     ("special_i1.out special_modified_bessel_i1.out", _special("bessel_i(1, a, false)")),
     ("special_i0e.out", _special("bessel_i(0, a, true)")),
@@ -38,15 +31,21 @@ TABLE = [
     ("special_modified_bessel_k1.out", _special("scaled_bessel_k(1, a) * exp(-a)")),
     ("special_scaled_modified_bessel_k0.out", _special("scaled_bessel_k(0, a)")),
     ("special_scaled_modified_bessel_k1.out", _special("scaled_bessel_k(1, a)")),
+    *(
+        (f"special_bessel_{kind}{order}.out", _special(f"bessels({order}, a).{kind}"))
+        for kind in "jy"
+        for order in (0, 1)
+    ),
+    ("special_airy_ai.out", _special("airy_ai(a)")),
     ("special_spherical_bessel_j0.out", _special("a == 0 ? 1 : isinf(a) ? 0 : sin(a) / a")),
     ("special_hermite_polynomial_h.out", _special("hermite(a, b, 2 * a)", "a b")),
     ("special_hermite_polynomial_he.out", _special("probabilists_hermite(a, b, a)", "a b")),
-    ("special_laguerre_polynomial_l.out", _narrow_only("laguerre(a, b, 1 - a)", "a b")),
+    ("special_laguerre_polynomial_l.out", _special("laguerre(a, b, 1 - a)", "a b")),
     ("special_legendre_polynomial_p.out", _special("legendre(a, b, a)", "a b")),
     *(
         (
             f"special_{prefix}chebyshev_polynomial_{kind}.out",
-            _narrow_only(f"chebyshev({a}, b, {first.format(a=a)})", "a b"),
+            _special(f"chebyshev({a}, b, {first.format(a=a)})", "a b"),
         )
         for prefix, a in (("", "a"), ("shifted_", "(2 * a - 1)"))
         for kind, first in _CHEBYSHEV_KINDS.items()
@@ -58,7 +57,7 @@ for _names, _row in TABLE:
 _POLYGAMMA = _special("polygamma(b, a)", "a b:setting")
 
 
-@kernel("polygamma.out", float64_on_host=True)  # the CPU's trigamma has 11 digits
+@kernel("polygamma.out")
 def polygamma(n: int, self: Tensor, *, out: Tensor) -> Tensor:
     if n < 0:
         raise RuntimeError("polygamma(n, x) does not support negative n.")

@@ -1,0 +1,12 @@
+"""The gradients of gamma and Dirichlet samples in their parameters, for `rsample`."""
+
+from torch_custom.ops.pointwise._elementwise import Row, register
+
+
+def _row(expression: str, inputs: str) -> Row:
+    header = "random/sample_gradients.cl"
+    return Row(expression, "float", inputs=inputs, header=header, in_float64=True)
+
+
+register("_standard_gamma_grad", _row("gamma_gradient(a, b)", "a b"))
+register("_dirichlet_grad", _row("dirichlet_gradient(a, b, c)", "a b c"))
