@@ -157,3 +157,15 @@ def test_a_bad_unpooling_index_writes_nothing(index):
 )
 def test_errors(call):
     agree(call, image(2, 3, 5, 5), raises=True)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "_upsample_inter_area2d"), reason="a newer mode")
+@pytest.mark.parametrize("size", [(3, 4), (7, 5), (11, 4), (16, 20)])
+def test_interpolation_by_areas(size):
+    x = noise((2, 3, 7, 9), torch.float32)
+    agree(
+        lambda x: torch.nn.functional.interpolate(x, size, mode="inter-area"),
+        x,
+        rtol=1e-5,
+        atol=1e-5,
+    )

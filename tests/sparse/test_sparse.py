@@ -97,3 +97,24 @@ def test_changing_the_compressed_dimension(monkeypatch):
 def test_an_op_that_takes_no_sparse_tensor_is_named():
     with pytest.raises(NotImplementedError, match=r"aten::exp is not available for sparse"):
         MATRIX.to("custom").to_sparse().exp()
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
+def test_a_product_that_reduces_its_rows_with_ties_and_an_empty_row(reduce):
+    def layer(adjacency, x):
+        sparse, x = adjacency.to_sparse_csr().requires_grad_(), x.clone().requires_grad_()
+        y = torch.sparse.mm(sparse, x, reduce)
+        of_sparse, of_x = torch.autograd.grad(y, (sparse, x), y.detach().cos())
+        return y, of_sparse.values(), of_x
+
+    adjacency = MATRIX.sign().index_fill(0, torch.tensor(3), 0)
+    agree(layer, adjacency, noise((9, 20), torch.float32).round(), **CLOSE)
+
+
+def test_a_sampled_product_of_batches():
+    def scores(pattern, a, b):
+        return torch.sparse.sampled_addmm(pattern.to_sparse_csr(), a, b, beta=2, alpha=0.5).values()
+
+    a, b = noise((2, 7, 5), torch.float32), noise((2, 5, 9), torch.float32)
+    agree(scores, MATRIX, a, b, **CLOSE)
+    agree(scores, MATRIX, a, b[..., 1:], raises=True)

@@ -175,6 +175,24 @@ def antialiased(scaling: Scaling, name: str) -> Taps:
     return _listed(used.nonzero()[0], sources[used], weights[used], scaling.length)
 
 
+def areas(scaling: Scaling, all_shrink: bool) -> Taps:
+    """Each input counts by how much of an output it covers. If any axis grows, only two count."""
+    step, size = float(scaling._replace(real=np.float64).step), scaling.size
+    starts: Array = (np.arange(scaling.length) * step)[:, None]
+    first = np.floor(starts).clip(max=size - 1)
+    if not all_shrink:
+        part = ((starts + step - (first + 1)) / step).clip(0) % 1
+        sources = (first.astype(np.int64) + np.arange(2)).clip(max=size - 1)
+        return _rows(sources, np.hstack([1 - part, part]))
+    edges = first + np.arange(min(ceil(step) + 1, size))
+    covered = (
+        np.minimum(edges + 1, starts + step).clip(max=size) - np.maximum(edges, starts)
+    ).clip(0)
+    used = covered > 1e-3  # the CPU leaves slivers out
+    weights = covered / covered.sum(1, keepdims=True)
+    return _listed(used.nonzero()[0], edges[used].astype(np.int64), weights[used], scaling.length)
+
+
 def fixed_point(rule: Callable[..., Taps], scaling: Scaling, *arguments: object) -> Taps:
     """The 16-bit weights that the CPU resizes bytes with. Its divisors are shifts."""
     taps = rule(scaling, *arguments)

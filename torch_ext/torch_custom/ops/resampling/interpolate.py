@@ -129,3 +129,17 @@ for _mode in (
 ):
     kernel(f"{_mode.op}.out")(partial(_upsample, _mode))
     kernel(f"{_mode.op}_backward.grad_input")(partial(_upsample_backward, _mode))
+
+
+def _inter_area(self: Tensor, output_size: Sequence[int], *factors: Any, out: Tensor) -> Tensor:
+    mode = _Mode("_upsample_inter_area2d", 2, taps.areas)
+    scalings = _scalings(mode, self.shape, output_size, torch.float64, False, *factors)
+    mode = mode._replace(arguments=(all(one.step >= 1 for one in scalings),))
+    return _upsample(mode, self, output_size, False, *factors, out=out)
+
+
+if hasattr(torch.ops.aten, "_upsample_inter_area2d"):  # older versions lack it
+    kernel("_upsample_inter_area2d.out")(_inter_area)
+    kernel("_upsample_inter_area2d")(
+        lambda self, *args: _inter_area(self, *args, out=self.new_empty(0))
+    )

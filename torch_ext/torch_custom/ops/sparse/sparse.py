@@ -1,6 +1,5 @@
 """What training with sparse gradients and sparse matrices needs, made of checked indexing ops."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,13 +9,13 @@ from custom_backend.view import contiguous_strides
 from torch_custom._dispatch.outputs import deliver
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import COMPRESSED, COO, kernel
-from torch_custom._fallback import accounting
 from torch_custom._fallback.mirror import overwrite_sparse
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, INEXACT
 from torch_custom.ops.core.scalars import Number
 from torch_custom.ops.pointwise._elementwise import Operand
 from torch_custom.ops.sparse._routes import route_the_rest
+from torch_custom.ops.sparse.csr_products import pieces
 
 aten = torch.ops.aten
 
@@ -152,8 +151,7 @@ def _product(sparse: Tensor, dense: Tensor) -> Tensor:
     sparse = sparse if sparse.is_sparse else sparse.to_sparse_coo()
     (rows, columns), values = sparse._indices(), sparse._values()
     total = dense.new_zeros(len(sparse), dense.shape[1])
-    piece = math.ceil(2**22 / max(dense.shape[1], 1))  # bounds the memory of the terms
-    for at in (slice(first, first + piece) for first in range(0, len(values), piece)):
+    for at in pieces(len(values), dense.shape[1]):
         total.index_add_(0, rows[at], dense.index_select(0, columns[at]).mul_(values[at, None]))
     return total
 
@@ -192,20 +190,6 @@ def addmm(
 @kernel("mm", on=(COMPRESSED,))
 def mm(self: Tensor, mat2: Tensor) -> Any:
     return addmm(torch.zeros((), dtype=self.dtype, device=self.device), self, mat2, beta=0)
-
-
-@kernel("_sparse_mm_reduce_impl", on=(COMPRESSED,))
-def mm_reduce(self: Tensor, other: Tensor, reduce: str) -> tuple[Tensor, ...]:
-    """The CPU finds the positions that its backward pass reads only if an operand needs a gradient."""
-    device = same_device(self, other)
-
-    @torch.enable_grad()
-    def run() -> tuple[Tensor, ...]:
-        hosted = other.detach().cpu().requires_grad_(other.is_floating_point())
-        return aten._sparse_mm_reduce_impl(self.cpu(), hosted, reduce)
-
-    results = accounting.on_host("aten::_sparse_mm_reduce_impl", run)
-    return tuple(one.detach().to(device) for one in results)
 
 
 route_the_rest()

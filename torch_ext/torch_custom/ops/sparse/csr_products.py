@@ -1,0 +1,192 @@
+"""Products that a CSR matrix samples, or that reduce along its rows. Made of checked indexing ops."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_custom._dispatch.placement import same_device
+from torch_custom._dispatch.registration import COMPRESSED, kernel
+from torch_custom._fallback.mirror import overwrite_sparse
+from torch_custom.ops.core.dtypes import COMPLEX, FLOATS, HALVES, require_dtype
+from torch_custom.ops.core.scalars import Number
+
+_REDUCTIONS = {
+    "max": "amax",
+    "min": "amin",
+    **{one: one for one in ("sum", "mean", "amax", "amin")},
+}
+
+
+def pieces(entries: int, width: int) -> Iterator[slice]:
+    """Ranges of entries, which bound the memory of their terms."""
+    piece = math.ceil(2**22 / max(width, 1))
+    return (slice(first, first + piece) for first in range(0, entries, piece))
+
+
+def _rows_and_columns(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    columns, ends = matrix.col_indices(), matrix.crow_indices()[..., 1:].contiguous()
+    places = torch.arange(columns.shape[-1], device=columns.device, dtype=ends.dtype)
+    rows = torch.searchsorted(ends, places.expand(columns.shape).contiguous(), right=True)
+    return rows, columns.long()
+
+
+def _with_values(pattern: Tensor, values: Tensor) -> Tensor:
+    batch = values.shape[:-1]
+    starts, columns = (
+        one.expand(*batch, -1).clone(memory_format=torch.contiguous_format)
+        for one in (pattern.crow_indices(), pattern.col_indices())
+    )
+    shape = (*batch, *pattern.shape[-2:])
+    return torch.sparse_csr_tensor(
+        starts, columns, values, shape, device=values.device, check_invariants=False
+    )
+
+
+def _sampled_product(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """For each entry, the product of its row of `left` and its column's row of `right`."""
+    batch, width = left.shape[:-2], left.shape[-1]
+    indices = [one.expand(*batch, -1) for one in _rows_and_columns(pattern)]
+    products = left.new_empty(indices[0].shape)
+    for at in pieces(products.shape[-1], math.prod(batch) * width):
+        a, b = (
+            operand.gather(-2, index[..., at, None].expand(*batch, -1, width))
+            for operand, index in zip((left, right), indices, strict=True)
+        )
+        products[..., at] = a.mul_(b).sum(-1)
+    return products
+
+
+def _check(name: str, matrix: Tensor, *dense: Tensor) -> None:
+    same_device(matrix, *dense)
+    if matrix.layout != torch.sparse_csr or matrix.dense_dim():
+        raise RuntimeError(f"{name}: Expected self to be a CSR tensor without dense dimensions")
+    for one in dense:
+        if one.layout != torch.strided or one.dim() < 2 or one.dtype != matrix.dtype:
+            raise RuntimeError(
+                f"{name}: Expected strided matrices of {matrix.dtype}, but got a {one.dim()}-D "
+                f"tensor of {one.layout} and {one.dtype}"
+            )
+
+
+@kernel("sparse_sampled_addmm", "sparse_sampled_addmm.out", on=(COMPRESSED,))
+def sampled_addmm(
+    self: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    _check("sampled_addmm", self, mat1, mat2)
+    if self.dtype not in (torch.float32, torch.float64, *COMPLEX):
+        raise RuntimeError(f"sampled_addmm: Expected float32, float64 or complex, not {self.dtype}")
+    *batch, rows, inner = mat1.shape
+    columns = mat2.shape[-1]
+    shapes = (rows, columns), (*batch, rows, columns)
+    if mat2.shape != (*batch, inner, columns) or self.shape not in shapes:
+        raise RuntimeError(
+            f"sampled_addmm: the product of shapes {list(mat1.shape)} and {list(mat2.shape)} "
+            f"cannot be sampled by one of {list(self.shape)}"
+        )
+    if out is not None and (out.layout, out.dtype) != (self.layout, self.dtype):
+        raise RuntimeError(f"sampled_addmm: Expected out to be a CSR tensor of {self.dtype}")
+    same_device(self, out)
+    values = _sampled_product(self, mat1, mat2.mT).mul_(alpha).add_(self.values(), alpha=beta)
+    result = _with_values(self, values)
+    return result if out is None else overwrite_sparse(out, result)
+
+
+@kernel("sparse_mask", on=(COMPRESSED,))
+def sparse_mask(self: Tensor, mask: Tensor) -> Any:
+    """As the gradient of a sampled product needs it."""
+    is_plain = mask.layout == torch.sparse_csr and not mask.dense_dim()
+    if not (is_plain and self.layout == torch.strided and self.shape == mask.shape):
+        return NotImplemented
+    same_device(self, mask)
+    rows, columns = _rows_and_columns(mask)
+    count = math.prod(self.shape[:-2])
+    owners = torch.arange(count, device=self.device).view(*self.shape[:-2], 1)
+    return _with_values(mask, self.reshape(count, *self.shape[-2:])[owners, rows, columns])
+
+
+def _reduction(self: Tensor, other: Tensor, reduce: str) -> str:
+    _check("sparse_mm_reduce", self, other)
+    if not (self.dim() == other.dim() == 2 and self.shape[1] == len(other)):
+        raise RuntimeError(
+            f"sparse_mm_reduce: shapes {list(self.shape)} and {list(other.shape)} cannot be multiplied"
+        )
+    if reduce not in _REDUCTIONS:
+        raise RuntimeError(
+            f"sparse_mm_reduce: reduce must be sum, mean, amax or amin, not {reduce}"
+        )
+    require_dtype("sparse_mm_reduce", self.dtype, FLOATS)
+    return _REDUCTIONS[reduce]
+
+
+def _widened(one: Tensor) -> Tensor:
+    return one.float() if one.dtype in HALVES else one
+
+
+def _row_lengths(matrix: Tensor) -> Tensor:
+    return matrix.crow_indices().diff()[:, None]
+
+
+@kernel("_sparse_mm_reduce_impl", on=(COMPRESSED,))
+def mm_reduce(self: Tensor, other: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+    """Also gives, for the backward pass, the first entry that reaches each extreme."""
+    reduce = _reduction(self, other, reduce)
+    (rows, columns), values, dense = _rows_and_columns(self), self.values(), _widened(other)
+    count, shape = len(values), (len(self), other.shape[1])
+
+    def terms() -> Iterator[tuple[slice, Tensor, Tensor]]:
+        for at in pieces(count, shape[1]):
+            found = dense.index_select(0, columns[at]).mul_(values[at, None])
+            yield at, rows[at, None].expand(found.shape), found
+
+    if reduce in ("sum", "mean"):
+        total = dense.new_zeros(shape)
+        for at, _, found in terms():
+            total.index_add_(0, rows[at], found)
+        total = total / _row_lengths(self).clamp(min=1) if reduce == "mean" else total
+        return total.to(other.dtype), self.col_indices().new_empty(0)
+    extremes = dense.new_full(shape, -math.inf if reduce == "amax" else math.inf)
+    for _, targets, found in terms():
+        extremes.scatter_reduce_(0, targets, found, reduce)
+    winners = self.col_indices().new_full(shape, count)
+    entries = torch.arange(count, device=self.device, dtype=winners.dtype)
+    for at, targets, found in terms():
+        wins = (found == extremes.gather(0, targets)) | found.isnan()
+        winners.scatter_reduce_(0, targets, entries[at, None].where(wins, count), "amin")
+    return extremes.masked_fill_(_row_lengths(self) == 0, 0).to(other.dtype), winners
+
+
+@kernel("_sparse_mm_reduce_impl_backward", on=(COMPRESSED,))
+def mm_reduce_backward(
+    self: Tensor,
+    grad_out: Tensor,
+    weight: Tensor,
+    reduce: str,
+    arg_out: Tensor,
+    output_mask: list[bool],
+) -> tuple[Any, Any]:
+    reduce = _reduction(self, weight, reduce)
+    (rows, columns), values, grad = _rows_and_columns(self), self.values(), _widened(grad_out)
+    grad = grad / _row_lengths(self).clamp(min=1) if reduce == "mean" else grad
+    of_values, of_weight = grad.new_empty(values.shape), grad.new_zeros(weight.shape)
+    entries = torch.arange(len(values), device=self.device)
+    for at in pieces(len(values), weight.shape[1]):
+        shares = grad.index_select(0, rows[at])
+        terms = [shares * weight.index_select(0, columns[at]), shares.mul_(values[at, None])]
+        if reduce in ("amax", "amin"):
+            has_lost = arg_out.index_select(0, rows[at]) != entries[at, None]
+            terms = [one.masked_fill_(has_lost, 0) for one in terms]
+        of_values[at] = terms[0].sum(1)
+        of_weight.index_add_(0, columns[at], terms[1])
+    return (
+        _with_values(self, of_values.to(self.dtype)) if output_mask[0] else None,
+        of_weight.to(weight.dtype) if output_mask[1] else None,
+    )
