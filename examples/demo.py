@@ -61,8 +61,10 @@ def main():
         )
 
         print("\nAn op without a device kernel runs on the CPU, and is counted:", flush=True)
-        strongest = torch.linalg.eigvals(model.items.detach().T.cov()).abs().max()
-        print(f"  The items vary most along one direction, by {strongest.item():.2f}.")
+        blocks = (model.items.detach() > 1).to_sparse_bsr((1, 2))
+        print(
+            f"  As a block-sparse matrix, the large item factors fill {len(blocks.values())} blocks."
+        )
     print(f"\n{tracker.report()}")
 
 

@@ -50,7 +50,7 @@ WORK = [
     lambda: x[rows],
     bad_index,
     new_blocks,
-    lambda: torch.linalg.eigvals(x[:2, :2]),  # on the host
+    lambda: torch._compute_linear_combination(x[:2, :2], x[:2, :2]),  # on the host
     lambda: (large @ large, x[0] + 1),
 ]
 

@@ -20,7 +20,7 @@ from custom_gate.results import (
 )
 from custom_gate.upstream_files import DEFAULT_FILES, PREFIX, file_of
 
-_FORWARD = "opinfo"
+_FORWARD, _SPARSE = "opinfo", "sparse"
 _MOST_TESTS = 4  # named for one reason
 _SECTIONS = (
     ("Known disagreements", (DISAGREES, CRASHED)),
@@ -130,18 +130,20 @@ def _as_text(reason: str) -> str:
 
 
 def _host_list(baseline: Baseline) -> list[str]:
-    verdicts = defaultdict(set)
-    for key, entry in baseline.entries.items():
-        if key.suite == _FORWARD and entry.verdict in PASSES:
-            verdicts[key.op].add(entry.verdict)
-    names = [op + "*" * (len(seen) > 1) for op, seen in sorted(verdicts.items()) if HOST in seen]
-    return [
-        "",
-        "### Host-readback list",
-        "",
-        f"These {len(names)} OpInfo entries run on the CPU in the forward pass (`*`: in some dtypes only).",
-        "",
-        "```text",
-        *textwrap.wrap(" ".join(names), 100, break_on_hyphens=False),
-        "```",
-    ]
+    """From every suite of dense operands, and then from that of sparse ones."""
+    lines = ["", "### Host-readback list"]
+    for kind, is_sparse in (("dense", False), ("sparse", True)):
+        hosted = (key for key, entry in baseline.entries.items() if entry.verdict == HOST)
+        names = sorted({key.op for key in hosted if (key.suite == _SPARSE) == is_sparse})
+        if not names:
+            lines += ["", f"On {kind} tensors, no op runs on the CPU, forward or backward."]
+            continue
+        lines += [
+            "",
+            f"On {kind} tensors, these {len(names)} run on the CPU in some case, forward or backward.",
+            "",
+            "```text",
+            *textwrap.wrap(" ".join(names), 100, break_on_hyphens=False),
+            "```",
+        ]
+    return lines

@@ -51,7 +51,7 @@ class Tolerance:
         # On one input the CPU can be exact by luck, so it is also run on that input's neighbours.
         for run in self._perturbed:
             yield _finite((real_values(run[position]) - truth()).abs())
-        if expected.dtype in (torch.float64, torch.complex128) and self._beyond_float64:
+        if self._beyond_float64:
             yield _cpu_error(expected, real_values(self._beyond_float64[position]))
 
     def _only_moves(self, values: Tensor) -> bool:
@@ -76,18 +76,22 @@ class Tolerance:
         )
         return again.values if ours == theirs and not again.error else None
 
-    @cached_property
-    def _in_float64(self) -> list[Tensor] | None:
+    def _rerun_widened(self, around: WideOracle | None = None) -> list[Tensor] | None:
         usual = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)  # which is what integer inputs become
         try:
-            return self._rerun(lambda one: widened(one) if is_inexact(one) else one)
+            return self._rerun(lambda one: widened(one) if is_inexact(one) else one, around)
         finally:
             torch.set_default_dtype(usual)
 
     @cached_property
+    def _in_float64(self) -> list[Tensor] | None:
+        return self._rerun_widened()
+
+    @cached_property
     def _beyond_float64(self) -> list[Tensor] | None:
-        return self._rerun(around=WideOracle())
+        """For narrower results too: some of the CPU's float64 functions have only seven digits."""
+        return self._rerun_widened(WideOracle())
 
     @cached_property
     def _perturbed(self) -> list[list[Tensor]]:

@@ -132,6 +132,30 @@ def _eigenvalues(a: Array, half: str = "L", compute_v: bool = True) -> Array:
     return _each_matrix(partial(mpmath.eigh, eigvals_only=True), _hermitian(a, half == "U"))
 
 
+def _least_squares(a: Array, b: Array, rcond: Any = None, driver: Any = None) -> Array:
+    """For full rank, by the normal equations, which long doubles refine."""
+    b = b[..., None] if b.ndim == 1 or b.shape == a.shape[:-1] else b
+    adjoint = a.conj().swapaxes(-1, -2)
+    if a.shape[-2] < a.shape[-1]:
+        return _product(adjoint, _solve(_product(a, adjoint), b))
+    gram = _product(adjoint, a)
+    x = _solve(gram, _product(adjoint, b))
+    return x + _solve(gram, _product(adjoint, b - _product(a, x)))
+
+
+def _incomplete_gamma(is_upper: bool, a: Any, x: Any) -> Any:
+    limits = (x, mpmath.inf) if is_upper else (0, x)
+    # Outside PyTorch's domain, mpmath may take minutes.
+    return mpmath.gammainc(a, *limits, regularized=True) if a > 0 and x > 0 else math.nan
+
+
+def _chebyshev(kind: str, is_shifted: bool, x: Any, n: Any) -> Any:
+    x, n = 2 * x - 1 if is_shifted else x, int(n)
+    if kind == "t":
+        return mpmath.chebyt(n, x)
+    return mpmath.chebyu(n, x) + ("vuw".index(kind) - 1) * mpmath.chebyu(n - 1, x)
+
+
 _BY_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh hypot logaddexp"
 _BY_MPMATH: dict[str, Callable[..., Any]] = {
     "erf": mpmath.erf,
@@ -144,8 +168,8 @@ _BY_MPMATH: dict[str, Callable[..., Any]] = {
     "digamma": mpmath.digamma,
     "polygamma": mpmath.polygamma,
     "zeta": mpmath.zeta,
-    "igamma": lambda a, x: mpmath.gammainc(a, 0, x, regularized=True),
-    "igammac": lambda a, x: mpmath.gammainc(a, x, regularized=True),
+    "igamma": partial(_incomplete_gamma, False),
+    "igammac": partial(_incomplete_gamma, True),
     "sinc": mpmath.sincpi,
     "airy_ai": mpmath.airyai,
     "i0": partial(mpmath.besseli, 0),
@@ -158,8 +182,11 @@ _BY_MPMATH: dict[str, Callable[..., Any]] = {
         for kind in kinds
         for order in (0, 1)
     },
-    "chebyshev_polynomial_t": lambda x, n: mpmath.chebyt(int(n), x),
-    "chebyshev_polynomial_u": lambda x, n: mpmath.chebyu(int(n), x),
+    **{
+        f"{prefix}chebyshev_polynomial_{kind}": partial(_chebyshev, kind, bool(prefix))
+        for prefix in ("", "shifted_")
+        for kind in "tuvw"
+    },
     "hermite_polynomial_h": lambda x, n: mpmath.hermite(int(n), x),
     "laguerre_polynomial_l": lambda x, n: mpmath.laguerre(int(n), 0, x),
     "legendre_polynomial_p": lambda x, n: mpmath.legendre(int(n), x),
@@ -192,4 +219,6 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "linalg_det": partial(_each_matrix, mpmath.det),
     "linalg_cholesky_ex": _cholesky,
     "linalg_eigh": _eigenvalues,
+    "linalg_lstsq": _least_squares,
+    "linalg_matrix_exp": partial(_each_matrix, mpmath.expm),
 }

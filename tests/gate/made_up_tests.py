@@ -19,7 +19,7 @@ class TestMadeUp(TestCase):
         self.assertEqual(torch.ones(2, device=device, dtype=dtypes[0]).sum().dtype, dtypes[1])
 
     def test_hosted(self, device):
-        self.assertEqual(torch.linalg.eigvals(torch.eye(2, device=device)).real.sum().item(), 2)
+        self.assertEqual(torch.eye(2, device=device).to_sparse_csc().values().sum().item(), 2)
 
     def test_wrong(self, device):
         self.assertEqual(self.device_type, "cpu")

@@ -245,6 +245,7 @@ def test_every_wide_function_is_the_same_function_as_its_op():
             )
             torch.linalg.solve_triangular(a, a, upper=True, unitriangular=True)
             torch.linalg.cholesky(a @ a.mH, upper=True), torch.linalg.eigh(a, "U")
+            torch.linalg.lstsq(a[:, :2], a), torch.linalg.lstsq(a[:2], a[0, :2]), a.matrix_exp()
     assert (agreed, disagreed) == (set(FUNCTIONS), set())
 
 
@@ -294,11 +295,39 @@ def test_a_result_that_is_not_unique_is_judged_by_its_residual(name, other_answe
         ("linalg.eigvals", lambda a: torch.linalg.eigvals(a)[[0, 1, 2, 2]]),
         ("linalg.qr", lambda a: (torch.eye(4), a)),
         ("linalg.lu_factor", lambda a: (torch.linalg.lu_factor(a)[0], torch.zeros(4).int())),
+        ("linalg.ldl_factor", lambda a: (torch.linalg.ldl_factor(a)[0], torch.ones(4).int())),
         ("geqrf", lambda a: (torch.geqrf(a)[0], torch.geqrf(a)[1] * 1.001)),
     ],
 )
 def test_a_product_that_fits_is_not_enough(name, fault):
     assert "residual" in sampled(name, fault, noise(4, 4))
+
+
+def test_the_order_of_eigenvalues_is_open_in_a_gradient_too():
+    def gradient_aspects(fault):
+        op = with_op("linalg.eigvals", fault)
+        op.sample_inputs_func = lambda *_: [_database.Sample(noise(4, 4).requires_grad_())]
+        return aspects(next(gradients._cases(op, torch.float32)))
+
+    assert not gradient_aspects(lambda a: torch.linalg.eigvals(a).flip(0)) - {"strides"}
+    assert "rounding" in gradient_aspects(lambda a: torch.linalg.eigvals(a).flip(0) * 1.001)
+
+
+def test_the_signs_of_a_random_factorisation_are_open():
+    def fault(scale, a, b, q):
+        u, s, v = torch.svd_lowrank(a @ b.cpu().mT, q)
+        return -u, s, -v * scale
+
+    operands = noise(6, 4), noise(5, 4)
+    assert not sampled("svd_lowrank", partial(fault, 1), *operands, q=4) - {"strides"}
+    assert "distribution" in sampled("svd_lowrank", partial(fault, -1), *operands, q=4)
+
+
+def test_a_float32_result_is_allowed_the_error_of_the_cpus_float64_function():
+    x = torch.linspace(5.1, 9, 50)
+    true = torch.tensor([float(mpmath.bessely(1, one)) for one in x.tolist()])
+    assert not judged(torch.special.bessel_y1, lambda x: true, x)
+    assert judged(torch.special.bessel_y1, lambda x: true + 1e-4, x) == {"rounding"}
 
 
 def test_singular_values_alone_are_compared_by_value():

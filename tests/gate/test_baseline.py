@@ -184,7 +184,7 @@ def test_every_shipped_failure_has_a_reason_and_status_is_current(tmp_path):
         if entry.verdict in results.FAILURES and not entry.reason
     ]
     assert cli.main(["status", "--check", str(ROOT / "STATUS.md")]) == 0
-    (tmp_path / "stale.md").write_text((ROOT / "STATUS.md").read_text().replace("airy_ai", ""))
+    (tmp_path / "stale.md").write_text((ROOT / "STATUS.md").read_text().replace("marginal", ""))
     assert cli.main(["status", "--check", str(tmp_path / "stale.md")]) == 1
 
 

@@ -229,7 +229,7 @@ def test_a_programs_ops_have_their_verdicts(page, tmp_path):
         "import torch\n"
         "x = torch.ones(2, 2, device='custom', requires_grad=True)\n"
         "torch.nn.functional.linear(x, x).tanh().sum().backward()\n"
-        "torch.special.airy_ai(x.detach())\n"
+        "x.detach().to_sparse_csc()\n"
     )
     command = [processes.SCRIPTS / "torch-custom", "run", "--json", "ops.json", "train.py"]
     assert processes.run(command, cwd=tmp_path).returncode == 0
@@ -241,8 +241,8 @@ def test_a_programs_ops_have_their_verdicts(page, tmp_path):
     )
     page.goto(report(tmp_path, [run], "--program", tmp_path / "ops.json"))
     seen = dict(zip(texts(page, "tbody th"), texts(page, "td:last-child"), strict=True))
-    assert list(seen)[:3] == ["aten::special_airy_ai", "aten::tanh", "aten::tanh_backward"]
-    assert "fell back in aten::special_airy_ai.out" in texts(page, "tbody tr")[0]
+    assert list(seen)[:3] == ["aten::to_sparse_csc", "aten::tanh", "aten::tanh_backward"]
+    assert "fell back in aten::_to_sparse_csc" in texts(page, "tbody tr")[0]
     assert seen["aten::tanh_backward"] == "≠ disagrees tanh"
     assert seen["aten::sum"] == "R refused sum and 2 more"
     assert seen["aten::linear"] == "● on device nn.functional.linear"

@@ -4,7 +4,6 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.special import airy_ai, bessel_y0
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from agreement import assert_same, noise
@@ -45,6 +44,11 @@ class AllOnHost(TorchDispatchMode):
         if op.is_view or op.namespace != "aten" or "empty" in op.name():
             return op(*args, **kwargs or {})
         return _fallback.run_on_host(op, *args, **kwargs or {})
+
+
+def hosted(x, **out):
+    """An aten op that has no route on the device."""
+    return torch._compute_linear_combination(x, x, **out)
 
 
 def batch_norm(x):
@@ -104,10 +108,10 @@ def test_one_warning_for_each_op_at_the_users_line(monkeypatch):
     monkeypatch.setattr(accounting, "_warned", set())
     x = X.to("custom")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        airy_ai(x), airy_ai(x), bessel_y0(x)
+        hosted(x), hosted(x), torch._masked_softmax(x, x > 0, 1, 2)
     assert [str(one.message).split()[0] for one in caught] == [
-        "aten::special_airy_ai.out",
-        "aten::special_bessel_y0.out",
+        "aten::_compute_linear_combination",
+        "aten::_masked_softmax",
     ]
     assert {(one.category, one.filename) for one in caught} == {
         (readback.FallbackWarning, __file__)
@@ -117,15 +121,16 @@ def test_one_warning_for_each_op_at_the_users_line(monkeypatch):
 def test_policies(monkeypatch):
     x = X.to("custom")
     with warnings.catch_warnings(action="error"):
-        airy_ai(x)
+        hosted(x)
     monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "error")
     with pytest.raises(
-        readback.FallbackError, match=r"aten::special_airy_ai.*TORCH_CUSTOM_FALLBACK=error"
+        readback.FallbackError,
+        match=r"aten::_compute_linear_combination.*TORCH_CUSTOM_FALLBACK=error",
     ):
-        airy_ai(x)
+        hosted(x)
     monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "quiet")
     with pytest.raises(ValueError, match="warn, allow or error, not 'quiet'"):
-        airy_ai(x)
+        hosted(x)
 
 
 def test_strict_refuses_before_anything_is_read_or_written():
@@ -133,19 +138,22 @@ def test_strict_refuses_before_anything_is_read_or_written():
     with readback.strict(), readback.track() as seen:
         with readback.strict():
             pass
-        with pytest.raises(NotImplementedError, match="aten::special_airy_ai"):
-            airy_ai(x, out=x)
+        with pytest.raises(NotImplementedError, match="aten::_compute_linear_combination"):
+            hosted(x, out=x)
         assert seen.downloads == 0
         assert x.cpu().equal(X) and x[0, 0].item() == X[0, 0] and x.tolist() == X.tolist()
         assert torch.empty(4, 4).copy_(x).equal(x.type_as(X))
-    airy_ai(x)
+    hosted(x)
 
 
 def test_strict_holds_on_autograds_threads():
     x, threads = X.to("custom").requires_grad_(), []
     y = x * 2
-    y.register_hook(lambda grad: threads.append(threading.get_ident()) or airy_ai(grad))
-    with readback.strict(), pytest.raises(readback.FallbackError, match="aten::special_airy_ai"):
+    y.register_hook(lambda grad: threads.append(threading.get_ident()) or hosted(grad))
+    with (
+        readback.strict(),
+        pytest.raises(readback.FallbackError, match="aten::_compute_linear_combination"),
+    ):
         y.backward(torch.ones_like(y))
     assert threads != [threading.get_ident()]
 
@@ -187,20 +195,20 @@ def test_counts_are_live_then_final():
         y = x + 1
         assert seen.launches == 1
         with readback.track() as inner:
-            airy_ai(y)
+            hosted(y)
         y[0, 0].item()
-    x.cpu(), airy_ai(x)
-    assert seen.fallbacks == inner.fallbacks == {"aten::special_airy_ai.out": 1}
+    x.cpu(), hosted(x)
+    assert seen.fallbacks == inner.fallbacks == {"aten::_compute_linear_combination": 1}
     assert (seen.downloads, seen.download_bytes, seen.uploads) == (2, 68, 2)
     assert seen.downloads_by_purpose == {"operand": 1, "scalar": 1}
 
 
 def test_host_ops_follows_the_dispatcher():
     listed = readback.host_ops()
-    assert {"aten::special_airy_ai.out", "aten::linalg_eig"} <= set(listed)
+    assert {"aten::_compute_linear_combination", "aten::_to_sparse_bsr"} <= set(listed)
     assert not {"aten::index.Tensor_out", "aten::add.out", "aten::view", "aten::clone"} & set(
         listed
     )
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("special_airy_ai.out", lambda x, out: out, "PrivateUse1")
-        assert "aten::special_airy_ai.out" not in readback.host_ops()
+        library.impl("_compute_linear_combination", lambda x, weights: x, "PrivateUse1")
+        assert "aten::_compute_linear_combination" not in readback.host_ops()

@@ -48,8 +48,8 @@ def test_an_out_is_resized():
 @pytest.mark.filterwarnings("ignore::torch_custom.readback.FallbackWarning")
 def test_the_fallback_sees_the_real_tensor():
     x = noise((3, 3), torch.float32)
-    got = torch.special.airy_ai(x.to("custom").as_subclass(Misleading))
-    assert torch.equal(got.cpu(), torch.special.airy_ai(x))
+    got = torch._compute_linear_combination(x.to("custom").as_subclass(Misleading), x.to("custom"))
+    assert torch.equal(got.cpu(), torch._compute_linear_combination(x, x))
 
 
 def test_lazy_modules_move_before_their_first_call():

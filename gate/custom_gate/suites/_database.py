@@ -9,7 +9,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo import core
 
 from custom_gate.suite import Case, Unit
-from custom_gate.suites import _ties
+from custom_gate.suites import _open_choices, _ties
 from custom_gate.suites._residuals import residuals_of
 
 OpInfo: TypeAlias = core.OpInfo
@@ -112,6 +112,7 @@ def call(op: OpInfo, function: Callable[..., Any] | None = None) -> Callable[...
 
     def run(first: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = (function or op)(first, *args, **kwargs)
+        result = _open_choices.settled(op.name, result, getattr(first, "requires_grad", False))
         dim = _ties.open_dim(op.name, args, kwargs)
         if dim is None or first.requires_grad or op.name == "msort":
             return result

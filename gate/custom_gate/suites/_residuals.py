@@ -48,10 +48,14 @@ def _eigenpairs(values: Tensor, vectors: Tensor, a: Tensor) -> float:
     return _error(a.to(vectors) @ vectors, vectors * values[..., None, :], a)
 
 
+def _hermitian(a: Tensor) -> Tensor:
+    """From its lower triangle."""
+    return a.tril(-1) + a.tril(-1).mH + a.diagonal(0, -2, -1).real.diag_embed()
+
+
 def _eigh(results: list[Tensor], a: Tensor, UPLO: str = "L") -> Residuals:
     values, vectors = results[:2]
-    half = a.triu(1) if UPLO.upper() == "U" else a.tril(-1)
-    whole = half + half.mH + a.diagonal(0, -2, -1).real.diag_embed()
+    whole = _hermitian(a.mH if UPLO.upper() == "U" else a)
     return {
         "A V = V L": _eigenpairs(values, vectors, whole),
         "orthonormal V": _skew(vectors),
@@ -125,6 +129,33 @@ def _lu_factor(results: list[Tensor], a: Tensor, *_: Any, **__: Any) -> Residual
     return found
 
 
+def _ldl_factor(results: list[Tensor], a: Tensor, hermitian: bool = False, **_: Any) -> Residuals:
+    """The factors are multiplied out, from the last block to the first."""
+    packed, pivots = results[:2]
+    order = a.shape[-1]
+    if not ((pivots.abs() >= 1) & (pivots.abs() <= order)).all():
+        return {"A = L D Lt": torch.inf, "triangular L": torch.inf}
+    mirror = (lambda x: x.mH) if hermitian else (lambda x: x.mT)
+    products = torch.zeros_like(packed).contiguous()
+    listed = pivots.reshape(-1, order).tolist()
+    batch = products.view(-1, order, order), packed.reshape(-1, order, order), listed
+    for product, factors, rows in zip(*batch, strict=True):
+        end = order
+        while end:
+            block = slice(max(end - 1 - (rows[end - 1] < 0), 0), end)
+            product[block, block] = factors[block, block] + mirror(factors[block, block].tril(-1))
+            product[end:] += factors[end:, block] @ product[block]
+            product[:, end:] += product[:, block] @ mirror(factors[end:, block])
+            pair = [end - 1, abs(rows[end - 1]) - 1]
+            product[pair] = product[pair[::-1]]
+            product[:, pair] = product[:, pair[::-1]]
+            end = block.start
+    return {
+        "A = L D Lt": _error(products, _hermitian(a) if hermitian else a.tril() + a.tril(-1).mT),
+        "triangular L": _unless(packed.equal(packed.tril())),
+    }
+
+
 _BY_OP: dict[str, Callable[..., Residuals]] = {
     "linalg.svd": _svd,
     "svd": _former_svd,
@@ -138,6 +169,7 @@ _BY_OP: dict[str, Callable[..., Residuals]] = {
     "linalg.lu_factor": _lu_factor,
     "linalg.lu_factor_ex": _lu_factor,
     "lu": _lu_factor,
+    "linalg.ldl_factor": _ldl_factor,
 }
 
 

@@ -17,6 +17,8 @@ from torch.nn import functional
 
 from custom_gate.operands import tensors_in
 from custom_gate.suite import Case, Unit
+from custom_gate.suites._residuals import residuals_of
+from custom_gate.suites._spectra import with_spectrum
 
 _Cases = Callable[[], Iterator[Case]]
 _PROGRAMS: list[tuple[str, _Cases]] = []
@@ -298,6 +300,8 @@ def _sort() -> Iterator[Case]:
 def _fft() -> Iterator[Case]:
     for shape in ((2053, 2), (3, 61), (3, 67), (5, 1024), (2, 4099), (1, 3 * 5 * 7 * 2**12)):
         yield _case(torch.fft.fft, torch.randn(shape, dtype=torch.complex64))
+    for shape in ((37, 400), (3, 441), (2, 2 * 4099), (1, 2**17)):
+        yield _case(torch.fft.rfft, torch.randn(shape))
 
 
 @_program("linalg")
@@ -306,6 +310,22 @@ def _solve_triangular() -> Iterator[Case]:
         a = torch.randn(order, order) / order + torch.eye(order)
         solve = partial(torch.linalg.solve_triangular, upper=False)
         yield _case(solve, a, torch.rand(order, columns) + 1)
+
+
+@_program("linalg")
+def _factorisations() -> Iterator[Case]:
+    """Of graded, clustered and deficient spectra, judged by their residuals."""
+    for order, spectrum in ((11, "graded"), (33, "clustered"), (131, "deficient"), (193, "graded")):
+        a = with_spectrum(spectrum, order + 9, order, torch.float32)
+        hermitian = with_spectrum(spectrum, order, order, torch.float32, is_hermitian=True)
+        operands = {"svd": a, "qr": a, "lu": a, "eigh": hermitian, "ldl_factor": hermitian}
+        for name, operand in (operands | ({"eig": a[:order]} if order < 100 else {})).items():
+            function = partial(_on_first, getattr(torch.linalg, name))
+            yield Case(function, (operand, (), {}), residuals=residuals_of(f"linalg.{name}"))
+
+
+def _on_first(function: Callable[[Tensor], Any], first: Tensor, *_: Any) -> Any:
+    return function(first)
 
 
 @_program("optimizers")
