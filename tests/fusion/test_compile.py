@@ -10,7 +10,7 @@ from torch.nn import functional
 from agreement import noise
 from compiling import CLOSE, compiled, tracked
 from processes import output_of, python, run
-from torch_custom import readback
+from torch_custom import grouped, quant, readback
 
 pytestmark = pytest.mark.xdist_group("compiler")
 
@@ -142,6 +142,25 @@ def test_generate_compiles_itself_for_a_static_cache():
             ids.to("custom"), max_new_tokens=6, cache_implementation="static"
         )
     assert found.tolist() == expected.tolist() and hasattr(model, "_compiled_call")
+
+
+def test_packed_layers_and_grouped_products_need_no_graph_break():
+    layer = nn.Sequential(nn.Linear(32, 30)).to("custom")
+    quant.quantize_(layer, "mxint8")
+    weights, ends = on_device(
+        noise((2, 30, 7), torch.float32), torch.tensor([1, 5], dtype=torch.int32)
+    )
+
+    def experts(x, weights):
+        hidden = layer(x).relu()
+        return functional.grouped_mm(hidden, weights, offs=ends) + grouped.matmul_nt(
+            hidden, weights.mT, ends
+        )
+
+    x = noise((5, 32), torch.float32).to("custom")
+    with readback.strict():
+        found, expected = (with_gradients(one)(x, weights) for one in (compiled(experts), experts))
+    torch.testing.assert_close(found, expected, **CLOSE)
 
 
 PROGRAM = """

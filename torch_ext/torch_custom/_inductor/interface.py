@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
+from torch._subclasses.fake_impls import register_op_impl
 
 from torch_custom._device import module as custom
+from torch_custom.ops.matmul.grouped_mm import result_for
 
 
 class _Interface(DeviceInterface):
@@ -23,5 +26,14 @@ class _Interface(DeviceInterface):
         return ""
 
 
+def _fake_grouped_mm(mode: Any, op: Any, first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own takes only bfloat16, in the layouts of CUDA's kernel."""
+    if first.device.type != "custom":
+        return NotImplemented
+    with mode:
+        return result_for(first, *args, **kwargs)
+
+
 def register() -> None:
     register_interface_for_device("custom", _Interface)
+    register_op_impl(lambda op: op is torch.ops.aten._grouped_mm.default)(_fake_grouped_mm)

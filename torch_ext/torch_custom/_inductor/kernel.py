@@ -163,9 +163,12 @@ class Kernel:
         hints = []
         for buffer, index, when in first.values():
             start = self._steps.at_first_lane(index) if when == turn else None
-            if start and not start.inputs() and hint(V.graph.get_numel(buffer)) >= _STREAMS_FROM:
-                code = f"PREFETCH_BLOCK({self._steps.pointer(buffer)} + {{0}} + {distance});"
-                hints.append(self._values.make(code, [start], BOOL, Kind.HINT, LANE | STEP))
+            if start is None or hint(V.graph.get_numel(buffer)) < _STREAMS_FROM:
+                continue
+            # Where an index picks the row, the next one does not follow it in memory.
+            ahead = self._steps.some_rows_on(start) if start.inputs() else start
+            code = f"PREFETCH_BLOCK({self._steps.pointer(buffer)} + {{0}} + {distance * (ahead is start)});"
+            hints.append(self._values.make(code, [ahead], BOOL, Kind.HINT, LANE | STEP))
         return hints
 
     def launch(self, name: str) -> Launch:

@@ -19,12 +19,13 @@ from torch_custom._inductor.addresses import Addresses
 from torch_custom._inductor.formulas import formula_of_step, from_text
 from torch_custom._inductor.nest import Nest, is_contiguous
 from torch_custom._inductor.totals import Total, total_of
-from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values
+from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values, needed_by
 
 _NORMAL = Formula(
     "sqrt(-2 * log(a)) * cospi(2 * b)", (FLOAT32,) * 2, FLOAT32, FLOAT32, on_vectors=True
 )
 _FIRST, _BAND = sympy.symbols("first band", integer=True, nonnegative=True)
+_ROWS_AHEAD = 16
 AT_THE_END = 1 << 30  # the pass of what happens outside the reduction
 
 
@@ -87,6 +88,26 @@ class Steps:
             return None
         start = self.addresses.address(index.xreplace({variable: _FIRST}))
         return None if start.varies & LANE else start
+
+    def some_rows_on(self, address: Value) -> Value:
+        """The address as it will be a few turns later, of the innermost loop that its indices follow."""
+        indices = needed_by(address.inputs(), lambda _: False)
+        used = {one for value in indices for one in value.leaves()}
+        loops = [
+            one
+            for one in self._nest.kept + self._nest.reduced
+            if self.addresses.variables[one.variable] in used
+        ]
+        if not loops:
+            return address
+        now, last = (
+            self.addresses.variables[loops[-1].variable],
+            self.addresses.address(loops[-1].size - 1),
+        )
+        later = self._values.make(
+            f"min({{0}} + {_ROWS_AHEAD}, (Index){{1}})", [now, last], INT64, Kind.INLINE
+        )
+        return self._values.replaced(address, {now: later})
 
     def _access(self, name: str, index: Expr) -> Access:
         buffer = V.graph.scheduler.mutation_real_name.get(name, name)

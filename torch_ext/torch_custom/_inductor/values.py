@@ -59,6 +59,11 @@ class Value:
             for one in (operand.inputs() if operand.kind is Kind.INLINE else [operand])
         ]
 
+    def leaves(self) -> list["Value"]:
+        """The variables of loops, and the constants, that its own code names."""
+        inline = [one for one in self.operands if one.kind is Kind.INLINE]
+        return [leaf for one in inline for leaf in (one.leaves() if one.operands else [one])]
+
     def written(self, spell: Callable[["Value"], str]) -> str:
         """`spell` names the inputs."""
 
@@ -109,6 +114,15 @@ class Values:
             serial = len(self._made)
             self._made[key] = Value(code, tuple(operands), dtype, kind, varies, serial)
         return self._made[key]
+
+    def replaced(self, value: Value, changes: dict[Value, Value]) -> Value:
+        if value not in changes:
+            operands = tuple(self.replaced(one, changes) for one in value.operands)
+            is_same = operands == value.operands
+            changes[value] = (
+                value if is_same else self.make(value.code, operands, value.dtype, value.kind)
+            )
+        return changes[value]
 
     def named(self, code: str, dtype: DType, varies: int = 0) -> Value:
         return self.make(code, (), dtype, Kind.INLINE, varies)

@@ -58,7 +58,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #define PUT(array, value) array[vector] = value
 #endif
 
-#define PREFETCH_BLOCK(address) prefetch_row(address, WIDTH * sizeof *(address))
+#define PREFETCH_BLOCK(address) prefetch_row(address, count * sizeof *(address))
 
 // An operand that is contiguous across the lanes is read in bands of 16 positions, and turned round.
 #define BANDS(size) (((size) + 15) / 16)

@@ -1,5 +1,6 @@
 """Which ops are broken up before Inductor sees them. For other devices, its table behaves as before."""
 
+import re
 from functools import partial, wraps
 from typing import Any
 
@@ -53,24 +54,23 @@ def register() -> None:
         theirs = decomposition.decompositions.get(op, _whole)
         decomposition.decompositions[op] = _by_device(theirs, partial(_unless_complex, ours))
     decomposition.fast_random_decomps.cache_clear()
-    _keep_upsampling_whole()
+    _keep_whole_for_autograd()
 
 
-def _keep_upsampling_whole() -> None:
-    """Tracing breaks it into indexing above autograd, which would turn its gradient into a scatter."""
+def _keep_whole_for_autograd() -> None:
+    """Tracing has forms of these in Python. Upsampling's makes its gradient a scatter, and dropout's copies."""
     keys = torch._C.DispatchKey
     for name in private.all_op_names():
         if (
-            "upsample_" in name
-            and name.startswith("aten::")
-            and keys.Autograd in (op := op_named(name)).py_kernels
+            re.match(r"aten::(_?upsample_|dropout$)", name)
+            and keys.Autograd in op_named(name).py_kernels
         ):
             is_composite = private.has_kernel(name, "CompositeImplicitAutograd")
-            in_cpp = partial(
-                op._op_dk,
+            key, op = (
                 keys.CompositeImplicitAutograd if is_composite else keys.Autograd,
+                op_named(name),
             )
-            op.py_impl(keys.AutogradPrivateUse1)(in_cpp)
+            op.py_impl(keys.AutogradPrivateUse1)(partial(op._op_dk, key))
 
 
 @own(aten.convolution.default)

@@ -1,5 +1,7 @@
 """torch._grouped_mm. Unlike the CPU's, it takes operands of any strides."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,24 +28,25 @@ def check_ends(name: str, ends: Tensor, groups: int | None) -> None:
         raise RuntimeError(
             f"{name} must be a 1-D int32 tensor, but is {ends.dim()}-D {ends.dtype}."
         )
-    if groups is not None and len(ends) != groups:
+    if groups is not None and ends.shape[0] != groups:
         raise RuntimeError(f"There are {groups} groups, but {name} has {len(ends)} entries.")
 
 
 def _padded(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Rows start at multiples of 16 bytes, as PyTorch's fake kernel and gradients expect."""
-    row = shape[-1] + -shape[-1] % (16 // dtype.itemsize)
+    unit = 16 // dtype.itemsize
+    row = (shape[-1] + unit - 1) // unit * unit
     return like.new_empty_strided(shape, (shape[-2] * row, row, 1)[-len(shape) :], dtype=dtype)
 
 
-@kernel("_grouped_mm")
-def grouped_mm(
+def result_for(
     self: Tensor,
     mat2: Tensor,
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """Checks the operands, which need hold no data."""
     same_device(self, mat2, offs)
     check_operands(self, mat2)
     ranks = (self.dim(), mat2.dim())
@@ -61,11 +64,19 @@ def grouped_mm(
         raise RuntimeError("Grouped gemm output dtype must match `mat_a` dtype")
     shape: tuple[int, ...] = (self.shape[-2], mat2.shape[-1])
     if offs is None:
-        return bmm(self, mat2, out=_padded(self, (len(self), *shape), self.dtype))
+        return _padded(self, (self.shape[0], *shape), self.dtype)
+    check_ends("offs", offs, next((one.shape[0] for one in (self, mat2) if one.dim() == 3), None))
+    return _padded(self, (offs.shape[0], *shape) if ranks == (2, 2) else shape, self.dtype)
 
-    check_ends("offs", offs, next((len(one) for one in (self, mat2) if one.dim() == 3), None))
+
+@kernel("_grouped_mm")
+def grouped_mm(
+    self: Tensor, mat2: Tensor, offs: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    out, ranks = result_for(self, mat2, offs, *args, **kwargs), (self.dim(), mat2.dim())
+    if offs is None:
+        return bmm(self, mat2, out=out)
     ragged: Ragged = "k" if ranks == (2, 2) else "m" if ranks == (2, 3) else "n"
-    out = _padded(self, (len(offs), *shape) if ragged == "k" else shape, self.dtype)
     target = as_batch(out)
     with target.device.lock, Check(target.device, "_grouped_mm") as check:
         grouped_matmul(check, target, as_batch(self), as_batch(mat2), view_of(offs), ragged)
