@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from agreement import noise
-from compiling import CLOSE, compiled, tracked
+from compiling import CLOSE, compiled, on_device, tracked, with_gradients
 from processes import output_of, python, run
 from torch_custom import grouped, quant, readback
 
