@@ -57,8 +57,6 @@ def program_from(seed):
 def broadcasts(first, second):
     pairs = zip(first.shape, second.shape, strict=False)
     return first.dim() == second.dim() and all(1 in pair or pair[0] == pair[1] for pair in pairs)
-        1 in pair or pair[0] == pair[1] for pair in zip(first.shape, second.shape, strict=True)
-    )
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
