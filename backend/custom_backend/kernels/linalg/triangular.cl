@@ -11,8 +11,9 @@ INLINE void make_lower(Grid *a, Grid *x, int order, bool upper) {
 INLINE void substitute_column(Grid a, Grid x, int order, bool upper, bool unit_diagonal) {
   make_lower(&a, &x, order, upper);
   for (int i = 0; i < order; i++) {
-    Value rest = CELL(x, i, 0);
-    for (int j = 0; j < i; j++) rest = minus_product(rest, CELL(a, i, j), CELL(x, j, 0));
+    Value known = 0;  // summed apart, since these terms are often small beside the right side
+    for (int j = 0; j < i; j++) known = plus_product(known, CELL(a, i, j), CELL(x, j, 0));
+    const Value rest = CELL(x, i, 0) - known;
     CELL(x, i, 0) = unit_diagonal ? rest : divide(rest, CELL(a, i, i));
   }
 }
@@ -49,11 +50,12 @@ KERNEL substitute_many(long count, long order, long columns, BATCH(Value, x), BA
 
     for (int i = 0; i < order; i++) {
       REALS(16) rest[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = tile.vectors[i][v];
+      UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = 0;
       for (int j = 0; j < i; j++) {
         const REALS(16) factor = -CELL(a, i, j);
         UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = fma(factor, tile.vectors[j][v], rest[v]);
       }
+      UNROLL for (int v = 0; v < VECTORS; v++) rest[v] += tile.vectors[i][v];
       UNROLL for (int v = 0; v < VECTORS; v++) tile.vectors[i][v] = unit_diagonal ? rest[v] : rest[v] / CELL(a, i, i);
     }
 

@@ -176,12 +176,15 @@ def antialiased(scaling: Scaling, name: str) -> Taps:
 
 
 def areas(scaling: Scaling, all_shrink: bool) -> Taps:
-    """Each input counts by how much of an output it covers. If any axis grows, only two count."""
+    """Each input counts by how much of an output it covers. If any axis grows, only two count.
+
+    The CPU's weights are float32 for every dtype.
+    """
     step, size = float(scaling._replace(real=np.float64).step), scaling.size
     starts: Array = (np.arange(scaling.length) * step)[:, None]
     first = np.floor(starts).clip(max=size - 1)
     if not all_shrink:
-        part = ((starts + step - (first + 1)) / step).clip(0) % 1
+        part = ((starts + step - (first + 1)) / step).astype(np.float32).clip(0) % 1
         sources = (first.astype(np.int64) + np.arange(2)).clip(max=size - 1)
         return _rows(sources, np.hstack([1 - part, part]))
     edges = first + np.arange(min(ceil(step) + 1, size))
@@ -189,7 +192,7 @@ def areas(scaling: Scaling, all_shrink: bool) -> Taps:
         np.minimum(edges + 1, starts + step).clip(max=size) - np.maximum(edges, starts)
     ).clip(0)
     used = covered > 1e-3  # the CPU leaves slivers out
-    weights = covered / covered.sum(1, keepdims=True)
+    weights = (covered / covered.sum(1, keepdims=True)).astype(np.float32)
     return _listed(used.nonzero()[0], edges[used].astype(np.int64), weights[used], scaling.length)
 
 
