@@ -140,7 +140,7 @@ def _host_list(baseline: Baseline) -> list[str]:
             continue
         lines += [
             "",
-            f"On {kind} tensors, these {len(names)} run on the CPU in some case, forward or backward.",
+            f"On {kind} tensors, these ops run on the CPU in some case, forward or backward.",
             "",
             "```text",
             *textwrap.wrap(" ".join(names), 100, break_on_hyphens=False),
