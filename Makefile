@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready-dev
 PYTEST := $(BIN)/python -m pytest -q -n auto --durations=12
-BENCHMARKS ?= small_ops fusion compiled_models indexing matmul models generation llama grouped quant distributed convolution reductions random_numbers linalg
+BENCHMARKS ?= cold_start small_ops fusion compiled_models indexing matmul models generation llama grouped quant distributed convolution reductions random_numbers linalg
 # Outside the checkout: the files are PyTorch's.
 UPSTREAM_TESTS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/pytorch-2.6.0-tests
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so

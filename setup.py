@@ -21,6 +21,7 @@ setup(
     py_modules=["_torch_custom_entry"],
     package_dir={"": "torch_ext"} | {name: f"{root}/{name}" for name, root in ROOTS.items()},
     package_data={
+        "custom_backend": ["common_kernels.json"],
         "custom_backend.kernels": ["*/*.cl"],
         "custom_backend.runtime": ["csrc/*.cpp", "csrc/*.h"],
         "torch_custom._shim": ["csrc/*.cpp", "csrc/*.h"],

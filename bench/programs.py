@@ -46,6 +46,7 @@ def work_t5_translate(dev, mode=EAGER):
     prompts = [f"translate English to German: {sentence}." for sentence in TEXT.split(". ")[:4]]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(dev)
     model.encoder.forward = mode.fuse(model.encoder.forward)
+    model.forward = mode.fuse(model.forward)  # beam search does not compile itself
     return lambda: (model.generate(**inputs, num_beams=4, max_new_tokens=24, **mode.generation),)
 
 

@@ -31,7 +31,7 @@ def run(page):
             code = compile(ast.Module([statement], []), page, "exec")
             promised = re.search(r"# (\w+Error)\b", block.splitlines()[statement.end_lineno - 1])
             if promised:
-                with pytest.raises((IndexError, RuntimeError)) as raised:
+                with pytest.raises((IndexError, RuntimeError, TypeError)) as raised:
                     exec(code, names)
                 assert raised.typename == promised[1]
             else:

@@ -94,10 +94,54 @@ def test_long_generation_builds_nothing_new_and_keeps_no_memory():
     assert (counters.totals()["builds"], torch.custom.memory_allocated()) == before
 
 
-def test_loading_onto_the_device_and_pipelines(tmp_path):
+def save_tokenizer(folder):
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained(
+        folder
+    )
+
+
+def test_sentence_transformers_picks_the_device(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    save_tokenizer(tmp_path)
+    config = transformers.BertConfig(
+        vocab_size=WORDS,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=24,
+    )
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    sides, sentences = (
+        [SentenceTransformer(str(tmp_path), device=one) for one in (None, "cpu")],
+        ["w3 w7 w1", "w9"],
+    )
+    assert [one.device.type for one in sides] == ["custom", "cpu"]
+    found, expected = (one.encode(sentences, convert_to_tensor=True) for one in sides)
+    assert_same(sides[0].similarity(found, found), sides[1].similarity(expected, expected), **CLOSE)
+    assert_same(torch.from_numpy(sides[0].encode(sentences)), expected, **CLOSE)
+
+
+def test_a_diffusers_pipeline_gives_the_cpus_image():
+    from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
+
+    blocks = {"down_block_types": ("AttnDownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = UNet2DModel(8, block_out_channels=(8,), layers_per_block=1, norm_num_groups=2, **blocks)
+
+    def image(unet, device):
+        pipeline = DDIMPipeline(unet, DDIMScheduler()).to(device)
+        made = pipeline(
+            num_inference_steps=2, generator=torch.Generator().manual_seed(0), output_type="np"
+        )
+        return torch.from_numpy(made.images)
+
+    assert_same(*on_both(unet, image), rtol=1e-3, atol=1e-3)
+
+
+def test_loading_onto_the_device_and_pipelines(tmp_path):
+    save_tokenizer(tmp_path)
     gpt2().to("custom").save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="custom")
     assert model.train().device.type == "custom"

@@ -6,7 +6,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Library(NamedTuple):
     locations: Sequence[str] = ()  # flags that say where other code is, and so change no result
     built_for: object = None  # what identifies that code
     notice: str = ""  # for a build that is long enough to need explaining
+    meanwhile: Callable[[], AbstractContextManager[None]] = nullcontext  # it is built within this
 
 
 def library_path(library: Library) -> Path:
@@ -41,7 +43,8 @@ def library_path(library: Library) -> Path:
     path = writable_folder(library.name) / name
     with FileLock(path.with_suffix(".lock")):  # the system frees it when its holder dies
         if not _is_whole(path):
-            _compile(library, path)
+            with library.meanwhile():
+                _compile(library, path)
     return path
 
 

@@ -1,5 +1,9 @@
 import dataclasses
 import os
+import signal
+import subprocess
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pyopencl as cl
@@ -7,9 +11,11 @@ import pytest
 import torch
 
 import processes
+from custom_backend import ahead
 from custom_backend.errors import DeviceError
 from custom_backend.kernels.core import library
-from custom_backend.runtime import counters, devices, discovery, programs
+from custom_backend.runtime import counters, devices, discovery, native, programs, ranks
+from processes import ROOT, output_of
 from torch_custom._device.memory import view_of
 
 SOURCE = "kernel void k(global int *x) { x[0] = 1; }"
@@ -113,7 +119,7 @@ def build(monkeypatch, tmp_path):
     def compiled(**changes):
         before = counters.totals()["builds"]
         program = programs.build(
-            devices.get(0)._context, dataclasses.replace(devices.describe(0), **changes), SOURCE
+            devices.get(0).context, dataclasses.replace(devices.describe(0), **changes), SOURCE
         )
         assert cl.Kernel(program, "k").num_args == 1
         return counters.totals()["builds"] > before
@@ -198,3 +204,33 @@ def test_the_drivers_own_refusal_is_out_of_memory():
     device = devices.get(0)
     with pytest.raises(torch.OutOfMemoryError, match="INVALID_BUFFER_SIZE"):
         device.allocate(device.info.largest_buffer + 1)
+
+
+def test_the_first_import_builds_most_of_the_demos_kernels_ahead():
+    program = f"""
+        import runpy
+        from custom_backend import ahead
+        from custom_backend.kernels.core import library
+        from custom_backend.runtime import devices
+        runpy.run_path({str(ROOT / "examples" / "demo.py")!r}, run_name="__main__")
+        listed = {{(file, name, *macros.items()) for file, name, macros in ahead.listed(devices.get(0))}}
+        print(sum(key[2:] in listed for key in library._kernels) / len(library._kernels))
+    """
+    share = float(output_of(program).splitlines()[-1])
+    assert share > 0.75, "run .ci/record-kernels"
+
+
+def test_kernels_are_built_ahead_only_within_the_block(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUSTOM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCH_CUSTOM_DEVICES", devices.describe(0).runtime)
+    monkeypatch.setattr(ranks, "own_cores", lambda: [0, 1])
+    (tmp_path / "queue").symlink_to(Path(native._PATH).parent)
+    children, start = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
+    )
+    with ahead.building():
+        while not any(tmp_path.glob("kernels/*")) and not any(tmp_path.glob("pocl/*/*")):
+            assert children[0].poll() is None
+            time.sleep(0.05)
+    assert [child.returncode for child in children] == [-signal.SIGKILL]

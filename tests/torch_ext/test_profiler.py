@@ -26,3 +26,13 @@ def test_kernels_show_in_the_profiler_under_their_ops(tmp_path):
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         x @ x
     assert not any(event.kernels for event in trace.events())
+
+
+def test_profile_memory_shows_the_devices():
+    x = torch.ones(1024, device="custom")
+    x + x
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        kept = x + x
+        x * x
+    used = {event.key: event.self_device_memory_usage for event in trace.key_averages()}
+    assert used["aten::add"] == kept.nbytes and sum(used.values()) == kept.nbytes

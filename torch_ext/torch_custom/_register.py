@@ -9,12 +9,14 @@ import torch
 from custom_backend import errors
 from torch_custom import _inductor, _patches, ops
 from torch_custom._compat import installed_cpu, private
-from torch_custom._device import exit, module
+from torch_custom._device import exchange, exit, module
 from torch_custom._dispatch import autocast, registration
 from torch_custom._fallback import accounting, tracker
+from torch_custom.ops.fusion.user_kernels import compile_shader
 
 # Pickles of released objects name these modules.
 _FORMER_NAMES = {"torch_custom._device_module": module, "torch_custom._tracker": tracker}
+_ADDED = (compile_shader, exchange.from_pyopencl, exchange.opencl_queue, exchange.to_pyopencl)
 
 
 def register() -> None:
@@ -23,6 +25,8 @@ def register() -> None:
     public = ModuleType("torch.custom", module.__doc__)
     for name in module.__all__ + module._HOOKS:
         setattr(public, name, getattr(module, name))
+    for function in _ADDED:
+        setattr(public, function.__name__, function)
     private.register_device_module("custom", public)
     sys.modules.update({public.__name__: public, **_FORMER_NAMES})
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

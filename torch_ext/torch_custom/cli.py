@@ -16,7 +16,7 @@ import torch
 
 from custom_backend.errors import DeviceError
 from custom_backend.formats import ROUNDINGS
-from custom_backend.runtime import devices, schedule
+from custom_backend.runtime import devices, missing, schedule
 from torch_custom import __version__, as_cuda, quant, readback
 from torch_custom._fallback import program_report
 from torch_custom._patches import _cuda_alias
@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torch-custom", description="PyTorch on OpenCL devices.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="list the devices")
+    commands.add_parser("info", help="list the devices, and say what a GPU lacks")
     run = commands.add_parser(
         "run", help="run an unedited script, then report what left the device"
     )
@@ -88,8 +88,12 @@ def _info() -> int:
                 f"{'with' if info.has_float64 else 'without'} float64"
             )
     except DeviceError as error:
-        print(f"torch-custom: {error}", file=sys.stderr)
+        print(f"torch-custom: {error}", *missing.about_gpus([]), sep="\n", file=sys.stderr)
         return 1
+    for sentence in missing.about_gpus(
+        [one.vendor for one in devices.available() if one.kind == "gpu"]
+    ):
+        print(sentence)
     return 0
 
 

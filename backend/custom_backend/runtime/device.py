@@ -1,8 +1,9 @@
 """One open device: its in-order queue, its buffers, and the only transfers that there are."""
 
 import ctypes
+import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -16,6 +17,7 @@ from custom_backend.runtime.schedule import Schedule, choose
 from custom_backend.runtime.signals import handlers_preserved
 from custom_backend.runtime.variables import HOLE, Hole
 
+_GRID = struct.Struct("7N")  # as in csrc/queue.h
 _ON_OWN_THREAD = 1 << 31  # Intel's queue property: a command is done when its call returns
 _COMPLETE = cl.command_execution_status.COMPLETE
 _MEMORY_CODES = (
@@ -45,14 +47,14 @@ class Device:
         self.borrow: Callable[[int], tuple[Buffer, object]] = lambda n: (self.allocate(n), None)
         try:
             with handlers_preserved():
-                self._context = cl.Context([info.handle])
+                self.context = cl.Context([info.handle])
                 timed = cl.command_queue_properties.PROFILING_ENABLE
-                self._queue = cl.CommandQueue(self._context, properties=timed)
-                self._side_queue = cl.CommandQueue(self._context)  # so as not to wait for kernels
+                self._queue = cl.CommandQueue(self.context, properties=timed)
+                self._side_queue = cl.CommandQueue(self.context)  # so as not to wait for kernels
                 self._own_thread_queue = None
                 if "cl_intel_exec_by_local_thread" in info.handle.extensions.split():
                     flags: Any = _ON_OWN_THREAD
-                    self._own_thread_queue = cl.CommandQueue(self._context, properties=flags)
+                    self._own_thread_queue = cl.CommandQueue(self.context, properties=flags)
         except cl.Error as error:
             raise self._translated(error) from None
         own_thread = self._own_thread_queue and self._own_thread_queue.int_ptr
@@ -82,7 +84,7 @@ class Device:
                 flags, backing = flags | cl.mem_flags.USE_HOST_PTR, pages.backing(nbytes)
             elif self.info.kind == "cpu":
                 flags |= cl.mem_flags.ALLOC_HOST_PTR  # or PoCL aborts later when memory is short
-            buffer = Buffer(self._context, flags, nbytes, backing)
+            buffer = cl.Buffer(self.context, flags, nbytes, backing)
             if self.info.kind != "cpu":
                 self._commit(buffer)
         except cl.Error as error:
@@ -90,11 +92,19 @@ class Device:
             raise self.failure(_MEMORY_CODES[0] if is_full else error.code, str(error)) from None
         except OSError as error:
             raise errors.out_of_memory_type(f"custom out of memory. {error}") from None
+        return self.taken_over(buffer)
+
+    def taken_over(self, memory: cl.Buffer) -> Buffer:
         with self.lock:
             self.state.buffers_made += 1
-        buffer.device, buffer.nbytes = self, nbytes
-        buffer.handle = bytes(ctypes.c_void_p(buffer.int_ptr))
-        return buffer
+        return Buffer(memory, self)
+
+    def shared_queue(self) -> cl.CommandQueue:
+        """Other code's commands there cannot be seen, so from now on no launch goes around it."""
+        self._refuse_fork()
+        with self.lock:
+            self.state.is_shared = True
+        return self._queue
 
     def table(self, host: memoryview) -> Buffer:
         """Constants. The runtime owns their memory, since a plan may hold it longer than Python does."""
@@ -102,21 +112,45 @@ class Device:
         self.upload(buffer, 0, host)
         return buffer
 
-    def _commit(self, buffer: Buffer) -> None:
+    def _commit(self, buffer: cl.Buffer) -> None:
         """Most drivers find memory for a buffer, or fail to, only when it is first used."""
         stacks.with_room(cl.enqueue_fill_buffer(self._side_queue, buffer, b"\0", 0, 1).wait)
 
     def build(self, source: str, name: str) -> cl.Kernel:
         self._refuse_fork()
         with self.lock:
-            program = stacks.with_room(programs.build, self._context, self.info, source)
+            program = stacks.with_room(programs.build, self.context, self.info, source)
             kernel = cl.Kernel(program, name)
             # Plans hold bare handles, and on Intel's runtime a kernel does not keep its program.
             self._built.append((program, kernel))
             return kernel
 
+    def build_described(self, source: str) -> dict[str, cl.Kernel]:
+        """All of its kernels, which can be asked about their parameters."""
+        self._refuse_fork()
+        with self.lock:
+            program = stacks.with_room(
+                programs.from_source, self.context, self.info, source, "-cl-kernel-arg-info"
+            )
+            kernels = {
+                name: cl.Kernel(program, name) for name in program.kernel_names.split(";") if name
+            }
+            self._built += [(program, one) for one in kernels.values()]
+            return kernels
+
     def launch(self, kernel: cl.Kernel, items: int, *arguments: Argument) -> None:
         """Enqueue at least `items` work-items, in groups of the schedule's size."""
+        group = self._schedule.group
+        self.launch_grid(kernel, (items + -items % group,), (group,), arguments)
+
+    def launch_grid(
+        self,
+        kernel: cl.Kernel,
+        items: Sequence[int],
+        group: Sequence[int],
+        arguments: Sequence[Argument],
+    ) -> None:
+        """In up to three dimensions. Without a `group`, the runtime chooses one."""
         self._refuse_fork()
         parts: list[bytes] = []
         sizes = array("H")
@@ -132,9 +166,12 @@ class Device:
                 one = one.value
             sizes.append(len(one))
             parts.append(one)
-        group, data = self._schedule.group, b"".join(parts)
+        grid, data = (
+            _GRID.pack(len(items), *(*items, 1, 1)[:3], *(*group, 0, 0, 0)[:3]),
+            b"".join(parts),
+        )
         code = native.launch(
-            self.queue, kernel.int_ptr, items + -items % group, group, sizes.tobytes(), len(sizes),
+            self.queue, kernel.int_ptr, grid, sizes.tobytes(), len(sizes),
             data, len(data), b"".join(starmap(HOLE.pack, holes)) if holes else None, len(holes),
         )  # fmt: skip
         if code:

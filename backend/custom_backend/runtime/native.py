@@ -43,7 +43,10 @@ class _State(ctypes.Structure):
             (name, c_int64)
             for name in ("status_bytes", "queued_launches", "schedule", "buffers_made", "deferring")
         ),
-        *((name, c_bool) for name in ("is_dirty", "is_unsettled", "is_forked", "has_one_core")),
+        *(
+            (name, c_bool)
+            for name in ("is_dirty", "is_unsettled", "is_forked", "has_one_core", "is_shared")
+        ),
     )
 
 
@@ -75,7 +78,7 @@ abandon = _bound(_quick, "abandon", None, c_void_p)
 owns_lock = _bound(_quick, "owns_lock", c_int, c_void_p)
 has_room = _bound(_quick, "has_room", c_int)
 count_build = _bound(_quick, "count_build", None)
-launch = _bound(_waiting, "launch", c_int, c_void_p, c_void_p, c_size_t, c_size_t, *_ARRAY * 3)
+launch = _bound(_waiting, "launch", c_int, c_void_p, c_void_p, c_char_p, *_ARRAY * 3)
 upload = _bound(_waiting, "upload", c_int, *_TRANSFER)
 download = _bound(_waiting, "download", c_int, *_TRANSFER)
 finish = _bound(_waiting, "finish", c_int, c_void_p)

@@ -8,6 +8,7 @@ import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pyopencl as cl
 
@@ -34,21 +35,30 @@ def options_for(info: DeviceInfo) -> list[str]:
 def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
     options = options_for(info)
     path = None if info.runtime in _UNCACHED_RUNTIMES else cache_path(info, options, source)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel logs its successes too
-        if path and (binary := load(path)):
-            with suppress(cl.Error):
-                return cl.Program(context, [info.handle], [binary]).build(options)
-        start = time.monotonic()
-        try:
-            program = cl.Program(context, source).build(options)
-        except cl.Error as error:
-            raise DeviceError(f"A kernel failed to build on {info.name}: {error}") from None
-    native.count_build()
-    _explain_wait(info, time.monotonic() - start)
+    if path and (binary := load(path)):
+        with suppress(cl.Error), _without_logs():
+            return cl.Program(context, [info.handle], [binary]).build(options)
+    program = from_source(context, info, source)
     if path:
         store(path, program.binaries[0])
     return program
+
+
+def from_source(context: cl.Context, info: DeviceInfo, source: str, *options: str) -> cl.Program:
+    start = time.monotonic()
+    try:
+        with _without_logs():
+            program = cl.Program(context, source).build([*options_for(info), *options])
+    except cl.Error as error:
+        raise DeviceError(f"A kernel failed to build on {info.name}: {error}") from None
+    native.count_build()
+    _explain_wait(info, time.monotonic() - start)
+    return program
+
+
+def _without_logs() -> Any:
+    """Intel logs its successes too."""
+    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
 
 
 def _explain_wait(info: DeviceInfo, seconds: float) -> None:

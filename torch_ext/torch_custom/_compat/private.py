@@ -102,6 +102,7 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 # Tensors.
 
 share_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+storage_at: Callable[[int, torch.device, int], Any] = _C._construct_storage_from_data_pointer
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 
 

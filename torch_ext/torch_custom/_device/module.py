@@ -77,7 +77,7 @@ _initialized = True
 _Device = torch.device | str | int | None
 
 
-def _index(device: _Device) -> int:
+def index_of(device: _Device) -> int:
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
@@ -128,7 +128,7 @@ def current_device() -> int:
 
 
 def set_device(device: _Device) -> None:
-    torch.accelerator.set_device_index(_index(device))
+    torch.accelerator.set_device_index(index_of(device))
 
 
 @contextmanager
@@ -160,7 +160,7 @@ class _DeviceProperties:
 
 
 def get_device_properties(device: _Device = None) -> _DeviceProperties:
-    info = devices.describe(_index(device))
+    info = devices.describe(index_of(device))
     return _DeviceProperties(
         name=info.name,
         runtime=info.runtime,
@@ -192,14 +192,14 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def synchronize(device: _Device = None) -> None:
-    callbacks.synchronize(_index(device))
+    callbacks.synchronize(index_of(device))
 
 
 class Stream(torch.Stream):
     """An alias of the device's one in-order queue."""
 
     def __new__(cls, device: _Device = None, priority: int = 0) -> "Stream":
-        where = torch.device("custom", _index(device))
+        where = torch.device("custom", index_of(device))
         return super().__new__(cls, where, priority=priority)
 
 
@@ -220,7 +220,7 @@ class Event(metaclass=_EventType):
 
 
 def current_stream(device: _Device = None) -> torch.Stream:
-    return torch.accelerator.current_stream(_index(device))
+    return torch.accelerator.current_stream(index_of(device))
 
 
 def default_stream(device: _Device = None) -> torch.Stream:
@@ -241,23 +241,23 @@ def empty_cache() -> None:
 
 
 def memory_stats(device: _Device = None) -> dict[str, Any]:
-    return torch.accelerator.memory_stats(_index(device))
+    return torch.accelerator.memory_stats(index_of(device))
 
 
 def memory_allocated(device: _Device = None) -> int:
-    return torch.accelerator.memory_allocated(_index(device))
+    return torch.accelerator.memory_allocated(index_of(device))
 
 
 def max_memory_allocated(device: _Device = None) -> int:
-    return torch.accelerator.max_memory_allocated(_index(device))
+    return torch.accelerator.max_memory_allocated(index_of(device))
 
 
 def memory_reserved(device: _Device = None) -> int:
-    return torch.accelerator.memory_reserved(_index(device))
+    return torch.accelerator.memory_reserved(index_of(device))
 
 
 def max_memory_reserved(device: _Device = None) -> int:
-    return torch.accelerator.max_memory_reserved(_index(device))
+    return torch.accelerator.max_memory_reserved(index_of(device))
 
 
 def memory_summary(device: _Device = None, abbreviated: bool = False) -> str:
@@ -266,34 +266,34 @@ def memory_summary(device: _Device = None, abbreviated: bool = False) -> str:
         ("Allocated", memory_allocated(device), max_memory_allocated(device)),
         ("Reserved", memory_reserved(device), max_memory_reserved(device)),
     )
-    lines = [f"{f'custom:{_index(device)}':<10}{'bytes now':>18}{'at the peak':>18}"]
+    lines = [f"{f'custom:{index_of(device)}':<10}{'bytes now':>18}{'at the peak':>18}"]
     return "\n".join(lines + [f"{name:<10}{now:>18,}{peak:>18,}" for name, now, peak in rows])
 
 
 def reset_peak_memory_stats(device: _Device = None) -> None:
     if private.is_allocator_initialized():
-        torch.accelerator.reset_peak_memory_stats(_index(device))
+        torch.accelerator.reset_peak_memory_stats(index_of(device))
 
 
 def reset_accumulated_memory_stats(device: _Device = None) -> None:
     if private.is_allocator_initialized():
-        torch.accelerator.reset_accumulated_memory_stats(_index(device))
+        torch.accelerator.reset_accumulated_memory_stats(index_of(device))
 
 
 def mem_get_info(device: _Device = None) -> tuple[int, int]:
     """The bytes left of this process's budget, and the device's total."""
-    return torch.accelerator.get_memory_info(_index(device))
+    return torch.accelerator.get_memory_info(index_of(device))
 
 
 def set_per_process_memory_fraction(fraction: float, device: _Device = None) -> None:
     """Set the allocator's budget, as a share of the device's total memory."""
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-    shim.set_memory_fraction(_index(device), fraction)
+    shim.set_memory_fraction(index_of(device), fraction)
 
 
 def _generator(device: _Device = None) -> torch.Generator:
-    return shim.default_generator(_index(device))
+    return shim.default_generator(index_of(device))
 
 
 class _DefaultGenerators:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from custom_backend import compiled
+from custom_backend import ahead, compiled
 from custom_backend.runtime import native
 
 _TORCH = Path(torch.__file__).parent
@@ -23,6 +23,7 @@ _SHIM = compiled.Library(
     ],
     built_for=(torch.__version__, torch.version.git_version),
     notice="This happens once and takes under a minute.",
+    meanwhile=ahead.building,
 )
 
 

@@ -19,6 +19,12 @@ _quick.custom_is_capturing.restype = ctypes.c_bool
 _quick.custom_new_graph.restype = ctypes.c_void_p
 open_number = _quick.custom_open_number
 open_number.argtypes = ctypes.c_int, ctypes.c_double, ctypes.c_double
+adopt, disown = _library.custom_adopt, _library.custom_disown
+adopt.restype, adopt.argtypes, disown.argtypes = (
+    ctypes.c_void_p,
+    (ctypes.c_int, ctypes.c_void_p),
+    (ctypes.c_void_p,),
+)
 draw = torch.ops._torch_custom.draw.default
 _library.custom_op_stack.restype = ctypes.c_char_p
 

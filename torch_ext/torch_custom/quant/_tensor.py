@@ -148,6 +148,10 @@ class ScaledTensor:
     def cpu(self) -> "ScaledTensor":
         return self.to("cpu")
 
+    def cuda(self, device: int | None = None) -> "ScaledTensor":
+        """Under `as_cuda`, the custom device."""
+        return self.to(torch.empty(0).cuda(device).device)
+
     def to_numkong(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Elements, block scales and tensor scale, in NumKong's conventions."""
         return _numkong.exported(self._parts)

@@ -1,4 +1,6 @@
 // What native.py calls. A negative result is an OpenCL status code.
+#include <cstring>
+
 #include "queue.h"
 #include "stacks.h"
 
@@ -32,10 +34,12 @@ int32_t custom_owns_lock(Queue* queue) { return queue->is_mine(); }
 int32_t custom_has_room() { return has_room(); }
 void custom_count_build() { shared.builds++; }
 
-int32_t custom_launch(Queue* queue, cl_kernel kernel, size_t items, size_t group, const uint16_t* sizes,
+int32_t custom_launch(Queue* queue, cl_kernel kernel, const char* grid, const uint16_t* sizes,
                       size_t arguments, const char* data, size_t bytes, const Hole* holes, size_t hole_count) {
   return code_of([&] {
-    queue->launch({kernel, items, group, {sizes, sizes + arguments}, {data, data + bytes}, {holes, holes + hole_count}});
+    Launch launch{kernel, {}, {sizes, sizes + arguments}, {data, data + bytes}, {holes, holes + hole_count}};
+    std::memcpy(&launch.grid, grid, sizeof launch.grid);
+    queue->launch(launch);
   });
 }
 

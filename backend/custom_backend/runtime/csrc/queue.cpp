@@ -61,7 +61,7 @@ static bool is_done(cl_event& event) {
 
 // Waking a worker costs more than a small command does, and on one core it only competes with the caller.
 // The order holds, because nothing is pending before such a command, and it is done when its call returns.
-bool Queue::may_use_own_thread() { return on_own_thread_ && has_room() && is_done(last_); }
+bool Queue::may_use_own_thread() { return on_own_thread_ && !state.is_shared && has_room() && is_done(last_); }
 
 void Queue::keep_last(cl_event event) {
   if (!event) return;
@@ -90,13 +90,14 @@ void Queue::launch(const Launch& launch) {
   if (listener && listener->takes(*this, launch)) return;
   set_arguments(launch);
   const auto observer = launch_observer.load(std::memory_order_relaxed);
-  const bool is_small = (launch.items == 1 || state.has_one_core) && !observer && on_own_thread_;
+  const bool is_small = (launch.grid.count() == 1 || state.has_one_core) && !observer && on_own_thread_ && !state.is_shared;
   // Otherwise small launches would follow each other into the queue for ever, each too early to find it empty.
   if (is_small && last_ && is_done(last_large_)) finish();
   const bool is_here = is_small && may_use_own_thread();
+  const Grid& grid = launch.grid;
   cl_event event = nullptr;
-  check(cl.EnqueueNDRangeKernel(is_here ? on_own_thread_ : main_, launch.kernel, 1, nullptr, &launch.items,
-                                &launch.group, 0, nullptr, is_here ? nullptr : &event));
+  check(cl.EnqueueNDRangeKernel(is_here ? on_own_thread_ : main_, launch.kernel, grid.rank, nullptr, grid.items,
+                                grid.group[0] ? grid.group : nullptr, 0, nullptr, is_here ? nullptr : &event));
   shared.launches++;
   if (observer) observer(*this, launch.kernel, event);
   if (on_own_thread_ && !is_small) {

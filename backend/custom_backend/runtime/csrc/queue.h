@@ -23,9 +23,15 @@ struct Hole {
   int64_t unit;    // the bytes that an offset counts in
 };
 
+struct Grid {
+  size_t rank, items[3], group[3];  // a group of 0 is left to the runtime
+
+  size_t count() const { return items[0] * items[1] * items[2]; }
+};
+
 struct Launch {
   cl_kernel kernel;
-  size_t items, group;
+  Grid grid;
   std::vector<uint16_t> sizes;  // of each argument, with 0 for a buffer
   std::vector<char> data;       // the arguments, end to end
   std::vector<Hole> holes;
@@ -68,7 +74,7 @@ class Queue {
   struct State {
     cl_mem status = nullptr;
     int64_t status_bytes = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
-    bool is_dirty = false, is_unsettled = false, is_forked = false, has_one_core = false;
+    bool is_dirty = false, is_unsettled = false, is_forked = false, has_one_core = false, is_shared = false;
   } state;
   const int index;
 

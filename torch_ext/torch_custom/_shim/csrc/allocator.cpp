@@ -28,7 +28,8 @@ struct Block {
   c10::DeviceIndex device = 0;
   size_t bytes = 0, requested = 0;
   custom::cl_mem buffer = nullptr;
-  int holds = 0;              // by graphs
+  int holds = 0;              // by graphs, and by tensors that were made over its buffer
+  bool is_foreign = false;    // other code made its buffer, so it lasts only while it is held
   c10::MempoolId_t owner{};  // the pool of the capture that it was last handed to
 };
 
@@ -85,12 +86,13 @@ class Allocator final : public c10::DeviceAllocator {
     pool.most_allocated = std::max(pool.most_allocated, pool.allocated());
     note_allocation(block.buffer, bytes);
     if (buffer) *buffer = block.buffer;
+    report(lock, number, 1);
     return {address_of(number), address_of(number), &free_block, c10::Device(kCustom, index)};
   }
 
   // One in-order queue is what makes it safe to hand the block out again at once.
   void free(void* address) {
-    std::lock_guard lock(mutex);
+    std::unique_lock lock(mutex);
     const size_t number = number_of(address);
     const Block& block = blocks_[number];
     Pool& pool = pools_[block.device];
@@ -102,6 +104,7 @@ class Allocator final : public c10::DeviceAllocator {
     } else {
       pool.cached.emplace(block.bytes, number);
     }
+    report(lock, number, -1);
   }
 
   custom::cl_mem buffer_at(uintptr_t address) {
@@ -120,6 +123,11 @@ class Allocator final : public c10::DeviceAllocator {
     const size_t number = numbers_.at(buffer);
     Block& block = blocks_[number];
     if (block.holds += change) return;
+    if (block.is_foreign) {
+      numbers_.erase(buffer);
+      custom::cl.ReleaseMemObject(std::exchange(block.buffer, nullptr));
+      return unused_numbers_.push_back(number);
+    }
     Pool& pool = pools_[block.device];
     const auto [first, last] = pool.parked.equal_range({block.owner, block.bytes});
     const auto parked = std::find_if(first, last, [&](const auto& one) { return one.second == number; });
@@ -127,6 +135,18 @@ class Allocator final : public c10::DeviceAllocator {
     pool.parked.erase(parked);
     pool.parked_bytes -= block.bytes;
     pool.cached.emplace(block.bytes, number);
+  }
+
+  // Holds the buffer's block, which is new unless it is one of ours or has been adopted before.
+  void* adopt(c10::DeviceIndex index, custom::cl_mem buffer) {
+    std::lock_guard lock(mutex);
+    if (!numbers_.contains(buffer)) {
+      const size_t number = numbers_[buffer] = free_number();
+      blocks_[number] = {.device = index, .buffer = buffer, .is_foreign = true};
+      custom::cl.RetainMemObject(buffer);
+    }
+    blocks_[numbers_[buffer]].holds++;
+    return address_of(numbers_[buffer]);
   }
 
   Pool& opened(c10::DeviceIndex index) {
@@ -260,6 +280,16 @@ class Allocator final : public c10::DeviceAllocator {
     return number;
   }
 
+  // For the profiler's profile_memory.
+  void report(std::unique_lock<std::mutex>& lock, size_t number, int64_t sign) {
+    if (!c10::memoryProfilingEnabled()) return;
+    const Block block = blocks_[number];
+    const size_t allocated = pools_[block.device].allocated(), reserved = pools_[block.device].reserved();
+    lock.unlock();
+    c10::reportMemoryUsageToProfiler(address_of(number), sign * static_cast<int64_t>(block.bytes), allocated, reserved,
+                                     c10::Device(kCustom, block.device));
+  }
+
   static void account(Pool& pool, const Block& block, void (Stat::*change)(size_t)) {
     (pool.stats.allocation[kAll].*change)(1);
     (pool.stats.active[kAll].*change)(1);
@@ -268,7 +298,7 @@ class Allocator final : public c10::DeviceAllocator {
     (pool.stats.requested_bytes[kAll].*change)(block.requested);
   }
 
-  size_t reserve(Pool& pool, Block block) {
+  size_t free_number() {
     if (unused_numbers_.empty()) {
       TORCH_CHECK_WITH(OutOfMemoryError, blocks_.size() < kMaxBlocks, "custom out of memory. At most ",
                        kMaxBlocks, " blocks can exist at once.");
@@ -277,6 +307,11 @@ class Allocator final : public c10::DeviceAllocator {
     }
     const size_t number = unused_numbers_.back();
     unused_numbers_.pop_back();
+    return number;
+  }
+
+  size_t reserve(Pool& pool, Block block) {
+    const size_t number = free_number();
     blocks_[number] = block;
     pool.stats.segment[kAll].increase(1);
     pool.stats.reserved_bytes[kAll].increase(block.bytes);
@@ -372,6 +407,12 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   storage.set_data_ptr_noswap(std::move(replacement));
   storage.set_nbytes(bytes);
 }
+
+SHIM_EXPORT void* custom_adopt(int index, custom::cl_mem buffer) {
+  return the_allocator.adopt(static_cast<c10::DeviceIndex>(index), buffer);
+}
+
+SHIM_EXPORT void custom_disown(uintptr_t address) { let_go(buffer_at(address)); }
 
 SHIM_EXPORT void custom_set_memory_fraction(int index, double fraction) {
   the_allocator.set_fraction(static_cast<c10::DeviceIndex>(index), fraction);

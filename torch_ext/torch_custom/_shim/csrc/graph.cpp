@@ -116,7 +116,7 @@ class Graph {
     for (const Step& step : steps_) {
       const auto* launch = std::get_if<Launch>(&step.event);
       if (!launch) continue;
-      file << "  " << count << " [label=\"" << name_of(launch->kernel) << ", " << launch->items << " items\"];\n";
+      file << "  " << count << " [label=\"" << name_of(launch->kernel) << ", " << launch->grid.count() << " items\"];\n";
       if (count++) file << "  " << count - 2 << " -> " << count - 1 << ";\n";
     }
     file << "}" << std::endl;
