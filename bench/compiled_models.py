@@ -1,6 +1,6 @@
 """The programs of models.py under torch.compile, beside our eager mode and the CPU's two.
 
-Each has a process of its own, and one before it with empty caches. Name some as arguments to run only those.
+Each has a process of its own. Name some as arguments to run only those.
 """
 
 import argparse
@@ -45,11 +45,16 @@ def program(name, device, is_compiled):
     return getattr(module, f"work_{name}")(device, mode)
 
 
+def processor_seconds():
+    return sum(os.times()[:4])
+
+
 def measure(name, sides):
-    """The seconds of the first compiled step, and then of a usual step on each side."""
-    fused, first = program(name, "custom", True), []
+    """The processor seconds of the first compiled step, and then the seconds of a usual step on each side."""
+    fused, before = program(name, "custom", True), processor_seconds()
     with readback.strict():
-        start = harness.seconds(lambda: first.extend(one.detach().cpu() for one in fused()))
+        first = [one.detach().cpu() for one in fused()]
+        start = processor_seconds() - before
         if not sides:
             return {"first": start}
         steps = {"eager": program(name, "custom", False), "compiled": fused}
@@ -71,19 +76,47 @@ def in_a_process(name, sides, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def empty_caches(folder):
-    """Only the C++ that the first import builds is kept."""
-    for built in configured_folder("kernels").parent.iterdir():
-        if built.name != "kernels":
-            Path(folder, built.name).symlink_to(built)
-    return {"TORCH_CUSTOM_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+def starts(name):
+    """With empty caches, but for the C++ that the first import builds, and then with what that left."""
+    with tempfile.TemporaryDirectory() as folder:
+        for built in ("queue", "shim"):
+            Path(folder, built).symlink_to(configured_folder(built))
+        caches = {"TORCH_CUSTOM_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+        return [in_a_process(name, [], **caches)["first"] for _ in range(2)]
+
+
+def print_starts(names):
+    print("\n| Program | Cold s | Warm s |\n|---|--:|--:|")
+    for name in names:
+        print("| {} | {:.0f} | {:.1f} |".format(name, *starts(name)), flush=True)
+
+
+def print_steps(names, sides):
+    print(
+        f"\n| Program | Compiled ms | {' | '.join(f'Against {one}' for one in sides)} | Largest error |"
+    )
+    print("|---|" + "--:|" * (len(sides) + 2))
+    ratios = {side: [] for side in sides}
+    for name in names:
+        found = in_a_process(name, sides)
+        for side in sides:
+            ratios[side].append(found[side] / found["compiled"])
+        cells = [f"{found['compiled'] * 1e3:.0f}", *(f"{ratios[side][-1]:.2f}x" for side in sides)]
+        print(f"| {name} | {' | '.join(cells)} | {found['error']:.0e} |", flush=True)
+    for side, each in ratios.items():
+        print(
+            f"Against {side}: geometric mean {statistics.geometric_mean(each):.2f}x, lowest {min(each):.2f}x"
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", default=list(LIMITS))
     parser.add_argument(
-        "--quick", action="store_true", help="keep the caches, and leave out the CPU"
+        "--starts", action="store_true", help="time the first step instead, cold and warm"
+    )
+    parser.add_argument(
+        "--no-cpu", action="store_true", help="leave out the CPU, whose C++ is slow to build"
     )
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -94,26 +127,10 @@ def main():
         print(json.dumps(measure(given.names[0], given.child)))
         return
     print(harness.machine())
-    print(
-        "\n| Program | Compiled ms | Our eager | CPU eager | CPU compiled | Cold start s | Warm s | Error |"
-    )
-    print("|---|" + "--:|" * 7)
-    sides = ["eager"] if given.quick else ["eager", "cpu", "cpu compiled"]
-    ratios = {side: [] for side in sides}
-    for name in given.names:
-        with tempfile.TemporaryDirectory() as folder:
-            caches = {} if given.quick else empty_caches(folder)
-            cold = "" if given.quick else f"{in_a_process(name, [], **caches)['first']:.0f}"
-            found = in_a_process(name, sides, **caches)
-        for side in sides:
-            ratios[side].append(found[side] / found["compiled"])
-        cells = [f"{ratios[side][-1]:.2f}x" for side in sides] + [""] * (3 - len(sides))
-        cells += [cold, f"{found['first']:.1f}", f"{found['error']:.0e}"]
-        print(f"| {name} | {found['compiled'] * 1e3:.0f} | {' | '.join(cells)} |", flush=True)
-    for side, each in ratios.items():
-        print(
-            f"\nAgainst {side}: geometric mean {statistics.geometric_mean(each):.2f}x, lowest {min(each):.2f}x"
-        )
+    if given.starts:
+        print_starts(given.names)
+    else:
+        print_steps(given.names, ["eager"] if given.no_cpu else ["eager", "cpu", "cpu compiled"])
 
 
 if __name__ == "__main__":

@@ -16,23 +16,12 @@ class _Vendor(NamedTuple):
 
 
 _VENDORS = {
-    0x10DE: _Vendor(
-        "NVIDIA",
-        ("nvidia",),
-        ("nvidia",),
-        "the OpenCL part of NVIDIA's driver (Debian: nvidia-opencl-icd)",
-    ),
+    0x10DE: _Vendor("NVIDIA", ("nvidia",), ("nvidia",), "NVIDIA's (Debian: nvidia-opencl-icd)"),
     0x1002: _Vendor(
-        "AMD",
-        ("amdgpu",),
-        ("amd", "rusticl"),
-        "ROCm's OpenCL runtime, or Mesa's (Debian: mesa-opencl-icd)",
+        "AMD", ("amdgpu",), ("amd", "rusticl"), "ROCm's, or Mesa's (Debian: mesa-opencl-icd)"
     ),
     0x8086: _Vendor(
-        "Intel",
-        ("i915", "xe"),
-        ("intel", "rusticl"),
-        "Intel's compute runtime (Debian: intel-opencl-icd)",
+        "Intel", ("i915", "xe"), ("intel", "rusticl"), "Intel's (Debian: intel-opencl-icd)"
     ),
 }
 
@@ -59,7 +48,7 @@ def _cause(vendor: _Vendor, card: Path, root: Path) -> str:
         return f"it has no kernel driver. Install or load {vendor.drivers[0]}."
     files = [one.name.lower() for one in root.glob("etc/OpenCL/vendors/*.icd")]
     if not any(word in name for word in vendor.icd_words for name in files):
-        return f"/etc/OpenCL/vendors has no ICD file for it. Install {vendor.runtime}."
+        return f"/etc/OpenCL/vendors has no ICD file for it. Install an OpenCL runtime: {vendor.runtime}."
     pattern = "dev/nvidia[0-9]*" if vendor.name == "NVIDIA" else "dev/dri/renderD*"
     nodes = sorted(root.glob(pattern))
     if not nodes:
