@@ -14,7 +14,7 @@ from pathlib import Path
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 PAIRS = {"mxint8": "Q8_0", "mxfp4": "Q4_0"}  # both sides keep the tied embedding in 8 bits
-PROMPT, NEW_TOKENS, ROUNDS = 256, 64, 7
+PROMPT, NEW_TOKENS, ROUNDS = 256, 64, 5
 SENTENCE = (
     "The harbour town woke slowly in winter, and the boats stayed in until the fog had lifted. "
 )

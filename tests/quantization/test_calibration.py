@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from agreement import assert_same, noise
-from torch_custom import quant
+from torch_custom import quant, readback
 from torch_custom.quant import _calibration
 
 
@@ -37,7 +37,8 @@ def test_it_lessens_the_error_on_other_data(format):
 
 def test_it_runs_on_the_device_and_keeps_the_options():
     options = {"calibrate": [inputs(300, 1)], "block_size": 64}
-    placed = quant.quantize_(model().to("custom"), "mxfp4", **options)
+    with readback.strict():
+        placed = quant.quantize_(model().to("custom"), "mxfp4", **options)
     assert (placed[0].weight.device.type, placed[0].weight.block_size) == ("custom", 64)
     on_cpu = quant.quantize_(model(), "mxfp4", **options)
     assert error_of(placed, model()) == pytest.approx(error_of(on_cpu, model()), rel=0.1)

@@ -1,6 +1,5 @@
 """`F.embedding` with a ScaledTensor for its table."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,21 +18,13 @@ from torch_custom.quant._ops import Parts
 from torch_custom.quant._tensor import ScaledTensor, torch_functions
 
 
-def _check(
-    ids: Tensor,
-    elements: Tensor,
-    block_scales: Tensor,
-    tensor_scale: Tensor | None,
-    format: str,
-    shape: Sequence[int],
-    block: int,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Parts, torch.dtype]:
-    table = _ops.checked_parts(elements, block_scales, tensor_scale, format, shape, -1, block)
+def _check(ids: Tensor, *arguments: Any) -> tuple[Tensor, Parts, torch.dtype]:
+    *parts, block, dtype = arguments
+    table = _ops.checked_parts(*parts, -1, block)  # type: ignore[call-arg]
     _rules.check_value_dtype(dtype, "The dtype to decode to")
-    same_device(ids, elements)
-    if len(shape) != 2:
-        raise RuntimeError(f"An embedding's weight must be 2-D, not of shape {list(shape)}.")
+    same_device(ids, table.elements)
+    if len(table.shape) != 2:
+        raise RuntimeError(f"An embedding's weight must be 2-D, not of shape {list(table.shape)}.")
     if ids.dtype not in INDEX_DTYPES:
         raise RuntimeError(f"An embedding's indices must be int64 or int32, not {ids.dtype}.")
     return ids, table, dtype
