@@ -142,3 +142,8 @@ def test_an_unknown_form_is_refused(monkeypatch):
 def test_tiles_take_most_of_a_cache(kilobytes):
     rows, columns, depth = tiles.fitted_to(kilobytes << 10)
     assert 0.5 < 4 * columns * (rows + depth) / (kilobytes << 10) <= 0.75
+
+
+def test_every_tile_of_many_groups_is_taken_once():
+    operands = small(120, 32), small(37, 5, 32, seed=1), torch.arange(37).int() * 3
+    agree(matmul_nt, *operands, **EXACT)

@@ -81,6 +81,14 @@ KERNEL simple(GROUPED_PARAMETERS) {
 #include "matmul/row_dots.cl"
 #endif
 
+// A CPU runtime gives each core a range of work-groups, and large groups often lie together. So pairs
+// of tiles go to each eighth of that range in turn.
+INLINE long first_tile(void) {
+  const long id = get_group_id(0), eighth = get_num_groups(0) / 16 * 2;
+  if (!CPU_SCHEDULE || id >= 8 * eighth) return id;
+  return id % eighth / 2 * 16 + id / eighth * 2 + id % 2;
+}
+
 // The groups' tiles are numbered one after another, and dealt out to the work-groups in turn.
 KERNEL tiled(GROUPED_PARAMETERS) {
   GEMM_WORKSPACE(workspace);
@@ -89,7 +97,7 @@ KERNEL tiled(GROUPED_PARAMETERS) {
 #endif
   local int faults;
   const bool valid = check_ends(&plan, ends, lengths, status, &faults);
-  long number = get_group_id(0);  // of this work-group's next tile, counted from the group's first
+  long number = first_tile();  // of this work-group's next tile, counted from the group's first
   for (long group = 0; group < plan.groups + (RAGGED != RAGGED_K); group++) {
     const long begin = end_of(&plan, ends, group - 1, valid), end = end_of(&plan, ends, group, valid);
     const long m = RAGGED == RAGGED_M ? begin : 0, rows = RAGGED == RAGGED_M ? end - begin : plan.m;
