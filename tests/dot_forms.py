@@ -21,5 +21,8 @@ def only_form(name):
         patch.setenv("TORCH_CUSTOM_DOTS", name)
         patch.setattr(DeviceInfo, "native_floats", lanes)
         patch.setattr(tiles, "_tiling", tiles._tiling.__wrapped__)
-        assert dots.quad_form(device.info, lanes) == name
+        chosen = dots.quad_form(device.info, lanes)
+        if name == "avx_vnni" != chosen:
+            pytest.skip("the runtime compiles for an older processor than this")
+        assert chosen == name
         yield

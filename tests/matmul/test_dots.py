@@ -7,7 +7,7 @@ from torch.nn import functional
 from agreement import agree, noise
 from custom_backend.errors import DeviceError
 from custom_backend.kernels.matmul import dots, grouped_mm, tiles
-from custom_backend.runtime import devices, probe
+from custom_backend.runtime import devices, probe, processor
 from dot_forms import OTHER_FORMS, only_form
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
@@ -110,6 +110,21 @@ def test_convolution_and_attention_in_pairs(form):
     attend = functional.scaled_dot_product_attention
     operands = [small(1, 1, 7, 5, seed=seed) for seed in range(3)]
     agree(attend, *operands, oracle=in_float32(attend), rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.parametrize("n", [3, 9])
+def test_unsigned_bytes_into_a_transposed_result(n):
+    a, b = any_bytes(7, 23, dtype=torch.uint8), any_bytes(23, n)
+    out = torch.empty(n, 7, dtype=torch.int32, device="custom").T
+    assert torch._int_mm(a.custom(), b.custom(), out=out).cpu().equal(a.int() @ b.int())
+
+
+def test_the_best_instructions_pass_their_probes():
+    info = devices.describe(0)
+    if info.runtime != "intel" or "avx512_bf16" not in processor.features().split():
+        pytest.skip("needs Intel's runtime, on a processor with AVX-512 bfloat16")
+    forms = dots.pair_form(info, 16), dots.quad_form(info, 16), dots.quad_form(info, 1)
+    assert forms == ("avx512_bf16", "avx512_vnni", "khr")
 
 
 def test_a_form_that_fails_its_probe_is_not_used(monkeypatch):

@@ -4,7 +4,7 @@ import struct
 from functools import lru_cache
 from typing import NamedTuple
 
-from custom_backend.dtypes import INT32, DType
+from custom_backend.dtypes import INT32, UINT8, DType
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
@@ -94,7 +94,9 @@ def matmul(
     batch, m, n = out.sizes
     if not batch * m * n:
         return
-    if n <= FEW_ROWS < m or (min(m, n) > FEW_ROWS and unit_stride(out) == _BY_ROW):
+    takes_sides = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
+    is_better_turned = min(m, n) > FEW_ROWS and unit_stride(out) == _BY_ROW and not takes_sides
+    if n <= FEW_ROWS < m or is_better_turned:
         out, a, b = transposed(out), transposed(b), transposed(a)
         bias, m, n = bias and transposed(bias), n, m
     device, k, dtype = out.device, a.sizes[2], _arithmetic(out, b)
