@@ -87,7 +87,7 @@ def test_an_odd_end_takes_nothing_from_its_neighbour():
         agree(lambda x, w: x[:, :-1] @ w[:, :-1].T, x[:rows], w, **EXACT)
 
 
-def test_groups_that_start_at_odd_rows(form):
+def test_groups_that_start_at_odd_rows():
     def with_gradients(x, w, grad, ends):
         y = matmul_nt(x.requires_grad_(), w.requires_grad_(), ends)
         return y, *torch.autograd.grad(y, (x, w), grad)
