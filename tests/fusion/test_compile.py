@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from agreement import noise
 from compiling import CLOSE, compiled, on_device, tracked, with_gradients
@@ -101,6 +102,31 @@ def test_a_graph_may_mix_the_cpu_and_the_device():
     torch.testing.assert_close(compiled(mixed)(x, torch.tensor(2.0)), (x + 1).sum(0) * 2 - 1)
 
 
+def test_a_checkpoint_draws_the_same_dropout_again():
+    def attend(value):
+        heads = torch.ones_like(value)
+        return functional.dropout(
+            functional.scaled_dot_product_attention(heads, heads, value * 1, dropout_p=0.5)
+        )
+
+    value = torch.rand(1, 2, 9, 8, device="custom", requires_grad=True)
+    total = compiled(lambda value: checkpoint(attend, value, use_reentrant=False))(value).sum()
+    total.backward()
+    torch.testing.assert_close(
+        (value.grad * value).sum(), total
+    )  # since it is linear in the values
+
+
+def test_the_branches_of_a_condition_are_compiled_and_checked():
+    def either(x, i):
+        return torch.cond(x.sum() > 0, lambda: x[i].sin(), lambda: x[i].cumsum(0)) + 1
+
+    fused, (x, i) = compiled(either), on_device(torch.rand(3, 5), torch.tensor([2, 0]))
+    torch.testing.assert_close((fused(x, i), fused(-x, i)), (x[i].sin() + 1, 1 - x[i].cumsum(0)))
+    with pytest.raises(IndexError):
+        fused(x, i + 1)
+
+
 def test_the_tables_are_as_before_for_the_cpu():
     from torch._inductor.decomposition import select_decomp_table
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -113,6 +139,14 @@ def test_the_tables_are_as_before_for_the_cpu():
     theirs = {"aten.index.Tensor", "aten.erf.default", "aten.var.correction"}
     compiled(lambda x: -x)(torch.ones(1, device="custom"))
     assert theirs <= targets("cpu") and theirs.isdisjoint(targets("custom"))
+
+
+def test_inductor_still_finds_its_lowering_of_each_op():
+    from torch._inductor.lowering import lowerings
+
+    compiled(lambda x: -x)(torch.ones(1, device="custom"))
+    for op in [one for one in lowerings if isinstance(one, torch._ops.OpOverload)]:
+        assert getattr(op.overloadpacket, op._overloadname) is op
 
 
 def test_our_kernels_are_not_traced_between_graphs():

@@ -135,5 +135,5 @@ def _follow(node: Node, position: int, token: Node) -> None:
     with node.graph.inserting_before(node):
         later = add_node(node.graph, indices.after_settling, value, token)
     if _is_guarded(node):
-        later.target = lowerings.target_for(lowerings.after)
+        later.target = lowerings.Lowered(indices.after_settling, lowerings.after)
     node.update_arg(position, later)

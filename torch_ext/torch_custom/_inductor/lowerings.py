@@ -1,21 +1,41 @@
 """Lowerings that a node of our graphs calls in place of its op, so that Inductor's own tables stay as they are."""
 
 from collections.abc import Callable
-from functools import partial, update_wrapper
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.virtualized import V, ops
+from torch._inductor.virtualized import NullHandler, V, ops
 
+from torch_custom._compat.private import OpOverload, flatten
 from torch_custom._device.memory import TORCH_DTYPES
 from torch_custom._inductor.formulas import Call, as_text
 
 
-def target_for(function: Callable[..., Any], *args: Any) -> Any:
-    target: Any = update_wrapper(partial(function, *args), function)
-    target._inductor_lowering_function = True
-    return target
+class Lowered:
+    """A node's target. Passes may still run a subgraph on fake tensors, and then this is the op."""
+
+    _inductor_lowering_function = True
+
+    def __init__(self, op: OpOverload, function: Callable[..., Any], *args: Any) -> None:
+        self._op, self._lower = op, partial(function, *args)
+        self.__name__ = f"{function.__name__}_{op.overloadpacket.__name__}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_fake = any(isinstance(one, torch.Tensor) for one in flatten((args, kwargs))[0])
+        return (self._op if is_fake or isinstance(V.graph, NullHandler) else self._lower)(
+            *args, **kwargs
+        )
+
+    def __repr__(self) -> str:
+        return str(self._op)
+
+
+class Argument(NamedTuple):
+    """Stands for a leaf of a node's arguments."""
+
+    position: int
 
 
 def eager(op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +55,11 @@ def on_a_copy(op: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
     return in_place(op, lowering.clone(source), *args, **kwargs)
 
 
-def pointwise(call: Call, device: torch.device, /, *operands: Any) -> Any:
+def pointwise(call: Call, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    leaves = flatten((args, kwargs))[0]
+    operands = tuple(
+        leaves[one.position] if isinstance(one, Argument) else one for one in call.operands
+    )
     tensors = [one for one in operands if isinstance(one, ir.TensorBox)]
     broadcast = iter(lowering.broadcast_tensors(*tensors))
     operands = tuple(next(broadcast) if isinstance(one, ir.TensorBox) else one for one in operands)

@@ -43,7 +43,7 @@ _OURS = ("aten", "prims", "torch_custom", "_torch_custom", "inductor")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor")
 
 _SCATTERS = {
-    op: lowerings.target_for(lowerings.on_a_copy, op_named(op.name().replace(name, f"{name}_")))
+    op: lowerings.Lowered(op, lowerings.on_a_copy, op_named(op.name().replace(name, f"{name}_")))
     for name in (
         "index_add",
         "index_put",
@@ -52,13 +52,13 @@ _SCATTERS = {
         "scatter_add",
         "scatter_reduce",
     )
-    for op in map(getattr(aten, name).__getattr__, getattr(aten, name).overloads())
+    for op in (getattr(getattr(aten, name), one) for one in getattr(aten, name).overloads())
     if private.is_dispatched(op.name().replace(name, f"{name}_"))
 }
 _SCATTERS[aten._unsafe_index_put.default] = _SCATTERS[aten.index_put.default]
 # So that a put into an input, such as a cache of keys, copies nothing.
 inplaceable_ops[_SCATTERS[aten.index_put.default]] = InplaceableOp(
-    lowerings.target_for(lowerings.in_place, aten.index_put_.default), 0
+    lowerings.Lowered(aten.index_put_.default, lowerings.in_place, aten.index_put_.default), 0
 )
 
 
@@ -178,16 +178,20 @@ def choose(module: GraphModule) -> None:
                 True  # it must stay an op that is known to have an effect
             )
         else:
-            node.target = _SCATTERS.get(node.target) or lowerings.target_for(
-                lowerings.eager, node.target
+            node.target = _SCATTERS.get(node.target) or lowerings.Lowered(
+                node.target, lowerings.eager, node.target
             )
 
 
-def _use_formula(node: Node, call: Any) -> None:
-    sources = {id(one.meta["val"]): one for one in node.all_input_nodes}
-    device = node.meta["val"].device
-    node.args, node.kwargs = tuple(sources.get(id(one), one) for one in call.operands), {}
-    node.target = lowerings.target_for(lowerings.pointwise, call._replace(operands=[]), device)
+def _use_formula(node: Any, call: Any) -> None:
+    leaves = private.flatten((node.args, node.kwargs))[0]
+    places = {
+        id(one.meta["val"]): lowerings.Argument(n)
+        for n, one in enumerate(leaves)
+        if isinstance(one, Node)
+    }
+    call = call._replace(operands=[places.get(id(one), one) for one in call.operands])
+    node.target = lowerings.Lowered(node.target, lowerings.pointwise, call, node.meta["val"].device)
 
 
 def _finish_on_host(node: Node) -> None:
