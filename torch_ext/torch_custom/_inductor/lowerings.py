@@ -20,6 +20,7 @@ class Lowered:
 
     def __init__(self, op: OpOverload, function: Callable[..., Any], *args: Any) -> None:
         self._op, self._lower = op, partial(function, *args)
+        self._inductor_lowering_output_metadata_fn = op
         self.__name__ = f"{function.__name__}_{op.overloadpacket.__name__}"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
