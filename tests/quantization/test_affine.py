@@ -46,17 +46,19 @@ def test_the_fused_observer_downloads_nothing():
         assert_same(y, theirs(x), rtol=1e-6, atol=0)
 
 
-def test_scaled_mm():
+@pytest.mark.parametrize("rows", [1, 9, 40])
+@pytest.mark.parametrize("right", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_scaled_mm(right, rows):
     def function(a, b, *scales_and_bias):
-        a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e5m2)
+        a, b = a.to(torch.float8_e4m3fn), b.to(right)
         return torch._scaled_mm(a, b.T, *scales_and_bias, out_dtype=torch.float32)
 
     def decoded(a, b, by_row, by_column, bias):  # older CPUs lack these scales
-        a, b = a.to(torch.float8_e4m3fn).float(), b.to(torch.float8_e5m2).float()
+        a, b = a.to(torch.float8_e4m3fn).float(), b.to(right).float()
         return a @ b.T * by_row * by_column + bias
 
-    a, b = noise((9, 32), torch.float32), noise((7, 32), torch.float32)
-    others = (noise(shape, torch.float32) for shape in ((9, 1), (1, 7), (7,)))
+    a, b = noise((rows, 32), torch.float32), noise((7, 32), torch.float32)
+    others = (noise(shape, torch.float32) for shape in ((rows, 1), (1, 7), (7,)))
     agree(function, a, b, *others, oracle=decoded, rtol=1e-5, atol=1e-3)
 
 

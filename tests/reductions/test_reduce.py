@@ -113,6 +113,14 @@ def test_bad_calls_write_nothing(function):
     agree(function, noise((3, 4), torch.float32), raises=True)
 
 
+def test_the_gradient_of_no_distances_has_the_operands_shape():
+    def gradient(x, y):
+        distances = torch.cdist(x, y, 3)
+        return torch.ops.aten._cdist_backward(distances, x, y, 3, distances)
+
+    agree(gradient, noise((5, 3), torch.float32), torch.ones(2, 0, 3))
+
+
 @pytest.mark.parametrize("p", [2, 3.5])
 def test_distances_and_their_gradients(p):
     def distances(x, y):

@@ -52,7 +52,7 @@ def _arithmetic(out: View, b: View) -> DType:
 
 def suits_row_dots(tiles: Tiling, a: View, b: View) -> bool:
     is_along_k = (unit_stride(a), unit_stride(b)) == (_BY_COLUMN, _BY_ROW)
-    return is_along_k and tiles.lanes > 1 and a.dtype.kind == "float"
+    return is_along_k and tiles.lanes > 1 and a.dtype is b.dtype and a.dtype.kind == "float"
 
 
 def layout_macros(out: View, a: View, b: View) -> Macros:

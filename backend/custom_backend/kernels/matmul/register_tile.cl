@@ -42,6 +42,10 @@ INLINE Vector read_vector(global const STORAGE(T) *from) {
   return AS_FLOAT_TOTALS(LANES_OF(convert_uint)(LANES_OF(vload)(0, from)) << 16);
 #elif T_BYTES == 2
   return LANES_OF(vload_half)(0, (global const half *)from);
+#elif T_BYTES == 1
+  Value lanes[LANES];
+  UNROLL for (int i = 0; i < LANES; i++) lanes[i] = DECODE(T, from[i]);
+  return LANES_OF(vload)(0, lanes);
 #else
   return LANES_OF(vload)(0, from);
 #endif

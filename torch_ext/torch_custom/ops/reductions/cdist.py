@@ -58,6 +58,8 @@ def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
 def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor) -> Tensor:
     same_device(grad, x1, cdist)
     pairs = _pairs(x1, x2, p)
+    if not pairs[0].numel():  # the CPU's is then not broadcast
+        return torch.zeros_like(x1)
     pairs += [one.reshape(*pairs[0].shape[:-1], 1) for one in (grad, cdist)]
     axes, sources = axes_of(pairs[0], -2, False), [view_of(one) for one in pairs]
     wide = sources[0].dtype.widened
