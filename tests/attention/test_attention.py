@@ -163,3 +163,16 @@ def test_transformers_does_not_copy_a_cache_for_each_head():
     mask, key = torch.ones(1, 1, 1, 4, dtype=torch.bool), torch.ones(1, 2, 4, 8)
     shares = sdpa_attention.use_gqa_in_sdpa
     assert shares(mask, key.custom(), key.custom()) and not shares(mask, key, key)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_op_that_is_named_for_the_cpu(is_causal):
+    def run(q, k, v, mask):
+        inputs = [one.requires_grad_() for one in (q, k, v)]
+        op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        out, logsumexp = op(*inputs, is_causal=is_causal, attn_mask=mask)
+        return out, logsumexp, *torch.autograd.grad(out.square().sum(), inputs)
+
+    mask = noise((7, 5), torch.float32) / 3
+    mask[2] = -torch.inf
+    agree(run, *operands(7, 5, heads=(4, 2)), mask, **CLOSE)

@@ -140,7 +140,7 @@ def _composite(
     )
 
 
-def _fused_batch(
+def fused_batch(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
 ) -> tuple[int, ...] | None:
     """The result's leading dimensions, if the kernels serve this call."""
@@ -200,7 +200,7 @@ def scaled_dot_product_attention(
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout_p}")
     if 2 <= key.dim() == value.dim() < query.dim():
         key, value = (one[(None,) * (query.dim() - one.dim())] for one in (key, value))
-    batch = _fused_batch(query, key, value, attn_mask, enable_gqa)
+    batch = fused_batch(query, key, value, attn_mask, enable_gqa)
     if batch is None:
         return _composite(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     outer = batch[:-1]
