@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from agreement import agree, noise
 from custom_backend.errors import DeviceError
-from custom_backend.kernels.matmul import dots, grouped_mm, tiles
-from custom_backend.runtime import devices, probe, processor
+from custom_backend.kernels.matmul import dots, grouped_mm
+from custom_backend.runtime import devices, probe, processor, tuning
 from dot_forms import OTHER_FORMS, only_form
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
@@ -155,7 +155,7 @@ def test_an_unknown_form_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("kilobytes", [256, 512, 1024, 1280, 2048])
 def test_tiles_take_most_of_a_cache(kilobytes):
-    rows, columns, depth = tiles.fitted_to(kilobytes << 10)
+    rows, columns, depth = tuning.fitted_to(kilobytes << 10)
     assert 0.5 < 4 * columns * (rows + depth) / (kilobytes << 10) <= 0.75
 
 

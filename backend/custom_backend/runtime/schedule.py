@@ -4,18 +4,25 @@ import os
 from typing import NamedTuple
 
 from custom_backend.errors import DeviceError
-from custom_backend.runtime import ranks
+from custom_backend.runtime import ranks, tuning
 from custom_backend.runtime.discovery import DeviceInfo
-
-_GPU_GROUP = 128
 
 
 class Schedule(NamedTuple):
     """`cpu`: a few work-items loop over long runs. `gpu`: neighbouring items take neighbours."""
 
     name: str
-    group: int  # work-items in a work-group, a power of two
     units: int  # cores, or multiprocessors
+    sizes: tuning.Sizes
+
+    @property
+    def group(self) -> int:
+        return self.sizes.group
+
+    @property
+    def chunks(self) -> int:
+        """Into how many a large piece of work is cut."""
+        return self.units * self.sizes.chunks_per_unit
 
     @property
     def is_cpu(self) -> bool:
@@ -30,5 +37,4 @@ def choose(info: DeviceInfo) -> Schedule:
     units = info.compute_units
     if info.kind == "cpu":
         units = min(units, len(ranks.own_cores()))
-    largest = min(_GPU_GROUP, info.handle.max_work_group_size)
-    return Schedule(name, 1 if name == "cpu" else 1 << largest.bit_length() - 1, units)
+    return Schedule(name, units, tuning.current(info, name))

@@ -19,7 +19,6 @@ WIDEST_HEAD = 512
 _FEW_QUERIES = 2
 _FEW_QUERIES_IN_VECTORS, _QUERIES_AT_ONCE = 8, 4  # of attention_few_queries.cl
 _SMALLEST_TASK = 1 << 16  # fewer elements of keys are not worth waking another core for
-_CPU_STAGE = 96  # a multiple of a register tile's rows
 _GPU_STAGE_BYTES = 4096  # of each of at most two staged blocks
 _PLAN = block("attention/attention_operands.cl", "Plan")
 _ROWS = block("attention/attention_operands.cl", "Rows")
@@ -105,7 +104,7 @@ def _launch(
         "HAS_MASK": mask is not None,
         "HAS_DROPOUT": dropout > 0,
         "WIDTH": widest,
-        "STAGE": _CPU_STAGE if tiles.schedule.is_cpu else staged,
+        "STAGE": tiles.schedule.sizes.attention_stage if tiles.schedule.is_cpu else staged,
         **tiles.macros,
     }
     grad, grad_query, grad_key, grad_value = map(_rows, grads) if grads else [_rows(query)] * 4

@@ -14,8 +14,6 @@ from custom_backend.runtime.variables import Layout, Packed
 from custom_backend.view import Ints, View
 
 GRAIN = 16384  # fewer positions are not worth waking another core for
-CHUNKS_PER_UNIT = 8  # evens out cores that start late
-_GPU_GROUPS_PER_UNIT = 256
 _OTHER_ARGUMENT_BYTES = 160
 ANY_STEP = 2
 
@@ -48,7 +46,7 @@ def ceil_div(count: int, divisor: int) -> int:
 def chunk_size(schedule: Schedule, count: int, multiple: int = 64) -> int:
     """Consecutive positions for each work-group, when `count` of them are shared out."""
     least = GRAIN if schedule.is_cpu else 4 * schedule.group
-    chunk = max(ceil_div(count, schedule.units * CHUNKS_PER_UNIT), least)
+    chunk = max(ceil_div(count, schedule.chunks), least)
     return ceil_div(chunk, multiple) * multiple
 
 
@@ -56,7 +54,7 @@ def work_items(schedule: Schedule, count: int) -> int:
     """How many work-items share `count` positions."""
     if schedule.is_cpu:
         return ceil_div(count, chunk_size(schedule, count))
-    return min(count, schedule.units * _GPU_GROUPS_PER_UNIT * schedule.group)
+    return min(count, schedule.units * schedule.sizes.groups_per_unit * schedule.group)
 
 
 class Walk:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from custom_backend.dtypes import INT32, INT64, UINT64
 from custom_backend.kernels.core.bounds import flag_of
 from custom_backend.kernels.core.library import generated, longs
-from custom_backend.kernels.core.walk import CHUNKS_PER_UNIT, GRAIN, ceil_div, work_items
+from custom_backend.kernels.core.walk import GRAIN, ceil_div, work_items
 from custom_backend.kernels.fusion.sections import with_sections
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.schedule import Schedule
@@ -124,4 +124,4 @@ def _divided(
 def _items(schedule: Schedule, tasks: int, work: int) -> int:
     if not schedule.is_cpu:
         return work_items(schedule, tasks)
-    return max(min(tasks, ceil_div(work, GRAIN), schedule.units * CHUNKS_PER_UNIT), 1)
+    return max(min(tasks, ceil_div(work, GRAIN), schedule.chunks), 1)

@@ -3,7 +3,7 @@
 from custom_backend.dtypes import INT64, UINT8, UINT32
 from custom_backend.kernels.core.library import Macros, kernel, longs
 from custom_backend.kernels.core.scan import counts_to_starts
-from custom_backend.kernels.core.walk import CHUNKS_PER_UNIT, Walk, ceil_div, chunk_size
+from custom_backend.kernels.core.walk import Walk, ceil_div, chunk_size
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.indices import Slots
 from custom_backend.runtime.buffer import Argument, Buffer
@@ -24,7 +24,7 @@ def scatter_bucketed(
 ) -> None:
     device, rows = table.device, writes_rows(walk)
     reach = span(table.sizes, table.strides) + (slots.limit - 1) * slots.stride
-    wanted = max(reach * table.dtype.size // _BUCKET_BYTES, device.schedule.units * CHUNKS_PER_UNIT)
+    wanted = max(reach * table.dtype.size // _BUCKET_BYTES, device.schedule.chunks)
     shift = ((reach - 1) // min(wanted, _MAX_BUCKETS)).bit_length()
     buckets = ((reach - 1) >> shift) + 1
     run = walk.inner.size if rows else 1

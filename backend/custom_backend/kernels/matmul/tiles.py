@@ -7,13 +7,11 @@ from custom_backend.dtypes import BFLOAT16, INT32, DType
 from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul import dots
-from custom_backend.runtime import processor
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 
 REGISTER_ROWS = 6  # ROWS in register_tile.cl
 _GROUPS_PER_UNIT = 64
-_SMALLEST_CACHE, _LARGEST_CACHE = 256 << 10, 1536 << 10  # tiles lie on a worker's stack
 _SMALLEST_TASK = 1 << 19  # fewer multiplications are not worth waking another core for
 _PACKING_ROWS = 24  # packing a column of B costs about as much as multiplying it by this many rows
 _PACKING_COLUMNS = 16  # likewise for a row of A
@@ -77,27 +75,19 @@ def byte_tiling(device: Device) -> Tiling:
 
 @lru_cache(maxsize=256)
 def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool) -> Tiling:
-    words = max(dtype.size // 4, 1)
+    words, sizes = max(dtype.size // 4, 1), schedule.sizes
     if not schedule.is_cpu:
         across = min(schedule.group, 16)
-        rows, columns, depth = 8 * schedule.group // across, 4 * across, 16 // words
+        rows, columns = sizes.tile_rows * schedule.group // across, sizes.tile_columns * across
+        depth = sizes.tile_depth // words
         return Tiling(
             schedule, 1, 1, rows, columns, depth, (rows + columns + 2) * depth * dtype.size
         )
     width = device.info.native_floats
     lanes = width // words if has_vectors else 1
     vectors = 2 if width == 8 else 4  # AVX2 has half as many registers as AVX-512 and Arm
-    if device.info.kind != "cpu":  # whose private memory is small
-        return Tiling(schedule, lanes, vectors, 48, lanes * vectors, 64)
-    rows, columns, depth = fitted_to(processor.core_cache_bytes())
-    return Tiling(schedule, lanes, vectors, rows, columns // words, depth)
-
-
-def fitted_to(cache_bytes: int) -> tuple[int, int, int]:
-    """Rows, columns and depth, in 32-bit words. A block of B and the totals take 3/8 of the cache each."""
-    words = min(max(cache_bytes, _SMALLEST_CACHE), _LARGEST_CACHE) * 3 // 8 // 4
-    columns = round((words / 1.5) ** 0.5 / 64) * 64
-    return words // columns // 48 * 48, columns, words // columns // 64 * 64
+    columns = sizes.tile_columns // words or lanes * vectors
+    return Tiling(schedule, lanes, vectors, sizes.tile_rows, columns, sizes.tile_depth)
 
 
 @lru_cache(maxsize=4096)

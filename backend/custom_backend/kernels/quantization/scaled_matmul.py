@@ -3,7 +3,7 @@
 from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import CHUNKS_PER_UNIT, ceil_div
+from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling, tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.runtime.buffer import Argument
@@ -29,7 +29,7 @@ def tiles_for(x: View, w: Scaled) -> Tiling:
 def _few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
     if not schedule.is_cpu:
         return max(schedule.group // 32, 1)
-    tasks = min(schedule.units * CHUNKS_PER_UNIT, ceil_div(n * k + 1, _SMALLEST_TASK))
+    tasks = min(schedule.chunks, ceil_div(n * k + 1, _SMALLEST_TASK))
     return ceil_div(ceil_div(n, tasks), 16) * 16
 
 

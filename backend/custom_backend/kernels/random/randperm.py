@@ -2,7 +2,7 @@
 
 from custom_backend.dtypes import INT64, UINT32
 from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.walk import CHUNKS_PER_UNIT, GRAIN
+from custom_backend.kernels.core.walk import GRAIN
 from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.kernels.random.draw import Recipe, draw
 from custom_backend.kernels.random.philox import Stream
@@ -32,7 +32,7 @@ def permutation(device: Device, stream: Stream, count: int) -> View:
     cells = scratch(device, [count], UINT32)
     device.launch(
         kernel(device, "random/randperm.cl", "order_buckets"),
-        device.schedule.units * CHUNKS_PER_UNIT if known else 1,
+        device.schedule.chunks if known else 1,
         *(view.buffer for view in (*pair, starts, *spare, cells)),
         *longs(count, bits, known, starts.numel >> known),
     )
