@@ -5,12 +5,13 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --durations=12
 BENCHMARKS ?= cold_start small_ops fusion compiled_models indexing matmul models generation llama grouped quant distributed convolution reductions random_numbers linalg
 # Outside the checkout: the files are PyTorch's.
 UPSTREAM_TESTS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/pytorch-2.6.0-tests
+export GPU_COMPILERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/gpu-compilers
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
 # Idle OpenMP threads that spin would starve the other test processes.
 test test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: test-intel-gpu test-pocl-cpu test-pocl-gpu
+.PHONY: test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus record-gpu-figures
 .PHONY: demo test test-runtimes test-oclgrind test-limits lint bench gate gate-ci upstream upstream-ci status setup
 
 demo: .venv/.ready-demo
@@ -52,6 +53,19 @@ test-oclgrind: $(READY)
 		TEST_KERNEL_RECORD=build/simulated $(PYTEST) -m 'kernels and not large'; \
 	done
 	$(BIN)/python tests/unsimulated_kernels.py build/simulated
+
+$(GPU_COMPILERS)/.ready: .ci/gpu-compilers | $(READY)
+	PYTHON=$(BIN)/python .ci/gpu-compilers $(GPU_COMPILERS)
+	touch $@
+
+# Needs no GPU, and runs no kernel.
+test-gpus: $(GPU_COMPILERS)/.ready
+	$(BIN)/python -m pytest -q -o pythonpath="tests tests/gpus" tests/gpus/planted_faults.py
+	$(BIN)/python tests/gpus/list_launches.py
+	$(BIN)/python tests/gpus/compile_kernels.py check --seed "$$(git rev-parse HEAD 2> /dev/null)"
+
+record-gpu-figures: $(GPU_COMPILERS)/.ready
+	$(BIN)/python tests/gpus/compile_kernels.py record
 
 # What takes too long or too much memory for CI.
 test-limits: $(READY)

@@ -1,0 +1,48 @@
+"""PyTorch's OpInfo database as calls for a GPU on paper: every op, in every dtype."""
+
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from custom_gate.suites import _database
+
+_MOST_SAMPLES = 12
+
+
+def _maker(op, dtype):
+    def placed(tensor):
+        return tensor.detach().custom().requires_grad_(tensor.requires_grad)
+
+    def call(samples):
+        for sample in samples:
+            # Refusals, and the effects of reading zeros, are for the gate to judge.
+            with suppress(Exception):
+                first, rest, named = tree_map_only(torch.Tensor, placed, sample)
+                results = tree_leaves(op(first, *rest, **named))
+                results = [one for one in results if getattr(one, "requires_grad", False)]
+                torch.autograd.backward(results, [torch.empty_like(one) for one in results])
+
+    def make():
+        with torch.device("cpu"):
+            torch.default_generator.manual_seed(0)
+            samples = _database.samples(op, dtype, dtype in op.supported_backward_dtypes("cpu"))
+        samples = samples[:: len(samples) // _MOST_SAMPLES + 1]
+        named = [
+            one.kwargs | {"device": "custom"} if "device" in one.kwargs else one.kwargs
+            for one in samples
+        ]
+        return partial(
+            call, [(one.input, one.args, by) for one, by in zip(samples, named, strict=True)]
+        )
+
+    return make
+
+
+def makers():
+    return {
+        f"{op.full_name} {str(dtype)[6:]}": _maker(op, dtype)
+        for op in _database.ops()
+        for dtype in sorted(op.supported_dtypes("cpu"), key=str)
+    }

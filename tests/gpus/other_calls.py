@@ -1,0 +1,118 @@
+"""Calls that reach the kernels and dtypes which the benchmarks leave out."""
+
+from functools import partial
+
+import torch
+from torch import fft, linalg
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
+
+from benchmark_calls import after_compiling, on, packed_layer, with_gradients
+from custom_backend.kernels.collectives import all_reduce
+from custom_backend.kernels.core import library
+from torch_custom import quant
+from torch_custom._device.memory import view_of
+from torch_custom.grouped import matmul_nt, matmul_nt_backward
+
+CPU_SCHEDULE_ONLY = {
+    "attention/attention_few_queries.cl few_queries",
+    "convolution/winograd.cl correlate",
+    "convolution/winograd.cl transform_weights",
+    "indexing/buckets.cl count_writes",
+    "indexing/buckets.cl deal_writes",
+    "indexing/buckets.cl write_buckets",
+    "indexing/scatter.cl scatter_in_order",
+    "linalg/triangular.cl substitute_many",
+    "quantization/integer_matvec.cl integer_matvec",
+    "random/randperm.cl order_buckets",
+    "sorting/sort.cl order_lines",
+}
+
+
+def _places(x, count):
+    return torch.zeros(count, dtype=torch.int64, device=x.device)
+
+
+def _experts(strategy, x, w):
+    ends = _places(x, len(w)).int()
+    grad = matmul_nt(x, w, ends, strategy=strategy)
+    matmul_nt_backward(x, w, grad, ends, strategy=strategy)
+
+
+def _packed_experts(x, w):
+    matmul_nt(x, quant.quantize(w, "mxfp4"), _places(x, len(w)).int())
+
+
+def _bounds_checks(x):
+    """A sealed error is cleared only after a real failure."""
+    with torch.custom.bounds_check("deferred"):
+        x[_places(x, 3)].sum().item()
+    device = view_of(x).device
+    device.launch(library.kernel(device, "core/bounds.cl", "clear"), 1)
+
+
+def _ldl(a):
+    linalg.ldl_solve(*linalg.ldl_factor_ex(a)[:2], a)
+
+
+def _modified_attention(query):
+    return flex_attention(query, query, query, lambda score, b, h, q, k: score.tanh() + (q - k))
+
+
+def _fused_lookup(table, rows):
+    return F.layer_norm(F.dropout(table[rows].erf()), table.shape[1:]).cumsum(0).argmax(1)
+
+
+def multiplying():
+    """Each is also planned for each vendor, whose matrix units get sources of their own."""
+    attend = F.scaled_dot_product_attention
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        name, of = str(dtype)[6:], partial(on, dtype=dtype)
+        yield f"products of {name}", of(with_gradients(torch.mm), (2048, 1024), (1024, 2048))
+        yield f"experts of {name}", of(partial(_experts, "tiled"), (2048, 256), (8, 512, 256))
+        for width in (64, 128):
+            causal = with_gradients(partial(attend, is_causal=True))
+            yield f"attention of {name}, {width} wide", of(causal, *[(4, 16, 1024, width)] * 3)
+
+
+def in_float64():
+    of, wide = partial(on, dtype=torch.float64), partial(on, dtype=torch.complex128)
+    yield "float64 products", of(torch.mm, (512, 512), (512, 512))
+    yield "float64 convolution", of(F.conv2d, (8, 64, 28, 28), (64, 64, 3, 3))
+    yield "float64 attention", of(F.scaled_dot_product_attention, *[(4, 8, 512, 64)] * 3)
+    yield "float64 rows", of(lambda x: F.layer_norm(x.erf(), (512,)).softmax(1).sum(0), (64, 512))
+    yield "float64 indexing", of(lambda x: x.index_add_(0, _places(x, 64), x.sort()[0]), (64, 512))
+    yield "float64 linalg", wide(lambda x: fft.fft(linalg.inv(x)), (40, 40))
+
+
+def makers():
+    def unscale(x, one):
+        torch._amp_foreach_non_finite_check_and_unscale_([x], one, one.clone())
+
+    def flex():
+        return after_compiling(_modified_attention, torch.empty(4, 8, 512, 64))
+
+    def dynamic():
+        table = torch.empty(100, 512)
+        return after_compiling(_fused_lookup, table, _places(table, 70), dynamic=True)
+
+    wide_heads = with_gradients(partial(F.scaled_dot_product_attention, dropout_p=0.1))
+    sample = with_gradients(partial(F.grid_sample, align_corners=False))
+    return dict(multiplying()) | {
+        "attention, 512 wide, with dropout": on(wide_heads, *[(1, 4, 256, 512)] * 3),
+        "flex_attention": flex,
+        "compiled, dynamic": dynamic,
+        "experts, simple": on(partial(_experts, "simple"), (64, 64), (4, 64, 64)),
+        "experts, packed": on(_packed_experts, (2048, 256), (8, 512, 256)),
+        "packed, int8 activations": partial(packed_layer, "mxint8", 64, activations="int8"),
+        "quantize, turned": on(lambda x: quant.quantize(x.T, "mxfp6_e2m3"), (256, 256)),
+        "all_reduce": on(lambda x: all_reduce.join("AVG", *[view_of(x)] * 3, 0, 2), (4096,)),
+        "bounds checks": on(_bounds_checks, (8,)),
+        "small linalg": on(
+            lambda a: (a.matrix_exp(), a.det(), a.ormqr(a[:, 0], a), _ldl(a)), (64, 6, 6)
+        ),
+        "softmax of columns": on(with_gradients(lambda x: x.softmax(1)), (8, 21, 4096)),
+        "unscale": on(unscale, (4096,), (1,)),
+        "grid_sample": on(sample, (2, 8, 32, 32), (2, 32, 32, 2)),
+        "searchsorted": on(torch.searchsorted, (4096,), (512,)),
+    }

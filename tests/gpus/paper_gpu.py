@@ -1,0 +1,105 @@
+"""Turns custom:0, for the rest of the process, into a large GPU on paper.
+
+Launches are listed, and nothing is built or run. Nothing in the list depends on the real device.
+"""
+
+import dataclasses
+import re
+import sys
+import warnings
+from contextlib import nullcontext
+from math import prod
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+
+from custom_backend.kernels.core import library
+from custom_backend.runtime import devices, native, tuning
+from custom_backend.runtime.buffer import Buffer
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.view import View
+from torch_custom import readback
+
+UNITS = 128
+COUNT = 60_000  # what the download of a count reads. Any other reads zeros.
+_LIMITS = {"max_work_group_size": 256, "local_mem_size": 48 << 10, "native_vector_width_float": 1}
+
+
+class Program(NamedTuple):
+    kernel: str  # its file and its name, such as "copy/transpose.cl transpose"
+    source: str
+
+
+class Launch(NamedTuple):
+    program: Program
+    groups: int
+    items: int
+    operands: list[int]  # the elements of each array that it is given
+
+
+class PaperGpu:
+    def __init__(self):
+        self.launches = []
+        self.device = device = devices.get(0)
+        self._elements = {}
+        device.build, device.launch_grid = self._build, self._launch
+        device.upload, device.download = lambda *_: None, self._download
+        device.max_argument_bytes = 4096
+        View.buffer = property(self._buffer_of)
+        device._commit = lambda buffer: None
+        self.become()
+
+    def become(self, extensions="", **facts):
+        """`facts` are fields of DeviceInfo."""
+        handle = SimpleNamespace(extensions=extensions, **_LIMITS)
+        usual = {"kind": "gpu", "name": "a GPU on paper", "runtime": "paper", "has_float64": True}
+        usual |= {"vendor": 0, "compute_units": UNITS, "handle": handle}
+        info = dataclasses.replace(self.device.info, **usual | facts)
+        self.device.info = devices.available()[0] = info
+        self.device.schedule = Schedule("gpu", UNITS, tuning.usual(info, "gpu"))
+        torch.compiler.reset()
+        for name, module in list(sys.modules.items()):
+            for one in vars(module).values() if name.startswith("custom_backend.kernels.") else ():
+                if hasattr(one, "cache_info") and one.cache_info().maxsize:  # plans for a device
+                    one.cache_clear()
+
+    def launches_of(self, make, watcher=None):
+        """Those of the call that `make` returns. The tensors that it makes are on the device."""
+        with warnings.catch_warnings(action="ignore"):
+            with torch.device("custom"):
+                call = make()
+            self.launches = []
+            with readback.strict(), watcher or nullcontext():
+                call()
+        return self.launches
+
+    def _buffer_of(self, view):
+        """A launcher asks each view for its buffer just before the launch."""
+        pairs = zip(view.sizes, view.strides, strict=True)
+        self._elements[view[0].int_ptr] = prod(size for size, stride in pairs if stride)
+        return view[0]
+
+    def _build(self, source, name):
+        caller = sys._getframe(1)
+        is_written = caller.f_code is library.kernel.__code__
+        file = caller.f_locals["file"].split()[-1] if is_written else None
+        file = file or ("fusion/flex_attention.cl" if name == "forward" else "fusion/loops.cl")
+        return Program(f"{file} {name if is_written else 'generated'}", _without_comments(source))
+
+    def _launch(self, program, items, group, arguments):
+        native.spoil("nothing was launched")
+        buffers = dict.fromkeys(one.int_ptr for one in arguments if type(one) is Buffer)
+        operands = [self._elements.get(one, 0) for one in buffers]
+        self.launches.append(Launch(program, prod(items) // prod(group), prod(items), operands))
+
+    def _download(self, host, buffer, offset, purpose, ends_check=False):
+        native.spoil("nothing was read")
+        host = host.cast("B")
+        host[:] = bytes(len(host))
+        if purpose == "size" and len(host) == 8:
+            host[:] = COUNT.to_bytes(8, sys.byteorder)
+
+
+def _without_comments(source):
+    return re.sub(r"[ \t]*//.*", "", source)

@@ -1,0 +1,41 @@
+"""What each kernel may need on each GPU: the figures of figures.json, and two rules."""
+
+import json
+import re
+from pathlib import Path
+
+PATH = Path(__file__).with_name("figures.json")
+NAMES = ("registers", "spilled", "scratch", "local")
+# A compiler's point release may move a few, and GPUs hand them out in eights.
+_SPARE_REGISTERS = 8
+_NEEDS_NO_SCRATCH = re.compile(
+    r"(matmul|attention|convolution|indexing)/|quantization/\w+_matmul|fusion/flex_attention"
+).match
+# Kernels that may hold float64 instructions for narrower operands, and why.
+FLOAT64_ALLOWED = {}
+
+
+def load():
+    return json.loads(PATH.read_text())
+
+
+def store(entries):
+    lines = [f"{json.dumps(name)}: {json.dumps(entries[name])}" for name in sorted(entries)]
+    PATH.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def broken_rules(kernel, figures, is_float64):
+    if figures.scratch and _NEEDS_NO_SCRATCH(kernel):
+        yield f"uses {figures.scratch} bytes of scratch memory"
+    if figures.float64 and not is_float64 and kernel not in FLOAT64_ALLOWED:
+        yield f"holds {figures.float64} float64 instructions"
+
+
+def excesses(figures, recorded):
+    """`recorded` is in the order of NAMES."""
+    if recorded is None:
+        yield "has no recorded figures"
+        return
+    for name, found, limit in zip(NAMES, figures, recorded, strict=False):
+        if found > limit + _SPARE_REGISTERS * (name == "registers"):
+            yield f"{name} rose from {limit} to {found}"
