@@ -7,7 +7,8 @@ import torch
 
 import compile_kernels
 from benchmark_calls import on
-from compilers import TARGETSfrom list_launches import offences
+from compilers import TARGETS
+from list_launches import offences
 from paper_gpu import PaperGpu, Program
 
 SOURCE = """
