@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, settings
 
 import torch_custom  # noqa: F401
 from custom_backend.kernels.core import library
-from custom_backend.runtime import devices
+from custom_backend.runtime import devices, tuning
+from custom_backend.runtime.schedule import Schedule
 from torch_custom._shim import library as shim
 
 # With more threads the CPU itself resolves repeated indices differently from run to run.
@@ -43,6 +44,15 @@ if "TEST_WITHOUT_FLOAT64" in os.environ:
 def simulator_log(tmp_path_factory):
     if os.environ.get("TORCH_CUSTOM_DEVICES") == "oclgrind":  # read when the device opens
         os.environ["OCLGRIND_LOG"] = str(tmp_path_factory.mktemp("oclgrind") / "log")
+
+
+@pytest.fixture
+def large_gpu(monkeypatch):
+    """The gpu schedule with many units, where a few long rows are split among groups."""
+    device = devices.get(0)
+    sizes = tuning.usual(device.info, "gpu")
+    monkeypatch.setattr(device, "schedule", Schedule("gpu", 128, sizes))
+    return device
 
 
 @pytest.fixture(autouse=True)

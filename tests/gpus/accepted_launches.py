@@ -18,6 +18,29 @@ class Accepted(NamedTuple):
 ACCEPTED = [
     Accepted("^(attention|convolution|matmul)/|scaled_matmul", "", "Not split yet"),
     Accepted("^(attention|convolution|matmul)/", "", "Not cut yet", "too long"),
-    # Other families
-    Accepted("^(core|fusion|linalg|normalization|random|sorting)/", "", "Not split yet"),
+    # Factorisations
+    Accepted(
+        r" (lu|ldl|qr|to_band|hessenberg|begin_reflection|end_reflection)$",
+        "^(inv|ldl_factor|qr|eigh?|svd),",
+        "Each pivot or reflector of a panel needs the one before, and only one group's items can "
+        "meet within a launch. Products do the rest of the matrix.",
+    ),
+    Accepted(
+        r" (balance|log_sweeps|schur_sweeps)$",
+        "^(eigh?|svd),",
+        "Each rotation or scaling needs the one before.",
+    ),
+    Accepted(
+        r" (apply_sweeps|exchange_rows|triangular_vectors)$",
+        "^(inv|eigh?|svd),",
+        "Each row or column has a work-item, and its rotations, exchanges or substitutions go in order.",
+    ),
+    Accepted(
+        " cholesky$", "4096 of 12", "Each tiny matrix has a work-item, and its columns go in order."
+    ),
+    Accepted(
+        " eigenpairs$",
+        "^eig,",
+        "Each vector has a work-item. That could be shared, but follows sweeps that take far longer.",
+    ),
 ]

@@ -54,7 +54,8 @@ def _for_amd(folder, processor):
         4 * _most(r"\.vgpr_spill_count: +(\d+)", text),
         _most(r"\.private_segment_fixed_size: +(\d+)", text),
         _most(r"\.group_segment_fixed_size: +(\d+)", text),
-        len(re.findall(r"^\tv_\w+_f64", text, re.M)),
+        # AMD's own float functions widen a number to read its exponent.
+        len(re.findall(r"^\tv_(?!cvt_f64_f32|frexp_exp)\w+_f64", text, re.M)),
     )
 
 

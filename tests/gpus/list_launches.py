@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 import benchmark_calls
 from accepted_launches import ACCEPTED
+from custom_backend.kernels.core.parameters import block
 from paper_gpu import UNITS, PaperGpu
 
 MOST_IDLE_STEPS = 128  # of a work-item while a unit has no group: some tens of microseconds
@@ -90,12 +91,21 @@ def _elements(launch, before):
     return max(sorted(launch.operands, reverse=True)[_TABLES.get(kernel, 0) :], default=0)
 
 
+def _chain_steps(launch):
+    """A scatter's entries may all have one destination. One item then takes two steps for each."""
+    kernel, source = launch.program
+    if kernel != "indexing/segments.cl reduce_chains" or "#define LAST_WINS 1" in source:
+        return 0
+    packed = launch.arguments[2]
+    window = block("indexing/segments.cl", "Window").unpack(getattr(packed, "value", packed))
+    return 2 * (window["end"] - window["begin"])
+
+
 def _judged(launch, elements, products):
     """The kinds of offence, each with its figures."""
     steps = (elements + products / PRODUCTS_PER_STEP) / launch.items
-    seconds = max(
-        products / PRODUCTS_PER_SECOND + elements / ELEMENTS_PER_SECOND, steps / STEPS_PER_SECOND
-    )
+    in_all = products / PRODUCTS_PER_SECOND + elements / ELEMENTS_PER_SECOND
+    seconds = max(in_all, max(steps, _chain_steps(launch)) / STEPS_PER_SECOND)
     if launch.groups < UNITS and steps > MOST_IDLE_STEPS:
         yield "too few items", f"{launch.groups} groups, {steps:.0f} steps an item"
     if seconds > MOST_SECONDS:

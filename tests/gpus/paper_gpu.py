@@ -36,6 +36,7 @@ class Launch(NamedTuple):
     groups: int
     items: int
     operands: list[int]  # the elements of each array that it is given
+    arguments: tuple
 
 
 class PaperGpu:
@@ -91,7 +92,9 @@ class PaperGpu:
         native.spoil("nothing was launched")
         buffers = dict.fromkeys(one.int_ptr for one in arguments if type(one) is Buffer)
         operands = [self._elements.get(one, 0) for one in buffers]
-        self.launches.append(Launch(program, prod(items) // prod(group), prod(items), operands))
+        self.launches.append(
+            Launch(program, prod(items) // prod(group), prod(items), operands, arguments)
+        )
 
     def _download(self, host, buffer, offset, purpose, ends_check=False):
         native.spoil("nothing was read")

@@ -8,6 +8,7 @@ import torch
 import compile_kernels
 from benchmark_calls import on
 from compilers import TARGETS
+from custom_backend.kernels.indexing import segments
 from list_launches import offences
 from paper_gpu import PaperGpu, Program
 
@@ -61,6 +62,13 @@ def test_a_launch_of_one_group_is_listed(gpu, monkeypatch):
     monkeypatch.setattr(gpu.device, "launch", lambda kernel, _, *rest: launch(kernel, 1, *rest))
     assert listed(1 << 20) == [("pointwise/pointwise.cl pointwise", "too few items")]
     assert ("pointwise/pointwise.cl pointwise", "too long") in listed(1 << 27)
+
+
+def test_a_long_chain_of_writes_is_listed(gpu, monkeypatch):
+    calls = {"add": on(lambda x: x.index_add_(0, x.long(), x + 1), (1 << 22,))}
+    assert offences(gpu, calls) == []
+    monkeypatch.setitem(segments.WINDOW, "gpu", 1 << 20)
+    assert [one.kind for one in offences(gpu, calls)] == ["too long"]
 
 
 def test_a_product_in_one_long_launch_is_listed(gpu, monkeypatch):

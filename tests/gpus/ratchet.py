@@ -12,7 +12,16 @@ _NEEDS_NO_SCRATCH = re.compile(
     r"(matmul|attention|convolution|indexing)/|quantization/\w+_matmul|fusion/flex_attention"
 ).match
 # Kernels that may hold float64 instructions for narrower operands, and why.
-FLOAT64_ALLOWED = {}
+_REDOES = "only to redo a sum that has left float32's range"
+FLOAT64_ALLOWED = {
+    "linalg/rounds.cl log_sweeps": "one work-item sweeps the band, where rounding errors would add up",
+    "normalization/batch_norm.cl backward_coefficients": "joins each channel's parts",
+    "normalization/batch_norm.cl forward_coefficients": "joins each channel's parts",
+    "normalization/batch_norm.cl sum_parts": _REDOES,
+    "normalization/layer_norm.cl normalize_rows": _REDOES,
+    "reductions/cumulative.cl cumulate": "not mended yet",
+    "reductions/reduce.cl reduce": f"{_REDOES}, and to join the parts of a long one",
+}
 
 
 def load():

@@ -14,6 +14,12 @@
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 #endif
 #define INLINE static inline __attribute__((always_inline))
+// For a path that is seldom taken. On a GPU, a call would keep its arguments in scratch memory on every path.
+#if CPU_SCHEDULE
+#define COLD static __attribute__((noinline, cold))
+#else
+#define COLD INLINE
+#endif
 #define UNROLL _Pragma("unroll")
 #define PASTE_(a, b) a##b
 #define PASTE(a, b) PASTE_(a, b)

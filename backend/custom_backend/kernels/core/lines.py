@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from custom_backend.kernels.core.walk import Walk, plan, work_items
+from custom_backend.kernels.core.walk import Walk, ceil_div, plan, work_items
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View
+
+_LONGEST_SHARE = 32  # of a row for one work-item, while some of a GPU's units have no row
+_LEAST_SHARE = 4
 
 
 def over_lines(views: Sequence[View]) -> Walk:
@@ -18,6 +21,17 @@ def items_for(schedule: Schedule, tasks: int, cost: int) -> int:
     if schedule.is_cpu:
         return min(tasks, work_items(schedule, tasks * max(cost, 1)))
     return work_items(schedule, tasks)
+
+
+def parts_of_rows(schedule: Schedule, rows: int, length: int) -> int:
+    """Among how many groups each row is split, so that a few long ones fill a GPU.
+
+    One group can join the parts' totals with an item for each.
+    """
+    if schedule.is_cpu or rows >= schedule.units or length <= _LONGEST_SHARE * schedule.group:
+        return 1
+    worthwhile = length // (_LEAST_SHARE * schedule.group)
+    return min(ceil_div(schedule.chunks, max(rows, 1)), worthwhile, schedule.group)
 
 
 def with_last(view: View, dim: int) -> View:

@@ -165,6 +165,17 @@ INLINE void move(SHARED Point *points, global Value *data, SHARED const long *st
 }
 #endif
 
+// A GPU would copy the plan to scratch memory to index it.
+INLINE int radix_of(const Transform *plan, int number) {
+#if CPU_SCHEDULE
+  return plan->radices[number];
+#else
+  int radix = 0;
+  UNROLL for (int each = 0; each < sizeof plan->radices / sizeof(int); each++) radix += (each == number) * plan->radices[each];
+  return radix;
+#endif
+}
+
 // `out` may be `in`. A bundle that is not full repeats its last line.
 KERNEL fourier_lines(Walk walk, Transform plan, global Value *out, global Value *in, global const Root *roots, Value scale) {
   SHARED Point memory[2][CAPACITY] ALIGNED;
@@ -188,7 +199,7 @@ KERNEL fourier_lines(Walk walk, Transform plan, global Value *out, global Value 
     if (from_half) untangle_all(memory[0], roots, plan.length, bundle, false);
     SYNC;
     for (int number = 0, done = 1; number < plan.passes; number++) {
-      const int radix = plan.radices[number], rest = plan.length / (done * radix);
+      const int radix = radix_of(&plan, number), rest = plan.length / (done * radix);
       const Pass pass = {memory[~number & 1], memory[number & 1], roots, done, rest * bundle, rest << plan.is_real,
                          plan.is_forward};
       if (radix == 8) even_pass(&pass, 8);

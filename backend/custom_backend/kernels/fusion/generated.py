@@ -1,7 +1,7 @@
 """Builds and launches a kernel that is written over loops.cl."""
 
 from collections.abc import Sequence
-from math import prod
+from math import isqrt, prod
 from typing import Literal, NamedTuple
 
 from custom_backend.dtypes import INT32, INT64, UINT64
@@ -117,6 +117,8 @@ def _divided(
     else:
         wanted = schedule.units * _GPU_GROUPS_PER_UNIT * schedule.group // (tiles * team)
         worthwhile = steps // (team * _LEAST_GPU_STEPS)
+        # One team goes through all the parts' totals, which should take no longer than a part.
+        worthwhile = min(worthwhile, isqrt(steps // max(kernel.totals, 1)) if team == 1 else steps)
     parts = max(min(wanted, worthwhile), ceil_div(terms, team * _LONGEST_SUM))
     return _Division(tiles, team, max(min(parts, steps, _MOST_PARTS), 1))
 

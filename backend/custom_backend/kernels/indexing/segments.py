@@ -13,8 +13,8 @@ from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import View, contiguous_strides, scratch
 
 _WINDOW = block("indexing/segments.cl", "Window")
-# A chain is sequential. Cutting it keeps any one launch short enough for a GPU's watchdog.
-WINDOW = 1 << 20
+# Sorted entries in one launch. All may be one chain, where a GPU takes about two microseconds a link.
+WINDOW = {"cpu": 1 << 20, "gpu": 1 << 17}
 
 
 def scatter_sorted(
@@ -40,13 +40,15 @@ def scatter_sorted(
         **combine.macros(table.dtype),
         **columns.macros,
     )
-    count = keys.numel
+    count, most = keys.numel, WINDOW[device.schedule.name]
+    if not device.schedule.is_cpu and combine.name == "assign":  # no chain is walked
+        most = max(count, 1)
     carried = [
-        scratch(device, [columns.count if count > WINDOW else 1], table.dtype.widened)
+        scratch(device, [columns.count if count > most else 1], table.dtype.widened)
         for _ in range(2)
     ]
-    for begin in range(0, count, WINDOW):
-        end = min(begin + WINDOW, count)
+    for begin in range(0, count, most):
+        end = min(begin + most, count)
         window = _WINDOW.pack(
             begin=begin,
             end=end,

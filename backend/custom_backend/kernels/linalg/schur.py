@@ -13,6 +13,7 @@ from custom_backend.kernels.linalg.matrices import (
     set_identity,
     workspace,
 )
+from custom_backend.kernels.linalg.scaling import load_scaled
 from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
 from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
@@ -34,7 +35,7 @@ def decompose(values: View, vectors: View | None, info: View, source: View) -> N
     scales, weights = workspace(a, 1, dtype=real), workspace(a, order, dtype=real)
     origins, progress = workspace(a, order, dtype=INT32), workspace(a, 2, dtype=INT32)
     copy(a, source)
-    by_teams("scaling scale", a, a, scales, HERMITIAN=False)
+    load_scaled(a, a, scales, hermitian=False)
     by_teams("schur balance", a, origins, weights)
 
     room = max(blocking(a).steps * _PASSES // order, 1)

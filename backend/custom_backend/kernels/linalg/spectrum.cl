@@ -82,25 +82,28 @@ KERNEL small_spectrum(long count, long rows, long order, BATCH(Value, a), BATCH(
 // After rounds.cl: puts each value in its place, and its vectors in the first rows of `left` and `right`.
 KERNEL arrange(long count, long rows, long columns, BATCH(Value, left), BATCH(Value, right), BATCH(Real, values),
                BATCH(Real, band), BATCH(Real, strips), BATCH(Real, scales), long order, long has_vectors) {
-  FOR_EACH_TASK(task, count * order) {
+  FORM_TEAM(team);
+  FOR_EACH_MATRIX(task, count * order) {
     const long number = task / order, j = task % order;
     global const Real *d = START(band);
     int place = 0;
-    ALONG(k, 0, j) place += !precedes(d[j], d[k]);
-    ALONG(k, j + 1, order) place += precedes(d[k], d[j]);
-    START(values)[place] = reported(d[j], *START(scales));
+    SHARE_ALONG(k, 0, j) place += !precedes(d[j], d[k]);
+    SHARE_ALONG(k, j + 1, order) place += precedes(d[k], d[j]);
+    place = team_sum(team, place);  // exact, at any order that is allowed
+    if (IS_LEADER) START(values)[place] = reported(d[j], *START(scales));
     for (int side = 0; side < SIDES && has_vectors; side++) {
       const Grid target = from_cell(side ? GRID(right) : GRID(left), 0, place);
       global const Real *column = START(strips) + side * strips_layout.column + j * STRIP;
       // The cosine of a small angle rounds up to 1, so many such rotations lengthen a vector.
       Real square = 0;
-      for (int top = 0; top < order; top += STRIP) {
+      SHARE(strip, 0, (order + STRIP - 1) / STRIP) {
+        const int top = strip * STRIP;
         Real sum = 0;
         for (int i = 0; i < min(order - top, (long)STRIP); i++) sum = fma(column[top * order + i], column[top * order + i], sum);
         square += sum;
       }
-      const Real factor = sign_of(side, d[j], *START(scales)) / sqrt(square);
-      for (uint i = 0; i < order; i++) CELL(target, i, 0) = from_real(factor * column[i / STRIP * STRIP * order + i % STRIP]);
+      const Real factor = sign_of(side, d[j], *START(scales)) / sqrt(team_sum(team, square));
+      SHARE(i, 0, order) CELL(target, i, 0) = from_real(factor * column[(uint)i / STRIP * STRIP * order + (uint)i % STRIP]);
     }
   }
 }

@@ -21,7 +21,8 @@ from custom_backend.kernels.linalg.matrices import (
     set_identity,
     workspace,
 )
-from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams, is_tiny
+from custom_backend.kernels.linalg.scaling import load_scaled
+from custom_backend.kernels.linalg.team import blocking, by_groups, by_tasks, is_tiny
 from custom_backend.kernels.matmul.matmul import transposed
 from custom_backend.view import View
 
@@ -59,7 +60,7 @@ def decompose(found: Spectrum, source: View, hermitian: bool) -> None:
             most_steps(order), HERMITIAN=hermitian,
         )  # fmt: skip
     scales = workspace(a, 1, dtype=found.values.dtype)
-    by_teams("scaling scale", a, source, scales, HERMITIAN=hermitian)
+    load_scaled(a, source, scales, hermitian)
     if left and rows > order:
         set_identity(left)
     if rows < 2 * order:
@@ -113,8 +114,13 @@ def _diagonalise(found: Spectrum, a: View, scales: View, hermitian: bool) -> Non
         by_tasks(
             "rounds apply_sweeps", rows, room // 8, strips, logs, order, not spent, STRIP=_STRIP
         )
-    by_tasks(
-        "spectrum arrange", count * order, 8 * order, found.left or a, found.right or a, found.values,
-        contiguous_copy(part(band, ALL, slice(1)), real), strips, scales, order, bool(sides),
-        HERMITIAN=hermitian, STRIP=_STRIP,
-    )  # fmt: skip
+    values = contiguous_copy(part(band, ALL, slice(1)), real)
+    left, rest = (
+        found.left or a,
+        (found.right or a, found.values, values, strips, scales, order, bool(sides)),
+    )
+    macros = {"HERMITIAN": hermitian, "STRIP": _STRIP}
+    if a.device.schedule.is_cpu or order <= blocking(a).whole:
+        by_tasks("spectrum arrange", count * order, 8 * order, left, *rest, **macros)
+    else:
+        by_groups("spectrum arrange", count * order, left, *rest, **macros)

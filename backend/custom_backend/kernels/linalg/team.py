@@ -51,7 +51,14 @@ def by_teams(name: str, a: View, *arguments: View | int, **macros: int | DType) 
     if schedule.is_cpu or is_tiny(a):
         by_tasks(name, count, rows * columns * min(rows, columns), a, *arguments, **macros)
     else:
-        _launch(name, count * schedule.group, a, arguments, SOLO=False, **macros)
+        by_groups(name, count, a, *arguments, **macros)
+
+
+def by_groups(
+    name: str, tasks: int, a: View, *arguments: View | int, **macros: int | DType
+) -> None:
+    """Likewise with a work-group for each task, on the gpu schedule."""
+    _launch(name, tasks * a.device.schedule.group, a, arguments, SOLO=False, **macros)
 
 
 def by_tasks(

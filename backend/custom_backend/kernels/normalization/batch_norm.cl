@@ -23,9 +23,9 @@ typedef struct { Wide centre, sum, product; } Sums;
 #define FOR_EACH_PASS for (int pass = BACKWARD; pass < 2; pass++)
 #define FIRST_CENTRE(channel) (BACKWARD ? DECODE(PARAMETER, means[channel]) : 0)
 
-static __attribute__((noinline, cold)) Sums redone(const Walk *walk, global const STORAGE(INPUT) *input,
-                                                   global const STORAGE(INPUT) *gradient, long begin, long count,
-                                                   Sums first) {
+COLD Sums redone(const Walk *walk, global const STORAGE(INPUT) *input,
+                 global const STORAGE(INPUT) *gradient, long begin, long count,
+                 Sums first) {
   Sums sums = {BACKWARD ? first.centre : 0, 0, 0};
   FOR_EACH_PASS {
     sums.sum = sums.product = 0;
@@ -147,8 +147,35 @@ typedef struct {
 #define ELEMENT(name) name[name##_at.offset + channel * name##_at.stride]
 #define READ(name, otherwise) (HAS(name) ? DECODE(PARAMETER, ELEMENT(name)) : (otherwise))
 #define WRITE(name, value) if (HAS(name)) ELEMENT(name) = ENCODE(PARAMETER, (Value)(value))
+
+// A channel has one work-item or, where its parts are many, a whole group: BY_GROUPS.
+#if BY_GROUPS
+#define FOR_EACH_CHANNEL   \
+  local Wide shared[GROUP]; \
+  for (long channel = get_group_id(0); channel < channels; channel += get_num_groups(0))
+#define FOR_EACH_PART for (long part = get_local_id(0); part < parts; part += GROUP)
+#define JOIN(total) total.s0 = group_sum(shared, total.s0)
+#define LEADS (get_local_id(0) == 0)
+
+INLINE Wide group_sum(local Wide *shared, Wide own) {
+  const int me = get_local_id(0);
+  shared[me] = own;
+  for (int reach = GROUP / 2; reach > 0; reach /= 2) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (me < reach) shared[me] += shared[me + reach];
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  own = shared[0];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return own;
+}
+#else
 #define FOR_EACH_CHANNEL \
   for (long channel = get_global_id(0); channel < channels; channel += get_global_size(0))
+#define FOR_EACH_PART for (long part = 0; part < parts; part++)
+#define JOIN(total)
+#define LEADS true
+#endif
 
 // Kahan's sum: s0 is the total, s1 what it has lost.
 typedef struct { Wide s0, s1; } Total;
@@ -165,21 +192,24 @@ KERNEL forward_coefficients(global Value *out, global const Sums *sums, long cha
                             VECTOR(weight), VECTOR(bias), VECTOR(running_mean), VECTOR(running_var),
                             VECTOR(saved_mean), VECTOR(saved_invstd), VECTOR(saved_var)) {
   FOR_EACH_CHANNEL {
+    Total total = {0, 0}, squares = {0, 0};
+    FOR_EACH_PART {
+      const Sums one = sums[part * channels + channel];
+      add_to(&total, one.centre * ((Wide)min(part_length, count - part * part_length) / count));
+      if (isfinite(one.centre)) add_to(&total, one.sum / count);
+    }
+    JOIN(total);
+    FOR_EACH_PART {
+      const Sums one = sums[part * channels + channel];
+      const Wide off = one.centre - total.s0, length = min(part_length, count - part * part_length);
+      add_to(&squares, one.product + off * (2 * one.sum + length * off));
+    }
+    JOIN(squares);
+    if (!LEADS) continue;
     Wide mean = READ(running_mean, 0), variance = READ(running_var, 0);
     if (parts) {
       const Wide old_mean = mean, old_variance = variance;
-      Total total = {0, 0}, squares = {0, 0};
-      for (long part = 0; part < parts; part++) {
-        const Sums one = sums[part * channels + channel];
-        add_to(&total, one.centre * ((Wide)min(part_length, count - part * part_length) / count));
-        if (isfinite(one.centre)) add_to(&total, one.sum / count);
-      }
       mean = total.s0;
-      for (long part = 0; part < parts; part++) {
-        const Sums one = sums[part * channels + channel];
-        const Wide off = one.centre - mean, length = min(part_length, count - part * part_length);
-        add_to(&squares, one.product + off * (2 * one.sum + length * off));
-      }
       if (squares.s0 < 0) squares.s0 = 0;
       variance = squares.s0 / count;
       WRITE(running_mean, momentum * mean + (1 - momentum) * old_mean);
@@ -204,10 +234,13 @@ KERNEL backward_coefficients(global Value *out, global const Sums *sums, long ch
                              VECTOR(bias_gradient)) {
   FOR_EACH_CHANNEL {
     Total sum = {0, 0}, product = {0, 0};
-    for (long part = 0; part < parts; part++) {
+    FOR_EACH_PART {
       add_to(&sum, sums[part * channels + channel].sum);
       add_to(&product, sums[part * channels + channel].product);
     }
+    JOIN(sum);
+    JOIN(product);
+    if (!LEADS) continue;
     const Wide invstd = is_variance ? 1 / sqrt(READ(spread, 0) + epsilon) : READ(spread, 0);
     WRITE(weight_gradient, product.s0 * invstd);
     WRITE(bias_gradient, sum.s0);

@@ -15,6 +15,7 @@ from custom_backend.view import View, scratch
 # Positions that one task sums. Each running total then sees at most 128.
 _PART_ALONG_POSITIONS = 8192
 _PART_ACROSS_CHANNELS = 128
+_FEW_PARTS = 16  # for one work-item of a GPU to join
 _TINY = 2.0**-80
 _VECTOR = block("normalization/batch_norm.cl", "Spacing")
 
@@ -110,6 +111,8 @@ def _per_channel(
                 _VECTOR.pack(offset=vector.offset, stride=vector.strides[0]),
             ]
             parameter = vector.dtype
+    schedule = device.schedule
+    by_groups = not schedule.is_cpu and sums.sizes[0] > _FEW_PARTS
     program = kernel(
         device,
         "normalization/batch_norm.cl",
@@ -117,8 +120,10 @@ def _per_channel(
         T=out.dtype,
         WIDE=roomier(device, out.dtype),
         PARAMETER=parameter,
+        BY_GROUPS=by_groups,
     )
-    device.launch(program, work_items(device.schedule, out.sizes[1]), *arguments)
+    items = work_items(schedule, out.sizes[1] * (schedule.group if by_groups else 1))
+    device.launch(program, items, *arguments)
 
 
 def _sum_parts(

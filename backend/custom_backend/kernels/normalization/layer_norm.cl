@@ -18,8 +18,8 @@ typedef struct {
 #if WIDE_BYTES > 4 && T_BYTES <= 4
 #define REDOES 1
 // For a row whose squares have left float32's range. Each work-item goes through all of it.
-static __attribute__((noinline, cold)) Moments redone(global const STORAGE(T) *x, long n, Value epsilon,
-                                                      Moments first) {
+COLD Moments redone(global const STORAGE(T) *x, long n, Value epsilon,
+                    Moments first) {
   double mean = 0, squares = 0;
   for (long i = 0; i < n; i++) {
     mean += DECODE(T, x[i]);
@@ -36,7 +36,7 @@ static __attribute__((noinline, cold)) Moments redone(global const STORAGE(T) *x
 KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) *means,
                       global STORAGE(MOMENT) *scales, global const STORAGE(T) *input,
                       global const STORAGE(AFFINE) *weight, global const STORAGE(AFFINE) *bias,
-                      Value epsilon) {
+                      Value epsilon STAGE_PARAMETERS) {
   weight += rows.offset[4];
   bias += rows.offset[5];
   FOR_EACH_ROW(row, n) {
@@ -49,6 +49,7 @@ KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) 
       one = load(x + i, n - i);
     })
     mean = team_sum(shared, values) / n;
+    NEXT_PASS;
 #endif
     SUM_PACKS(i, n, distances, squares, {
       if (!CENTRED) LOOK_AHEAD(x + i);
@@ -63,9 +64,12 @@ KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) 
     mean += error;
     variance = LARGER(variance - error * error, 0);
 #endif
+    NEXT_PASS;
     Moments moments = {1, mean, 1 / sqrt(variance + epsilon)};
 #if REDOES
-    if (!(variance <= FLT_MAX && variance + epsilon >= 0x1p-80f)) moments = redone(x, n, epsilon, moments);
+    if (IS_AT_WORK && !(variance <= FLT_MAX && variance + epsilon >= 0x1p-80f)) {
+      moments = redone(x, n, epsilon, moments);
+    }
 #endif
     const Value unit = moments.unit, scale = moments.scale;
     mean = moments.mean;
@@ -97,7 +101,8 @@ KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) 
 #ifdef BUILD_normalize_backward
 KERNEL normalize_backward(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *grad,
                           global const STORAGE(T) *input, global const STORAGE(MOMENT) *means,
-                          global const STORAGE(MOMENT) *scales, global const STORAGE(AFFINE) *weight) {
+                          global const STORAGE(MOMENT) *scales, global const STORAGE(AFFINE) *weight
+                          STAGE_PARAMETERS) {
   weight += rows.offset[5];
   FOR_EACH_ROW(row, n) {
     global STORAGE(T) *dx = out + rows.offset[0] + row * n;
@@ -131,6 +136,7 @@ KERNEL normalize_backward(Rows rows, global STORAGE(T) *out, global const STORAG
     }
     const Value shift = CENTRED ? team_sum(shared, gradients) / n : 0;
     const Value slope = team_sum(shared, products) / n;
+    NEXT_PASS;
     FOR_EACH_PIECE FOR_EACH_PACK(i, area) {
       LOOK_AHEAD(dx + start + i);
       store(dx + start + i, area - i, (GRADIENT - shift - NORMALIZED * slope) * scale);

@@ -1,6 +1,7 @@
 // For kernels that pass over a contiguous row of floats several times. A TEAM of work-items shares
 // a row, and each takes a Pack at a time: one item and 16 values on the cpu schedule, many items
-// and one value on the gpu's.
+// and one value on the gpu's. There, long rows that are too few for the device are SPLIT: the team is
+// several groups, and each pass is a launch, or stage, which leaves its groups' totals for later ones.
 #include "core/arithmetic.cl"
 
 typedef struct {
@@ -10,6 +11,7 @@ typedef struct {
 } Rows;
 
 #if CPU_SCHEDULE
+typedef local Value *Shared;
 #define WIDTH 16
 #if T_BYTES == 8
 typedef double16 Pack;
@@ -62,8 +64,8 @@ INLINE Pack padded(Pack pack, long left, Value filler) {
   return left >= WIDTH ? pack : select((Pack)filler, pack, IS_LIVE(left));
 }
 
-#define DEFINE_ACROSS_TEAM(name, JOIN)                  \
-  INLINE Value name(local Value *shared, Pack pack) {   \
+#define DEFINE_ACROSS_TEAM(name, JOIN, identity)        \
+  INLINE Value name(Shared shared, Pack pack) {         \
     pack.lo = JOIN(pack.lo, pack.hi);                   \
     pack.s0123 = JOIN(pack.s0123, pack.s4567);          \
     pack.s01 = JOIN(pack.s01, pack.s23);                \
@@ -85,7 +87,7 @@ typedef Value Pack;
 INLINE void store(global STORAGE(T) *at, long left, Pack pack) { *at = ENCODE(T, pack); }
 INLINE Pack padded(Pack pack, long left, Value filler) { return pack; }
 
-#define DEFINE_ACROSS_TEAM(name, JOIN)                                          \
+#define DEFINE_IN_GROUP(name, JOIN)                                             \
   INLINE Value name(local Value *shared, Pack pack) {                           \
     const int me = get_local_id(0);                                             \
     shared[me] = pack;                                                          \
@@ -99,6 +101,44 @@ INLINE Pack padded(Pack pack, long left, Value filler) { return pack; }
     return joined;                                                              \
   }
 
+#if SPLIT
+#define JOINS 3  // the most that a kernel makes
+typedef struct {
+  local Value *in_group;
+  global Value *totals;  // of the row's next join, one for each part
+  int stage, parts, pass;
+} Progress;
+typedef Progress *Shared;
+
+// The result counts only in the stages after this pass's own.
+#define DEFINE_ACROSS_TEAM(name, JOIN, identity)                                              \
+  DEFINE_IN_GROUP(name##_in_group, JOIN)                                                      \
+  INLINE Value name(Shared shared, Pack pack) {                                               \
+    global Value *totals = shared->totals;                                                    \
+    shared->totals += shared->parts;                                                          \
+    const int me = get_local_id(0);                                                           \
+    if (shared->pass < shared->stage) pack = me < shared->parts ? totals[me] : (identity);    \
+    const Value joined = name##_in_group(shared->in_group, pack);                             \
+    if (shared->pass == shared->stage && me == 0) totals[get_group_id(0) % shared->parts] = joined; \
+    return joined;                                                                            \
+  }
+
+#define STAGE_PARAMETERS , long stage, long parts, global Value *totals
+#define FOR_EACH_ROW(row, n)                                                  \
+  local Value in_group[GROUP];                                                \
+  const long row = (uint)get_group_id(0) / (uint)parts, n = rows.length;      \
+  Progress progress = {in_group, totals + row * JOINS * parts, stage, parts, 0}; \
+  const Shared shared = &progress;
+#define NEXT_PASS progress.pass++
+#define IS_AT_WORK (progress.pass == stage)
+// In another stage's pass, every member starts beyond the row.
+#define MEMBER (IS_AT_WORK ? (long)get_global_id(0) - row * SPAN : rows.length)
+#define SPAN (parts * GROUP)
+
+#else
+typedef local Value *Shared;
+#define DEFINE_ACROSS_TEAM(name, JOIN, identity) DEFINE_IN_GROUP(name, JOIN)
+
 // A team beyond the last row must still meet its group's barriers. It gets an empty row 0.
 #define FOR_EACH_ROW(row, n)                                                               \
   local Value shared[GROUP];                                                               \
@@ -107,18 +147,25 @@ INLINE Pack padded(Pack pack, long left, Value filler) { return pack; }
             row = n ? row : 0, first < rows.count;                                         \
        first += get_num_groups(0) * (GROUP / TEAM))
 #endif
+#endif
 
+#if !SPLIT
+#define STAGE_PARAMETERS
+#define NEXT_PASS
+#define IS_AT_WORK true
 #define MEMBER (get_local_id(0) % TEAM)
-#define LEADS(n) (MEMBER == 0 && (n) > 0)
 #define SPAN (TEAM * WIDTH)
+#endif
+
+#define LEADS(n) (MEMBER == 0 && (n) > 0)
 #define FOR_EACH_PACK(i, n) for (long i = MEMBER * WIDTH; i < (n); i += SPAN)
 #define LOOK_AHEAD(at) PREFETCH((global const char *)(at) + 2048)
 
 #define PLUS(a, b) ((a) + (b))
 #define LARGER(a, b) ((a) < (b) ? (b) : (a))
 DEFINE_LOAD(load, T)
-DEFINE_ACROSS_TEAM(team_sum, PLUS)
-DEFINE_ACROSS_TEAM(team_max, LARGER)
+DEFINE_ACROSS_TEAM(team_sum, PLUS, 0)
+DEFINE_ACROSS_TEAM(team_max, LARGER, -INFINITY)
 
 // Runs BODY for each pack `i`, and sums what it puts in `one` and `other`, lane by lane. Summing in
 // blocks keeps a long row accurate.

@@ -9,8 +9,8 @@ import pyopencl as cl
 
 from custom_backend.dtypes import DType
 from custom_backend.kernels.copy.copy import contiguous_copy, copy
-from custom_backend.kernels.core.library import kernel
-from custom_backend.kernels.core.lines import items_for, with_last
+from custom_backend.kernels.core.library import Macros, kernel, longs
+from custom_backend.kernels.core.lines import items_for, parts_of_rows, with_last
 from custom_backend.kernels.core.numbers import real_argument, roomier
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
@@ -25,6 +25,7 @@ _SMALL_TEAM = 16
 _SHORT_ROW = 128
 _CPU_PACK = 16
 _FEWEST_COLUMNS = 16
+_JOINS = 3  # as in rows.cl
 
 _Macros = tuple[tuple[str, int | DType], ...]
 
@@ -51,20 +52,23 @@ def packed(view: View) -> View:
 
 def softmax(out: View, source: View, dim: int, logarithm: bool, safe: bool = False) -> None:
     """A `safe` softmax turns a row of -inf into zeros."""
-    _along("softmax", (("LOGARITHM", logarithm), ("SAFE", safe)), out, [source], dim)
+    _along("softmax", 3, (("LOGARITHM", logarithm), ("SAFE", safe)), out, [source], dim)
 
 
 def softmax_backward(out: View, grad: View, result: View, dim: int, logarithm: bool) -> None:
-    _along("softmax_backward", (("LOGARITHM", logarithm),), out, [grad, result], dim)
+    _along("softmax_backward", 2, (("LOGARITHM", logarithm),), out, [grad, result], dim)
 
 
-def _along(name: str, macros: _Macros, out: View, sources: list[View], dim: int) -> None:
+def _along(
+    name: str, passes: int, macros: _Macros, out: View, sources: list[View], dim: int
+) -> None:
     if 0 in out.sizes:
         return
-    columns = prod(out.sizes[dim + 1 :])
-    if columns >= _FEWEST_COLUMNS:
-        name, length = f"{name}_columns", out.sizes[dim]
-        packs = ceil_div(columns, _CPU_PACK) if out.device.schedule.is_cpu else columns
+    schedule, length, columns = out.device.schedule, out.sizes[dim], prod(out.sizes[dim + 1 :])
+    are_few = length > _SHORT_ROW and out.numel // length < schedule.units * schedule.group
+    if columns >= _FEWEST_COLUMNS and (schedule.is_cpu or not are_few):
+        name = f"{name}_columns"
+        packs = ceil_div(columns, _CPU_PACK) if schedule.is_cpu else columns
         rows = Rows(out.numel // (length * columns) * packs, length, columns)
     else:
         out, sources = with_last(out, dim), [with_last(source, dim) for source in sources]
@@ -76,7 +80,7 @@ def _along(name: str, macros: _Macros, out: View, sources: list[View], dim: int)
     # The CPU adds up any other dimension than the last in turn.
     register = out.device.info.native_floats * 4 // sources[0].dtype.widened.size
     macros += (("REGISTER", register if dim == len(out.sizes) - 1 else _CPU_PACK),)
-    _launch("normalization/softmax.cl", name, macros, rows, [target, *sources])
+    _launch("normalization/softmax.cl", name, passes, macros, rows, [target, *sources])
     if target is not out:
         copy(out, target)
 
@@ -103,6 +107,7 @@ def normalize(
     _launch(
         "normalization/layer_norm.cl",
         "normalize_rows",
+        3 if mean else 2,
         macros,
         rows,
         arrays,
@@ -122,7 +127,7 @@ def normalize_backward(
     """Fill the contiguous `out` with the gradient of the source."""
     macros = _variant(rows, out, mean, rstd, weight, weight)
     arrays = [packed(one) for one in (out, grad, source, mean or rstd, rstd, weight or rstd)]
-    _launch("normalization/layer_norm.cl", "normalize_backward", macros, rows, arrays)
+    _launch("normalization/layer_norm.cl", "normalize_backward", 2, macros, rows, arrays)
 
 
 def _variant(
@@ -138,10 +143,18 @@ def _variant(
 
 
 def _launch(
-    file: str, name: str, macros: _Macros, rows: Rows, arrays: Sequence[View], *rest: Packed
+    file: str,
+    name: str,
+    passes: int,
+    macros: _Macros,
+    rows: Rows,
+    arrays: Sequence[View],
+    *rest: Packed,
 ) -> None:
     device = arrays[0].buffer.device
-    program, items = _prepare(device, device.schedule, file, name, macros, rows, arrays[0].dtype)
+    program, items, parts = _prepare(
+        device, device.schedule, file, name, macros, rows, arrays[0].dtype
+    )
     offsets = [one.offset for one in arrays] + [0] * (_ARRAYS - len(arrays))
     layout = _ROWS.pack(
         count=rows.number,
@@ -150,7 +163,12 @@ def _launch(
         groups=rows.groups,
         offset=offsets,
     )
-    device.launch(program, items, layout, *[one.buffer for one in arrays], *rest)
+    arguments = (layout, *[one.buffer for one in arrays], *rest)
+    if parts == 1:
+        return device.launch(program, items, *arguments)
+    totals = scratch(device, (rows.number, _JOINS, parts), arrays[0].dtype.widened)
+    for stage in range(passes):
+        device.launch(program, items, *arguments, *longs(stage, parts), totals.buffer)
 
 
 @lru_cache(maxsize=1024)
@@ -162,10 +180,13 @@ def _prepare(
     macros: _Macros,
     rows: Rows,
     dtype: DType,
-) -> tuple[cl.Kernel, int]:
+) -> tuple[cl.Kernel, int, int]:
     team = min(schedule.group, _SMALL_TEAM) if rows.length <= _SHORT_ROW else schedule.group
-    cost = max(rows.length, _CPU_PACK)
+    cost, parts = max(rows.length, _CPU_PACK), parts_of_rows(schedule, rows.number, rows.length)
     if name.endswith("columns"):
-        team, cost = 1, rows.length * _CPU_PACK
-    items = items_for(schedule, rows.number * team, cost)
-    return kernel(device, file, name, T=dtype, TEAM=team, **dict(macros)), items
+        team, cost, parts = 1, rows.length * _CPU_PACK, 1
+    items = (
+        rows.number * team * parts if parts > 1 else items_for(schedule, rows.number * team, cost)
+    )
+    split: Macros = {"SPLIT": True} if parts > 1 else {}
+    return kernel(device, file, name, T=dtype, TEAM=team, **split, **dict(macros)), items, parts

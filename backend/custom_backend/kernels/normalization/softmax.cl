@@ -7,7 +7,7 @@
 // A short row is summed in the CPU's order: where one class dominates, the sum's last place decides
 // that class's logarithm and gradient. The CPU adds whole REGISTERs, then their lanes: as a tree for
 // a full register of floats, and otherwise in turn.
-INLINE Value row_sum(local Value *shared, Pack pack, long n) {
+INLINE Value row_sum(Shared shared, Pack pack, long n) {
 #if CPU_SCHEDULE
   if (n < WIDTH) {
     Value lanes[WIDTH], sum = 0;
@@ -20,7 +20,7 @@ INLINE Value row_sum(local Value *shared, Pack pack, long n) {
     for (int lane = 0; lane < left; lane++) sum += lanes[lane];
     return sum;
   }
-#else
+#elif !SPLIT
   if (n < 16 && n <= TEAM) {
     Value sum = 0;
     shared[get_local_id(0)] = pack;
@@ -34,7 +34,7 @@ INLINE Value row_sum(local Value *shared, Pack pack, long n) {
 }
 
 #ifdef BUILD_softmax
-KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input) {
+KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input STAGE_PARAMETERS) {
 #if LOGARITHM && CPU_SCHEDULE
   Value waiting_peaks[WIDTH], waiting_sums[WIDTH] = {0};
   int waiting = 0;
@@ -51,12 +51,14 @@ KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input
     Value peak = team_max(shared, peaks);
     if (SAFE && peak == -INFINITY) peak = 0;
 
+    NEXT_PASS;
     SUM_PACKS(i, n, powers, unused, {
       PREFETCH(y + i);
       one = exp(padded(load(x + i, n - i) - peak, n - i, 0));
       if (KEEPS_POWERS) store(y + i, n - i, one);
     })
     const Value sum = row_sum(shared, powers, rows.length);
+    NEXT_PASS;
 #if LOGARITHM && CPU_SCHEDULE
     // A logarithm costs as much as the rest of a short row, so such rows wait to share one.
     waiting_peaks[waiting] = peak;
@@ -86,7 +88,7 @@ KERNEL softmax(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *input
 
 #ifdef BUILD_softmax_backward
 KERNEL softmax_backward(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *grad,
-                        global const STORAGE(T) *result) {
+                        global const STORAGE(T) *result STAGE_PARAMETERS) {
   FOR_EACH_ROW(row, n) {
     global STORAGE(T) *dx = out + rows.offset[0] + row * n;
     global const STORAGE(T) *dy = grad + rows.offset[1] + row * n;
@@ -96,6 +98,7 @@ KERNEL softmax_backward(Rows rows, global STORAGE(T) *out, global const STORAGE(
       one = LOGARITHM ? load(dy + i, n - i) : load(dy + i, n - i) * load(y + i, n - i);
     })
     const Value sum = row_sum(shared, terms, rows.length);
+    NEXT_PASS;
     FOR_EACH_PACK(i, n) {
       LOOK_AHEAD(y + i);
       LOOK_AHEAD(dx + i);

@@ -4,6 +4,7 @@ from custom_backend.dtypes import INT64, UINT8
 from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.bounds import Check, Complaint, Rule
 from custom_backend.kernels.core.library import kernel, longs
+from custom_backend.kernels.core.lines import parts_of_rows
 from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.kernels.random.philox import Stream
 from custom_backend.runtime.buffer import Argument
@@ -11,6 +12,7 @@ from custom_backend.view import View, scratch
 
 MAX_CATEGORIES = 2**24  # so that a row's fixed-point sum fits in a long
 _COLUMN_HEIGHT = 16
+_STAGES = 3
 _PICK_COST = 64  # in elements read, for sharing out the work
 _BAD_WEIGHT = Complaint(
     RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0"
@@ -38,10 +40,26 @@ class Distributions:
             largests.buffer,
             totals.buffer,
         ]
-        schedule = device.schedule
-        items = work_items(schedule, rows * (width if schedule.is_cpu else schedule.group))
-        program = kernel(device, "random/multinomial.cl", "tally", T=weights.dtype)
-        device.launch(program, items, *self._arguments, faults.buffer, check.flag)
+        self._tally(*self._arguments, faults.buffer, check.flag)
+
+    def _tally(self, *arguments: Argument) -> None:
+        device, dtype, (rows, width) = (
+            self._weights.device,
+            self._weights.dtype,
+            self._weights.sizes,
+        )
+        schedule, parts = device.schedule, parts_of_rows(device.schedule, rows, width)
+        items = work_items(schedule, rows * (width if schedule.is_cpu else parts * schedule.group))
+        if parts == 1:
+            return device.launch(
+                kernel(device, "random/multinomial.cl", "tally", T=dtype), items, *arguments
+            )
+        program = kernel(device, "random/multinomial.cl", "tally", T=dtype, SPLIT=True)
+        tops, sums = (scratch(device, [rows, parts], one) for one in (dtype.widened, INT64))
+        for stage in range(_STAGES):
+            device.launch(
+                program, items, *arguments, *longs(stage, parts), tops.buffer, sums.buffer
+            )
 
     def pick(self, stream: Stream, out: View) -> None:
         """Fill a contiguous int64 matrix with independent draws. An invalid row gives zeros."""

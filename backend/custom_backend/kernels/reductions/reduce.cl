@@ -76,8 +76,8 @@ typedef struct {
 
 #if REDOES
 // One part of the output at that position, by one work-item.
-static __attribute__((noinline, cold)) void redo(const Walk *outputs, const Walk *inputs, Parts parts, long number,
-                                                 long part, double p, double q, global STORAGE(OUT) *out PARAMETERS) {
+COLD void redo(const Walk *outputs, const Walk *inputs, Parts parts, long number,
+               long part, double p, double q, global STORAGE(OUT) *out PARAMETERS) {
 #define PLACE(k) (output.at[k] + run.at[k] + i * inputs->stride[k][0])
   const Run output = element_at(outputs, number);
   const double least = 0;

@@ -1,5 +1,6 @@
 // One pass of a stable radix sort of (key, payload) pairs. Each work-group takes one chunk.
-// `starts` is indexed by digit, then chunk: `histogram` fills it, and a scan runs in between.
+// `starts` is indexed by digit, then chunk: `histogram` fills it, and a scan runs in between. On the
+// gpu schedule each digit has a scan of its own, and their totals follow the rest.
 #include "core/group.cl"
 #include "core/types.cl"
 
@@ -29,9 +30,27 @@ KERNEL histogram(global const Key *keys, long count, long chunk, long shift, glo
 }
 #endif
 
+#ifdef BUILD_scan_digits
+KERNEL scan_digits(global long *starts, long chunks) {
+  local long scratch[GROUP];
+  const long digit = get_group_id(0), share = (chunks + GROUP - 1) / GROUP;
+  const long begin = get_local_id(0) * share, end = min(begin + share, chunks);
+  global long *own = starts + digit * chunks;
+  long sum = 0, total;
+  for (long i = begin; i < end; i++) sum += own[i];
+  sum = sum_before(scratch, sum, &total);
+  for (long i = begin; i < end; i++) {
+    const long count = own[i];
+    own[i] = sum;
+    sum += count;
+  }
+  if (get_local_id(0) == 0) starts[DIGITS * chunks + digit] = total;
+}
+#endif
+
 #ifdef BUILD_distribute
 #if !CPU_SCHEDULE
-// A byte for each of the 16 digits, which holds any count that a group of at most 128 can reach.
+// A byte for each of the 16 digits, which holds the count before any item of a group of at most 256.
 DEFINE_GROUP_SCAN(tallies_before, ulong2)
 
 INLINE long tally_of(ulong2 tallies, int digit) {
@@ -52,6 +71,9 @@ KERNEL distribute(global const Key *keys, global const Key *payloads, global Key
 #endif
   for (int digit = me; digit < DIGITS; digit += GROUP) {
     next[digit] = starts[digit * get_num_groups(0) + get_group_id(0)];
+#if !CPU_SCHEDULE
+    for (int lower = 0; lower < digit; lower++) next[digit] += starts[DIGITS * get_num_groups(0) + lower];
+#endif
   }
 
 #if CPU_SCHEDULE
@@ -69,13 +91,14 @@ KERNEL distribute(global const Key *keys, global const Key *payloads, global Key
     ulong2 totals;
     const ulong2 before =
         tallies_before(scratch, (ulong2)(digit < 8 ? one : 0, digit < 8 ? 0 : one), &totals);
+    const long place = next[digit] + tally_of(before, digit);
     if (i < end) {
-      const long place = next[digit] + tally_of(before, digit);
       sorted_keys[place] = key;
       sorted_payloads[place] = payloads[i];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int each = me; each < DIGITS; each += GROUP) next[each] += tally_of(totals, each);
+    // A digit's last item moves its place on. A total of 256 has wrapped to 0.
+    if (i < end && (tally_of(before, digit) + 1) % 256 == tally_of(totals, digit)) next[digit] = place + 1;
   }
 #endif
 }

@@ -1,5 +1,7 @@
 """Launches radix_pairs.cl."""
 
+import pyopencl as cl
+
 from custom_backend.dtypes import INT64
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.scan import counts_to_starts
@@ -27,19 +29,25 @@ def _digit_bits(keys: View) -> int:
 
 
 def deal(pair: _Pair, into: _Pair, shift: int) -> View:
-    """Stably order by one digit. Returns where each digit's share of each chunk starts."""
+    """Stably order by one digit. On the cpu schedule, returns where each digit's share of each chunk starts."""
     keys, digit_bits = pair[0], _digit_bits(pair[0])
     device, count = keys.device, keys.numel
     chunk = min(chunk_size(device.schedule, count), 2**31)
     chunks = ceil_div(count, chunk)
     items = chunks * device.schedule.group
-    histogram, distribute = (
-        kernel(device, "sorting/radix_pairs.cl", name, KEY=keys.dtype, DIGIT_BITS=digit_bits)
-        for name in ("histogram", "distribute")
-    )
-    starts = scratch(device, [(chunks << digit_bits) + 1], INT64)
+
+    def program(name: str) -> cl.Kernel:
+        return kernel(device, "sorting/radix_pairs.cl", name, KEY=keys.dtype, DIGIT_BITS=digit_bits)
+
+    digits, is_cpu = 1 << digit_bits, device.schedule.is_cpu
+    starts = scratch(device, [chunks * digits + (1 if is_cpu else digits)], INT64)
     arguments: list[Argument] = [*longs(count, chunk, shift), starts.buffer]
-    device.launch(histogram, items, keys.buffer, *arguments)
-    counts_to_starts(starts)
-    device.launch(distribute, items, *(view.buffer for view in pair + into), *arguments)
+    device.launch(program("histogram"), items, keys.buffer, *arguments)
+    if is_cpu:
+        counts_to_starts(starts)
+    else:
+        device.launch(
+            program("scan_digits"), digits * device.schedule.group, starts.buffer, *longs(chunks)
+        )
+    device.launch(program("distribute"), items, *(view.buffer for view in pair + into), *arguments)
     return starts

@@ -6,6 +6,7 @@
 typedef STORAGE(KEY) Key;
 typedef STORAGE(PLACE) Place;
 #define LAST_KEY (~(Key)0)
+#define LAST_PLACE (PLACE_BYTES == 8 ? LONG_MAX : UINT_MAX)
 
 typedef struct {
   long length, wanted;
@@ -163,20 +164,28 @@ KERNEL select_few(Walk lines, Line line, global const STORAGE(T) *input, global 
 #endif
 
 // The gpu schedule: `order_tiles` makes sorted runs, `merge_runs` doubles their width until one is
-// left, and `collect` reads it. Each line has `length` pairs.
+// left, and `collect` reads it. Each line has `length` pairs. Where few are wanted, nothing is merged:
+// `order_tiles` keeps only the first of each run, and is given those AGAIN until they make one run.
 #ifdef BUILD_order_tiles
 // A bitonic sort in local memory. `width` is a power of two, and a tile holds whole runs.
 KERNEL order_tiles(Walk lines, Line line, global const STORAGE(T) *input, global Key *keys,
-                   global Place *places, long width) {
+                   global Place *places, long width, long kept, long kept_length,
+                   global const Key *earlier_keys, global const Place *earlier_places) {
   local Key tile_keys[TILE];
   local Place tile_places[TILE];
   const long padded = (line.length + width - 1) / width * width;
   for (long first = get_group_id(0) * TILE; first < lines.count * padded; first += get_num_groups(0) * TILE) {
     for (int slot = get_local_id(0); slot < TILE; slot += GROUP) {
       const long number = (first + slot) / padded, n = (first + slot) % padded;
+      const bool exists = number < lines.count && n < line.length;
+#if AGAIN
+      tile_keys[slot] = exists ? earlier_keys[number * line.length + n] : LAST_KEY;
+      tile_places[slot] = exists ? earlier_places[number * line.length + n] : LAST_PLACE;
+#else
       const Run run = element_at(&lines, number);
-      tile_keys[slot] = number < lines.count && n < line.length ? KEY_AT(n) : LAST_KEY;
+      tile_keys[slot] = exists ? KEY_AT(n) : LAST_KEY;
       tile_places[slot] = n;
+#endif
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int size = 2; size <= width; size *= 2) {
@@ -196,9 +205,10 @@ KERNEL order_tiles(Walk lines, Line line, global const STORAGE(T) *input, global
     }
     for (int slot = get_local_id(0); slot < TILE; slot += GROUP) {
       const long number = (first + slot) / padded, n = (first + slot) % padded;
-      if (number < lines.count && n < line.length) {
-        keys[number * line.length + n] = tile_keys[slot];
-        places[number * line.length + n] = tile_places[slot];
+      const long rank = n & (width - 1), to = number * kept_length + n / TILE * kept + rank;
+      if (number < lines.count && n < line.length && rank < kept) {
+        keys[to] = tile_keys[slot];
+        places[to] = tile_places[slot];
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -9,6 +9,7 @@ from custom_backend.kernels.core.numbers import scalar_name
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.runtime.buffer import Argument
+from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
 _LINE = block("sorting/sort.cl", "Line")
@@ -38,12 +39,14 @@ def order(values: View, indices: View, source: View, dim: int, descending: bool)
         "STEPS": 0,  # unused, so not worth a kernel for each
     }
 
-    def program(name: str) -> cl.Kernel:
-        return kernel(device, "sorting/sort.cl", name, **macros)
+    def program(name: str, **more: int) -> cl.Kernel:
+        return kernel(device, "sorting/sort.cl", name, **macros, **more)
 
-    lines = walk.at(*[view.offset for view in views])
-    steps = [view.strides[-1] for view in views]
-    line = _LINE.pack(length=length, wanted=wanted, flip=-descending, step=steps)
+    def line_of(length: int) -> Packed:
+        steps = [view.strides[-1] for view in views]
+        return _LINE.pack(length=length, wanted=wanted, flip=-descending, step=steps)
+
+    lines, line = walk.at(*[view.offset for view in views]), line_of(length)
     buffers = [view.buffer for view in views]
     arguments: tuple[Argument, ...]
     if key is UINT32 and wanted <= _MOST_KEPT and length <= _SHORT_LINE:
@@ -60,13 +63,26 @@ def order(values: View, indices: View, source: View, dim: int, descending: bool)
         device.launch(program("order_lines"), items, *arguments)
         return
 
-    count, width = walk.count * length, min(1 << (length - 1).bit_length(), _TILE)
-    pairs = [scratch(device, [count], dtype) for dtype in (key, place)]
-    tiles = ceil_div(walk.count * ceil_div(length, width) * width, _TILE)
-    arguments = (lines, line, source.buffer, *[one.buffer for one in pairs], *longs(width))
-    device.launch(
-        program("order_tiles"), items_for(schedule, tiles * schedule.group, 1), *arguments
-    )
+    pairs: list[View] = []
+    while True:
+        width = min(1 << (length - 1).bit_length(), _TILE)
+        kept = wanted if wanted <= _TILE // 2 else width
+        kept_length = length // width * kept + min(length % width, kept)
+        earlier, pairs = (
+            pairs,
+            [scratch(device, [walk.count * kept_length], one) for one in (key, place)],
+        )
+        tiles = ceil_div(walk.count * ceil_div(length, width) * width, _TILE)
+        device.launch(
+            program("order_tiles", AGAIN=bool(earlier)),
+            items_for(schedule, tiles * schedule.group, 1),
+            lines, line_of(length), (earlier or views)[0].buffer, *[one.buffer for one in pairs],
+            *longs(width, kept, kept_length), *[one.buffer for one in earlier or pairs],
+        )  # fmt: skip
+        length = kept_length
+        if length == wanted or kept == width:
+            break
+    count, line = walk.count * length, line_of(length)
     spare = [scratch(device, [count], one.dtype) for one in pairs if width < length]
     while width < length:
         arguments = (line, *longs(count), *[one.buffer for one in pairs + spare], *longs(width))
