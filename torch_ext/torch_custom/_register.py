@@ -9,7 +9,7 @@ import torch
 from custom_backend import errors
 from torch_custom import _inductor, _patches, ops
 from torch_custom._compat import installed_cpu, private
-from torch_custom._device import exchange, exit, module
+from torch_custom._device import exchange, exit, module, pinned
 from torch_custom._dispatch import autocast, registration
 from torch_custom._fallback import accounting, tracker
 from torch_custom.ops.fusion.user_kernels import compile_shader
@@ -32,6 +32,7 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
     installed_cpu.install()
+    pinned.install()
     accounting.install()
     registration.choose_replay()
     registration.install_fallbacks()

@@ -112,6 +112,12 @@ class Device:
         self.upload(buffer, 0, host)
         return buffer
 
+    def pinned(self, nbytes: int) -> Any:
+        """Host memory that the driver has locked for its transfers, as an array that owns it."""
+        buffer = self._call(cl.Buffer, self.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        flags = cl.map_flags.READ | cl.map_flags.WRITE
+        return self._call(cl.enqueue_map_buffer, self._side_queue, buffer, flags, 0, nbytes, "B")[0]
+
     def _commit(self, buffer: cl.Buffer) -> None:
         """Most drivers find memory for a buffer, or fail to, only when it is first used."""
         stacks.with_room(cl.enqueue_fill_buffer(self._side_queue, buffer, b"\0", 0, 1).wait)

@@ -7,11 +7,12 @@ from custom_backend.kernels.core import transfers
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.view import View, is_dense, scratch
 from torch_custom._compat import private
+from torch_custom._device import pinned
 from torch_custom._device.memory import DTYPES, host_bytes, view_of
 from torch_custom._shim import library as shim
 
 
-def move(target: torch.Tensor, source: torch.Tensor) -> None:
+def move(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
     """`source` broadcasts to `target`, and at least one of them is on a custom device."""
     if target.numel() == 0:
         return
@@ -24,11 +25,11 @@ def move(target: torch.Tensor, source: torch.Tensor) -> None:
         to = view_of(target)
         _convert(to, apart_from(to, view_of(source), in_step=True), target, source)
     elif target.device.type != "custom":
-        _download(target, source)
+        _download(target, source, non_blocking)
     elif source.is_cpu:
-        _upload(target, source)
+        _upload(target, source, non_blocking)
     else:
-        _upload(target, source.cpu())
+        _upload(target, source.cpu(), False)
 
 
 def _convert(to: View, origin: View, target: torch.Tensor, source: torch.Tensor) -> None:
@@ -72,7 +73,7 @@ def _device_can_hold(view: View, dtype: torch.dtype) -> bool:
     return view.device.info.has_float64 or not DTYPES[dtype].needs_float64
 
 
-def _upload(target: torch.Tensor, host: torch.Tensor) -> None:
+def _upload(target: torch.Tensor, host: torch.Tensor, non_blocking: bool) -> None:
     to = view_of(target)
     has_gaps, is_too_wide = not _is_dense(host), not _device_can_hold(to, host.dtype)
     if (has_gaps or is_too_wide) and shim.break_capture():
@@ -87,18 +88,22 @@ def _upload(target: torch.Tensor, host: torch.Tensor) -> None:
         host = host.as_strided(sizes, host.stride()).contiguous()
     if is_too_wide:
         host = host.to(target.dtype)
-    if _is_same_layout(target, host):
-        transfers.upload(to, host_bytes(host))
-        return
-    staging = _staging(to, host)
-    transfers.upload(staging, host_bytes(host))
-    _convert(to, staging, target, host)
+    first_stop = to if _is_same_layout(target, host) else _staging(to, host)
+    if not (non_blocking and pinned.start_upload(first_stop, host)):
+        transfers.upload(first_stop, host_bytes(host))
+    if first_stop is not to:
+        _convert(to, first_stop, target, host)
 
 
-def _download(target: torch.Tensor, source: torch.Tensor) -> None:
+def _fetch(host: torch.Tensor, source: View, non_blocking: bool) -> None:
+    if not (non_blocking and pinned.start_download(host, source)):
+        transfers.download(host_bytes(host), source, "explicit")
+
+
+def _download(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
     origin = view_of(source)
     if target.is_cpu and _is_same_layout(target, source):
-        transfers.download(host_bytes(target), origin, "explicit")
+        _fetch(target, origin, non_blocking)
         return
     dtype = target.dtype if _device_can_hold(origin, target.dtype) else source.dtype
     host = target
@@ -106,6 +111,6 @@ def _download(target: torch.Tensor, source: torch.Tensor) -> None:
         host = torch.empty(source.shape, dtype=dtype, device="cpu")
     staging = _staging(origin, host)
     _convert(staging, origin, host, source)
-    transfers.download(host_bytes(host), staging, "explicit")
+    _fetch(host, staging, non_blocking)
     if host is not target:
         target.copy_(host)

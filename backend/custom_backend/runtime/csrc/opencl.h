@@ -35,6 +35,7 @@ struct OpenCL {
   int32_t (*ReleaseEvent)(cl_event);
   int32_t (*RetainMemObject)(cl_mem);
   int32_t (*ReleaseMemObject)(cl_mem);
+  int32_t (*WaitForEvents)(uint32_t, const cl_event*);
 };
 
 extern "C" OpenCL custom_opencl;

@@ -22,13 +22,16 @@ std::atomic<void (*)(Queue&, cl_kernel, cl_event)> launch_observer = nullptr;
 constexpr int64_t kMostQueuedLaunches = 1024;  // behind a slow kernel, each holds host memory
 constexpr size_t kSmallTransfer = 64 << 10;
 
+template <typename Wait>
+static void without_gil(Wait wait) {
+  void* const python_thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  wait();
+  if (python_thread) PyEval_RestoreThread(python_thread);
+}
+
 void Queue::lock() {
   if (!is_mine()) {
-    if (!mutex_.try_lock()) {
-      void* const python_thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-      mutex_.lock();
-      if (python_thread) PyEval_RestoreThread(python_thread);
-    }
+    if (!mutex_.try_lock()) without_gil([&] { mutex_.lock(); });
     owner_.store(pthread_self(), std::memory_order_relaxed);
   }
   depth_++;
@@ -59,6 +62,16 @@ static bool is_done(cl_event& event) {
   return !event;
 }
 
+bool has_ended(cl_event event) {
+  int32_t status;
+  return cl.GetEventInfo(event, kEventStatus, sizeof status, &status, nullptr) || status <= 0;
+}
+
+void wait_and_release(cl_event event) {
+  without_gil([&] { with_room([&] { return cl.WaitForEvents(1, &event); }); });
+  cl.ReleaseEvent(event);
+}
+
 // Waking a worker costs more than a small command does, and on one core it only competes with the caller.
 // The order holds, because nothing is pending before such a command, and it is done when its call returns.
 bool Queue::may_use_own_thread() { return on_own_thread_ && !state.is_shared && has_room() && is_done(last_); }
@@ -66,6 +79,12 @@ bool Queue::may_use_own_thread() { return on_own_thread_ && !state.is_shared && 
 void Queue::keep_last(cl_event event) {
   if (!event) return;
   if (const cl_event before = std::exchange(last_, event)) cl.ReleaseEvent(before);
+}
+
+void Queue::keep_last_large(cl_event event) {
+  if (!on_own_thread_) return;
+  cl.RetainEvent(event);
+  if (const cl_event before = std::exchange(last_large_, event)) cl.ReleaseEvent(before);
 }
 
 // A kernel keeps its arguments, so only changed ones are set. A new buffer may have a freed one's handle.
@@ -100,10 +119,7 @@ void Queue::launch(const Launch& launch) {
                                 grid.group[0] ? grid.group : nullptr, 0, nullptr, is_here ? nullptr : &event));
   shared.launches++;
   if (observer) observer(*this, launch.kernel, event);
-  if (on_own_thread_ && !is_small) {
-    cl.RetainEvent(event);
-    if (const cl_event before = std::exchange(last_large_, event)) cl.ReleaseEvent(before);
-  }
+  if (!is_small) keep_last_large(event);
   keep_last(event);
   if (!is_here) check(cl.Flush(main_));  // a driver may hold a launch until then
   if (++state.queued_launches >= kMostQueuedLaunches) finish();
@@ -151,6 +167,20 @@ void Queue::download(void* host, cl_mem buffer, size_t offset, size_t bytes) {
        [&](cl_queue queue) { return cl.EnqueueReadBuffer(queue, buffer, true, offset, bytes, host, 0, nullptr, nullptr); });
   shared.downloads++;
   shared.download_bytes += bytes;
+}
+
+cl_event Queue::start_copy(cl_mem buffer, size_t offset, size_t bytes, void* host, bool writes_host) {
+  std::lock_guard guard(*this);
+  cl_event event = nullptr;
+  check(writes_host ? cl.EnqueueReadBuffer(main_, buffer, false, offset, bytes, host, 0, nullptr, &event)
+                    : cl.EnqueueWriteBuffer(main_, buffer, false, offset, bytes, host, 0, nullptr, &event));
+  cl.RetainEvent(event);
+  keep_last_large(event);
+  keep_last(event);
+  cl.Flush(main_);  // the caller must get the event whatever happens, and a failure will show again
+  (writes_host ? shared.downloads : shared.uploads)++;
+  (writes_host ? shared.download_bytes : shared.upload_bytes) += bytes;
+  return event;
 }
 
 void Queue::finish() {

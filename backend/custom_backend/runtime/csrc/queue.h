@@ -68,6 +68,10 @@ inline Shared& shared = custom_shared;
 extern Listener* listener;
 extern std::atomic<void (*)(Queue&, cl_kernel, cl_event)> launch_observer;
 
+// Neither reports a failure: the queue's next wait does.
+bool has_ended(cl_event);
+void wait_and_release(cl_event);
+
 class Queue {
  public:
   // Guarded by the lock, and seen by native.py. bounds.py explains the status record.
@@ -90,6 +94,8 @@ class Queue {
   void launch(const Launch&);
   void upload(const Upload&);
   void download(void* host, cl_mem buffer, size_t offset, size_t bytes);
+  // Returns at once. The event is the caller's to release.
+  cl_event start_copy(cl_mem buffer, size_t offset, size_t bytes, void* host, bool writes_host);
   void finish();
   bool is_idle();
 
@@ -101,13 +107,14 @@ class Queue {
 
   bool may_use_own_thread();
   void keep_last(cl_event);
+  void keep_last_large(cl_event);
   void set_arguments(const Launch&);
   template <typename Command>
   void wait(size_t bytes, Command);
 
   const cl_queue main_, on_own_thread_;
   cl_event last_ = nullptr;  // none once the main queue is known to be empty
-  cl_event last_large_ = nullptr;  // of several work-items
+  cl_event last_large_ = nullptr;  // of several work-items, or a copy that nobody waits for
   std::unordered_map<cl_kernel, Arguments> arguments_;
   std::mutex mutex_;
   std::atomic<pthread_t> owner_{};

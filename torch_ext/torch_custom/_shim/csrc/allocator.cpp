@@ -61,12 +61,6 @@ void* address_of(size_t number) { return reinterpret_cast<void*>(kAddressTag | n
 size_t number_of(const void* address) { return (reinterpret_cast<uintptr_t>(address) ^ kAddressTag) >> kOffsetBits; }
 int64_t as_int(const void* address) { return reinterpret_cast<int64_t>(address); }
 
-// Sixteen sizes to each doubling: changing shapes reuse blocks, and at most 1/16 is wasted.
-size_t size_class(size_t bytes) {
-  const size_t step = std::max(kSmallestBlock, std::bit_floor(bytes) / 16);
-  return (bytes + step - 1) / step * step;
-}
-
 void free_block(void* address);
 
 class Allocator final : public c10::DeviceAllocator {
@@ -189,6 +183,7 @@ class Allocator final : public c10::DeviceAllocator {
 
   void emptyCache(c10::MempoolId_t) override {
     for (Pool& pool : pools_) release_cached(pool);
+    release_pinned();
   }
 
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
@@ -380,6 +375,12 @@ const bool allocator_registered = [] {
 }();
 
 }  // namespace
+
+// Sixteen sizes to each doubling: changing shapes reuse blocks, and at most 1/16 is wasted.
+size_t size_class(size_t bytes) {
+  const size_t step = std::max(kSmallestBlock, std::bit_floor(bytes) / 16);
+  return (bytes + step - 1) / step * step;
+}
 
 c10::Allocator* device_allocator() { return &the_allocator; }
 custom::Queue& queue_of(c10::DeviceIndex index) { return *the_allocator.opened(index).queue; }

@@ -1,5 +1,4 @@
-// "Pinned" memory is ordinary host memory that is remembered: transfers block, so nothing needs it
-// locked, but programs ask for it and test for it.
+// A caching allocator of pinned host memory. A freed block is used again only once its copies have ended.
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
@@ -9,57 +8,131 @@
 
 #include "shim.h"
 
-namespace shim {
+namespace shim::pinned {
 namespace {
 
-std::mutex pinned_mutex;
-auto& pinned_sizes = *new std::map<const char*, size_t>();
+constexpr size_t kAlwaysCachedBytes = size_t{64} << 20;
 
-void free_pinned(void* address) {
-  {
-    std::lock_guard lock(pinned_mutex);
-    pinned_sizes.erase(static_cast<char*>(address));
+struct Block {
+  size_t bytes;
+  bool is_the_drivers;  // or else it is ordinary memory, which the driver would not pin
+};
+
+void free_block(void* address);
+
+class Allocator final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t requested) override {
+    char* address = nullptr;
+    if (requested) {
+      const size_t bytes = size_class(requested);
+      address = reused(bytes);
+      if (!address) address = created(bytes);
+    }
+    return {address, address, &free_block, c10::DeviceType::CPU};
   }
-  c10::free_cpu(address);
-}
 
-struct PinnedAllocator final : at::HostAllocator {
-  c10::DataPtr allocate(size_t bytes) override {
-    void* address = c10::alloc_cpu(bytes);
-    std::lock_guard lock(pinned_mutex);
-    if (address) pinned_sizes[static_cast<char*>(address)] = bytes;
-    return {address, address, &free_pinned, c10::DeviceType::CPU};
+  void free(char* address) {
+    std::lock_guard lock(mutex);
+    const size_t bytes = blocks_.at(address).bytes;
+    cached_.emplace(bytes, address);
+    cached_bytes_ += bytes;
+    used_bytes_ -= bytes;
+  }
+
+  bool holds(const char* address) {
+    std::lock_guard lock(mutex);
+    auto after = blocks_.upper_bound(address);
+    return after != blocks_.begin() && (--after, address < after->first + after->second.bytes);
+  }
+
+  void empty_cache() override {
+    std::vector<int64_t> the_drivers;
+    {
+      std::lock_guard lock(mutex);
+      std::erase_if(cached_, [&](const auto& one) {
+        const auto [bytes, address] = one;
+        if (is_being_copied(address, bytes)) return false;
+        if (blocks_.extract(address).mapped().is_the_drivers) the_drivers.push_back(reinterpret_cast<int64_t>(address));
+        else c10::free_cpu(address);
+        cached_bytes_ -= bytes;
+        return true;
+      });
+    }
+    if (!the_drivers.empty()) call_python("unpin", {the_drivers});
+  }
+
+  // A driver may keep its pinned pages from a forked child.
+  void forget_cache() {
+    for (const auto& [_, address] : cached_) blocks_.erase(address);
+    cached_.clear();
+    cached_bytes_ = 0;
   }
 
   void copy_data(void* target, const void* source, size_t bytes) const override {
+    wait_for_copies(source, bytes, false);
     default_copy_data(target, source, bytes);
   }
 
-  // Nothing is cached, and no copy outlives its call.
   bool record_event(void* address, void*, c10::Stream) override { return is_pinned(address); }
-  void empty_cache() override {}
   at::HostStats get_stats() override { return {}; }
   void reset_accumulated_stats() override {}
   void reset_peak_stats() override {}
+
+  std::mutex mutex;
+
+ private:
+  char* reused(size_t bytes) {
+    std::unique_lock lock(mutex);
+    for (auto [one, end] = cached_.equal_range(bytes); one != end; ++one) {
+      if (is_being_copied(one->second, bytes)) continue;
+      cached_bytes_ -= bytes;
+      used_bytes_ += bytes;
+      return cached_.extract(one).mapped();
+    }
+    const bool is_crowded = cached_bytes_ > std::max(used_bytes_ + bytes, kAlwaysCachedBytes);
+    lock.unlock();
+    if (is_crowded) empty_cache();
+    return nullptr;
+  }
+
+  char* created(size_t bytes) {
+    const int64_t mapped = call_python("pin", {current_device(), static_cast<int64_t>(bytes)})[0].toInt();
+    char* const address = mapped ? reinterpret_cast<char*>(mapped) : static_cast<char*>(c10::alloc_cpu(bytes));
+    std::lock_guard lock(mutex);
+    blocks_[address] = {bytes, mapped != 0};
+    used_bytes_ += bytes;
+    return address;
+  }
+
+  std::map<const char*, Block> blocks_;
+  std::multimap<size_t, char*> cached_;
+  size_t used_bytes_ = 0, cached_bytes_ = 0;
 };
 
-PinnedAllocator& the_pinned_allocator = *new PinnedAllocator();
+Allocator& the_allocator = *new Allocator();
 
-const bool pinned_registered = [] {
-  at::setHostAllocator(kCustom, &the_pinned_allocator);
-  const auto unlock = [] { pinned_mutex.unlock(); };
-  return pthread_atfork([] { pinned_mutex.lock(); }, unlock, unlock) == 0;
+void free_block(void* address) {
+  if (address) the_allocator.free(static_cast<char*>(address));
+}
+
+const bool is_registered = [] {
+  at::setHostAllocator(kCustom, &the_allocator);
+  const auto before = [] { the_allocator.mutex.lock(), lock_copies(); };
+  const auto in_parent = [] { unlock_copies(false), the_allocator.mutex.unlock(); };
+  const auto in_child = [] { unlock_copies(true), the_allocator.forget_cache(), the_allocator.mutex.unlock(); };
+  return pthread_atfork(before, in_parent, in_child) == 0;
 }();
 
 }  // namespace
+}  // namespace shim::pinned
 
-c10::Allocator* pinned_allocator() { return &the_pinned_allocator; }
+namespace shim {
 
-bool is_pinned(const void* address) {
-  const auto byte = static_cast<const char*>(address);
-  std::lock_guard lock(pinned_mutex);
-  auto after = pinned_sizes.upper_bound(byte);
-  return after != pinned_sizes.begin() && (--after, byte < after->first + after->second);
-}
+c10::Allocator* pinned_allocator() { return &pinned::the_allocator; }
+void release_pinned() { pinned::the_allocator.empty_cache(); }
+bool is_pinned(const void* address) { return pinned::the_allocator.holds(static_cast<const char*>(address)); }
+
+SHIM_EXPORT bool custom_is_pinned(const void* address) { return is_pinned(address); }
 
 }  // namespace shim

@@ -33,6 +33,7 @@ c10::DeviceIndex current_device();
 // The current device for -1. Raises unless the device exists.
 c10::DeviceIndex checked_device(c10::DeviceIndex index);
 
+size_t size_class(size_t bytes);
 c10::Allocator* device_allocator();
 c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* buffer = nullptr);
 custom::Queue& queue_of(c10::DeviceIndex index);
@@ -72,6 +73,12 @@ auto translating(custom::Queue& queue, Action action) {
 
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
+void release_pinned();
+bool is_being_copied(const void* address, size_t bytes);
+// For those that a read of this memory, or a write, would race with.
+void wait_for_copies(const void* address, size_t bytes, bool writes);
+void lock_copies();  // around a fork
+void unlock_copies(bool is_child);
 
 const at::Generator& default_generator(c10::DeviceIndex index);
 at::Generator new_generator(c10::DeviceIndex index);

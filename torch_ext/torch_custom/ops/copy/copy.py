@@ -18,7 +18,6 @@ from torch_custom.ops.core.scalars import Number, element_bytes, plain
 
 @kernel("copy_", uploads=["src"])
 def copy_(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
-    """Transfers always block, so `non_blocking` changes nothing."""
     if not isinstance(src, Tensor):
         src = shim.wrapped_number(src)
     if private.is_zero_tensor(self):
@@ -31,13 +30,13 @@ def copy_(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Ten
     writable(self, src, in_step=True)
     if src.is_complex() and not self.is_complex() and self.dtype != torch.bool:
         warn("Casting complex values to real discards the imaginary part")
-    move(self, src)
+    move(self, src, non_blocking)
     return self
 
 
 @kernel("_copy_from", uploads=["self"])
 def _copy_from(self: Tensor, dst: Tensor, non_blocking: bool = False) -> Tensor:
-    return copy_(dst, self)
+    return copy_(dst, self, non_blocking)
 
 
 @kernel("_copy_from_and_resize")
