@@ -2,6 +2,8 @@
 
 import ctypes
 import dataclasses
+import subprocess
+import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -9,8 +11,11 @@ import pyopencl as cl
 import pytest
 import torch
 
+from agreement import agree, assert_same, noise
 from custom_backend.errors import DeviceError
-from custom_backend.runtime import devices, discovery, native
+from custom_backend.runtime import devices, discovery, native, programs, schedule
+from doubles import as_gpu
+from torch_custom import quant
 
 MIB = 2**20
 NVIDIA, AMD, INTEL = 0x10DE, 0x1002, 0x8086
@@ -21,6 +26,7 @@ def gpu(name, vendor, units, is_discrete=True, version="OpenCL C 1.2 "):
         name=name, vendor_id=vendor, max_compute_units=units, host_unified_memory=not is_discrete,
         opencl_c_version=version, available=True, type=cl.device_type.GPU, max_clock_frequency=1500,
         global_mem_size=2000 * MIB, max_mem_alloc_size=500 * MIB, driver_version="1", extensions="",
+        single_fp_config=cl.device_fp_config.INF_NAN,
     )  # fmt: skip
 
 
@@ -112,3 +118,135 @@ def test_no_launch_waits_for_a_flush(queued):
     with replaced("Flush", 1, lambda real, queue: flushes.append(queue) or real(queue)):
         x + 1, x + 1
     assert len(flushes) == 2
+
+
+def test_a_gpu_says_what_its_arithmetic_lacks(monkeypatch):
+    platform = SimpleNamespace(name="rusticl", get_devices=lambda: [gpu("Radeon", AMD, 60)])
+    monkeypatch.setattr(cl, "get_platforms", lambda: [platform])
+    (info,) = discovery._enumerate()
+    assert not (info.rounds_division or info.has_fma or info.keeps_subnormals)
+
+
+@contextmanager
+def dividing_roughly(monkeypatch, **claims):
+    """Relaxed mathematics makes a CPU runtime multiply by an estimate of the reciprocal."""
+    monkeypatch.setattr(programs, "options_for", lambda _: ["-cl-fast-relaxed-math"])
+    with as_gpu(**claims):
+        yield
+
+
+def test_rough_division_is_corrected(monkeypatch):
+    divisors = torch.arange(1.0, 4097)
+
+    def truncated():
+        return torch.div(divisors.custom() * 7, divisors.custom(), rounding_mode="trunc")
+
+    with dividing_roughly(monkeypatch):
+        assert (truncated() == 6).any(), "the double divides exactly"
+    bits = torch.randint(-(2**31), 2**31, (2, 200_000), generator=torch.Generator().manual_seed(0))
+    edges = torch.tensor([0, -0.0, 1, 2, 3, 1e-45, 4e-45, 1.2e-38, 3.4e38, -torch.inf, torch.nan])
+    pairs = torch.cat([bits.int().view(torch.float32), torch.cartesian_prod(edges, edges).t()], 1)
+    with dividing_roughly(monkeypatch, rounds_division=False):
+        assert (truncated() == 7).all()
+        assert_same(pairs[0].custom() / pairs[1].custom(), pairs[0] / pairs[1])
+        agree(lambda x: x.histc(41, 0, 41), torch.arange(42.0))
+
+
+def test_corrected_division_gives_the_same_quantized_bytes():
+    x = noise((8, 256), torch.float32)
+    with as_gpu(rounds_division=False, has_fma=False):
+        assert_same(*(quant.quantize(one, "nvfp4").dequantize() for one in (x.custom(), x)))
+        agree(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.041, 3, -128, 127), x)
+
+
+def test_without_fma_products_take_two_steps_and_functions_stay_accurate():
+    near_one = torch.tensor([1 + 2.0**-12])
+    with as_gpu(has_fma=False):
+        assert torch.add(-near_one.square().custom(), near_one.custom(), alpha=near_one.item()) == 0
+        x = torch.linspace(-80, 80, 999)
+        agree(lambda x: (x.exp(), (x / 20).tanh()), x, rtol=3e-7, atol=0)
+    with as_gpu():
+        assert torch.add(-near_one.square().custom(), near_one.custom(), alpha=near_one.item()) > 0
+
+
+@pytest.mark.parametrize("has_float64", [False, True])
+def test_float32_ops_need_no_float64(has_float64, monkeypatch):
+    sources, build = [], programs.build
+    monkeypatch.setattr(programs, "build", lambda *given: sources.append(given[2]) or build(*given))
+    beyond = torch.tensor([3e38, 3e38, -3e38, -3e38, 1e-30, 1e-30, torch.inf, 1, -torch.inf])
+    with as_gpu(has_float64=has_float64):
+        agree(lambda x: x.cumsum(0), torch.full((300_000,), 0.1))
+        agree(lambda x: x.cumsum(0), beyond)
+        agree(lambda x: x.cumsum(0), noise((2000, 2), torch.complex64))
+        for ends in [(0.1, 2e6, 0.7), (-(2.0**127), 2.0**127, 2.0**124), (5, -5, -0.3)]:
+            exact = torch.arange(*ends, dtype=torch.float64)
+            assert_same(torch.arange(*ends, device="custom"), exact.float())
+        for ends in [(0.125, 7, 1001), (-(2.0**127), 2.0**127, 2), (3, 4, 1)]:
+            exact = torch.linspace(*ends, dtype=torch.float64)
+            assert_same(torch.linspace(*ends, device="custom"), exact.float())
+        agree(torch.digamma, torch.linspace(2, 50, 99), rtol=1e-6, atol=0)
+    assert sources and all("#define USES_FLOAT64 0" in one for one in sources)
+
+
+def test_a_grad_scaler_needs_no_float64():
+    with as_gpu(has_float64=False):
+        weight, scaler = (
+            torch.ones(3, device="custom").requires_grad_(),
+            torch.amp.GradScaler("custom"),
+        )
+        optimizer = torch.optim.SGD([weight], lr=0.25)
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert weight.tolist() == [0.75] * 3 and type(scaler._scale) is torch.Tensor
+    assert scaler.get_scale() == 65536
+
+
+@pytest.fixture
+def small_groups(monkeypatch, tmp_path):
+    """Gives the kernels of some names room for 40 items."""
+    names, ask = set(), cl.Kernel.get_work_group_info
+
+    def allowed(kernel, *what):
+        return 40 if kernel.function_name in names else ask(kernel, *what)
+
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", allowed)
+    monkeypatch.setenv("TORCH_CUSTOM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCH_CUSTOM_SCHEDULE", "gpu")
+    with as_gpu() as device:
+        yield device, names
+
+
+def test_a_kernel_with_a_smaller_group_makes_all_smaller_and_the_op_starts_again(small_groups):
+    device, names = small_groups
+    names.add("matmul")
+    a = noise((70, 40), torch.int32)
+    agree(lambda a: a.addmm_(a * 2, a[:40] + 1), a)
+    assert device.schedule.group == schedule.choose(device.info).group == 32
+
+
+def test_an_op_that_may_have_written_its_input_is_not_started_again(small_groups):
+    _, names = small_groups
+    x, rows = torch.zeros(5, device="custom"), torch.tensor([1, 1], device="custom")
+    ones = torch.ones(2, device="custom")
+    names.add("reduce_chains")
+    with pytest.raises(DeviceError, match=r"work-groups of 40.*Call again"):
+        x.index_add_(0, rows, ones)
+    assert x.index_add_(0, rows, ones).tolist() == [0, 2, 0, 0, 0]
+
+
+def test_sixteen_dimensions_fit_the_least_room_for_arguments(monkeypatch):
+    x = (
+        noise((3,) * 2 + (2,) * 14, torch.int32)
+        .float()
+        .permute(*range(15, -1, -2), *range(0, 16, 2))
+    )
+    monkeypatch.setattr(devices.get(0), "max_argument_bytes", 1024)
+    agree(lambda x: (x.argmax(), x.max(3), x.sum((0, 9)), x.where(x > 0, x + 1), x.cumsum(2)), x)
+    agree(lambda x: (x.var(), x.var(1), x.softmax(5)), x, rtol=1e-5, atol=1e-6)
+
+
+def test_another_system_is_refused_by_name():
+    code = "import os, sys, torch, pyopencl; sys.platform = 'darwin'; del os.sched_getaffinity; import torch_custom"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ImportError: torch-custom supports Linux only, not darwin" in child.stderr

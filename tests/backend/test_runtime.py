@@ -119,7 +119,7 @@ def build(monkeypatch, tmp_path):
     def compiled(**changes):
         before = counters.totals()["builds"]
         program = programs.build(
-            devices.get(0).context, dataclasses.replace(devices.describe(0), **changes), SOURCE
+            devices.get(0).context, dataclasses.replace(devices.describe(0), **changes), SOURCE, "k"
         )
         assert cl.Kernel(program, "k").num_args == 1
         return counters.totals()["builds"] > before

@@ -10,7 +10,7 @@ from typing import Any
 import pyopencl as cl
 
 from custom_backend import errors
-from custom_backend.runtime import counters, native, pages, programs, stacks
+from custom_backend.runtime import counters, native, pages, programs, stacks, tuning
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.discovery import DeviceInfo
 from custom_backend.runtime.schedule import Schedule, choose
@@ -19,6 +19,7 @@ from custom_backend.runtime.variables import HOLE, Hole
 
 _GRID = struct.Struct("7N")  # as in csrc/queue.h
 _ON_OWN_THREAD = 1 << 31  # Intel's queue property: a command is done when its call returns
+_KERNELS_GROUP = cl.kernel_work_group_info.WORK_GROUP_SIZE
 _COMPLETE = cl.command_execution_status.COMPLETE
 _MEMORY_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -76,6 +77,11 @@ class Device:
         self._schedule = schedule
         self.state.schedule += 1  # part of every plan's key
 
+    @property
+    def has_fast_float64(self) -> bool:
+        """Most GPUs run it at a sixteenth of the rate or less, and OpenCL does not say which."""
+        return self.info.has_float64 and self._schedule.is_cpu
+
     def allocate(self, nbytes: int, in_own_pages: bool = True) -> Buffer:
         self._refuse_fork()
         flags, backing = int(cl.mem_flags.READ_WRITE), None
@@ -125,18 +131,38 @@ class Device:
     def build(self, source: str, name: str) -> cl.Kernel:
         self._refuse_fork()
         with self.lock:
-            program = stacks.with_room(programs.build, self.context, self.info, source)
+            program = stacks.with_room(programs.build, self.context, self.info, source, name)
             kernel = cl.Kernel(program, name)
             # Plans hold bare handles, and on Intel's runtime a kernel does not keep its program.
             self._built.append((program, kernel))
+            self._fit_group_to(kernel)
             return kernel
+
+    def _fit_group_to(self, kernel: cl.Kernel) -> None:
+        """A kernel that needs many registers may be allowed fewer items than the device is."""
+        schedule = self._schedule
+        allowed: Any = kernel.get_work_group_info(_KERNELS_GROUP, self.info.handle)
+        if allowed >= schedule.group:
+            return
+        sizes = schedule.sizes._replace(group=1 << allowed.bit_length() - 1)
+        self.schedule = schedule._replace(sizes=sizes)
+        tuning.keep(self.info, schedule.name, sizes)
+        raise errors.SmallerGroupError(
+            f"{self.info.name} runs the kernel {kernel.function_name} only in work-groups of "
+            f"{allowed}. They are that small from now on, in later runs too. Call again."
+        )
 
     def build_described(self, source: str) -> dict[str, cl.Kernel]:
         """All of its kernels, which can be asked about their parameters."""
         self._refuse_fork()
         with self.lock:
             program = stacks.with_room(
-                programs.from_source, self.context, self.info, source, "-cl-kernel-arg-info"
+                programs.from_source,
+                self.context,
+                self.info,
+                source,
+                "A kernel",
+                "-cl-kernel-arg-info",
             )
             kernels = {
                 name: cl.Kernel(program, name) for name in program.kernel_names.split(";") if name

@@ -49,6 +49,10 @@ class DeviceInfo:
     vendor: int = 0
     is_discrete: bool = False  # with memory of its own
     megahertz: int = 0
+    # Of float32. A processor has all three, whatever its runtime reports.
+    rounds_division: bool = True
+    has_fma: bool = True
+    keeps_subnormals: bool = True
 
     @property
     def native_floats(self) -> int:
@@ -152,6 +156,7 @@ def _describe(platform: cl.Platform, device: cl.Device) -> DeviceInfo:
         total = min(total, _host_memory() * 4 // 5 // ranks.local_ranks())
     elif kind == "gpu":  # and for the driver, which keeps kernels' private memory there
         total -= total // 20
+    has = -1 if kind == "cpu" else device.single_fp_config
     return DeviceInfo(
         name=device.name.strip(),
         runtime=runtime,
@@ -166,6 +171,9 @@ def _describe(platform: cl.Platform, device: cl.Device) -> DeviceInfo:
         vendor=device.vendor_id,
         is_discrete=not device.host_unified_memory,
         megahertz=device.max_clock_frequency,
+        rounds_division=bool(has & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        has_fma=bool(has & cl.device_fp_config.FMA),
+        keeps_subnormals=bool(has & cl.device_fp_config.DENORM),
     )
 
 

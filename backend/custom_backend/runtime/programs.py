@@ -32,25 +32,27 @@ def options_for(info: DeviceInfo) -> list[str]:
     return options
 
 
-def build(context: cl.Context, info: DeviceInfo, source: str) -> cl.Program:
+def build(context: cl.Context, info: DeviceInfo, source: str, name: str) -> cl.Program:
     options = options_for(info)
     path = None if info.runtime in _UNCACHED_RUNTIMES else cache_path(info, options, source)
     if path and (binary := load(path)):
         with suppress(cl.Error), _without_logs():
             return cl.Program(context, [info.handle], [binary]).build(options)
-    program = from_source(context, info, source)
+    program = from_source(context, info, source, f"The kernel {name}")
     if path:
         store(path, program.binaries[0])
     return program
 
 
-def from_source(context: cl.Context, info: DeviceInfo, source: str, *options: str) -> cl.Program:
+def from_source(
+    context: cl.Context, info: DeviceInfo, source: str, title: str, *options: str
+) -> cl.Program:
     start = time.monotonic()
     try:
         with _without_logs():
             program = cl.Program(context, source).build([*options_for(info), *options])
     except cl.Error as error:
-        raise DeviceError(f"A kernel failed to build on {info.name}: {error}") from None
+        raise DeviceError(f"{title} failed to build on {info.name}: {error}") from None
     native.count_build()
     _explain_wait(info, time.monotonic() - start)
     return program

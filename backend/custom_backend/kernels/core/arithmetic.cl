@@ -32,7 +32,7 @@ INLINE Value add(Value a, Value b) { return a + b; }
 INLINE Value negate(Value a) { return -a; }
 INLINE Value multiply(Value a, Value b) { return a * b; }
 INLINE Value add_scaled(Value a, Value b, Value scale) { return fma(b, scale, a); }
-INLINE Value divide(Value a, Value b) { return a / b; }
+INLINE Value divide(Value a, Value b) { return QUOTIENT(a, b); }
 
 #elif T_IS_BOOL
 INLINE Value add(Value a, Value b) { return a | b; }
@@ -68,7 +68,7 @@ INLINE Value rounded_if_finite(Value x) {
   const Value rounded = DECODE(T, ENCODE(T, x));
   return isinf(rounded) ? x : rounded;
 }
-INLINE Value mean_of(Value sum, long count) { return rounded_if_finite(sum) / rounded_if_finite(count); }
+INLINE Value mean_of(Value sum, long count) { return divide(rounded_if_finite(sum), rounded_if_finite(count)); }
 #elif T_IS_INT
 INLINE Value mean_of(Value sum, long count) { return sum / count - (sum % count < 0); }
 #elif T_IS_UINT

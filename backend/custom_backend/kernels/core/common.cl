@@ -38,6 +38,17 @@
 #include "core/intel_builtins.cl"
 #endif
 
+// Hardware without fma emulates it, slowly. So it takes two steps, but where one rounding is the point.
+#if LACKS_FMA && !USES_FLOAT64
+INLINE float exact_fma(float a, float b, float c) { return fma(a, b, c); }
+#undef fma
+#define fma(a, b, c) ((a) * (b) + (c))
+#else
+#define exact_fma fma
+#endif
+
+#include "core/quotient.cl"
+
 #define CACHE_LINE 64
 
 // Asks for a row, or for the start of a long one. A hint, so the address need not be valid.

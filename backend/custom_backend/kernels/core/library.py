@@ -84,6 +84,8 @@ def _preamble(device: Device, name: str, macros: Macros, naming_dtypes: str) -> 
             "NATIVE_CPU": device.schedule.is_cpu and device.info.kind == "cpu",
             "GROUP": device.schedule.group,
             "USES_FLOAT64": uses_float64,
+            **({} if device.info.rounds_division else {"ROUGH_DIVISION": 1}),
+            **({} if device.info.has_fma else {"LACKS_FMA": 1}),
             **(conventions if "float8" in naming_dtypes else {}),
             **macros,
         }

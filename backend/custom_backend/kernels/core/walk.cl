@@ -23,13 +23,19 @@ typedef struct {
 #define STEP(walk, operand) (STEP_CLASS(operand) == 2 ? (walk).stride[operand][0] : STEP_CLASS(operand))
 #define AT(walk, run, operand, i) ((run).at[operand] + (i) * STEP(walk, operand))
 
+#if FEW_POSITIONS  // a GPU has no instruction for 64-bit products, and a long routine for quotients
+typedef uint Position;
+#else
+typedef ulong Position;
+#endif
+
 INLINE Run run_between(const Walk *walk, long begin, long end) {
   Run run;
   UNROLL for (int k = 0; k < OPERANDS; k++) run.at[k] = walk->offset[k];
-  ulong rest = begin;
+  Position rest = begin;
   UNROLL for (int d = 0; d < RANK; d++) {
-    const ulong outer = d < RANK - 1 && rest >= walk->size[d] ? rest / walk->size[d] : 0;
-    run.coordinate[d] = rest - outer * walk->size[d];
+    const Position size = walk->size[d], outer = d < RANK - 1 && rest >= size ? rest / size : 0;
+    run.coordinate[d] = rest - outer * size;
     UNROLL for (int k = 0; k < OPERANDS; k++) run.at[k] += run.coordinate[d] * walk->stride[k][d];
     rest = outer;
   }

@@ -1,12 +1,12 @@
 """Plans how a kernel steps through strided operands: the host's half of walk.cl."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import chain
 from math import prod
 from typing import NamedTuple
 
-from custom_backend.errors import UnsupportedError
+from custom_backend.errors import TooManyDimensionsError
 from custom_backend.kernels.core.parameters import block
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
@@ -15,6 +15,7 @@ from custom_backend.view import Ints, View
 
 GRAIN = 16384  # fewer positions are not worth waking another core for
 _OTHER_ARGUMENT_BYTES = 160
+_FEW_POSITIONS = 2**31
 ANY_STEP = 2
 
 
@@ -69,8 +70,12 @@ class Walk:
         multiple: int = 64,
         rank: int = 0,
         copies: int = 1,
+        most_positions: int | None = None,
     ) -> None:
-        """`multiple` aligns the chunks. A kernel that takes several `copies` needs one `rank`."""
+        """`multiple` aligns the chunks.
+
+        A kernel that takes several `copies` needs one `rank`, and is faster given their `most_positions`.
+        """
         schedule = device.schedule
         inner_first = merged(dims)[::-1] or [Dim(1, (1,) * operands)]
         self.count = prod(dim.size for dim in inner_first)
@@ -85,13 +90,16 @@ class Walk:
         )
         steps = sum(step << 2 * operand for operand, step in enumerate(classes))
         self.macros = {"OPERANDS": operands, "RANK": self.rank, "STEPS": steps}
+        most = self.count if copies == 1 and not rank else most_positions
+        if not schedule.is_cpu and most is not None and most < _FEW_POSITIONS:
+            self.macros["FEW_POSITIONS"] = 1
 
         padding = [Dim(1, (0,) * operands)] * (self.rank - len(inner_first))
         sizes, strides = zip(*inner_first, *padding, strict=True)
         self._layout, shape = _layouts(operands, self.rank)
         self._rest = shape.pack(self.count, self.chunk, *sizes, *chain(*zip(*strides, strict=True)))
         if copies * len(self._rest) + _OTHER_ARGUMENT_BYTES > device.max_argument_bytes:
-            raise UnsupportedError(
+            raise TooManyDimensionsError(
                 f"{len(inner_first)} dimensions that cannot be merged are more than the kernel "
                 f"arguments of {device.info.name} hold."
             )
@@ -114,15 +122,19 @@ def _layouts(operands: int, rank: int) -> tuple[Layout, Layout]:
 
 def _rank_class(schedule: Schedule, rank: int) -> int:
     # Unused dimensions cost the cpu schedule once a run, and the gpu schedule once an element.
+    if not schedule.is_cpu and rank <= 4:
+        return rank
     if rank <= 2:
-        return 2 if schedule.is_cpu else rank
+        return 2
     return ceil_div(rank, 4) * 4
 
 
 def walk_pair(device: Device, first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Walk, Walk]:
     """Two walks of two operands each, for one kernel."""
     rank = _rank_class(device.schedule, max(len(merged(first)), len(merged(second)), 1))
-    return Walk(device, first, 2, rank=rank, copies=2), Walk(device, second, 2, rank=rank, copies=2)
+    most = max(prod(dim.size for dim in dims) for dims in (first, second))
+    walk = partial(Walk, device, operands=2, rank=rank, copies=2, most_positions=most)
+    return walk(first), walk(second)
 
 
 def in_memory_order(*views: View) -> Walk:

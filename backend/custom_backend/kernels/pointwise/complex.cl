@@ -39,7 +39,7 @@ INLINE Value complex_exp(Value z) {
 // The plain formula rounds less, wherever it does not cancel.
 INLINE Value complex_expm1(Value z) {
   const Real s = sin(z.y / 2), c = cosine(z.y), size = exp(z.x);
-  return (Value)(size * c < 0.5f ? fma(size, c, -1) : expm1(z.x) * c - 2 * s * s, size * sin(z.y));
+  return (Value)(size * c < 0.5f ? exact_fma(size, c, -1) : expm1(z.x) * c - 2 * s * s, size * sin(z.y));
 }
 
 INLINE Real log_modulus(Value z, Real size) { return isinf(size) ? log(modulus(z / 2)) + LN_2 : log(size); }
@@ -48,12 +48,12 @@ INLINE Real log_modulus(Value z, Real size) { return isinf(size) ? log(modulus(z
 INLINE Value complex_log(Value z) {
   const Real size = modulus(z), larger = fmax(fabs(z.x), fabs(z.y)), smaller = fmin(fabs(z.x), fabs(z.y));
   const bool is_near = size > 0.7f && size < 1.4f;
-  return (Value)(is_near ? log1p(fma(larger - 1, larger + 1, smaller * smaller)) / 2 : log_modulus(z, size), atan2(z.y, z.x));
+  return (Value)(is_near ? log1p(exact_fma(larger - 1, larger + 1, smaller * smaller)) / 2 : log_modulus(z, size), atan2(z.y, z.x));
 }
 
 INLINE Value complex_log1p(Value z) {
   if (!(modulus(z) < 0.5f)) return complex_log(plus(z, 1));
-  return (Value)(log1p(fma(z.x, z.x + 2, z.y * z.y)) / 2, atan2(z.y, z.x + 1));
+  return (Value)(log1p(exact_fma(z.x, z.x + 2, z.y * z.y)) / 2, atan2(z.y, z.x + 1));
 }
 
 INLINE Value complex_sqrt(Value z) {

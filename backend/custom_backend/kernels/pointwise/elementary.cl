@@ -56,7 +56,7 @@ INLINE Lanes floored_remainder(Lanes a, Lanes b) {
   INLINE Value name(Value a, Value b) {                                        \
     if (b == 0) return a / b;                                                  \
     const Value rest = step(fmod(a, b));                                       \
-    Value quotient = step(step(a - rest) / b);                                 \
+    Value quotient = step(divide(step(a - rest), b));                          \
     if (rest != 0 && (b < 0) != (rest < 0)) quotient = step(quotient - 1);     \
     if (quotient == 0) return copysign((Value)0, a / b);                       \
     return floor(quotient) + (quotient - floor(quotient) > 0.5f);              \

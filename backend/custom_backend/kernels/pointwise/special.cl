@@ -62,7 +62,7 @@ INLINE Value polygamma(Value order, Value a) {
 INLINE Value scaled_erfc(Value a) {
   if (a < 5) {
     const Value square = a * a, result = exp(square) * erfc(a);
-    return isinf(result) ? result : fma(result, fma(a, a, -square), result);
+    return isinf(result) ? result : fma(result, exact_fma(a, a, -square), result);
   }
   Value fraction = a;
   for (int k = 24; k > 0; k--) fraction = a + 0.5f * k / fraction;

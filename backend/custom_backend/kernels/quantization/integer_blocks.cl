@@ -34,13 +34,13 @@ INLINE void quantize_block(Activations *block, global const Stored *x) {
 #if MX_ACTIVATIONS
   const float step = as_float(max(largest & INFINITE_BITS, 0x400000u)) / 64;
 #else
-  const float step = as_float(largest) / 127;
+  const float step = QUOTIENT(as_float(largest), 127);
 #endif
   union { WIDE(char) spans[BLOCK / SPAN]; char16 halves[2]; } codes;
   Ints sums = 0;
   UNROLL for (int i = 0; i < BLOCK / SPAN; i++) {
     // Adding a number whose last place is 1 makes the hardware round.
-    const Ints rounded = AS_INTS(values[i] / (step > 0 ? step : 1) + 0x1.8p23f) - as_int(0x1.8p23f);
+    const Ints rounded = AS_INTS(QUOTIENTS(values[i], step > 0 ? step : 1) + 0x1.8p23f) - as_int(0x1.8p23f);
     const Ints code = min(max(rounded, (Ints)(-127 - MX_ACTIVATIONS)), (Ints)127);
     codes.spans[i] = WIDE(convert_char)(code);
     sums += code;

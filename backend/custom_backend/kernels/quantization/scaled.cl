@@ -21,6 +21,17 @@ typedef WIDE(int) Ints;
 #define AS_INTS WIDE(as_int)
 #define TO_UINTS WIDE(convert_uint)
 // Ragged ends are rare, and inlining them is what makes these kernels slow to build.
+#if ROUGH_DIVISION
+INLINE Floats exact_quotients(Floats a, Floats b) {
+  union { Floats all; float each[SPAN]; } top = {a}, bottom = {b};
+  UNROLL for (int i = 0; i < SPAN; i++) top.each[i] = exact_quotient(top.each[i], bottom.each[i]);
+  return top.all;
+}
+#define QUOTIENTS(a, b) exact_quotients(a, (Floats)(b))
+#else
+#define QUOTIENTS QUOTIENT
+#endif
+
 #define OUT_OF_LINE static __attribute__((noinline))
 
 #if HIF4

@@ -73,7 +73,7 @@ INLINE Uints minifloat_codes(Floats values, int mantissa, int bias, float larges
 
 INLINE Uints element_codes(Floats values, Floats factor, const Recipe *recipe) {
   const uint rounding = HIF4 ? ROUND : ROUNDS_TO_EVEN ? RINT : recipe->rounding;
-  const Floats scaled = NVFP4 ? values / factor : values * factor;
+  const Floats scaled = NVFP4 ? QUOTIENTS(values, factor) : values * factor;
 #if INTEGER_CODES
   const Floats size = AS_FLOATS(min(magnitudes(scaled), (Uints)as_uint(2.0f)));
   const Uints steps = rounded_steps(size * 64, scaled < 0, rounding);
@@ -90,7 +90,7 @@ INLINE Uints element_codes(Floats values, Floats factor, const Recipe *recipe) {
 // The scales of SPAN blocks, and the factors that `element_codes` needs.
 INLINE Uints choose_scales(Uints largest, const Recipe *recipe, float tensor_scale, Floats *factor) {
 #if NVFP4
-  const Floats wanted = AS_FLOATS(largest) / (6 * tensor_scale);
+  const Floats wanted = QUOTIENTS(AS_FLOATS(largest), 6 * tensor_scale);
   Uints scales = max(minifloat_codes(wanted, 3, 7, 448, RINT), (Uints)1);
   scales = wanted != wanted ? (Uints)0x7f : wanted == 0 ? (Uints)0x38 : scales;
   *factor = scale_values(scales, (Uints)0, tensor_scale);

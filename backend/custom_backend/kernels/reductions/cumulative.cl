@@ -2,6 +2,9 @@
 // out, input and, for an extreme that is INDEXED, the positions where it was last reached.
 #include "core/arithmetic.cl"
 #include "core/walk.cl"
+#if IN_PAIRS
+#include "core/float_pairs.cl"
+#endif
 
 typedef struct {
   long length, part_length, parts;
@@ -12,12 +15,14 @@ typedef struct {
   Value value;
 #if INDEXED
   long index;
+#elif IN_PAIRS
+  Value low;
+  int is_shrunk;  // by SHRINKING, since it is beyond float32's range or nearly
 #endif
 } State;
 
 INLINE State state_of(Value value, long index) {
-  State state;
-  state.value = value;
+  State state = {value};
 #if INDEXED
   state.index = index;
 #endif
@@ -40,6 +45,27 @@ INLINE Value log_add_exp(Value a, Value b) {
 }
 #endif
 
+#if IN_PAIRS
+#define SHRINKING 0x1p-48f
+#if T_IS_COMPLEX
+#define SIZE_OF(value) fmax(fabs((value).x), fabs((value).y))
+#else
+#define SIZE_OF fabs
+#endif
+
+INLINE Pair scaled(State state, float factor) { return (Pair){state.value * factor, state.low * factor}; }
+
+INLINE State join(State a, State b) {
+  if (!(a.is_shrunk || b.is_shrunk || SIZE_OF(a.value) + SIZE_OF(b.value) > 0x1p126f)) {
+    const Pair sum = add_pairs(scaled(a, 1), scaled(b, 1));
+    return (State){sum.high, sum.low, false};
+  }
+  const Pair sum = add_pairs(scaled(a, a.is_shrunk ? 1 : SHRINKING), scaled(b, b.is_shrunk ? 1 : SHRINKING));
+  const float back = SIZE_OF(sum.high) > 0x1p126f * SHRINKING ? 1 : 0x1p48f;
+  return (State){sum.high * back, sum.low * back, back == 1};
+}
+#define TOTAL_OF(state) ((state).value * ((state).is_shrunk ? 0x1p48f : 1))
+#else
 // COMBINE is the joined value, or if INDEXED whether the later one wins.
 INLINE State join(State earlier, State later) {
   const Value a = earlier.value, b = later.value;
@@ -49,6 +75,8 @@ INLINE State join(State earlier, State later) {
   return state_of(COMBINE, 0);
 #endif
 }
+#define TOTAL_OF(state) (state).value
+#endif
 
 #define START state_of(IDENTITY, 0)
 #define PLACE(k, n) (AT(lines, run, k, lane) + (n) * line.step[k])
@@ -56,7 +84,7 @@ INLINE State join(State earlier, State later) {
 #if INDEXED
 #define WRITE(n, state) (out[PLACE(0, n)] = ENCODE(OUT, (state).value), indices[PLACE(2, n)] = (state).index)
 #else
-#define WRITE(n, state) (out[PLACE(0, n)] = ENCODE(OUT, STORED((state).value)))
+#define WRITE(n, state) (out[PLACE(0, n)] = ENCODE(OUT, STORED(TOTAL_OF(state))))
 #endif
 
 KERNEL cumulate(Walk lines, Line line, global STORAGE(OUT) *out, global const STORAGE(INPUT) *input,

@@ -25,7 +25,7 @@ _MANY_LINES = 2048
 _MOST_PARTS = 256
 _LEAST_PART = 2048
 _LINE = block("reductions/cumulative.cl", "Line")
-_STATE_BYTES = 16
+_STATE_BYTES = 24
 
 
 def cumulate(join: str, out: View, source: View, dim: int, indices: View | None = None) -> None:
@@ -54,7 +54,8 @@ def cumulate(join: str, out: View, source: View, dim: int, indices: View | None 
     if parts > 1:
         totals = scratch(device, [walk.count * parts * _STATE_BYTES], UINT8)
 
-    macros = _arithmetic(join, out.dtype, source.dtype, device.info.has_float64)
+    widens = device.has_fast_float64 if join == "sum" else device.info.has_float64
+    macros = _arithmetic(join, out.dtype, source.dtype, widens)
     program = kernel(
         device,
         "reductions/cumulative.cl",
@@ -78,9 +79,9 @@ def cumulate(join: str, out: View, source: View, dim: int, indices: View | None 
 
 
 @lru_cache(maxsize=256)
-def _arithmetic(join: str, out: DType, source: DType, has_float64: bool) -> Macros:
+def _arithmetic(join: str, out: DType, source: DType, widens: bool) -> Macros:
     indexed, compute = join in ("amax", "amin"), out.widened
-    if has_float64 and not indexed:  # as on the CPU: a long running total would drift otherwise
+    if widens and not indexed:  # as on the CPU: a long running total would drift otherwise
         compute = _DOUBLED.get(out, compute)
     start = (
         converted("-INFINITY", FLOAT32, compute) if join == "logsumexp" else identity(join, compute)
@@ -90,6 +91,7 @@ def _arithmetic(join: str, out: DType, source: DType, has_float64: bool) -> Macr
         "INPUT": source,
         "OUT": out,
         "INDEXED": indexed,
+        "IN_PAIRS": join == "sum" and compute in _DOUBLED and out in _DOUBLED,
         "COMBINE": f"({_COMBINE[join]})",
         "IDENTITY": start,
         "LOADED(loaded)": converted(rounded("loaded", source, out), out, compute),

@@ -10,7 +10,7 @@ INLINE Value rounded(Value x) { return DECODE(T, ENCODE(T, x)); }
 INLINE long even_bin(Value a, Value low, Value high, long bins) {
   const Value scaled = rounded(rounded(a - low) * rounded(bins)), range = rounded(high - low);
   const Value place = scaled < INFINITY && range < INFINITY
-                          ? rounded(scaled / range)
+                          ? rounded(divide(scaled, range))
                           : (a / 2 - low / 2) / (high / 2 - low / 2) * bins;
   return a >= low && a <= high ? (place < bins ? (long)place : bins - 1) : -1;
 }

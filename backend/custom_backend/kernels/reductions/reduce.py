@@ -1,7 +1,7 @@
 """Launches reduce.cl, as a tree of launches whose shape depends only on the layout."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from string import ascii_lowercase
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from custom_backend.dtypes import FLOAT32, FLOAT64, DType
+from custom_backend.errors import TooManyDimensionsError
+from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.numbers import JOINS, identity, real_argument, roomier, scalar_name
@@ -17,7 +19,14 @@ from custom_backend.kernels.core.walk import Dim, Walk, ceil_div, work_items
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.variables import Packed
-from custom_backend.view import Ints, View, broadcast_strides, contiguous_strides, scratch
+from custom_backend.view import (
+    Ints,
+    View,
+    broadcast_strides,
+    contiguous_strides,
+    scratch,
+    strides_in_order,
+)
 
 # Terms that one task joins. A running total then sees a few hundred, which keeps sums accurate.
 _PART_ALONG_INPUTS = 1 << 16
@@ -68,8 +77,11 @@ def run_fold(
     if 0 in out.sizes:
         return
     device = out.buffer.device
-    layouts = tuple([(one.dtype, one.sizes, one.strides) for one in sources])
-    plan = _plan(device, device.schedule, fold, out.dtype, out.strides, layouts, dims)
+    try:
+        plan = _plan(device, device.schedule, fold, out.dtype, out.strides, _layouts(sources), dims)
+    except TooManyDimensionsError:
+        sources = [_regrouped(one.expanded(sources[0].sizes), dims) for one in sources]
+        plan = _plan(device, device.schedule, fold, out.dtype, out.strides, _layouts(sources), dims)
     target = scratch(device, plan.partial_sizes, plan.wide) if plan.partial_sizes else out
     device.launch(
         plan.program,
@@ -86,6 +98,19 @@ def run_fold(
             out = out.shaped(_without(out.sizes, dims), _without(out.strides, dims))
         rest = Fold(fold.join, target.dtype, (target.dtype,), "a", fold.finish)
         run_fold(rest, out, [target], (0,), p, q)
+
+
+def _layouts(sources: Sequence[View]) -> tuple[tuple[DType, Ints, Ints], ...]:
+    return tuple([(one.dtype, one.sizes, one.strides) for one in sources])
+
+
+def _regrouped(source: View, dims: Ints) -> View:
+    """A copy in which the kept dimensions merge, and so do the joined ones."""
+    order = sorted(range(len(source.sizes)), key=dims.__contains__)
+    memory = scratch(source.device, source.sizes, source.dtype)
+    target = memory.shaped(source.sizes, strides_in_order(source.sizes, order))
+    copy(target, source)
+    return target
 
 
 def _without(values: Ints, dims: Ints) -> Ints:
@@ -157,8 +182,8 @@ def _walks(
         group.sort(key=lambda dim: -dim.strides[1])
     operands = len(strides) + 1
     rank = max(Walk(device, group, operands).rank for group in (kept, joined))
-    outputs, inputs = (Walk(device, one, operands, rank=rank, copies=2) for one in (kept, joined))
-    return outputs, inputs
+    walk = partial(Walk, device, operands=operands, rank=rank, copies=2, most_positions=prod(sizes))
+    return walk(kept), walk(joined)
 
 
 def _goes_along_inputs(outputs: Walk, inputs: Walk) -> bool:

@@ -2,11 +2,12 @@
 
 import math
 
+import numpy
 import torch
 from torch import Tensor
 
 from custom_backend import dtypes
-from custom_backend.dtypes import INT64, DType
+from custom_backend.dtypes import COMPLEX64, FLOAT32, INT64, DType
 from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.view import Constant, View, contiguous_strides
 from torch_custom._compat import installed_cpu
@@ -22,6 +23,15 @@ _REAL_DTYPES = [dtype for dtype in DTYPES if not dtype.is_complex]
 # From whichever end is nearer, so that both are exact. e is the number of steps.
 _SPACED = "d < e / 2 || e == 1 ? fma(c, (Value)(PART)d, a) : fma(-c, (Value)(PART)(e - 1 - d), b)"
 
+# The start, the end and the step are pairs, which travel as complex numbers.
+_IN_PAIRS = Formula(
+    "g * stepped(d < e ? (Pair){a.x, a.y} : (Pair){b.x, b.y}, (Pair){c.x, c.y}, d < e ? d : d - f)",
+    (*(COMPLEX64,) * 3, *(INT64,) * 3, FLOAT32),
+    FLOAT32,
+    FLOAT32,
+    "core/float_pairs.cl",
+)
+
 
 def _target(out: Tensor, count: int) -> View:
     if out.dtype == torch.bool:
@@ -33,14 +43,14 @@ def _target(out: Tensor, count: int) -> View:
 
 
 def _widest_float(target: View) -> DType:
-    return dtypes.FLOAT64 if target.device.info.has_float64 else dtypes.FLOAT32
+    return dtypes.FLOAT64 if target.device.info.has_float64 else FLOAT32
 
 
 def _widest(target: View) -> DType:
     """Of the target's kind, if that is complex."""
     if target.dtype.kind != "complex":
         return _widest_float(target)
-    return dtypes.COMPLEX128 if target.device.info.has_float64 else dtypes.COMPLEX64
+    return dtypes.COMPLEX128 if target.device.info.has_float64 else COMPLEX64
 
 
 def _constants(dtype: DType, *numbers: Number) -> list[Constant]:
@@ -49,6 +59,26 @@ def _constants(dtype: DType, *numbers: Number) -> list[Constant]:
 
 def _counting(target: View) -> Position:
     return Position(0, contiguous_strides(target.sizes))
+
+
+def _goes_in_pairs(target: View) -> bool:
+    return target.dtype.widened is FLOAT32 and not target.device.has_fast_float64
+
+
+def _fill_in_pairs(target: View, start: float, end: float, step: float, from_start: int) -> None:
+    """The elements after the first `from_start` are counted back from `end`."""
+    unit = 4.0 if max(map(abs, (start, end, step))) > 2**120 else 1.0  # or the span could overflow
+    numbers = numpy.array([start, end, step]) / unit
+    with numpy.errstate(over="ignore", invalid="ignore"):
+        highs = numbers.astype(numpy.float32)
+        lows = numpy.where(numpy.isfinite(highs), numbers - highs, 0)
+    inputs: list[View | Position | Constant] = [
+        *_constants(COMPLEX64, *map(complex, highs, lows)),
+        _counting(target),
+        *_constants(INT64, from_start, target.numel - 1),
+        *_constants(FLOAT32, unit),
+    ]
+    apply(_IN_PAIRS, target, inputs)
 
 
 def _check_steps(start: Number, end: Number, step: Number) -> None:
@@ -64,6 +94,10 @@ def _fill_steps(out: Tensor, count: float, start: Number, step: Number) -> Tenso
     if not 0 <= count < 2**63:
         raise RuntimeError("invalid size, possible overflow?")
     target = _target(out, int(count))
+    if _goes_in_pairs(target):
+        last = start.real + step.real * (count - 1)
+        _fill_in_pairs(target, start.real, last, step.real, target.numel)
+        return out
     dtype = INT64 if target.dtype.is_integer else _widest(target)
     formula = Formula("add(a, multiply(b, c))", (dtype,) * 3, dtype, dtype)
     apply(formula, target, [*_constants(dtype, start, step), _counting(target)])
@@ -120,6 +154,9 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
         )
     expression, header = _SPACED.replace("PART", f"VALUE({part})"), ""
     step = (end - start) / (steps - 1) if steps > 1 else 0
+    if base is None and _goes_in_pairs(target):
+        _fill_in_pairs(target, start.real, end.real, step.real, max(steps // 2, 1))
+        return out
     if base is not None:
         if out.is_complex() and step:  # as the CPU divides; the power magnifies its last place
             step = (end - start) * (1 / (steps - 1))

@@ -53,7 +53,7 @@ class Row:
     check: Callable[[Sequence[Operand], torch.dtype], None] | None = None
     # For floats, or only for those: worth it where the expression calls OpenCL's functions.
     on_vectors: bool | torch.dtype = False
-    in_float64: bool = False  # where the device has it, whatever the operands' dtype
+    in_float64: bool = False  # where that is fast, whatever the operands' dtype
     header: str = (
         "pointwise/elementary.cl"  # what real expressions may use; complex ones have complex.cl
     )
@@ -112,7 +112,7 @@ def compute(name: str, row: Row, operands: Sequence[Operand], out: Tensor | None
     device = same_device(*tensors, out)
     if out is not None:
         writable(out, *tensors, in_step=True)
-    is_wide = row.in_float64 and devices.get(device.index).info.has_float64
+    is_wide = row.in_float64 and devices.get(device.index).has_fast_float64
     formula, common, result = formula_for(
         name, row, types, out_dtype, torch.get_default_dtype(), is_wide
     )

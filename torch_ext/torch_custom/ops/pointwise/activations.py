@@ -109,7 +109,7 @@ TABLE = [
         "tanh_backward.grad_input",
         Row(
             {
-                "float": "a * fma(-b, b, 1)",
+                "float": "a * exact_fma(-b, b, 1)",
                 "complex": "multiply(a, conjugate(ONE - multiply(b, b)))",
             }
         ),

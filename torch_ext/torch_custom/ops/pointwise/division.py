@@ -53,13 +53,15 @@ for _names, _row in TABLE:
 QUOTIENTS = {
     ("floor", False): _division("floored_quotient(a, b)", "floored_quotient(a, b)"),
     ("floor", True): _division("floored_quotient(a, b)", "wide_floored_quotient(a, b)", "a b:wide"),
-    ("trunc", False): _division("truncated_quotient(a, b)", "trunc(stored(a / b))"),
-    ("trunc", True): _division("truncated_quotient(a, b)", "trunc(a / b)", "a b:wide"),
+    ("trunc", False): _division("truncated_quotient(a, b)", "trunc(stored(divide(a, b)))"),
+    ("trunc", True): _division("truncated_quotient(a, b)", "trunc(divide(a, b))", "a b:wide"),
 }
 _TO_DECIMALS = Row(
-    "rint(a * b) / b", "float", inputs="a b:setting", casts_out=False, on_vectors=True
+    "QUOTIENT(rint(a * b), b)", "float", inputs="a b:setting", casts_out=False, on_vectors=True
 )
-_TO_TENS = Row("rint(a / b) * b", "float", inputs="a b:setting", casts_out=False, on_vectors=True)
+_TO_TENS = Row(
+    "rint(QUOTIENT(a, b)) * b", "float", inputs="a b:setting", casts_out=False, on_vectors=True
+)
 
 
 @kernel("div.out_mode")
