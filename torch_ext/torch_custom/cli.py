@@ -16,8 +16,10 @@ import torch
 
 from custom_backend.errors import DeviceError
 from custom_backend.formats import ROUNDINGS
-from custom_backend.runtime import devices, missing, schedule
 from torch_custom import __version__, as_cuda, quant, readback
+from torch_custom._diagnostics import info, tune
+from torch_custom._diagnostics.check import check
+from torch_custom._diagnostics.steps import every_step
 from torch_custom._fallback import program_report
 from torch_custom._patches import _cuda_alias
 from torch_custom._shim import library as shim
@@ -26,12 +28,26 @@ from torch_custom.quant._convert import convert
 from torch_custom.quant._convert_model import convert_model
 from torch_custom.quant._rules import SCALES
 
+_MOST_DEVICES = 64  # as in the shim
+
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torch-custom", description="PyTorch on OpenCL devices.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list the devices, and say what a GPU lacks")
+    checking = commands.add_parser("check", help="test and time a device, and write a report")
+    checking.add_argument(
+        "--output",
+        type=_writable_path,
+        default="torch-custom-check.txt",
+        metavar="FILE",
+        help="default: %(default)s",
+    )
+    tuning = commands.add_parser("tune", help="find a device's best group and tile sizes")
+    tuning.add_argument("--reset", action="store_true", help="go back to the usual sizes")
+    for one in (checking, tuning):
+        one.add_argument("--device", type=_index, default=0, help="default: custom:0")
     run = commands.add_parser(
         "run", help="run an unedited script, then report what left the device"
     )
@@ -45,8 +61,8 @@ def main(arguments: list[str] | None = None) -> int:
     run.add_argument("command_line", nargs=argparse.REMAINDER, metavar="script.py [args]")
     _describe_quantize(commands.add_parser("quantize", help="quantize a safetensors checkpoint"))
     options = parser.parse_args(arguments)
-    if options.command == "info":
-        return _info()
+    if options.command in ("info", "check", "tune"):
+        return _diagnose(options)
     if options.command == "quantize":
         return _quantize(options)
     if not options.command_line:
@@ -64,11 +80,26 @@ def main(arguments: list[str] | None = None) -> int:
     return _run(options.command_line, options.is_module, options.json)
 
 
+def _index(text: str) -> int:
+    number = "0" if text.lower() == "custom" else text.lower().removeprefix("custom:")
+    if not (number.isdecimal() and int(number) < _MOST_DEVICES):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device such as custom:0")
+    return int(number)
+
+
 def _report_path(text: str) -> Path:
-    """Checked before a script that may run for hours, and absolute since it may change folder."""
-    path = Path(text).absolute()
-    if path.suffix != ".json" or path.is_dir():  # `--json train.py` must not overwrite the script
+    if (
+        Path(text).suffix != ".json" or Path(text).is_dir()
+    ):  # `--json train.py` must not overwrite the script
         raise argparse.ArgumentTypeError(f"{text!r} must name a file that ends in .json")
+    return _writable_path(text)
+
+
+def _writable_path(text: str) -> Path:
+    """Checked before work that may take hours, and absolute since a script may change folder."""
+    path = Path(text).absolute()
+    if path.exists() and not path.is_file():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
@@ -76,24 +107,20 @@ def _report_path(text: str) -> Path:
     return path
 
 
-def _info() -> int:
-    print(f"torch-custom {__version__}, torch {torch.__version__}")
+def _diagnose(options: argparse.Namespace) -> int:
     try:
-        for index, info in enumerate(devices.available()):
-            print(
-                f"custom:{index}  {info.name}\n"
-                f"  runtime {info.runtime} ({info.platform}, driver {info.driver_version})\n"
-                f"  {info.kind}, {info.compute_units} compute units, "
-                f"{schedule.choose(info).name} schedule, {info.total_memory / 2**30:.1f} GiB, "
-                f"{'with' if info.has_float64 else 'without'} float64"
-            )
-    except DeviceError as error:
-        print(f"torch-custom: {error}", *missing.about_gpus([]), sep="\n", file=sys.stderr)
+        if options.command == "check":
+            return 0 if check(every_step(options.device), options.output) else 1
+        if options.command == "tune":
+            (tune.reset if options.reset else tune.tune)(options.device)
+        else:
+            print(info.versions(), flush=True)
+            print(*info.every_device(), sep="\n")
+    except (DeviceError, OSError, torch.OutOfMemoryError) as error:
+        print(f"torch-custom: {error}", file=sys.stderr)
         return 1
-    for sentence in missing.about_gpus(
-        [one.vendor for one in devices.available() if one.kind == "gpu"]
-    ):
-        print(sentence)
+    except KeyboardInterrupt:
+        return 130
     return 0
 
 

@@ -1,5 +1,6 @@
 """What Linux says of the host's processor. OpenCL's runtimes disagree on which cache they report."""
 
+import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,9 +12,16 @@ _USUAL_CACHE = 1 << 20
 
 @cache
 def features() -> str:
-    """Its line of flags."""
+    return _line_of("flags", "Features")
+
+
+def name() -> str:
+    return _line_of("model name").partition(":")[2].strip() or platform.machine()
+
+
+def _line_of(*titles: str) -> str:
     with suppress(OSError), open("/proc/cpuinfo") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+        return next((line for line in lines if line.startswith(titles)), "")
     return ""
 
 

@@ -1,0 +1,1 @@
+"""`torch-custom info`, `check` and `tune`."""
