@@ -9,9 +9,9 @@ export GPU_COMPILERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/gpu-
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
 # Idle OpenMP threads that spin would starve the other test processes.
-test test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
+test test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus record-gpu-figures
+.PHONY: test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl record-gpu-figures
 .PHONY: demo test test-runtimes test-oclgrind test-limits lint bench gate gate-ci upstream upstream-ci status setup
 
 demo: .venv/.ready-demo
@@ -63,6 +63,12 @@ test-gpus: $(GPU_COMPILERS)/.ready
 	$(BIN)/python -m pytest -q -o pythonpath="tests tests/gpus" tests/gpus/planted_faults.py
 	$(BIN)/python tests/gpus/list_launches.py
 	$(BIN)/python tests/gpus/compile_kernels.py check --seed "$$(git rev-parse HEAD 2> /dev/null)"
+
+# A third implementation, whose compiler is that of Mesa's GPU drivers. Needs Debian's libclc-15.
+test-rusticl: $(GPU_COMPILERS)/.ready
+	ln -sf $(CURDIR)/.ci/python-on-rusticl $(BIN)/python-on-rusticl
+	$(BIN)/python-on-rusticl -m custom_gate run --profile ci --suite indexing \
+		--json gate-results/rusticl.json --junit gate-results/rusticl.xml
 
 record-gpu-figures: $(GPU_COMPILERS)/.ready
 	$(BIN)/python tests/gpus/compile_kernels.py record

@@ -55,6 +55,11 @@ class DeviceInfo:
     keeps_subnormals: bool = True
 
     @property
+    def is_native_cpu(self) -> bool:
+        """Rusticl's CPU device imitates a GPU, and aborts on Clang's builtins for processors."""
+        return self.kind == "cpu" and self.runtime != "rusticl"
+
+    @property
     def native_floats(self) -> int:
         """In one of a processor's vector registers."""
         return min(max(self.handle.native_vector_width_float, 4), 16)

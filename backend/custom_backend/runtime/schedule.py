@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
 
 def choose(info: DeviceInfo) -> Schedule:
     name = os.environ.get("TORCH_CUSTOM_SCHEDULE", "").strip().lower()
-    name = name or ("cpu" if info.kind == "cpu" else "gpu")
+    name = name or ("cpu" if info.is_native_cpu else "gpu")
     if name not in ("cpu", "gpu"):
         raise DeviceError(f"TORCH_CUSTOM_SCHEDULE must be cpu or gpu, not {name!r}.")
     units = info.compute_units

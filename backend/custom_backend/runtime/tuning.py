@@ -33,7 +33,7 @@ def usual(info: DeviceInfo, schedule: str) -> Sizes:
     if schedule == "gpu":
         sizes = Sizes(128, 8, 256, 8, 4, 16, 96)
         return sizes._replace(group=min(sizes.group, _largest_group(info)))
-    if info.kind == "cpu":
+    if info.is_native_cpu:
         return Sizes(1, 8, 256, *fitted_to(processor.core_cache_bytes()), 96)
     return Sizes(1, 8, 256, 48, 0, 64, 96)  # private memory is small: one register tile across
 
@@ -57,7 +57,7 @@ _CANDIDATES = {
 
 
 def tunable(info: DeviceInfo, schedule: str) -> list[str]:
-    return [] if schedule == "cpu" and info.kind != "cpu" else list(_CANDIDATES[schedule])
+    return [] if schedule == "cpu" and not info.is_native_cpu else list(_CANDIDATES[schedule])
 
 
 def candidates(info: DeviceInfo, schedule: str, sizes: Sizes, name: str) -> Iterator[Sizes]:

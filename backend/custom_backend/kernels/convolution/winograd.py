@@ -25,7 +25,7 @@ def suits(problem: Correlation) -> bool:
     return (
         problem.extents == (3, 3)
         and device.schedule.is_cpu
-        and device.info.kind == "cpu"
+        and device.info.is_native_cpu
         and dense.dtype.widened is FLOAT32
         and problem.groups == 1
         and all(sweep.step == abs(sweep.dilation) == 1 for sweep in problem.sweeps)

@@ -81,7 +81,7 @@ def _preamble(device: Device, name: str, macros: Macros, naming_dtypes: str) -> 
         {
             f"BUILD_{name}": 1,  # a file's other kernels are left out, to save compile time
             "CPU_SCHEDULE": device.schedule.is_cpu,
-            "NATIVE_CPU": device.schedule.is_cpu and device.info.kind == "cpu",
+            "NATIVE_CPU": device.schedule.is_cpu and device.info.is_native_cpu,
             "GROUP": device.schedule.group,
             "USES_FLOAT64": uses_float64,
             **({} if device.info.rounds_division else {"ROUGH_DIVISION": 1}),

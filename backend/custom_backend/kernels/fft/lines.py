@@ -33,7 +33,7 @@ def room_for(view: View) -> Room:
 @lru_cache(maxsize=64)
 def _room(device: Device, schedule: Schedule, is_double: bool) -> Room:
     point_bytes = 16 if is_double else 8
-    if schedule.is_cpu and device.info.kind == "cpu":
+    if schedule.is_cpu and device.info.is_native_cpu:
         lanes = max(device.info.native_floats * 8 // point_bytes, 2)
         return Room(lanes, _CACHED_BYTES // (lanes * point_bytes))
     # Two copies take at most half of the local memory, so that two groups share a processor.

@@ -59,7 +59,7 @@ def _best(info: DeviceInfo, lanes: int, forms: tuple[_Form, ...]) -> str | None:
 def _is_claimed(info: DeviceInfo, form: _Form) -> bool:
     if form.name == "khr":
         return "cl_khr_integer_dot_product" in info.handle.extensions.split()
-    return info.kind == "cpu" and form.name in processor.features().split()
+    return info.is_native_cpu and form.name in processor.features().split()
 
 
 @cache
