@@ -97,19 +97,17 @@ KERNEL max_pool(Walk walk, global STORAGE(T) *out, global long *indices,
     }
 #else
     for (long i = 0; i < run.length; i++) {
-      Span span[3];
-      UNROLL for (int a = 0; a < 3; a++) {
-        const bool sampled = FRACTIONAL && a >= 3 - SAMPLES;
-        const long at = AT(walk, run, SAMPLE_AT, i) + (SAMPLES == 2 ? 2 - a : a);
-        span[a] = window(axes.axis[a], AT(walk, run, COORDINATE + a, i),
-                         sampled ? DECODE(T, samples[at]) : 0);
-      }
+#define SAMPLE(a) DECODE(T, samples[AT(walk, run, SAMPLE_AT, i) + (SAMPLES == 2 ? 2 - a : a)])
+#define WINDOW(a) \
+  window(axes.axis[a], AT(walk, run, COORDINATE + a, i), FRACTIONAL && a >= 3 - SAMPLES ? SAMPLE(a) : 0)
+      // Not an array: on Mesa 25's llvmpipe, work-items then got each other's spans.
+      const Span planes = WINDOW(0), rows = WINDOW(1), columns = WINDOW(2);
       Value best = lowest;
-      long where = (span[0].begin * height.size + span[1].begin) * width.size + span[2].begin;
-      for (long d = span[0].begin; d < span[0].end; d += depth.dilation) {
-        for (long h = span[1].begin; h < span[1].end; h += height.dilation) {
+      long where = (planes.begin * height.size + rows.begin) * width.size + columns.begin;
+      for (long d = planes.begin; d < planes.end; d += depth.dilation) {
+        for (long h = rows.begin; h < rows.end; h += height.dilation) {
           const long row = AT(walk, run, PLANE_AT, i) + d * depth.stride + h * height.stride;
-          for (long w = span[2].begin; w < span[2].end; w += width.dilation) {
+          for (long w = columns.begin; w < columns.end; w += width.dilation) {
             const Value value = DECODE(T, input[row + w * width.stride]);
             const bool wins = beats(value, best);
             best = wins ? value : best;
