@@ -16,8 +16,22 @@ class Accepted(NamedTuple):
 
 
 ACCEPTED = [
-    Accepted("^(attention|convolution|matmul)/|scaled_matmul", "", "Not split yet"),
-    Accepted("^(attention|convolution|matmul)/", "", "Not cut yet", "too long"),
+    # Products
+    Accepted(
+        "grouped_mm.cl tiled$",
+        r"^grouped \d, \d{3},",
+        "Only the device knows the groups' sizes, so their sums are not cut. These have 256 steps.",
+    ),
+    Accepted(
+        " (query|key)_gradient$",
+        "^(lora|moe)_train$",
+        "A group takes 32 rows of a head, and these have few. Parts would each need a whole gradient.",
+    ),
+    Accepted(
+        "convolution.cl correlate$",
+        "^diffusion_train$",
+        "Its sums have fewer than 128 steps, which end before a second launch could add up parts.",
+    ),
     # Factorisations
     Accepted(
         r" (lu|ldl|qr|to_band|hessenberg|begin_reflection|end_reflection)$",

@@ -18,6 +18,8 @@ from custom_backend.kernels.core.library import written_kernels
 from paper_gpu import PaperGpu
 
 _WITH_FLOAT64, _WITHOUT_FLOAT64 = ("gfx90a", "gfx1100", "sm_80"), ("dg2",)
+_ARC = TARGETS["dg2"].facts
+_NAMES_UNIT_FORM = re.compile("^#define UNIT_FORM ", re.M).search
 _NAMES_FLOAT64 = re.compile("float64|complex128").search
 
 
@@ -44,9 +46,9 @@ def plan(gpu, makers, by_vendor=()):
                 use.targets.update(targets)
 
     note([name for name in makers if name not in by_vendor], _WITH_FLOAT64)
-    note([name for name in makers if name not in by_vendor], _WITHOUT_FLOAT64, has_float64=False)
-    for use in uses.values():
-        if use.targets.isdisjoint(_WITHOUT_FLOAT64):
+    note([name for name in makers if name not in by_vendor], _WITHOUT_FLOAT64, **_ARC)
+    for program, use in uses.items():  # group tiles are built for each of Intel's devices
+        if use.targets.isdisjoint(_WITHOUT_FLOAT64) and "GROUP_PRODUCT" not in program.source:
             use.targets.add("pvc")
     for name, target in TARGETS.items():
         note([one for one in makers if one in by_vendor], [name], **target.facts)
@@ -89,6 +91,8 @@ def faults_of(results, recorded=None):
             faults = [f"does not compile:\n{figures}"]
         else:
             faults = list(ratchet.broken_rules(program.kernel, figures, use.is_float64))
+            if _NAMES_UNIT_FORM(program.source) and not figures.uses_matrix_units:
+                faults.append("has a form for matrix units, but none of their instructions")
             if recorded is not None:
                 limits = recorded.get(entry_name(program, use), {}).get(target)
                 faults += ratchet.excesses(figures, limits)
@@ -121,6 +125,9 @@ def _planned_catalogue(gpu):
         sys.exit(
             f"other_calls.py must reach, or else list, exactly the kernels there are: {sorted(odd)}"
         )
+    for_units = {on for one in uses if _NAMES_UNIT_FORM(one.source) for on in uses[one].targets}
+    if idle := TARGETS.keys() - for_units:
+        sys.exit(f"No program is planned for the matrix units of {sorted(idle)}.")
     return uses
 
 
@@ -187,7 +194,9 @@ def show(gpu, given):
     uses = plan(gpu, makers, dict(other_calls.multiplying()))
     uses = {one: use for one, use in uses.items() if re.search(given.kernels, one.kernel)}
     results = compiled(uses, given.targets, given.jobs)
-    print(f"| Kernel | First call | Target | {' | '.join(ratchet.NAMES)} | float64 |")
+    print(
+        f"| Kernel | First call | Target | {' | '.join(ratchet.NAMES)} | float64 | Matrix units |"
+    )
     for number, (program, use, target, figures) in enumerate(results):
         cells = ["error"] if isinstance(figures, CompileError) else map(str, figures)
         print(f"| {program.kernel} | {use.call} | {target} | {' | '.join(cells)} |")

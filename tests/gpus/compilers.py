@@ -27,6 +27,7 @@ class Figures(NamedTuple):
     scratch: int  # likewise: private memory outside the registers, spills included
     local: int  # bytes for each group
     float64: int = 0  # instructions. Intel's binaries are not searched.
+    uses_matrix_units: bool = False
 
 
 def _run(folder, tool, *arguments):
@@ -56,6 +57,7 @@ def _for_amd(folder, processor):
         _most(r"\.group_segment_fixed_size: +(\d+)", text),
         # AMD's own float functions widen a number to read its exponent.
         len(re.findall(r"^\tv_(?!cvt_f64_f32|frexp_exp)\w+_f64", text, re.M)),
+        bool(re.search(r"^\tv_(mfma|wmma)_f32_16x16x16", text, re.M)),
     )
 
 
@@ -74,6 +76,7 @@ def _for_nvidia(folder, processor):
         _most(r"(\d+) bytes (?:stack frame|cumulative stack)", log),
         _most(r"(\d+) bytes smem", log, 0),
         len(re.findall(r"^\t\w[\w.]*\.f64", (folder / "k.s").read_text(), re.M)),
+        "\tmma.sync.aligned.m16n8k16." in (folder / "k.s").read_text(),
     )
 
 
@@ -94,6 +97,7 @@ def _for_intel(folder, processor):
         sum(size for usage, size in buffers if usage != "private_space"),
         sum(size for _, size in buffers),
         _most(r"slm_size: +(\d+)", text, 0),
+        uses_matrix_units=bool(re.search(r"has_dpas: +true", text)),
     )
 
 
@@ -103,14 +107,26 @@ class Target(NamedTuple):
 
 
 _AMD, _INTEL = {"runtime": "amd", "vendor": 0x1002}, {"runtime": "intel", "vendor": 0x8086}
+_NVIDIA = {"runtime": "nvidia", "vendor": 0x10DE, "extensions": "cl_nv_device_attribute_query"}
+
+
+def _with_xmx(*sub_group_sizes):
+    extension = "cl_intel_subgroup_matrix_multiply_accumulate"
+    return _INTEL | {"extensions": extension, "answers": {"sub_group_sizes_intel": sub_group_sizes}}
+
+
 TARGETS = {
     "gfx90a": Target(_for_amd, _AMD | {"name": "gfx90a:sramecc+:xnack-"}),
     "gfx1100": Target(_for_amd, _AMD | {"name": "gfx1100"}),
-    "sm_80": Target(_for_nvidia, {"runtime": "nvidia", "vendor": 0x10DE, "name": "NVIDIA A100"}),
-    "dg2": Target(
-        _for_intel, _INTEL | {"name": "Intel(R) Arc(TM) A770 Graphics", "has_float64": False}
+    "sm_80": Target(
+        _for_nvidia,
+        _NVIDIA | {"name": "NVIDIA A100", "answers": {"compute_capability_major_nv": 8}},
     ),
-    "pvc": Target(_for_intel, _INTEL | {"name": "Intel(R) Data Center GPU Max 1100"}),
+    "dg2": Target(
+        _for_intel,
+        _with_xmx(8, 16, 32) | {"name": "Intel(R) Arc(TM) A770 Graphics", "has_float64": False},
+    ),
+    "pvc": Target(_for_intel, _with_xmx(16, 32) | {"name": "Intel(R) Data Center GPU Max 1100"}),
 }
 
 

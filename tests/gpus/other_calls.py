@@ -15,6 +15,10 @@ from torch_custom._device.memory import view_of
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
 CPU_SCHEDULE_ONLY = {
+    "attention/attention.cl forward",
+    "attention/attention.cl key_gradient",
+    "attention/attention.cl query_gradient",
+    "attention/attention_decode.cl decode",
     "attention/attention_few_queries.cl few_queries",
     "convolution/winograd.cl correlate",
     "convolution/winograd.cl transform_weights",
@@ -70,16 +74,19 @@ def multiplying():
         name, of = str(dtype)[6:], partial(on, dtype=dtype)
         yield f"products of {name}", of(with_gradients(torch.mm), (2048, 1024), (1024, 2048))
         yield f"experts of {name}", of(partial(_experts, "tiled"), (2048, 256), (8, 512, 256))
+        convolve = with_gradients(F.conv2d)
+        yield f"convolution of {name}", of(convolve, (8, 64, 28, 28), (64, 64, 3, 3))
         for width in (64, 128):
             causal = with_gradients(partial(attend, is_causal=True))
             yield f"attention of {name}, {width} wide", of(causal, *[(4, 16, 1024, width)] * 3)
+    of = partial(on, dtype=torch.float64)
+    yield "float64 products", of(torch.mm, (512, 512), (512, 512))
+    yield "float64 convolution", of(F.conv2d, (8, 64, 28, 28), (64, 64, 3, 3))
+    yield "float64 attention", of(with_gradients(attend), *[(4, 8, 512, 64)] * 3)
 
 
 def in_float64():
     of, wide = partial(on, dtype=torch.float64), partial(on, dtype=torch.complex128)
-    yield "float64 products", of(torch.mm, (512, 512), (512, 512))
-    yield "float64 convolution", of(F.conv2d, (8, 64, 28, 28), (64, 64, 3, 3))
-    yield "float64 attention", of(F.scaled_dot_product_attention, *[(4, 8, 512, 64)] * 3)
     yield "float64 rows", of(lambda x: F.layer_norm(x.erf(), (512,)).softmax(1).sum(0), (64, 512))
     yield "float64 indexing", of(lambda x: x.index_add_(0, _places(x, 64), x.sort()[0]), (64, 512))
     yield "float64 linalg", wide(lambda x: fft.fft(linalg.inv(x)), (40, 40))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from custom_backend.kernels.core import library
-from custom_backend.runtime import devices, native, tuning
+from custom_backend.runtime import devices, native, probe, tuning
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View
@@ -49,11 +49,12 @@ class PaperGpu:
         device.max_argument_bytes = 4096
         View.buffer = property(self._buffer_of)
         device._commit = lambda buffer: None
+        probe.result_of = self._probe
         self.become()
 
-    def become(self, extensions="", **facts):
-        """`facts` are fields of DeviceInfo."""
-        handle = SimpleNamespace(extensions=extensions, **_LIMITS)
+    def become(self, extensions="", answers=(), **facts):
+        """`answers` are to a vendor's own queries, and `facts` are fields of DeviceInfo."""
+        handle = SimpleNamespace(extensions=extensions, **dict(answers), **_LIMITS)
         usual = {"kind": "gpu", "name": "a GPU on paper", "runtime": "paper", "has_float64": True}
         usual |= {"vendor": 0, "compute_units": UNITS, "handle": handle}
         info = dataclasses.replace(self.device.info, **usual | facts)
@@ -95,6 +96,12 @@ class PaperGpu:
         self.launches.append(
             Launch(program, prod(items) // prod(group), prod(items), operands, arguments)
         )
+
+    def _probe(self, info, source, memory, group):
+        """Matrix units pass their self-test, whose program is listed like any other."""
+        program = Program("matmul/unit_probe.cl probe", _without_comments(source))
+        self.launches.append(Launch(program, 1, group, [], ()))
+        return b"the same in every form"
 
     def _download(self, host, buffer, offset, purpose, ends_check=False):
         native.spoil("nothing was read")

@@ -18,13 +18,14 @@ _DOES_NOT_BUILD = 3
 _VERDICTS = (0, _DOES_NOT_BUILD, -signal.SIGABRT, -signal.SIGILL, -signal.SIGSEGV, -signal.SIGTRAP)
 
 
-def result_of(info: DeviceInfo, source: str, memory: bytes) -> bytes:
-    """`memory` after one work-item of `probe(global *)` has run on it. Empty if that fails."""
-    path = programs.cache_path(info, "probe", source, memory)
+def result_of(info: DeviceInfo, source: str, memory: bytes, group: int = 1) -> bytes:
+    """`memory` after one work-group of `probe(global *)` has run on it. Empty if that fails."""
+    path = programs.cache_path(info, "probe", source, memory, group)
     known = programs.load(path)
     if known is not None:
         return known
-    request = {"device": [info.platform, info.name], "source": source, "memory": memory.hex()}
+    device = [info.platform, info.name]
+    request = {"device": device, "source": source, "memory": memory.hex(), "group": group}
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
@@ -52,7 +53,7 @@ def _serve() -> None:
         sys.exit(_DOES_NOT_BUILD)
     memory, queue = bytearray.fromhex(request["memory"]), cl.CommandQueue(context)
     buffer = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=memory)
-    cl.Kernel(program, "probe")(queue, (1,), (1,), buffer)
+    cl.Kernel(program, "probe")(queue, (request["group"],), (request["group"],), buffer)
     cl.enqueue_copy(queue, memory, buffer)
     sys.stdout.buffer.write(memory)
 

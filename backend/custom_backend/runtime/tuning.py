@@ -8,6 +8,7 @@ from custom_backend.runtime import processor, programs
 from custom_backend.runtime.discovery import DeviceInfo
 
 _SMALLEST_CACHE, _LARGEST_CACHE = 256 << 10, 1536 << 10  # tiles lie on a worker's stack
+_INTEL = 0x8086
 
 
 class Sizes(NamedTuple):
@@ -20,6 +21,7 @@ class Sizes(NamedTuple):
     tile_columns: int
     tile_depth: int
     attention_stage: int  # keys at once on the cpu schedule, a multiple of a register tile's rows
+    attention_slice: int = 128  # columns of a head whose totals a group holds, on the gpu schedule
 
 
 def fitted_to(cache_bytes: int) -> tuple[int, int, int]:
@@ -32,6 +34,8 @@ def fitted_to(cache_bytes: int) -> tuple[int, int, int]:
 def usual(info: DeviceInfo, schedule: str) -> Sizes:
     if schedule == "gpu":
         sizes = Sizes(128, 8, 256, 8, 4, 16, 96)
+        if info.kind == "gpu" and info.vendor == _INTEL:  # whose items have half the registers
+            sizes = sizes._replace(attention_slice=64)
         return sizes._replace(group=min(sizes.group, _largest_group(info)))
     if info.is_native_cpu:
         return Sizes(1, 8, 256, *fitted_to(processor.core_cache_bytes()), 96)
@@ -50,6 +54,7 @@ _CANDIDATES = {
         "group": (32, 64, 128, 256),
         "tile_rows": (4, 8),
         "tile_depth": (8, 16, 32),
+        "attention_slice": (64, 128),
         "groups_per_unit": (16, 64, 256, 1024),
         "chunks_per_unit": (2, 8, 32),
     },

@@ -1,46 +1,33 @@
-// Attention without the matrix of scores. A work-group owns a block of queries (or, for their
-// gradients, of keys), held transposed so that each has a lane. The other side streams past in
-// staged blocks. On the cpu schedule the lanes are those of vectors; on the gpu's they are items.
+// Attention on the cpu schedule, without the matrix of scores. A work-item owns a block of queries
+// (or, for their gradients, of keys), held transposed so that each has a lane of a vector. The other
+// side streams past in staged blocks.
 #include "attention/attention_operands.cl"
 #include "matmul/register_tile.cl"
 
-#if CPU_SCHEDULE
 #define OWN PANEL
-#define SHARED private
-#define SYNC()
 #define PITCH (WIDTH + 16)
-#else
-#define OWN 1
-#define SHARED local
-#define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
-#define PITCH WIDTH
-#endif
-#define SPAN (OWN * GROUP)
 #define FOR_EACH_LANE(lane) VECTOR_LOOP for (int lane = 0; lane < block.lanes; lane++)
 
 // Register tiles run up to ROWS - 1 rows over, into padding.
 #define DECLARE_OWN(name) Value name[(WIDTH + 16) * OWN] ALIGNED; clear(name, WIDTH + 16)
 #define DECLARE_STAGE(name) \
-  SHARED Value name[STAGE * PITCH] ALIGNED; \
-  for (int i = get_local_id(0); i < STAGE * PITCH; i += GROUP) name[i] = 0
+  Value name[STAGE * PITCH] ALIGNED; \
+  for (int i = 0; i < STAGE * PITCH; i++) name[i] = 0
 
 typedef struct {
   long b, h;
-  long start;  // the work-group's first row
-  long first;  // this item's first row
+  long first;  // row
   int count, lanes;  // of its rows; and with padding
 } Block;
 
 INLINE Block block_of(long task, long heads, long rows) {
-  const long blocks = (rows + SPAN - 1) / SPAN, start = task % blocks * SPAN;
-  const long first = start + get_local_id(0) * OWN;
+  const long blocks = (rows + OWN - 1) / OWN, first = task % blocks * OWN;
   const int count = clamp(rows - first, 0L, (long)OWN);
-  return (Block){task / blocks / heads, task / blocks % heads, start, first, count,
-                 CPU_SCHEDULE ? padded_width(count) : count};
+  return (Block){task / blocks / heads, task / blocks % heads, first, count, padded_width(count)};
 }
 
 #define FOR_EACH_OWN_BLOCK(task, heads, rows) \
-  for (long task = get_group_id(0); task < plan.batch * (heads) * (((rows) + SPAN - 1) / SPAN); task += get_num_groups(0))
+  for (long task = get_group_id(0); task < plan.batch * (heads) * (((rows) + OWN - 1) / OWN); task += get_num_groups(0))
 
 // A lane's row. Padding lanes repeat the last, so that they read nothing out of range.
 INLINE long row_of(Block block, int lane) { return block.first + min(lane, block.count - 1); }
@@ -74,19 +61,11 @@ INLINE void store_own(const Value *own, Block block, global STORAGE(T) *rows, lo
   }
 }
 
-INLINE void stage(SHARED Value *staged, global const STORAGE(T) *rows, long stride, int count, int width) {
-  SYNC();
-#if CPU_SCHEDULE
+INLINE void stage(Value *staged, global const STORAGE(T) *rows, long stride, int count, int width) {
   for (int r = 0; r < count; r++) {
     prefetch_row(rows + (r + 8) * stride, width * sizeof *rows);
     VECTOR_LOOP for (int d = 0; d < width; d++) staged[r * PITCH + d] = DECODE(T, rows[r * stride + d]);
   }
-#else
-  for (int i = get_local_id(0); i < count * width; i += GROUP) {
-    staged[i / width * PITCH + i % width] = DECODE(T, rows[i / width * stride + i % width]);
-  }
-#endif
-  SYNC();
 }
 
 // Readies rows that only `compare` will read.
@@ -97,25 +76,17 @@ INLINE void pair_own(Value *own, int width, Block block) {
 }
 
 // result[r][lane] (+)= the sum over i of staged[r * row + i * step] own[i][lane]
-INLINE void multiply_staged(Value *result, bool adds, SHARED const Value *staged, int row, int step, int rows,
+INLINE void multiply_staged(Value *result, bool adds, const Value *staged, int row, int step, int rows,
                             const Value *own, int depth, Block block) {
-#if CPU_SCHEDULE
   for (int r = 0; r < rows; r += ROWS) {
     const Panels panels = {staged + r * row, row, step, own, OWN, adds ? result + r * OWN : 0, OWN,
                            result + r * OWN, OWN};
     multiply_panels(&panels, depth, block.lanes);
   }
-#else
-  for (int r = 0; r < rows && block.lanes; r++) {
-    Value total = 0;
-    for (int i = 0; i < depth; i++) total = fma(staged[r * row + i * step], own[i], total);
-    result[r] = adds ? result[r] + total : total;
-  }
-#endif
 }
 
 // Dot products of each staged row with each lane's.
-INLINE void compare(Value *scores, SHARED Value *staged, int count, const Value *own, int width, Block block) {
+INLINE void compare(Value *scores, Value *staged, int count, const Value *own, int width, Block block) {
 #if PACK == 2
   Value words[ROWS * WIDTH / 2] ALIGNED;
   for (int r = 0; r < count; r += ROWS) {
@@ -129,13 +100,13 @@ INLINE void compare(Value *scores, SHARED Value *staged, int count, const Value 
 }
 
 // Adds the staged rows to each lane's totals, by its weights.
-INLINE void accumulate(Value *totals, SHARED const Value *staged, int count, const Value *weights, int width,
+INLINE void accumulate(Value *totals, const Value *staged, int count, const Value *weights, int width,
                        Block block) {
   multiply_staged(totals, true, staged, 1, PITCH, width, weights, count, block);
 }
 
 INLINE long keys_seen_by(const Plan *plan, Block block) {
-  return plan->is_causal ? min(plan->keys, min(block.start + SPAN, plan->queries)) : plan->keys;
+  return plan->is_causal ? min(plan->keys, min(block.first + OWN, plan->queries)) : plan->keys;
 }
 
 // Loads a task's `queries`, and declares where they and their keys lie.
@@ -146,17 +117,6 @@ INLINE long keys_seen_by(const Plan *plan, Block block) {
   global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);                         \
   load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);        \
   pair_own(queries, plan.width, block)
-
-// A file that includes this one may change the scores, and leave out blocks of them.
-#ifndef MODIFIED
-#define MORE_PARAMETERS
-#define BEGIN
-#define MODIFIED(b, h, q, k, score) (score)
-#define END
-#endif
-#ifndef SKIPS
-#define SKIPS(b, h, q, q_end, k, k_end) false
-#endif
 
 #ifdef BUILD_forward
 KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
@@ -172,7 +132,7 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
-      if (SKIPS(b, h, block.start, min(block.start + SPAN, plan.queries), k, k + count)) continue;
+      if (SKIPS(b, h, block.first, min(block.first + OWN, plan.queries), k, k + count)) continue;
       stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
       compare(weights, staged, count, queries, plan.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
@@ -286,7 +246,7 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
 
     for (long h = shared * plan.heads_per_key; h < (shared + 1) * plan.heads_per_key; h++) {
       global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
-      for (long q = plan.is_causal ? block.start : 0; q < plan.queries; q += STAGE) {
+      for (long q = plan.is_causal ? block.first : 0; q < plan.queries; q += STAGE) {
         const int count = min(plan.queries - q, (long)STAGE);
         stage(queries, ROW(query, plan.query, b, h, q), plan.query.row, count, plan.width);
         stage(grads, ROW(grad, plan.grad, b, h, q), plan.grad.row, count, plan.value_width);

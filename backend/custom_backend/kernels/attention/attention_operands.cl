@@ -1,4 +1,4 @@
-// What the attention kernels share: their operands, the mask, and dropout. attention.py plans them.
+// What the attention kernels share: their operands, the mask, and dropout. operands.py packs them.
 #include "core/functions.cl"
 #include "random/philox.cl"
 
@@ -52,3 +52,14 @@ INLINE Value origin_of(Value peak) { return peak == -INFINITY ? 0 : peak; }
 
 // A query without any key gets zeros, as on the CPU.
 INLINE Value share_of(Value sum) { return sum == 0 ? 0 : 1 / sum; }
+
+// A file that comes before a `forward` kernel may change its scores, and leave out blocks of them.
+#ifndef MODIFIED
+#define MORE_PARAMETERS
+#define BEGIN
+#define MODIFIED(b, h, q, k, score) (score)
+#define END
+#endif
+#ifndef SKIPS
+#define SKIPS(b, h, q, q_end, k, k_end) false
+#endif

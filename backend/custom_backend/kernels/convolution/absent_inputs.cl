@@ -4,10 +4,11 @@
 
 // The weights' strides are the plan's weight_step between input channels, and the last three between taps.
 KERNEL mend(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense, global const STORAGE(T) *weight,
-            global const STORAGE(T) *bias, global const int *is_needed, long deep, long down, long across) {
+            global const STORAGE(T) *bias, global const int *is_needed, long deep, long down, long across,
+            Portion portion) {
   if (!*is_needed) return;
-  FOR_EACH_TASK(task, plan.groups * plan.outputs * plan.pixels) {
-    const long channel = task / plan.pixels, group = channel / plan.outputs;
+  FOR_EACH_TASK(number, portion.end - portion.first) {
+    const long task = portion.first + number, channel = task / plan.pixels, group = channel / plan.outputs;
     const Place pixel = place_of(task % plan.pixels, plan.length);
     global STORAGE(T) *result = dense + dense_at(&plan, pixel, channel);
     if (!isnan(DECODE(T, *result))) continue;

@@ -7,13 +7,17 @@
 #include "convolution/correlation.cl"
 
 #define PLANAR_CPU (CPU_SCHEDULE && !CHANNELS_LAST)
+#ifndef DENSE
+#define DENSE T
+#endif
 
 typedef struct {
   const Plan *plan;
   global const STORAGE(T) *input, *bias;
-  global STORAGE(T) *dense;
+  global STORAGE(DENSE) *dense;
   global STORAGE(WEIGHT) *weight;  // of the group
   long group, first_output;
+  bool takes_bias;
 #if PLANAR_CPU
   Pixels *pixels;
 #endif
@@ -23,10 +27,11 @@ INLINE Value patch_of(const Problem *problem, long k, long pixel) {
   const Plan *plan = problem->plan;
   const Place tap = tap_of(plan, k);
   const long at = input_at(plan, place_of(pixel, plan->length), tap, problem->group * plan->inputs + tap.outer);
-  return at < 0 ? 0 : DECODE(T, problem->input[at]);
+  const Value found = DECODE(T, problem->input[max(at, 0L)]);  // with no branch, so that loads overlap
+  return at < 0 ? 0 : found;
 }
 
-INLINE global STORAGE(T) *dense_of(const Problem *problem, long channel, long pixel) {
+INLINE global STORAGE(DENSE) *dense_of(const Problem *problem, long channel, long pixel) {
   const Plan *plan = problem->plan;
   return problem->dense + dense_at(plan, place_of(pixel, plan->length), problem->first_output + channel);
 }
@@ -39,7 +44,7 @@ INLINE global STORAGE(WEIGHT) *weight_of(const Problem *problem, long channel, l
 #ifdef BUILD_correlate
 INLINE void store_dense(const Problem *problem, long channel, long pixel, Value total) {
   const Value bias = bias_of(problem->plan, problem->bias, problem->first_output + channel);
-  *dense_of(problem, channel, pixel) = ENCODE(T, add(total, bias));
+  *dense_of(problem, channel, pixel) = ENCODE(DENSE, problem->takes_bias ? add(total, bias) : total);
 }
 #define OWN_STORE_ROW
 #if CHANNELS_LAST
@@ -177,14 +182,14 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
 #endif
 #endif
 
-// A weight's gradient may be cut along the pixels. Each part then has groups of its own.
+// Where the sums are cut into parts, each part has a result of its own.
 #ifdef BUILD_correlate
 KERNEL correlate(
 #else
 KERNEL weight_gradient(
 #endif
-    Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense, global STORAGE(WEIGHT) *weight,
-    global const STORAGE(T) *bias, global const int *is_done, long may_be_done) {
+    Plan plan, global const STORAGE(T) *input, global STORAGE(DENSE) *dense, global STORAGE(WEIGHT) *weight,
+    global const STORAGE(T) *bias, global const int *is_done, long may_be_done, Portion portion) {
   GEMM_WORKSPACE(workspace);
   if (CPU_SCHEDULE && may_be_done && *is_done) return;
 #ifdef BUILD_correlate
@@ -195,13 +200,18 @@ KERNEL weight_gradient(
 #endif
   const long down = (rows + plan.tile_rows - 1) / plan.tile_rows;
   const long across = (columns + plan.tile_columns - 1) / plan.tile_columns;
-  FOR_EACH_TILE(number, plan.parts * plan.groups * down * across) {
+  FOR_EACH_TILE(number, portion) {
     const long matrix = number / (down * across), part = matrix / plan.groups, group = matrix % plan.groups;
     const long m = number % down * plan.tile_rows, n = number / down % across * plan.tile_columns;
     const Tile tile = {m, n, min(plan.tile_rows, rows - m), min(plan.tile_columns, columns - n),
                        part * plan.part_length, min((part + 1) * plan.part_length, depth)};
-    Problem problem = {&plan, input, bias, dense, weight + plan.weight_at + matrix * plan.weight_group,
-                       group, group * plan.outputs};
+#ifdef BUILD_correlate
+    const long own_dense = part * plan.groups * plan.outputs * plan.pixels, own_weight = group * plan.weight_group;
+#else
+    const long own_dense = 0, own_weight = matrix * plan.weight_group;
+#endif
+    Problem problem = {&plan, input, bias, dense + own_dense, weight + plan.weight_at + own_weight,
+                       group, group * plan.outputs, !part};
 #if PLANAR_CPU
     Pixels pixels;
     problem.pixels = &pixels;

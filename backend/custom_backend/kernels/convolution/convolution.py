@@ -3,7 +3,7 @@
 A result is fresh and dense, with its channels last or first; operands are copied to match it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import gcd, prod
 
@@ -13,8 +13,10 @@ from custom_backend.kernels.convolution.correlation import Correlation, Cut, Swe
 from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div, dims_of, merged, work_items
+from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
 from custom_backend.kernels.reductions.reduce import Fold, run_fold
-from custom_backend.view import Ints, View, scratch
+from custom_backend.runtime.variables import Packed
+from custom_backend.view import Ints, View, scratch, strides_in_order
 
 _SHORTEST_PART = 1024  # pixels
 _DEPTHWISE_BLOCK = 256  # BLOCK in depthwise.cl
@@ -79,20 +81,16 @@ def _is_any_not_finite(weight: View) -> View:
 
 def _mend(problem: Correlation, weight: View, is_needed: View) -> None:
     device, spare = weight.device, 3 - len(problem.sweeps)
-    items = work_items(device.schedule, problem.dense.numel)
     group, row, step, *taps = weight.strides
-    cut, more = Cut(group, row, step), longs(*[0] * spare, *taps)
-    launch(
-        "convolution/absent_inputs.cl",
-        "mend",
-        problem,
-        weight,
-        cut,
-        items,
-        {},
-        is_needed.buffer,
-        *more,
-    )
+    cut, more = Cut(group, row, step), (is_needed.buffer, *longs(*[0] * spare, *taps))
+    for count, portion in _untiled_portions(problem, problem.dense.numel, problem.patch):
+        items, file = work_items(device.schedule, count), "convolution/absent_inputs.cl"
+        launch(file, "mend", problem, weight, cut, items, {}, *more, portion)
+
+
+def _untiled_portions(problem: Correlation, tasks: int, steps: int) -> Iterator[tuple[int, Packed]]:
+    schedule, dtype = problem.source.device.schedule, problem.source.dtype
+    return portions(schedule, tasks, UNTILED_COST * steps, dtype, schedule.group)
 
 
 def weight_gradient(
@@ -118,8 +116,11 @@ def weight_gradient(
     else:
         tiles, outputs = tiles_of(problem), problem.outputs
         count = groups * ceil_div(outputs, tiles.rows) * ceil_div(patch, tiles.columns)
-        parts = max(min(pixels // _SHORTEST_PART, 8 * device.schedule.units // count), 1)
-        length = ceil_div(pixels, parts)
+        if device.schedule.is_cpu:
+            parts = max(min(pixels // _SHORTEST_PART, 8 * device.schedule.units // count), 1)
+            length = ceil_div(pixels, parts)
+        else:
+            length = part_length(device.schedule, count, pixels)
         parts = ceil_div(pixels, length)
         partials = whole if parts == 1 else scratch(device, (parts, channels, patch), wide)
         matrices = partials.shaped((parts * groups, outputs, patch), (outputs * patch, patch, 1))
@@ -200,7 +201,25 @@ def _correlate(problem: Correlation, weight: View) -> None:
     else:
         matrices = _copied(ordered, is_done).shaped(sizes, (prod(sizes[1:]), problem.patch, 1))
     m, n = (problem.pixels, problem.outputs)[:: 1 if problem.channels_last else -1]
-    _launch_product("correlate", problem, matrices, (m, n, problem.patch), problem.patch, is_done)
+    tiles, dense, length = tiles_of(problem), problem.dense, problem.patch
+    if not tiles.schedule.is_cpu:
+        count = problem.groups * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
+        length = part_length(tiles.schedule, count, problem.patch)
+    if length >= problem.patch:
+        _launch_product("correlate", problem, matrices, (m, n, problem.patch), length, is_done)
+        return
+    # The parts lie one after another, as more images would.
+    images = ceil_div(problem.patch, length) * dense.sizes[0]
+    partials = _fresh((images, *dense.sizes[1:]), dense, problem.channels_last)
+    first = problem._replace(dense=partials.shaped(dense.sizes, partials.strides))
+    _launch_product("correlate", first, matrices, (m, n, problem.patch), length)
+    add_parts(dense, partials)
+
+
+def _fresh(sizes: Ints, like: View, channels_last: bool) -> View:
+    order = (0, *range(2, len(sizes)), 1) if channels_last else range(len(sizes))
+    memory = scratch(like.device, sizes, like.dtype.widened)
+    return memory.shaped(sizes, strides_in_order(sizes, order))
 
 
 def _copied(weight: View, unless: View | None) -> View:
@@ -216,25 +235,42 @@ def _stride_as_one(sizes: Ints, strides: Ints) -> int | None:
 
 
 def _launch_product(
-    name: str, problem: Correlation, weight: View, sizes: Ints, part_length: int,
+    name: str, problem: Correlation, weight: View, sizes: Ints, length: int,
     is_done: View | None = None,
 ) -> None:  # fmt: skip
     (m, n, k), tiles = sizes, tiles_of(problem)
-    parts = ceil_div(k, part_length)
-    rows, columns = tiles.cut(parts * problem.groups, m, n, part_length)
-    items = tiles.items(parts * problem.groups * ceil_div(m, rows) * ceil_div(n, columns))
+    parts = ceil_div(k, length)
+    rows, columns = tiles.cut(parts * problem.groups, m, n, length)
+    tasks = parts * problem.groups * ceil_div(m, rows) * ceil_div(n, columns)
     macros: Macros = {"WEIGHT": weight.dtype, "WEIGHT_ALONG_K": weight.strides[2] == 1}
-    flag, is_given = (is_done or weight).buffer, longs(is_done is not None)
+    if problem.dense.dtype is not problem.source.dtype:
+        macros["DENSE"] = problem.dense.dtype
+    flag = ((is_done or weight).buffer, *longs(is_done is not None))
     group, row, step = weight.strides
-    cut = Cut(group, row, step, rows, columns, part_length, parts)
-    launch("convolution/convolution.cl", name, problem, weight, cut, items, macros, flag, *is_given)
+    cut = Cut(group, row, step, rows, columns, length, parts)
+    file, dtype = "convolution/convolution.cl", problem.source.dtype
+    for count, portion in portions(tiles.schedule, tasks, rows * columns * length, dtype):
+        launch(
+            file,
+            name,
+            problem,
+            weight,
+            cut,
+            tiles.items(count),
+            macros | tiles.macros,
+            *flag,
+            portion,
+        )
 
 
 def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
     """The channels and pixels of a task."""
     device = problem.source.device
     if not device.schedule.is_cpu:
-        return 1, 128 if sums_pixels else 1
+        groups = ceil_div(problem.dense.sizes[1] * problem.patch, device.schedule.group)
+        return 1, min(
+            part_length(device.schedule, groups, problem.pixels), 128
+        ) if sums_pixels else 1
     if problem.channels_last:
         return _DEPTHWISE_BLOCK, 256
     tiles = tiles_of(problem)
@@ -245,8 +281,12 @@ def _launch_depthwise(
     name: str, problem: Correlation, weight: View, block: int, length: int
 ) -> None:
     schedule, parts = weight.device.schedule, ceil_div(problem.pixels, length)
-    tasks = parts * ceil_div(problem.dense.sizes[1], block)
-    items = work_items(schedule, problem.dense.numel * problem.patch if schedule.is_cpu else tasks)
+    tasks, steps = parts * ceil_div(problem.dense.sizes[1], block), length * problem.patch
+    if name == "weight_gradient" and not schedule.is_cpu:  # a task for each weight
+        tasks, steps = tasks * problem.patch, length
     macros: Macros = {"ONE_TO_ONE": problem.inputs == problem.outputs == 1}
     cut = Cut(tile_rows=block, part_length=length, parts=parts)
-    launch("convolution/depthwise.cl", name, problem, weight, cut, min(items, tasks), macros)
+    for count, portion in _untiled_portions(problem, tasks, steps):
+        work = problem.dense.numel * problem.patch if schedule.is_cpu else count
+        items = min(work_items(schedule, work), count)
+        launch("convolution/depthwise.cl", name, problem, weight, cut, items, macros, portion)

@@ -4,6 +4,7 @@
 //   patch[(c, tap), image, p] = input[image, c, p * step + tap * dilation + start], or 0 outside
 //
 // A pixel counts (image, p). With CHANNELS_LAST, k counts (tap, c). Patches are never stored whole.
+#include "matmul/portion.cl"
 #include "matmul/register_tile.cl"
 
 typedef struct {

@@ -87,7 +87,7 @@ def shared_macros(problem: Correlation) -> Macros:
         "AXES": max(len(problem.sweeps), 2),
         "CHANNELS_LAST": problem.channels_last,
         "LANE_STEP": step if planar_cpu and step <= 2 else 0,
-        **tiles_of(problem).macros,
+        **tiles_of(problem).untiled.macros,
     }
 
 
@@ -110,7 +110,7 @@ def launch(
         dense=_strides(dense), weight_at=weight.offset, bias_at=bias.offset if bias else -1,
         **cut._asdict(),
     )  # fmt: skip
-    program = kernel(device, file, name, **shared_macros(problem), **macros)
+    program = kernel(device, file, name, **shared_macros(problem) | macros)
     buffers = (view.buffer for view in (source, dense, weight, bias or source))
     device.launch(program, items, plan, *buffers, *more)
 

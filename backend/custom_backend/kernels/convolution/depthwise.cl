@@ -9,13 +9,14 @@
 #define BLOCK (CPU_SCHEDULE ? 256 : 1)  // channels that a task carries along
 
 // Tasks are blocks of pixels by blocks of channels. Neighbours in memory are neighbouring tasks.
+// A GPU has them all again for each weight of a filter, when it sums their gradients.
 #define FOR_EACH_BLOCK                                                                       \
-  for (long blocks = (CHANNELS + plan.tile_rows - 1) / plan.tile_rows, task = get_global_id(0), \
-            part, first, count, low, channels;                                               \
-       part = CHANNELS_LAST ? task / blocks : task % plan.parts,                             \
-       low = (CHANNELS_LAST ? task % blocks : task / plan.parts) * plan.tile_rows,           \
+  for (long blocks = (CHANNELS + plan.tile_rows - 1) / plan.tile_rows,                       \
+            task = portion.first + get_global_id(0), part, first, count, low, channels;      \
+       part = (CHANNELS_LAST ? task / blocks : task) % plan.parts,                           \
+       low = (CHANNELS_LAST ? task : task / plan.parts) % blocks * plan.tile_rows,           \
        first = part * plan.part_length, count = min(plan.part_length, plan.pixels - first),  \
-       channels = min(plan.tile_rows, CHANNELS - low), task < blocks * plan.parts;           \
+       channels = min(plan.tile_rows, CHANNELS - low), task < portion.end;                   \
        task += get_global_size(0))
 
 #if CPU_SCHEDULE && !CHANNELS_LAST
@@ -106,7 +107,7 @@ INLINE long row_at(const Plan *plan, Place pixel, int d, int h, long channel) {
 
 #ifdef BUILD_correlate
 KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
-                 global const STORAGE(T) *weight, global const STORAGE(T) *bias) {
+                 global const STORAGE(T) *weight, global const STORAGE(T) *bias, Portion portion) {
   weight += plan.weight_at;
   FOR_EACH_BLOCK {
 #if CPU_SCHEDULE && !CHANNELS_LAST
@@ -175,7 +176,7 @@ KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *d
 #ifdef BUILD_weight_gradient
 // Each part of the pixels gives a gradient of its own.
 KERNEL weight_gradient(Plan plan, global const STORAGE(T) *input, global const STORAGE(T) *dense,
-                       global Value *partials, global const STORAGE(T) *unused) {
+                       global Value *partials, global const STORAGE(T) *unused, Portion portion) {
   FOR_EACH_BLOCK {
     global Value *out = partials + part * CHANNELS * PATCH;
 #if CPU_SCHEDULE && !CHANNELS_LAST
@@ -219,7 +220,8 @@ KERNEL weight_gradient(Plan plan, global const STORAGE(T) *input, global const S
     // A gpu's neighbouring items take neighbouring pixels, unless they take neighbouring channels.
     const bool interleaved = !CPU_SCHEDULE && !CHANNELS_LAST;
     const int lanes = CPU_SCHEDULE ? channels : 1;
-    for (long k = 0; k < PATCH; k++) {
+    const long own = CPU_SCHEDULE ? 0 : task / (blocks * plan.parts);
+    for (long k = own; k < (CPU_SCHEDULE ? PATCH : own + 1); k++) {
       const Place tap = tap_of(&plan, k);
       Value total[BLOCK];
       VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) total[lane] = 0;

@@ -1,4 +1,4 @@
-// Attention's forward kernel with scores that a user's function modifies. The text before this defines
+// Makes the attention kernel that follows take scores that a user's function modifies. The text before this defines
 // `modified`, and the macros that hand it the tensors that it captured, of which the first is the table of blocks.
 #define MORE_PARAMETERS CAPTURED_PARAMETERS, global int *has_bad_index
 #define BEGIN int is_bad = 0
@@ -17,5 +17,3 @@ INLINE bool are_absent(global const int *blocks, long row, long column, long q, 
   are_absent(data0 + data0_offset + (b) * data0_stride0 + (h) * data0_stride1, data0_stride2, data0_stride3, \
              q, q_end, k, k_end)
 #endif
-
-#include "attention/attention.cl"

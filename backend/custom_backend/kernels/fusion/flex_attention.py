@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import pyopencl as cl
 
 from custom_backend.kernels.attention import attention
+from custom_backend.kernels.attention.operands import Attention
 from custom_backend.kernels.core.library import Macros, definitions, generated, longs
 from custom_backend.kernels.fusion.sections import with_sections
 from custom_backend.runtime.buffer import Argument
 from custom_backend.view import View
 
 
-def forward(
-    problem: attention.Attention, source: str, captured: Sequence[View], has_bad_index: View
-) -> None:
+def forward(problem: Attention, source: str, captured: Sequence[View], has_bad_index: View) -> None:
     """`source` takes each captured view as a pointer, its offset, its sizes and its strides."""
 
-    def build(macros: Macros) -> cl.Kernel:
-        text = "\n".join([source, *definitions(macros), '#include "fusion/flex_attention.cl"'])
-        return generated(problem.query.device, text, "forward", with_sections)
+    def build(file: str, name: str, macros: Macros) -> cl.Kernel:
+        includes = (f'#include "{one}"' for one in ("fusion/flex_attention.cl", file))
+        text = "\n".join([source, *definitions(macros), *includes])
+        return generated(problem.query.device, text, name, with_sections)
 
     arguments: list[Argument] = []
     for one in captured:

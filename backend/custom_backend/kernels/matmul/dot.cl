@@ -145,7 +145,7 @@ INLINE IntTotals dot_quads(IntTotals total, Words a, Words b) {
 #define dot_small_quads dot_quads
 #endif
 
-#ifdef BUILD_probe
+#ifdef IS_DOT_PROBE
 // Rows of `memory`: two operands, and then a result for each function. It is run as a whole program.
 kernel void probe(global Words *memory) {
   const Words a = memory[0], b = memory[1];

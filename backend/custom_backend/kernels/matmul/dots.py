@@ -1,13 +1,15 @@
-"""Picks the forms of dot.cl for a device. An instruction is used only once its probe has passed."""
+"""Picks the forms of dot.cl and matrix_units.cl. An instruction is used only once its probe has passed."""
 
 import os
+import re
 from functools import cache
 from typing import NamedTuple
 
 import numpy
 
+from custom_backend.dtypes import BFLOAT16, FLOAT16, DType
 from custom_backend.errors import DeviceError
-from custom_backend.kernels.core.library import with_includes
+from custom_backend.kernels.core.library import Macros, definitions, with_includes
 from custom_backend.runtime import probe, processor
 from custom_backend.runtime.discovery import DeviceInfo
 
@@ -28,7 +30,12 @@ _QUAD_FORMS = (
     _Form("avx2", 8),
     _Form("khr", 1),
 )
-_NAMES = (*(form.name for form in _PAIR_FORMS + _QUAD_FORMS), PORTABLE)
+_SUB_GROUPS = {"xmx8": 8, "xmx16": 16}
+UNIT_FORMS = ("mma", "mfma", "wmma", *_SUB_GROUPS)
+_NAMES = (*(form.name for form in _PAIR_FORMS + _QUAD_FORMS), *UNIT_FORMS, PORTABLE)
+_UNIT_DTYPES = (FLOAT16, BFLOAT16)
+_SMALLEST_UNIT_GROUP = 64  # items, for a patch of group_tile.cl
+_PROBED_LENGTH = 41  # of k: more than one stage, and an odd end
 
 
 def pair_form(info: DeviceInfo, lanes: int) -> str | None:
@@ -40,6 +47,31 @@ def pair_form(info: DeviceInfo, lanes: int) -> str | None:
 def quad_form(info: DeviceInfo, lanes: int) -> str:
     """For bytes."""
     return _best(info, lanes, _QUAD_FORMS) or PORTABLE
+
+
+def unit_form(info: DeviceInfo, dtype: DType, group: int) -> str | None:
+    """For the gpu schedule. Without one, products take the portable form."""
+    if dtype not in _UNIT_DTYPES or group < _SMALLEST_UNIT_GROUP:
+        return None
+    form = _claimed_unit(info)
+    is_allowed = form in (_asked_for() or _NAMES)
+    return form if form and is_allowed and _unit_works(info, form, dtype, group) else None
+
+
+def sub_group(info: DeviceInfo, group: int) -> int:
+    """The width that Intel's matrix units ask for, if they work. Otherwise 0."""
+    width = _SUB_GROUPS.get(_claimed_unit(info) or "", 0)
+    return width if width and unit_form(info, FLOAT16, group) else 0
+
+
+def self_tests(info: DeviceInfo, group: int) -> dict[str, bool]:
+    """Whether each form that the device claims has passed. Matrix units are tried for each dtype."""
+    forms = (one for one in _PAIR_FORMS + _QUAD_FORMS if _is_claimed(info, one))
+    passed = {one.name: _works(info, one) for one in forms}
+    if unit := _claimed_unit(info):
+        group = max(group, _SMALLEST_UNIT_GROUP)
+        passed |= {f"{unit} {one}": _unit_works(info, unit, one, group) for one in _UNIT_DTYPES}
+    return passed
 
 
 def _asked_for() -> list[str]:
@@ -63,11 +95,56 @@ def _is_claimed(info: DeviceInfo, form: _Form) -> bool:
 
 
 @cache
+def _claimed_unit(info: DeviceInfo) -> str | None:
+    extensions = info.handle.extensions.split()
+    if "cl_nv_device_attribute_query" in extensions:
+        return "mma" if info.handle.compute_capability_major_nv >= 8 else None
+    if "cl_intel_subgroup_matrix_multiply_accumulate" in extensions:
+        sizes = info.handle.sub_group_sizes_intel  # type: ignore[attr-defined]
+        return next((name for name, width in _SUB_GROUPS.items() if width == min(sizes)), None)
+    if re.match(r"gfx9(08|0a|4\w|5\w)\b", info.name):
+        return "mfma"
+    return "wmma" if re.match(r"gfx11\w\w\b", info.name) else None
+
+
+def _source(file: str, macros: Macros) -> str:
+    return "\n".join([*definitions(macros), with_includes(file, set())])
+
+
+@cache
+def _unit_works(info: DeviceInfo, form: str, dtype: DType, group: int) -> bool:
+    rows, columns = group // 2, 64
+    macros: Macros = {
+        "T": dtype, "IS_BFLOAT16": dtype is BFLOAT16, "GROUP": group, "LANES": 1, "VECTORS": 1,
+        "TILE_ROWS": rows, "TILE_COLUMNS": columns, "DEPTH": 16, "LENGTH": _PROBED_LENGTH,
+        "SUB_GROUP": _SUB_GROUPS.get(form, 0),
+    }  # fmt: skip
+    memory = bytes(4 * rows * columns) + _lines(rows + columns, dtype)
+
+    def result(**chosen: int | str) -> bytes:
+        return probe.result_of(
+            info, _source("matmul/unit_probe.cl", macros | chosen), memory, group
+        )
+
+    found = result(PACK=2, UNIT_FORM=form.upper())
+    return found not in (b"", memory) and found == result(PACK=1)
+
+
+def _lines(count: int, dtype: DType) -> bytes:
+    """Their products are exact in float32, in any order, and too long for a narrow total."""
+    values = numpy.random.default_rng(0).integers(-127, 128, (count, _PROBED_LENGTH))
+    lines = values.astype(numpy.float32)
+    if dtype is BFLOAT16:
+        return (lines.view(numpy.uint32) >> 16).astype(numpy.uint16).tobytes()
+    lines[0] *= 2.0**-24  # small gradients are subnormal, and a unit must not take them for zeros
+    return lines.astype(numpy.float16).tobytes()
+
+
+@cache
 def _works(info: DeviceInfo, form: _Form) -> bool:
     kind, example = ("PAIR", _pairs) if form in _PAIR_FORMS else ("QUAD", _quads)
-    macros = {"BUILD_probe": 1, "LANES": form.lanes, f"{kind}_FORM": form.name.upper()}
-    source = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    source += with_includes("matmul/dot.cl", set())
+    macros: Macros = {"IS_DOT_PROBE": 1, "LANES": form.lanes, f"{kind}_FORM": form.name.upper()}
+    source = _source("matmul/dot.cl", macros)
     operands, before, after = example(form.lanes)
     return probe.result_of(info, source, operands + before) == operands + after
 

@@ -15,6 +15,7 @@
 //
 // Where PACK is above 1, values are packed one by one and then paired, unless LOADS_WORDS is defined.
 // Then load_a_word and load_b_word, which also take a count of elements, fill the panels.
+#include "matmul/portion.cl"
 #include "matmul/register_tile.cl"
 
 typedef struct {
@@ -271,70 +272,69 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspac
 }
 
 #else
-// The items form a grid, ACROSS wide. Each has every ACROSS-th column and every DOWN-th row.
-#define ACROSS (TILE_COLUMNS / 4)
-#define DOWN (GROUP / ACROSS)
-#define OWN_ROWS (TILE_ROWS / DOWN)
+#define STAGE_WORDS LARGER((TILE_ROWS + TILE_COLUMNS) * PITCH, PATCH_ROWS * TILE_COLUMNS)
+#include "matmul/group_tile.cl"
+
 #define STEPS_PER_SUM 16  // then the partial sums join the totals, which keeps long sums accurate
+#define FOR_EACH_TOTAL(i) FOR_EACH_HELD(i, TILE_ROWS, TILE_COLUMNS)
+#define GEMM_WORKSPACE(name) local Stage name
+DEFINE_GROUP_PRODUCT(multiply_stage, TILE_ROWS, TILE_COLUMNS)
 
-typedef struct {
-  Value a[DEPTH][TILE_ROWS + 1];  // the spare element spreads a column over the memory banks
-  Value b[DEPTH][TILE_COLUMNS + 1];
-} Workspace;
-#define GEMM_WORKSPACE(name) local Workspace name
+#if PACK > STEP
+#undef load_a_word
+#undef load_b_word
+#define PAIR_OF(first, last, count) as_float(as_uint(WORD_OF(first, last)) & ((count) > 1 ? ~0u : 0xffff))
+#define load_a_word(problem, m, k, count) PAIR_OF(load_a(problem, m, k), load_a(problem, m, k + count - 1), count)
+#define load_b_word(problem, k, n, count) PAIR_OF(load_b(problem, k, n), load_b(problem, k + count - 1, n), count)
+#endif
 
-INLINE void multiply_tile(const Problem *problem, Tile tile, local Workspace *workspace) {
-  const int me = get_local_id(0), row = me / ACROSS, column = me % ACROSS;
-  Value total[OWN_ROWS][4], partial[OWN_ROWS][4];
-  UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
-    total[r][c] = partial[r][c] = 0;
-  }
+// Lines beyond the tile repeat its last, and are never stored. Words beyond `length` are zeros.
+INLINE Value word_of_a(const Problem *problem, Tile tile, int r, long k, int first, int length) {
+  const int at = min(first, length - 1), count = min(length - at, PACK);
+  const Value word = load_a_word(problem, tile.m + min(r, tile.rows - 1), k + at, count);
+  return first < length ? word : (Value)0;
+}
+
+INLINE Value word_of_b(const Problem *problem, Tile tile, int c, long k, int first, int length) {
+  const int at = min(first, length - 1), count = min(length - at, PACK);
+  const Value word = load_b_word(problem, k + at, tile.n + min(c, tile.columns - 1), count);
+  return first < length ? word : (Value)0;
+}
+
+INLINE void multiply_tile(const Problem *problem, Tile tile, local Stage *stage) {
+  local Value *b = stage->words, *a = b + TILE_COLUMNS * PITCH;
+  Value totals[HELD(TILE_ROWS, TILE_COLUMNS)], partial[HELD(TILE_ROWS, TILE_COLUMNS)];
+  FOR_EACH_TOTAL(i) totals[i] = partial[i] = 0;
 #if HAS_EXCESS
-  Value excess[4] = {0};
+  Value excess[TILE_COLUMNS / PATCH_COLUMNS];
+  FOR_EACH_HELD(i, PATCH_ROWS, TILE_COLUMNS) excess[i] = 0;
 #endif
-  for (long k = tile.k_begin, step = 1; k < tile.k_end; k += DEPTH * STEP, step++) {
-    for (int i = me; i < DEPTH * TILE_ROWS; i += GROUP) {
-      const int d = A_ALONG_K ? i % DEPTH : i / TILE_ROWS, r = A_ALONG_K ? i / DEPTH : i % TILE_ROWS;
-      const int count = r < tile.rows ? min(tile.k_end - k - d * STEP, (long)STEP) : 0;
-      workspace->a[d][r] = count > 0 ? load_a_word(problem, tile.m + r, k + d * STEP, count) : (Value)0;
-    }
-    for (int i = me; i < DEPTH * TILE_COLUMNS; i += GROUP) {
-      const int d = B_ALONG_K ? i % DEPTH : i / TILE_COLUMNS, c = B_ALONG_K ? i / DEPTH : i % TILE_COLUMNS;
-      const int count = c < tile.columns ? min(tile.k_end - k - d * STEP, (long)STEP) : 0;
-      workspace->b[d][c] = count > 0 ? load_b_word(problem, k + d * STEP, tile.n + c, count) : (Value)0;
-    }
+  int step = 0;
+  for (long k = tile.k_begin; k < tile.k_end; k += DEPTH * PACK) {
+    const int length = min(tile.k_end - k, (long)DEPTH * PACK), words = (length + PACK - 1) / PACK;
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int d = 0; d < DEPTH && row < tile.rows && column < tile.columns; d++) {
-      UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
-        partial[r][c] = MULTIPLY_ADD(workspace->a[d][row + r * DOWN], workspace->b[d][column + c * ACROSS],
-                                     partial[r][c]);
-      }
-#if HAS_EXCESS
-      UNROLL for (int c = 0; c < 4; c++) excess[c] = ADD_EXCESS(workspace->b[d][column + c * ACROSS], excess[c]);
-#endif
-    }
-    if (step % STEPS_PER_SUM == 0) {
-      UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
-        total[r][c] = add(total[r][c], partial[r][c]);
-        partial[r][c] = 0;
-      }
-    }
+    FOR_EACH_STAGED(r, d, TILE_ROWS, tile.rows, words, A_ALONG_K,
+                    a[r * PITCH + d] = word_of_a(problem, tile, r, k, d * PACK, length))
+    FOR_EACH_STAGED(c, d, TILE_COLUMNS, tile.columns, words, B_ALONG_K,
+                    b[c * PITCH + d] = word_of_b(problem, tile, c, k, d * PACK, length))
     barrier(CLK_LOCAL_MEM_FENCE);
-  }
+    const int depth = takes_part(tile.rows, tile.columns) ? words : 0;
+    multiply_stage(partial, a, PITCH, stage, depth);
 #if HAS_EXCESS
-  UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < 4; c++) {
-    total[r][c] = add(total[r][c], negate(excess[c]));
-  }
+    for (int d = 0; d < depth; d++) FOR_EACH_HELD(i, PATCH_ROWS, TILE_COLUMNS) {
+      excess[i] = ADD_EXCESS(AT_HELD(b + d, i, TILE_COLUMNS, 0, PITCH), excess[i]);
+    }
 #endif
-  for (int r = 0; r < OWN_ROWS; r++) for (int c = 0; c < 4; c++) {
-    const int m = row + r * DOWN, n = column + c * ACROSS;
-    if (m < tile.rows && n < tile.columns) {
-      store_c(problem, tile.m + m, tile.n + n, add(total[r][c], partial[r][c]));
+    if (++step == STEPS_PER_SUM) {
+      FOR_EACH_TOTAL(i) totals[i] = add(totals[i], partial[i]), partial[i] = 0;
+      step = 0;
     }
   }
+  FOR_EACH_TOTAL(i) totals[i] = add(totals[i], partial[i]);
+#if HAS_EXCESS
+  FOR_EACH_TOTAL(i) totals[i] = add(totals[i], negate(excess[i % HELD(PATCH_ROWS, TILE_COLUMNS)]));
+#endif
+  FOR_EACH_FINISHED(r, c, total, totals, TILE_ROWS, TILE_COLUMNS, tile.rows, tile.columns, stage,
+                    store_c(problem, tile.m + r, tile.n + c, total))
 }
 #endif
-
-// A work-group's share of `count` tiles.
-#define FOR_EACH_TILE(number, count) \
-  for (long number = get_group_id(0); number < (count); number += get_num_groups(0))

@@ -1,7 +1,9 @@
 // One product for each group, where `ends` cuts the RAGGED dimension (m, n or k) into groups.
+// A launch has a portion of the tiles, or with RAGGED_K the same portion of each group's.
 // Rows or columns beyond the last group are stored as zeros. It follows grouped_strided.cl or
 // grouped_scaled.cl, which define OPERAND_PARAMETERS and PROBLEM_OF(group).
 #include "core/status.cl"
+#include "matmul/portion.cl"
 
 #define RAGGED_M 0
 #define RAGGED_N 1
@@ -14,7 +16,8 @@ typedef struct {
 } Plan;
 
 #define GROUPED_PARAMETERS \
-  Plan plan, OPERAND_PARAMETERS, global const int *ends, global long *lengths, global Status *status
+  Plan plan, OPERAND_PARAMETERS, global const int *ends, global long *lengths, global Status *status, \
+      Portion portion
 
 INLINE long ragged_size(const Plan *plan) {
   return RAGGED == RAGGED_M ? plan->m : RAGGED == RAGGED_N ? plan->n : plan->k;
@@ -47,9 +50,10 @@ INLINE bool check_ends(const Plan *plan, global const int *ends, global long *le
 KERNEL simple(GROUPED_PARAMETERS) {
   local int faults;
   const bool valid = check_ends(&plan, ends, lengths, status, &faults);
-  FOR_EACH_TASK(element, (RAGGED == RAGGED_K ? plan.groups : 1) * plan.m * plan.n) {
-    const long n = element % plan.n, m = element / plan.n % plan.m;
-    long group = element / plan.n / plan.m, k_begin = 0, k_end = plan.k;
+  const long count = portion.end - portion.first;
+  FOR_EACH_TASK(task, (RAGGED == RAGGED_K ? plan.groups : 1) * count) {
+    const long element = portion.first + task % count, n = element % plan.n, m = element / plan.n;
+    long group = task / count, k_begin = 0, k_end = plan.k;
     if (RAGGED == RAGGED_K) {
       k_begin = end_of(&plan, ends, group - 1, valid);
       k_end = end_of(&plan, ends, group, valid);
@@ -97,7 +101,7 @@ KERNEL tiled(GROUPED_PARAMETERS) {
 #endif
   local int faults;
   const bool valid = check_ends(&plan, ends, lengths, status, &faults);
-  long number = first_tile();  // of this work-group's next tile, counted from the group's first
+  long number = portion.first + first_tile(), last = portion.end;  // counted from the group's first tile
   for (long group = 0; group < plan.groups + (RAGGED != RAGGED_K); group++) {
     const long begin = end_of(&plan, ends, group - 1, valid), end = end_of(&plan, ends, group, valid);
     const long m = RAGGED == RAGGED_M ? begin : 0, rows = RAGGED == RAGGED_M ? end - begin : plan.m;
@@ -105,7 +109,7 @@ KERNEL tiled(GROUPED_PARAMETERS) {
     const long down = (rows + plan.tile_rows - 1) / plan.tile_rows;
     const long tiles = down * ((columns + plan.tile_columns - 1) / plan.tile_columns);
     const Problem problem = PROBLEM_OF(group);
-    for (; number < tiles; number += get_num_groups(0)) {
+    for (; number < min(tiles, last); number += get_num_groups(0)) {
       const long height = (rows + down - 1) / down;  // even shares, with no sliver at the end
       const long top = number % down * height, left = number / down * plan.tile_columns;
       const Tile tile = {m + top, n + left, min(height, rows - top), min(plan.tile_columns, columns - left),
@@ -119,7 +123,8 @@ KERNEL tiled(GROUPED_PARAMETERS) {
 #endif
       multiply_tile(&problem, tile, &workspace);
     }
-    number -= tiles;
+    if (RAGGED == RAGGED_K) number -= portion.end - portion.first;
+    else number -= tiles, last -= tiles;
   }
 }
 #endif

@@ -1,4 +1,4 @@
-"""Launches grouped_mm.cl: a product for each ragged group, in one launch."""
+"""Launches grouped_mm.cl: a product for each ragged group, in one launch unless it is long."""
 
 from typing import Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from custom_backend.kernels.matmul.matmul import (
     matrix,
     suits_row_dots,
 )
+from custom_backend.kernels.matmul.portions import UNTILED_COST, portions
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
@@ -79,6 +80,7 @@ def launch_groups(
     out, a, tiles = operands.out, operands.a, operands.tiles
     device, groups = out.device, ends.sizes[0]
     name = choose(device, tiles, strategy)
+    tiles = tiles if name == "tiled" else tiles.untiled
     sizes = {"m": out.sizes[-2], "n": out.sizes[-1], "k": a.sizes[-1]}
     in_range = Rule(ends, 0, sizes[ragged] + 1, _OUT_OF_RANGE)
     lengths = scratch(device, [groups], INT64)
@@ -89,25 +91,24 @@ def launch_groups(
     rows, columns = tiles.cut(max(groups, 1), *usual.values())
     if tiles.schedule.is_cpu and ragged == "m" and groups >= tiles.schedule.units:
         rows = tiles.rows  # a group far above the usual size should not be cut into slivers
-    if name == "tiled":
-        count = groups * ceil_div(usual["m"], rows) * ceil_div(usual["n"], columns)
-        items = tiles.items(max(count, 1))
-    else:
-        items = work_items(tiles.schedule, max(out.numel * usual["k"], 1))
     macros = tiles.macros | operands.macros | {"RAGGED": f"RAGGED_{ragged.upper()}"}
-    device.launch(
-        kernel(device, f"{operands.header} matmul/grouped_mm.cl", name, **macros),
-        items,
-        _PLAN.pack(
-            **sizes,
-            tile_rows=rows,
-            tile_columns=columns,
-            groups=groups,
-            ends_offset=ends.offset,
-            ends_stride=ends.strides[0],
-        ),
-        *operands.arguments,
-        ends.buffer,
-        lengths.buffer,
-        check.flag,
-    )
+    program = kernel(device, f"{operands.header} matmul/grouped_mm.cl", name, **macros)
+    plan = _PLAN.pack(
+        **sizes, tile_rows=rows, tile_columns=columns,
+        groups=groups, ends_offset=ends.offset, ends_stride=ends.strides[0],
+    )  # fmt: skip
+    arguments = (plan, *operands.arguments, ends.buffer, lengths.buffer, check.flag)
+    schedule, m, n, k = tiles.schedule, *sizes.values()
+    repeats = groups if ragged == "k" else 1
+    if name == "tiled":
+        expected = groups * ceil_div(usual["m"], rows) * ceil_div(usual["n"], columns)
+        # Each group may add a tile that is not full.
+        down = ceil_div(m, rows) + groups * (ragged == "m")
+        across = ceil_div(n, columns) + groups * (ragged == "n")
+        for count, portion in portions(schedule, down * across, rows * columns * k, a.dtype):
+            items = tiles.items(max(min(count * repeats, expected), 1))
+            device.launch(program, items, *arguments, portion)
+    else:
+        for count, portion in portions(schedule, m * n, UNTILED_COST * k, a.dtype, schedule.group):
+            work = count * repeats * (usual["k"] if schedule.is_cpu else 1)
+            device.launch(program, work_items(schedule, max(work, 1)), *arguments, portion)

@@ -7,7 +7,7 @@ typedef struct {
   Matrix a, b, out, bias;
   long batch, m, n, k;
   long tile_rows, tile_columns;
-  long part_length, parts;
+  long part_length;
 } Plan;
 
 #define PRODUCT_PARAMETERS                                                                  \
@@ -33,13 +33,10 @@ INLINE Tile locate(long number, Problem *problem, PRODUCT_PARAMETERS) {
                 part * plan.part_length, min((part + 1) * plan.part_length, plan.k)};
 }
 
-#define FOR_EACH_PRODUCT_TILE(number) \
-  FOR_EACH_TILE(number, plan.parts * plan.batch * tiles_down(&plan) * tiles_across(&plan))
-
 #ifdef BUILD_matmul
-KERNEL matmul(PRODUCT_PARAMETERS) {
+KERNEL matmul(PRODUCT_PARAMETERS, Portion portion) {
   GEMM_WORKSPACE(workspace);
-  FOR_EACH_PRODUCT_TILE(number) {
+  FOR_EACH_TILE(number, portion) {
     Problem problem;
     const Tile tile = locate(number, &problem, plan, a, b, out, bias, alpha, beta);
     multiply_tile(&problem, tile, &workspace);
@@ -54,9 +51,9 @@ KERNEL matmul(PRODUCT_PARAMETERS) {
 #include "matmul/matvec.cl"
 #endif
 
-KERNEL matvec(PRODUCT_PARAMETERS) {
+KERNEL matvec(PRODUCT_PARAMETERS, Portion portion) {
   MATVEC_WORKSPACE(workspace);
-  FOR_EACH_PRODUCT_TILE(number) {
+  FOR_EACH_TILE(number, portion) {
     Problem problem;
     const Tile tile = locate(number, &problem, plan, a, b, out, bias, alpha, beta);
     multiply_few_rows(&problem, tile, workspace);

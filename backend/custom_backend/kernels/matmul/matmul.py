@@ -8,8 +8,8 @@ from custom_backend.dtypes import INT32, UINT8, DType
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
+from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
 from custom_backend.kernels.matmul.tiles import Tiling, byte_tiling, dot_tiling
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
@@ -101,6 +101,7 @@ def matmul(
         bias, m, n = bias and transposed(bias), n, m
     device, k, dtype = out.device, a.sizes[2], _arithmetic(out, b)
     tiles = dot_tiling(device, dtype) if dtype is b.dtype else byte_tiling(device)
+    tiles = tiles.untiled if m <= FEW_ROWS else tiles
     macros = tiles.macros
     if m <= ROW_DOTS_ROWS and suits_row_dots(tiles, a, b) and k >= min(m, 8) * tiles.lanes // 2:
         name, cut = "matvec", _cut_few_rows(tiles, batch, m, n, k, _CPU_MATVEC_BLOCK)
@@ -114,34 +115,20 @@ def matmul(
     target = out if cut.parts == 1 else scratch(device, (cut.parts * batch, m, n), dtype.widened)
     if bias:
         macros["BIAS_UNIT"] = _BY_COLUMN if unit_stride(bias) == _BY_COLUMN else _NEITHER
-    device.launch(
-        kernel(device, "matmul/matmul.cl", name, **macros, **layout_macros(target, a, b)),
-        tiles.items(cut.parts * batch * ceil_div(m, cut.rows) * ceil_div(n, cut.columns)),
-        _PLAN.pack(
-            a=matrix(a),
-            b=matrix(b),
-            out=matrix(target),
-            bias=matrix(bias or b),
-            batch=batch,
-            m=m,
-            n=n,
-            k=k,
-            tile_rows=cut.rows,
-            tile_columns=cut.columns,
-            part_length=cut.part_length,
-            parts=cut.parts,
-        ),
-        a.buffer,
-        b.buffer,
-        target.buffer,
-        (bias or b).buffer,
-        alpha or one(dtype),
-        beta or one(dtype),
-    )
+    program = kernel(device, "matmul/matmul.cl", name, **macros, **layout_macros(target, a, b))
+    plan = _PLAN.pack(
+        a=matrix(a), b=matrix(b), out=matrix(target), bias=matrix(bias or b),
+        batch=batch, m=m, n=n, k=k,
+        tile_rows=cut.rows, tile_columns=cut.columns, part_length=cut.part_length,
+    )  # fmt: skip
+    buffers = (view.buffer for view in (a, b, target, bias or b))
+    arguments = (plan, *buffers, alpha or one(dtype), beta or one(dtype))
+    tasks = cut.parts * batch * ceil_div(m, cut.rows) * ceil_div(n, cut.columns)
+    cost = max(cut.rows, UNTILED_COST) * cut.columns * cut.part_length
+    for count, portion in portions(device.schedule, tasks, cost, dtype):
+        device.launch(program, tiles.items(count), *arguments, portion)
     if target is not out:
-        parts = target.shaped((cut.parts, batch, m, n), (batch * m * n, *target.strides))
-        whole = out.shaped((1, *out.sizes), (0, *out.strides))
-        run_fold(Fold("sum", dtype.widened, (dtype.widened,)), whole, [parts], (0,))
+        add_parts(out, target)
 
 
 def _matvec_block(tiles: Tiling, b_along_k: bool) -> int:
@@ -159,6 +146,10 @@ def _cut_few_rows(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: int
         across = ceil_div(max(ceil_div(n, widest), ceil_div(tasks, batch)), tasks) * tasks
         columns = min(ceil_div(ceil_div(n, across), 16) * 16, widest)
     parts = max(ceil_div(k, _LONGEST_MATVEC_PART), 1)
+    if not tiles.schedule.is_cpu:  # the items of a group already share out k
+        slices = tiles.schedule.group // columns
+        steps = part_length(tiles.schedule, batch * ceil_div(n, columns), ceil_div(k, slices))
+        parts = max(parts, ceil_div(k, steps * slices))
     return _Cut(m, columns, ceil_div(k, parts), parts)
 
 
@@ -166,6 +157,9 @@ def _cut_few_rows(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: int
 def _cut_many_rows(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Cut:
     """A small result of a long k, such as a weight's gradient, is shared out along k."""
     whole_tiles = batch * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
+    if not tiles.schedule.is_cpu:
+        length = part_length(tiles.schedule, whole_tiles, k)
+        return _Cut(tiles.rows, tiles.columns, length, max(ceil_div(k, length), 1))
     parts = 1
     if whole_tiles < tiles.schedule.units:
         parts = max(min(k // _SHORTEST_PART, 8 * tiles.schedule.units // whole_tiles), 1)

@@ -91,6 +91,7 @@ INLINE void sum_each(Vector *vectors, int count) {
 }
 #endif
 
+#if CPU_SCHEDULE
 #if NATIVE_CPU && defined(__clang__)
 #define PREFETCH_FAR(pointer) __builtin_prefetch(pointer, 0, 2)  // as far as the second-level cache
 #else
@@ -213,4 +214,5 @@ INLINE void pair_line(Value *to, Value *line, int count) {
     STORE_VECTOR(paired((Vector)(low.even, high.even), (Vector)(low.odd, high.odd)), to + i / 2);
   }
 }
+#endif
 #endif

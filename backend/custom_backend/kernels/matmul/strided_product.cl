@@ -40,9 +40,11 @@ INLINE uint word_at(global const void *first, long step, int count, const bool i
 #endif
   uint word = 0;
   UNROLL for (int i = 0; i < PACK; i++) {
-    if (i >= count) break;
-    word |= PACK == 2 ? (uint)((global const ushort *)first)[i * step] << 16 * i
-                      : (uint)((global const uchar *)first)[i * step] << 8 * i;
+    if (CPU_SCHEDULE && i >= count) break;
+    const long at = i < count ? i * step : 0;  // a GPU's loads overlap only if no branch parts them
+    const uint bits = PACK == 2 ? (uint)((global const ushort *)first)[at] << 16 * i
+                                : (uint)((global const uchar *)first)[at] << 8 * i;
+    word |= i < count ? bits : 0;
   }
   return word;
 }

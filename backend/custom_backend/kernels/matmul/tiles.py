@@ -1,4 +1,4 @@
-"""Cuts a matrix product into tiles: the host's half of gemm.cl and register_tile.cl."""
+"""Cuts a matrix product into tiles: the host's half of gemm.cl and of its two inner products."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -30,10 +30,14 @@ class Tiling(NamedTuple):
     is_bfloat16: bool = False
     pack: int = 1  # elements of k that a lane multiplies at once
     form: str = ""  # of the instruction that does so
+    sub_group: int = 0  # items, where the kernel asks for a width
 
     @property
     def macros(self) -> Macros:
-        form: Macros = {"PAIR_FORM" if self.pack == 2 else "QUAD_FORM": self.form.upper() or 0}
+        pairs = "PAIR_FORM" if self.schedule.is_cpu else "UNIT_FORM"
+        form: Macros = {pairs if self.pack == 2 else "QUAD_FORM": self.form.upper() or 0}
+        if self.sub_group:
+            form["SUB_GROUP"] = self.sub_group
         return form | {
             "PACK": self.pack,
             "IS_BFLOAT16": self.is_bfloat16,
@@ -44,6 +48,14 @@ class Tiling(NamedTuple):
             "DEPTH": self.depth,
             "DEPTH_UNIT": min(self.depth, 64),
         }
+
+    @property
+    def untiled(self) -> "Tiling":
+        """For a kernel that multiplies no tile, and so has no use for a GPU's matrix units."""
+        if self.schedule.is_cpu:
+            return self
+        plain = self._replace(pack=1, form="") if self.pack == 2 else self
+        return plain._replace(sub_group=0)
 
     def items(self, tiles: int) -> int:
         """The launch size for FOR_EACH_TILE."""
@@ -60,17 +72,26 @@ def tiling(device: Device, dtype: DType) -> Tiling:
     return tiles._replace(is_bfloat16=True) if dtype is BFLOAT16 else tiles
 
 
-def dot_tiling(device: Device, dtype: DType) -> Tiling:
-    """The same, but bfloat16 goes in pairs where the device has an instruction for them."""
-    tiles = tiling(device, dtype)
-    form = dots.pair_form(device.info, tiles.lanes) if dtype is BFLOAT16 else None
+def dot_tiling(device: Device, dtype: DType, may_pair: bool = True) -> Tiling:
+    """The same, but narrow floats go in pairs where the device has an instruction for them."""
+    tiles, form = _with_sub_group(device, tiling(device, dtype)), None
+    if may_pair and not device.schedule.is_cpu:
+        form = dots.unit_form(device.info, dtype, device.schedule.group)
+    elif may_pair and dtype is BFLOAT16:
+        form = dots.pair_form(device.info, tiles.lanes)
     return tiles._replace(pack=2, form=form) if form else tiles
 
 
 def byte_tiling(device: Device) -> Tiling:
     """For bytes that go in fours, into int32 totals."""
-    tiles = _tiling(device, device.schedule, INT32, True)
+    tiles = _with_sub_group(device, _tiling(device, device.schedule, INT32, True))
     return tiles._replace(pack=4, form=dots.quad_form(device.info, tiles.lanes))
+
+
+def _with_sub_group(device: Device, tiles: Tiling) -> Tiling:
+    if device.schedule.is_cpu:
+        return tiles
+    return tiles._replace(sub_group=dots.sub_group(device.info, device.schedule.group))
 
 
 @lru_cache(maxsize=256)
@@ -78,11 +99,10 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool)
     words, sizes = max(dtype.size // 4, 1), schedule.sizes
     if not schedule.is_cpu:
         across = min(schedule.group, 16)
-        rows, columns = sizes.tile_rows * schedule.group // across, sizes.tile_columns * across
-        depth = sizes.tile_depth // words
-        return Tiling(
-            schedule, 1, 1, rows, columns, depth, (rows + columns + 2) * depth * dtype.size
-        )
+        rows = max(sizes.tile_rows // words, 1) * schedule.group // across
+        columns, depth = sizes.tile_columns * across, sizes.tile_depth // words
+        local_bytes = (rows + columns) * (depth + 4 // words) * dtype.size
+        return Tiling(schedule, 1, 1, rows, columns, depth, local_bytes)
     width = device.info.native_floats
     lanes = width // words if has_vectors else 1
     vectors = 2 if width == 8 else 4  # AVX2 has half as many registers as AVX-512 and Arm

@@ -1,4 +1,5 @@
 // x w^T from integer dot products, for any number of rows. `quantize_activations` runs first.
+#include "matmul/portion.cl"
 #include "quantization/integer_blocks.cl"
 
 #ifdef BUILD_quantize_activations
@@ -111,11 +112,11 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
 // SLICES neighbouring items share out the blocks of a row of w, for MOST_ROWS rows of x.
 #define SLICES (GROUP < 16 ? GROUP : 16)
 
-KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
+KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, Portion portion) {
   local float partial[MOST_ROWS][GROUP];
   const int me = get_local_id(0), slice = me % SLICES;
-  const long down = (plan.m + MOST_ROWS - 1) / MOST_ROWS, across = (plan.n + GROUP / SLICES - 1) / (GROUP / SLICES);
-  for (long tile = get_group_id(0); tile < down * across; tile += get_num_groups(0)) {
+  const long down = (plan.m + MOST_ROWS - 1) / MOST_ROWS;
+  FOR_EACH_TILE(tile, portion) {
     const long top = tile % down * MOST_ROWS, n = tile / down * (GROUP / SLICES) + me / SLICES;
     const int rows = n < plan.n ? min(plan.m - top, (long)MOST_ROWS) : 0;
     float total[MOST_ROWS] = {0};

@@ -8,6 +8,7 @@ from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.kernels.matmul import dots
+from custom_backend.kernels.matmul.portions import UNTILED_COST, portions
 from custom_backend.kernels.matmul.tiles import tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.kernels.quantization.scaled_matmul import with_unit_step
@@ -79,10 +80,9 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     }
     if schedule.is_cpu:
         rows, columns = _cpu_cut(schedule, m, n, row_bytes)
-        items = ceil_div(m, rows) * ceil_div(n, columns)
     else:
         rows, columns = _GPU_ROWS, max(schedule.group // _GPU_SLICES, 1)
-        items = tiles.items(ceil_div(m, rows) * ceil_div(n, columns))
+    tasks = ceil_div(m, rows) * ceil_div(n, columns)
     plan = _PLAN.pack(
         m=m, n=n, blocks=blocks, x=x.offset, x_row=x.strides[0], out=out.offset,
         bias=bias.offset if bias else -1, elements=w.elements.offset, scales=w.scales.offset,
@@ -91,7 +91,7 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     operands = (plan, out.buffer, (bias or x).buffer, w.elements.buffer, w.scales.buffer)
     if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MOST_STEPS:
         program = kernel(device, "quantization/integer_matvec.cl", "integer_matvec", **macros)
-        device.launch(program, items, *operands, x.buffer)
+        device.launch(program, tasks, *operands, x.buffer)
         return
     file = "quantization/integer_matmul.cl"
     quantized = scratch(device, (m, blocks, _ACTIVATIONS.size), UINT8)
@@ -99,4 +99,8 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     program = kernel(device, file, "quantize_activations", **macros)
     device.launch(program, sharers, plan, x.buffer, quantized.buffer)
     program = kernel(device, file, "integer_matmul", **macros)
-    device.launch(program, items, *operands, quantized.buffer)
+    if schedule.is_cpu:
+        device.launch(program, tasks, *operands, quantized.buffer)
+        return
+    for count, portion in portions(schedule, tasks, UNTILED_COST * columns * x.sizes[1], x.dtype):
+        device.launch(program, tiles.items(count), *operands, quantized.buffer, portion)

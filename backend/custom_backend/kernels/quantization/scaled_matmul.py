@@ -1,14 +1,16 @@
 """Launches scaled_matmul.cl: products straight from block-scaled weights."""
 
+from custom_backend.dtypes import BFLOAT16
 from custom_backend.kernels.copy.copy import contiguous_copy
-from custom_backend.kernels.core.library import kernel
+from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling, tiling
+from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
+from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.schedule import Schedule
-from custom_backend.view import View
+from custom_backend.view import View, scratch
 
 _PLAN = block("quantization/scaled_matmul.cl", "Plan")
 _LAYOUTS = block("quantization/scaled_matmul.cl", "Layouts")
@@ -23,7 +25,8 @@ def few_rows(schedule: Schedule, as_stored: bool) -> int:
 
 def tiles_for(x: View, w: Scaled) -> Tiling:
     """bfloat16 holds a decoded weight exactly, unless a tensor scale is part of it."""
-    return (tiling if w.tensor_scale else dot_tiling)(x.device, x.dtype)
+    is_exact = x.dtype is BFLOAT16 and not w.tensor_scale
+    return dot_tiling(x.device, x.dtype, may_pair=is_exact)
 
 
 def _few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
@@ -63,24 +66,21 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
         return
     device, (m, n), k = out.device, out.sizes, x.sizes[1]
     x, bias = with_unit_step(x), bias and with_unit_step(bias)
-    tiles = tiles_for(x, w)
-    is_few = m <= few_rows(device.schedule, as_stored)
-    rows, columns = (
-        (m, _few_rows_columns(device.schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
-    )
-    program = kernel(
-        device,
-        "quantization/scaled_matmul.cl",
-        "scaled_matmul",
-        T=x.dtype,
-        AS_STORED=as_stored,
-        FEW_ROWS=is_few,
-        **w.macros(),
-        **tiles.macros,
-    )
-    device.launch(
-        program,
-        tiles.items(ceil_div(m, rows) * ceil_div(n, columns)),
-        _PLAN.pack(m=m, n=n, k=k, tile_rows=rows, tile_columns=columns),
-        *product_arguments(out, x, w, bias),
-    )
+    schedule, tiles = device.schedule, tiles_for(x, w)
+    is_few = m <= few_rows(schedule, as_stored)
+    tiles = tiles.untiled if is_few else tiles
+    rows, columns = (m, _few_rows_columns(schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
+    tasks = ceil_div(m, rows) * ceil_div(n, columns)
+    length = max(k, 1) if schedule.is_cpu or is_few else part_length(schedule, tasks, k)
+    parts = max(ceil_div(k, length), 1)
+    target = out if parts == 1 else scratch(device, (parts * m, n), out.dtype.widened)
+    macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": is_few, **w.macros()}
+    macros |= tiles.macros | ({} if parts == 1 else {"OUT": target.dtype})
+    program = kernel(device, "quantization/scaled_matmul.cl", "scaled_matmul", **macros)
+    plan = _PLAN.pack(m=m, n=n, k=k, tile_rows=rows, tile_columns=columns, part_length=length)
+    arguments = product_arguments(target, x, w, bias)
+    cost = max(rows, UNTILED_COST) * columns * length
+    for count, portion in portions(schedule, parts * tasks, cost, x.dtype):
+        device.launch(program, tiles.items(count), plan, *arguments, portion)
+    if parts > 1:
+        add_parts(out, target)

@@ -3,6 +3,10 @@
 #include "core/arithmetic.cl"
 #include "quantization/scaled_values.cl"
 
+#ifndef OUT
+#define OUT T
+#endif
+
 typedef struct {
   long rows, length;  // of one matrix
   long block, row_bytes, row_scales;
@@ -16,7 +20,7 @@ typedef struct {
 
 typedef struct {
   global const Stored *x;
-  global Stored *out;
+  global STORAGE(OUT) *out;
   global const Stored *bias;  // or null
   global const uchar *elements;
   global const Scale *scales;
@@ -26,7 +30,7 @@ typedef struct {
 } Problem;
 
 #define PRODUCT_PARAMETERS                                                                  \
-  Layouts at, global const Stored *x, global Stored *out, global const Stored *bias,        \
+  Layouts at, global const Stored *x, global STORAGE(OUT) *out, global const Stored *bias,  \
       global const uchar *elements, global const Scale *scales, global const float *tensor_scales
 #define PRODUCT_ARGUMENTS at, x, out, bias, elements, scales, tensor_scales
 
@@ -65,7 +69,7 @@ INLINE Value load_b(const Problem *problem, long k, long n) {
 
 INLINE void store_c(const Problem *problem, long m, long n, Value total) {
   if (problem->bias) total += DECODE(T, problem->bias[n]);
-  problem->out[m * problem->out_row + n] = ENCODE(T, total);
+  problem->out[m * problem->out_row + n] = ENCODE(OUT, total);
 }
 
 #define OWN_PACK_B

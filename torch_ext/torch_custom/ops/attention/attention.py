@@ -8,6 +8,7 @@ from torch import Tensor
 
 from custom_backend.dtypes import BITS
 from custom_backend.kernels.attention import attention
+from custom_backend.kernels.attention.operands import Attention
 from custom_backend.kernels.copy.copy import fill
 from torch_custom._compat import private
 from torch_custom._compat.private import are_transforms_active
@@ -55,14 +56,12 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
-def problem_of(out: Tensor, norms: Tensor, *arguments: Any) -> attention.Attention:
+def problem_of(out: Tensor, norms: Tensor, *arguments: Any) -> Attention:
     *operands, mask, scale, is_causal, dropout, stream = arguments
     query, key, value, result = (view_of(_with_contiguous_rows(one)) for one in (*operands, out))
     mask = None if mask is None else view_of(mask).expanded((*query.sizes[:3], key.sizes[2]))
     sums, stream = view_of(norms.contiguous()), None if stream is None else view_of(stream)
-    return attention.Attention(
-        query, key, value, mask, result, sums, scale, is_causal, dropout, stream
-    )
+    return Attention(query, key, value, mask, result, sums, scale, is_causal, dropout, stream)
 
 
 @kernel(_new_stream.name())

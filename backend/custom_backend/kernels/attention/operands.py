@@ -1,0 +1,84 @@
+"""Describes attention to a kernel: the host's half of attention_operands.cl."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from custom_backend.kernels.core.library import Macros, kernel
+from custom_backend.kernels.core.numbers import real_argument
+from custom_backend.kernels.core.parameters import block
+from custom_backend.kernels.random.philox import threshold
+from custom_backend.runtime.buffer import Argument
+from custom_backend.runtime.variables import Packed
+from custom_backend.view import View
+
+_PLAN = block("attention/attention_operands.cl", "Plan")
+_ROWS = block("attention/attention_operands.cl", "Rows")
+
+Build = Callable[[str, str, Macros], cl.Kernel]  # from a file, a kernel's name and its macros
+
+
+class Attention(NamedTuple):
+    """Views are [batch, head, row, column] and not empty. All but the mask have contiguous rows.
+
+    Keys and values may have fewer heads than the queries, which then share them in turn.
+    """
+
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    out: View
+    norms: View  # contiguous [batch, head, query, 2], in the widened dtype
+    scale: float
+    is_causal: bool
+    dropout: float
+    stream: View | None  # dropout's Philox stream, which the backward pass reads again
+
+    @property
+    def width_class(self) -> int:
+        """A power of two that holds a row of any operand."""
+        return max(1 << (max(self.query.sizes[3], self.value.sizes[3]) - 1).bit_length(), 64)
+
+    @property
+    def macros(self) -> Macros:
+        return {
+            "T": self.query.dtype,
+            "MASK": (self.mask or self.query).dtype,
+            "HAS_MASK": self.mask is not None,
+            "HAS_DROPOUT": self.dropout > 0,
+        }
+
+    def build(self, file: str, name: str, macros: Macros) -> cl.Kernel:
+        return kernel(self.query.device, file, name, **macros)
+
+    def plan(self, grads: Sequence[View] = ()) -> Packed:
+        """`grads` are those of the result, the queries, the keys and the values."""
+        query, value, mask = self.query, self.value, self.mask or self.query
+        (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.sizes, value.sizes
+        grad, grad_query, grad_key, grad_value = map(_rows, grads) if grads else [_rows(query)] * 4
+        return _PLAN.pack(
+            query=_rows(query), key=_rows(self.key), value=_rows(value), out=_rows(self.out),
+            mask=_rows(mask), mask_column=mask.strides[3],
+            grad=grad, grad_query=grad_query, grad_key=grad_key, grad_value=grad_value,
+            batch=batch, heads=heads, heads_per_key=heads // key_heads, queries=queries, keys=keys,
+            width=width, value_width=value_width,
+            is_causal=self.is_causal, drop_below=threshold(self.dropout),
+        )  # fmt: skip
+
+    def arguments(self, grads: Sequence[View] = ()) -> list[Argument]:
+        """The ATTENTION_PARAMETERS."""
+        query, key, value, mask, out, norms, scale, _, dropout, stream = self
+        return [
+            self.plan(grads),
+            real_argument(scale, query.dtype),
+            real_argument(1 / (1 - dropout) if dropout < 1 else 0, query.dtype),
+            *(view.buffer for view in (query, key, value, mask or query, out, norms)),
+            stream.buffer if stream else query.device.placeholder,
+        ]
+
+
+def _rows(view: View) -> Packed:
+    batch, head, row, _ = view.strides
+    return _ROWS.pack(offset=view.offset, batch=batch, head=head, row=row)

@@ -1,0 +1,97 @@
+// The gpu schedule's inner product: a work-group multiplies lines that lie in local memory, and its
+// items hold the totals in registers. A line runs along k, so it is a row of A or a column of B.
+// Define STAGE_WORDS first. Sizes of tiles must be constants, or the totals would leave the registers.
+#define WORDS_AT_ONCE (T_BYTES > 4 ? 16 / T_BYTES : 4)
+#include "matmul/matrix_units.cl"
+
+#define PITCH_OF(words) ((words) + WORDS_AT_ONCE)  // which spreads the lines over the memory banks
+#define PITCH PITCH_OF(DEPTH)
+#define LARGER(a, b) ((a) > (b) ? (a) : (b))
+#define NO_UNROLL _Pragma("nounroll")
+
+// One unit of each wave makes a patch, and a tile is whole patches, numbered row by row.
+#define PATCH_ROWS (GROUP / WAVE / WAVES_ACROSS * UNIT_ROWS)
+#define PATCH_COLUMNS (WAVES_ACROSS * UNIT_COLUMNS)
+#define WAVE_ROW (WAVE_NUMBER / WAVES_ACROSS * UNIT_ROWS)
+#define WAVE_COLUMN (WAVE_NUMBER % WAVES_ACROSS * UNIT_COLUMNS)
+
+// The lines of B come first.
+typedef struct {
+  Value words[STAGE_WORDS] ALIGNED;
+} Stage;
+
+// An item's totals, in a tile of that many columns.
+#define HELD(rows, columns) ((rows) * (columns) / GROUP)
+#define FOR_EACH_HELD(i, rows, columns) UNROLL for (int i = 0; i < HELD(rows, columns); i++)
+// An array's element for total i. It is a constant away from the first's, so one register finds them all.
+#define AT_HELD(array, i, columns, row_pitch, column_pitch)                                               \
+  ((array) + ((WAVE_ROW + LANE_ROW) * (row_pitch) + (WAVE_COLUMN + LANE_COLUMN) * (column_pitch)))        \
+      [((i) / UNIT_HELD / ((columns) / PATCH_COLUMNS) * PATCH_ROWS + ROWS_ON((i) % UNIT_HELD)) * (row_pitch) + \
+       ((i) / UNIT_HELD % ((columns) / PATCH_COLUMNS) * PATCH_COLUMNS + COLUMNS_ON((i) % UNIT_HELD)) * (column_pitch)]
+
+// This item's share of at least `depth` words of the first `used` of `count` lines. Neighbouring items
+// take neighbours in memory. A few loads are under way at once, if no branch parts them. The loop's end
+// is no constant, or Intel's compiler would unroll it and give every address a register.
+#define FOR_EACH_STAGED(line, d, count, used, depth, is_along_k, statement)                       \
+  NO_UNROLL for (int batch = 0; batch < ((is_along_k) ? (used) * DEPTH : WHOLE_UNITS(depth) * (count)); \
+                 batch += LOADS_AT_ONCE * GROUP) {                                                \
+    UNROLL for (int turn = 0; turn < LOADS_AT_ONCE; turn++) {                                     \
+      const uint at = batch + turn * GROUP + (int)get_local_id(0);                                \
+      const uint run = (is_along_k) ? DEPTH : WORDS_AT_ONCE, runs = at / run;                     \
+      const int line = (is_along_k) ? runs : runs % (count);                                      \
+      const int d = at % run + ((is_along_k) ? 0 : runs / (count) * run);                         \
+      if ((count) * DEPTH % (LOADS_AT_ONCE * GROUP) == 0 || at < (count) * DEPTH) statement;      \
+    }                                                                                             \
+  }
+#define WHOLE_UNITS(depth) (((depth) + UNIT_DEPTH - 1) & -UNIT_DEPTH)
+#define LOADS_AT_ONCE (PACK == 4 ? 1 : 4)  // words
+
+// The word of a value and, where PACK is 2, of the next, both rounded to T.
+#if PACK == 2
+#define WORD_OF(first, second) as_float((uint)ENCODE(T, first) | (uint)ENCODE(T, second) << 16)
+#else
+#define WORD_OF(first, second) (first)
+#endif
+
+// Whether this item has to multiply, in a tile of which only so much is wanted. A unit needs all its lanes.
+INLINE bool takes_part(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < rows && WAVE_COLUMN < columns); }
+
+// Adds the products of the first `depth` words of each line. Zeros must follow those, up to a whole unit.
+#define DEFINE_GROUP_PRODUCT(name, rows, columns)                                                     \
+  INLINE void name(Value *totals, local const Value *a, int a_pitch, local Stage *stage, int depth) { \
+    local const Value *b = stage->words + WAVE_COLUMN * PITCH;                                        \
+    a += WAVE_ROW * a_pitch;                                                                          \
+    NO_UNROLL for (int d = 0; d < depth; d += UNIT_DEPTH) {                                           \
+      FragmentOfB of_b[(columns) / PATCH_COLUMNS];                                                    \
+      UNROLL for (int c = 0; c < (columns) / PATCH_COLUMNS; c++) {                                    \
+        of_b[c] = fragment_of_b(b + d + c * PATCH_COLUMNS * PITCH, PITCH);                            \
+      }                                                                                               \
+      UNROLL for (int r = 0; r < (rows) / PATCH_ROWS; r++) {                                          \
+        const FragmentOfA of_a = fragment_of_a(a + d + r * PATCH_ROWS * a_pitch, a_pitch);            \
+        UNROLL for (int c = 0; c < (columns) / PATCH_COLUMNS; c++) {                                  \
+          multiply_fragments(totals + (r * ((columns) / PATCH_COLUMNS) + c) * UNIT_HELD, of_a, of_b[c]); \
+        }                                                                                             \
+      }                                                                                               \
+    }                                                                                                 \
+  }
+
+// Runs `statement` for each total in the first `count` rows and `width` columns. They pass through
+// the stage, a row of patches at a time, so that neighbouring items get neighbours.
+#define FOR_EACH_FINISHED(r, c, total, totals, rows, columns, count, width, stage, statement)       \
+  NO_UNROLL for (int top = 0; top < (count); top += PATCH_ROWS) {                                   \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                                   \
+    FOR_EACH_HELD(i, PATCH_ROWS, columns) {                                                         \
+      Value chosen = (totals)[i];                                                                   \
+      UNROLL for (int row = PATCH_ROWS; row < (rows); row += PATCH_ROWS) {                          \
+        const Value other = (totals)[HELD(row, columns) + i];                                       \
+        chosen = row == top ? other : chosen;                                                       \
+      }                                                                                             \
+      AT_HELD((stage)->words, i, columns, columns, 1) = chosen;                                     \
+    }                                                                                               \
+    barrier(CLK_LOCAL_MEM_FENCE);                                                                   \
+    NO_UNROLL for (uint at = get_local_id(0); at < min((count) - top, PATCH_ROWS) * (columns); at += GROUP) { \
+      const int r = top + at / (columns), c = at % (columns);                                       \
+      const Value total = (stage)->words[at];                                                       \
+      if (c < (width)) statement;                                                                   \
+    }                                                                                               \
+  }

@@ -1,0 +1,56 @@
+"""Shares out products on the gpu schedule: enough to fill a device, and never too much for one launch."""
+
+from collections.abc import Iterator
+
+from custom_backend.dtypes import DType
+from custom_backend.kernels.core.parameters import block
+from custom_backend.kernels.core.walk import ceil_div
+from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.variables import Packed
+from custom_backend.view import View
+
+# Multiplications for each compute unit in one launch. A display's watchdog allows half a second
+# or more, and this takes a quarter of one at a billion a second.
+_LONGEST_LAUNCH = 1 << 28
+_WIDE_COST = 16  # of a multiplication of float64 or int64, on cards that are not built for them
+_LONGEST_PART = 1 << 15  # steps of a sum, so that one tile is no more than a unit's launch
+_SHORTEST_PART = 32
+_SHORTEST_SPLIT = 128  # a shorter sum is done before a second launch could add up its parts
+_GROUPS_PER_UNIT = 2  # that a split aims for
+_PORTION = block("matmul/portion.cl", "Portion")
+
+UNTILED_COST = 16  # of a multiplication whose operands come from memory for it alone
+
+
+def portions(
+    schedule: Schedule, tasks: int, cost: int, dtype: DType, per_group: int = 1
+) -> Iterator[tuple[int, Packed]]:
+    """For each launch, its count of tasks and its Portion. A task is `cost` multiplications.
+
+    Tasks are independent, so the cut changes no result. A work-group takes `per_group` at once.
+    """
+    cost *= per_group * (_WIDE_COST if dtype.size > 4 else 1)
+    most = max(_LONGEST_LAUNCH // max(cost, 1), 1) * per_group * schedule.units
+    launches = 1 if schedule.is_cpu else max(ceil_div(tasks, most), 1)
+    for number in range(launches):
+        first, end = number * tasks // launches, (number + 1) * tasks // launches
+        yield end - first, _PORTION.pack(first=first, end=end)
+
+
+def part_length(schedule: Schedule, tiles: int, length: int) -> int:
+    """Where `tiles` sums of `length` steps are cut, so that their parts keep every unit busy."""
+    parts = ceil_div(length, _LONGEST_PART)
+    if tiles < schedule.units and length >= _SHORTEST_SPLIT:
+        parts = max(parts, ceil_div(_GROUPS_PER_UNIT * schedule.units, tiles))
+    if parts <= 1:
+        return max(length, 1)
+    return ceil_div(length, parts * _SHORTEST_PART) * _SHORTEST_PART
+
+
+def add_parts(out: View, partials: View) -> None:
+    """In a fixed order. `partials` has the parts' results, each like `out`, one after another."""
+    sizes, strides = (partials.numel // out.numel, *out.sizes), (out.numel, *partials.strides)
+    whole = out.shaped((1, *out.sizes), (0, *out.strides))
+    fold = Fold("sum", partials.dtype, (partials.dtype,))
+    run_fold(fold, whole, [partials.shaped(sizes, strides)], (0,))

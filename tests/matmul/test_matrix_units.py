@@ -1,0 +1,165 @@
+"""Each vendor's form of the tile, with its instruction emulated. tests/gpus compiles the real ones."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from agreement import agree, noise
+from custom_backend.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from custom_backend.kernels.core import library
+from custom_backend.kernels.matmul import dots
+from custom_backend.runtime import devices, probe
+from emulated_units import UNITS, emulating, probed_here
+from schedules import gpu_schedule
+from torch_custom import quant
+from torch_custom._device.memory import view_of
+from torch_custom.grouped import matmul_nt
+
+EXACT = {"rtol": 0, "atol": 0}
+FAULTS = {
+    "mma": ("upper[0], lower[0], upper[4], lower[4]", "upper[0], upper[4], lower[0], lower[4]"),
+    "mfma": ("#define LANE_ROW (LANE / 16 * 4)", "#define LANE_ROW (12 - LANE / 16 * 4)"),
+    "wmma": ("#define LANE_ROW (LANE / 16)", "#define LANE_ROW (1 - LANE / 16)"),
+    "xmx8": ("EIGHT(lines + LANE, pitch)", "EIGHT(lines + LANE * pitch, 1)"),
+    "xmx16": ("(uint)LANE % 2 * 16", "(uint)(LANE + 1) % 2 * 16"),
+}
+
+
+def small(dtype, *shape, seed=0):
+    """Their sums are exact in float32, in any order."""
+    return (noise(shape, torch.int8, seed) % 7 - 3).to(dtype)
+
+
+def with_gradients(function, count=2):
+    def run(*operands):
+        inputs = [one.requires_grad_() for one in operands[:count]]
+        out = function(*inputs, *operands[count:])
+        grad = small(out.dtype, *out.shape, seed=9).to(out.device)
+        return out, *torch.autograd.grad(out, inputs, grad)
+
+    return run
+
+
+def took_form(kernel):
+    """Whether every build of it was for matrix units."""
+    builds = [dict(key[4:]) for key in library._kernels if key[3] == kernel]
+    return bool(builds) and all("UNIT_FORM" in one for one in builds)
+
+
+def test_every_form_is_emulated():
+    assert set(UNITS) == set(FAULTS) == set(dots.UNIT_FORMS)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("form", UNITS)
+def test_a_form_passes_its_self_test(form):
+    with emulating(form, prober=probed_here) as device:
+        assert dots.unit_form(device.info, FLOAT16, 64) == form
+
+
+@pytest.mark.parametrize("form", UNITS)
+def test_a_wrong_layout_fails_it_and_is_not_used(form):
+    operands = small(torch.half, 9, 20), small(torch.half, 20, 7, seed=1)
+    with emulating(form, FAULTS[form], prober=probed_here) as device:
+        assert dots.unit_form(device.info, FLOAT16, 64) is None
+        if form == "mma":
+            agree(torch.mm, *operands, **EXACT)
+            assert not took_form("matmul")
+
+
+@pytest.mark.kernels
+def test_the_self_test_compares_with_a_true_product():
+    lines = small(torch.half, 12, 5).custom()
+    memory = torch.cat([torch.zeros(64, dtype=torch.half, device="custom"), lines.flatten()])
+    with gpu_schedule(group=8, units=1) as device:
+        sizes = {"TILE_ROWS": 4, "TILE_COLUMNS": 8, "DEPTH": 16, "LENGTH": 5, "PACK": 1}
+        sizes |= {"LANES": 1, "VECTORS": 1}
+        program = library.kernel(device, "matmul/unit_probe.cl", "probe", T=FLOAT16, **sizes)
+        device.launch(program, 8, view_of(memory).buffer)
+    lines = lines.cpu().float()
+    assert memory[:64].cpu().view(torch.float32).view(4, 8).equal(lines[:4] @ lines[4:].T)
+
+
+@pytest.mark.parametrize("form", UNITS)
+def test_dense_products(form):
+    with emulating(form, group=128):
+        operands = small(torch.bfloat16, 70, 37), small(torch.bfloat16, 37, 67, seed=1)
+        agree(with_gradients(torch.mm) if form == "mma" else torch.mm, *operands, **EXACT)
+        assert took_form("matmul")
+
+
+def test_grouped_products_and_their_gradients():
+    operands = small(torch.half, 50, 35), small(torch.half, 3, 21, 35, seed=1)
+    with emulating("mfma"):
+        agree(with_gradients(matmul_nt), *operands, torch.tensor([3, 10, 47]).int(), **EXACT)
+        assert took_form("tiled")
+
+
+def test_convolution_and_packed_weights():
+    dtype = torch.bfloat16
+    with emulating("mma"):
+        agree(functional.conv2d, small(dtype, 1, 3, 5, 6), small(dtype, 7, 3, 3, 3), **EXACT)
+        x, w = small(dtype, 11, 64), small(dtype, 5, 64, seed=1)
+        packed = quant.quantize(w.custom(), "mxfp4")
+        assert functional.linear(x.custom(), packed).cpu().equal(x @ w.T)
+        assert took_form("correlate") and took_form("scaled_matmul")
+
+
+@pytest.mark.parametrize("form", UNITS)
+def test_attention(form):
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    run = with_gradients(attend, 3) if form == "mfma" else lambda *all: [attend(*all)]
+    shapes = [(1, 1, 70, 19), (1, 1, 69, 19), (1, 1, 69, 35)]
+    operands = [noise(shape, torch.half, seed) / 3 for seed, shape in enumerate(shapes)]
+    with emulating(form):
+        oracle = lambda *all: [one.half() for one in run(*(one.float() for one in all))]  # noqa: E731
+        agree(run, *operands, oracle=oracle, rtol=2**-9, atol=2**-8)
+        assert took_form("forward") and took_form("key_gradient") == (form == "mfma")
+
+
+@pytest.mark.runtime
+def test_self_tests_run_in_a_child_where_a_missing_instruction_does_no_harm(monkeypatch):
+    info = devices.describe(0)
+    monkeypatch.setattr(dots, "_is_claimed", lambda *_: False)
+    with emulating("mfma", prober=probe.result_of):
+        assert dots.unit_form(info, FLOAT16, 64) == "mfma"
+    monkeypatch.setattr(dots, "_unit_works", dots._unit_works.__wrapped__)
+    monkeypatch.setattr(dots, "_claimed_unit", lambda _: "mfma")
+    assert dots.self_tests(info, 64) == {"mfma float16": False, "mfma bfloat16": False}
+
+
+def test_a_form_steps_aside(monkeypatch):
+    info = devices.describe(0)
+    monkeypatch.setattr(dots, "_claimed_unit", lambda _: "wmma")
+    monkeypatch.setattr(dots, "_unit_works", lambda *_: True)
+    assert dots.unit_form(info, BFLOAT16, 64) == "wmma"
+    assert dots.unit_form(info, FLOAT32, 64) is dots.unit_form(info, BFLOAT16, 32) is None
+    monkeypatch.setenv("TORCH_CUSTOM_DOTS", "portable")
+    assert dots.unit_form(info, BFLOAT16, 64) is None
+
+
+@pytest.mark.parametrize(
+    "name, answers, form",
+    [
+        ("NVIDIA H100", {"compute_capability_major_nv": 9}, "mma"),
+        ("NVIDIA T4", {"compute_capability_major_nv": 7}, None),
+        ("Intel Arc A770", {"sub_group_sizes_intel": [8, 16, 32]}, "xmx8"),
+        ("Intel Arc B580", {"sub_group_sizes_intel": [16, 32]}, "xmx16"),
+        ("gfx942:sramecc+:xnack-", {}, "mfma"),
+        ("gfx1151", {}, "wmma"),
+        *((name, {}, None) for name in ("gfx906", "gfx90c", "gfx1030", "gfx1201", "Intel Iris Xe")),
+    ],
+)
+def test_what_devices_claim(name, answers, form):
+    extensions = {
+        "compute_capability_major_nv": "cl_nv_device_attribute_query",
+        "sub_group_sizes_intel": "cl_intel_subgroup_matrix_multiply_accumulate",
+    }
+    handle = SimpleNamespace(extensions=" ".join(map(extensions.get, answers)), **answers)
+    info = dataclasses.replace(devices.describe(0), name=name, handle=handle)
+    assert dots._claimed_unit(info) == form
