@@ -150,31 +150,33 @@ def check(gpu, given):
     chosen.update(_drawn(chance, uses.keys() - chosen, given.programs))
     results = compiled({one: uses[one] for one in chosen}, given.targets, given.jobs)
 
-    operators = _operators()
-    others = plan(
-        gpu, {name: operators[name] for name in _drawn(chance, operators, given.programs)}
-    )
-    others = {
-        one: others[one] for one in _drawn(chance, others.keys() - uses.keys(), given.programs)
-    }
-    print(
-        f"Compiling {len(chosen)} of {len(uses)} recorded programs, and {len(others)} of other ops."
-    )
-    # No one has seen all of these compiled, so their figures would fail a change that is not to blame.
-    errors = [
-        one
-        for one in compiled(others, given.targets, given.jobs)
-        if isinstance(one[3], CompileError)
-    ]
-    return [*faults_of(results, recorded), *faults_of(errors)]
+    print(f"Compiled {len(chosen)} of the {len(uses)} recorded programs.")
+    return [*faults_of(results, recorded), *_faults_of_operators(gpu, given, chance, uses)]
+
+
+def _faults_of_operators(gpu, given, chance, known):
+    """They have no recorded figures, so only errors and float64 count."""
+    import operator_calls  # takes seconds
+
+    makers = operator_calls.makers()
+    uses = plan(gpu, {name: makers[name] for name in _drawn(chance, makers, given.programs)})
+    uses = {one: uses[one] for one in _drawn(chance, uses.keys() - known.keys(), given.programs)}
+    for program, use, target, figures in compiled(uses, given.targets, given.jobs):
+        if not isinstance(figures, CompileError):
+            counts = target == "sm_80" and operator_calls.is_all_float32(use.call)
+            figures = figures._replace(scratch=0, float64=figures.float64 * counts)
+        yield from faults_of([(program, use, target, figures)])
+    print(f"Compiled {len(uses)} programs of other ops.")
 
 
 def record(gpu, given):
     """Write figures.json. Only kernels whose sources have changed are compiled."""
     uses, before = _planned_catalogue(gpu), ratchet.load()
     digests = digests_of(uses)
-    entries = {name: one for name, one in before.items() if digests.get(name) == one["sources"]}
-    stale = {one: use for one, use in uses.items() if entry_name(one, use) not in entries}
+    current = {name for name, one in before.items() if digests.get(name) == one["sources"]}
+    stale = {one: use for one, use in uses.items() if entry_name(one, use) not in current}
+    stale = {one: use for one, use in stale.items() if re.search(given.kernels, one.kernel)}
+    entries = {name: one for name, one in before.items() if name in digests}
     results = compiled(stale, TARGETS, given.jobs)
     # A kernel that breaks a rule stays changed, so that every check compiles it.
     faulty = {entry_name(*one[:2]) for one in results if any(faults_of([one]))}
@@ -221,7 +223,8 @@ def main():
             options.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     own[check].add_argument("--seed", default="", help="picks the share, as a commit's name does")
     own[check].add_argument("--programs", type=int, default=30, help="in each of the two shares")
-    own[show].add_argument("--kernels", default="", help="a pattern for files and kernels' names")
+    for command in (record, show):
+        own[command].add_argument("--kernels", default="", help="a pattern for files and names")
     own[show].add_argument("--calls", default="", help="a pattern for the names of recorded calls")
     own[show].add_argument(
         "--ops", help="instead, one for OpInfos and dtypes, such as '^sort int8'"

@@ -1,5 +1,6 @@
 """PyTorch's OpInfo database as calls for a GPU on paper: every op, in every dtype."""
 
+import re
 from contextlib import suppress
 from functools import partial
 
@@ -9,6 +10,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from custom_gate.suites import _database
 
 _MOST_SAMPLES = 12
+_USES_FLOAT64 = re.compile(
+    # Their samples ask for it.
+    r"(to|c?double|float_power|rand\w*|\S+\.with_dtype) "
+    # PyTorch's own formulas have it.
+    r"|renorm|pinverse|linalg\.(pinv|matrix_rank|lstsq)"
+    # For the range of a total, or the accuracy of an exponent.
+    r"|nanmean|nn\.functional\.(nll_loss|\w*cross_entropy)|logspace"
+    r"|(masked\.)?(prod|cumprod|logcumsumexp)|linalg\.vander"
+).match
+
+
+def is_all_float32(name):
+    return name.endswith(" float32") and not _USES_FLOAT64(name)
 
 
 def _maker(op, dtype):

@@ -55,6 +55,11 @@ def _bounds_checks(x):
     device.launch(library.kernel(device, "core/bounds.cl", "clear"), 1)
 
 
+def _ranges_and_special_functions(x):
+    torch.linspace(0, 1, 9, out=x[:9]), torch.arange(0, 1, 0.125, out=x[:8])
+    x.digamma(), x.lgamma(), x.erfinv(), x.i0()
+
+
 def _ldl(a):
     linalg.ldl_solve(*linalg.ldl_factor_ex(a)[:2], a)
 
@@ -89,6 +94,7 @@ def in_float64():
     of, wide = partial(on, dtype=torch.float64), partial(on, dtype=torch.complex128)
     yield "float64 rows", of(lambda x: F.layer_norm(x.erf(), (512,)).softmax(1).sum(0), (64, 512))
     yield "float64 indexing", of(lambda x: x.index_add_(0, _places(x, 64), x.sort()[0]), (64, 512))
+    yield "float64 totals of float32", on(lambda x: (x.cumprod(0), x.logcumsumexp(0)), (4096,))
     yield "float64 linalg", wide(lambda x: fft.fft(linalg.inv(x)), (40, 40))
 
 
@@ -104,7 +110,10 @@ def makers():
         return after_compiling(_fused_lookup, table, _places(table, 70), dynamic=True)
 
     wide_heads = with_gradients(partial(F.scaled_dot_product_attention, dropout_p=0.1))
-    sample = with_gradients(partial(F.grid_sample, align_corners=False))
+
+    def sample(image, grid, mode="bilinear"):
+        with_gradients(partial(F.grid_sample, mode=mode, align_corners=False))(image, grid)
+
     return dict(multiplying()) | {
         "attention, 512 wide, with dropout": on(wide_heads, *[(1, 4, 256, 512)] * 3),
         "flex_attention": flex,
@@ -121,5 +130,7 @@ def makers():
         "softmax of columns": on(with_gradients(lambda x: x.softmax(1)), (8, 21, 4096)),
         "unscale": on(unscale, (4096,), (1,)),
         "grid_sample": on(sample, (2, 8, 32, 32), (2, 32, 32, 2)),
+        "grid_sample, bicubic": on(partial(sample, mode="bicubic"), (2, 8, 32, 32), (2, 32, 32, 2)),
+        "ranges and special functions": on(_ranges_and_special_functions, (4096,)),
         "searchsorted": on(torch.searchsorted, (4096,), (512,)),
     }

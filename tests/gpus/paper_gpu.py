@@ -57,6 +57,7 @@ class PaperGpu:
         handle = SimpleNamespace(extensions=extensions, **dict(answers), **_LIMITS)
         usual = {"kind": "gpu", "name": "a GPU on paper", "runtime": "paper", "has_float64": True}
         usual |= {"vendor": 0, "compute_units": UNITS, "handle": handle}
+        usual |= {"rounds_division": True, "has_fma": True, "keeps_subnormals": True}
         info = dataclasses.replace(self.device.info, **usual | facts)
         self.device.info = devices.available()[0] = info
         self.device.schedule = Schedule("gpu", UNITS, tuning.usual(info, "gpu"))

@@ -19,8 +19,7 @@ FLOAT64_ALLOWED = {
     "normalization/batch_norm.cl forward_coefficients": "joins each channel's parts",
     "normalization/batch_norm.cl sum_parts": _REDOES,
     "normalization/layer_norm.cl normalize_rows": _REDOES,
-    "reductions/cumulative.cl cumulate": "not mended yet",
-    "reductions/reduce.cl reduce": f"{_REDOES}, and to join the parts of a long one",
+    "reductions/reduce.cl reduce": f"{_REDOES}, to join the parts of a long one, and for prod",
 }
 
 

@@ -72,6 +72,12 @@ INLINE Corner corner_of(const Taps *taps, int number, const Layout *layout) {
   return corner;
 }
 
+#if CPU_SCHEDULE
+#define UNROLL_ON_GPU
+#else
+#define UNROLL_ON_GPU UNROLL  // or the taps would be in scratch memory
+#endif
+
 // A task is up to LANES points of one image.
 #define FOR_EACH_BLOCK_OF_POINTS                                                              \
   for (long blocks = (layout.points + LANES - 1) / LANES, task = get_global_id(0), image, first, lanes; \
@@ -85,7 +91,7 @@ INLINE Corner corner_of(const Taps *taps, int number, const Layout *layout) {
     UNROLL for (int a = 0; a < AXES; a++) {                                                   \
       taps[a] = taps_at(DECODE(T, grid[layout.grid_at + point * AXES + a]), layout.size[a], &layout); \
     }                                                                                         \
-    for (int k = 0; k < CORNERS; k++) {                                                       \
+    UNROLL_ON_GPU for (int k = 0; k < CORNERS; k++) {                                         \
       const Corner corner = corner_of(taps, k, &layout);                                      \
       statement                                                                               \
     }                                                                                         \
