@@ -276,6 +276,11 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspac
 #include "matmul/group_tile.cl"
 
 #define STEPS_PER_SUM 16  // then the partial sums join the totals, which keeps long sums accurate
+#if T_IS_FLOAT || T_IS_COMPLEX
+#define IS_ROUNDED true
+#else
+#define IS_ROUNDED false
+#endif
 #define FOR_EACH_TOTAL(i) FOR_EACH_HELD(i, TILE_ROWS, TILE_COLUMNS)
 #define GEMM_WORKSPACE(name) local Stage name
 DEFINE_GROUP_PRODUCT(multiply_stage, TILE_ROWS, TILE_COLUMNS)
@@ -325,7 +330,7 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, local Stage *stage)
       excess[i] = ADD_EXCESS(AT_HELD(b + d, i, TILE_COLUMNS, 0, PITCH), excess[i]);
     }
 #endif
-    if (++step == STEPS_PER_SUM) {
+    if (IS_ROUNDED && ++step == STEPS_PER_SUM) {
       FOR_EACH_TOTAL(i) totals[i] = add(totals[i], partial[i]), partial[i] = 0;
       step = 0;
     }

@@ -33,7 +33,7 @@ typedef struct {
 // take neighbours in memory. A few loads are under way at once, if no branch parts them. The loop's end
 // is no constant, or Intel's compiler would unroll it and give every address a register.
 #define FOR_EACH_STAGED(line, d, count, used, depth, is_along_k, statement)                       \
-  NO_UNROLL for (int batch = 0; batch < ((is_along_k) ? (used) * DEPTH : WHOLE_UNITS(depth) * (count)); \
+  NO_UNROLL for (int batch = 0; batch < ((is_along_k) ? (used) * DEPTH : ROUNDED_UP(depth) * (count)); \
                  batch += LOADS_AT_ONCE * GROUP) {                                                \
     UNROLL for (int turn = 0; turn < LOADS_AT_ONCE; turn++) {                                     \
       const uint at = batch + turn * GROUP + (int)get_local_id(0);                                \
@@ -43,7 +43,8 @@ typedef struct {
       if ((count) * DEPTH % (LOADS_AT_ONCE * GROUP) == 0 || at < (count) * DEPTH) statement;      \
     }                                                                                             \
   }
-#define WHOLE_UNITS(depth) (((depth) + UNIT_DEPTH - 1) & -UNIT_DEPTH)
+#define STAGED_TOGETHER LARGER(UNIT_DEPTH, WORDS_AT_ONCE)
+#define ROUNDED_UP(depth) (((depth) + STAGED_TOGETHER - 1) & -STAGED_TOGETHER)
 #define LOADS_AT_ONCE (PACK == 4 ? 1 : 4)  // words
 
 // The word of a value and, where PACK is 2, of the next, both rounded to T.

@@ -183,7 +183,7 @@ INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
 #define WAVES_ACROSS (GROUP < 16 ? GROUP : 16)
 #define UNIT_ROWS 1
 #define UNIT_COLUMNS 1
-#define UNIT_DEPTH WORDS_AT_ONCE
+#define UNIT_DEPTH (PACK == 4 ? 1 : WORDS_AT_ONCE)  // more bytes than that are too long to unroll
 #define LANE_ROW 0
 #define LANE_COLUMN 0
 #define ROWS_ON(i) 0

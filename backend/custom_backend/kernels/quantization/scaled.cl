@@ -32,7 +32,13 @@ INLINE Floats exact_quotients(Floats a, Floats b) {
 #define QUOTIENTS QUOTIENT
 #endif
 
+#if CPU_SCHEDULE
 #define OUT_OF_LINE static __attribute__((noinline))
+#define FOR_EACH_OF_SPAN(lane) for (int lane = 0; lane < SPAN; lane++)
+#else  // where a call's arrays would lie in scratch memory
+#define OUT_OF_LINE INLINE
+#define FOR_EACH_OF_SPAN(lane) UNROLL for (int lane = 0; lane < SPAN; lane++)
+#endif
 
 #if HIF4
 typedef uint Scale;
@@ -44,7 +50,7 @@ typedef uchar Scale;
 // Loaders read `count` elements if that is less than SPAN, and give zeros for the rest.
 #define DEFINE_FEW(name, Stored, Lane, converted)                                \
   OUT_OF_LINE void name(Lane *lanes, global const Stored *at, long step, long count) { \
-    for (int lane = 0; lane < SPAN; lane++) {                                   \
+    FOR_EACH_OF_SPAN(lane) {                                                     \
       const Stored stored = lane < count ? at[lane * step] : 0;                  \
       lanes[lane] = converted;                                                   \
     }                                                                            \
