@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from agreement import noise
+from agreement import agree, noise
 from compiling import CLOSE, compiled, on_device, tracked, with_gradients
 from processes import output_of, python, run
 from torch_custom import grouped, quant, readback
@@ -229,3 +229,26 @@ def test_an_inductor_that_does_not_fit_gets_one_warning_and_no_fusion():
     )
     assert result.stdout == "[3.0, 3.0] [-1.0, -1.0]\n"
     assert result.stderr.count("UserWarning: torch-custom does not fit") == 1
+
+
+@pytest.mark.parametrize("widths, folds", [((2, 2, 1, 1), True), ((0, 1, 0, 1), False)])
+def test_even_padding_goes_into_the_convolution_and_its_gradients(widths, folds):
+    def padded(x, weight):
+        return functional.conv2d(functional.pad(x, widths), weight, stride=2, padding=(0, 1))
+
+    operands = noise((2, 3, 6, 7), torch.float32), noise((4, 3, 3, 3), torch.float32)
+    fused = with_gradients(compiled(padded))
+    agree(fused, *operands, oracle=with_gradients(padded), rtol=1e-5, atol=1e-4)
+    launches = tracked(fused, *on_device(*operands)).launches
+    unpadded = with_gradients(
+        lambda x, weight: functional.conv2d(x, weight, stride=2, padding=(1, 3))
+    )
+    assert (launches == tracked(unpadded, *on_device(*operands)).launches) == folds
+
+
+def test_a_table_that_is_read_many_times_is_computed_once():
+    x = noise((10, 8), torch.float32)
+    for count, launches in ((10, 3), (100, 4)):
+        rows, fused = noise((count,), torch.int64) % 10, compiled(lambda x, rows: x.exp()[rows])
+        agree(fused, x, rows, oracle=lambda x, rows: x.exp()[rows], **CLOSE)
+        assert tracked(fused, *on_device(x, rows)).launches == launches

@@ -22,7 +22,7 @@ from torch._inductor.utils import get_all_devices
 
 import custom_backend
 from custom_backend.runtime import devices
-from torch_custom._inductor import input_writes, routes
+from torch_custom._inductor import input_writes, padding, routes
 from torch_custom._inductor.decompositions import table
 from torch_custom._inductor.scheduling import Scheduling
 from torch_custom._inductor.wrapper import Wrapper
@@ -79,6 +79,7 @@ def register() -> None:
     arguments = "custom", Scheduling, Wrapper
     signature(register_backend_for_device).bind(*arguments, device_custom_pass=None)
     table.register()
+    padding.register()
     register_device_op_overrides(
         "custom", CpuDeviceOpOverrides()
     )  # there is one queue, and no guard

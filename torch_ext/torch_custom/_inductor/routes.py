@@ -170,7 +170,7 @@ def choose(module: GraphModule) -> None:
         if not is_on_device(node):
             _finish_on_host(node)
         elif _is_lowered(node):
-            continue
+            _finish_table_first(node)
         elif call := _call_of(node):
             _use_formula(node, call)
         elif _name(node) == "_assert_async":
@@ -192,6 +192,24 @@ def _use_formula(node: Any, call: Any) -> None:
     }
     call = call._replace(operands=[places.get(id(one), one) for one in call.operands])
     node.target = lowerings.Lowered(node.target, lowerings.pointwise, call, node.meta["val"].device)
+
+
+def _finish_table_first(node: Any) -> None:
+    """A read that takes each element several times would otherwise compute it each time."""
+    if node.target is not aten._unsafe_index.Tensor:
+        return
+    table, (picked, whole) = node.args[0], tensors_of(node, node.args[0])
+    is_computed = isinstance(table.target, lowerings.Lowered | OpOverload) and not getattr(
+        table.target, "is_view", False
+    )
+    if is_computed and _usual_count(picked) >= 2 * _usual_count(whole):
+        table.meta["inductor_realize_to_strides"] = True
+
+
+def _usual_count(tensor: Tensor) -> int:
+    """In the call that is being compiled. 0 if it depends on the data."""
+    count: Any = tensor.numel()
+    return count if isinstance(count, int) else count.node.hint or 0
 
 
 def _finish_on_host(node: Node) -> None:

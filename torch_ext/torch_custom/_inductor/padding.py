@@ -1,0 +1,78 @@
+"""Hands a convolution the zeros that a model pads its input with, as ports from TensorFlow do.
+
+The padded copy has rows that fit no vector, and its gradient must be cropped again.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch._inductor.fx_passes import joint_graph
+from torch._inductor.pattern_matcher import (
+    MULTIPLE,
+    CallFunctionVarArgs,
+    Match,
+    register_graph_pattern,
+)
+
+aten = torch.ops.aten
+# The positions of the input, the padding and `transposed`.
+_PLACES = {aten.convolution.default: (0, 4, 6), aten.convolution_backward.default: (1, 5, 7)}
+
+
+def register() -> None:
+    """Before the forward and backward graphs are parted, since both use the padded input."""
+    pattern = CallFunctionVarArgs(aten.constant_pad_nd.default, users=MULTIPLE)
+    passes: Any = joint_graph.patterns
+    register_graph_pattern(pattern, extra_check=_can_fold, pass_dict=passes)(_fold)
+
+
+def _can_fold(match: Match) -> bool:
+    pad: Any = match.output_node()
+    _, widths, *value = pad.args
+    if pad.meta["val"].device.type != "custom" or any(value) or pad.kwargs or not pad.users:
+        return False
+    if not all(type(one) is int and one >= 0 for one in widths) or widths[::2] != widths[1::2]:
+        return False
+    is_spatial = len(widths) <= 2 * (pad.meta["val"].dim() - 2)
+    return is_spatial and all(_takes_padding(user, pad) for user in pad.users)
+
+
+def _takes_padding(user: Any, pad: Any) -> bool:
+    if user.target not in _PLACES:
+        return False
+    input, padding, transposed = _PLACES[user.target]
+    crop = [-one for one in pad.args[1]]
+    return (
+        [one is pad for one in user.args].count(True) == 1
+        and user.args[input] is pad
+        and all(type(one) is int for one in user.args[padding])
+        and not user.args[transposed]
+        and all(
+            one.target is aten.constant_pad_nd.default and list(one.args[1]) == crop
+            for gradient in _input_gradients(user)
+            for one in gradient.users
+        )
+    )
+
+
+def _input_gradients(user: Any) -> list[Any]:
+    return [one for one in user.users if one.target is operator.getitem and one.args[1] == 0]
+
+
+def _fold(match: Match, *_: Any) -> None:
+    pad: Any = match.output_node()
+    source, axes = pad.args[0], pad.meta["val"].dim() - 2
+    added = [*pad.args[1][::2], *[0] * axes][:axes][::-1]
+    for user in list(pad.users):
+        input, padding, _transposed = _PLACES[user.target]
+        own = list(user.args[padding]) * (axes // len(user.args[padding]))
+        user.update_arg(input, source)
+        user.update_arg(padding, list(map(operator.add, own, added)))
+        for gradient in _input_gradients(user):
+            for crop in list(gradient.users):
+                gradient.meta["val"] = crop.meta["val"]
+                user.meta["val"] = (crop.meta["val"], *user.meta["val"][1:])
+                crop.replace_all_uses_with(gradient)
+                match.graph.erase_node(crop)
+    match.graph.erase_node(pad)
