@@ -46,6 +46,14 @@ def test_causal_over_several_blocks(queries, keys):
         agree(run, *inputs, mask, oracle=lambda q, k, v, _, run=run: run(q, k, v), **CLOSE)
 
 
+@pytest.mark.parametrize("layout", [lambda mask: mask, lambda mask: mask.t().contiguous().t()])
+def test_a_mask_that_hides_whole_blocks(layout):
+    distances = torch.arange(210)[:, None] - torch.arange(330) + 120
+    window = layout((distances >= 0) & (distances < 20) & (torch.arange(210)[:, None] > 70))
+    agree(with_gradients(), *operands(210, 330), window, **CLOSE)
+    agree(with_gradients(), *operands(210, 330), window.float().log() - distances / 9, **CLOSE)
+
+
 def test_additive_masks_other_ranks_and_float64():
     q, k, v = operands(9, 11, 70, 70, dtype=torch.float64)
     mask, close = noise((9, 11), torch.float64), {"rtol": 1e-10, "atol": 1e-12}

@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from agreement import agree, noise
-from compiling import CLOSE, compiled, on_device, tracked, with_gradients
+from compiling import CLOSE, compiled, fuses, on_device, tracked, with_gradients
 from processes import output_of, python, run
 from torch_custom import grouped, quant, readback
 
@@ -252,3 +253,14 @@ def test_a_table_that_is_read_many_times_is_computed_once():
         rows, fused = noise((count,), torch.int64) % 10, compiled(lambda x, rows: x.exp()[rows])
         agree(fused, x, rows, oracle=lambda x, rows: x.exp()[rows], **CLOSE)
         assert tracked(fused, *on_device(x, rows)).launches == launches
+
+
+def test_a_cat_of_costly_parts_computes_each_once():
+    def halves(x):
+        a, b = x.chunk(2, -1)
+        return torch.cat([a.exp() * b + a.sin() * b - a, b.tanh() * a / (b * b + 1) + b], -1)
+
+    x, fused = noise((5, 38), torch.float32), compiled(halves)
+    _, (code,) = run_and_get_code(fused, x.to("custom"))
+    assert "tanh_of" in code and " where_" not in code
+    fuses(halves, x, launches=1, **CLOSE)

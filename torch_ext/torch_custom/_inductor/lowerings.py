@@ -12,6 +12,8 @@ from torch_custom._compat.private import OpOverload, flatten
 from torch_custom._device.memory import TORCH_DTYPES
 from torch_custom._inductor.formulas import Call, as_text
 
+_MOST_MASKED_STEPS = 12
+
 
 class Lowered:
     """A node's target. Passes may still run a subgraph on fake tensors, and then this is the op."""
@@ -54,6 +56,16 @@ def in_place(op: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
 def on_a_copy(op: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The copy fuses with what made the source, as often as not a fill."""
     return in_place(op, lowering.clone(source), *args, **kwargs)
+
+
+def cat(parts: list[Any], dim: int = 0) -> Any:
+    """Inductor would join the parts by masks, and a vector's lanes would then compute every part."""
+    bodies = [getattr(one.data, "data", None) for one in parts]
+    steps = [one.inner_fn_opcount().num_ops for one in bodies if isinstance(one, ir.Pointwise)]
+    are_alike = len({(one.get_dtype(), len(one.get_size())) for one in parts}) == 1
+    if are_alike and sum(steps) > _MOST_MASKED_STEPS:
+        return ir.TensorBox(ir.ConcatKernel.create(parts, dim % len(parts[0].get_size())))
+    return lowering.lowerings[torch.ops.aten.cat.default](parts, dim)
 
 
 def pointwise(call: Call, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:

@@ -169,6 +169,8 @@ def choose(module: GraphModule) -> None:
             continue
         if not is_on_device(node):
             _finish_on_host(node)
+        elif _is_lowered(node) and node.target is aten.cat.default:
+            node.target = lowerings.Lowered(node.target, lowerings.cat)
         elif _is_lowered(node):
             _finish_table_first(node)
         elif call := _call_of(node):

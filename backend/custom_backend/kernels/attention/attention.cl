@@ -105,6 +105,51 @@ INLINE void accumulate(Value *totals, const Value *staged, int count, const Valu
   multiply_staged(totals, true, staged, 1, PITCH, width, weights, count, block);
 }
 
+#if HAS_MASK
+// Each of these returns whether any score is left.
+INLINE int load_mask_line(Value *line, global const STORAGE(MASK) *from, long step, int count) {
+  int is_open = 0;
+#define LOAD_LINE VECTOR_LOOP for (int i = 0; i < count; i++) is_open |= (line[i] = ADDED_BY(from[i * step])) != -INFINITY
+  if (step == 1) LOAD_LINE;  // which then has no gathers
+  else LOAD_LINE;
+  return is_open;
+}
+
+// added[r * OWN + lane], for lanes that are queries and `count` keys from the kth.
+INLINE bool stage_mask_of_keys(Value *added, const Plan *plan, global const STORAGE(MASK) *mask, Block block, long k,
+                               int count) {
+  Value lines[LANES * STAGE] ALIGNED;
+  int is_open = 0;
+  for (int first = 0; first < block.lanes; first += LANES) {
+    for (int lane = 0; lane < LANES; lane++) {
+      const long start = row_of(block, first + lane) * plan->mask.row + k * plan->mask_column;
+      is_open |= load_mask_line(lines + lane * STAGE, mask + start, plan->mask_column, count);
+    }
+    for (int r = 0; r < count; r += LANES) transpose_square(lines + r, STAGE, added + r * OWN + first, OWN);
+  }
+  return is_open;
+}
+
+// Likewise for lanes that are keys, and queries from the qth.
+INLINE bool stage_mask_of_queries(Value *added, const Plan *plan, global const STORAGE(MASK) *mask, Block block, long q,
+                                  int count) {
+  int is_open = 0;
+  for (int r = 0; r < count; r++) {
+    const long start = (q + r) * plan->mask.row + block.first * plan->mask_column;
+    is_open |= load_mask_line(added + r * OWN, mask + start, plan->mask_column, block.count);
+    for (int lane = block.count; lane < block.lanes; lane++) added[r * OWN + lane] = 0;
+  }
+  return is_open;
+}
+#define DECLARE_MASK Value added[STAGE * OWN] ALIGNED
+#define MASKED(at, q, k, score) causal(&plan, q, k, (score) + added[at])
+#else
+#define stage_mask_of_keys(added, plan, mask, block, k, count) true
+#define stage_mask_of_queries(added, plan, mask, block, q, count) true
+#define DECLARE_MASK
+#define MASKED(at, q, k, score) causal(&plan, q, k, score)
+#endif
+
 INLINE long keys_seen_by(const Plan *plan, Block block) {
   return plan->is_causal ? min(plan->keys, min(block.first + OWN, plan->queries)) : plan->keys;
 }
@@ -121,6 +166,7 @@ INLINE long keys_seen_by(const Plan *plan, Block block) {
 #ifdef BUILD_forward
 KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
   BEGIN;
+  DECLARE_MASK;
   DECLARE_STAGE(staged);
   DECLARE_OWN(queries);
   DECLARE_OWN(totals);
@@ -133,11 +179,12 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
       if (SKIPS(b, h, block.first, min(block.first + OWN, plan.queries), k, k + count)) continue;
+      if (!stage_mask_of_keys(added, &plan, own_mask, block, k, count)) continue;
       stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
       compare(weights, staged, count, queries, plan.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
         const long q = row_of(block, lane);
-        const Value score = masked(&plan, own_mask, q, k + r, MODIFIED(b, h, q, k + r, weights[r * OWN + lane] * scale));
+        const Value score = MASKED(r * OWN + lane, q, k + r, MODIFIED(b, h, q, k + r, weights[r * OWN + lane] * scale));
         weights[r * OWN + lane] = score;
         next_peak[lane] = score > next_peak[lane] ? score : next_peak[lane];
       }
@@ -174,6 +221,7 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
 // result was rounded to a narrow float. So the estimate's error is summed as well, and taken off.
 KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global Value *slopes,
                       global STORAGE(T) *grad_query) {
+  DECLARE_MASK;
   DECLARE_STAGE(staged);
   DECLARE_OWN(queries);
   DECLARE_OWN(grads);
@@ -197,13 +245,14 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
+      if (!stage_mask_of_keys(added, &plan, own_mask, block, k, count)) continue;
       stage(staged, ROW(value, plan.value, b, shared, k), plan.value.row, count, plan.value_width);
       compare(changes, staged, count, grads, plan.value_width, block);
       stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
       compare(weights, staged, count, queries, plan.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
         const int at = r * OWN + lane;
-        const Value score = masked(&plan, own_mask, row_of(block, lane), k + r, weights[at] * scale);
+        const Value score = MASKED(at, row_of(block, lane), k + r, weights[at] * scale);
         const Value kept = dropout_factor(&plan, stream, head_row + block.first + lane, k + r, kept_scale);
         weights[at] = exp_of(score - origin[lane]) * share[lane];
         changes[at] = weights[at] * (changes[at] * kept - slope[lane]);
@@ -226,6 +275,7 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
 // The gradients of keys and values, summed over the query heads that share them.
 KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global const Value *slopes,
                     global STORAGE(T) *grad_key, global STORAGE(T) *grad_value) {
+  DECLARE_MASK;
   DECLARE_STAGE(queries);
   DECLARE_STAGE(grads);
   DECLARE_OWN(keys);
@@ -248,6 +298,7 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
       global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
       for (long q = plan.is_causal ? block.first : 0; q < plan.queries; q += STAGE) {
         const int count = min(plan.queries - q, (long)STAGE);
+        if (!stage_mask_of_queries(added, &plan, own_mask, block, q, count)) continue;
         stage(queries, ROW(query, plan.query, b, h, q), plan.query.row, count, plan.width);
         stage(grads, ROW(grad, plan.grad, b, h, q), plan.grad.row, count, plan.value_width);
         compare(weights, queries, count, keys, plan.width, block);
@@ -257,7 +308,7 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
           const Value origin = norms[row].origin, share = norms[row].share, slope = slopes[row];
           FOR_EACH_LANE(lane) {
             const int at = r * OWN + lane;
-            const Value score = masked(&plan, own_mask, q + r, row_of(block, lane), weights[at] * scale);
+            const Value score = MASKED(at, q + r, row_of(block, lane), weights[at] * scale);
             const Value weight = exp_of(score - origin) * share;
             const Value kept = dropout_factor(&plan, stream, row, block.first + lane, kept_scale);
             weights[at] = weight * kept;

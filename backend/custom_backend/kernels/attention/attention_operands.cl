@@ -26,14 +26,23 @@ typedef struct {
       global const STORAGE(T) *value, global const STORAGE(MASK) *mask, global STORAGE(T) *out,    \
       global Norm *norms, global const Stream *stream
 
+// What an element of a mask adds to its score.
+#if MASK_IS_BOOL
+#define ADDED_BY(element) ((element) ? (Value)0 : -INFINITY)
+#else
+#define ADDED_BY(element) DECODE(MASK, element)
+#endif
+
+INLINE Value causal(const Plan *plan, long q, long k, Value score) {
+  return plan->is_causal && k > q ? -INFINITY : score;
+}
+
 // `mask` points at one head's matrix.
 INLINE Value masked(const Plan *plan, global const STORAGE(MASK) *mask, long q, long k, Value score) {
-#if HAS_MASK && MASK_IS_BOOL
-  score += mask[q * plan->mask.row + k * plan->mask_column] ? 0 : -INFINITY;
-#elif HAS_MASK
-  score += DECODE(MASK, mask[q * plan->mask.row + k * plan->mask_column]);
+#if HAS_MASK
+  score += ADDED_BY(mask[q * plan->mask.row + k * plan->mask_column]);
 #endif
-  return plan->is_causal && k > q ? -INFINITY : score;
+  return causal(plan, q, k, score);
 }
 
 // The factor of one weight. `row` counts the queries of all heads.

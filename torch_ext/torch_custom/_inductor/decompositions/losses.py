@@ -1,4 +1,4 @@
-"""The loss of classes, whose gradient needs no scatter."""
+"""The loss of classes, whose gradient needs no scatter, and losses that PyTorch breaks up inexactly."""
 
 from typing import Any
 
@@ -73,3 +73,12 @@ def _nll_loss_backward(
     classes = along(torch.arange(self.shape[1], device=self.device), 1, self.dim())
     is_target = (classes == target.unsqueeze(1)) & (target != ignore_index).unsqueeze(1)
     return torch.where(is_target, slopes.unsqueeze(1), 0).contiguous()
+
+
+@own(aten.soft_margin_loss_backward.default)
+def _soft_margin_loss_backward(
+    grad: Tensor, self: Tensor, target: Tensor, reduction: int
+) -> Tensor:
+    """PyTorch's subtracts 1 from a sigmoid, which cancels where the margin is wide."""
+    slope = -target * torch.sigmoid(-target * self) * grad
+    return slope / self.numel() if reduction == _MEAN else slope
