@@ -43,12 +43,21 @@ def watch(device: torch.device, host_ops: set[str], may_download: bool) -> Itera
     if not can_measure(device):
         yield
         return
+    from custom_backend.runtime import counters
     from torch_custom import readback
 
+    by_compiler = []  # torch.compile hashes and prints a graph's constants
+
+    def note(purpose: str, _: int) -> None:
+        if purpose == "explicit" and torch._guards.CompileContext.try_get():
+            by_compiler.append(purpose)
+
     with readback.track() as tracker:
+        counters.download_observers.append(note)
         try:
             yield
         finally:
+            counters.download_observers.remove(note)
             host_ops.update(tracker.fallbacks)
-            if tracker.downloads_by_purpose["explicit"] and not may_download:
+            if tracker.downloads_by_purpose["explicit"] > len(by_compiler) and not may_download:
                 host_ops.add("a download outside any kernel")
