@@ -9,6 +9,7 @@ import compile_kernels
 from benchmark_calls import on
 from compilers import TARGETS
 from custom_backend.kernels.indexing import segments
+from custom_backend.kernels.matmul import portions
 from list_launches import offences
 from paper_gpu import PaperGpu, Program
 
@@ -51,6 +52,18 @@ def test_errors_scratch_and_growth_are_faults(target):
 def test_float64_in_a_float32_program_is_a_fault(target):
     expected = "does not compile" if target == "dg2" else "float64 instructions"
     assert expected in faults("x[0] = (double)x[1] * x[2] + 0.1;", target, wide=1)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_form_without_its_instruction_is_a_fault(target):
+    assert "none of their instructions" in faults("\n#define UNIT_FORM MMA\nx[0] = n;", target)
+
+
+def test_a_product_in_one_launch_is_listed(gpu, monkeypatch):
+    calls = {"mm": on(torch.mm, (8192, 8192), (8192, 8192))}
+    assert offences(gpu, calls) == []
+    monkeypatch.setattr(portions, "_LONGEST_LAUNCH", 1 << 40)
+    assert [one.kind for one in offences(gpu, calls)] == ["too long"]
 
 
 def test_a_launch_of_one_group_is_listed(gpu, monkeypatch):

@@ -52,7 +52,7 @@ INLINE int words_in(int count) { return min((count + PACK - 1) / PACK, DEPTH); }
 INLINE void compare(Value *scores, Block own, Block other, local Stage *stage) {
   local Value *b = stage->words, *a = b + STAGE * PITCH;
   FOR_EACH_HELD(i, OWN, STAGE) scores[i] = 0;
-  NO_UNROLL for (int first = 0; first < own.width; first += DEPTH * PACK) {
+  FOR_EACH_STEP(int, first, 0, own.width, DEPTH * PACK) {
     SYNC();
     FOR_EACH_STAGED(r, d, OWN, own.count, DEPTH, true, a[r * PITCH + d] = word_from(own, r, first + d * PACK, true))
     FOR_EACH_STAGED(r, d, STAGE, other.count, DEPTH, true, b[r * PITCH + d] = word_from(other, r, first + d * PACK, true))
@@ -80,7 +80,7 @@ INLINE int stage_slice(local Stage *stage, Block other, int first, int left, int
   return takes_part(own_count, other.width - left) ? depth : 0;
 }
 
-#define FOR_EACH_SLICE_STAGED(first, other) NO_UNROLL for (int first = 0; first < (other).count; first += DEPTH * PACK)
+#define FOR_EACH_SLICE_STAGED(first, other) FOR_EACH_STEP(int, first, 0, (other).count, DEPTH * PACK)
 
 // totals[r][c] += the sum over i of weights[r][i] other[i][left + c]
 INLINE void accumulate(Value *totals, local const Value *weights, int own_count, Block other, int left,
@@ -213,7 +213,7 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, Portion portion, global const STORAG
     }
     slope = sum_of_sharers(each, slope);
 
-    for (long k = 0; k < end; k += STAGE) {
+    FOR_EACH_STEP(long, k, 0, end, STAGE) {
       const int count = min(end - k, (long)STAGE), my_count = MY_ROW < task.count ? count : 0;
       const Block keys = BLOCK_OF(key, b, shared, k, count, plan.width);
       Value scores[HELD(OWN, STAGE)], pulls[HELD(OWN, STAGE)];
@@ -266,7 +266,7 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, Portion portion, global const STORAGE(
     Value key_totals[HELD(OWN, SLICE)], value_totals[HELD(OWN, SLICE)];
     FOR_EACH_TOTAL(i) key_totals[i] = value_totals[i] = 0;
 
-    for (long h = shared * plan.heads_per_key; h < (shared + 1) * plan.heads_per_key; h++) {
+    FOR_EACH_STEP(long, h, shared * plan.heads_per_key, (shared + 1) * plan.heads_per_key, 1) {
       for (long q = plan.is_causal ? task.start : 0; q < plan.queries; q += STAGE) {
         const int count = min(plan.queries - q, (long)STAGE), my_count = MY_ROW < task.count ? count : 0;
         const long first_row = (b * plan.heads + h) * plan.queries + q;

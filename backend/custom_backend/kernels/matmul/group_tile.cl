@@ -8,6 +8,9 @@
 #define PITCH PITCH_OF(DEPTH)
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 #define NO_UNROLL _Pragma("nounroll")
+// For a loop with barriers that runs at least once. PoCL copies all that follows one that may not.
+#define FOR_EACH_STEP(Index, at, first, end, step) \
+  NO_UNROLL for (Index at = (first), goes_on = true; goes_on; at += (step), goes_on = at < (end))
 
 // One unit of each wave makes a patch, and a tile is whole patches, numbered row by row.
 #define PATCH_ROWS (GROUP / WAVE / WAVES_ACROSS * UNIT_ROWS)
@@ -79,7 +82,7 @@ INLINE bool takes_part(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < r
 // Runs `statement` for each total in the first `count` rows and `width` columns. They pass through
 // the stage, a row of patches at a time, so that neighbouring items get neighbours.
 #define FOR_EACH_FINISHED(r, c, total, totals, rows, columns, count, width, stage, statement)       \
-  NO_UNROLL for (int top = 0; top < (count); top += PATCH_ROWS) {                                   \
+  FOR_EACH_STEP(int, top, 0, count, PATCH_ROWS) {                                                   \
     barrier(CLK_LOCAL_MEM_FENCE);                                                                   \
     FOR_EACH_HELD(i, PATCH_ROWS, columns) {                                                         \
       Value chosen = (totals)[i];                                                                   \
