@@ -87,7 +87,14 @@ def test_the_self_test_compares_with_a_true_product():
 def test_dense_products(form):
     with emulating(form, group=128):
         operands = small(torch.bfloat16, 70, 37), small(torch.bfloat16, 37, 67, seed=1)
-        agree(with_gradients(torch.mm) if form == "mma" else torch.mm, *operands, **EXACT)
+        agree(torch.mm, *operands, **EXACT)
+        assert took_form("matmul")
+
+
+def test_both_gradients_of_a_dense_product():
+    operands = small(torch.bfloat16, 20, 37), small(torch.bfloat16, 37, 17, seed=1)
+    with emulating("mma", group=128):
+        agree(with_gradients(torch.mm), *operands, **EXACT)
         assert took_form("matmul")
 
 
@@ -108,7 +115,7 @@ def test_convolution_and_packed_weights():
         assert took_form("correlate") and took_form("scaled_matmul")
 
 
-@pytest.mark.parametrize("form", UNITS)
+@pytest.mark.parametrize("form", ["mma", "mfma"])  # an item's totals lie differently in each
 def test_attention(form):
     def attend(q, k, v):
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True)

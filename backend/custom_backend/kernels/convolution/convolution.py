@@ -126,7 +126,7 @@ def weight_gradient(
         matrices = partials.shaped((parts * groups, outputs, patch), (outputs * patch, patch, 1))
         _launch_product("weight_gradient", problem, matrices, (outputs, patch, pixels), length)
     if partials is not whole:
-        run_fold(Fold("sum", wide, (wide,)), whole, [partials], (0,))
+        add_parts(whole, partials)
 
 
 def _phases(size: int, extent: int, sweep: Sweep) -> list[tuple[range, range, Sweep]]:

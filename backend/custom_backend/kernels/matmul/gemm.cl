@@ -14,7 +14,7 @@
 // VECTOR_OF_B(problem, k, n) then loads along a line.
 //
 // Where PACK is above 1, values are packed one by one and then paired, unless LOADS_WORDS is defined.
-// Then load_a_word and load_b_word, which also take a count of elements, fill the panels.
+// Then load_a_word and load_b_word, which also take a count of elements, fill the panels or the stage.
 #include "matmul/portion.cl"
 #include "matmul/register_tile.cl"
 

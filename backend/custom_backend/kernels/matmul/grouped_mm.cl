@@ -1,7 +1,7 @@
 // One product for each group, where `ends` cuts the RAGGED dimension (m, n or k) into groups.
-// A launch has a portion of the tiles, or with RAGGED_K the same portion of each group's.
 // Rows or columns beyond the last group are stored as zeros. It follows grouped_strided.cl or
 // grouped_scaled.cl, which define OPERAND_PARAMETERS and PROBLEM_OF(group).
+// A launch has a portion of the tiles, or with RAGGED_K the same portion of each group's.
 #include "core/status.cl"
 #include "matmul/portion.cl"
 
