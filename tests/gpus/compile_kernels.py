@@ -90,7 +90,7 @@ def faults_of(results, recorded=None):
         if isinstance(figures, CompileError):
             faults = [f"does not compile:\n{figures}"]
         else:
-            faults = list(ratchet.broken_rules(program.kernel, figures, use.is_float64))
+            faults = list(ratchet.broken_rules(program.kernel, use.call, figures, use.is_float64))
             if _NAMES_UNIT_FORM(program.source) and not figures.uses_matrix_units:
                 faults.append("has a form for matrix units, but none of their instructions")
             if recorded is not None:

@@ -127,6 +127,7 @@ def makers():
         "small linalg": on(
             lambda a: (a.matrix_exp(), a.det(), a.ormqr(a[:, 0], a), _ldl(a)), (64, 6, 6)
         ),
+        "eigh, 20": on(linalg.eigh, (8, 20, 20)),
         "softmax of columns": on(with_gradients(lambda x: x.softmax(1)), (8, 21, 4096)),
         "unscale": on(unscale, (4096,), (1,)),
         "grid_sample": on(sample, (2, 8, 32, 32), (2, 32, 32, 2)),

@@ -11,7 +11,8 @@ _SPARE_REGISTERS = 8
 _NEEDS_NO_SCRATCH = re.compile(
     r"(matmul|attention|convolution|indexing)/|quantization/\w+_matmul|fusion/flex_attention"
 ).match
-# Kernels that may hold float64 instructions for narrower operands, and why.
+# What may hold float64 instructions for narrower operands, and why: a kernel, or only those of its
+# programs that one call is the first to build.
 _REDOES = "only to redo a sum that has left float32's range"
 FLOAT64_ALLOWED = {
     "linalg/rounds.cl log_sweeps": "one work-item sweeps the band, where rounding errors would add up",
@@ -19,6 +20,9 @@ FLOAT64_ALLOWED = {
     "normalization/batch_norm.cl forward_coefficients": "joins each channel's parts",
     "normalization/batch_norm.cl sum_parts": _REDOES,
     "normalization/layer_norm.cl normalize_rows": _REDOES,
+    "pointwise/pointwise.cl pointwise in eigh, 20": "casts the band for log_sweeps",
+    "pointwise/pointwise.cl pointwise in eigh, 300": "likewise",
+    "pointwise/pointwise.cl pointwise in nll_loss 60000x16": "divides a total that may be beyond float32",
     "reductions/reduce.cl reduce": f"{_REDOES}, to join the parts of a long one, and for prod",
 }
 
@@ -32,10 +36,11 @@ def store(entries):
     PATH.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def broken_rules(kernel, figures, is_float64):
+def broken_rules(kernel, call, figures, is_float64):
     if figures.scratch and _NEEDS_NO_SCRATCH(kernel):
         yield f"uses {figures.scratch} bytes of scratch memory"
-    if figures.float64 and not is_float64 and kernel not in FLOAT64_ALLOWED:
+    is_allowed = is_float64 or FLOAT64_ALLOWED.keys() & {kernel, f"{kernel} in {call}"}
+    if figures.float64 and not is_allowed:
         yield f"holds {figures.float64} float64 instructions"
 
 
