@@ -4,14 +4,18 @@ Launches are listed, and nothing is built or run. Nothing in the list depends on
 """
 
 import dataclasses
+import mmap
+import os
 import re
 import sys
+import tempfile
 import warnings
 from contextlib import nullcontext
 from math import prod
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import pyopencl as cl
 import torch
 
 from custom_backend.kernels.core import library
@@ -48,7 +52,10 @@ class PaperGpu:
         device.upload, device.download = lambda *_: None, self._download
         device.max_argument_bytes = 4096
         View.buffer = property(self._buffer_of)
-        device._commit = lambda buffer: None
+        device.allocate = self._allocate
+        # Inductor folds constants on the device, so what it makes here must not be kept.
+        self._inductor_cache = tempfile.TemporaryDirectory()
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = self._inductor_cache.name
         probe.result_of = self._probe
         self.become()
 
@@ -76,6 +83,12 @@ class PaperGpu:
             with readback.strict(), watcher or nullcontext():
                 call()
         return self.launches
+
+    def _allocate(self, nbytes, in_own_pages=True):
+        """Fresh pages, because `item()` reads the real buffer."""
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        memory = cl.Buffer(self.device.context, cl.mem_flags.USE_HOST_PTR, nbytes, pages)
+        return self.device.taken_over(memory)
 
     def _buffer_of(self, view):
         """A launcher asks each view for its buffer just before the launch."""
