@@ -31,11 +31,12 @@ def test_check_names_what_fails_and_goes_on(tmp_path):
         Step("Planted", "build", planted_steps.does_not_build),
         Step("Planted", "crash", planted_steps.crashes),
         real["division"],
+        real["dot instructions and matrix units"],
         real["add a row"],
     ]
     assert not check(chosen, tmp_path / "report.txt")
     text = (tmp_path / "report.txt").read_text()
-    assert text.startswith("torch-custom check: 4 ok, 3 FAILED")
+    assert text.startswith("torch-custom check: 5 ok, 3 FAILED")
     assert devices.describe(0).driver_version in text and "did not end" in text
     assert "The kernel unbuildable failed to build" in text and "no_such_function" in text
     assert "crashed with SIGSEGV, while running the kernel wild" in text

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from custom_backend.kernels.matmul import dots
 from custom_backend.runtime import devices, processor, ranks
 from torch_custom._diagnostics import info, workloads
 from torch_custom._diagnostics.self_tests import SELF_TESTS
@@ -32,6 +33,7 @@ def every_step(index: int) -> list[Step]:
     return [
         Step("Device", "machine", _machine),
         Step("Device", "driver", partial(_driver, index)),
+        Step("Arithmetic", "dot instructions and matrix units", partial(_instructions, index), 60),
         *(Step("Arithmetic", name, partial(_self_test, name, place)) for name in SELF_TESTS),
         *(Step("Speed", name, partial(_transfer, name, place)) for name in ("upload", "download")),
         *(Step("Speed", name, partial(_speed, name, place)) for name in WORKLOADS),
@@ -58,6 +60,17 @@ def _driver(index: int) -> Outcome:
         f"extensions: {' '.join(handle.extensions.split())}",
     ]
     return Outcome("ok", f"custom:{index}, {described.name}", "\n".join(lines))
+
+
+def _instructions(index: int) -> Outcome:
+    """A CPU runtime often lacks an instruction that the processor has, which is no fault."""
+    device = devices.get(index)
+    passed = dots.self_tests(device.info, device.schedule.group)
+    verdicts = [
+        f"{form} {'passed' if one else 'failed, so is not used'}" for form, one in passed.items()
+    ]
+    is_fine = device.info.kind != "gpu" or all(passed.values())
+    return Outcome("ok" if is_fine else "FAILED", "; ".join(verdicts) or "it claims none")
 
 
 def _self_test(name: str, place: torch.device) -> Outcome:
