@@ -7,7 +7,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from torch_custom._compat import private
 
@@ -27,7 +26,7 @@ def is_safe(
 
 
 def _storages(values: list[Any]) -> set[int]:
-    tensors = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
+    tensors = [one for one in private.flatten(values)[0] if isinstance(one, torch.Tensor)]
     return {
         one.untyped_storage().data_ptr() if one.layout == torch.strided else id(one)
         for one in tensors
