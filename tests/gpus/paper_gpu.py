@@ -47,7 +47,6 @@ class PaperGpu:
     def __init__(self):
         self.launches = []
         self.device = device = devices.get(0)
-        self._elements = {}
         device.build, device.launch_grid = self._build, self._launch
         device.upload, device.download = lambda *_: None, self._download
         device.max_argument_bytes = 4096
@@ -93,7 +92,7 @@ class PaperGpu:
     def _buffer_of(self, view):
         """A launcher asks each view for its buffer just before the launch."""
         pairs = zip(view.sizes, view.strides, strict=True)
-        self._elements[view[0].int_ptr] = prod(size for size, stride in pairs if stride)
+        view[0].elements = prod(size for size, stride in pairs if stride)
         return view[0]
 
     def _build(self, source, name):
@@ -105,8 +104,8 @@ class PaperGpu:
 
     def _launch(self, program, items, group, arguments):
         native.spoil("nothing was launched")
-        buffers = dict.fromkeys(one.int_ptr for one in arguments if type(one) is Buffer)
-        operands = [self._elements.get(one, 0) for one in buffers]
+        buffers = dict.fromkeys(one for one in arguments if type(one) is Buffer)
+        operands = [getattr(one, "elements", 0) for one in buffers]
         self.launches.append(
             Launch(program, prod(items) // prod(group), prod(items), operands, arguments)
         )

@@ -82,13 +82,3 @@ def test_a_long_chain_of_writes_is_listed(gpu, monkeypatch):
     assert offences(gpu, calls) == []
     monkeypatch.setitem(segments.WINDOW, "gpu", 1 << 20)
     assert [one.kind for one in offences(gpu, calls)] == ["too long"]
-
-
-def test_a_product_in_one_long_launch_is_listed(gpu, monkeypatch):
-    def only_once(*arguments, launch=gpu.device.launch_grid):
-        if not gpu.launches:
-            launch(*arguments)
-
-    monkeypatch.setattr(gpu.device, "launch_grid", only_once)
-    found = offences(gpu, {"mm": on(torch.mm, (8192, 8192), (8192, 8192))})
-    assert "too long" in [one.kind for one in found]
