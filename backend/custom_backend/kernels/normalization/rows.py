@@ -64,7 +64,8 @@ def _along(
 ) -> None:
     if 0 in out.sizes:
         return
-    schedule, length, columns = out.device.schedule, out.sizes[dim], prod(out.sizes[dim + 1 :])
+    schedule, (length, *inner) = out.device.schedule, out.sizes[dim:] or (1,)
+    columns = prod(inner)
     are_few = length > _SHORT_ROW and out.numel // length < schedule.units * schedule.group
     if columns >= _FEWEST_COLUMNS and (schedule.is_cpu or not are_few):
         name = f"{name}_columns"

@@ -101,9 +101,16 @@ INLINE Value log_normal_cdf(Value a) {
 INLINE Value bessel_i(int order, Value a, bool scaled) {
   const Value x = fabs(a), sign = order && a < 0 ? -1 : 1;
   Value term = 1, sum = 1;
-  if (x < 25) {
-    for (int k = 1; term > EPSILON * sum; k++) sum += term *= x * x / (4 * k * (k + order));
-    return sum * (order ? a / 2 : 1) * (scaled ? exp(-x) : 1);
+  if (x < (T_BYTES == 8 ? 25 : 10)) {
+    // Term k has k times the error of the square, and gradients subtract nearly equal results.
+    const Value square = x * x, error = exact_fma(x, x, -square);
+    Value lost = 0;
+    for (int k = 1; term > EPSILON * sum; k++) {
+      const Value before = sum, per_square = term / (4 * k * (k + order));
+      sum += term = per_square * square;
+      lost += (before - sum) + term + k * per_square * error;
+    }
+    return (sum + lost) * (order ? a / 2 : 1) * (scaled ? exp(-x) : 1);
   }
   for (int k = 1; k < 25; k++) sum += term *= ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * x);
   return sign * sum / (4 * sqrt(PI / 8 * x)) * (scaled ? 1 : exp(x));  // 2 pi x may overflow
