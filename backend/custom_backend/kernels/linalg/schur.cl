@@ -234,7 +234,10 @@ KERNEL eigenpairs(long count, long order, long columns, BATCH(Value, a), BATCH(V
     global const Value *x = &CELL(COLUMNS(balanced), 0, j - is_second);
     global const Real *weights = START(weights);
     Largest top = {0, 0};
-    for (int i = 0; i < order; i++) top = larger_of(top, (Largest){modulus(x[i]) * weights[i], i});
+    for (int i = 0; i < order; i++) {
+      const Real size = modulus(x[i]) * weights[i];
+      if (size > top.size) top.size = size, top.index = i;
+    }
     const Value phase = conjugate(x[top.index]) / modulus(x[top.index]);
     const Value kept = (Value)(1, is_real && own.y == 0 ? 0 : mirrors ? -1 : 1);
     const Real scale = unit_scale(top.size);

@@ -31,11 +31,6 @@ typedef struct {
   int index;
 } Largest;
 
-// A tie keeps the earlier.
-INLINE Largest larger_of(Largest a, Largest b) {
-  return b.size > a.size || (b.size == a.size && b.index < a.index) ? b : a;
-}
-
 // A loop of one member, whose iterations are independent. In TINY matrices, vectors only cost time.
 #if NATIVE_CPU && !TINY && !T_IS_COMPLEX
 #define ALONG(i, begin, end) VECTOR_LOOP for (int i = (begin); i < (end); i++)
@@ -68,23 +63,28 @@ typedef local Largest *Team;
 #define SHARE(i, begin, end) for (int i = (begin) + MEMBER; i < (end); i += GROUP)
 #define SHARE_ALONG SHARE
 
-INLINE Largest joined(Largest a, Largest b, bool adds) { return adds ? (Largest){a.size + b.size, 0} : larger_of(a, b); }
-
-INLINE Largest team_join(Team team, Largest own, bool adds) {
-  team[MEMBER] = own;
-  SYNC;
-  if (MEMBER < GATHERERS) {
-    for (int i = MEMBER + GATHERERS; i < GROUP; i += GATHERERS) own = joined(own, team[i], adds);
-    team[GROUP + MEMBER] = own;
-  }
-  SYNC;
-  Largest all = team[GROUP];
-  for (int i = 1; i < GATHERERS; i++) all = joined(all, team[GROUP + i], adds);
-  return all;
+// A tie keeps the earlier. Field by field, since Mesa 25's llvmpipe mixes up the members' copies of a struct.
+INLINE void join_with(Real *size, int *index, local const Largest *other, bool adds) {
+  const bool wins = other->size > *size || (other->size == *size && other->index < *index);
+  *index = wins ? other->index : *index;
+  *size = adds ? *size + other->size : wins ? other->size : *size;
 }
 
-INLINE Real team_sum(Team team, Real own) { return team_join(team, (Largest){own, 0}, true).size; }
-INLINE Largest team_largest(Team team, Largest own) { return team_join(team, own, false); }
+INLINE Largest team_join(Team team, Real size, int index, bool adds) {
+  team[MEMBER].size = size, team[MEMBER].index = index;
+  SYNC;
+  if (MEMBER < GATHERERS) {
+    for (int i = MEMBER + GATHERERS; i < GROUP; i += GATHERERS) join_with(&size, &index, team + i, adds);
+    team[GROUP + MEMBER].size = size, team[GROUP + MEMBER].index = index;
+  }
+  SYNC;
+  size = team[GROUP].size, index = team[GROUP].index;
+  for (int i = 1; i < GATHERERS; i++) join_with(&size, &index, team + GROUP + i, adds);
+  return (Largest){size, index};
+}
+
+INLINE Real team_sum(Team team, Real own) { return team_join(team, own, 0, true).size; }
+INLINE Largest team_largest(Team team, Largest own) { return team_join(team, own.size, own.index, false); }
 #endif
 
 INLINE Real team_maximum(Team team, Real own) { return team_largest(team, (Largest){own, 0}).size; }

@@ -61,19 +61,17 @@ typedef struct {
 INLINE bool takes_part(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < rows && WAVE_COLUMN < columns); }
 
 // Adds the products of the first `depth` words of each line. Zeros must follow those, up to a whole unit.
+// Compilers load each fragment of B once. Mesa 25's llvmpipe gets an array of them wrong.
 #define DEFINE_GROUP_PRODUCT(name, rows, columns)                                                     \
   INLINE void name(Value *totals, local const Value *a, int a_pitch, local Stage *stage, int depth) { \
     local const Value *b = stage->words + WAVE_COLUMN * PITCH;                                        \
     a += WAVE_ROW * a_pitch;                                                                          \
     NO_UNROLL for (int d = 0; d < depth; d += UNIT_DEPTH) {                                           \
-      FragmentOfB of_b[(columns) / PATCH_COLUMNS];                                                    \
-      UNROLL for (int c = 0; c < (columns) / PATCH_COLUMNS; c++) {                                    \
-        of_b[c] = fragment_of_b(b + d + c * PATCH_COLUMNS * PITCH, PITCH);                            \
-      }                                                                                               \
       UNROLL for (int r = 0; r < (rows) / PATCH_ROWS; r++) {                                          \
         const FragmentOfA of_a = fragment_of_a(a + d + r * PATCH_ROWS * a_pitch, a_pitch);            \
         UNROLL for (int c = 0; c < (columns) / PATCH_COLUMNS; c++) {                                  \
-          multiply_fragments(totals + (r * ((columns) / PATCH_COLUMNS) + c) * UNIT_HELD, of_a, of_b[c]); \
+          const FragmentOfB of_b = fragment_of_b(b + d + c * PATCH_COLUMNS * PITCH, PITCH);           \
+          multiply_fragments(totals + (r * ((columns) / PATCH_COLUMNS) + c) * UNIT_HELD, of_a, of_b); \
         }                                                                                             \
       }                                                                                               \
     }                                                                                                 \
