@@ -69,6 +69,7 @@ test-rusticl: $(GPU_COMPILERS)/.ready
 	ln -sf $(CURDIR)/.ci/python-on-rusticl $(BIN)/python-on-rusticl
 	$(BIN)/python-on-rusticl -m custom_gate run --profile ci --suite indexing \
 		--json gate-results/rusticl.json --junit gate-results/rusticl.xml
+	$(BIN)/python-on-rusticl -m pytest -q tests/torch_ext/test_diagnostics.py -k every_self_test
 
 record-gpu-figures: $(GPU_COMPILERS)/.ready
 	$(BIN)/python tests/gpus/compile_kernels.py record

@@ -16,8 +16,10 @@ CUSTOM = torch.device("custom", 0)
 
 @pytest.mark.runtime
 def test_every_self_test_passes_and_a_wrong_last_place_does_not():
-    for test in SELF_TESTS.values():
-        test.run(CUSTOM)
+    info = devices.describe(0)
+    for name, test in SELF_TESTS.items():
+        is_offered = not test.needs or getattr(info, test.needs)
+        assert steps._self_test(name, CUSTOM).verdict == ("ok" if is_offered else "skipped")
     with pytest.raises(AssertionError, match="not equal"):
         SelfTest(lambda x: x if x.is_cpu else x * (1 + 2.0**-23)).run(CUSTOM)
 

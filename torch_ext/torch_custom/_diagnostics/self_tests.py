@@ -96,6 +96,7 @@ SELF_TESTS = {
     "float16 product": _product(torch.float16),
     "grouped product": SelfTest(_grouped, spread=8 * _EPSILON),
     "attention and its gradient": SelfTest(_attention_and_gradient, spread=1e-5),
+    "QR factorisation": SelfTest(lambda x: torch.linalg.qr(x[:, :40]).R, spread=1e-5),
     "mxfp4": SelfTest(lambda x: quant.quantize(x, "mxfp4").dequantize()),
     "nvfp4": SelfTest(lambda x: quant.quantize(x, "nvfp4").dequantize()),
 }
