@@ -110,6 +110,13 @@ def test_a_build_failure_carries_the_log():
         devices.get(0).build("kernel void k(global int *x) { x[0] = no_such_name; }", "k")
 
 
+@pytest.mark.runtime
+def test_a_compilers_warnings_are_not_printed(capfd):
+    unused = f"{time.time_ns()} == 0;"  # new to every cache
+    devices.get(0).build(SOURCE.replace("x[0]", f"{unused} x[0]"), "k")
+    assert "warning" not in capfd.readouterr().err
+
+
 @pytest.fixture
 def build(monkeypatch, tmp_path):
     """Builds with a fresh cache, and says whether that took the compiler."""
