@@ -20,8 +20,6 @@ from custom_backend.runtime.discovery import DeviceInfo
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # PoCL has a cache of its own, and asking it for a binary compiles the program a second time.
 _UNCACHED_RUNTIMES = ("pocl", "oclgrind")
-# Their compilers count warnings on the user's terminal.
-_PRINTING_RUNTIMES = ("pocl", "oclgrind")
 _NOTICE_AFTER_SECONDS = 1.5
 
 _seconds_building = 0.0
@@ -31,7 +29,7 @@ def options_for(info: DeviceInfo) -> list[str]:
     options = ["-cl-std=CL1.2"]
     if info.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    if info.runtime in _PRINTING_RUNTIMES:
+    if info.runtime == "pocl":  # its compiler counts warnings on the user's terminal
         options.append("-w")
     return options
 
