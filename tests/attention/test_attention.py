@@ -155,6 +155,17 @@ def test_few_queries_in_vectors(queries, keys):
     agree(lambda *all: attention(*all, enable_gqa=True), *inputs, **CLOSE)
 
 
+@pytest.mark.parametrize("queries", [1, 4, 20])
+def test_a_weight_of_one_stays_one_in_the_gradient(queries):
+    """Scores of thousands leave each query one key, and their last place is about 1e-3."""
+    query, key, value = operands(queries, 3, 64, 64)
+    strongest = (query @ key.mT).argmax(-1)
+    value = value.custom().requires_grad_()
+    attention(query.custom(), key.custom(), value, scale=1000.1).sum().backward()
+    counts = torch.nn.functional.one_hot(strongest, 3).sum(-2).float()
+    torch.testing.assert_close(value.grad[..., 0].cpu(), counts, rtol=0, atol=1e-6)
+
+
 def test_few_queries_drop_the_weights_that_their_gradients_do():
     q, k, _ = (one.to("custom") for one in operands(3, 80, 16))
     identity = torch.eye(80, device="custom").expand(2, 2, -1, -1).clone().requires_grad_()

@@ -16,10 +16,17 @@ _FEW_QUERIES_IN_VECTORS, _QUERIES_AT_ONCE = 8, 4  # of attention_few_queries.cl
 _SMALLEST_TASK = 1 << 16  # fewer elements of keys are not worth waking another core for
 
 
+def _suits_vectors(problem: Attention) -> bool:
+    (_, _, queries, width), value = problem.query.sizes, problem.value
+    lanes = tiling(value.device, value.dtype).lanes
+    is_whole = not width % lanes + value.sizes[3] % lanes
+    return lanes > 1 and queries <= _FEW_QUERIES_IN_VECTORS and is_whole
+
+
 def forward(problem: Attention) -> None:
     (batch, heads, queries, width), value = problem.query.sizes, problem.value
-    lanes, (_, key_heads, keys, value_width) = tiling(value.device, value.dtype).lanes, value.sizes
-    if lanes > 1 and queries <= _FEW_QUERIES_IN_VECTORS and not width % lanes + value_width % lanes:
+    _, key_heads, keys, _ = value.sizes
+    if _suits_vectors(problem):
         sets = batch * key_heads * ceil_div(heads // key_heads * queries, _QUERIES_AT_ONCE)
         tasks = min(sets, ceil_div(sets * keys * width, _SMALLEST_TASK))
         _launch(problem.build, "attention_few_queries", "few_queries", problem, tasks)
@@ -40,6 +47,11 @@ def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> 
 
 
 def backward(problem: Attention, grad: View, to_query: View, to_key: View, to_value: View) -> None:
+    if _suits_vectors(problem) or problem.query.sizes[2] <= _FEW_QUERIES:
+        # Those kernels add up a score in another order, so their norms do not fit these weights.
+        out, norms = (scratch(one.device, one.sizes, one.dtype) for one in (grad, problem.norms))
+        problem = problem._replace(out=out, norms=norms)
+        forward_with(problem.build, problem, [])
     slopes = scratch(grad.device, problem.norms.sizes[:3], problem.norms.dtype)
     grads = [grad, to_query, to_key, to_value]
     for name, results in (("query_gradient", [to_query]), ("key_gradient", [to_key, to_value])):
