@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from agreement import COMPLEX, agree, noise
 from torch_custom import readback
+from torch_custom.ops.linalg import lstsq
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
 
@@ -75,6 +76,33 @@ def test_least_squares_of_deficient_rank_has_the_least_norm():
     a = noise((9, 2), torch.float32) @ noise((2, 5), torch.float32)
     found = agree(partial(linalg.lstsq, driver="gelsd"), a, noise((9, 2), torch.float32), **CLOSE)
     assert found.rank == 2 and not found.residuals.numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("scale", [1, 1e-25, 1e25])
+def test_least_squares_takes_singular_values_only_if_the_rank_is_in_doubt(
+    dtype, scale, monkeypatch
+):
+    taken, svd = [], lstsq.svd
+    monkeypatch.setattr(lstsq, "svd", lambda a: taken.append(a) or svd(a))
+    a, b = noise((2, 60, 40), dtype) * scale, noise((2, 60, 2), dtype, seed=1) * scale
+    assert agree(linalg.lstsq, a, b, **CLOSE).rank.tolist() == [40, 40]
+    assert agree(linalg.lstsq, a.mT, b[:, :40], **CLOSE).rank.tolist() == [40, 40]
+    assert not taken
+    a[1, :, 7] = a[1, :, 3] - a[1, :, 30]
+    found, expected = linalg.lstsq(a.custom(), b.custom()), linalg.lstsq(a, b, driver="gelsd")
+    assert found.rank.tolist() == [40, 39]
+    torch.testing.assert_close(found.solution.cpu(), expected.solution, **CLOSE)
+
+
+def test_least_squares_can_be_captured():
+    a, b = noise((60, 40), torch.float32), noise((60, 2), torch.float32, seed=1)
+    ours, sides, graph = torch.eye(60, 40, device="custom"), b.custom(), torch.custom.Graph()
+    with torch.custom.graph(graph):
+        solution = linalg.lstsq(ours, sides).solution
+    ours.copy_(a)
+    graph.replay()
+    torch.testing.assert_close(solution.cpu(), linalg.lstsq(a, b).solution, **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +173,12 @@ def test_working_memory_is_within_three_times_the_operands(op, shape):
     before = torch.custom.memory_allocated()
     results = sum(one.nbytes for one in tree_leaves(op(a)))
     assert torch.custom.max_memory_allocated() - before - results <= 3 * (a.nbytes + results)
+
+
+def test_least_squares_of_full_rank_is_within_that_memory_too():
+    test_working_memory_is_within_three_times_the_operands(
+        lambda a: linalg.lstsq(a, a[..., :1]), (130, 130)
+    )
 
 
 def test_factors_of_any_dtype_are_unpacked():

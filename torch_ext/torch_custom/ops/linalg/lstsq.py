@@ -1,10 +1,13 @@
-"""Least squares. The driver "gels" takes a QR factorisation, and the others singular values."""
+"""Least squares by a QR factorisation, and by the singular values of R where the rank is in doubt."""
+
+import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, linalg
 
 from custom_backend.kernels.core.transfers import read_element
 from custom_backend.kernels.linalg.qr import reflect
+from torch_custom._device.graphs import is_current_stream_capturing
 from torch_custom._device.memory import view_of
 from torch_custom.ops.core import checks
 from torch_custom.ops.linalg._matrices import (
@@ -24,6 +27,7 @@ from torch_custom.ops.linalg.solve_triangular import solve_in_place
 from torch_custom.ops.linalg.spectra import svd
 
 _NAME = "torch.linalg.lstsq"
+_FEW_UNKNOWNS = 32  # whose singular values cost less than a question to the device
 
 
 def _check(a: Tensor, b: Tensor, driver: str) -> None:
@@ -53,6 +57,21 @@ def _solve_by_substitution(x: Tensor, triangle: Tensor, upper: bool) -> None:
     solve_in_place(x, triangle, upper).masked_fill_(is_zero[..., None, None], 0)
 
 
+def _has_full_rank(factor: Tensor, rcond: float) -> bool:
+    """True only if that is sure for every upper triangle, by a bound on its condition number."""
+    if factor.shape[-1] <= _FEW_UNKNOWNS or not factor.numel() or is_current_stream_capturing():
+        return False
+    work = by_columns(factor, *factor.shape).copy_(factor).triu_()
+    size = linalg.vector_norm(work, math.inf, (-2, -1), keepdim=True)
+    work /= size
+    # The fourth powers of all singular values bound the largest more closely than their squares do.
+    parts = [linalg.matrix_norm(work.mH @ columns) for columns in work.chunk(4, -1)]
+    largest = linalg.vector_norm(torch.stack(parts), dim=0).sqrt_()
+    work.zero_().diagonal(0, -2, -1).copy_(size[..., 0])
+    of_inverse = linalg.matrix_norm(solve_in_place(work, factor, upper=True))
+    return _all(largest * of_inverse * (2 * rcond) < 1)
+
+
 def _solve_by_singular_values(x: Tensor, square: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
     """Returns the ranks and the values."""
     u, values, vh = svd(square)
@@ -73,21 +92,26 @@ def lstsq(
 
     # A = Q R or A = R^H Q^H leaves a square system in the first rows of x.
     packed, taus = geqrf(self if is_tall else self.mH)
-    square = packed[..., :rank, :].triu()
+    factor = packed[..., :rank, :]
     if is_tall:
         x = right_sides(self, sides)
         _reflect(x, packed, taus, adjoint=True)
     else:
         batch = checks.broadcast_shapes(tuple(self.shape[:-2]), tuple(sides.shape[:-2]))
-        x, square = by_columns(self, *batch, columns, sides.shape[-1]).zero_(), square.mH
+        x = by_columns(self, *batch, columns, sides.shape[-1]).zero_()
         x[..., :rank, :] = sides
     real = self.dtype.to_real()
     ranks, values = self.new_empty(0, dtype=torch.int64), self.new_empty(0, dtype=real)
+    eps = torch.finfo(real).eps
+    rcond = eps * max(rows, columns) if rcond is None else eps / 2 if rcond < 0 else rcond
+    is_regular = driver == "gelsy" and _has_full_rank(factor, rcond)
+    square = factor.triu() if is_tall else factor.triu().mH
     if driver == "gels":
         _solve_by_substitution(x[..., :rank, :], square, upper=is_tall)
+    elif is_regular:
+        solve_in_place(x[..., :rank, :], square, upper=is_tall)
+        ranks = ranks.new_full(self.shape[:-2], rank)
     else:
-        eps = torch.finfo(real).eps
-        rcond = eps * max(rows, columns) if rcond is None else eps / 2 if rcond < 0 else rcond
         ranks, values = _solve_by_singular_values(x[..., :rank, :], square, rcond)
     if not is_tall:
         _reflect(x, packed, taus, adjoint=False)
@@ -100,5 +124,5 @@ def lstsq(
 
 
 def _all(flags: Tensor) -> bool:
-    """The shape of a result depends on it."""
+    """The shape of a result, or the way to it, depends on it."""
     return any(read_element(view_of(flags.all()), "size"))
