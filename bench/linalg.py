@@ -16,6 +16,10 @@ def positive_definite(*shape):
     return a @ a.mT / shape[-1] + torch.eye(shape[-1])
 
 
+def least_squares(a):
+    return linalg.lstsq(a, a[:, :4]).solution
+
+
 signal = partial(torch.randn, dtype=torch.complex64)
 thin_svd = partial(linalg.svd, full_matrices=False)
 # Each is the op, what makes its operand, and that operand's shape. The mean is of these.
@@ -41,7 +45,10 @@ OTHERS = {
     "`qr`, 100,000 x 16": (linalg.qr, torch.randn, (100_000, 16)),
     "`eigh`, 1200": (linalg.eigh, positive_definite, (1200, 1200)),
     "`svd`, 1000": (thin_svd, torch.randn, (1000, 1000)),
+    "`eigh`, 300, complex": (linalg.eigh, signal, (300, 300)),
+    "`lstsq`, 2000 x 500": (least_squares, torch.randn, (2000, 500)),
     "`eig`, 200": (linalg.eig, torch.randn, (200, 200)),
+    "`eig`, 500": (linalg.eig, torch.randn, (500, 500)),
     "`matrix_exp`, 300": (linalg.matrix_exp, positive_definite, (300, 300)),
     "`fft`, 1 of 2^20": (fft.fft, signal, (1 << 20,)),
     "`rfft`, 1000 of 441": (fft.rfft, torch.randn, (1000, 441)),

@@ -58,3 +58,7 @@ BY_NAME = {value.name: value for value in list(globals().values()) if isinstance
 
 # Kernels that only move elements are built once for each width, not for each type.
 BITS = {1: UINT8, 2: UINT16, 4: UINT32, 8: UINT64, 16: DType("bits128", 16, "opaque")}
+
+
+def real_dtype(dtype: DType) -> DType:
+    return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)

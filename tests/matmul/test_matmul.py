@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -49,6 +50,20 @@ def test_batches_in_other_dtypes_and_strides(dtype):
         a, b = whole((3, m, k), dtype), whole((1, k, n), dtype, 1)
         product = in_layouts(lambda a, b: a.conj().bmm(b.expand(3, -1, -1)), "spread", "rows")
         agree(product, a, b, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("m, k, n", [(19, 17, 41), (70, 31, 3), (2, 41, 66), (67, 65, 1)])
+def test_complex_products_through_real_ones(m, k, n):
+    shapes = (2, m, k), (2, k, n), (2, m, n)
+    a, b, c = (whole(shape, torch.complex64, seed) for seed, shape in enumerate(shapes))
+    for layouts in itertools.product(("rows", "columns", "spread"), repeat=3):
+        for alpha, beta in (2, -3), (1 - 2j, 3j):
+            in_place = lambda a, b, c: c.baddbmm_(a, b, alpha=alpha, beta=beta)  # noqa: B023, E731
+            agree(in_layouts(in_place, *layouts), a, b, c, rtol=0, atol=0)
+    a, b, c = (one.cdouble() for one in (a, b, c))
+    for row in 0, 1, 1, 0:  # a repeated call moves the operands of its plan
+        agree(lambda a, b, c: c[row, 0].addmm(a[row], b[row]), a, b, c, rtol=0, atol=0)  # noqa: B023
+    agree(lambda a, b: a[:1].mT.contiguous().mT.expand(2, -1, -1) @ b[:1], a, b, rtol=0, atol=0)
 
 
 def test_out_may_be_strided_or_an_operand():

@@ -152,6 +152,13 @@ def where_now(offset: int) -> int:
     return offset.value if type(offset) is Offset else offset
 
 
+def in_halves(offset: Any) -> Any:
+    """The same place, counted in elements of half the size."""
+    if type(offset) is Offset:
+        return Offset(2 * offset.value, offset.address, offset.unit // 2)
+    return 2 * offset
+
+
 def number(value: Any, code: str) -> Packed:
     """A `float`, `double` or `long` by its code in `struct`, converted as C converts it."""
     if type(value) in _OPEN:

@@ -23,7 +23,12 @@ INLINE void reduce_to_band(Team team, Grid a, int order, int columns, Grid taus,
     SYNC;
     for (int k = 0; k < length; k++) {
       const Value of_v = conjugate(w[k]), of_w = conjugate(v.at[k]);
-      SHARE_ALONG(i, 0, length) {
+      int done = 0;
+      BY_NUMBERS(done, length, true) {
+        const Numbers partly = plus_multiples(NUMBERS_AT(&CELL(rest, done, k)), -of_v, NUMBERS_AT(v.at + done));
+        PUT_NUMBERS(&CELL(rest, done, k), plus_multiples(partly, -of_w, NUMBERS_AT(w + done)));
+      }
+      SHARE_ALONG(i, done, length) {
         CELL(rest, i, k) = minus_product(minus_product(CELL(rest, i, k), v.at[i], of_v), w[i], of_w);
       }
     }

@@ -10,7 +10,8 @@ from custom_backend.kernels.linalg.matrices import (
     workspace,
 )
 from custom_backend.kernels.linalg.team import blocking, by_teams
-from custom_backend.kernels.matmul.matmul import matmul, transposed
+from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 
 

@@ -10,8 +10,7 @@ KERNEL cholesky(long count, long order, long columns, BATCH(Value, a), BATCH(Val
       SHARE(i, 0, j) CELL(a, i, j) = 0;
       SHARE(i, j, order) CELL(a, i, j) = CELL(source, i, j);
       for (int k = 0; k < j; k++) {
-        const Value factor = conjugate(CELL(a, j, k));
-        SHARE_ALONG(i, j, order) CELL(a, i, j) = minus_product(CELL(a, i, j), CELL(a, i, k), factor);
+        add_multiple_together(from_cell(a, 0, j), -conjugate(CELL(a, j, k)), from_cell(a, 0, k), j, order);
       }
       SYNC;
       const Real square = real_part(CELL(a, j, j)), root = sqrt(square);

@@ -9,7 +9,7 @@ from custom_backend.kernels.linalg.matrices import (
 )
 from custom_backend.kernels.linalg.team import blocking, by_teams
 from custom_backend.kernels.linalg.triangular import solve_triangular
-from custom_backend.kernels.matmul.matmul import transposed
+from custom_backend.kernels.matmul.layouts import transposed
 from custom_backend.view import View
 
 

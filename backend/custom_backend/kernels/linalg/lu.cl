@@ -29,8 +29,7 @@ KERNEL lu(long count, long rows, long columns, BATCH(Value, a), BATCH(Value, sou
       if (is_zero(pivot) && !failure) failure = first + j + 1;
       SHARE_ALONG(i, j + 1, is_zero(pivot) ? 0 : rows) CELL(a, i, j) = divide(CELL(a, i, j), pivot);
       for (int k = j + 1; k < columns; k++) {
-        const Value factor = CELL(a, j, k);
-        SHARE_ALONG(i, j + 1, rows) CELL(a, i, k) = minus_product(CELL(a, i, k), CELL(a, i, j), factor);
+        add_multiple_together(from_cell(a, 0, k), -CELL(a, j, k), from_cell(a, 0, j), j + 1, rows);
       }
       SYNC;
     }

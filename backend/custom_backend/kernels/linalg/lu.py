@@ -4,7 +4,7 @@ from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.linalg.matrices import ALL, after, part, set_identity, subtract_product
 from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams, is_tiny
 from custom_backend.kernels.linalg.triangular import halves, solve_triangular
-from custom_backend.kernels.matmul.matmul import transposed
+from custom_backend.kernels.matmul.layouts import transposed
 from custom_backend.view import View
 
 

@@ -1,8 +1,9 @@
 """Batches of matrices, as 3-D views: their blocks, and the products that update them."""
 
-from custom_backend.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT64, DType
+from custom_backend.dtypes import INT64, DType
 from custom_backend.errors import UnsupportedError
-from custom_backend.kernels.matmul.matmul import matmul, transposed
+from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.runtime.variables import number
 from custom_backend.view import View, scratch
@@ -22,10 +23,6 @@ def part(view: View, *ranges: slice) -> View:
 
 def after(start: int) -> slice:
     return slice(start, None)
-
-
-def real_dtype(dtype: DType) -> DType:
-    return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)
 
 
 def workspace(like: View, rows: int, columns: int = 1, dtype: DType | None = None) -> View:

@@ -42,3 +42,18 @@ INLINE Real unit_scale(Real size) { return as_double((2046 - min(max(as_long(siz
 INLINE Real unit_scale(Real size) { return as_float((254 - min(max(as_int(size) >> 23, 1), 253)) << 23); }
 #endif
 #define NEGLIGIBLE (SMALLEST / EPSILON)  // beside a matrix whose size is 1
+
+// A vector of neighbouring numbers. plus_multiples rounds as plus_product does.
+typedef REALS(16) Numbers;
+#define NUMBERS (int)(sizeof(Numbers) / sizeof(Value))
+#define NUMBERS_AT(place) vload16(0, (global const Real *)(place))
+#define PUT_NUMBERS(place, numbers) vstore16(numbers, 0, (global Real *)(place))
+#define SWAPPED_PARTS(numbers) (numbers).s1032547698badcfe
+
+INLINE Numbers plus_multiples(Numbers total, Value a, Numbers b) {
+#if T_IS_COMPLEX
+  const Value of_swapped = (Value)(-a.y, a.y);
+  total = fma(of_swapped.s0101010101010101, SWAPPED_PARTS(b), total);
+#endif
+  return fma((Numbers)real_part(a), b, total);
+}

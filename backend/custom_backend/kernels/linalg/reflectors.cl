@@ -25,7 +25,7 @@ INLINE void reflect_column(Grid x, Grid v, Value tau, int length) {
   if (is_zero(tau)) return;
   const Value along = multiply(tau, *x.at + inner_product(v, x, 1, length));
   *x.at -= along;
-  ALONG(i, 1, length) CELL(x, i, 0) = minus_product(CELL(x, i, 0), CELL(v, i, 0), along);
+  add_multiple(x, -along, v, 1, length);
 }
 
 // x = Q x or Q^H x, where Q is the product of the reflectors below the diagonal of `packed`.
@@ -49,11 +49,11 @@ INLINE void reflect_rows(Grid a, Grid v, Value tau, bool conjugates, int rows, i
   SHARE_ALONG(i, 0, rows) spare[i] = CELL(a, i, 0);
   for (int k = 1; k < columns; k++) {
     const Value factor = conjugates ? conjugate(CELL(v, k, 0)) : CELL(v, k, 0);
-    SHARE_ALONG(i, 0, rows) spare[i] = plus_product(spare[i], CELL(a, i, k), factor);
+    add_multiple_together(column_of(spare), factor, from_cell(a, 0, k), 0, rows);
   }
   for (int k = 0; k < columns; k++) {
     const Value factor = multiply(tau, conjugates ? reflector_at(v, k) : conjugate(reflector_at(v, k)));
-    SHARE_ALONG(i, 0, rows) CELL(a, i, k) = minus_product(CELL(a, i, k), spare[i], factor);
+    add_multiple_together(from_cell(a, 0, k), -factor, column_of(spare), 0, rows);
   }
   SYNC;
 }

@@ -130,8 +130,25 @@ INLINE Triple reflector_of(Triple of, Value *image) {
   return is_identity ? (Triple){(Value)0, (Value)0, (Value)0} : (Triple){-divisor / length, divide(y, divisor), divide(z, divisor)};
 }
 
+INLINE void reflect_numbers(Numbers *x, Numbers *y, Numbers *z, Triple by) {
+  if (by.x.y == 0 && by.y.y == 0 && by.z.y == 0) {  // as in a real matrix, which then takes half the steps
+    const Numbers along = by.x.x * fma((Numbers)by.z.x, *z, fma((Numbers)by.y.x, *y, *x));
+    *x -= along, *y = fma((Numbers)-by.y.x, along, *y), *z = fma((Numbers)-by.z.x, along, *z);
+    return;
+  }
+  const Numbers sum = plus_multiples(plus_multiples(*x, conjugate(by.y), *y), conjugate(by.z), *z);
+  const Numbers along = plus_multiples(0, conjugate(by.x), sum);
+  *x -= along, *y = plus_multiples(*y, -by.y, along), *z = plus_multiples(*z, -by.z, along);
+}
+
 // Reflects the first two or three rows of some columns.
 INLINE void reflect_lines(Grid a, Triple by, bool has_third, int begin, int end) {
+  BY_NUMBERS(begin, end, a.column == 1 && has_third) {
+    global Value *top = a.at + begin, *middle = top + a.row, *bottom = middle + a.row;
+    Numbers x = NUMBERS_AT(top), y = NUMBERS_AT(middle), z = NUMBERS_AT(bottom);
+    reflect_numbers(&x, &y, &z, by);
+    PUT_NUMBERS(top, x), PUT_NUMBERS(middle, y), PUT_NUMBERS(bottom, z);
+  }
   SHARE(j, begin, end) {
     Value along = plus_product(CELL(a, 0, j), conjugate(by.y), CELL(a, 1, j));
     if (has_third) along = plus_product(along, conjugate(by.z), CELL(a, 2, j));
@@ -141,6 +158,24 @@ INLINE void reflect_lines(Grid a, Triple by, bool has_third, int begin, int end)
     if (has_third) CELL(a, 2, j) = minus_product(CELL(a, 2, j), by.z, along);
   }
 }
+
+// A row's numbers lie far apart. So a core reflects the columns ahead of the sweep only once in RUN steps, with
+// each column in a lane.
+#if NATIVE_CPU && !TINY
+#define RUN 16
+
+INLINE void reflect_in_a_run(Grid a, const Triple *by, int begin, int end) {
+  for (int first = begin; first < end; first += NUMBERS) {
+    union {
+      Numbers rows[RUN + 2];
+      Value cells[RUN + 2][NUMBERS];
+    } tile;
+    UNROLL for (int j = 0; j < NUMBERS; j++) UNROLL for (int i = 0; i < RUN + 2; i++) tile.cells[i][j] = CELL(a, i, first + j);
+    for (int i = 0; i < RUN; i++) reflect_numbers(tile.rows + i, tile.rows + i + 1, tile.rows + i + 2, by[i]);
+    UNROLL for (int j = 0; j < NUMBERS; j++) UNROLL for (int i = 0; i < RUN + 2; i++) CELL(a, i, first + j) = tile.cells[i][j];
+  }
+}
+#endif
 
 // One round of Francis's iteration: it begins no sweep after `room` steps. `progress` holds the last
 // unfinished row, and the sweeps since that changed. A block of two is finished by a sweep of one step.
@@ -163,12 +198,24 @@ KERNEL schur_sweeps(long count, long order, long columns, BATCH(Value, a), BATCH
       Triple column = {pair.first_minus_d, CELL(a, high, high - 1), (Value)0};
       if (steps > 1) column = shifted_column(from_cell(a, low, low), pair);
       SYNC;
-      for (int k = low; k < high; k++) {
+      const int end = has_vectors ? order : high + 1;
+#ifdef RUN
+      Triple run[RUN];
+#endif
+      for (int k = low, ahead = end; k < high; k++) {
         const bool has_third = k + 2 <= high;
+#ifdef RUN
+        const int step = (k - low) % RUN;
+        if (step == 0) ahead = k + RUN + 1 > high ? end : end - (end - k - RUN - 2) / NUMBERS * NUMBERS;
+#endif
         if (k > low) column = (Triple){CELL(a, k, k - 1), CELL(a, k + 1, k - 1), has_third ? CELL(a, k + 2, k - 1) : (Value)0};
         Value image;
         const Triple by = reflector_of(column, &image), mirrored = {conjugate(by.x), conjugate(by.y), conjugate(by.z)};
-        reflect_lines(from_cell(a, k, 0), by, has_third, k, has_vectors ? order : high + 1);
+        reflect_lines(from_cell(a, k, 0), by, has_third, k, ahead);
+#ifdef RUN
+        run[step] = by;
+        if (step == RUN - 1) reflect_in_a_run(from_cell(a, k - step, 0), run, ahead, end);
+#endif
         SYNC;
         SHARE(i, 0, k > low ? 2 + has_third : 0) CELL(a, k + i, k - 1) = i ? (Value)0 : image;
         reflect_lines(transposed(from_cell(a, 0, k)), mirrored, has_third, has_vectors ? 0 : low, min(k + 3, high) + 1);
@@ -207,8 +254,7 @@ KERNEL triangular_vectors(long count, long order, long columns, BATCH(Value, x),
         const Real scale = unit_scale(magnitude(x[k]));
         for (int i = 0; i <= j; i++) x[i] *= scale;
       }
-      const Value known = x[k];
-      for (int i = 0; i < k; i++) x[i] = minus_product(x[i], CELL(a, i, k), known);
+      add_multiple(column_of(x), -x[k], from_cell(a, 0, k), 0, k);
     }
   }
 }

@@ -1,6 +1,6 @@
 """Launches schur.cl. As in spectrum.py, the host queues all the rounds that the iteration may take."""
 
-from custom_backend.dtypes import INT32
+from custom_backend.dtypes import INT32, real_dtype
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.linalg import qr
 from custom_backend.kernels.linalg.band import reduce_to_hessenberg
@@ -8,7 +8,6 @@ from custom_backend.kernels.linalg.matrices import (
     after,
     copy_triangle,
     part,
-    real_dtype,
     require_order,
     set_identity,
     workspace,

@@ -23,7 +23,7 @@ from custom_backend.kernels.linalg.matrices import (
 )
 from custom_backend.kernels.linalg.scaling import load_scaled
 from custom_backend.kernels.linalg.team import blocking, by_groups, by_tasks, is_tiny
-from custom_backend.kernels.matmul.matmul import transposed
+from custom_backend.kernels.matmul.layouts import transposed
 from custom_backend.view import View
 
 _STRIP = 32  # rows of the vectors that a core rotates at once

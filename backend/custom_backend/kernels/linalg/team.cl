@@ -40,6 +40,13 @@ typedef struct {
 #define STRETCH 16
 #endif
 
+// Compilers make no vectors of complex numbers, so such a loop starts with these, if its operands are contiguous.
+#if NATIVE_CPU && !TINY && T_IS_COMPLEX
+#define BY_NUMBERS(i, end, are_contiguous) for (; (are_contiguous) && i + NUMBERS <= (end); i += NUMBERS)
+#else
+#define BY_NUMBERS(i, end, are_contiguous) while (false)
+#endif
+
 // SHARE deals a loop's iterations out among the members, and SHARE_ALONG does so for an innermost one.
 #if SOLO
 typedef int Team;
@@ -101,6 +108,20 @@ INLINE Largest find_largest(Team team, global const Value *x, int begin, int end
 // The sum of conj(x) y, over their first columns. It goes in stretches, which keeps a long sum accurate.
 INLINE Value inner_product(Grid x, Grid y, int begin, int end) {
   Value total = 0;
+#if NATIVE_CPU && !TINY && T_IS_COMPLEX
+  while (x.row == 1 && y.row == 1 && begin + NUMBERS <= end) {
+    const int last = min(begin + STRETCH * NUMBERS, end);
+    Numbers alike = 0, crossed = 0;
+    BY_NUMBERS(begin, last, true) {
+      const Numbers first = NUMBERS_AT(x.at + begin), second = NUMBERS_AT(y.at + begin);
+      alike = fma(first, second, alike), crossed = fma(first, SWAPPED_PARTS(second), crossed);
+    }
+    Numbers sums;
+    sums.even = alike.even + alike.odd, sums.odd = crossed.even - crossed.odd;
+    const REALS(4) two = (sums.lo.lo + sums.lo.hi) + (sums.hi.lo + sums.hi.hi);
+    total += two.lo + two.hi;
+  }
+#endif
   for (int first = begin; first < end; first += STRETCH) {
     const int last = min(first + STRETCH, end);
     Value sum = 0;
@@ -110,12 +131,26 @@ INLINE Value inner_product(Grid x, Grid y, int begin, int end) {
   return total;
 }
 
+// x += factor y, over their first columns, by one member.
+INLINE void add_multiple(Grid x, Value factor, Grid y, int begin, int end) {
+  BY_NUMBERS(begin, end, x.row == 1 && y.row == 1) {
+    PUT_NUMBERS(x.at + begin, plus_multiples(NUMBERS_AT(x.at + begin), factor, NUMBERS_AT(y.at + begin)));
+  }
+  ALONG(i, begin, end) CELL(x, i, 0) = plus_product(CELL(x, i, 0), factor, CELL(y, i, 0));
+}
+
+// Likewise by all, each with its SHARE.
+INLINE void add_multiple_together(Grid x, Value factor, Grid y, int begin, int end) {
+#if SOLO
+  add_multiple(x, factor, y, begin, end);
+#else
+  SHARE(i, begin, end) CELL(x, i, 0) = plus_product(CELL(x, i, 0), factor, CELL(y, i, 0));
+#endif
+}
+
 // x -= p[:, :count] q[j, :count]^T: what column j of a matrix still lacks of the update p q^T.
 INLINE void catch_up(Grid x, Grid p, Grid q, int j, int count, int begin, int end) {
-  for (int k = 0; k < count; k++) {
-    const Value factor = CELL(q, j, k);
-    SHARE_ALONG(i, begin, end) CELL(x, i, 0) = minus_product(CELL(x, i, 0), CELL(p, i, k), factor);
-  }
+  for (int k = 0; k < count; k++) add_multiple_together(x, -CELL(q, j, k), from_cell(p, 0, k), begin, end);
 }
 
 // The source may be `a` itself.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from custom_backend.dtypes import DType
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.lines import items_for
-from custom_backend.kernels.matmul.matmul import matrix
+from custom_backend.kernels.matmul.layouts import matrix
 from custom_backend.runtime.buffer import Argument
 from custom_backend.view import View
 

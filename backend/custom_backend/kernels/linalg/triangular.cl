@@ -29,15 +29,15 @@ KERNEL substitute(long count, long order, long columns, BATCH(Value, x), BATCH(V
 #endif
 
 #ifdef BUILD_substitute_many
-#define PIECE (VECTORS * 16)
+#define PIECE (VECTORS * NUMBERS)
 
-// For real numbers on the cpu schedule: a piece of the columns at a time, one in each lane.
+// On the cpu schedule: a piece of the columns at a time, one in each lane.
 KERNEL substitute_many(long count, long order, long columns, BATCH(Value, x), BATCH(Value, a), long upper,
                        long unit_diagonal) {
   const long pieces = (columns + PIECE - 1) / PIECE;
   union {
-    REALS(16) vectors[LARGEST_ORDER][VECTORS];
-    Real cells[LARGEST_ORDER][PIECE];
+    Numbers vectors[LARGEST_ORDER][VECTORS];
+    Value cells[LARGEST_ORDER][PIECE];
   } tile;
   FOR_EACH_TASK(task, count * pieces) {
     const long number = task / pieces, first = task % pieces * PIECE;
@@ -49,14 +49,20 @@ KERNEL substitute_many(long count, long order, long columns, BATCH(Value, x), BA
     else for (int c = 0; c < width; c++) for (int i = 0; i < order; i++) tile.cells[i][c] = CELL(x, i, c);
 
     for (int i = 0; i < order; i++) {
-      REALS(16) rest[VECTORS];
+      Numbers rest[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = 0;
       for (int j = 0; j < i; j++) {
-        const REALS(16) factor = -CELL(a, i, j);
-        UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = fma(factor, tile.vectors[j][v], rest[v]);
+        const Value factor = -CELL(a, i, j);
+        UNROLL for (int v = 0; v < VECTORS; v++) rest[v] = plus_multiples(rest[v], factor, tile.vectors[j][v]);
       }
       UNROLL for (int v = 0; v < VECTORS; v++) rest[v] += tile.vectors[i][v];
+#if T_IS_COMPLEX
+      UNROLL for (int v = 0; v < VECTORS; v++) tile.vectors[i][v] = rest[v];
+      const Value divisor = unit_diagonal ? from_real(1) : CELL(a, i, i);
+      for (int c = 0; c < width && !unit_diagonal; c++) tile.cells[i][c] = divide(tile.cells[i][c], divisor);
+#else
       UNROLL for (int v = 0; v < VECTORS; v++) tile.vectors[i][v] = unit_diagonal ? rest[v] : rest[v] / CELL(a, i, i);
+#endif
     }
 
     if (x.column == 1) for (int i = 0; i < order; i++) ALONG(c, 0, width) x.at[i * x.row + c] = tile.cells[i][c];

@@ -1,5 +1,6 @@
 """Triangular solves. Large ones are halved, so that most of their work is matrix products."""
 
+from custom_backend.dtypes import real_dtype
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.linalg.matrices import after, part, subtract_product
 from custom_backend.kernels.linalg.team import blocking, by_tasks
@@ -24,11 +25,11 @@ def solve_triangular(x: View, a: View, upper: bool, unit_diagonal: bool = False)
         solve_triangular(part(x, first), part(a, first, first), upper, unit_diagonal)
         subtract_product(part(x, second), part(a, second, first), part(x, first))
         solve_triangular(part(x, second), part(a, second, second), upper, unit_diagonal)
-    elif x.device.schedule.is_cpu and x.dtype.kind == "float" and columns > _FEW_COLUMNS:
-        piece = _PIECE_BYTES // x.dtype.size
+    elif x.device.schedule.is_cpu and columns > _FEW_COLUMNS:
+        piece, reals = (_PIECE_BYTES // one.size for one in (x.dtype, real_dtype(x.dtype)))
         by_tasks(
             "triangular substitute_many", count * ceil_div(columns, piece), 4 * order * piece,
-            x, a, upper, unit_diagonal, VECTORS=piece // 16, LARGEST_ORDER=whole,
+            x, a, upper, unit_diagonal, VECTORS=reals // 16, LARGEST_ORDER=whole,
         )  # fmt: skip
     else:
         by_tasks("triangular substitute", count * columns, order**2, x, a, upper, unit_diagonal)

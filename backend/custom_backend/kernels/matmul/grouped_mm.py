@@ -8,12 +8,8 @@ from custom_backend.kernels.core.bounds import Check, Complaint, Rule
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
-from custom_backend.kernels.matmul.matmul import (
-    ROW_DOTS_ROWS,
-    layout_macros,
-    matrix,
-    suits_row_dots,
-)
+from custom_backend.kernels.matmul.layouts import matrix
+from custom_backend.kernels.matmul.matmul import ROW_DOTS_ROWS, layout_macros, suits_row_dots
 from custom_backend.kernels.matmul.portions import UNTILED_COST, portions
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.runtime.buffer import Argument

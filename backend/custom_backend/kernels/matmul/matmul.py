@@ -2,12 +2,21 @@
 
 import struct
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from custom_backend.dtypes import INT32, UINT8, DType
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
+from custom_backend.kernels.matmul import complex_product
+from custom_backend.kernels.matmul.layouts import (
+    BY_COLUMN,
+    BY_ROW,
+    NEITHER,
+    matrix,
+    transposed,
+    unit_stride,
+)
 from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
 from custom_backend.kernels.matmul.tiles import Tiling, byte_tiling, dot_tiling
 from custom_backend.runtime.variables import Packed
@@ -20,8 +29,6 @@ _LONGEST_MATVEC_PART = 8192  # keeps its running totals accurate
 _SHORTEST_PART = 2048
 _SMALLEST_MATVEC_TASK = 1 << 15
 _PLAN = block("matmul/matmul.cl", "Plan")
-_MATRIX = block("matmul/matrix.cl", "Matrix")
-_BY_ROW, _BY_COLUMN, _NEITHER = range(3)  # as in strided_product.cl
 
 
 class _Cut(NamedTuple):
@@ -31,27 +38,12 @@ class _Cut(NamedTuple):
     parts: int
 
 
-def transposed(matrices: View) -> View:
-    (batch, m, n), (batch_stride, row, column) = matrices.sizes, matrices.strides
-    return matrices.shaped((batch, n, m), (batch_stride, column, row))
-
-
-def unit_stride(matrices: View) -> int:
-    """Which stride a kernel may take to be 1."""
-    (_, m, n), (_, row, column) = matrices.sizes, matrices.strides
-    if column == 1 and n > 1:
-        return _BY_COLUMN
-    if row == 1 and m > 1:
-        return _BY_ROW
-    return _BY_COLUMN if n == 1 else _BY_ROW if m == 1 else _NEITHER
-
-
 def _arithmetic(out: View, b: View) -> DType:
     return INT32 if out.dtype is INT32 else b.dtype
 
 
 def suits_row_dots(tiles: Tiling, a: View, b: View) -> bool:
-    is_along_k = (unit_stride(a), unit_stride(b)) == (_BY_COLUMN, _BY_ROW)
+    is_along_k = (unit_stride(a), unit_stride(b)) == (BY_COLUMN, BY_ROW)
     return is_along_k and tiles.lanes > 1 and a.dtype is b.dtype and a.dtype.kind == "float"
 
 
@@ -66,12 +58,6 @@ def layout_macros(out: View, a: View, b: View) -> Macros:
         "B_UNIT": unit_stride(b),
         "OUT_UNIT": unit_stride(out),
     }
-
-
-def matrix(view: View) -> Packed:
-    """The Matrix of matrix.cl."""
-    batch, row, column = view.strides
-    return _MATRIX.pack(offset=view.offset, batch=batch, row=row, column=column)
 
 
 def one(dtype: DType) -> Packed:
@@ -94,8 +80,11 @@ def matmul(
     batch, m, n = out.sizes
     if not batch * m * n:
         return
+    if complex_product.pays(out, a):
+        scales = (cast(bytes, each or one(out.dtype)) for each in (alpha, beta))  # never variables
+        return complex_product.through_reals(matmul, out, a, b, bias, *scales)
     takes_sides = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
-    is_better_turned = min(m, n) > FEW_ROWS and unit_stride(out) == _BY_ROW and not takes_sides
+    is_better_turned = min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not takes_sides
     if n <= FEW_ROWS < m or is_better_turned:
         out, a, b = transposed(out), transposed(b), transposed(a)
         bias, m, n = bias and transposed(bias), n, m
@@ -107,14 +96,14 @@ def matmul(
         name, cut = "matvec", _cut_few_rows(tiles, batch, m, n, k, _CPU_MATVEC_BLOCK)
         macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
     elif m <= FEW_ROWS:
-        widest = _matvec_block(tiles, unit_stride(b) == _BY_ROW)
+        widest = _matvec_block(tiles, unit_stride(b) == BY_ROW)
         name, cut = "matvec", _cut_few_rows(tiles, batch, m, n, k, widest)
         macros |= {"FEW_ROWS": FEW_ROWS, "MATVEC_BLOCK": widest}
     else:
         name, cut = "matmul", _cut_many_rows(tiles, batch, m, n, k)
     target = out if cut.parts == 1 else scratch(device, (cut.parts * batch, m, n), dtype.widened)
     if bias:
-        macros["BIAS_UNIT"] = _BY_COLUMN if unit_stride(bias) == _BY_COLUMN else _NEITHER
+        macros["BIAS_UNIT"] = BY_COLUMN if unit_stride(bias) == BY_COLUMN else NEITHER
     program = kernel(device, "matmul/matmul.cl", name, **macros, **layout_macros(target, a, b))
     plan = _PLAN.pack(
         a=matrix(a), b=matrix(b), out=matrix(target), bias=matrix(bias or b),

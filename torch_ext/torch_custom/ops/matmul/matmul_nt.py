@@ -8,7 +8,7 @@ from torch import Tensor
 
 from custom_backend.kernels.core.bounds import Check
 from custom_backend.kernels.matmul.grouped_mm import check_strategy, grouped_matmul
-from custom_backend.kernels.matmul.matmul import transposed
+from custom_backend.kernels.matmul.layouts import transposed
 from torch_custom._compat.private import are_transforms_active
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
