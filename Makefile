@@ -9,10 +9,10 @@ export GPU_COMPILERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/gpu-
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
 # Idle OpenMP threads that spin would starve the other test processes.
-test test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
+test test-slow test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-rusticl-arithmetic test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl record-gpu-figures
-.PHONY: demo test test-runtimes test-oclgrind test-limits lint bench gate gate-ci upstream upstream-ci status setup
+.PHONY: test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl test-rusticl-arithmetic record-gpu-figures
+.PHONY: demo test test-slow test-runtimes test-oclgrind test-limits lint bench gate gate-ci upstream upstream-ci status setup
 
 demo: .venv/.ready-demo
 	$(BIN)/python examples/demo.py
@@ -28,7 +28,10 @@ setup: $(READY)
 	touch $@
 
 test: $(READY)
-	$(PYTEST)
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 # The other runtime and the other schedule. Needs PoCL, which is slow to compile: fewer examples.
 test-runtimes: test-intel-gpu test-pocl-cpu test-pocl-gpu
@@ -65,10 +68,14 @@ test-gpus: $(GPU_COMPILERS)/.ready
 	$(BIN)/python tests/gpus/compile_kernels.py check --seed "$$(git rev-parse HEAD 2> /dev/null)"
 
 # A third implementation, whose compiler is that of Mesa's GPU drivers. Needs Debian's libclc-15.
-test-rusticl: $(GPU_COMPILERS)/.ready
-	ln -sf $(CURDIR)/.ci/python-on-rusticl $(BIN)/python-on-rusticl
+$(BIN)/python-on-rusticl: $(GPU_COMPILERS)/.ready | $(READY)
+	ln -sf $(CURDIR)/.ci/python-on-rusticl $@
+
+test-rusticl: $(BIN)/python-on-rusticl
 	$(BIN)/python-on-rusticl -m custom_gate run --profile ci --suite indexing \
 		--json gate-results/rusticl.json --junit gate-results/rusticl.xml
+
+test-rusticl-arithmetic: $(BIN)/python-on-rusticl
 	$(BIN)/python-on-rusticl -m pytest -q tests/torch_ext/test_diagnostics.py -k every_self_test
 
 record-gpu-figures: $(GPU_COMPILERS)/.ready

@@ -42,9 +42,12 @@ def alternate(functions, rounds):
 
 def machine():
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    facts = {key.strip(): value.strip() for key, _, value in (one.partition(":") for one in lines)}
+    # A virtual machine gives several generations one name.
+    kind = f"family {facts.get('cpu family')}, model {facts.get('model')}"
     device = torch.custom.get_device_properties()
     return (
-        f"CPU: {next(names, platform.machine())}, {torch.get_num_threads()} threads, "
+        f"CPU: {facts.get('model name', platform.machine())} ({kind}, "
+        f"{torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads, "
         f"torch {torch.__version__}\nDevice: {device.name} ({device.runtime} {device.driver_version})"
     )

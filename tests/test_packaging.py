@@ -5,12 +5,15 @@ import sys
 import tarfile
 import zipfile
 
+import pytest
+
 import processes
 from processes import ROOT
 
 SOURCE_ROOTS = ("backend", "torch_ext", "gate")
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     shutil.copytree(

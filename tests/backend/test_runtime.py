@@ -213,6 +213,7 @@ def test_the_drivers_own_refusal_is_out_of_memory():
         device.allocate(device.info.largest_buffer + 1)
 
 
+@pytest.mark.slow
 def test_the_first_import_builds_most_of_the_demos_kernels_ahead():
     program = f"""
         import runpy

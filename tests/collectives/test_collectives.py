@@ -175,6 +175,7 @@ def test_a_process_exits_although_a_receive_is_never_answered(tmp_path):
     assert processes.output_of(code, GLOO_SOCKET_IFNAME="lo").endswith("the other exited with 0")
 
 
+@pytest.mark.slow
 def test_the_example_trains_under_torchrun(tmp_path):
     launch = (
         "--nproc-per-node 2 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"

@@ -209,6 +209,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_the_source_is_logged_and_a_second_process_finds_everything_cached(tmp_path):
     first = run(python(PROGRAM), TORCHINDUCTOR_CACHE_DIR=tmp_path, TORCH_LOGS="output_code")
     assert (
@@ -217,6 +218,7 @@ def test_the_source_is_logged_and_a_second_process_finds_everything_cached(tmp_p
     assert output_of(PROGRAM, TORCHINDUCTOR_CACHE_DIR=tmp_path) == "[27.5, 27.5, 27.5] 0 0 1"
 
 
+@pytest.mark.slow
 def test_an_inductor_that_does_not_fit_gets_one_warning_and_no_fusion():
     result = run(
         python("""

@@ -6,6 +6,8 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import processes
 from processes import ROOT
 
@@ -25,6 +27,7 @@ def test_it_needs_only_a_part_of_what_the_product_needs():
     assert not [name for name in alone["dependencies"] if "opencl" in name or "intel" in name]
 
 
+@pytest.mark.slow
 def test_its_wheel_gates_another_backend_and_draws_the_dashboard(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "gate", source, ignore=shutil.ignore_patterns("__pycache__", "build"))

@@ -224,6 +224,7 @@ def test_coverage_counts_every_verdict_and_aligns_the_runs(page, tmp_path):
     assert "some of its work ran there" in meanings["H host fallback"]
 
 
+@pytest.mark.slow
 def test_a_programs_ops_have_their_verdicts(page, tmp_path):
     (tmp_path / "train.py").write_text(
         "import torch\n"

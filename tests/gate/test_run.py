@@ -111,6 +111,7 @@ def test_a_printed_command_reproduces_just_its_case(planted, tmp_path):
     assert again.detail.partition("): ")[2] == failure.detail.partition("): ")[2]
 
 
+@pytest.mark.slow
 def test_the_cpu_passes_with_unknown_placement(tmp_path):
     finished = gate(
         tmp_path, "run --device cpu --ops gather,nn.functional.dropout --profile ci --jobs 1"
@@ -128,6 +129,7 @@ def test_the_cpu_passes_with_unknown_placement(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_baseline_needs_reasons_and_a_suite_that_verifies_something(tmp_path):
     run = "run --import planted_faults --suite planted --jobs 1 --baseline b.json"
     assert gate(tmp_path, f"{run} --ops dtype,refusal --update-baseline").returncode == 1
@@ -140,6 +142,7 @@ def test_a_baseline_needs_reasons_and_a_suite_that_verifies_something(tmp_path):
     assert found_in(tmp_path).problems == ["the suite planted verified nothing"]
 
 
+@pytest.mark.slow
 def test_a_known_failure_may_not_grow(tmp_path):
     run = "run --import planted_faults --suite planted --ops growing --jobs 1 --baseline b.json"
     assert gate(tmp_path, f"{run} --update-baseline --reason planted").returncode == 0
@@ -147,6 +150,7 @@ def test_a_known_failure_may_not_grow(tmp_path):
     assert finished.returncode == 1 and "a known failure is worse: its size is" in finished.stdout
 
 
+@pytest.mark.slow
 def test_the_sizes_suite_finds_a_fault_of_one_schedule_and_names_idle_kernels(tmp_path):
     finished = gate(tmp_path, "run --import planted_faults --suite sizes --ops histogram --jobs 1")
     run = found_in(tmp_path)
@@ -159,6 +163,7 @@ def test_the_sizes_suite_finds_a_fault_of_one_schedule_and_names_idle_kernels(tm
     assert "reductions/histogram.cl tally" not in run.unlaunched
 
 
+@pytest.mark.slow
 def test_shards_merge_into_the_whole_and_a_rerun_takes_what_failed(planted, tmp_path):
     run = "run --import planted_faults --jobs 1"
     ops = ["dtype", "error_type", "refusal", "sound"]
@@ -179,6 +184,7 @@ def test_shards_merge_into_the_whole_and_a_rerun_takes_what_failed(planted, tmp_
     assert ([one.op for one in again.results], again.seed) == (ops[:3], 5)
 
 
+@pytest.mark.slow
 def test_a_backend_written_in_python_agrees_and_gets_its_own_status_page(tmp_path):
     run = "run --device plain --import python_backend --jobs 1 --baseline b.json --update-baseline"
     finished = gate(

@@ -49,6 +49,7 @@ def test_each_test_gets_its_verdict(made_up):
     }
 
 
+@pytest.mark.slow
 def test_a_failures_command_repeats_it(made_up):
     folder, found = made_up
     wrong = next(one for one in found if one.op.endswith("test_wrong"))

@@ -24,6 +24,7 @@ def test_every_self_test_passes_and_a_wrong_last_place_does_not():
         SelfTest(lambda x: x if x.is_cpu else x * (1 + 2.0**-23)).run(CUSTOM)
 
 
+@pytest.mark.slow
 def test_check_names_what_fails_and_goes_on(tmp_path):
     real = {step.name: step for step in steps.every_step(0)}
     chosen = [

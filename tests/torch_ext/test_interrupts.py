@@ -12,12 +12,14 @@ PROGRAM = [sys.executable, ROOT / "tests" / "interrupted_program.py"]
 
 
 @pytest.mark.runtime
+@pytest.mark.slow
 def test_a_timer_interrupts_at_random():
     count = os.environ.get("TEST_INTERRUPTS", "600")
     result = processes.finish(processes.start([*PROGRAM, "timer", count]), timeout=1200)
     assert (result.returncode, result.stdout) == (0, f"{count} interrupts\n"), result.stderr
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_every_call_and_return_in_turn():
     result = processes.finish(processes.start([*PROGRAM, "sweep"]), timeout=600)
     assert result.returncode == 0, result.stderr

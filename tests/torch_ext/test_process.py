@@ -8,6 +8,7 @@ import processes
 pytestmark = pytest.mark.runtime
 
 
+@pytest.mark.slow
 def test_exit_straight_after_a_backward_pass():
     """Without the exit hook about half of these abort. Forking makes many exits cheap."""
     code = """

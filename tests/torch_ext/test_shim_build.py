@@ -36,6 +36,7 @@ def calls(compiler):
     return log.read_text().split() if log.exists() else []
 
 
+@pytest.mark.slow
 def test_concurrent_first_imports_share_one_build(compiler):
     racing = [
         processes.start(processes.python(USE), **compiler | {"SECONDS_TO_BUILD": 2})
@@ -48,6 +49,7 @@ def test_concurrent_first_imports_share_one_build(compiler):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_build_and_a_damaged_library_are_rebuilt(compiler):
     victim = processes.start(processes.python(USE), **compiler | {"SECONDS_TO_BUILD": 20})
     while not calls(compiler):
