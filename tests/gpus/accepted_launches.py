@@ -35,18 +35,18 @@ ACCEPTED = [
     # Factorisations
     Accepted(
         r" (lu|ldl|qr|to_band|hessenberg|begin_reflection|end_reflection)$",
-        "^(inv|ldl_factor|qr|eigh?|svd),",
+        "^(inv|ldl_factor|qr|eigh?|svd|lstsq),",
         "Each pivot or reflector of a panel needs the one before, and only one group's items can "
         "meet within a launch. Products do the rest of the matrix.",
     ),
     Accepted(
         r" (balance|log_sweeps|schur_sweeps)$",
-        "^(eigh?|svd),",
+        "^(eigh?|svd|lstsq),",
         "Each rotation or scaling needs the one before.",
     ),
     Accepted(
         r" (apply_sweeps|exchange_rows|triangular_vectors)$",
-        "^(inv|eigh?|svd),",
+        "^(inv|eigh?|svd|lstsq),",
         "Each row or column has a work-item, and its rotations, exchanges or substitutions go in order.",
     ),
     Accepted(

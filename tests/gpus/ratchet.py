@@ -22,6 +22,7 @@ FLOAT64_ALLOWED = {
     "normalization/layer_norm.cl normalize_rows": _REDOES,
     "pointwise/pointwise.cl pointwise in eigh, 20": "casts the band for log_sweeps",
     "pointwise/pointwise.cl pointwise in eigh, 300": "likewise",
+    "pointwise/pointwise.cl pointwise in eigh, 300, complex": "likewise",
     "pointwise/pointwise.cl pointwise in nll_loss 60000x16": "divides a total that may be beyond float32",
     "reductions/reduce.cl reduce": f"{_REDOES}, to join the parts of a long one, and for prod",
 }
