@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from math import isqrt
 
-from custom_backend.dtypes import FLOAT32, FLOAT64
+from custom_backend.dtypes import real_dtype
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.core.lines import with_last
@@ -100,7 +100,7 @@ def _factors(length: int, longest: int) -> Ints:
 
 
 def _multiply(out: View, *factors: View, scale: float = 1) -> None:
-    dtype, real = out.dtype, FLOAT64 if out.dtype.needs_float64 else FLOAT32
+    dtype, real = out.dtype, real_dtype(out.dtype)
     product, size = (
         ("multiply(a, b)", "c") if len(factors) == 2 else ("multiply(a, multiply(b, c))", "d")
     )

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from custom_backend.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, DType
+from custom_backend.dtypes import COMPLEX64, COMPLEX128, DType, real_dtype
 from custom_backend.kernels.core.library import Macros, kernel, longs
 from custom_backend.kernels.core.lines import items_for
 from custom_backend.kernels.core.numbers import real_argument
@@ -59,7 +59,7 @@ def complex_dtype(dtype: DType) -> DType:
 def _walk(out: View, source: View, lanes: int) -> tuple[Walk, Macros]:
     dims = dims_of(out.sizes[:-1], out.strides[:-1], source.strides[:-1])
     walk = Walk(out.device, sorted(dims, key=lambda dim: -min(dim.strides)), 2, rank=4)
-    real = FLOAT64 if out.dtype.needs_float64 else FLOAT32
+    real = real_dtype(out.dtype)
     return walk, {**walk.macros, "STEPS": 0, "T": real, "LANES": lanes, "VECTORS": 1}
 
 

@@ -2,15 +2,13 @@
 
 from custom_backend.kernels.copy.copy import fill_zero
 from custom_backend.kernels.linalg.matrices import (
-    ALL,
     after,
     conjugate_into,
-    part,
     subtract_product,
     workspace,
 )
 from custom_backend.kernels.linalg.team import blocking, by_teams
-from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.layouts import ALL, part, transposed
 from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 

@@ -7,13 +7,12 @@ from custom_backend.kernels.linalg.matrices import (
     after,
     conjugated,
     copy_triangle,
-    part,
     subtract_product,
     workspace,
 )
 from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
 from custom_backend.kernels.linalg.triangular import solve_triangular
-from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.layouts import part, transposed
 from custom_backend.view import View
 
 

@@ -1,10 +1,10 @@
 """Launches lu.cl. A large matrix is halved by columns, down to panels that one team factorises."""
 
 from custom_backend.kernels.copy.copy import copy
-from custom_backend.kernels.linalg.matrices import ALL, after, part, set_identity, subtract_product
+from custom_backend.kernels.linalg.matrices import after, set_identity, subtract_product
 from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams, is_tiny
 from custom_backend.kernels.linalg.triangular import halves, solve_triangular
-from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.layouts import ALL, part, transposed
 from custom_backend.view import View
 
 

@@ -8,18 +8,6 @@ from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.runtime.variables import number
 from custom_backend.view import View, scratch
 
-ALL = slice(None)
-
-
-def part(view: View, *ranges: slice) -> View:
-    """`view[:, *ranges]`."""
-    sizes, shift = list(view.sizes), 0
-    for dim, wanted in enumerate(ranges, 1):
-        start, stop, _ = wanted.indices(sizes[dim])
-        sizes[dim] = max(stop - start, 0)
-        shift += start * view.strides[dim]
-    return view.shaped(sizes, view.strides, shift)
-
 
 def after(start: int) -> slice:
     return slice(start, None)

@@ -2,17 +2,15 @@
 
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.linalg.matrices import (
-    ALL,
     after,
     copy_triangle,
-    part,
     set_identity,
     subtract_product,
     workspace,
 )
 from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
 from custom_backend.kernels.linalg.triangular import solve_triangular
-from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.layouts import ALL, part, transposed
 from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 

@@ -7,13 +7,13 @@ from custom_backend.kernels.linalg.band import reduce_to_hessenberg
 from custom_backend.kernels.linalg.matrices import (
     after,
     copy_triangle,
-    part,
     require_order,
     set_identity,
     workspace,
 )
 from custom_backend.kernels.linalg.scaling import load_scaled
 from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
+from custom_backend.kernels.matmul.layouts import part
 from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 

@@ -13,17 +13,15 @@ from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.linalg import qr
 from custom_backend.kernels.linalg.band import reduce_to_band
 from custom_backend.kernels.linalg.matrices import (
-    ALL,
     after,
     copy_triangle,
-    part,
     require_order,
     set_identity,
     workspace,
 )
 from custom_backend.kernels.linalg.scaling import load_scaled
 from custom_backend.kernels.linalg.team import blocking, by_groups, by_tasks, is_tiny
-from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.layouts import ALL, part, transposed
 from custom_backend.view import View
 
 _STRIP = 32  # rows of the vectors that a core rotates at once

@@ -2,8 +2,9 @@
 
 from custom_backend.dtypes import real_dtype
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.linalg.matrices import after, part, subtract_product
+from custom_backend.kernels.linalg.matrices import after, subtract_product
 from custom_backend.kernels.linalg.team import blocking, by_tasks
+from custom_backend.kernels.matmul.layouts import part
 from custom_backend.view import View
 
 _PIECE_BYTES = 256

@@ -8,7 +8,14 @@ from collections.abc import Callable
 
 from custom_backend.dtypes import COMPLEX64, COMPLEX128, INT64, real_dtype
 from custom_backend.kernels.copy.copy import contiguous_copy
-from custom_backend.kernels.matmul.layouts import BY_COLUMN, BY_ROW, transposed, unit_stride
+from custom_backend.kernels.matmul.layouts import (
+    ALL,
+    BY_COLUMN,
+    BY_ROW,
+    part,
+    transposed,
+    unit_stride,
+)
 from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.runtime.variables import in_halves
 from custom_backend.view import Constant, View, scratch
@@ -35,24 +42,25 @@ def through_reals(
     if is_lopsided and unit_stride(a) == BY_ROW:
         product = transposed(_by_parts(multiply, transposed(b), transposed(a)))
         return _finish(out, product, bias, alpha, beta)
-    a, k = a if _has_rows(a) else _copied(a), a.sizes[2]
-    (_, m, n), half = out.sizes, len(alpha) // 2
+    a = a if _has_rows(a) else _copied(a)
+    (_, m, n), k = out.sizes, a.sizes[2]
     # So that the rewritten columns take half the memory of `a` or of `out`.
     width = max(m * max(k, n) // (4 * k) // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS
-    is_direct = _has_rows(out) and _has_rows(bias or out) and not any(alpha[half:] + beta[half:])
     for first in range(0, n, width):
-        target, columns = _columns(out, first, width), _columns(b, first, width)
-        addend = bias and _columns(bias, first, width)
-        product = target if is_direct else scratch(out.device, target.sizes, out.dtype)
-        rest = (addend and _reals(addend), alpha[:half], beta[:half]) if is_direct else ()
-        multiply(_reals(product), _reals(a), _with_multiples_of_i(columns), *rest)
-        if not is_direct:
-            _finish(target, product, addend, alpha, beta)
+        own = slice(first, first + width)
+        target, addend = part(out, ALL, own), bias and part(bias, ALL, own)
+        _multiply_piece(multiply, target, a, part(b, ALL, own), addend, alpha, beta)
 
 
-def _columns(view: View, first: int, most: int) -> View:
-    sizes = (*view.sizes[:2], min(most, view.sizes[2] - first))
-    return view.shaped(sizes, view.strides, first * view.strides[2])
+def _multiply_piece(
+    multiply: RealProduct, out: View, a: View, b: View, bias: View | None, alpha: bytes, beta: bytes
+) -> None:
+    operands, half = (_reals(a), _with_multiples_of_i(b)), len(alpha) // 2
+    if _has_rows(out) and _has_rows(bias or out) and not any(alpha[half:] + beta[half:]):
+        return multiply(_reals(out), *operands, bias and _reals(bias), alpha[:half], beta[:half])
+    product = scratch(out.device, out.sizes, out.dtype)
+    multiply(_reals(product), *operands)
+    _finish(out, product, bias, alpha, beta)
 
 
 def _has_rows(view: View) -> bool:

@@ -4,8 +4,19 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View
 
+ALL = slice(None)
 BY_ROW, BY_COLUMN, NEITHER = range(3)  # as in strided_product.cl
 _MATRIX = block("matmul/matrix.cl", "Matrix")
+
+
+def part(view: View, *ranges: slice) -> View:
+    """`view[:, *ranges]`."""
+    sizes, shift = list(view.sizes), 0
+    for dim, wanted in enumerate(ranges, 1):
+        start, stop, _ = wanted.indices(sizes[dim])
+        sizes[dim] = max(stop - start, 0)
+        shift += start * view.strides[dim]
+    return view.shaped(sizes, view.strides, shift)
 
 
 def transposed(matrices: View) -> View:
