@@ -169,6 +169,7 @@ def test_other_forms_read_one_status_word(op):
 @pytest.mark.parametrize("shape", [(130, 130), (500, 4, 4)])
 def test_working_memory_is_within_three_times_the_operands(op, shape):
     a = definite(shape).custom()
+    torch.custom.empty_cache()  # or earlier tests' blocks, up to a quarter larger, would be counted
     torch.custom.reset_peak_memory_stats()
     before = torch.custom.memory_allocated()
     results = sum(one.nbytes for one in tree_leaves(op(a)))
