@@ -10,7 +10,7 @@ import torch
 
 from custom_gate.results import ANY_DTYPE
 
-__all__ = ["Case", "Unit", "register"]
+__all__ = ["Case", "Check", "Unit", "register"]
 
 
 @dataclass
@@ -34,13 +34,20 @@ class Case:
 
 
 @dataclass
+class Check:
+    """A case whose oracle is not the CPU. `failure(device)` says what is wrong, or returns ""."""
+
+    failure: Callable[[torch.device], str]
+
+
+@dataclass
 class Unit:
     """The cases of one op in one dtype, which get one verdict."""
 
     op: str
     dtype: torch.dtype | None
     family: str
-    cases: Callable[[], Iterable[Case]]
+    cases: Callable[[], Iterable[Case | Check]]
     by_default: bool = True  # otherwise it runs only when --dtypes asks for it
     in_ci: bool = True
     environment: dict[str, str] = field(default_factory=dict)  # set before its worker starts

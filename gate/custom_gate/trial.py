@@ -10,7 +10,7 @@ from custom_gate.extent import Difference
 from custom_gate.operands import Operands
 from custom_gate.outcome import CPU, Outcome, identical
 from custom_gate.results import AGREES, DISAGREES, REFUSED, UNVERIFIED, describe, worst
-from custom_gate.suite import Case
+from custom_gate.suite import Case, Check
 
 
 class Finding(NamedTuple):
@@ -47,6 +47,12 @@ def try_case(
         tuple(difference for one in findings for difference in one.differences),
         repeated=True,
     )
+
+
+def try_check(check: Check, device: torch.device, host_ops: set[str]) -> Finding:
+    with placement.watch(device, host_ops, may_download=True):
+        text = check.failure(device)
+    return _failure(DISAGREES, text, "values") if text else Finding(AGREES)
 
 
 def _failure(verdict: str, text: str, aspect: str = "error") -> Finding:

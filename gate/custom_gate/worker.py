@@ -32,7 +32,7 @@ from custom_gate.results import (
     describe,
     worst,
 )
-from custom_gate.trial import Finding, try_case
+from custom_gate.trial import Finding, try_case, try_check
 from custom_gate.upstream import tests as upstream
 
 _REDRAW = 0x5EED5EED  # turns the seed into that of the second calls
@@ -153,7 +153,11 @@ def _findings(
             if listing.repeats_all or repeats.is_repeated_in_ci(unit.op, number, len(cases)):
                 repeat = partial(repeats.with_other_values, redrawn.get(number))
             try:
-                findings[number] = try_case(case, device, host_ops, draws_for(len(cases)), repeat)
+                if isinstance(case, suite.Check):
+                    findings[number] = try_check(case, device, host_ops)
+                else:
+                    draws = draws_for(len(cases))
+                    findings[number] = try_case(case, device, host_ops, draws, repeat)
             except Exception as error:
                 findings[number] = Finding(CRASHED, f"comparing raised {describe(error)}")
     return findings or {
@@ -163,7 +167,7 @@ def _findings(
     }
 
 
-def _drawn(unit: suite.Unit, of_shapes: int, of_values: int) -> list[suite.Case]:
+def _drawn(unit: suite.Unit, of_shapes: int, of_values: int) -> list[Any]:
     """OpInfo draws shapes and dimensions with Python's own generator."""
     random.seed(of_shapes)
     numpy.random.seed(of_values)
