@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import torch_custom  # noqa: F401
 from custom_backend.kernels.core import library
-from custom_backend.runtime import devices, tuning
+from custom_backend.runtime import devices, native, tuning
 from custom_backend.runtime.schedule import Schedule
 from torch_custom._shim import library as shim
 
@@ -55,10 +56,34 @@ def large_gpu(monkeypatch):
     return device
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # so that collections between tests pass over what was imported
+
+
+def process_settings():
+    return {
+        "default dtype": torch.get_default_dtype(),
+        "grad mode": torch.is_grad_enabled(),
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "threads": torch.get_num_threads(),
+        "deferred bounds checks": native.shared.is_deferred,
+    }
+
+
 @pytest.fixture(autouse=True)
-def no_plans():
-    """A test that patches a launcher must reach it."""
+def fresh_state():
+    """A test meets no plan, cached block, garbage or generator state of an earlier one, and changes no setting."""
     shim.reset_plans()
+    torch.manual_seed(0)
+    if torch.custom.is_initialized():
+        if torch.custom.memory_allocated():
+            gc.collect()
+        torch.custom.empty_cache()
+        torch.custom.reset_peak_memory_stats()
+    before = process_settings()
+    yield
+    assert process_settings() == before
 
 
 @pytest.fixture(autouse=True)
