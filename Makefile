@@ -9,9 +9,9 @@ export GPU_COMPILERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/gpu-
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
 # Idle OpenMP threads that spin would starve the other test processes.
-test test-slow test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-rusticl-arithmetic test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
+test test-slow test-verify test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-rusticl-arithmetic test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl test-rusticl-arithmetic record-gpu-figures
+.PHONY: test-verify test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl test-rusticl-arithmetic record-gpu-figures
 .PHONY: demo test test-slow test-runtimes test-oclgrind test-limits lint bench gate gate-ci upstream upstream-ci status setup
 
 demo: .venv/.ready-demo
@@ -57,6 +57,19 @@ test-oclgrind: $(READY)
 	done
 	$(BIN)/python tests/unsimulated_kernels.py build/simulated
 
+# Every hit is planned again in Python, and compared with the cached plan.
+test-verify: $(READY)
+	TORCH_CUSTOM_REPLAY=verify $(PYTEST) -m 'not slow'
+
+# The C++ is built with AddressSanitizer, in a cache of its own. Python was not, so the library is preloaded,
+# with the C++ runtime whose exceptions it intercepts. Python and the OpenCL runtimes leak by design at exit.
+NATIVE_TESTS := $(addprefix tests/torch_ext/test_,allocator.py autocast.py device.py exchange.py graphs.py \
+	plan_fuzzer.py profiler.py readback.py replay.py transfers.py) tests/backend/test_runtime.py
+test-asan: $(READY)
+	TORCH_CUSTOM_CACHE_DIR=$(CURDIR)/build/asan CXX="g++ -fsanitize=address -fno-omit-frame-pointer -g1" \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(PYTEST) --capture=sys -m 'not slow' $(NATIVE_TESTS)
+
 $(GPU_COMPILERS)/.ready: .ci/gpu-compilers | $(READY)
 	PYTHON=$(BIN)/python .ci/gpu-compilers $(GPU_COMPILERS)
 	touch $@
@@ -92,6 +105,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python tests/lint_ops.py
 
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'

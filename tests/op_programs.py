@@ -53,6 +53,16 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
+@contextmanager
+def replay_mode(mode):
+    """As TORCH_CUSTOM_REPLAY does."""
+    before = shim.exchange_replay_mode(mode)
+    try:
+        yield
+    finally:
+        shim.exchange_replay_mode(before)
+
+
 MODES = [
     ExitStack,
     ExitStack,
@@ -103,6 +113,7 @@ def outcome(op, call, device):
         try:
             with call["mode"]():
                 result = (OPS | DRAWS)[op](*views, indices, call["number"])
+            torch.custom.synchronize()  # a wrong plan may leave its error for later
         except (RuntimeError, IndexError) as error:
             result = error
     is_tensor = isinstance(result, torch.Tensor)
@@ -125,11 +136,8 @@ def _may_read_what_it_wrote(call):
 def differences_in(seed, count, hits=None):
     """`hits` gets, for each call, how many plans it repeated."""
     for op, call in calls(seed, count):
-        shim.set_repeating(False)
-        try:
+        with replay_mode("0"):
             first, _ = outcome(op, call, "custom")
-        finally:
-            shim.set_repeating(True)
         repeated, repeats = outcome(op, call, "custom")
         if hits is not None:
             hits.append(repeats)

@@ -4,6 +4,9 @@ import ast
 import re
 import tomllib
 
+import pytest
+
+import lint_ops
 from processes import ROOT
 from torch_custom import _patches
 
@@ -83,15 +86,26 @@ def test_only_the_route_registers_kernels():
     assert makers == {"registration.py", "callbacks.py"}  # the shim's callbacks take no tensors
 
 
-def test_ops_do_nothing_that_a_repeated_plan_would_miss():
-    """They see offsets only through `view_of`, and warn only through `notices.warn`."""
-    hidden = re.compile(r"\.(storage_offset|data_ptr|untyped_storage)$|^warnings\.warn").search
-    uses = [
-        (file.name, ast.unparse(node))
-        for file, node in sources_outside()
-        if isinstance(node, ast.Attribute) and file.is_relative_to(BINDING / "ops")
-    ]
-    assert len(uses) > 1000 and [one for one in uses if hidden(one[1])] == []
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.is_grad_enabled()",
+        "torch.get_float32_matmul_precision()",
+        "torch.are_deterministic_algorithms_enabled()",
+        "torch.backends.mkldnn.enabled",
+        "torch._C._current_graph_task_id()",
+        "import torch.autograd.forward_ad as dual; dual._current_level",
+        "from torch import is_inference_mode_enabled as inferring",
+        "from torch_custom._compat import private; private.is_in_backward_pass()",
+        "from os import environ",
+        "x.storage_offset()",
+        "warnings.warn('')",
+    ],
+)
+def test_lint_refuses_what_a_repeated_plan_would_miss(line):
+    assert lint_ops.problems_in(line)
+    assert not lint_ops.problems_in("ambient.read('grad_mode') and x.is_contiguous()")
+    assert BINDING / "ops" / "matmul" / "matmul.py" in lint_ops.op_files()
 
 
 def test_the_architecture_names_files_that_exist():

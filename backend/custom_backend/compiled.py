@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from custom_backend.cache import configured_folder, writable_folder
 
-_FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC"]
+_FLAGS = ["-std=c++20", "-O2", "-Wall", "-Wextra", "-DNDEBUG", "-shared", "-fPIC"]
 _INSTALL_A_COMPILER = (
     "Install a C++20 compiler (`apt install g++` or `dnf install gcc-c++`), or name one in CXX."
 )

@@ -2,13 +2,19 @@ import copy
 import gc
 import re
 import threading
+import weakref
+from functools import partial
 
+import numpy
+import pyopencl as cl
 import pytest
 import torch
+from pyopencl import array as cl_array
 from torch import nn
 from torch.nn import functional as F
 
 from agreement import assert_same
+from custom_backend.kernels.fft import tables
 from torch_custom import readback
 
 needs_accelerator_graph = pytest.mark.skipif(
@@ -236,6 +242,110 @@ def test_other_threads_use_the_device_during_a_capture():
     with readback.track() as counts:
         graph.replay()
     assert (seen, counts.launches, x.item()) == ([5], 1, 2)
+
+
+def test_a_capture_leaves_another_threads_backward_pass_alone():
+    weight, x, seen = on_device(1.0, 1.0).requires_grad_(), on_device(3.0, 4.0), []
+
+    def train():
+        (weight * x).sum().backward()
+        seen.extend(weight.grad.tolist())
+
+    def action():
+        other = threading.Thread(target=train)
+        other.start()
+        other.join()
+        return torch.autograd.grad((weight * x * 2).sum(), weight)[0]
+
+    graph, own = captured(action)
+    graph.replay()
+    assert (seen, weight.grad.tolist(), own.tolist()) == ([3, 4], [3, 4], [6, 8])
+
+
+class Counting(torch.optim.Optimizer):
+    """As other libraries' optimizers are: no `capturable`, and a count in a Python number."""
+
+    def __init__(self, parameters, place):
+        super().__init__(parameters, {"count": 0})
+        self.count, self.place = 0, place
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        (parameter,) = group["params"]
+        counts = {"state": self.state[parameter], "group": group, "attribute": vars(self)}[
+            self.place
+        ]
+        counts["count"] = counts.get("count", 0) + 1
+        parameter.sub_(parameter.grad / counts["count"])
+
+
+def started(make):
+    parameter = nn.Parameter(torch.ones(2, 2, device="custom"))
+    parameter.grad = torch.ones_like(parameter)
+    optimizer = make([parameter])
+    optimizer.step()
+    return parameter, optimizer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(torch.optim.Adagrad, lr_decay=0.5),
+        torch.optim.NAdam,
+        *(partial(Counting, place=place) for place in ("state", "group", "attribute")),
+    ],
+)
+def test_an_optimizer_with_a_count_on_the_host_is_refused_and_left_as_it_was(make):
+    (expected, eager), (actual, refused) = started(make), started(make)
+    with pytest.raises(RuntimeError, match=r"changes '(step|count)' on the host"):
+        captured(refused.step)
+    eager.step()
+    refused.step()
+    assert actual.equal(expected)
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_an_optimizer_without_a_count_is_captured(momentum):
+    make = partial(torch.optim.SGD, momentum=momentum)
+    (expected, eager), (actual, graphed) = started(make), started(make)
+    graph, _ = captured(graphed.step)
+    for _ in range(3):
+        eager.step()
+        graph.replay()
+    assert actual.equal(expected)
+
+
+def test_an_optimizer_cannot_make_its_state_in_a_capture():
+    parameter, _ = started(torch.optim.SGD)
+    optimizer = torch.optim.Adam([parameter], capturable=True)
+    with pytest.raises(RuntimeError, match="one step before the capture"):
+        captured(optimizer.step)
+    assert not optimizer.state
+
+
+def test_a_graph_keeps_the_host_memory_behind_a_foreign_input():
+    queue, host = torch.custom.opencl_queue(), numpy.ones(1 << 20, "f")
+    buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+    x = torch.custom.from_pyopencl(cl_array.Array(queue, host.shape, host.dtype, data=buffer))
+    graph, total = captured(x.sum)
+    memory = weakref.ref(host)
+    del x, buffer, host
+    gc.collect()
+    assert memory() is not None
+    graph.replay()
+    assert total.item() == 1 << 20
+    graph.reset()
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_graph_keeps_tables_that_python_has_dropped():
+    x = torch.ones(127, dtype=torch.complex64, device="custom")
+    graph, spectrum = captured(lambda: torch.fft.fft(x))
+    tables._tables.clear()
+    graph.replay()
+    assert spectrum.equal(torch.fft.fft(x))
 
 
 def test_graphed_callables_train_as_the_eager_ones_do():

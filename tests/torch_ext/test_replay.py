@@ -2,14 +2,20 @@
 
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import processes
 from agreement import assert_same, noise
+from op_programs import default_dtype, replay_mode
 from torch_custom import quant, readback
+from torch_custom._dispatch import ambient
+from torch_custom._dispatch.registration import define, implement, kernel
 from torch_custom._shim import library as shim
 
 X = noise((4, 6), torch.float32).round()
@@ -68,7 +74,7 @@ REPEATED = {
 @pytest.mark.parametrize("name", REPEATED)
 def test_a_repeated_call_never_enters_python(name, mode):
     table, indices = X.repeat(9, 1).to("custom"), torch.tensor([3, 1, 0, 1], device="custom")
-    with torch.custom.bounds_check(mode):
+    with torch.custom.bounds_check(mode), replay_mode("1"):
         for start in (1, 2):
             REPEATED[name](table[start : start + 4], indices, 1.5 + start)
         assert python_functions_in(lambda: REPEATED[name](table[7:11], indices, 5.25)) == []
@@ -80,7 +86,8 @@ def test_a_packed_product_never_enters_python():
     x, parts = torch.ones(2, 64, device="custom"), (weight.elements, weight.block_scales, None)
     product = partial(torch.ops.torch_custom.scaled_matmul, x, *parts, "mxfp4", [8, 64], 32, None)
     product(False)
-    assert python_functions_in(lambda: product(False)) == []
+    with replay_mode("1"):
+        assert python_functions_in(lambda: product(False)) == []
     assert product(False).tolist() == [[64] * 8] * 2
 
 
@@ -195,11 +202,135 @@ def test_checks_still_hold_after_a_similar_call():
 
 
 def test_the_least_recently_used_plan_is_evicted():
-    shim.reset_plans(most_weight=12)  # four of one allocation and one launch
     x = torch.ones(40, device="custom")
+    shim.reset_plans()
+    x * x
+    shim.reset_plans(most_bytes=shim.plan_bytes(0) * 9 // 2)
     with readback.track() as seen:
         for size in range(2, 30):
             x * x, x[:size] * x[:size]
         assert seen.hits == 27
         x[:2] * x[:2], x[:29] * x[:29]
     assert seen.hits == 28
+
+
+def test_tables_count_towards_the_cache_of_plans():
+    most = 1 << 20
+    shim.reset_plans(most_bytes=most)
+
+    def transform(length):
+        with readback.track() as seen:
+            torch.fft.fft(torch.empty(length, dtype=torch.complex64, device="custom"))
+        return seen
+
+    for length in range(4001, 4031, 2):  # each has over 100 KB of constants
+        transform(length)
+        assert not transform(length).misses and 100_000 < shim.plan_bytes(0) <= most
+    assert transform(4001).misses
+    assert ("aten::_fft_c2c", "its plan would crowd out the others") in transform(
+        40_009
+    ).miss_reasons
+
+
+PROBE = SimpleNamespace(body=None)
+probe = define("_torch_custom::probe(Tensor x) -> Tensor")
+kernel(probe.name())(lambda x: PROBE.body(x))
+implement(probe.name(), "Autograd", torch.library.fallthrough_kernel)
+
+
+def in_backward_pass(action):
+    leaf = torch.ones(1, device="custom", requires_grad=True)
+    leaf.register_hook(lambda _: action())
+    (leaf * 2).sum().backward()
+
+
+def inside(manager):
+    def run(action):
+        with manager():
+            action()
+
+    return run
+
+
+# How to run an action with the setting changed.
+CHANGES = {
+    "autocast": inside(lambda: torch.autocast("custom")),
+    "backward_pass": in_backward_pass,
+    "default_dtype": inside(lambda: default_dtype(torch.float64)),
+    "forward_ad": inside(forward_ad.dual_level),
+    "fused_attention": inside(lambda: sdpa_kernel(SDPBackend.MATH)),
+    "grad_mode": inside(torch.enable_grad),
+}
+
+
+@pytest.mark.parametrize("setting", CHANGES)
+def test_a_setting_that_an_op_reads_is_in_its_key(setting):
+    x, seen = torch.ones(1, device="custom"), []
+
+    def call():
+        with torch.set_grad_enabled(setting == "grad_mode" and torch.is_grad_enabled()):
+            seen.append(probe(x).item())
+
+    with torch.no_grad():
+        usual = ambient.read(setting)
+    PROBE.body = lambda x: x + (ambient.read(setting) != usual)
+    with readback.track() as counts:
+        for _ in range(2):
+            CHANGES[setting](call)
+            inside(torch.no_grad)(call)
+    assert seen == [2, 1, 2, 1]
+    assert sum(n for (op, _), n in counts.miss_reasons.items() if op == probe.name()) == 2
+
+
+def test_a_setting_that_no_key_holds_leaves_no_plan(monkeypatch):
+    x, steps = torch.ones(1, device="custom"), iter(range(3))
+    monkeypatch.setitem(ambient._GETTERS, "step", lambda: next(steps))
+    PROBE.body = lambda x: x + ambient.read("step")
+    assert [probe(x).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_product_in_a_backward_pass_leaves_no_plan_for_others():
+    a, b = torch.ones(3, 4, device="custom"), torch.ones(4, 5, device="custom").bfloat16()
+    in_backward_pass(lambda: a.mm(b) is None or None)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="dtype"):
+        a.mm(b)
+
+
+def test_attention_under_forward_ad_leaves_no_plan_for_others():
+    q = torch.ones(1, 1, 512, 8, device="custom")
+    with forward_ad.dual_level():
+        F.scaled_dot_product_attention(q, q, q)
+    torch.custom.reset_peak_memory_stats()
+    before = torch.custom.memory_allocated()
+    F.scaled_dot_product_attention(q, q, q)
+    assert torch.custom.max_memory_allocated() - before < 512 * 512
+
+
+@pytest.mark.parametrize(
+    "second, difference",
+    [
+        (lambda x: x + 3, "other arguments"),
+        (lambda x: x * 2, "another kernel"),
+        (lambda x: x[:2] + 2, "another size"),
+        (lambda x: (x + 2).add_(1), "2 commands, not 3"),
+        (lambda x: (x + 2).view(2, 2), "another layout"),
+        (lambda x: x + x[0].item(), "reads from the device"),
+    ],
+)
+def test_verify_mode_finds_an_op_that_depends_on_hidden_state(second, difference):
+    x = torch.ones(4, device="custom")
+    with replay_mode("verify"), readback.track() as seen:
+        PROBE.body = lambda x: x + 2
+        assert [probe(x).tolist() for _ in range(2)] == [[3] * 4] * 2 and seen.hits
+        PROBE.body = second
+        with pytest.raises(RuntimeError, match=f"wrong plan for {probe.name()}: .*{difference}"):
+            probe(x)
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_verify_mode_accepts_plans_at_other_offsets_and_numbers(name):
+    table, indices = X.repeat(9, 1).to("custom"), torch.tensor([3, 1, 0, 1], device="custom")
+    with replay_mode("verify"), readback.track() as seen:
+        for start in (1, 2, 7):
+            REPEATED[name](table[start : start + 4], indices, 1.5 + start)
+    assert seen.hits >= 2

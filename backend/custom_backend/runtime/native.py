@@ -13,8 +13,8 @@ from custom_backend import compiled
 
 SOURCES = Path(__file__).with_name("csrc")
 _OPENCL = """SetKernelArg EnqueueNDRangeKernel EnqueueReadBuffer EnqueueWriteBuffer Flush Finish
-    GetEventInfo GetEventProfilingInfo GetKernelInfo RetainEvent ReleaseEvent RetainMemObject
-    ReleaseMemObject WaitForEvents"""
+    GetEventInfo GetEventProfilingInfo GetKernelInfo GetMemObjectInfo RetainEvent ReleaseEvent
+    RetainMemObject ReleaseMemObject WaitForEvents"""
 COUNTS = ("launches", "builds", "uploads", "upload_bytes", "downloads", "download_bytes", "hits")
 _SPOIL, _PIN, _CHECK, _SEALED = range(4)
 

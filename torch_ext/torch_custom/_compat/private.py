@@ -99,6 +99,11 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     return function
 
 
+def uncompiled(function: _Function) -> _Function:
+    """Compiled callers break their graph at it. Dynamo is imported only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
 # Tensors.
 
 share_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
@@ -123,9 +128,11 @@ def dispatches_in_python(tensor: Tensor) -> bool:
 # Autograd, and settings that have no public getter for every device.
 
 
-def are_transforms_active() -> bool:
-    """Those of torch.func, or forward-mode AD."""
-    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+are_functorch_transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+def is_forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_in_backward_pass() -> bool:

@@ -1,7 +1,6 @@
 """Memory that other OpenCL code sees too, without a copy."""
 
 import weakref
-from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +15,15 @@ from custom_backend.runtime.variables import where_now
 from custom_backend.view import span
 from torch_custom._compat import private
 from torch_custom._device import memory, module
+from torch_custom._device.callbacks import callback
 from torch_custom._device.memory import OFFSET_BITS, view_of
 from torch_custom._shim import library as shim
 
 if TYPE_CHECKING:
     from pyopencl.array import Array
 
-_adoptions: Counter[int] = Counter()  # of other code's buffers, by block
+# The storages over other code's buffers, by block.
+_adoptions: dict[int, list[weakref.ref[torch.UntypedStorage]]] = {}
 
 
 def opencl_queue(device: torch.device | str | int | None = None) -> cl.CommandQueue:
@@ -54,9 +55,20 @@ def tensor_over(buffer: Any, offset: int, form: Tensor, owner: object) -> Tensor
         storage = private.storage_at(address, place, buffer.size)
         if (block := address >> OFFSET_BITS) not in memory.blocks or block in _adoptions:
             memory.blocks.setdefault(block, device.taken_over(buffer))
-            _adoptions[block] += 1
+            _adoptions.setdefault(block, []).append(weakref.ref(storage))
         weakref.finalize(storage, _give_back, device, address, owner).atexit = False
     return result.set_(storage, offset // unit, form.shape, form.stride())
+
+
+@callback("(int address) -> Tensor[]")
+def tensors_over(address: int) -> list[Tensor]:
+    """For a graph to hold, since each storage keeps an owner of the memory."""
+    storages = [ref() for ref in _adoptions[address >> OFFSET_BITS]]
+    return [
+        torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        for storage in storages
+        if storage is not None
+    ]
 
 
 def _device_of(buffer: Any) -> Device:
@@ -75,7 +87,7 @@ def _give_back(device: Device, address: int, _: object) -> None:
     with device.lock:
         device.finish()
         if (block := address >> OFFSET_BITS) in _adoptions:
-            _adoptions[block] -= 1
+            _adoptions[block].remove(next(ref for ref in _adoptions[block] if ref() is None))
             if not _adoptions[block]:
                 del _adoptions[block], memory.blocks[block]
         shim.disown(address)

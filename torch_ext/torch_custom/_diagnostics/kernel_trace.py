@@ -50,14 +50,14 @@ def _launch(launch: Any, device: Device, args: Any, kwargs: Any) -> None:
 def paused() -> Iterator[None]:
     global _is_on
     _is_on = False
-    shim.set_repeating(True)
+    shim.exchange_replay_mode("1")
     try:
         yield
     finally:
         _is_on = True
-        shim.set_repeating(False)
+        shim.exchange_replay_mode("0")
 
 
-shim.set_repeating(False)
+shim.exchange_replay_mode("0")
 wrapt.wrap_function_wrapper(Device, "build", _build)
 wrapt.wrap_function_wrapper(Device, "launch_grid", _launch)

@@ -12,6 +12,7 @@ _holder = private.outside_backend_name()
 if _holder != "privateuseone":
     raise ImportError(f"PyTorch has room for one outside backend, and {_holder!r} has taken it.")
 
+REPLAY_MODES = ("0", "1", "verify")  # as in calls.cpp
 _PATH = str(library_path())
 _library = ctypes.CDLL(_PATH)
 _quick = ctypes.PyDLL(_PATH)  # keeps the GIL
@@ -67,13 +68,23 @@ def skip_idle_autograd(name: str) -> None:
     _library.custom_skip_idle_autograd(name.encode())
 
 
-def set_repeating(is_on: bool) -> None:
-    _library.custom_set_repeating(is_on)
+def exchange_replay_mode(mode: str) -> str:
+    return REPLAY_MODES[_library.custom_exchange_replay_mode(REPLAY_MODES.index(mode))]
 
 
-def reset_plans(most_weight: int = 0, fields_left_out: int = 0) -> None:
-    """For tests: drop every plan, and set how many steps are kept and what keys leave out."""
-    _library.custom_reset_plans(ctypes.c_size_t(most_weight), fields_left_out)
+def keyed_settings() -> frozenset[str]:
+    _library.custom_keyed_settings.restype = ctypes.c_char_p
+    return frozenset(_library.custom_keyed_settings().decode().split())
+
+
+def plan_bytes(index: int) -> int:
+    _library.custom_plan_bytes.restype = ctypes.c_size_t
+    return _library.custom_plan_bytes(index)
+
+
+def reset_plans(most_bytes: int = 0, fields_left_out: int = 0) -> None:
+    """For tests: drop every plan, and set the cache's size and what keys leave out."""
+    _library.custom_reset_plans(ctypes.c_size_t(most_bytes), fields_left_out)
 
 
 def is_capturing() -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 from custom_backend.kernels.core.bounds import Check
 from custom_backend.kernels.matmul.grouped_mm import check_strategy
 from custom_backend.kernels.quantization.grouped_scaled import grouped_scaled_matmul
-from torch_custom._compat.private import are_transforms_active
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch.ambient import are_transforms_active
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import differentiate
 from torch_custom.ops.matmul import matmul_nt as plain

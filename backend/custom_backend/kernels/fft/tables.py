@@ -1,7 +1,7 @@
 """The constants of Fourier transforms. They depend on lengths alone, and the recent ones are kept."""
 
 import threading
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -9,32 +9,35 @@ from typing import Any
 import numpy
 
 from custom_backend.dtypes import DType
-from custom_backend.runtime import devices, native
+from custom_backend.runtime import devices
 from custom_backend.runtime.device import Device
 from custom_backend.view import Ints, View, contiguous_strides
 
 _KEPT_BYTES, _MOST_KEPT = 64 << 20, 1024
-# For each thread, so that none drops a table which another's call is still making a plan with.
-_tables: defaultdict[int, OrderedDict[tuple[object, ...], View]] = defaultdict(OrderedDict)
+_lock = threading.Lock()
+_tables: OrderedDict[tuple[object, ...], View] = OrderedDict()
 devices.keep_in_forked_child(_tables)
 
 
 def table(device: Device, dtype: DType, make: Callable[..., Any], *arguments: Any) -> View:
     """`make(real, *arguments)`, where `real` is a NumPy type that is wider than the parts of `dtype`."""
-    kept, key = _tables[threading.get_ident()], (device, dtype, make, *arguments)
-    if key in kept:
-        kept.move_to_end(key)
-        return kept[key]
+    key = (device, dtype, make, *arguments)
+    with _lock:
+        if key in _tables:
+            _tables.move_to_end(key)
+            return _tables[key]
     wide = make(numpy.longdouble if dtype.needs_float64 else numpy.float64, *arguments)
     values = wide.astype(dtype.name, order="C")
     buffer = device.table(values.reshape(-1).view(numpy.uint8).data)
-    kept[key] = View(buffer, 0, values.shape, contiguous_strides(values.shape), dtype)
-    while len(kept) > 1 and (
-        len(kept) > _MOST_KEPT or sum(one.buffer.nbytes for one in kept.values()) > _KEPT_BYTES
-    ):
-        native.spoil("it dropped a table")  # a plan holds its tables only once it is made
-        kept.popitem(last=False)
-    return kept[key]
+    made = View(buffer, 0, values.shape, contiguous_strides(values.shape), dtype)
+    with _lock:
+        _tables[key] = made
+        while len(_tables) > 1 and (
+            len(_tables) > _MOST_KEPT
+            or sum(view.buffer.nbytes for view in _tables.values()) > _KEPT_BYTES
+        ):
+            _tables.popitem(last=False)
+    return made
 
 
 def _powers(real: Any, exponents: Any, order: int, is_forward: bool) -> Any:

@@ -12,7 +12,7 @@ using cl_mem = struct OpaqueBuffer*;
 using cl_kernel = struct OpaqueKernel*;
 using cl_event = struct OpaqueEvent*;
 
-constexpr uint32_t kEventStatus = 0x11D3, kKernelName = 0x1190;
+constexpr uint32_t kEventStatus = 0x11D3, kKernelName = 0x1190, kBufferSize = 0x1102;
 constexpr uint32_t kQueuedAt = 0x1280, kStartedAt = 0x1282, kEndedAt = 0x1283;
 
 // What a wait gives for a command whose status is negative.
@@ -31,6 +31,7 @@ struct OpenCL {
   int32_t (*GetEventInfo)(cl_event, uint32_t, size_t, void*, size_t*);
   int32_t (*GetEventProfilingInfo)(cl_event, uint32_t, size_t, void*, size_t*);
   int32_t (*GetKernelInfo)(cl_kernel, uint32_t, size_t, void*, size_t*);
+  int32_t (*GetMemObjectInfo)(cl_mem, uint32_t, size_t, void*, size_t*);
   int32_t (*RetainEvent)(cl_event);
   int32_t (*ReleaseEvent)(cl_event);
   int32_t (*RetainMemObject)(cl_mem);

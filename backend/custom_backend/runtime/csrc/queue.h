@@ -27,6 +27,7 @@ struct Grid {
   size_t rank, items[3], group[3];  // a group of 0 is left to the runtime
 
   size_t count() const { return items[0] * items[1] * items[2]; }
+  bool operator==(const Grid&) const = default;
 };
 
 struct Launch {

@@ -112,6 +112,13 @@ class Allocator final : public c10::DeviceAllocator {
     return numbers_.contains(buffer);
   }
 
+  // Null for a block of our own.
+  const void* foreign_address(custom::cl_mem buffer) {
+    std::lock_guard lock(mutex);
+    const size_t number = numbers_.at(buffer);
+    return blocks_[number].is_foreign ? address_of(number) : nullptr;
+  }
+
   void change_holds(custom::cl_mem buffer, int change) {
     std::lock_guard lock(mutex);
     const size_t number = numbers_.at(buffer);
@@ -386,11 +393,16 @@ c10::Allocator* device_allocator() { return &the_allocator; }
 custom::Queue& queue_of(c10::DeviceIndex index) { return *the_allocator.opened(index).queue; }
 custom::cl_mem buffer_at(uintptr_t address) { return the_allocator.buffer_at(address); }
 bool is_block(custom::cl_mem buffer) { return the_allocator.is_block(buffer); }
-void hold_block(custom::cl_mem buffer) { the_allocator.change_holds(buffer, 1); }
-void let_go(custom::cl_mem buffer) { the_allocator.change_holds(buffer, -1); }
 bool is_open(c10::DeviceIndex index) { return the_allocator.is_open(index); }
 c10::Device device_of(const void* address) { return the_allocator.device_of(address); }
 bool has_float64(c10::DeviceIndex index) { return the_allocator.opened(index).has_float64; }
+
+BlockHold::BlockHold(custom::cl_mem buffer) : buffer_(buffer) {
+  if (const void* address = the_allocator.foreign_address(buffer)) owners_ = call_python("tensors_over", {as_int(address)})[0];
+  the_allocator.change_holds(buffer, 1);
+}
+
+BlockHold::~BlockHold() { the_allocator.change_holds(buffer_, -1); }
 
 c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* buffer) {
   return the_allocator.allocate_on(index, bytes, buffer);
@@ -413,7 +425,7 @@ SHIM_EXPORT void* custom_adopt(int index, custom::cl_mem buffer) {
   return the_allocator.adopt(static_cast<c10::DeviceIndex>(index), buffer);
 }
 
-SHIM_EXPORT void custom_disown(uintptr_t address) { let_go(buffer_at(address)); }
+SHIM_EXPORT void custom_disown(uintptr_t address) { the_allocator.change_holds(buffer_at(address), -1); }
 
 SHIM_EXPORT void custom_set_memory_fraction(int index, double fraction) {
   the_allocator.set_fraction(static_cast<c10::DeviceIndex>(index), fraction);

@@ -3,17 +3,12 @@
 #include <ATen/core/GraphImplInterface.h>
 #define HAS_ACCELERATOR_GRAPH
 #endif
+#include <ATen/ThreadLocalPythonObjects.h>
 #include <torch/library.h>
 
 #include <fstream>
-#include <thread>
-#include <unordered_set>
 
-#include "recording.h"
-
-namespace torch::autograd {  // its header brings in all of autograd
-TORCH_API int get_current_graph_task_id();
-}
+#include "commands.h"
 
 namespace shim {
 namespace {
@@ -21,11 +16,16 @@ namespace {
 class Graph;
 // Each is guarded by its queue's lock, and may be read without it.
 std::atomic<Graph*> captures[kMaxDevices];
-std::atomic<std::thread::id> capturing_threads[kMaxDevices];
+std::atomic<uint64_t> capture_serials[kMaxDevices];
 std::atomic<int> capture_count = 0;
-std::atomic<uint64_t> last_pool = 0;
+std::atomic<uint64_t> last_pool = 0, last_capture = 0;
 
 c10::MempoolId_t new_pool() { return {++last_pool, 0}; }
+
+// A capture puts this key in its thread's local state. Autograd copies that state to whichever thread runs a
+// backward pass, so the key tells the passes that the capture started from those of other threads.
+using ThreadLocals = at::impl::ThreadLocalPythonObjects;
+std::string key_of_capture(c10::DeviceIndex index) { return "custom." + std::to_string(capture_serials[index]); }
 
 class Graph {
  public:
@@ -43,7 +43,9 @@ class Graph {
     device_ = device;
     pool_ = pool == c10::MempoolId_t{} ? new_pool() : pool;
     state_ = kCapturing;
-    capturing_threads[device] = std::this_thread::get_id();
+    list_ = std::make_unique<CommandList>();
+    capture_serials[device] = ++last_capture;
+    ThreadLocals::set(key_of_capture(device), nullptr);
     captures[device] = this;
     capture_count++;
   }
@@ -51,27 +53,27 @@ class Graph {
   void end() {
     TORCH_CHECK(state_ == kCapturing, "capture_end() needs a capture_begin() before it.");
     std::lock_guard lock(queue_of(device_));
+    ThreadLocals::erase(key_of_capture(device_));
     captures[device_] = nullptr;
     capture_count--;
     state_ = kCaptured;
   }
 
   void add(Event event) {
-    Step step{std::move(event)};
     std::visit(Match{
-                   [&](Launch& launch) { for_each_buffer(launch, [&](custom::cl_mem one, uint32_t) { hold(one); }); },
-                   [&](Transfer& transfer) {
-                     hold(transfer.buffer);
-                     if (const auto* source = Recording::uploaded_from(transfer.host)) {
-                       step.host = source->storage();
-                       step.host_offset = static_cast<const char*>(transfer.host) - static_cast<const char*>(step.host.data());
-                     }
+                   [&](RecordedLaunch& launch) {
+                     for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t) { hold(buffer); });
+                     const bool is_added = list_->add_launch(launch);
+                     is_broken |= !is_added;
+                     TORCH_CHECK(is_added, "A graph cannot use a random stream that was drawn before its capture.");
                    },
-                   [&](Draw& draw) { step.generator = c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(draw.generator); },
+                   [&](Transfer& transfer) { add_upload(transfer); },
+                   [&](Draw& draw) { list_->add_draw(draw.serial, draw.generator); },
+                   [&](CheckEnd&) { list_->add_check(true); },
+                   [&](SealEnd&) { list_->end_sealing(); },
                    [](auto&) {},
                },
-               step.event);
-    steps_.push_back(std::move(step));
+               event);
   }
 
   void replay() {
@@ -82,18 +84,16 @@ class Graph {
     if (queue.state.is_forked) call_python("synchronize", {device_});  // which says so
     std::unique_lock lock(queue);
     if (queue.state.is_dirty) call_python("prepare_replay", {device_});
-    const bool is_clear = translating(queue, [&] { return run(queue); });
-    if (!is_clear && !custom::shared.is_deferred) call_python("synchronize", {device_});  // which raises the error
+    if (translating(queue, [&] { return Interpreter(*list_, queue, {}).run(); })) return;
+    TORCH_CHECK_INDEX(queue.state.is_unsettled, "An index is out of range, in the replay of a graph.");
+    if (!custom::shared.is_deferred) call_python("synchronize", {device_});  // which raises the error
   }
 
   void reset() {
     if (state_ == kEmpty) return;
     std::lock_guard lock(queue_of(device_));  // another thread may be replaying it
     if (state_ == kCapturing) end();
-    steps_.clear();
-    tables_.clear();
-    for (const custom::cl_mem buffer : held_) let_go(buffer);
-    held_.clear();
+    list_.reset();
     state_ = kEmpty;
     is_broken = false;
   }
@@ -113,10 +113,11 @@ class Graph {
     std::ofstream file(path);
     file << "digraph {\n";
     int count = 0;
-    for (const Step& step : steps_) {
-      const auto* launch = std::get_if<Launch>(&step.event);
-      if (!launch) continue;
-      file << "  " << count << " [label=\"" << name_of(launch->kernel) << ", " << launch->grid.count() << " items\"];\n";
+    for (const Command& command : list_->commands) {
+      const auto* found = std::get_if<command::Launch>(&command);
+      if (!found) continue;
+      const Launch& launch = found->launch;
+      file << "  " << count << " [label=\"" << name_of(launch.kernel) << ", " << launch.grid.count() << " items\"];\n";
       if (count++) file << "  " << count - 2 << " -> " << count - 1 << ";\n";
     }
     file << "}" << std::endl;
@@ -126,62 +127,24 @@ class Graph {
   bool is_broken = false;  // something was refused during the capture
 
  private:
-  struct Step {
-    Event event;
-    c10::intrusive_ptr<c10::GeneratorImpl> generator;
-    c10::Storage host;  // an upload reads this anew in each replay
-    size_t host_offset = 0;
-  };
-
-  // The allocator gives such a block to no other tensor, except within this graph's pool.
   void hold(custom::cl_mem buffer) {
-    if (!is_block(buffer)) {
-      tables_.try_emplace(buffer, retained(buffer));
-    } else if (held_.insert(buffer).second) {
-      hold_block(buffer);
-    }
+    if (is_block(buffer)) list_->blocks.try_emplace(buffer, buffer);
   }
 
-  // Stops at the first check that fails, so that nothing after it runs.
-  bool run(custom::Queue& queue) {
-    std::unordered_map<int64_t, std::pair<Stream, int64_t>> draws;
-    bool is_sealing = false, has_failed = false;
-    for (Step& step : steps_) {
-      if (auto* launch = std::get_if<Launch>(&step.event)) {
-        if (is_sealing && !has_failed) continue;
-        enqueue(queue, *launch, draws);
-      } else if (auto* transfer = std::get_if<Transfer>(&step.event)) {
-        TORCH_CHECK(!step.host || step.host_offset + transfer->bytes <= step.host.nbytes(),
-                    "A CPU tensor that the graph uploads has shrunk.");
-        const void* host = step.host ? static_cast<const char*>(step.host.data()) + step.host_offset : transfer->copy.data();
-        queue.upload({transfer->buffer, transfer->offset, transfer->bytes, host});
-      } else if (auto* draw = std::get_if<Draw>(&step.event)) {
-        draws[draw->serial] = draw_from(*step.generator);
-      } else if (std::holds_alternative<CheckEnd>(step.event)) {
-        queue.state.is_dirty = is_sealing = true;
-        has_failed = is_flag_raised(queue);
-      } else {
-        queue.state.is_unsettled |= has_failed;
-        queue.state.is_dirty = is_sealing = false;
-        if (has_failed) return false;
-      }
+  void add_upload(Transfer& transfer) {
+    hold(transfer.buffer);
+    command::Upload upload{kNoSlot, transfer.buffer, transfer.offset, transfer.bytes, std::move(transfer.copy)};
+    if (const auto* tensor = Recording::uploaded_from(transfer.host)) {
+      const size_t offset = static_cast<const char*>(transfer.host) - static_cast<const char*>(tensor->storage().data());
+      upload.source = command::Upload::Stored{tensor->storage(), offset};
     }
-    return true;
-  }
-
-  static void enqueue(custom::Queue& queue, Launch& launch, const auto& draws) {
-    for (const custom::Hole& hole : launch.holes) {
-      if (hole.kind == custom::Hole::kStream) fill(launch, hole.at, draws.at(hole.source).first);
-    }
-    queue.launch(launch);
+    list_->commands.push_back(std::move(upload));
   }
 
   enum { kEmpty, kCapturing, kCaptured } state_ = kEmpty;
   c10::DeviceIndex device_ = 0;
   c10::MempoolId_t pool_;
-  std::vector<Step> steps_;
-  std::unordered_set<custom::cl_mem> held_;
-  std::unordered_map<custom::cl_mem, Retained> tables_;
+  std::unique_ptr<CommandList> list_;
 };
 
 Graph& graph_at(int64_t handle) { return *reinterpret_cast<Graph*>(handle); }
@@ -217,10 +180,9 @@ REGISTER_GRAPH_IMPL(CUSTOM, AcceleratorGraph)
 
 }  // namespace
 
-// The thread that began it, and autograd's on its behalf. Other threads go on using the device.
+// Other threads go on using the device.
 bool is_capturing(c10::DeviceIndex index) {
-  return capture_count && captures[index] &&
-         (capturing_threads[index] == std::this_thread::get_id() || torch::autograd::get_current_graph_task_id() != -1);
+  return capture_count && captures[index] && ThreadLocals::contains(key_of_capture(index));
 }
 
 void capture(custom::Queue& queue, Event event) {

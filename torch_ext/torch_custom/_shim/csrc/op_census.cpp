@@ -16,9 +16,9 @@ using Names = std::set<std::string>;
 
 struct OutermostCall {
   const at::RecordFunction* op = nullptr;
-  std::optional<c10::ScalarType> dtype;  // empty until it shows a tensor on the device
+  std::optional<c10::ScalarType> dtype{};  // empty until it shows a tensor on the device
   bool is_sparse = false;
-  Names host_ops;
+  Names host_ops{};
 };
 
 struct Count {

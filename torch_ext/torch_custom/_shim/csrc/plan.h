@@ -1,7 +1,7 @@
 // What Python did for one call of an op, in a form that serves every call with the same key.
 #pragma once
 
-#include "recording.h"
+#include "commands.h"
 
 namespace shim {
 
@@ -15,22 +15,11 @@ struct Form {
   bool describes(const c10::TensorImpl& tensor) const {
     return tensor.sizes().equals(sizes) && tensor.strides().equals(strides) && tensor.storage_offset() == offset;
   }
+  bool operator==(const Form&) const = default;
 };
 
-// A call's buffers are numbered by slot: first each region's, then each allocation's.
+// A command list, with the guards on its bindings and the results to build from its slots.
 struct Plan {
-  // Writes a hole, or a buffer, of a launch.
-  struct Patch {
-    custom::Hole hole;  // its source is a region, a number or a draw, by position
-    int64_t value;      // of an offset, in the recorded call
-  };
-  struct Step {
-    Event event;
-    std::vector<std::pair<uint32_t, int>> buffers;  // of a launch: a place, and the slot that goes there
-    std::vector<Patch> patches;
-    int slot = -1;
-    int source = -1;  // an upload's operand, or 0 for a draw from the op's own generator
-  };
   struct Freedom {
     uintptr_t offset;  // in the recorded call
     int64_t unit = 1;  // it may move by multiples of this
@@ -39,33 +28,39 @@ struct Plan {
   struct Fresh {
     Form form;
     caffe2::TypeMeta dtype;
-    int slot;  // -1 without memory
+    int slot;  // none without memory
     size_t storage_bytes;
+    bool operator==(const Fresh&) const = default;
   };
   struct Result {
-    enum { kConstant, kOperand, kView, kFresh, kList } kind;
-    c10::IValue constant;
+    enum { kConstant, kOperand, kView, kFresh, kList } kind = kConstant;
+    c10::IValue constant{};
     int index = 0;
-    std::vector<Result> items;
-    std::optional<Form> view;  // its offset counts from the operand's
+    std::vector<Result> items{};
+    std::optional<Form> view{};  // its offset counts from the operand's
   };
 
-  std::vector<Step> steps;
+  CommandList list;
   std::vector<Freedom> regions;
   std::vector<Range> numbers;
   std::vector<Fresh> fresh;
   std::vector<std::pair<int, Fresh>> grown;  // operands without memory that the op resized
   std::vector<Result> results;
-  std::vector<Retained> tables;
-  int slots = 0, checks = 0;
   bool uses_status = false;
 
   bool admits(const Signature&) const;
   // With the queue's lock held. If a check fails, stops there and returns how many flags it has read.
   int run(const Signature&, custom::Queue&, c10::SmallVectorImpl<c10::IValue>& out);
+  // Without its tables.
+  size_t bytes() const;
 };
+
+inline Bindings bindings_of(const Signature& call) { return {call.regions, call.numbers, call.uploads, call.generator}; }
 
 // Returns why there can be none, or else fills in `plan`. `before` is of the operands as they came.
 const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Form> before, c10::ArrayRef<c10::IValue> results);
+
+// How the two would serve this call differently, or nothing. With the queue's lock held.
+std::string difference_between(const Plan& cached, const Plan& fresh, const Signature&);
 
 }  // namespace shim

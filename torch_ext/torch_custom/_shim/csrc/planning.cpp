@@ -9,10 +9,10 @@ namespace {
 class Planner {
  public:
   Planner(Plan& plan, const Recording& recording)
-      : plan_(plan), call_(recording.signature), status_(queue_of(call_.device).state.status) {
+      : plan_(plan), list_(plan.list), call_(recording.signature) {
     for (const Region& region : call_.regions) {
       plan.regions.push_back({offset_in_block(region.start)});
-      slots_.emplace(region.buffer, plan.slots++);
+      slots_.emplace(region.buffer, list_.slots++);
     }
     for (const auto& [position, value] : call_.numbers) {
       plan.numbers.push_back({-1, value, value});
@@ -25,52 +25,58 @@ class Planner {
 
   const char* refusal = nullptr;
 
-  void operator()(const Launch& launch) {
-    Plan::Step step{launch};
-    for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t at) {
-      if (const int slot = slot_of(buffer); slot >= 0) return step.buffers.push_back({at, slot});
-      plan_.uses_status |= buffer == status_;
-      if (is_block(buffer)) refusal = "it uses a tensor that is no operand";
-      plan_.tables.push_back(retained(buffer));
-    });
-    for (custom::Hole hole : launch.holes) {
-      const int64_t value = hole.kind == custom::Hole::kOffset ? read_at<int64_t>(launch, hole.at) : 0;
-      hole.source = source_of(hole);
-      if (hole.source >= 0) step.patches.push_back({hole, value});
+  void operator()(const RecordedLaunch& recorded) {
+    command::Launch* const launch = list_.add_launch(recorded);
+    if (!launch) {
+      refusal = "it uses another op's draw";
+      return;
     }
-    plan_.steps.push_back(std::move(step));
+    for_each_buffer(recorded, [&](custom::cl_mem buffer, uint32_t at) {
+      if (const int slot = slot_of(buffer); slot != kNoSlot) return launch->slots.push_back({at, slot});
+      if (!list_.tables.contains(buffer)) refusal = "it uses a tensor that is no operand";
+    });
+    for (const custom::Hole& hole : recorded.holes) {
+      if (hole.kind == custom::Hole::kOffset) {
+        open_offset(*launch, hole);
+      } else if (hole.kind != custom::Hole::kStream) {
+        open_number(*launch, hole);
+      }
+    }
   }
 
   void operator()(const Transfer& transfer) {
-    Plan::Step step{transfer};
-    step.slot = slot_of(transfer.buffer);
-    if (step.slot >= 0 && !is_allocation(step.slot)) step.slot = region_holding(transfer.buffer, transfer.offset);
+    command::Upload upload{slot_of(transfer.buffer), nullptr, transfer.offset, transfer.bytes, transfer.copy};
+    if (upload.slot != kNoSlot && !is_allocation(upload.slot)) {
+      upload.slot = region_holding(transfer.buffer, transfer.offset);
+      if (upload.slot != kNoSlot) upload.offset -= plan_.regions[upload.slot].offset;
+    }
     const auto host = reinterpret_cast<uintptr_t>(transfer.host);
+    bool is_operand = false;
     for (size_t n = 0; n < call_.uploads.size(); n++) {
       // Overlapping operands would leave it open which one was meant.
       if (host < call_.uploads[n].start || host >= call_.uploads[n].end) continue;
-      if (step.source >= 0 || host != call_.uploads[n].start) refusal = "it uploads a part of an operand";
-      step.source = n;
-      is_uploaded_[n] = true;
+      if (is_operand || host != call_.uploads[n].start) refusal = "it uploads a part of an operand";
+      upload.source = n;
+      is_operand = is_uploaded_[n] = true;
     }
     // Without operands on the host, what is uploaded follows from the key.
-    if (step.slot < 0 || (step.source < 0 && (transfer.copy.empty() || !call_.uploads.empty()))) {
+    if (upload.slot == kNoSlot || (!is_operand && (transfer.copy.empty() || !call_.uploads.empty()))) {
       refusal = "it uploads what it has computed";
     }
-    plan_.steps.push_back(std::move(step));
+    list_.commands.push_back(std::move(upload));
   }
 
   void operator()(const Allocation& allocation) {
-    plan_.steps.push_back({.event = allocation, .slot = plan_.slots});
-    slots_[allocation.buffer] = plan_.slots++;
+    list_.commands.push_back(command::Allocate{list_.slots, allocation.bytes});
+    slots_[allocation.buffer] = list_.slots++;
     held_++;
   }
 
   void operator()(const Release& release) {
     const int slot = slot_of(release.buffer);
-    if (slot < 0) return;  // some garbage was collected meanwhile
+    if (slot == kNoSlot) return;  // some garbage was collected meanwhile
     if (!is_allocation(slot)) refusal = "it changes an operand's layout";
-    plan_.steps.push_back({.event = release, .slot = slot});
+    list_.commands.push_back(command::Free{slot});
     slots_.erase(release.buffer);
     held_--;
   }
@@ -79,24 +85,24 @@ class Planner {
     const bool is_own = draw.generator == call_.generator;
     if (!is_own && draw.generator != default_generator(call_.device).unsafeGetGeneratorImpl()) {
       refusal = "it draws from another generator";
+      return;
     }
-    plan_.steps.push_back({.event = draw, .source = is_own ? 0 : -1});
-    draws_.emplace_back(draw.serial, false);
+    list_.add_draw(draw.serial, is_own ? nullptr : draw.generator);
+    has_drawn_ = true;
   }
 
   void operator()(const Pin& pin) {
     if (const int region = region_at(pin.address); region >= 0) plan_.regions[region].is_pinned = true;
   }
 
-  void operator()(const CheckEnd& end) {
+  void operator()(const CheckEnd&) {
     // After a bad index the op is run again in Python, which would draw again.
-    if (!draws_.empty() && !call_.is_deferred) refusal = "it draws before it checks";
-    plan_.steps.push_back({end});
-    plan_.checks++;
+    if (has_drawn_ && !call_.is_deferred) refusal = "it draws before it checks";
+    list_.add_check(!call_.is_deferred);
   }
 
-  void operator()(const SealEnd& end) {
-    plan_.steps.push_back({end});
+  void operator()(const SealEnd&) {
+    list_.end_sealing();
     seals_++;
   }
 
@@ -148,16 +154,15 @@ class Planner {
   void conclude() {
     if (held_ != static_cast<int>(kept_.size())) refusal = "it keeps memory that is no result";
     if (std::count(is_uploaded_.begin(), is_uploaded_.end(), false)) refusal = "an operand is on the host";
-    if (seals_ != (call_.is_deferred ? plan_.checks : 0)) refusal = "the bounds check mode changed";
-    for (const auto& [serial, is_used] : draws_) {
-      if (!is_used) refusal = "it draws on the host";
-    }
+    if (seals_ != (call_.is_deferred ? list_.checks : 0)) refusal = "the bounds check mode changed";
+    if (!list_.uses_every_draw()) refusal = "it draws on the host";
+    plan_.uses_status = list_.tables.contains(queue_of(call_.device).state.status);
   }
 
  private:
   int slot_of(custom::cl_mem buffer) const {
     const auto found = slots_.find(buffer);
-    return found == slots_.end() ? -1 : found->second;
+    return found == slots_.end() ? kNoSlot : found->second;
   }
 
   bool is_allocation(int slot) const { return slot >= static_cast<int>(call_.regions.size()); }
@@ -178,41 +183,39 @@ class Planner {
     return region;
   }
 
-  int64_t source_of(const custom::Hole& hole) {
-    if (hole.kind == custom::Hole::kOffset) {
-      const int region = region_at(hole.source);
-      if (region >= 0) plan_.regions[region].unit = std::max(plan_.regions[region].unit, hole.unit);
-      return region;
-    }
-    if (hole.kind == custom::Hole::kStream) {
-      for (size_t n = draws_.size(); n--;) {
-        if (draws_[n].first == hole.source) return draws_[n].second = true, n;
-      }
-      refusal = "it uses another op's draw";
-      return -1;
-    }
+  void open_offset(command::Launch& launch, custom::Hole hole) {
+    hole.source = region_at(hole.source);
+    if (hole.source < 0) return;
+    Plan::Freedom& region = plan_.regions[hole.source];
+    region.unit = std::max(region.unit, hole.unit);
+    const int64_t start = static_cast<int64_t>(region.offset) / hole.unit;
+    launch.patches.push_back({hole, read_at<int64_t>(launch.launch, hole.at) - start});
+  }
+
+  // A number that is not among the call's open ones is in the key.
+  void open_number(command::Launch& launch, const custom::Hole& hole) {
     for (size_t n = 0; n < call_.numbers.size(); n++) {
-      if (call_.numbers[n].position == hole.source) return n;
+      if (call_.numbers[n].position != hole.source) continue;
+      launch.patches.push_back({{hole.at, hole.kind, static_cast<int64_t>(n), hole.unit}, 0});
     }
-    return -1;  // the key holds it
   }
 
   Plan::Fresh fresh(c10::TensorImpl& tensor) {
     const auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
-    const int slot = address ? slot_of(buffer_at(address)) : -1;
+    const int slot = address ? slot_of(buffer_at(address)) : kNoSlot;
     if (address && (!is_allocation(slot) || offset_in_block(address))) refusal = "a result is a view of an operand";
     if (address && std::find(kept_.begin(), kept_.end(), slot) == kept_.end()) kept_.push_back(slot);
     return {Form(tensor), tensor.dtype(), slot, tensor.storage().nbytes()};
   }
 
   Plan& plan_;
+  CommandList& list_;
   const Signature& call_;
-  const custom::cl_mem status_;
   ska::flat_hash_map<custom::cl_mem, int> slots_;
-  c10::SmallVector<std::pair<int64_t, bool>, 2> draws_;  // a serial number, and whether a launch takes it
   c10::SmallVector<bool, 2> is_uploaded_;
   c10::SmallVector<int, 4> kept_;
   int held_ = 0, seals_ = 0;
+  bool has_drawn_ = false;
 };
 
 }  // namespace
@@ -220,7 +223,7 @@ class Planner {
 const char* make_plan(Plan& plan, const Recording& recording, c10::ArrayRef<Form> before,
                       c10::ArrayRef<c10::IValue> results) {
   Planner planner(plan, recording);
-  plan.steps.reserve(recording.events().size());
+  plan.list.commands.reserve(recording.events().size());
   for (const Event& event : recording.events()) {
     std::visit(planner, event);
     if (planner.refusal) return planner.refusal;

@@ -15,17 +15,17 @@ bool is_number(const custom::Hole& hole) {
   return hole.kind != custom::Hole::kOffset && hole.kind != custom::Hole::kStream;
 }
 
-void record(custom::Queue& queue, const auto& event) {
+void record(custom::Queue& queue, Event event) {
   if (!Recording::is_active()) return;
   const auto device = Recording::innermost()->signature.device;
   if (device >= 0 && device != queue.index) return Recording::spoil_all("it works on several devices");
-  Recording::add(event);
+  Recording::add(std::move(event));
 }
 
 struct Listener final : custom::Listener {
   bool takes(custom::Queue& queue, const Launch& launch) override {
-    if (is_capturing(queue.index)) return capture(queue, launch), true;
-    record(queue, launch);
+    if (is_capturing(queue.index)) return capture(queue, RecordedLaunch(launch)), true;
+    if (Recording::is_active()) record(queue, RecordedLaunch(launch));
     return false;
   }
 
@@ -92,7 +92,7 @@ Recording::~Recording() {
   if (!live_) tape_->erase(tape_->begin() + first_, tape_->end());
   // To the outer ops, this one's numbers are constants.
   for (size_t n = first_; n < tape_->size(); n++) {
-    if (auto* launch = std::get_if<Launch>(&(*tape_)[n])) std::erase_if(launch->holes, is_number);
+    if (auto* launch = std::get_if<RecordedLaunch>(&(*tape_)[n])) std::erase_if(launch->holes, is_number);
   }
 }
 
@@ -142,9 +142,18 @@ std::pair<Stream, int64_t> draw_from(c10::GeneratorImpl& generator) {
   return {stream, serial};
 }
 
-Retained retained(custom::cl_mem buffer) {
-  custom::cl.RetainMemObject(buffer);
-  return {buffer, custom::cl.ReleaseMemObject};
+RecordedLaunch::RecordedLaunch(const Launch& launch) : Launch(launch) {
+  for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t) {
+    if (is_block(buffer)) return;
+    custom::cl.RetainMemObject(buffer);
+    tables.emplace_back(buffer, custom::cl.ReleaseMemObject);
+  });
+}
+
+size_t bytes_of(const Table& table) {
+  size_t bytes = 0;
+  custom::cl.GetMemObjectInfo(table.get(), custom::kBufferSize, sizeof bytes, &bytes, nullptr);
+  return bytes;
 }
 
 void download(custom::Queue& queue, void* host, custom::cl_mem buffer, size_t offset, size_t bytes,

@@ -10,8 +10,16 @@ namespace shim {
 
 using custom::Launch;
 
+// A buffer that is not the allocator's, such as a table of constants or the status record.
+using Table = std::shared_ptr<custom::OpaqueBuffer>;
+size_t bytes_of(const Table&);
+
+struct RecordedLaunch : Launch {
+  explicit RecordedLaunch(const Launch&);
+  std::vector<Table> tables;  // kept from the launch on, since Python may drop them before the op ends
+};
 struct Transfer : custom::Upload {
-  std::vector<char> copy;  // of a small one's bytes
+  std::vector<char> copy{};  // of a small one's bytes
 };
 struct Allocation {
   custom::cl_mem buffer;
@@ -29,7 +37,7 @@ struct Pin {
 };
 struct CheckEnd {};  // the kernels of a bounds check have been launched
 struct SealEnd {};   // and those that find its offender
-using Event = std::variant<Launch, Transfer, Allocation, Release, Draw, Pin, CheckEnd, SealEnd>;
+using Event = std::variant<RecordedLaunch, Transfer, Allocation, Release, Draw, Pin, CheckEnd, SealEnd>;
 
 template <typename... Cases>
 struct Match : Cases... {
@@ -104,9 +112,11 @@ void for_each_buffer(const Launch& launch, Visit visit) {
   }
 }
 
-// Keeps a buffer that is not the allocator's, such as a table of weights, from being freed.
-using Retained = std::shared_ptr<custom::OpaqueBuffer>;
-Retained retained(custom::cl_mem);
+// What a vector takes from the heap, with the allocator's overhead.
+template <typename Item>
+size_t bytes_of(const std::vector<Item>& items) {
+  return items.capacity() ? items.capacity() * sizeof(Item) + 16 : 0;
+}
 
 // Downloads that C++ makes are counted like Python's.
 void download(custom::Queue&, void* host, custom::cl_mem, size_t offset, size_t bytes, const char* purpose);

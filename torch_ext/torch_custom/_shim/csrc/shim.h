@@ -48,9 +48,18 @@ constexpr int kOffsetBits = 38;
 inline uintptr_t offset_in_block(uintptr_t address) { return address & ((uintptr_t{1} << kOffsetBits) - 1); }
 custom::cl_mem buffer_at(uintptr_t address);  // null if it is no block's
 bool is_block(custom::cl_mem buffer);
+
 // While a graph holds a block, a tensor that frees it makes room only for captures into the pool that it came from.
-void hold_block(custom::cl_mem buffer);
-void let_go(custom::cl_mem buffer);
+class BlockHold {
+ public:
+  explicit BlockHold(custom::cl_mem buffer);
+  BlockHold(const BlockHold&) = delete;
+  ~BlockHold();
+
+ private:
+  const custom::cl_mem buffer_;
+  c10::IValue owners_;  // tensors that keep other code's buffer, and any host memory behind it, alive
+};
 
 // What the allocator tells and asks of recordings and graphs.
 void note_allocation(custom::cl_mem buffer, size_t bytes);

@@ -1,6 +1,5 @@
 #include "signature.h"
 
-#include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 
 #include <bit>
@@ -200,19 +199,11 @@ void Signature::add_modes() {
   if (traits_.is_composite && (local.included_.raw_repr() & ~c10::default_included_set.raw_repr())) {
     refusal = "it is being traced";
   }
-  const auto& context = at::globalContext();
   const custom::Queue& queue = queue_of(device);
   is_deferred = queue.defers_checks();
-  int64_t flags = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
-  flags = flags << 8 | static_cast<int64_t>(at::autocast::get_autocast_dtype(kCustom));
-  for (const bool flag : {is_deferred, queue.is_mine() && queue.state.deferring,
-                          c10::GradMode::is_enabled(), context.deterministicAlgorithms(),
-                          context.deterministicFillUninitializedMemory(), context.userEnabledFlashSDP(),
-                          context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
-                          context.allowFP16BF16ReductionMathSDP()}) {
-    flags = flags << 1 | flag;
-  }
-  add(kMode, flags);
+  settings = current_settings();
+  add(kMode, settings);
+  add(kMode, is_deferred << 1 | (queue.is_mine() && queue.state.deferring));
   add(kMode, local.included_.raw_repr());
   add(kMode, local.excluded_.raw_repr());
   add(kMode, queue.state.schedule);

@@ -42,6 +42,7 @@ class Signature {
   const char* refusal = nullptr;  // why the call can have no plan
   c10::DeviceIndex device = -1;
   bool is_deferred = false;
+  uint64_t settings = 0;
   c10::SmallVector<int64_t, 96> key;
   std::array<uint64_t, kFields> digests{};
 
@@ -64,6 +65,9 @@ class Signature {
 
   const Traits& traits_;
 };
+
+// settings.cpp. The ambient state that every key holds, in one word.
+uint64_t current_settings();
 
 // Dense and strided, with none of the wrappers of tracing, functorch or subclasses.
 bool is_plain(const c10::TensorImpl&);

@@ -10,10 +10,9 @@ from custom_backend.dtypes import BITS
 from custom_backend.kernels.attention import attention
 from custom_backend.kernels.attention.operands import Attention
 from custom_backend.kernels.copy.copy import fill
-from torch_custom._compat import private
-from torch_custom._compat.private import are_transforms_active
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._device.random_streams import reserve
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.placement import unexpanded
 from torch_custom._dispatch.registration import composite, define, implement, kernel
 from torch_custom.ops.core import checks
@@ -103,7 +102,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
+        if not ambient.read("grad_mode"):
             gradients = _attention_backward(grad, *context.saved_tensors, *context.settings)
             return *gradients, *[None] * 5
         # For a second derivative, the composite is differentiated instead.
@@ -152,8 +151,8 @@ def fused_batch(
         and (q[-1], k[-2]) == (k[-1], v[-2])
         and 0 not in (*q, *k, *v)
         and max(q[-1], v[-1]) <= attention.WIDEST_HEAD
-        and private.is_fused_attention_enabled()
-        and not are_transforms_active()
+        and ambient.read("fused_attention")
+        and not ambient.are_transforms_active()
     ):
         return None
     batch = q[:-2]
@@ -167,7 +166,7 @@ def fused_batch(
             mask.dtype in (torch.bool, torch.float32, query.dtype)
             and mask.device == query.device
             # Its gradient would be quadratic anyway.
-            and not (mask.requires_grad and torch.is_grad_enabled())
+            and not (mask.requires_grad and ambient.read("grad_mode"))
             and mask.dim() >= 2
             and checks.expands_to(mask.shape, (*q[:-1], k[-2]))
         )
@@ -212,7 +211,7 @@ def scaled_dot_product_attention(
         dropout_p,
         stream,
     )
-    if torch.is_grad_enabled() and any(one.requires_grad for one in (query, key, value)):
+    if ambient.read("grad_mode") and any(one.requires_grad for one in (query, key, value)):
         out = _Attention.apply(*arguments)
     else:
         out = _attention(*arguments)[0]

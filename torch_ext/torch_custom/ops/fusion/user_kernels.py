@@ -13,8 +13,8 @@ from custom_backend.kernels.fusion.user_program import Parameter, UserProgram
 from custom_backend.runtime import devices
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import number
-from torch_custom._device import module as custom
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.placement import same_device, writable
 from torch_custom._dispatch.registration import define, implement, kernel
 
@@ -68,7 +68,7 @@ def compile_shader(source: str) -> Library:
     digest = hashlib.sha256(source.encode()).hexdigest()[:32]
     program, device = (
         _programs.setdefault(digest, UserProgram(source)),
-        devices.get(custom.current_device()),
+        devices.get(ambient.read("current_device")),
     )
     library = Library()
     for name in program.kernels(device):
@@ -143,7 +143,7 @@ class UserKernel:
             raise TypeError(
                 f"{subject} points to {parameter.type}, but got a tensor of {given.dtype}."
             )
-        elif parameter.is_written and given.requires_grad and torch.is_grad_enabled():
+        elif parameter.is_written and given.requires_grad and ambient.read("grad_mode"):
             raise RuntimeError(
                 f"{subject} is not const, but requires a gradient. Write it in an autograd.Function."
             )

@@ -10,6 +10,7 @@ from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 from torch_custom._compat import private
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.outputs import check_out, output
 from torch_custom._dispatch.placement import no_overlap, same_device, writable
 from torch_custom._dispatch.registration import kernel, op_named
@@ -40,7 +41,7 @@ def _is_left_by_autocast(first: Tensor, second: Tensor) -> bool:
     that has only met the CPU's then multiplies what it saved in both dtypes.
     """
     pair = {first.dtype, second.dtype}
-    return private.is_in_backward_pass() and any(pair == {one, torch.float32} for one in HALVES)
+    return ambient.read("backward_pass") and any(pair == {one, torch.float32} for one in HALVES)
 
 
 def _product(

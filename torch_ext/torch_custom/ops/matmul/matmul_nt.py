@@ -9,8 +9,8 @@ from torch import Tensor
 from custom_backend.kernels.core.bounds import Check
 from custom_backend.kernels.matmul.grouped_mm import check_strategy, grouped_matmul
 from custom_backend.kernels.matmul.layouts import transposed
-from torch_custom._compat.private import are_transforms_active
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import define, implement, kernel
 from torch_custom.ops.matmul._linear_maps import multilinear
@@ -28,9 +28,9 @@ backward_op = define(
 
 def multiply(x: Tensor, w: Tensor, ends: Tensor, strategy: str) -> Tensor:
     check_arguments(x, w, ends, strategy)
-    if are_transforms_active():
+    if ambient.are_transforms_active():
         return _product(x, w, ends, strategy)
-    if torch.is_grad_enabled() and (x.requires_grad or w.requires_grad):
+    if ambient.read("grad_mode") and (x.requires_grad or w.requires_grad):
         return _MatmulNT.apply(x, w, ends, strategy)
     return _forward_op(x, w, ends, strategy)
 

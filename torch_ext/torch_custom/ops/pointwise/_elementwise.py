@@ -18,6 +18,7 @@ from custom_backend.view import Constant, View
 from torch_custom._compat import private
 from torch_custom._compat.private import OpOverload
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.outputs import elementwise_strides, output
 from torch_custom._dispatch.placement import same_device, writable
 from torch_custom._dispatch.registration import kernel, op_named
@@ -114,7 +115,7 @@ def compute(name: str, row: Row, operands: Sequence[Operand], out: Tensor | None
         writable(out, *tensors, in_step=True)
     is_wide = row.in_float64 and devices.get(device.index).has_fast_float64
     formula, common, result = formula_for(
-        name, row, types, out_dtype, torch.get_default_dtype(), is_wide
+        name, row, types, out_dtype, ambient.read("default_dtype"), is_wide
     )
     shape = checks.broadcast_shapes(*[tuple(tensor.shape) for tensor in tensors])
     if row.check:

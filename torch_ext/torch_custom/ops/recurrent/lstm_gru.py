@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from custom_backend.kernels.recurrent.lstm_gru import run_cell
 from torch_custom._compat import private
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import composite, kernel, op_named
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
@@ -103,7 +104,7 @@ def whole_lstm_cell(
     input: Tensor, hx: list[Tensor], w_ih: Tensor, w_hh: Tensor,
     b_ih: Tensor | None = None, b_hh: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    if not private.are_transforms_active() or len(hx) != 2:
+    if not ambient.are_transforms_active() or len(hx) != 2:
         return private.call_cpp_composite(op_named("lstm_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
     admit, forget, news, show = (linear(input, w_ih, b_ih) + linear(hx[0], w_hh, b_hh)).chunk(4, -1)
     cell = forget.sigmoid() * hx[1] + admit.sigmoid() * news.tanh()
@@ -115,7 +116,7 @@ def whole_gru_cell(
     input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor,
     b_ih: Tensor | None = None, b_hh: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    if not private.are_transforms_active():
+    if not ambient.are_transforms_active():
         return private.call_cpp_composite(op_named("gru_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
     fresh, old = linear(input, w_ih, b_ih).chunk(3, -1), linear(hx, w_hh, b_hh).chunk(3, -1)
     reset, keep = ((fresh[gate] + old[gate]).sigmoid() for gate in (0, 1))

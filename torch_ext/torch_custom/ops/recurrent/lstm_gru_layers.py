@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_custom._compat import private
-from torch_custom._compat.private import are_transforms_active
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.registration import composite, op_named
 from torch_custom._dispatch.subclasses import is_traced
 from torch_custom.ops.core.transforms import gradients_with_graph
@@ -82,7 +82,7 @@ class _Recurrence(torch.autograd.Function):
     def backward(context: Any, of_hidden: Tensor, *of_rest: Tensor) -> tuple[Tensor | None, ...]:
         saved, cell = context.saved_tensors, context.cell
         operands, history = saved[: context.operands], saved[context.operands :]
-        if torch.is_grad_enabled():
+        if ambient.read("grad_mode"):
             return None, *gradients_with_graph(
                 partial(_plainly, cell), operands, (of_hidden, *of_rest)
             )
@@ -113,7 +113,7 @@ def _one_direction(
     of_input, of_hidden, *biases = weights
     input_bias, hidden_bias = biases or (None, None)
     operands = (linear(input, of_input, input_bias), of_hidden, hidden_bias, *state)
-    if torch.is_grad_enabled():
+    if ambient.read("grad_mode"):
         hidden, *rest = _Recurrence.apply(cell, *operands)
     else:
         hidden, *rest = _plainly(cell, *operands)
@@ -125,11 +125,11 @@ def _layers(
 ) -> Any:
     has_biases, layers, dropout, train, bidirectional, batch_first = rest
     state, each, directions = hx if cell is _LSTM else [hx], 2 + 2 * has_biases, 1 + bidirectional
-    if are_transforms_active():  # plain ops have every derivative and batching rule
+    if ambient.are_transforms_active():  # plain ops have every derivative and batching rule
         return op_named(name).decompose(input, hx, params, *rest)
     if (
         is_traced([input])
-        or torch.is_autocast_enabled("custom")
+        or ambient.read("autocast")
         or len(params) != each * layers * directions  # as with projections
         or len(state) != 1 + (cell is _LSTM)
         or any(one.dim() != 3 or not one.numel() for one in (input, *state))
@@ -157,7 +157,11 @@ for _name, _cell in (("lstm.input", _LSTM), ("gru.input", _GRU)):
 
 def _packed_layers(name: str, *args: Any) -> Any:
     op = op_named(name)
-    return op.decompose(*args) if are_transforms_active() else private.call_cpp_composite(op, *args)
+    return (
+        op.decompose(*args)
+        if ambient.are_transforms_active()
+        else private.call_cpp_composite(op, *args)
+    )
 
 
 for _name in ("lstm.data", "gru.data"):

@@ -1,0 +1,148 @@
+// See Note [Command lists].
+#include "commands.h"
+
+namespace shim {
+
+command::Launch* CommandList::add_launch(const RecordedLaunch& recorded) {
+  command::Launch added{recorded};
+  for (custom::Hole hole : recorded.holes) {
+    if (hole.kind != custom::Hole::kStream) continue;
+    const auto draw = std::find_if(draws_.rbegin(), draws_.rend(), [&](auto& draw) { return draw.first == hole.source; });
+    if (draw == draws_.rend()) return nullptr;
+    draw->second = true;
+    hole.source = draws_.rend() - draw - 1;
+    added.patches.push_back({hole, 0});
+  }
+  for (const Table& table : recorded.tables) tables.try_emplace(table.get(), table);
+  return &std::get<command::Launch>(commands.emplace_back(std::move(added)));
+}
+
+void CommandList::add_draw(int64_t serial, c10::GeneratorImpl* generator) {
+  draws_.emplace_back(serial, false);
+  commands.push_back(command::Draw{c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator)});
+}
+
+void CommandList::add_check(bool reads_flag) {
+  last_check_ = commands.size();
+  commands.push_back(command::Check{reads_flag});
+  checks++;
+}
+
+void CommandList::end_sealing() {
+  std::get<command::Check>(commands.at(last_check_)).sealing = commands.size() - last_check_ - 1;
+}
+
+bool CommandList::uses_every_draw() const {
+  return std::all_of(draws_.begin(), draws_.end(), [](const auto& draw) { return draw.second; });
+}
+
+size_t CommandList::bytes() const {
+  size_t total = bytes_of(commands) + bytes_of(draws_);
+  for (const Command& command : commands) {
+    if (const auto* launch = std::get_if<command::Launch>(&command)) {
+      total += bytes_of(launch->launch.sizes) + bytes_of(launch->launch.data) + bytes_of(launch->launch.holes) +
+               bytes_of(launch->slots) + bytes_of(launch->patches);
+    } else if (const auto* upload = std::get_if<command::Upload>(&command)) {
+      if (const auto* copy = std::get_if<std::vector<char>>(&upload->source)) total += bytes_of(*copy);
+    }
+  }
+  return total;
+}
+
+Interpreter::Interpreter(CommandList& list, custom::Queue& queue, const Bindings& bindings)
+    : list_(list), queue_(queue), bindings_(bindings), buffers_(list.slots) {
+  memory_.resize(list.slots);
+  for (size_t n = 0; n < bindings.regions.size(); n++) buffers_[n] = bindings.regions[n].buffer;
+}
+
+bool Interpreter::run() {
+  // As in bounds.py: if the run is broken off, whoever comes next cleans the status record.
+  if (list_.checks) queue_.state.is_dirty = true;
+  for (size_t n = 0; n < list_.commands.size(); n++) {
+    if (const auto* found = std::get_if<command::Check>(&list_.commands[n])) {
+      if (!check(*found, n + 1)) return false;
+      n += found->sealing;
+    } else {
+      execute(list_.commands[n]);
+    }
+  }
+  if (list_.checks) queue_.state.is_dirty = false;
+  return true;
+}
+
+bool Interpreter::check(const command::Check& check, size_t next) {
+  Recording::add(CheckEnd{});
+  flags_read += check.reads_flag;
+  if (check.reads_flag && !is_flag_raised(queue_)) return true;
+  if (check.sealing || !check.reads_flag) {
+    for (size_t n = next; n < next + check.sealing; n++) execute(list_.commands[n]);
+    Recording::add(SealEnd{});
+    queue_.state.is_unsettled = true;
+    if (check.reads_flag) queue_.state.is_dirty = false;
+  }
+  return !check.reads_flag;
+}
+
+void Interpreter::execute(Command& command) {
+  std::visit(Match{
+                 [&](command::Launch& launch) {
+                   patch(launch, bindings_, buffers_, draws_);
+                   queue_.launch(launch.launch);
+                 },
+                 [&](command::Upload& found) { upload(found); },
+                 [&](command::Allocate& allocate) {
+                   memory_[allocate.slot] = allocate_on(queue_.index, allocate.bytes, &buffers_[allocate.slot]);
+                 },
+                 [&](command::Free& free) { memory_[free.slot].clear(); },
+                 [&](command::Draw& draw) {
+                   draws_.push_back(draw_from(draw.generator ? *draw.generator : *bindings_.generator));
+                 },
+                 [](command::Check&) { TORCH_INTERNAL_ASSERT(false, "Checks do not nest."); },
+             },
+             command);
+}
+
+void Interpreter::patch(command::Launch& command, const Bindings& bindings, c10::ArrayRef<custom::cl_mem> buffers,
+                        c10::ArrayRef<std::pair<Stream, int64_t>> draws) {
+  using custom::Hole;
+  Launch& launch = command.launch;
+  for (const auto& [at, slot] : command.slots) fill(launch, at, buffers[slot]);
+  launch.holes.clear();  // filled again in this run's terms, for an outer op that is being planned
+  for (const auto& [hole, addend] : command.patches) {
+    if (hole.kind == Hole::kOffset) {
+      const uintptr_t start = bindings.regions[hole.source].start;
+      fill(launch, hole.at, addend + static_cast<int64_t>(offset_in_block(start)) / hole.unit);
+      launch.holes.push_back({hole.at, hole.kind, static_cast<int64_t>(start), hole.unit});
+    } else if (hole.kind == Hole::kStream) {
+      fill(launch, hole.at, draws[hole.source].first);
+      launch.holes.push_back({hole.at, hole.kind, draws[hole.source].second, 0});
+    } else if (const double number = bindings.numbers[hole.source].value; hole.kind == Hole::kFloat) {
+      fill(launch, hole.at, static_cast<float>(number));
+    } else if (hole.kind == Hole::kDouble) {
+      fill(launch, hole.at, number);
+    } else {
+      fill(launch, hole.at, static_cast<int64_t>(number));
+    }
+  }
+}
+
+void Interpreter::upload(const command::Upload& upload) {
+  const auto host = std::visit(
+      Match{
+          [](const std::vector<char>& copy) { return copy.data(); },
+          [&](const command::Upload::Stored& stored) {
+            TORCH_CHECK(stored.offset + upload.bytes <= stored.storage.nbytes(),
+                        "A CPU tensor that the graph uploads has shrunk.");
+            const char* bytes = static_cast<const char*>(stored.storage.data()) + stored.offset;
+            wait_for_copies(bytes, upload.bytes, false);  // no op sees it, and a download may be filling it
+            return bytes;
+          },
+          [&](size_t position) { return reinterpret_cast<const char*>(bindings_.uploads[position].start); },
+      },
+      upload.source);
+  const bool is_region = upload.slot != kNoSlot && static_cast<size_t>(upload.slot) < bindings_.regions.size();
+  const size_t start = is_region ? offset_in_block(bindings_.regions[upload.slot].start) : 0;
+  queue_.upload({upload.slot == kNoSlot ? upload.buffer : buffers_[upload.slot], start + upload.offset, upload.bytes, host});
+}
+
+}  // namespace shim

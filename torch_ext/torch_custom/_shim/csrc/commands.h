@@ -1,0 +1,125 @@
+// Note [Command lists]
+//
+// Plans and graphs both keep device work to run it again, as one kind of list with one interpreter.
+//
+//   Python's launches  ->  events (recording.h)  ->  planning.cpp or graph.cpp  ->  CommandList
+//
+// What may differ between runs is never stored. A command names it by position in the run's `Bindings`, and
+// `Interpreter::patch` alone turns those into kernel arguments. A plan leaves its operands, their offsets and some
+// numbers open. A graph runs on the same memory each time, so it leaves nothing open but its random streams.
+//
+// A list owns whatever else it refers to: tables, captured memory, uploaded bytes and generators. Only kernels
+// are borrowed, from the device, which never frees one.
+#pragma once
+
+#include "recording.h"
+
+namespace shim {
+
+struct Bindings {
+  c10::ArrayRef<Region> regions{};
+  c10::ArrayRef<Number> numbers{};
+  c10::ArrayRef<Operand> uploads{};
+  c10::GeneratorImpl* generator = nullptr;
+};
+
+// A run's buffers are numbered by slot: first each region's, then each allocation's.
+constexpr int kNoSlot = -1;
+
+namespace command {
+
+struct Launch {
+  struct Patch {
+    custom::Hole hole;  // its source is the position of a region, a number or a draw
+    int64_t addend;     // of an offset: its distance from the region's start
+  };
+  custom::Launch launch;
+  std::vector<std::pair<uint32_t, int>> slots{};  // a place among the arguments, and the slot that goes there
+  std::vector<Patch> patches{};
+};
+
+struct Upload {
+  struct Stored {
+    c10::Storage storage;  // read anew in each run
+    size_t offset;
+  };
+  using Source = std::variant<std::vector<char>, Stored, size_t>;  // the last is a position in `Bindings::uploads`
+  int slot;
+  custom::cl_mem buffer;  // without a slot
+  size_t offset, bytes;   // in a region, the offset counts from its start
+  Source source;
+};
+
+struct Allocate {
+  int slot;
+  size_t bytes;
+};
+
+struct Free {
+  int slot;
+};
+
+struct Draw {
+  c10::intrusive_ptr<c10::GeneratorImpl> generator;  // null for the one in the bindings
+};
+
+// Follows the kernels of a bounds check. The next `sealing` commands record its offender.
+struct Check {
+  bool reads_flag;  // then they run only if it is raised, and nothing runs after them
+  size_t sealing = 0;
+};
+
+}  // namespace command
+
+using Command =
+    std::variant<command::Launch, command::Upload, command::Allocate, command::Free, command::Draw, command::Check>;
+
+class CommandList {
+ public:
+  // Patches the holes of random streams. Null if a stream was not drawn in this list.
+  command::Launch* add_launch(const RecordedLaunch&);
+  void add_draw(int64_t serial, c10::GeneratorImpl* generator);
+  void add_check(bool reads_flag);
+  void end_sealing();
+  bool uses_every_draw() const;
+  // Without the tables, which lists may share.
+  size_t bytes() const;
+
+  std::vector<Command> commands;
+  std::unordered_map<custom::cl_mem, Table> tables;
+  std::unordered_map<custom::cl_mem, BlockHold> blocks;
+  int slots = 0, checks = 0;
+
+ private:
+  std::vector<std::pair<int64_t, bool>> draws_;  // a serial number, and whether a launch takes it
+  size_t last_check_ = 0;
+};
+
+// One run of a list. The queue's lock must be held throughout.
+class Interpreter {
+ public:
+  Interpreter(CommandList&, custom::Queue&, const Bindings&);
+  // False if it stopped at a check that failed.
+  bool run();
+  // The memory that the run allocated for a slot, and left.
+  c10::DataPtr take(int slot) { return std::move(memory_[slot]); }
+
+  static void patch(command::Launch&, const Bindings&, c10::ArrayRef<custom::cl_mem> buffers,
+                    c10::ArrayRef<std::pair<Stream, int64_t>> draws);
+
+  int flags_read = 0;
+
+ private:
+  bool check(const command::Check&, size_t next);
+  void execute(Command&);
+  void upload(const command::Upload&);
+
+  CommandList& list_;
+  custom::Queue& queue_;
+  const Bindings bindings_;
+  c10::SmallVector<custom::cl_mem, 12> buffers_;
+  c10::SmallVector<c10::DataPtr, 12> memory_;
+  c10::SmallVector<std::pair<Stream, int64_t>, 2> draws_;
+};
+
+}  // namespace shim

@@ -1,0 +1,83 @@
+// For TORCH_CUSTOM_REPLAY=verify: compares a cached plan with the one that Python has just made for the same call.
+#include "plan.h"
+
+namespace shim {
+namespace {
+
+// The commands that reach the device or the results. When memory is freed may depend on Python's collector.
+std::vector<const Command*> effective_commands(const Plan& plan) {
+  std::vector<const Command*> found;
+  for (const Command& command : plan.list.commands) {
+    if (!std::holds_alternative<command::Free>(command)) found.push_back(&command);
+  }
+  return found;
+}
+
+// The arguments that a launch gets in this call. Slots and streams are given by number, and tables by size,
+// since Python may have made a table again.
+std::vector<char> arguments_of(command::Launch launch, const CommandList& list, const Signature& call) {
+  for_each_buffer(launch.launch, [&](custom::cl_mem buffer, uint32_t at) {
+    if (list.tables.contains(buffer)) fill(launch.launch, at, ~bytes_of(list.tables.at(buffer)));
+  });
+  std::vector<custom::cl_mem> buffers;
+  for (intptr_t slot = 0; slot < list.slots; slot++) buffers.push_back(reinterpret_cast<custom::cl_mem>(slot));
+  std::vector<std::pair<Stream, int64_t>> draws;
+  for (const Command& command : list.commands) {
+    if (std::holds_alternative<command::Draw>(command)) draws.push_back({{draws.size(), 0}, 0});
+  }
+  Interpreter::patch(launch, bindings_of(call), buffers, draws);
+  return launch.launch.data;
+}
+
+bool is_same_source(const command::Upload::Source& first, const command::Upload::Source& second) {
+  return std::visit(Match{
+                        [](const std::vector<char>& a, const std::vector<char>& b) { return a == b; },
+                        [](size_t a, size_t b) { return a == b; },
+                        [](const auto&, const auto&) { return false; },
+                    },
+                    first, second);
+}
+
+bool is_same_result(const Plan::Result& a, const Plan::Result& b) {
+  const bool is_same_constant = a.constant.isTensor() ? b.constant.isTensor() : a.constant == b.constant;
+  return a.kind == b.kind && a.index == b.index && a.view == b.view && is_same_constant &&
+         std::ranges::equal(a.items, b.items, is_same_result);
+}
+
+}  // namespace
+
+std::string difference_between(const Plan& cached, const Plan& fresh, const Signature& call) {
+  using namespace command;
+  const auto unless = [](bool is_same, const char* what) { return std::string(is_same ? "" : what); };
+  const Match compare{
+      [&](const command::Launch& a, const command::Launch& b) {
+        const std::string kernel = name_of(b.launch.kernel);
+        if (a.launch.kernel != b.launch.kernel) return "launches another kernel than " + kernel;
+        if (a.launch.grid != b.launch.grid) return "gives another grid to " + kernel;
+        const bool is_same = arguments_of(a, cached.list, call) == arguments_of(b, fresh.list, call);
+        return is_same ? std::string() : "gives other arguments to " + kernel;
+      },
+      [&](const Upload& a, const Upload& b) {
+        return unless(std::tie(a.slot, a.offset, a.bytes) == std::tie(b.slot, b.offset, b.bytes) &&
+                          is_same_source(a.source, b.source),
+                      "uploads other bytes");
+      },
+      [&](const Allocate& a, const Allocate& b) { return unless(a.bytes == b.bytes, "allocates another size"); },
+      [&](const command::Draw& a, const command::Draw& b) {
+        return unless(a.generator == b.generator, "draws from another generator");
+      },
+      [&](const Check& a, const Check& b) { return unless(a.reads_flag == b.reads_flag, "checks in another mode"); },
+      [](const auto&, const auto&) { return std::string("is of another kind"); },
+  };
+  const auto kept = effective_commands(cached), made = effective_commands(fresh);
+  for (size_t n = 0; n < std::min(kept.size(), made.size()); n++) {
+    const std::string difference = std::visit(compare, *kept[n], *made[n]);
+    if (!difference.empty()) return c10::str("its command ", n, " ", difference);
+  }
+  if (kept.size() != made.size()) return c10::str("it has ", kept.size(), " commands, not ", made.size());
+  const bool has_same_results = cached.fresh == fresh.fresh && cached.grown == fresh.grown &&
+                                std::ranges::equal(cached.results, fresh.results, is_same_result);
+  return unless(has_same_results, "its results have another layout");
+}
+
+}  // namespace shim
