@@ -92,7 +92,8 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
         (lambda parts, ours: ours["tensors"]["w"].update(format="fp3"), "'w' .* no format 'fp3'"),
         (lambda parts, ours: ours["tensors"]["w"].pop("axis"), "'w' .* lacks 'axis'"),
         (lambda parts, ours: ours["aliases"].update(v="u"), "'v' .* another name for 'u'"),
-        (lambda parts, ours: ours.update(version=3), "format version 3"),
+        (lambda parts, ours: ours.update(version=4), "format version 4"),
+        (lambda parts, ours: parts["w.tensor_scale"].div_(0), "'w' .* tensor scale is inf"),
     ],
 )
 def test_an_inconsistent_file_names_the_tensor(tmp_path, spoil, text):
@@ -148,6 +149,7 @@ FOREIGN = {
         {"weight_packed": FP4, "weight_scale": NVFP4_SCALES, "weight_global_scale": torch.tensor([256.0])},
         [10.5, -5.25, 1.75, 0],
     ),
+    "modelopt-mxfp4": ({"weight": FP4, "weight_scale": hexadecimal("80", 2)}, [12, -6, 2, 0]),
     "mxfp4-pack-quantized": ({"weight_packed": FP4, "weight_scale": hexadecimal("80", 2)}, [12, -6, 2, 0]),
     "mxfp6-pack-quantized": (
         {"weight_packed": hexadecimal("1F2206" + "00" * 21, 2), "weight_scale": hexadecimal("7F", 2)},

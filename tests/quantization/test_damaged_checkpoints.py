@@ -19,6 +19,7 @@ OURS = json.loads(HEADER["__metadata__"]["torch_custom.quant"])
 FOREIGN_NAMES = [
     ("p_blocks", "p_scales"),
     ("weight", "weight_scale"),
+    ("weight", "weight_scale_inv"),
     ("weight", "weight_scale", "weight_scale_2"),
     ("weight_packed", "weight_scale"),
     ("weight_packed", "weight_scale", "weight_global_scale"),
@@ -72,3 +73,5 @@ PARTS = st.builds(
 def test_other_libraries_layouts(tmp_path, names, parts):
     save_file(dict(zip(names, parts, strict=False)), tmp_path / "m.safetensors")
     opens_or_is_refused(tmp_path)
+    with suppress(quant.CheckpointError):
+        quant.load_(torch.nn.Linear(32, 2, bias=False), tmp_path)

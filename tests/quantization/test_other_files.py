@@ -15,17 +15,23 @@ TYPES = gguf.GGMLQuantizationType
 WEIGHT = noise((3, 64), torch.float32)
 
 
-@pytest.fixture
-def gguf_file(tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
-    writer.add_tensor("bias", WEIGHT[:, 0].contiguous().numpy())
-    for name, kind in (("halves", TYPES.BF16), ("bytes", TYPES.Q8_0), ("weight", TYPES.MXFP4)):
-        writer.add_tensor(name, gguf.quantize(WEIGHT.numpy(), kind), raw_dtype=kind)
+def write_gguf(path, tensors, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return tmp_path / "m.gguf"
+    return path
+
+
+@pytest.fixture
+def gguf_file(tmp_path):
+    tensors = {"bias": (WEIGHT[:, 0].contiguous().numpy(), None)}
+    for name, kind in (("halves", TYPES.BF16), ("bytes", TYPES.Q8_0), ("weight", TYPES.MXFP4)):
+        tensors[name] = gguf.quantize(WEIGHT.numpy(), kind), kind
+    return write_gguf(tmp_path / "m.gguf", tensors)
 
 
 def test_gguf(gguf_file):
@@ -49,6 +55,58 @@ def test_a_gguf_file_cut_anywhere_is_refused(gguf_file):
         text = "'weight' in .* is truncated" if length > len(whole) - 100 else "truncated"
         with pytest.raises(quant.CheckpointError, match=text):
             quant.load(gguf_file)
+
+
+@pytest.mark.parametrize("scales", [[], [0.25], [0.25, 4]])
+def test_nvfp4_in_a_split_gguf_file(tmp_path, scales):
+    raw = torch.arange(2 * 3 * 72).mul(37).to(torch.uint8).view(2, 3, 2, 36)
+    raw[..., :4] &= 0x7F
+    raw[0, 0, 0, 0] = 0x7F
+    raw, factors = raw.flatten(-2).numpy(), torch.tensor(scales or [1.0])
+    tensors = {"exps.weight": (raw, TYPES.NVFP4), "bias": (WEIGHT.numpy(), None)}
+    tensors |= {"exps.scale": (factors.numpy(), None)} if scales else {}
+    write_gguf(tmp_path / "m.gguf", tensors, split_max_tensors=1)
+    files = sorted(tmp_path.iterdir())
+    expected = torch.from_numpy(gguf.dequantize(raw, TYPES.NVFP4)) * factors.view(-1, 1, 1)
+    for file in files:
+        stored = quant.load(file)
+        assert stored.keys() == {"exps.weight", "bias"}
+        assert stored["exps.weight"].dequantize().equal(expected)
+    files[1].unlink()
+    with pytest.raises(quant.CheckpointError, match=f"{files[1].name} is missing"):
+        quant.load(files[0])
+    with pytest.raises(quant.CheckpointError, match="is not named like"):
+        quant.load(files[0].rename(tmp_path / "m.gguf"))
+
+
+def test_our_own_files_are_not_guessed_at(tmp_path):
+    path, model = tmp_path / "m.safetensors", nn.Module()
+    names = ("mask", "mask_blocks", "weight_packed", "weight", "weight_scale")
+    stored = {name: torch.ones(4, 4, dtype=torch.uint8) for name in names}
+    for name, tensor in stored.items():
+        model.register_buffer(name, tensor * 0)
+    quant.save(stored, path)
+    torch.testing.assert_close(quant.load(path), stored)
+    torch.testing.assert_close(dict(quant.load_(model, path).state_dict()), stored)
+
+    packed = quant.quantize_(nn.Linear(32, 3), "nvfp4")
+    quant.save(packed.state_dict(), path)
+    assert quant.load(path).keys() == packed.state_dict().keys()
+    assert_same(quant.load_(nn.Linear(32, 3), path).weight.elements, packed.weight.elements)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_global_scale_must_be_finite_unless_the_tensor_was_not(tmp_path, value):
+    weight, path = quant.quantize(WEIGHT, "nvfp4"), tmp_path / "m.safetensors"
+    scales = weight.block_scales.view(torch.float8_e4m3fn)
+    for codes, whole in (("weight", "weight_scale_2"), ("weight_packed", "weight_global_scale")):
+        save_file(
+            {codes: weight.elements, "weight_scale": scales, whole: torch.tensor(value)}, path
+        )
+        with pytest.raises(quant.CheckpointError, match=r"'weight' .* tensor scale is"):
+            quant.load(path)
+    quant.save({"w": quant.quantize(WEIGHT * value, "nvfp4")}, path)
+    assert quant.load(path)["w"].dequantize().isnan().all()
 
 
 def test_f4_entries(tmp_path):

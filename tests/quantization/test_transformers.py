@@ -93,13 +93,26 @@ def test_the_commands_folder_opens(tmp_path, family):
     assert_same_model(opened(tmp_path / "out"), expected)
 
 
-def test_experts_with_tensor_scales_of_their_own_are_decoded(tmp_path):
-    tiny("mixtral").save_pretrained(tmp_path / "in")
-    assert command(tmp_path / "in", tmp_path / "out", "--format=nvfp4") == 0
-    with pytest.warns(UserWarning, match="proj is decoded"):
-        experts = opened(tmp_path / "out").model.layers[0].mlp.experts
-    stored = quant.load(tmp_path / "out")["model.layers.0.block_sparse_moe.experts.3.w2.weight"]
-    assert_same(experts.down_proj[3], stored.dequantize())
+def test_experts_with_tensor_scales_of_their_own_stay_packed(tmp_path):
+    plain = tiny("mixtral")
+    plain.save_pretrained(tmp_path / "in")
+    assert command(tmp_path / "in", tmp_path / "out", "--format=nvfp4", "--only=*experts*") == 0
+    stored = quant.load(tmp_path / "out")
+
+    def stacked(part):
+        names = (f"model.layers.0.block_sparse_moe.experts.{n}.{part}.weight" for n in range(4))
+        return torch.stack([stored[name].dequantize() for name in names])
+
+    experts = plain.model.layers[0].mlp.experts
+    experts.gate_up_proj.data = torch.cat([stacked("w1"), stacked("w3")], 1)
+    experts.down_proj.data = stacked("w2")
+    loaded = opened(tmp_path / "out", device_map="custom")
+    packed = loaded.model.layers[0].mlp.experts.packed_gate_up_proj.scaled()
+    assert_same(packed.dequantize(), experts.gate_up_proj)
+    assert_same(loaded(TOKENS.custom()).logits, plain(TOKENS).logits, rtol=1e-4, atol=1e-4)
+    loaded.save_pretrained(tmp_path / "again")
+    assert_same_model(opened(tmp_path / "again"), loaded.cpu())
+    assert_same_model(quant.load_(tiny("mixtral", seed=1), tmp_path / "out"), loaded)
 
 
 @pytest.mark.parametrize("family, format", [("gpt2", "nvfp4"), ("gpt_oss", "mxfp4")])

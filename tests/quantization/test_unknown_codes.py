@@ -5,10 +5,15 @@ from safetensors.torch import save_file
 from torch_custom import quant
 
 CODES, SCALE = torch.full((2, 32), 100.0), torch.full((2, 1), 0.01)
+FP8 = {"weight": CODES.to(torch.float8_e4m3fn), "weight_scale": SCALE}
 FOREIGN = {
     "W8A8": {"weight": CODES.to(torch.int8), "weight_scale": SCALE},
-    "FP8_DYNAMIC": {"weight": CODES.to(torch.float8_e4m3fn), "weight_scale": SCALE},
-    "blocks of FP8": {"weight": CODES.to(torch.float8_e4m3fn), "weight_scale_inv": SCALE},
+    "FP8 with an offset": FP8 | {"weight_zero_point": SCALE + 0},
+    "FP8 with two scales": FP8 | {"weight_scale_inv": SCALE + 0},
+    "SVDQuant": FP8 | {"svdquant_lora_a": SCALE + 0},
+    "a rotation": FP8 | {"v_input.weight": SCALE + 0},
+    "W4A16": {"weight_packed": CODES.int(), "weight_scale": SCALE},
+    "ModelOpt's INT4": {"weight": CODES.to(torch.uint8), "weight_scale": SCALE},
     "ComfyUI": {"weight": CODES.to(torch.float8_e5m2), "scale_weight": SCALE},
     "codes as floats": {"weight": CODES.half(), "weight_scale": SCALE},
     "bitsandbytes": {"weight": CODES.to(torch.int8), "SCB": SCALE},
@@ -40,6 +45,18 @@ def loaded(tensors, folder, strict):
 def test_codes_are_never_taken_for_weights(name, strict, tmp_path):
     with pytest.raises(quant.CheckpointError, match=r"'0\.weight' in .* cannot be decoded"):
         loaded(FOREIGN[name], tmp_path, strict)
+
+
+@pytest.mark.parametrize("name", ["W8A8", "W4A16", "ModelOpt's INT4", "FP8 with two scales"])
+def test_load_gives_them_as_stored(name, tmp_path):
+    save_file(FOREIGN[name], tmp_path / "model.safetensors")
+    torch.testing.assert_close(quant.load(tmp_path), FOREIGN[name], rtol=0, atol=0)
+
+
+def test_scales_of_activations_and_of_the_kv_cache_are_ignored(tmp_path):
+    extras = ("input_scale", "output_scale", "k_scale", "v_zero_point", "input_quantizer._amax")
+    weight = loaded(FP8 | {key: SCALE.clone() for key in extras}, tmp_path, True)
+    assert weight.cpu().equal(FP8["weight"].float() * SCALE)
 
 
 def test_what_does_not_change_a_weights_meaning_is_passed_over(tmp_path):

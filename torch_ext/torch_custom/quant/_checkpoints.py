@@ -1,7 +1,9 @@
 """Saves and loads quantized models. A file has the names and shapes of the unquantized model."""
 
 import os
-from collections.abc import Callable, Mapping
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from torch_custom.quant import _files
-from torch_custom.quant._files import CheckpointError
+from torch_custom.quant._files import CheckpointError, Source
+from torch_custom.quant._foreign import Stored
 from torch_custom.quant._gguf import GgufFile, is_gguf
 from torch_custom.quant._layers import PREFIX, PackedWeight, transposed
-from torch_custom.quant._layouts import Checkpoint, Stored, flattened, metadata_for
+from torch_custom.quant._layouts import Checkpoint, Found, flattened, metadata_for
+from torch_custom.quant._matching import Matching, listed, refuse_names
 from torch_custom.quant._slots import Slot, install, slots_of, untied_groups
 from torch_custom.quant._tensor import ScaledTensor
 from torch_custom.quant._unknown_codes import refuse_unknown_codes
 
 PathLike = str | os.PathLike[str]
-# Other libraries store these for activations with fixed scales, which our layers do not have.
-ACTIVATION_SCALES = (".input_scale", ".input_global_scale")
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor | PackedWeight]:
@@ -93,14 +95,14 @@ def save(source: nn.Module | Mapping[str, Tensor | ScaledTensor], path: PathLike
         write(draft, values, aliases, activations, values.__getitem__)
 
 
-def _opened(path: PathLike) -> Checkpoint:
+def _shards_of(path: PathLike) -> Sequence[Source]:
     main = _files.main_file(Path(path))
-    return Checkpoint(Path(path), [GgufFile(main)] if is_gguf(main) else _files.shards_of(main))
+    return [GgufFile(main)] if is_gguf(main) else _files.shards_of(main)
 
 
 def load(path: PathLike, device: torch.device | str = "cpu") -> dict[str, Tensor | ScaledTensor]:
     """Read a GGUF file, or a safetensors file, index or folder: ours or another library's."""
-    checkpoint = _opened(path)
+    checkpoint = Checkpoint(Path(path), _shards_of(path))
     values = {name: checkpoint.read(name).to(device) for name in checkpoint.entries}
     return values | {alias: values[name] for alias, name in checkpoint.aliases.items()}
 
@@ -111,33 +113,29 @@ def load_(model: nn.Module, path: PathLike, *, strict: bool = True) -> nn.Module
     Tensors stay on their devices, except that those on "meta" come to the CPU. Everything is read
     and checked first, so a bad checkpoint changes nothing.
     """
-    checkpoint, state = _opened(path), state_of(model)
-    names = checkpoint.names
-    refuse_unknown_codes(checkpoint, state, path)
+    state = state_of(model)
+    matching = _matching_for(model)(model, state, Path(path), _shards_of(path))
+    refuse_unknown_codes(matching)
+    filled = {id(state[name]) for name in matching.filled if name in state}
+    missing = [name for name, target in state.items() if id(target) not in filled]
     if strict:
-        filled = {id(state[name]) for name in names if name in state}
-        missing = [name for name, target in state.items() if id(target) not in filled]
-        extra = sorted(
-            name for name in names.keys() - state if not name.endswith(ACTIVATION_SCALES)
-        )
-        refuse_names(missing, extra, path)
-    wanted = {id(state[name]): name for name in names if name in state}.values()
-    changes_for(model, {name: Found.read(checkpoint, names[name]) for name in wanted}, path).apply()
+        refuse_names(missing, sorted(matching.extra), Path(path))
+    matching.check_any_match()
+    changes = changes_for(model, matching.values(matching.sources), path)
+    if missing:
+        warnings.warn(f"{path} lacks {listed(missing, 20)}, which stay as they are.", stacklevel=2)
+    changes.apply()
     return model
 
 
-class Found(NamedTuple):
-    """A tensor that has been read, with what its Entry says of it."""
+def _matching_for(model: nn.Module) -> type[Matching]:
+    has_rules = "transformers.core_model_loading" in sys.modules  # transformers 5
+    home = sys.modules.get("transformers.modeling_utils")
+    if not (has_rules and home and isinstance(model, home.PreTrainedModel)):
+        return Matching
+    from torch_custom.quant._transformers_names import Translation
 
-    name: str
-    value: Stored
-    is_transposed: bool | None = False
-    activations: str | None = None
-
-    @classmethod
-    def read(cls, checkpoint: Checkpoint, name: str) -> "Found":
-        entry = checkpoint.entries[name]
-        return cls(name, checkpoint.read(name), entry.is_transposed, entry.activations)
+    return Translation
 
 
 class Changes(NamedTuple):
@@ -155,9 +153,8 @@ def changes_for(model: nn.Module, values: Mapping[str, Found], path: PathLike) -
     """Checks that each value fits the model's tensor of its name."""
     state, changes = state_of(model), Changes([], [])
     groups = {id(group[0].held): group for group in untied_groups(model, list(slots_of(model)))}
-    for target, found in {
-        id(state[name]): (state[name], one) for name, one in values.items()
-    }.values():
+    by_target = {id(state[name]): (state[name], found) for name, found in values.items()}
+    for target, found in by_target.values():
         name, value, is_transposed, activations = found
         group = groups.get(id(target))
         if group and isinstance(value, ScaledTensor) and not _is_table_by_columns(group, value):
@@ -178,13 +175,6 @@ def changes_for(model: nn.Module, values: Mapping[str, Found], path: PathLike) -
 
 def _is_table_by_columns(group: list[Slot], value: ScaledTensor) -> bool:
     return value.axis == 0 and any(slot.is_embedding for slot in group)
-
-
-def refuse_names(missing: list[str], extra: list[str], path: PathLike) -> None:
-    for names, problem in ((missing, f"{path} lacks"), (extra, "The model has no place for")):
-        if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise CheckpointError(f"{problem} {', '.join(map(repr, names[:3]))}{more}.")
 
 
 def _check_shape(name: str, stored: torch.Size, wanted: torch.Size) -> None:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torch_custom.quant import _files
+from torch_custom.quant import _config, _files
 from torch_custom.quant._activations import check_activations
 from torch_custom.quant._checkpoints import write
 from torch_custom.quant._files import CheckpointError, Shard
-from torch_custom.quant._layouts import QUANTIZATION_CONFIG, Checkpoint, Stored
+from torch_custom.quant._foreign import Stored
+from torch_custom.quant._layouts import Checkpoint
 from torch_custom.quant._rules import VALUE_DTYPES
 from torch_custom.quant._tensor import ScaledTensor, quantize
 
@@ -72,7 +73,7 @@ def opened_for(source: Path, target: Path) -> tuple[Path, list[Shard], Checkpoin
     shards = _files.shards_of(main)
     checkpoint = Checkpoint(source, shards)
     for name, entry in checkpoint.entries.items():
-        if entry.is_packed:
+        if entry.is_quantized:
             raise CheckpointError(f"{name!r} in {source} is already quantized.")
     return main, shards, checkpoint
 
@@ -149,8 +150,7 @@ def _describe_folder(
 ) -> None:
     """`written` has the bytes under each key of each shard."""
     if config is not None:
-        marked = config | {"quantization_config": QUANTIZATION_CONFIG}
-        (folder / "config.json").write_text(json.dumps(marked, indent=2))
+        _config.write_marked(config, folder)
     copy_companions(main.parent, folder)
     if main.suffix == ".json":
         total = sum(size for sizes in written.values() for size in sizes.values())
@@ -171,7 +171,7 @@ def _config_in(folder: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     config = _files.parsed_json(path.read_bytes(), str(path))
-    if config.get("quantization_config") not in (None, {}, QUANTIZATION_CONFIG):
+    if (described := config.get("quantization_config")) and not _config.is_ours(described):
         raise CheckpointError(f"{path} says that the model is already quantized.")
     return config
 

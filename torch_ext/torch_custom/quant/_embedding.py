@@ -38,6 +38,8 @@ def _on_cpu(ids: Tensor, table: Parts, dtype: torch.dtype) -> Tensor:
     elements, scales = (torch.embedding(part, ids) for part in table[:2])
     shape = (*ids.shape, table.shape[1])
     picked = table._replace(elements=elements, block_scales=scales, shape=shape, axis=ids.dim())
+    if table.row_scales is not None:
+        picked = picked._replace(tensor_scale=torch.embedding(table.row_scales, ids))
     return _reference.dequantize(*picked).to(dtype)
 
 

@@ -3,16 +3,17 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+METADATA_KEY = "torch_custom.quant"
 INDEX_SUFFIX = ".safetensors.index.json"
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -34,6 +35,29 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, inconsistent, or does not fit the model."""
+
+
+class Source(Protocol):
+    """Named tensors, each of which is read when it is asked for."""
+
+    path: Path
+    outlines: dict[str, Tensor]  # on the meta device
+    metadata: dict[str, str]
+
+    def read(self, name: str) -> Tensor: ...
+
+
+class StateDict:
+    """Tensors that were unpickled, or handed over."""
+
+    def __init__(self, path: Path, tensors: Mapping[str, Any]) -> None:
+        self.path = path
+        self.metadata: dict[str, str] = {}
+        self._tensors = {key: value for key, value in tensors.items() if isinstance(value, Tensor)}
+        self.outlines = {key: tensor.to("meta") for key, tensor in self._tensors.items()}
+
+    def read(self, name: str) -> Tensor:
+        return self._tensors[name].detach().to("cpu", copy=True)
 
 
 class Shard:
@@ -124,15 +148,23 @@ def main_file(path: Path) -> Path:
     if len(found) != 1:
         names = ", ".join(one.name for one in found) or "none"
         raise CheckpointError(f"{path} must hold one safetensors file or index, but has {names}.")
-    return found[0]
+    single = found[0].with_name(found[0].name.removesuffix(".index.json"))
+    return max(found[0], single, key=_precedence) if single != found[0] else single
 
 
-def keys_in(path: Path) -> list[str]:
-    """Of a file, an index or a folder, unchecked."""
-    path = main_file(path)
-    if path.suffix == ".json":
-        return list(parsed_json(path.read_bytes(), str(path)).get("weight_map") or ())
-    return list(_header(path)[0])
+def _precedence(path: Path) -> tuple[bool, bool, int]:
+    """Among an index and a single file of the same name, one of which was saved over the other."""
+    with suppress(OSError, CheckpointError):
+        is_ours = any(METADATA_KEY in shard.metadata for shard in shards_of(path))
+        return True, is_ours, path.stat().st_mtime_ns if is_ours else 0
+    return path.suffix != ".json" and path.exists(), False, -1
+
+
+def holds_our_files(folder: Path) -> bool:
+    with suppress(OSError, CheckpointError):
+        metadata = (_header(file)[0].get("__metadata__") for file in folder.glob("*.safetensors"))
+        return any(METADATA_KEY in (found or ()) for found in metadata)
+    return False
 
 
 def shards_of(path: Path) -> list[Shard]:

@@ -1,45 +1,32 @@
-"""Which tensors of a checkpoint are the parts of a ScaledTensor, in our layout and in others'."""
+"""Our layout of a ScaledTensor in a file, and the tensors that a checkpoint's keys make up."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from custom_backend.formats import FORMATS
+from torch_custom.quant import _config, _foreign
 from torch_custom.quant._activations import ACTIVATIONS
-from torch_custom.quant._files import CheckpointError, Shard, parsed_json
-from torch_custom.quant._gguf import GgufFile
-from torch_custom.quant._layers import PREFIX
-from torch_custom.quant._packing import unpacked_6_bit
-from torch_custom.quant._rules import MX_BLOCKS, VALUE_DTYPES
+from torch_custom.quant._files import METADATA_KEY, CheckpointError, Source, parsed_json
+from torch_custom.quant._foreign import Entry, Stored
+from torch_custom.quant._rules import VALUE_DTYPES
 from torch_custom.quant._tensor import ScaledTensor
 
-VERSIONS = (1, 2)  # the second adds `activations`
-QUANTIZATION_CONFIG = {"quant_method": "torch_custom"}  # in transformers' config.json
-METADATA_KEY = "torch_custom.quant"
+VERSIONS = (1, 2, 3)  # 2 adds `activations`, and 3 a tensor scale for each row
 _PARTS = ("elements", "block_scales", "tensor_scale")
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in VALUE_DTYPES}
-_F4, _E8M0 = torch.float4_e2m1fn_x2, (torch.uint8, torch.float8_e8m0fnu)
-
-Stored = Tensor | ScaledTensor
 
 
-class Entry(NamedTuple):
-    """One tensor of the checkpoint, plain or scaled."""
+class Found(NamedTuple):
+    """A tensor that has been read, with what its Entry says of it."""
 
-    keys: tuple[str, ...]  # of its parts in the files
-    build: Callable[..., Stored]
-    # Compared with the model's own parameter. None: it lies as its layer holds it when packed.
+    name: str
+    value: Stored
     is_transposed: bool | None = False
     activations: str | None = None
-
-    @property
-    def is_packed(self) -> bool:
-        return len(self.keys) > 1
 
 
 def flattened(name: str, value: Stored) -> dict[str, Tensor]:
@@ -64,13 +51,21 @@ def metadata_for(
         for name, value in values.items()
         if isinstance(value, ScaledTensor)
     }
-    version = 2 if activations else 1  # the oldest that can say it all
+    has_row_scales = any(
+        isinstance(value, ScaledTensor) and value._parts.row_scales is not None
+        for value in values.values()
+    )
+    version = 3 if has_row_scales else 2 if activations else 1  # the oldest that can say it all
     ours = {"version": version, "tensors": tensors, "aliases": aliases}
     return {"format": "pt", METADATA_KEY: json.dumps(ours)}
 
 
 class Checkpoint:
-    def __init__(self, path: Path, shards: Sequence[Shard | GgufFile]) -> None:
+    """`has_place` tells whether the model that is being filled has a tensor for a name."""
+
+    def __init__(
+        self, path: Path, shards: Sequence[Source], has_place: Callable[[str], bool] | None = None
+    ) -> None:
         self._path = path
         self._shards = {key: shard for shard in shards for key in shard.outlines}
         outlines = {key: shard.outlines[key] for key, shard in self._shards.items()}
@@ -79,10 +74,15 @@ class Checkpoint:
         # transformers repeats the whole description in every shard.
         for shard in {shard.metadata.get(METADATA_KEY): shard for shard in shards}.values():
             self._add_our_own(shard)
-        for name, entry in _state_dict_entries(outlines):
-            self._add(name, entry)
-        for name, entry in _foreign_entries(outlines):
-            self._add(name, entry)
+        self._described = set(self.entries)
+        is_ours = any(METADATA_KEY in shard.metadata for shard in shards)
+        beside = shards[0].path.parent if shards and has_place and not is_ours else None
+        self.config = _config.described_in(beside) if beside else {}
+        self._add_by_name(outlines, is_ours, has_place)
+        # Another library has quantized it, so a tensor that we do not know may be part of a weight.
+        self.is_foreign = not is_ours and any(
+            entry.is_transposed is not None for entry in self.entries.values()
+        )
         used = {key for entry in self.entries.values() for key in entry.keys}
         for key in outlines:
             if key not in used:
@@ -90,13 +90,28 @@ class Checkpoint:
         for alias, name in self.aliases.items():
             if not isinstance(name, str) or name not in self.entries or alias in self.entries:
                 raise CheckpointError(f"{alias!r} in {path} cannot be another name for {name!r}.")
+        # Every name, with that of its entry.
+        self.names = {name: name for name in self.entries} | self.aliases
 
-    @property
-    def names(self) -> dict[str, str]:
-        """Every name, with that of its entry."""
-        return {name: name for name in self.entries} | self.aliases
+    def _add_by_name(
+        self, outlines: dict[str, Tensor], is_ours: bool, has_place: Callable[[str], bool] | None
+    ) -> None:
+        """Our metadata leaves nothing to guess, except which parts a model wants put together."""
+        guesses = [*_foreign.state_dict_entries(outlines), *_foreign.block_scaled_entries(outlines)]
+        if has_place:  # `load` leaves FP8 as it is stored, in a quarter of the memory
+            packed = {name for name, _ in guesses}
+            fp8 = _foreign.fp8_entries(outlines, _config.fp8_blocks(self.config))
+            guesses += [(name, entry) for name, entry in fp8 if name not in packed]
+        for name, entry in guesses:
+            if has_place is None:
+                is_wanted = not is_ours
+            else:
+                takes_parts = all(has_place(key) for key in entry.keys if key in outlines)
+                is_wanted = not takes_parts and (not is_ours or has_place(name))
+            if is_wanted:
+                self._add(name, entry)
 
-    def _add_our_own(self, shard: Shard | GgufFile) -> None:
+    def _add_our_own(self, shard: Source) -> None:
         if METADATA_KEY not in shard.metadata:
             return
         ours = parsed_json(shard.metadata[METADATA_KEY], f"The metadata of {shard.path}")
@@ -125,6 +140,14 @@ class Checkpoint:
                 raise CheckpointError(f"{name!r} in {self._path} lacks its part {key!r}.")
         self.entries[name] = entry
 
+    def entry(self, name: str) -> Entry:
+        """`name` may be an alias."""
+        return self.entries[self.names[name]]
+
+    def found(self, name: str) -> Found:
+        entry = self.entry(name)
+        return Found(name, self.read(name), entry.is_transposed, entry.activations)
+
     def outline(self, name: str) -> Stored:
         """On the meta device."""
         return self._built(name, lambda key: self._shards[key].outlines[key])
@@ -134,13 +157,13 @@ class Checkpoint:
         return self._built(name, lambda key: self._shards[key].read(key))
 
     def _built(self, name: str, part: Callable[[str], Tensor]) -> Stored:
-        entry = self.entries[name]
+        entry = self.entry(name)
         parts = [part(key) for key in entry.keys]
         try:
             value = entry.build(*parts)
-            whole = value.tensor_scale if isinstance(value, ScaledTensor) else None
-            if whole is not None and not whole.is_meta and whole <= 0:
-                raise ValueError(f"Its tensor scale is {whole.item()}.")
+            if isinstance(value, ScaledTensor):
+                is_ours = self.names[name] in self._described or entry.is_transposed is None
+                _check_tensor_scale(value, is_ours)
         except (ValueError, TypeError, IndexError, KeyError) as error:
             reason = f"Its description lacks {error}." if isinstance(error, KeyError) else error
             raise CheckpointError(f"{name!r} in {self._path} is inconsistent. {reason}") from None
@@ -155,83 +178,12 @@ def _our_own(
     return ScaledTensor._of(tensor._parts, _DTYPES[fields["dtype"]])
 
 
-def _state_dict_entries(outlines: dict[str, Tensor]) -> Iterator[tuple[str, Entry]]:
-    """The buffers of each PackedWeight, as `state_dict` names them."""
-    for key in outlines:
-        owner, _, format = key.rpartition(".")
-        layer, dot, attribute = owner.rpartition(".")
-        if format in FORMATS and attribute.startswith(PREFIX):
-            keys = (key, f"{owner}.block_scales", f"{owner}.tensor_scale_bits")
-            entry = Entry(keys[: 2 + (format == "nvfp4")], partial(_from_buffers, format), None)
-            yield layer + dot + attribute.removeprefix(PREFIX), entry
-
-
-def _from_buffers(
-    format: str, elements: Tensor, scales: Tensor, bits: Tensor | None = None
-) -> ScaledTensor:
-    """They do not record the size of a block, so only one may fit."""
-    known, block = FORMATS[format], FORMATS[format].block
-    length = elements.shape[-1] * (2 if known.bits == 4 else 1)
-    if known.family == "mx" and -(-length // block) != scales.shape[-1]:
-        fitting = [size for size in MX_BLOCKS if -(-length // size) == scales.shape[-1]]
-        if len(fitting) > 1 and scales.shape[-1] > 1:
-            raise ValueError(f"Its blocks could be of any size in {fitting}. Use load_state_dict.")
-        block = (fitting or [block])[0]
-    if bits is not None and bits.dtype != torch.int32:
-        raise TypeError(f"Its tensor_scale_bits are {bits.dtype}.")
-    whole = None if bits is None else bits.view(torch.float32)
-    return ScaledTensor(elements, scales, format, tensor_scale=whole, block_size=block)
-
-
-def _foreign_entries(outlines: dict[str, Tensor]) -> Iterator[tuple[str, Entry]]:
-    for key, outline in outlines.items():
-        scale = outlines.get(f"{key}_scale")
-        if key.endswith(("_blocks", ".blocks")) and outline.dtype == torch.uint8:
-            name, scales = key[: -len("_blocks")], key.removesuffix("blocks") + "scales"
-            yield name, Entry((key, scales), _gpt_oss, is_transposed=key.endswith("_blocks"))
-        elif key.endswith("weight_packed"):
-            name = key.removesuffix("_packed")
-            keys: tuple[str, ...] = (key, f"{name}_scale")
-            if f"{name}_global_scale" in outlines:
-                keys += (f"{name}_global_scale",)
-            yield name, Entry(keys, _compressed_tensors)
-        elif not key.endswith("weight"):
-            continue
-        elif outline.dtype == _F4 and scale is not None and scale.dtype in _E8M0:
-            yield key, Entry((key, f"{key}_scale"), partial(ScaledTensor, format="mxfp4"))
-        elif outline.dtype in (torch.uint8, _F4) and (
-            scale is not None or f"{key}_scale_2" in outlines
-        ):
-            yield key, Entry((key, f"{key}_scale", f"{key}_scale_2"), _modelopt)
-        elif outline.dtype == torch.float8_e4m3fn and scale is not None and scale.dtype in _E8M0:
-            yield key, Entry((key, f"{key}_scale"), partial(ScaledTensor, format="mxfp8_e4m3"))
-
-
-def _gpt_oss(blocks: Tensor, scales: Tensor) -> ScaledTensor:
-    if blocks.dim() < 2 or blocks.shape[-1] != 16:
-        raise ValueError(f"Its blocks must be 16 bytes each, but have shape {list(blocks.shape)}.")
-    return ScaledTensor(blocks.flatten(-2), scales, "mxfp4")
-
-
-def _modelopt(weight: Tensor, scales: Tensor, whole: Tensor) -> ScaledTensor:
-    return ScaledTensor(weight, scales, "nvfp4", tensor_scale=whole)
-
-
-def _compressed_tensors(
-    packed: Tensor, scales: Tensor, divisor: Tensor | None = None
-) -> ScaledTensor:
-    if packed.dtype != torch.uint8:
-        raise TypeError(
-            f"Of compressed-tensors, only the FP4 and FP6 packings are read, not {packed.dtype}."
-        )
-    if divisor is not None:
-        if not divisor.is_floating_point():
-            raise TypeError(f"Its global scale is {divisor.dtype}.")
-        if not (divisor.is_meta or divisor.all()):
-            raise ValueError("Its global scale is zero.")
-        return ScaledTensor(packed, scales, "nvfp4", tensor_scale=1 / divisor.float())
-    if scales.dtype == torch.float8_e4m3fn:
-        raise ValueError("It has nvfp4's block scales, but no weight_global_scale.")
-    if packed.shape[-1] == 24 * scales.shape[-1]:
-        return ScaledTensor(unpacked_6_bit(packed), scales, "mxfp6_e2m3")
-    return ScaledTensor(packed, scales, "mxfp4")
+def _check_tensor_scale(value: ScaledTensor, is_ours: bool) -> None:
+    whole = value.tensor_scale
+    if whole is None or whole.is_meta:
+        return
+    # `quantize` gives a tensor with a NaN or an infinity such a scale, and codes that are all zero.
+    may_be_nan = is_ours and not whole.isfinite().all() and not (value.elements & 0x77).any()
+    wrong = whole[(whole <= 0) | ~(whole.isfinite() | may_be_nan)]
+    if len(wrong):
+        raise ValueError(f"Its tensor scale is {wrong[0].item()}.")

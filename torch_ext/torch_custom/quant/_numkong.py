@@ -24,6 +24,8 @@ def exported(parts: Parts) -> tuple[Tensor, Tensor, Tensor | None]:
     format = parts.format
     if (parts.axis, parts.block) != (len(parts.shape) - 1, format.block):
         raise ValueError(f"NumKong's blocks are {format.block} elements along the last axis.")
+    if parts.row_scales is not None:
+        raise ValueError("NumKong has one tensor scale, not one for each row.")
     elements, scales = in_other_order(parts.elements, format), parts.block_scales.clone()
     if parts.tensor_scale is not None:
         return elements, scales, parts.tensor_scale.clone()

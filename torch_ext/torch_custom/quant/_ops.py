@@ -29,13 +29,19 @@ class Parts(NamedTuple):
     axis: int
     block: int
 
+    @property
+    def row_scales(self) -> Tensor | None:
+        """The tensor scale, if each row has its own."""
+        whole = self.tensor_scale
+        return whole if whole is not None and whole.dim() else None
+
     def along_rows(self) -> tuple[Any, ...]:
         """As the ops take a weight whose blocks run along its last axis."""
         return *self[:3], self.format.name, self.shape, self.block
 
     def on_device(self) -> kernels.Scaled:
         elements, scales = (view_of(part.contiguous()) for part in self[:2])
-        whole = None if self.tensor_scale is None else view_of(self.tensor_scale)
+        whole = None if self.tensor_scale is None else view_of(self.tensor_scale.contiguous())
         return kernels.Scaled(*self[3:], elements, scales, whole)
 
 
@@ -85,7 +91,7 @@ def _check_quantize(
     _rules.check_value_dtype(x.dtype, "The tensor to quantize")
     _rules.checked_block(format, block)
     recipe = _rules.checked_recipe(format, block, scale, rounding, lower_bound, target_max)
-    _rules.check_tensor_scale(format, tensor_scale, required=True)
+    _rules.check_tensor_scale(format, tensor_scale, ())
     same_device(x, tensor_scale)
     return x, format, _rules.checked_axis(axis, x.dim()), block, recipe, tensor_scale
 
@@ -151,6 +157,14 @@ def _empty_values(parts: Parts, dtype: torch.dtype) -> Tensor:
 
 def _dequantize(parts: Parts, dtype: torch.dtype) -> Tensor:
     out = _empty_values(parts, dtype)
+    if parts.row_scales is not None:
+        # The kernel takes one tensor scale, so it decodes the bare elements.
+        factors = parts.block_scales.view(torch.float8_e4m3fn).float() * parts.row_scales
+        ones = torch.ones_like(parts.block_scales, dtype=torch.float8_e4m3fn).view(torch.uint8)
+        bare = parts._replace(block_scales=ones, tensor_scale=factors.new_ones(()))
+        factors = factors.repeat_interleave(parts.block, parts.axis)
+        factors = factors.narrow(parts.axis, 0, parts.shape[parts.axis])
+        return out.copy_(_dequantize(bare, torch.float32).mul_(factors))
     kernels.decode(view_of(out), parts.on_device())
     return out
 

@@ -45,6 +45,8 @@ def dequantize(
     values = _in_blocks(_values(format, codes), axis, block)
     scales = block_scales.movedim(axis, -1).unsqueeze(-1).int()
     if tensor_scale is not None:
+        if tensor_scale.dim():
+            tensor_scale = tensor_scale.movedim(axis, -1).unsqueeze(-1)
         factor = _values(_E4M3, scales) * tensor_scale
     elif format.family == "hif4":
         base = scales & 0xFF

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -116,14 +117,33 @@ def tensor_scale_on(device: torch.device, given: float | Tensor | None) -> Tenso
     return torch.full((), given, dtype=torch.float32, device=device)
 
 
-def check_tensor_scale(format: Format, tensor_scale: Tensor | None, required: bool) -> None:
+def row_scale_sizes(shape: Sequence[int], axis: int) -> Ints:
+    """Of a tensor scale for each row, where a row runs along `axis`."""
+    return (*shape[:axis], 1, *shape[axis + 1 :])
+
+
+def row_scales_on(device: torch.device, given: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    """`given` may have 1 for further sizes, as a scale for each matrix of a stack has."""
+    wanted = row_scale_sizes(shape, axis)
+    fits = given.dim() == len(wanted) and all(
+        size in (1, full) for size, full in zip(given.shape, wanted, strict=True)
+    )
+    if not fits or not given.is_floating_point():
+        raise ValueError(
+            f"tensor_scale must be one float, or floats that expand to {list(wanted)}, "
+            f"not {given.dtype} of shape {list(given.shape)}."
+        )
+    return given.detach().to(device, torch.float32).expand(wanted).contiguous()
+
+
+def check_tensor_scale(format: Format, tensor_scale: Tensor | None, shape: Ints) -> None:
     if tensor_scale is None:
-        if required and format.family == "nvfp4":
+        if format.family == "nvfp4":
             raise ValueError("nvfp4 needs a tensor_scale.")
     elif format.family != "nvfp4":
         raise ValueError(f"{format.name} has no tensor_scale; only nvfp4 does.")
     else:
-        _check_part("tensor_scale", tensor_scale, torch.float32, ())
+        _check_part("tensor_scale", tensor_scale, torch.float32, shape)
 
 
 def check_parts(
@@ -141,7 +161,8 @@ def check_parts(
         raise ValueError(f"The shape {list(shape)} has a negative size.")
     _check_part("elements", elements, torch.uint8, format.element_sizes(shape))
     _check_part("block_scales", block_scales, scale_dtype(format), scale_sizes(shape, axis, block))
-    check_tensor_scale(format, tensor_scale, required=True)
+    is_by_row = tensor_scale is not None and tensor_scale.dim()
+    check_tensor_scale(format, tensor_scale, row_scale_sizes(shape, axis) if is_by_row else ())
     same_device(elements, block_scales, tensor_scale)
 
 

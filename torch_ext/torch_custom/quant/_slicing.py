@@ -18,6 +18,9 @@ def sliced(parts: Parts, index: Any) -> Parts:
         elements = parts.elements[_as_index([*picks[:-1], _units_of(last, 2)])]
     else:
         elements = packed(unpacked(parts.elements, length)[_as_index(picks)])
+    if parts.row_scales is not None:
+        rows = _as_index([*picks[: parts.axis], range(1), *picks[parts.axis + 1 :]])
+        parts = parts._replace(tensor_scale=parts.row_scales[rows].contiguous())
     return parts._replace(
         elements=elements.contiguous(),
         block_scales=parts.block_scales[_as_index(scale_picks)].contiguous(),
@@ -33,6 +36,8 @@ def transposed(parts: Parts) -> Parts:
         elements = packed(unpacked(parts.elements, columns).mT)
     else:
         elements = parts.elements.mT.contiguous()
+    if parts.row_scales is not None:
+        parts = parts._replace(tensor_scale=parts.row_scales.mT.contiguous())
     first = len(outer)
     return parts._replace(
         elements=elements,

@@ -61,7 +61,11 @@ class ScaledTensor:
         axis, block = _rules.checked_axis(axis, len(shape)), _rules.checked_block(known, block_size)
         plain = scale_sizes(tuple(shape), axis, block)
         block_scales = _packing.plain_scales(scale_layout, block_scales, plain, axis)
-        whole = _rules.tensor_scale_on(elements.device, tensor_scale)
+        whole: Tensor | None
+        if isinstance(tensor_scale, Tensor) and tensor_scale.numel() != 1:
+            whole = _rules.row_scales_on(elements.device, tensor_scale, shape, axis)
+        else:
+            whole = _rules.tensor_scale_on(elements.device, tensor_scale)
         self._parts = _ops.checked_parts(
             elements.contiguous(), block_scales.contiguous(), whole, format, shape, axis, block
         )
@@ -87,7 +91,7 @@ class ScaledTensor:
 
     @property
     def tensor_scale(self) -> Tensor | None:
-        """A 0-dim float32 for nvfp4."""
+        """For nvfp4, a float32: 0-dim, or of the tensor's shape with 1 along the axis."""
         whole = self._parts.tensor_scale
         return None if whole is None else whole.detach()
 

@@ -1,39 +1,41 @@
 """Packed models in transformers' quantizer interface. `_patches/packed_folders.py` brings it in.
 
-transformers loads the plain tensors. Meanwhile the parameters that are packed in the files are
-hidden from it, so they never get memory.
+transformers loads the plain tensors. It sees neither the quantized ones nor the parameters that they
+fill, so it cannot part codes from their scales, and packed weights never get memory of full size.
 """
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device
+from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_custom.quant import _checkpoints
-from torch_custom.quant._files import Shard
+from torch_custom.quant._config import MARKER, METHOD
+from torch_custom.quant._files import Shard, Source, StateDict
 from torch_custom.quant._layers import PackedWeight
-from torch_custom.quant._layouts import QUANTIZATION_CONFIG, Checkpoint, metadata_for
+from torch_custom.quant._layouts import Found, metadata_for
 from torch_custom.quant._transformers_names import Translation
 from torch_custom.quant._unknown_codes import refuse_unknown_codes
 
-_METHOD = QUANTIZATION_CONFIG["quant_method"]
 
-
-@register_quantization_config(_METHOD)
+@register_quantization_config(METHOD)
 class PackedConfig(QuantizationConfigMixin):
     """The files describe each tensor themselves."""
 
     def __init__(self, **_: Any) -> None:
-        self.quant_method: Any = _METHOD
+        self.quant_method: Any = METHOD
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(MARKER)
 
 
-@register_quantizer(_METHOD)
+@register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
     is_trainable = is_compileable = True
 
@@ -42,7 +44,8 @@ class PackedQuantizer(HfQuantizer):
         self._device_map: Any = None
         self._files: list[Path] = []
         self._changes = _checkpoints.Changes([], [])
-        self._hidden: list[tuple[nn.Module, str, nn.Parameter]] = []
+        self._hidden: list[tuple[nn.Module, str, dict[str, Any]]] = []
+        self._taken: set[str] | None = None  # the checkpoint's keys that we have read
 
     def is_serializable(self) -> bool:
         return True
@@ -68,43 +71,58 @@ class PackedQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         """This is the first hook that knows how the files' names become the model's."""
-        files, self._files = self._files, []
-        if not files or files[0].suffix != ".safetensors":
-            return weight_conversions
-        folder = files[0].parent
-        checkpoint = Checkpoint(folder, [Shard(file) for file in files])
-        refuse_unknown_codes(checkpoint, model.state_dict(keep_vars=True), folder)
-        translation = Translation(checkpoint, model, weight_conversions)
-        if model.config.architectures == [type(model).__name__]:
-            translation.check_complete(folder)
-        found = translation.packed_values()
-        _tie(model, found, translation.targets)
-        self._changes = _checkpoints.changes_for(model, found, folder)
-        self._hide(model, found)
-        taken = "|".join(map(re.escape, translation.packed_keys()))
-        ignored = {f"^({taken})$", *(f"{end}$" for end in _checkpoints.ACTIVATION_SCALES)}
-        model._keys_to_ignore_on_load_unexpected = ignored.union(
-            model._keys_to_ignore_on_load_unexpected or ()
-        )
+        if self._files and self._taken is None:
+            shards = [_opened(file) for file in self._files]
+            self._take(model, self._files[0].parent, shards, weight_conversions)
         return weight_conversions
 
-    def _hide(self, model: nn.Module, found: dict[str, _checkpoints.Found]) -> None:
+    def plain_part(
+        self, model: Any, stored: dict[str, Any], conversions: list[Any]
+    ) -> dict[str, Any]:
+        """What is left of the checkpoint for transformers to load."""
+        if self._taken is None:
+            path = Path(model.config.name_or_path or "", "state_dict")
+            self._take(model, path, [StateDict(path, stored)], conversions)
+        return {key: value for key, value in stored.items() if key not in (self._taken or ())}
+
+    def _take(
+        self, model: Any, path: Path, shards: Sequence[Source], conversions: list[Any]
+    ) -> None:
+        matching = Translation(model, model.state_dict(keep_vars=True), path, shards, conversions)
+        refuse_unknown_codes(matching)
+        if model.config.architectures == [type(model).__name__]:
+            matching.check_complete()
+        matching.check_any_match()
+        quantized = {
+            target: names
+            for target, names in matching.sources.items()
+            if any(map(matching.is_quantized, names))
+        }
+        found = matching.values(quantized)
+        _tie(model, found, matching.filled)
+        self._changes = _checkpoints.changes_for(model, found, path)
+        self._hide(model, found)
+        taken = [*matching.harmless, *(name for names in quantized.values() for name in names)]
+        self._taken = {key for name in taken for key in matching.checkpoint.entry(name).keys}
+
+    def _hide(self, model: nn.Module, found: dict[str, Found]) -> None:
         state = model.state_dict(keep_vars=True)
         targets = {id(state[name]) for name in found}
         for layer in model.modules():
-            for attribute, parameter in list(layer._parameters.items()):
-                if parameter is not None and id(parameter) in targets:
-                    self._hidden.append((layer, attribute, parameter))
+            for registry in (layer._parameters, layer._buffers):
+                for attribute in [name for name, held in registry.items() if id(held) in targets]:
+                    self._hidden.append((layer, attribute, registry))
                     # On the meta device it is still there for the model's initialisers to fill.
-                    vars(layer)[attribute] = layer._parameters.pop(attribute)
+                    vars(layer)[attribute] = registry.pop(attribute)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         hidden, self._hidden = self._hidden, []
-        for layer, attribute, parameter in hidden:
-            del vars(layer)[attribute]
-            layer._parameters[attribute] = parameter
+        for layer, attribute, registry in hidden:
+            registry[attribute] = vars(layer).pop(attribute)
         self._changes.apply()
-        self._changes = _checkpoints.Changes([], [])
+        if not self._changes.packings:  # all is decoded, so it trains and saves as a plain model
+            self.remove_quantization_config(model)
+        self._changes, self._taken = _checkpoints.Changes([], []), set()
         layers = {layer for layer, _, _ in hidden}
         for name, layer in model.named_modules():
             if layer in layers and self._device_map:
@@ -112,7 +130,11 @@ class PackedQuantizer(HfQuantizer):
         return model
 
 
-def _tie(model: Any, found: dict[str, _checkpoints.Found], stored: set[str]) -> None:
+def _opened(file: Path) -> Source:
+    return Shard(file) if file.suffix == ".safetensors" else StateDict(file, load_state_dict(file))
+
+
+def _tie(model: Any, found: dict[str, Found], stored: set[str]) -> None:
     """transformers ties weights only after loading, and only parameters."""
     for names in list(model.all_tied_weights_keys.items()):
         packed = [found[name] for name in names if name in found]
@@ -125,6 +147,13 @@ def _tie(model: Any, found: dict[str, _checkpoints.Found], stored: set[str]) -> 
             setattr(model.get_submodule(owner), attribute, model.get_parameter(names[1]))
 
 
+def configs_of(config: Any) -> list[Any]:
+    """With its sub-configs at any depth, each once."""
+    parts = (getattr(config, name, None) for name in config.sub_configs)
+    inner = (found for part in parts if hasattr(part, "sub_configs") for found in configs_of(part))
+    return list({id(part): part for part in (config, *inner)}.values())
+
+
 @contextmanager
 def ready_to_save(model: Any) -> Iterator[None]:
     """However the model came to be packed. Its own names are kept, since parts cannot be converted."""
@@ -132,7 +161,7 @@ def ready_to_save(model: Any) -> Iterator[None]:
     changes = [
         (vars(model), "hf_quantizer", PackedQuantizer(config)),
         (vars(model), "_weight_conversions", []),
-        (vars(model.config), "quantization_config", config),
+        *((vars(part), "quantization_config", config) for part in configs_of(model.config)),
     ]
     before = [{name: place[name]} if name in place else {} for place, name, _ in changes]
     try:

@@ -1,13 +1,14 @@
 """Finds weights that another library has quantized in a way that we cannot decode."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from torch_custom.quant import _config, _fp8
 from torch_custom.quant._files import CheckpointError
-from torch_custom.quant._layouts import Checkpoint
+from torch_custom.quant._matching import Matching
 
 # A weight's name, a separator, and a word for something that gives its codes their meaning.
 _AFTER_A_NAME = re.compile(
@@ -15,40 +16,50 @@ _AFTER_A_NAME = re.compile(
 )
 # The same, or the codes themselves, under the name of the weight's layer.
 _IN_A_LAYER = re.compile(
-    r"(^|(?<=\.))(qweight|qzeros|g_idx|scales?|scale_weight|zeros?|SCB|W_q|codes|codebooks"
+    r"(qweight|qzeros|g_idx|scales?|scale_weight|zeros?|SCB|W_q|codes|codebooks"
     r"|(input_quantizer\._)?pre_quant_scale)$"
 )
 
 
-def refuse_unknown_codes(checkpoint: Checkpoint, state: Mapping[str, object], path: object) -> None:
+def refuse_unknown_codes(matching: Matching) -> None:
     """Raise if loading would take codes for values, or drop what a weight of the model needs."""
+    checkpoint = matching.checkpoint
 
     def refuse(name: str, evidence: str) -> CheckpointError:
         return CheckpointError(
-            f"{name!r} in {path} is quantized in a way that cannot be decoded: {evidence}. "
-            "Decode it with the library that wrote it."
+            f"{name!r} in {matching.path} is quantized in a way that cannot be decoded: "
+            f"{evidence}. Decode it with the library that wrote it."
         )
 
-    for key in sorted(checkpoint.entries.keys() - state.keys()):
-        owners = [key[: found.start()] for found in re.finditer("[._]", key)]
-        owners = [one for one in owners if _AFTER_A_NAME.match(key, len(one))]
-        if found := _IN_A_LAYER.search(key):
-            owners.append(key[: found.start()] + "weight")
-        owner = next((one for one in owners if one in state), None)
-        if owner and not _is_all_zero_points(checkpoint, key):
+    for key in sorted(matching.extra):
+        if owner := next(filter(matching.has_place, _owners(key, checkpoint.is_foreign)), None):
             raise refuse(owner, f"the model has no place for its {key!r}")
 
-    for name, stored in checkpoint.names.items():
-        target = state.get(name)
-        if isinstance(target, nn.Parameter) and target.is_floating_point():
-            outline = checkpoint.outline(stored)
-            is_codes = isinstance(outline, Tensor) and (
-                not outline.is_floating_point() or outline.dtype == torch.float4_e2m1fn_x2
-            )
-            if is_codes and f"{name}_scale" not in state:
-                raise refuse(name, f"it holds {outline.dtype}, where the model has {target.dtype}")
+    # Without a sign of quantization, FP8 is a cast like any other.
+    needs_scale = _fp8.DTYPES if checkpoint.is_foreign or checkpoint.config else ()
+    for target, names in matching.sources.items():
+        held = matching.state[target]
+        for name in names:
+            if matching.is_quantized(name):
+                if _config.rotates_activations(checkpoint.config):
+                    raise refuse(name, "config.json asks for activations to be transformed")
+            elif isinstance(held, nn.Parameter) and held.is_floating_point():
+                dtype = checkpoint.outline(name).dtype
+                is_codes = not dtype.is_floating_point or dtype == torch.float4_e2m1fn_x2
+                is_codes |= dtype in needs_scale and dtype != held.dtype
+                if is_codes and not matching.has_place(f"{name}_scale"):
+                    raise refuse(name, f"it holds {dtype}, where the model has {held.dtype}")
 
 
-def _is_all_zero_points(checkpoint: Checkpoint, key: str) -> bool:
-    value = checkpoint.read(key) if key.endswith("zero_point") else None
-    return isinstance(value, Tensor) and not value.double().any()
+def _owners(key: str, is_foreign: bool) -> Iterator[str]:
+    """The weights that `key` may be a part of.
+
+    In a file that another library has quantized, that is any weight whose name or layer it extends.
+    In other files its name must say so too.
+    """
+    for separator in re.finditer("[._]", key):
+        if is_foreign or _AFTER_A_NAME.match(key, separator.start()):
+            yield key[: separator.start()]
+    for layer in re.finditer(r"^|(?<=\.)", key):
+        if is_foreign or _IN_A_LAYER.match(key, layer.start()):
+            yield key[: layer.start()] + "weight"

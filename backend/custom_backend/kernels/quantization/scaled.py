@@ -34,11 +34,12 @@ class Scaled(NamedTuple):
     block: int
     elements: View
     scales: View
-    tensor_scale: View | None
+    tensor_scale: View | None  # 0-dim, or one for each row, which only products and lookups take
 
     def macros(self) -> Macros:
         """What scaled.cl needs."""
-        return _macros(self.format, self.block == self.format.block)
+        has_row_scales = bool(self.tensor_scale and self.tensor_scale.sizes)
+        return _macros(self.format, self.block == self.format.block, has_row_scales)
 
     def buffers(self) -> tuple[Argument, Argument, Argument]:
         whole = self.tensor_scale or self.scales  # the stand-in is never read
@@ -50,9 +51,10 @@ class Scaled(NamedTuple):
 
 
 @lru_cache
-def _macros(format: Format, usual_block: bool) -> Macros:
+def _macros(format: Format, usual_block: bool, has_row_scales: bool) -> Macros:
     return {
         "NVFP4": format.family == "nvfp4",
+        "ROW_SCALES": has_row_scales,
         "HIF4": format.family == "hif4",
         "CODE_BITS": format.bits,
         "INTEGER_CODES": format.is_integer,
@@ -194,7 +196,9 @@ def _encode_transposed(out: Scaled, values: View, recipe: Recipe) -> None:
 
 def _any_of(bits: int) -> Macros:
     """For a kernel that shares the encoder's source, but not its format."""
-    return _macros(FORMATS["mxfp4" if bits == 4 else "mxint8"], True) | {"ROUNDS_TO_EVEN": True}
+    return _macros(FORMATS["mxfp4" if bits == 4 else "mxint8"], True, False) | {
+        "ROUNDS_TO_EVEN": True
+    }
 
 
 @lru_cache(maxsize=256)

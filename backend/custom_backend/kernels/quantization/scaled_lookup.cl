@@ -11,7 +11,6 @@ typedef struct {
 
 KERNEL look_up(Plan plan, global const STORAGE(INDEX) *ids, global Stored *out, global const uchar *elements,
                global const Scale *scales, global const float *tensor_scales, global Status *status) {
-  const float tensor_scale = tensor_scale_at(tensor_scales, plan.tensor_scale);
   const long strips = max((plan.length + STRIP - 1) / STRIP, 1L);
   FOR_EACH_TASK(task, plan.count * strips) {
     const long place = task / strips, start = task % strips * STRIP, id = ids[plan.ids + place];
@@ -20,6 +19,7 @@ KERNEL look_up(Plan plan, global const STORAGE(INDEX) *ids, global Stored *out, 
     for (long first = start; first < min(start + STRIP, plan.length); first += SPAN) {
       Floats values = 0;
       if (is_good) {
+        const float tensor_scale = tensor_scale_at(tensor_scales, plan.tensor_scale + (ROW_SCALES ? id : 0));
         values = row_values(elements + plan.elements + id * plan.row_bytes, scales + plan.scales + id * plan.row_scales,
                             tensor_scale, first, plan.length - first, plan.block);
       }

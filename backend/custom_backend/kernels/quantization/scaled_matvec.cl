@@ -24,7 +24,7 @@ INLINE float sum_of_span(Floats lanes) {
 // The value of each scale byte, for a kernel that has PRODUCT_PARAMETERS.
 #define MATVEC_WORKSPACE(name) \
   float name[256];             \
-  fill_scale_table(name, tensor_scale_at(tensor_scales, at.tensor_scale))
+  fill_scale_table(name, SHARED_TENSOR_SCALE)
 
 INLINE void fill_scale_table(float *table, float tensor_scale) {
   for (uint byte = 0; byte < 256; byte += SPAN) {
@@ -108,6 +108,7 @@ INLINE void multiply_strides(const Problem *problem, const float *scale_table, l
     if (r < most_rows) sums[r][s] = sum_of_span(total[r][s]);
   }
   for (int r = 0; r < rows; r++) for (int s = 0; s < streams; s++) {
+    if (ROW_SCALES) sums[r][s] *= tensor_scale_of(problem, n + s);  // which the table leaves out
     for (long k = whole; k < length; k += SPAN) {
       sums[r][s] += sum_of_span(x_from(problem, m + r, k, length - k) * weights_from(problem, n + s, k));
     }

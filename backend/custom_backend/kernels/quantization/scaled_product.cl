@@ -24,6 +24,7 @@ typedef struct {
   global const Stored *bias;  // or null
   global const uchar *elements;
   global const Scale *scales;
+  global const float *tensor_scales;  // under ROW_SCALES, one for each row of w
   float tensor_scale;
   long x_row, out_row;
   Weights w;
@@ -33,12 +34,18 @@ typedef struct {
   Layouts at, global const Stored *x, global STORAGE(OUT) *out, global const Stored *bias,  \
       global const uchar *elements, global const Scale *scales, global const float *tensor_scales
 #define PRODUCT_ARGUMENTS at, x, out, bias, elements, scales, tensor_scales
+#define SHARED_TENSOR_SCALE (ROW_SCALES ? 1 : tensor_scale_at(tensor_scales, at.tensor_scale))
 
 INLINE Problem problem_of(long matrix, PRODUCT_PARAMETERS) {
   const long row = matrix * at.w.rows;
   return (Problem){x + at.x, out + at.out, at.bias < 0 ? 0 : bias + at.bias,
                    elements + at.elements + row * at.w.row_bytes, scales + at.scales + row * at.w.row_scales,
-                   tensor_scale_at(tensor_scales, at.tensor_scale), at.x_row, at.out_row, at.w};
+                   tensor_scales + at.tensor_scale + (ROW_SCALES ? row : 0), SHARED_TENSOR_SCALE, at.x_row,
+                   at.out_row, at.w};
+}
+
+INLINE float tensor_scale_of(const Problem *problem, long row) {
+  return ROW_SCALES ? problem->tensor_scales[row] : problem->tensor_scale;
 }
 
 INLINE global const uchar *codes_of(const Problem *problem, long row) {
@@ -50,7 +57,7 @@ INLINE global const Scale *scales_of(const Problem *problem, long row) {
 }
 
 INLINE Floats weights_from(const Problem *problem, long row, long first) {
-  return row_values(codes_of(problem, row), scales_of(problem, row), problem->tensor_scale, first,
+  return row_values(codes_of(problem, row), scales_of(problem, row), tensor_scale_of(problem, row), first,
                     problem->w.length - first, problem->w.block);
 }
 
@@ -64,7 +71,8 @@ INLINE Value load_b(const Problem *problem, long k, long n) {
   const uint byte = codes_of(problem, row)[BYTE_OF(place)];
   const uint code = CODE_BITS == 4 ? byte >> (place & 1) * 4 & 15 : byte;
   const uint scale = scales_of(problem, row)[(ulong)place / BLOCK_SIZE(problem->w.block)];
-  return element_values((Uints)code).s0 * scale_values((Uints)scale, (Uints)(uint)place, problem->tensor_scale).s0;
+  return element_values((Uints)code).s0 *
+         scale_values((Uints)scale, (Uints)(uint)place, tensor_scale_of(problem, row)).s0;
 }
 
 INLINE void store_c(const Problem *problem, long m, long n, Value total) {
