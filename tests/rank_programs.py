@@ -73,7 +73,6 @@ def _with_a_bad_index(me, x):
 
 MISTAKES = {
     "size": lambda me, x: dist.all_reduce(x[: 5 + (me.number == 2)]),
-    "shape": lambda me, x: dist.broadcast(x.view(2, 3) if me.number else x.view(3, 2), 0),
     "dtype": lambda me, x: dist.all_reduce(x.view(torch.int32) if me.number else x),
     "reduction": lambda me, x: dist.all_reduce(
         x, dist.ReduceOp.MAX if me.number else dist.ReduceOp.SUM
@@ -137,6 +136,60 @@ def plain_barrier(me):
         pending = dist.all_reduce(x, async_op=True)
         dist.barrier()
         assert pending.is_completed()
+
+
+def different_shapes(me):
+    shape = [(6,), (2, 3), (3, 1, 2)][me.number]
+    x = torch.arange(6.0).mul(me.number + 1).to(me.device).view(shape)
+    gathered = [ones(me, 6) for _ in range(me.size)]
+    dist.all_gather(gathered, x)
+    assert [part[1].item() for part in gathered] == [1, 2, 3]
+    dist.broadcast(x, 1)
+    dist.all_reduce(x)
+    assert x.flatten().tolist() == list(range(0, 36, 6))
+    if me.number < 2:
+        dist.recv(x, 1) if me.number == 0 else dist.send(x * 0, 0)
+    assert x.any().item() == (me.number != 0)
+
+
+def asynchronous_barrier(me):
+    x, note, on_host = ones(me, 4), ones(me, 1), torch.ones(1)
+    if me.number:
+        dist.recv(note, 0)
+    pending, barrier = dist.all_reduce(x, async_op=True), dist.barrier(async_op=True)
+    later = dist.all_reduce(on_host, async_op=True)
+    if me.number == 0:
+        assert not barrier.is_completed()
+        for peer in range(1, me.size):
+            dist.send(note, peer)
+    assert barrier.wait() and pending.is_completed() and later.wait()
+    assert x.tolist() == [me.size] * 4 and on_host.item() == me.size
+
+
+def idle_transfers(me):
+    """Rank 0 posts its side longer before the others than the group's time-out."""
+    group, x = dist.new_group(), ones(me, 2) * me.number
+    group.set_timeout(timedelta(milliseconds=100))
+    posted = [dist.irecv(x[:1], 1, group), dist.isend(x[1:], 2, group)] if me.number == 0 else []
+    time.sleep(0.3)
+    group.set_timeout(timedelta(seconds=60))
+    if me.number:
+        dist.send(x[:1], 0, group) if me.number == 1 else dist.recv(x[:1], 0, group)
+    dist.all_reduce(x[1:].clone(), group=group)
+    assert all(work.wait(timedelta(seconds=60)) for work in posted)
+    assert x[0].item() == [1, 1, 0][me.number]
+
+
+def time_out_with_two_interfaces(me, tag):
+    """Rank 0 gives up on a receive. The others, who would wait a minute, hear of it at once."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo,lo"):
+        group = dist.new_group(timeout=timedelta(seconds=60))
+    dist.barrier()
+    if me.number == 0:
+        group.set_timeout(timedelta(milliseconds=200))
+    with pytest.raises(RuntimeError, match="closed|closure|reset|Broken" if me.number else "Timed"):
+        dist.recv(ones(me, 1), 0 if me.number else 1, group, tag + me.number)
+    dist.barrier()
 
 
 def premultiplied_sums(me):

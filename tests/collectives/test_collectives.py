@@ -77,7 +77,6 @@ def test_staging_is_reported_as_communication(world):
 # What ranks 0, 1 and 2 say. One pattern stands for all three.
 ERRORS = {
     "size": [r"do not match.*float32\[5\].*float32\[6\]"] * 2 + [r"float32\[6\].*float32\[5\]"],
-    "shape": [r"calls do not match.*\[\d, \d\]"],
     "dtype": ["calls do not match.*int32"],
     "reduction": ["calls do not match.*MAX"],
     "root": [r"calls do not match.*\(root 0\)"],
@@ -111,6 +110,18 @@ def test_work_handles_and_futures(world):
 @with_three_ranks
 def test_a_barrier_without_a_device_waits_for_pending_work(world):
     world.run(rank_programs.plain_barrier)
+
+
+@with_three_ranks
+@pytest.mark.parametrize("program", ["different_shapes", "asynchronous_barrier", "idle_transfers"])
+def test_programs_that_gloo_runs_on_cpu_tensors(world, program):
+    world.run(getattr(rank_programs, program))
+
+
+@with_three_ranks
+@pytest.mark.parametrize("tag", [0, 1])
+def test_a_time_out_closes_every_interface(world, tag):
+    world.run(rank_programs.time_out_with_two_interfaces, tag)
 
 
 @with_three_ranks
@@ -173,6 +184,26 @@ def test_a_process_exits_although_a_receive_is_never_answered(tmp_path):
             print("the other exited with", os.wait()[1])
     """
     assert processes.output_of(code, GLOO_SOCKET_IFNAME="lo").endswith("the other exited with 0")
+
+
+@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group(); os._exit(0)"])
+def test_a_pending_collective_is_finished_before_a_rank_leaves(tmp_path, ending):
+    code = f"""
+        import os, time, torch.distributed as dist
+        from torch_custom.ops.collectives import lanes
+        lanes._GRACE_SECONDS = 0
+        rank = int(os.fork() == 0)
+        x = torch.ones(1, device="custom")
+        dist.init_process_group(store=dist.FileStore({str(tmp_path / "store")!r}), rank=rank, world_size=2)
+        if rank == 0:
+            time.sleep(0.5)
+            dist.all_reduce(x)
+            print(x.item(), os.wait()[1])
+        else:
+            dist.all_reduce(x, async_op=True)
+            {ending}
+    """
+    assert processes.output_of(code, GLOO_SOCKET_IFNAME="lo").endswith("2.0 0")
 
 
 @pytest.mark.slow

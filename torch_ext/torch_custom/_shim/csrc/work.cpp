@@ -5,6 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
+#include <utility>
 
 #include "shim.h"
 
@@ -13,7 +14,16 @@ namespace {
 
 class Work final : public c10d::Work {
  public:
-  explicit Work(std::vector<at::Tensor> results) : results_(std::move(results)) {}
+  Work(std::vector<at::Tensor> results, std::chrono::milliseconds default_timeout)
+      : results_(std::move(results)), default_timeout_(default_timeout) {}
+
+  // As with Gloo's sends and receives, the default time-out runs from here, and fails the work.
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (timeout == kNoTimeout && default_timeout_ != kNoTimeout && !completes_within(default_timeout_)) {
+      complete(-1, c10::str("Timed out waiting ", default_timeout_.count(), "ms for the other rank."));
+    }
+    return c10d::Work::wait(timeout);
+  }
 
   std::vector<at::Tensor> result() override { return results_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
@@ -27,6 +37,7 @@ class Work final : public c10d::Work {
   void complete(int source, const std::optional<std::string>& error) {
     {
       std::lock_guard lock(mutex_);
+      if (std::exchange(has_outcome_, true)) return;
       source_ = source;
     }
     if (error) {
@@ -40,15 +51,22 @@ class Work final : public c10d::Work {
   }
 
  private:
+  bool completes_within(std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    return cv_.wait_for(lock, timeout, [this] { return completed_; });
+  }
+
   const std::vector<at::Tensor> results_;
+  const std::chrono::milliseconds default_timeout_;
   const c10::intrusive_ptr<c10::ivalue::Future> future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
   int source_ = -1;
+  bool has_outcome_ = false;  // a time-out and the transfer's end can race
 };
 
 TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
-  library.def("new_work", [](std::vector<at::Tensor> results) -> c10::intrusive_ptr<c10d::Work> {
-    return c10::make_intrusive<Work>(std::move(results));
+  library.def("new_work", [](std::vector<at::Tensor> results, int64_t timeout_ms) -> c10::intrusive_ptr<c10d::Work> {
+    return c10::make_intrusive<Work>(std::move(results), std::chrono::milliseconds(timeout_ms));
   });
   // Python cannot unbox a ReduceOp.
   library.def("premul_factor", [](const c10::intrusive_ptr<c10d::ReduceOp>& op) {

@@ -77,7 +77,7 @@ def offer(link: Link, peer: int, user_tag: int, sent: str) -> None:
     """The sender's side of a send. Returns once the receiver has accepted."""
     offer_tag, answer_tag, _ = tags_of(user_tag)
     room, terms = host_buffer(_OFFER.size), message_of(_OFFER.pack(_digest(sent), sent.encode()))
-    link.wait(link.receive(room, peer, answer_tag), link.send(terms, peer, offer_tag))
+    link.wait_for_peer(link.receive(room, peer, answer_tag), link.send(terms, peer, offer_tag))
     digest, expected = _OFFER.unpack(host_bytes(room))
     if digest != _digest(sent):
         raise _tensor_mismatch("send", link.rank, sent, peer, _text(expected))
@@ -87,7 +87,7 @@ def accept(link: Link, peer: int | None, user_tag: int, expected: str) -> int:
     """The receiver's side. Returns the sender's rank."""
     offer_tag, answer_tag, _ = tags_of(user_tag)
     room = host_buffer(_OFFER.size)
-    link.wait(arrival := link.receive(room, peer, offer_tag))
+    link.wait_for_peer(arrival := link.receive(room, peer, offer_tag))
     sender = arrival._source_rank() if peer is None else peer
     answer = message_of(_OFFER.pack(_digest(expected), expected.encode()))
     link.wait(link.send(answer, sender, answer_tag))

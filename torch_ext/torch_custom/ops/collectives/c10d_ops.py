@@ -1,6 +1,7 @@
 """The `c10d::` ops, through which every process group method reaches a device's tensors."""
 
 import atexit
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from custom_backend.kernels.core import transfers
 from custom_backend.runtime import devices
@@ -24,7 +25,6 @@ _Tensors = list[Tensor]
 _Planner = Callable[..., None]
 
 _REDUCTIONS = {value.value: name for name, value in ReduceOp.RedOpType.__members__.items()}
-_COLLECTIVES = ("collectives",)
 _planners: dict[str, tuple[str, _Planner]] = {}
 
 
@@ -183,17 +183,27 @@ def _serve_collective(op: str, schema: Any, *args: Any) -> Any:
                 return plan.run()
         raise refusals.pop()
 
-    work = lanes.submit(link, _COLLECTIVES, f"c10d::{op}", perform, _flattened(args[0]), waits)
+    work = lanes.submit(link, lanes.COLLECTIVES, f"c10d::{op}", perform, _flattened(args[0]), waits)
     return (args[0], work) if len(schema.returns) == 2 else work
 
 
-def _before_any_barrier(tensor: Tensor, group: Any, *rest: Any) -> Any:
+def _before_any_barrier(
+    tensor: Tensor, group: Any, device_ids: list[int], async_op: bool = True, timeout: int = -1
+) -> Any:
     """A barrier that names no device comes with a CPU tensor, and must wait for our work too."""
-    lanes.wait_for(ProcessGroup.unbox(group), _COLLECTIVES)
+    if not async_op:
+        lanes.wait_for_collectives(ProcessGroup.unbox(group))
     for device in devices.opened():
         transfers.synchronize(device)
-    keys = private.backend_keys(tensor.device)
-    return op_named("c10d::barrier").redispatch(keys, tensor, group, *rest)
+    # Posted from this thread, since Gloo matches its collectives by their order.
+    keys, arguments = private.backend_keys(tensor.device), (device_ids, async_op, timeout)
+    posted = op_named("c10d::barrier").redispatch(keys, tensor, group, *arguments)
+
+    def wait() -> None:
+        Work.unbox(posted).wait()
+
+    pending = lanes.after_collectives(ProcessGroup.unbox(group), wait) if async_op else None
+    return posted if pending is None else pending
 
 
 def _barrier(
@@ -257,3 +267,5 @@ _register()
 distributed.Backend.backend_capability["gloo"].append("custom")
 distributed.Backend.default_device_backend_map["custom"] = "gloo"
 atexit.register(lanes.drain)
+# A forked child of multiprocessing runs these hooks, and not those of atexit.
+threading._register_atexit(lanes.finish_collectives)  # type: ignore[attr-defined]

@@ -5,10 +5,12 @@ the program may post them in any order. A lane has a thread only while it has wo
 """
 
 import os
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,8 @@ from torch import Tensor
 from torch_custom._fallback import accounting
 from torch_custom.ops.collectives.link import Link
 
-_GRACE_SECONDS = 5  # at exit, for work that nobody waited for
+COLLECTIVES = ("collectives",)  # the name of their lane
+_GRACE_SECONDS = 5  # at exit, for sends and receives that nobody waited for
 
 Action = Callable[[], int | None]  # returns the sender's rank, if it is a receive
 
@@ -26,6 +29,7 @@ class _Job(NamedTuple):
     action: Action
     work: Any
     origin: accounting.Origin
+    has_run: threading.Event
 
 
 class _Lane:
@@ -49,7 +53,15 @@ def submit(
     waits: bool,
 ) -> Any:
     """Returns a boxed Work. If the caller `waits` and the lane is free, errors are raised at once."""
-    job = _Job(action, torch.ops._torch_custom.new_work(results), accounting.origin_of(op))
+    has_run = threading.Event()
+    if name == COLLECTIVES:  # each of their messages has a time-out
+        work = torch.ops._torch_custom.new_work(results, 0)
+    else:
+        work = torch.ops._torch_custom.new_work(results, link.timeout // timedelta(milliseconds=1))
+        # If `wait` times out, the transfer must not go on and take a later call's message.
+        future = torch.distributed.Work.unbox(work).get_future()
+        future.add_done_callback(lambda _: None if has_run.is_set() else link.sever())
+    job = _Job(action, work, accounting.origin_of(op), has_run)
     key = (link.group, *name)
     with _lock:
         is_free = key not in _lanes
@@ -73,10 +85,14 @@ def submit(
     return job.work
 
 
-def wait_for(group: Any, name: tuple[object, ...]) -> None:
-    """Until the work that is now in that lane is done."""
-    if lane := _lanes.get((group, *name)):
-        last = submit(lane.link, name, "c10d::barrier", lambda: None, [], waits=True)
+def after_collectives(group: Any, action: Action) -> Any:
+    """A boxed Work that runs `action` after the group's pending collectives. None if it has none."""
+    lane = _lanes.get((group, *COLLECTIVES))
+    return lane and submit(lane.link, COLLECTIVES, "c10d::barrier", action, [], waits=False)
+
+
+def wait_for_collectives(group: Any) -> None:
+    if (last := after_collectives(group, lambda: None)) is not None:
         torch.distributed.Work.unbox(last).wait()
 
 
@@ -105,11 +121,20 @@ def _perform(job: _Job, raises: bool) -> None:
         failure = (
             str(error) if isinstance(error, RuntimeError) else f"{type(error).__name__}: {error}"
         )
+    job.has_run.set()
     torch.ops._torch_custom.complete_work(job.work, -1 if source is None else source, failure)
+
+
+def finish_collectives() -> None:
+    """At exit, since the other ranks need this one's part. After a crash they are left to fail."""
+    if not hasattr(sys, "last_value"):
+        for group in {key[0] for key in list(_lanes)}:
+            wait_for_collectives(group)
 
 
 def drain() -> None:
     """At exit. A thread that Gloo wakes while the interpreter shuts down would abort the process."""
+    finish_collectives()
     deadline = time.monotonic() + _GRACE_SECONDS
     for thread in list(_threads):
         thread.join(max(deadline - time.monotonic(), 0))

@@ -6,6 +6,7 @@ without disturbing the order of the program's collectives on CPU tensors.
 
 from contextlib import suppress
 from datetime import timedelta
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from torch.distributed import ProcessGroup, Work
 from torch_custom._compat import private
 
 _FIRST_TAG = 2**30  # the program's own messages between CPU tensors keep the tags below
-_UNANSWERED_TAG = _FIRST_TAG
+_LAST_TAG = 2**31 - 1  # nothing is ever sent under this one, or those just below it
 COLLECTIVE_TAG = _FIRST_TAG + 1
 USER_TAGS = 2**28
+_FOREVER = timedelta(days=3650)  # Gloo has no value for that
 
 
 def tags_of(user_tag: int) -> tuple[int, int, int]:
@@ -50,11 +52,20 @@ class Link:
         for transfer in transfers:
             transfer.wait(self.timeout)
 
+    def wait_for_peer(self, *transfers: Work) -> None:
+        """Without a time-out: the peer may post its side of a send at any time."""
+        for transfer in transfers:
+            transfer.wait(_FOREVER)
+
     def sever(self) -> None:
-        """Fail all that waits on the group, here and at the peers. Gloo does that on any time-out."""
-        for peer in self.peers:
+        """Fail all that waits on the group, here and at the peers.
+
+        On a time-out Gloo closes the connections of one network interface, which the tag picks.
+        """
+        tags = range(_LAST_TAG, _LAST_TAG - len(self.backend.options._devices), -1)
+        for tag, peer in product(tags, self.peers):
             with suppress(RuntimeError):
-                self.receive(host_buffer(1), peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
+                self.receive(host_buffer(1), peer, tag).wait(timedelta(milliseconds=1))
 
 
 def host_buffer(nbytes: int) -> Tensor:

@@ -22,7 +22,8 @@ _Piece = tuple[View, str]  # flat, with the form that the two ranks must agree o
 
 
 def form_of(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    """As with Gloo and NCCL, the ranks' shapes may differ if their counts of elements do not."""
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{tensor.numel()}]"
 
 
 class Plan:
@@ -91,13 +92,13 @@ class Plan:
 
     def split(self, whole: _Piece, shape: Sequence[int], rows: Sequence[int]) -> list[_Piece]:
         """Parts of `whole` with that many rows each, or else equal ones."""
-        (flat, form), ranks = whole, self.link.size
+        flat, ranks = whole[0], self.link.size
         if not shape:
             raise ValueError(f"{self.call} cannot split a tensor without dimensions.")
         rows = rows or [shape[0] // ranks] * ranks
         if len(rows) != ranks or min(rows) < 0 or sum(rows) != shape[0]:
             raise ValueError(
-                f"{self.call} cannot split {form} into {list(rows)} for {ranks} ranks."
+                f"{self.call} cannot split {list(shape)} into {list(rows)} for {ranks} ranks."
             )
         counts = [count * prod(shape[1:]) for count in rows]
         return [
