@@ -6,7 +6,11 @@ class DeviceError(RuntimeError):
 
 
 class SmallerGroupError(DeviceError):
-    """The device's work-groups have just been made smaller, so the work must be planned anew."""
+    """A kernel runs only in work-groups of up to `group`, so the work must be laid out anew."""
+
+    def __init__(self, text: str, group: int) -> None:
+        super().__init__(text)
+        self.group = group
 
 
 class UnsupportedError(NotImplementedError):

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
         """Whether a result that passes still fits this entry."""
         return self.marginal and result.verdict in PASSES
 
-    def worsening(self, result: Result, seed: int) -> str:
+    def worsening(self, result: Result, seed: int | None) -> str:
         if self.extent is None:
             return ""
         return extent.worsening(self.extent, result.extent, self.marginal, seed == self.seed)
@@ -84,6 +84,8 @@ class _KnownFailure:
 class Baseline:
     scope: Scope
     entries: dict[Key, Entry] = field(default_factory=dict)
+    # It holds the known failures of another torch. They may pass here, and their cases may be other ones.
+    is_borrowed: bool = False
 
     def judge(self, result: Result, seed: int = 0) -> None:
         """Fill in the result's known reason, or the problem that fails the gate."""
@@ -95,14 +97,15 @@ class Baseline:
         elif result.verdict in FAILURES:
             if entry is None or entry.verdict != result.verdict:
                 result.problem = result.verdict + (f", was {entry.verdict}" if entry else "")
-            elif worse := entry.worsening(result, seed):
+            elif worse := entry.worsening(result, None if self.is_borrowed else seed):
                 result.problem = f"a known failure is worse: {worse}"
             elif entry.reason.strip():
                 result.known_reason = entry.reason
             else:
                 result.problem = f"{result.verdict}, and its baseline entry gives no reason"
-        elif entry and entry.verdict in FAILURES and not entry.excuses(result):
-            result.problem = f"passes, but the baseline says {entry.verdict}"
+        elif entry and entry.verdict in FAILURES:
+            if not (self.is_borrowed or entry.excuses(result)):
+                result.problem = f"passes, but the baseline says {entry.verdict}"
         elif entry and entry.verdict == ON_DEVICE != result.verdict:
             result.problem = "left the device"
 
@@ -159,6 +162,23 @@ def _written(suite: str, op: str, dtypes: str, entry: Entry) -> dict[str, Any]:
         del item["seed"]
         return item
     return item | {"extent": [asdict(miss) for miss in entry.extent]}
+
+
+def borrowed_for(scope: Scope, folder: Path) -> Baseline | None:
+    """The known failures of the nearest torch that has a baseline there, and of two as near, the older."""
+    wanted = _minor_number(scope)
+    others = [load(path) for path in folder.glob("*.json")]
+    fitting = [other for other in others if replace(other.scope, torch=scope.torch) == scope]
+    if not fitting:
+        return None
+    nearest = min(fitting, key=lambda other: (abs((n := _minor_number(other.scope)) - wanted), n))
+    known = {key: entry for key, entry in nearest.entries.items() if entry.verdict in FAILURES}
+    return Baseline(nearest.scope, known, is_borrowed=True)
+
+
+def _minor_number(scope: Scope) -> int:
+    major, minor = map(int, re.findall(r"\d+", scope.torch)[:2])
+    return 1000 * major + minor
 
 
 def load(path: Path) -> Baseline:

@@ -75,7 +75,7 @@ class Run:
     seed: int
     results: list[Result]
     problems: list[str]  # those of the run as a whole
-    notes: list[str] = field(default_factory=list)  # on what was not checked
+    notes: list[str] = field(default_factory=list)  # on what was not checked, or not ratcheted
     unlaunched: list[str] = field(default_factory=list)  # kernels that the sizes suite missed
     shard: str = ""  # such as "2/3"
     selection: str = ""  # a digest of the units of all shards

@@ -35,6 +35,11 @@ def run_gate(
         scope = Scope.of(target)
         path = use.path or scope.shipped_path(upstream=bool(options.tests))
         ratchet = _ratchet(scope, path, use)
+        if ratchet.is_borrowed:
+            notes.append(
+                f"No baseline fits {scope}, so the known failures of torch {ratchet.scope.torch} "
+                "are accepted with their reasons, and nothing is ratcheted."
+            )
         # A baseline speaks of every repeat, so it is neither written nor contradicted from a few.
         in_part = options.profile == "ci" and not use.update
         tasks = [
@@ -53,6 +58,8 @@ def run_gate(
     # A renamed or lost unit must not slip out from under the ratchet.
     listed, suites = {one.key for one in listings}, {one.key.suite for one in listings}
     gone = [key for key in ratchet.entries if key.suite in suites and key not in listed]
+    if ratchet.is_borrowed:
+        gone = []
     if use.update:
         ratchet.record(found, use.reason, options.seed)
         for key in gone:
@@ -103,6 +110,8 @@ def _ratchet(scope: Scope, path: Path, use: BaselineUse) -> Baseline:
             raise UsageError(
                 f"{path} is the baseline of {found.scope}; name a new file for {scope}"
             )
+    if not (use.update or use.path) and (found_nearby := baseline.borrowed_for(scope, path.parent)):
+        return found_nearby
     if not use.update:
         print(f"No baseline fits {scope}: any failure fails the gate, and nothing is ratcheted.")
     return Baseline(scope)

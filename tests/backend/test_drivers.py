@@ -16,6 +16,7 @@ from custom_backend.errors import DeviceError
 from custom_backend.runtime import devices, discovery, native, programs, schedule
 from doubles import as_gpu
 from torch_custom import quant
+from torch_custom._dispatch import restart
 
 MIB = 2**20
 NVIDIA, AMD, INTEL = 0x10DE, 0x1002, 0x8086
@@ -111,6 +112,16 @@ def test_a_killed_kernel_is_an_exception(wait, queued):
     torch.custom.synchronize()
     with replaced("GetEventInfo", 5, killed), pytest.raises(DeviceError, match="watchdog"):
         wait(x + 1)
+
+
+@pytest.mark.parametrize("status", [-5, -36])
+@pytest.mark.parametrize("function, arguments", [("Finish", 1), ("EnqueueNDRangeKernel", 9)])
+def test_nvidias_statuses_after_a_launch_are_explained(status, function, arguments, queued):
+    x = torch.ones(500_000, device="custom")
+    explained = pytest.raises(DeviceError, match=r"ended a kernel.*watchdog")
+    with replaced(function, arguments, lambda *_: status), explained:
+        x.add_(1)
+        torch.custom.synchronize()
 
 
 def test_no_launch_waits_for_a_flush(queued):
@@ -213,16 +224,25 @@ def small_groups(monkeypatch, tmp_path):
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", allowed)
     monkeypatch.setenv("TORCH_CUSTOM_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TORCH_CUSTOM_SCHEDULE", "gpu")
+    monkeypatch.setattr(restart, "_largest_groups", {})
     with as_gpu() as device:
         yield device, names
 
 
-def test_a_kernel_with_a_smaller_group_makes_all_smaller_and_the_op_starts_again(small_groups):
+def test_a_kernel_with_a_smaller_group_shrinks_no_other_ops(small_groups, monkeypatch):
     device, names = small_groups
     names.add("matmul")
-    a = noise((70, 40), torch.int32)
-    agree(lambda a: a.addmm_(a * 2, a[:40] + 1), a)
-    assert device.schedule.group == schedule.choose(device.info).group == 32
+    groups, launch = set(), device.launch_grid
+
+    def noting(kernel, items, group, arguments):
+        groups.add((kernel.function_name, *group))
+        launch(kernel, items, group, arguments)
+
+    monkeypatch.setattr(device, "launch_grid", noting)
+    agree(lambda a: ((a * 2) @ (a[:40] + 1) - 1, a @ a.T), noise((70, 40), torch.int32))
+    assert groups == {("matmul", 32), ("pointwise", 128)}
+    assert device.schedule.group == schedule.choose(device.info).group == 128
+    agree(lambda a: a.addmm_(a * 2, a[:40] + 1), noise((70, 40), torch.int32))
 
 
 def test_an_op_that_may_have_written_its_input_is_not_started_again(small_groups):

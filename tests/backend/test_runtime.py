@@ -62,7 +62,8 @@ def fake(runtime, kind, name):
 @pytest.mark.parametrize(
     "request_, expected",
     [
-        ("", ["RTX 4090", "Radeon", "Xeon"]),
+        ("", ["RTX 4090", "Radeon"]),
+        ("gpu,intel", ["RTX 4090", "Radeon", "Xeon"]),
         ("intel,pocl", ["Xeon", "pthread-Intel Xeon"]),
         (" POCL , nvidia,", ["pthread-Intel Xeon", "RTX 4090"]),
         ("radeon,gpu", ["Radeon", "RTX 4090"]),
@@ -76,6 +77,11 @@ def test_device_order(request_, expected):
         fake("amd", "gpu", "Radeon"),
     ]
     assert [info.name for info in discovery.select(found, request_)] == expected
+
+
+def test_without_a_gpu_there_is_one_cpu():
+    found = [fake("pocl", "cpu", "pthread"), fake("intel", "cpu", "Xeon")]
+    assert discovery.select(found, "") == found[1:]
 
 
 def test_an_unknown_device_name_lists_the_choices():
@@ -132,6 +138,17 @@ def build(monkeypatch, tmp_path):
         return counters.totals()["builds"] > before
 
     return SimpleNamespace(compiled=compiled, root=tmp_path / "cache")
+
+
+def test_pyopencls_build_options_do_not_reach_our_kernels(build, monkeypatch):
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-D k=renamed")
+    assert [build.compiled(), build.compiled()] == [True, False]
+
+
+def test_a_binary_is_not_shared_with_other_settings_of_the_drivers_compiler(build, monkeypatch):
+    build.compiled()
+    monkeypatch.setenv("AMD_OCL_BUILD_OPTIONS_APPEND", "-cl-fast-relaxed-math")
+    assert build.compiled()
 
 
 @pytest.mark.filterwarnings("error")

@@ -42,6 +42,32 @@ def test_the_ratchet(recorded, verdict, problem):
     assert result.problem == problem
 
 
+@pytest.mark.parametrize(
+    "torch, nearest", [("2.9", "2.11"), ("2.12", "2.11"), ("2.14", "2.13"), ("3.0", "2.16")]
+)
+def test_another_torch_borrows_the_nearest_known_failures(tmp_path, torch, nearest):
+    other = Key("opinfo", "sub", "float32")
+    for minor in ("2.11", "2.13", "2.16"):
+        entries = {KEY: Entry("disagrees", f"Since {minor}."), other: Entry("on device")}
+        baseline.save(
+            Baseline(Scope("custom", "intel", minor), entries), tmp_path / f"{minor}.json"
+        )
+    assert baseline.borrowed_for(Scope("custom", "pocl", torch), tmp_path) is None
+    borrowed = baseline.borrowed_for(Scope("custom", "intel", torch), tmp_path)
+    outcomes = [
+        (KEY, "disagrees"),
+        (KEY, "on device"),
+        (other, "host fallback"),
+        (KEY, "crashed"),
+        (other, "disagrees"),
+    ]
+    found = [Result(*key, "pointwise", verdict) for key, verdict in outcomes]
+    for result in found:
+        borrowed.judge(result)
+    assert found[0].known_reason == f"Since {nearest}."
+    assert [bool(result.problem) for result in found] == [False, False, False, True, True]
+
+
 def failing(*misses):
     return Result(*KEY, "pointwise", "disagrees", extent=list(misses))
 

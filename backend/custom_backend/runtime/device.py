@@ -10,10 +10,10 @@ from typing import Any
 import pyopencl as cl
 
 from custom_backend import errors
-from custom_backend.runtime import counters, native, pages, programs, stacks, tuning
+from custom_backend.runtime import counters, native, pages, programs, stacks
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.discovery import DeviceInfo
-from custom_backend.runtime.schedule import Schedule, choose
+from custom_backend.runtime.schedule import Schedule, choose, this_thread
 from custom_backend.runtime.signals import handlers_preserved
 from custom_backend.runtime.variables import HOLE, Hole
 
@@ -27,6 +27,7 @@ _MEMORY_CODES = (
     cl.status_code.INVALID_BUFFER_SIZE,
 )
 _ENDED_ABNORMALLY = cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST
+_KILLED_ON_NVIDIA = (cl.status_code.OUT_OF_RESOURCES, cl.status_code.INVALID_COMMAND_QUEUE)
 _KILLED = (
     "the driver ended a kernel before it was done, so recent results are invalid. On a GPU that "
     "drives a display, a watchdog does that to a launch that takes seconds."
@@ -44,6 +45,8 @@ class Device:
         self._schedule = choose(info)
         self.max_argument_bytes = info.handle.max_parameter_size
         self._built: list[tuple[cl.Program, cl.Kernel]] = []
+        # The limits of kernels that do not fit the group that they were built for.
+        self._smaller_groups: dict[cl.Kernel, int] = {}
         # Gives scratch memory and its owner. A binding swaps in its own allocator.
         self.borrow: Callable[[int], tuple[Buffer, object]] = lambda n: (self.allocate(n), None)
         try:
@@ -70,7 +73,10 @@ class Device:
 
     @property
     def schedule(self) -> Schedule:
-        return self._schedule
+        schedule, largest = self._schedule, this_thread.largest_group
+        if 0 < largest < schedule.sizes.group:
+            return schedule._replace(sizes=schedule.sizes._replace(group=largest))
+        return schedule
 
     @schedule.setter
     def schedule(self, schedule: Schedule) -> None:
@@ -135,22 +141,17 @@ class Device:
             kernel = cl.Kernel(program, name)
             # Plans hold bare handles, and on Intel's runtime a kernel does not keep its program.
             self._built.append((program, kernel))
-            self._fit_group_to(kernel)
+            allowed: Any = kernel.get_work_group_info(_KERNELS_GROUP, self.info.handle)
+            if allowed < self.schedule.group:
+                self._smaller_groups[kernel] = allowed
             return kernel
 
-    def _fit_group_to(self, kernel: cl.Kernel) -> None:
+    def fitting(self, kernel: cl.Kernel) -> cl.Kernel:
         """A kernel that needs many registers may be allowed fewer items than the device is."""
-        schedule = self._schedule
-        allowed: Any = kernel.get_work_group_info(_KERNELS_GROUP, self.info.handle)
-        if allowed >= schedule.group:
-            return
-        sizes = schedule.sizes._replace(group=1 << allowed.bit_length() - 1)
-        self.schedule = schedule._replace(sizes=sizes)
-        tuning.keep(self.info, schedule.name, sizes)
-        raise errors.SmallerGroupError(
-            f"{self.info.name} runs the kernel {kernel.function_name} only in work-groups of "
-            f"{allowed}. They are that small from now on, in later runs too. Call again."
-        )
+        if self._smaller_groups and (allowed := self._smaller_groups.get(kernel)):
+            text = f"{self.info.name} runs the kernel {kernel.function_name} only in work-groups of {allowed}."
+            raise errors.SmallerGroupError(text, 1 << allowed.bit_length() - 1)
+        return kernel
 
     def build_described(self, source: str) -> dict[str, cl.Kernel]:
         """All of its kernels, which can be asked about their parameters."""
@@ -172,7 +173,7 @@ class Device:
 
     def launch(self, kernel: cl.Kernel, items: int, *arguments: Argument) -> None:
         """Enqueue at least `items` work-items, in groups of the schedule's size."""
-        group = self._schedule.group
+        group = self.schedule.group
         self.launch_grid(kernel, (items + -items % group,), (group,), arguments)
 
     def launch_grid(
@@ -276,8 +277,11 @@ class Device:
         return self.failure(error.code, str(error))
 
     def failure(self, code: int, text: str = "") -> Exception:
-        text = _KILLED if code == _ENDED_ABNORMALLY else text
         text = text or cl.status_code.to_string(code, "status %d")  # type: ignore[operator]
+        if code == _ENDED_ABNORMALLY:
+            text = _KILLED
+        elif code in _KILLED_ON_NVIDIA and native.shared.launches:
+            text = f"{text}. After a launch, this usually means that {_KILLED}"
         if code in _MEMORY_CODES:
             return errors.out_of_memory_type(f"custom out of memory. {self.info.name}: {text}")
         return errors.DeviceError(f"OpenCL failed on {self.info.name}: {text}")

@@ -1,21 +1,20 @@
 """Finds OpenCL devices and puts them in order, without opening any."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 
 import pyopencl as cl
 
-from custom_backend.cache import writable_folder
 from custom_backend.errors import DeviceError
-from custom_backend.runtime import ranks
+from custom_backend.runtime import loader, ranks
 from custom_backend.runtime.signals import handlers_preserved
 
-NO_RUNTIME = (
-    "No OpenCL device was found. For a GPU, install its vendor's OpenCL driver. For the CPU, run "
+_INSTALL_A_RUNTIME = (
+    "For a GPU, install its vendor's OpenCL driver. For the CPU, run "
     "`pip install intel-opencl-rt intel-cmplr-lib-rt` (x86-64) or install PoCL "
     "(`apt install pocl-opencl-icd`)."
 )
@@ -67,11 +66,18 @@ class DeviceInfo:
 
 def discover() -> list[DeviceInfo]:
     """The devices in `custom:N` order. Raises DeviceError if there are none."""
-    with _loader_environment(), ranks.on_own_cores(), handlers_preserved():
+    with ranks.on_own_cores(), handlers_preserved(), loader.starting() as problems:
         found = list(_enumerate())
     if not found:
-        raise DeviceError(NO_RUNTIME)
-    chosen = select(found, os.environ.get("TORCH_CUSTOM_DEVICES", ""))
+        raise DeviceError(
+            " ".join(["No OpenCL device was found.", *(problems or [_INSTALL_A_RUNTIME])])
+        )
+    try:
+        chosen = select(found, os.environ.get("TORCH_CUSTOM_DEVICES", ""))
+    except DeviceError as error:
+        raise DeviceError(" ".join([str(error), *problems])) from None
+    if problems and chosen[0].kind != "gpu":
+        warnings.warn(" ".join([*problems, f"Using {chosen[0].platform}."]), stacklevel=2)
     return one_for_each(chosen, ranks.local_ranks())
 
 
@@ -85,12 +91,15 @@ def one_for_each(chosen: list[DeviceInfo], local_ranks: int) -> list[DeviceInfo]
 
 
 def select(found: Sequence[DeviceInfo], request: str) -> list[DeviceInfo]:
-    """The devices that `request` names; by default every GPU, fastest first, then one CPU runtime."""
+    """The devices that `request` names; by default every GPU, fastest first, or else one CPU runtime.
+
+    Libraries spread work over all devices as equals, so a CPU is not listed beside a GPU.
+    """
     words = [word for part in request.lower().split(",") if (word := part.strip())]
     if not words:
         cpus = [info for info in found if info.kind == "cpu"]
         cpus.sort(key=lambda info: _CPU_PREFERENCE.get(info.runtime, len(_CPU_PREFERENCE)))
-        return _best_gpus(found) + cpus[:1] or list(found[:1])
+        return _best_gpus(found) or cpus[:1] or list(found[:1])
     chosen: dict[int, DeviceInfo] = {}
     for word in words:
         # PoCL names its device after the processor, so "intel" must not match device names.
@@ -127,12 +136,8 @@ def _best_gpus(found: Sequence[DeviceInfo]) -> list[DeviceInfo]:
 
 
 def _enumerate() -> Iterator[DeviceInfo]:
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        return
     seen = set()
-    for platform in platforms:
+    for platform in loader.platforms():
         if "fpga emulation" in platform.name.lower():
             continue
         with suppress(cl.Error):  # a driver without its hardware
@@ -188,34 +193,3 @@ def _host_memory() -> int:
         with suppress(OSError, ValueError):  # no such controller, or "max"
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
-
-
-@contextmanager
-def _loader_environment() -> Iterator[None]:
-    """Variables that the loader and the runtimes read once, as they start."""
-    changes = {}
-    embedded = _embedded_runtime()
-    # When OCL_ICD_VENDORS names a file, adding to OCL_ICD_FILENAMES hides every runtime.
-    if embedded and not os.path.isfile(os.environ.get("OCL_ICD_VENDORS", "")):
-        listed = [os.environ.get("OCL_ICD_FILENAMES"), embedded]
-        changes["OCL_ICD_FILENAMES"] = os.pathsep.join(filter(None, listed))
-    if "POCL_CACHE_DIR" not in os.environ:
-        changes["POCL_CACHE_DIR"] = str(writable_folder("pocl"))  # PoCL cannot start without one
-    before = {name: os.environ[name] for name in changes if name in os.environ}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name in changes:
-            del os.environ[name]
-        os.environ.update(before)
-
-
-def _embedded_runtime() -> str | None:
-    """The library of the intel-opencl-rt wheel, whose .icd file holds a wrong path."""
-    try:
-        files = metadata.files("intel-opencl-rt") or []
-    except metadata.PackageNotFoundError:
-        return None
-    paths = (os.path.abspath(file.locate()) for file in files if file.name == "libintelocl.so")
-    return next(filter(os.path.exists, paths), None)

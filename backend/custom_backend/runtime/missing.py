@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from custom_backend.runtime import loader
+
 _DISPLAY_CLASS = "0x03"  # of PCI
 
 
@@ -37,18 +39,21 @@ def about_gpus(served: Collection[int], root: Path = Path("/")) -> list[str]:
     if not known and not served:
         return ["No GPU of AMD, Intel or NVIDIA is attached to this machine."]
     return [
-        f"The {_VENDORS[number].name} GPU at {card.name} is not listed: {_cause(_VENDORS[number], card, root)}"
+        f"The {_VENDORS[number].name} GPU at {card.name} is not listed: {_cause(number, card, root)}"
         for number, card in known
         if number not in served
     ]
 
 
-def _cause(vendor: _Vendor, card: Path, root: Path) -> str:
+def _cause(number: int, card: Path, root: Path) -> str:
+    vendor, library = _VENDORS[number], loader.VENDOR_LIBRARIES[number]
     if (card / "driver").resolve().name not in vendor.drivers:
         return f"it has no kernel driver. Install or load {vendor.drivers[0]}."
     files = [one.name.lower() for one in root.glob("etc/OpenCL/vendors/*.icd")]
-    if not any(word in name for word in vendor.icd_words for name in files):
-        return f"/etc/OpenCL/vendors has no ICD file for it. Install an OpenCL runtime: {vendor.runtime}."
+    has_icd_file = any(word in name for word in vendor.icd_words for name in files)
+    if not has_icd_file and not loader.load(library):
+        lacks = f"/etc/OpenCL/vendors has no ICD file for it, and {library} cannot be loaded"
+        return f"{lacks}. Install an OpenCL runtime: {vendor.runtime}."
     pattern = "dev/nvidia[0-9]*" if vendor.name == "NVIDIA" else "dev/dri/renderD*"
     nodes = sorted(root.glob(pattern))
     if not nodes:

@@ -20,7 +20,7 @@ _VERDICTS = (0, _DOES_NOT_BUILD, -signal.SIGABRT, -signal.SIGILL, -signal.SIGSEG
 
 def result_of(info: DeviceInfo, source: str, memory: bytes, group: int = 1) -> bytes:
     """`memory` after one work-group of `probe(global *)` has run on it. Empty if that fails."""
-    path = programs.cache_path(info, "probe", source, memory, group)
+    path = programs.binary_path(info, "probe", source, memory, group)
     known = programs.load(path)
     if known is not None:
         return known
@@ -48,7 +48,7 @@ def _serve() -> None:
     info = next(one for one in discover() if [one.platform, one.name] == request["device"])
     context = cl.Context([info.handle])
     try:
-        program = cl.Program(context, request["source"]).build(programs.options_for(info))
+        program = programs.built(context, info, request["source"])
     except cl.Error:
         sys.exit(_DOES_NOT_BUILD)
     memory, queue = bytearray.fromhex(request["memory"]), cl.CommandQueue(context)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
+from pyopencl import _cl
 
 from custom_backend.cache import configured_folder
 from custom_backend.errors import DeviceError
@@ -20,6 +21,7 @@ from custom_backend.runtime.discovery import DeviceInfo
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # PoCL has a cache of its own, and asking it for a binary compiles the program a second time.
 _UNCACHED_RUNTIMES = ("pocl", "oclgrind")
+_COMPILER_VARIABLES = ("AMD_OCL_BUILD_OPTIONS", "CL_CONFIG_CPU_TARGET_ARCH", "IGC_")
 _NOTICE_AFTER_SECONDS = 1.5
 
 _seconds_building = 0.0
@@ -36,10 +38,10 @@ def options_for(info: DeviceInfo) -> list[str]:
 
 def build(context: cl.Context, info: DeviceInfo, source: str, name: str) -> cl.Program:
     options = options_for(info)
-    path = None if info.runtime in _UNCACHED_RUNTIMES else cache_path(info, options, source)
+    path = None if info.runtime in _UNCACHED_RUNTIMES else binary_path(info, options, source)
     if path and (binary := load(path)):
-        with suppress(cl.Error), _without_logs():
-            return cl.Program(context, [info.handle], [binary]).build(options)
+        with suppress(cl.Error):
+            return built(context, info, binary)
     program = from_source(context, info, source, f"The kernel {name}")
     if path:
         store(path, program.binaries[0])
@@ -51,8 +53,7 @@ def from_source(
 ) -> cl.Program:
     start = time.monotonic()
     try:
-        with _without_logs():
-            program = cl.Program(context, source).build([*options_for(info), *options])
+        program = built(context, info, source, *options)
     except cl.Error as error:
         raise DeviceError(f"{title} failed to build on {info.name}: {error}") from None
     native.count_build()
@@ -60,9 +61,14 @@ def from_source(
     return program
 
 
-def _without_logs() -> Any:
-    """Intel logs its successes too."""
-    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+def built(context: cl.Context, info: DeviceInfo, code: str | bytes, *options: str) -> cl.Program:
+    """From source or a binary. Not by `cl.Program.build`, which adds PYOPENCL_BUILD_OPTIONS to ours."""
+    make: Any = _cl._Program
+    program = make(context, code) if isinstance(code, str) else make(context, [info.handle], [code])
+    # Intel logs its successes too.
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        program.build(" ".join([*options_for(info), *options]).encode(), [info.handle])
+    return cl.Program(program)
 
 
 def _explain_wait(info: DeviceInfo, seconds: float) -> None:
@@ -72,6 +78,14 @@ def _explain_wait(info: DeviceInfo, seconds: float) -> None:
     if before < _NOTICE_AFTER_SECONDS <= _seconds_building:
         text = f"torch-custom: building kernels for {info.name}. Later runs find them in a cache."
         print(text, file=sys.stderr, flush=True)
+
+
+def binary_path(info: DeviceInfo, *subject: object) -> Path:
+    """For what a compiler has made. Drivers have variables of their own that change that."""
+    variables = sorted(
+        item for item in os.environ.items() if item[0].startswith(_COMPILER_VARIABLES)
+    )
+    return cache_path(info, variables, *subject)
 
 
 def cache_path(info: DeviceInfo, *subject: object) -> Path:

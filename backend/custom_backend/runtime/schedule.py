@@ -1,11 +1,19 @@
 """How a device's kernels divide their work."""
 
 import os
+import threading
 from typing import NamedTuple
 
 from custom_backend.errors import DeviceError
 from custom_backend.runtime import ranks, tuning
 from custom_backend.runtime.discovery import DeviceInfo
+
+
+class _ThisThread(threading.local):
+    largest_group = 0  # set while an op runs whose kernel needs smaller groups than the device's
+
+
+this_thread = _ThisThread()
 
 
 class Schedule(NamedTuple):

@@ -13,13 +13,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from custom_backend.errors import SmallerGroupError
-from custom_backend.runtime import native
 from torch_custom._compat import private
 from torch_custom._compat.private import OpOverload, Schema
-from torch_custom._dispatch import restart
 from torch_custom._dispatch.outputs import with_out_rules
 from torch_custom._dispatch.parameters import with_parameters
+from torch_custom._dispatch.restart import with_fitting_groups
 from torch_custom._dispatch.subclasses import has_subclass, is_traced, through_aliases
 from torch_custom._fallback.host import refuse_layout, run_on_host
 from torch_custom._shim import library as shim
@@ -160,22 +158,15 @@ def _qualified(name: str) -> str:
 
 
 def _entry(name: str, serve: _Function, sees_tracing: bool = False) -> _Function:
+    def aliased(*args: Any, **kwargs: Any) -> Any:
+        return through_aliases(serve, args, kwargs)
+
     def run(*args: Any, **kwargs: Any) -> Any:
         if private.are_lazy_bits_ignored():  # a kernel may make conjugate views of its own
             return private.with_lazy_bits(run, *args, **kwargs)
         is_plain = not (has_subclass(args) or (kwargs and has_subclass(kwargs.values())))
-        while True:
-            launches = native.shared.launches
-            try:
-                if is_plain or (sees_tracing and is_traced((*args, *kwargs.values()))):
-                    result = serve(*args, **kwargs)
-                else:
-                    result = through_aliases(serve, args, kwargs)
-                break
-            except SmallerGroupError:
-                has_launched = native.shared.launches != launches
-                if not restart.is_safe(name, args, kwargs, has_launched, run.__code__):
-                    raise
+        is_direct = is_plain or (sees_tracing and is_traced((*args, *kwargs.values())))
+        result = with_fitting_groups(name, serve if is_direct else aliased, args, kwargs)
         return _on_host(op_named(name), *args, **kwargs) if result is NotImplemented else result
 
     return private.hidden_from_dynamo(run)

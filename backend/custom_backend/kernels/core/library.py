@@ -42,7 +42,7 @@ def kernel(device: Device, file: str, name: str, **macros: int | str | DType) ->
         files = [with_includes(each, seen) for each in file.split()]
         source = "\n".join([*_preamble(device, name, macros, repr(macros)), *files])
         found = _kernels[key] = device.build(source, name)
-    return found
+    return device.fitting(found)
 
 
 def generated(
@@ -55,7 +55,7 @@ def generated(
         preamble = _preamble(device, name, macros, repr(macros) + text)
         source = "\n".join([*preamble, expand(_pasted(text, set()))])
         found = _generated[key] = device.build(source, name)
-    return found
+    return device.fitting(found)
 
 
 @cache
