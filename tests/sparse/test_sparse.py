@@ -118,3 +118,51 @@ def test_a_sampled_product_of_batches():
     a, b = noise((2, 7, 5), torch.float32), noise((2, 5, 9), torch.float32)
     agree(scores, MATRIX, a, b, **CLOSE)
     agree(scores, MATRIX, a, b[..., 1:], raises=True)
+
+
+COMPRESSED = {
+    "csr": torch.Tensor.to_sparse_csr,
+    "csc": torch.Tensor.to_sparse_csc,
+    "bsr": lambda x: x.to_sparse_bsr((2, 2)),
+    "bsc": lambda x: x.to_sparse_bsc((2, 2)),
+}
+
+
+@pytest.mark.parametrize("convert", [*LAYOUTS, COMPRESSED["csc"]])
+def test_a_sparse_matrix_times_itself(convert, monkeypatch):
+    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
+    theirs = convert(MATRIX[:, :7])
+    ours = theirs.to("custom")
+    with readback.track() as seen:
+        square = ours @ ours
+    assert seen.fallbacks.total() == 1 and square.layout == (theirs @ theirs).layout
+    assert_same((square @ ours).to_dense(), (theirs @ theirs @ theirs).to_dense(), **CLOSE)
+
+
+@pytest.mark.parametrize("layout", COMPRESSED)
+@pytest.mark.parametrize(
+    "part, place, value", [(0, 0, 1), (0, 1, 99), (0, -1, 99), (1, 0, -1), (1, -1, 6)]
+)
+def test_the_host_gets_no_bad_compressed_index(layout, part, place, value, monkeypatch):
+    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
+    good = COMPRESSED[layout](MATRIX[:6, :6]).to("custom")
+    bad, names = good.clone(), ("crow", "col") if layout.endswith("r") else ("ccol", "row")
+    getattr(bad, f"{names[part]}_indices")()[place] = value
+    for use in (torch.mm, torch.Tensor.mul_):
+        with pytest.raises(RuntimeError, match=r"out of (bounds|range)"):
+            use(good, bad)
+    assert_same(good.cpu().to_dense(), MATRIX[:6, :6])
+
+
+def test_the_host_gets_no_bad_coordinate_and_takes_unsorted_ones(monkeypatch):
+    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
+    indices, values = torch.tensor([[2, 0, 0], [0, 2, 1]]).custom(), MATRIX[0, :3].custom() + 1
+    coo = torch.sparse_coo_tensor(indices, values, (3, 3), check_invariants=False)
+    starts, dense = indices.new_tensor([0, 2, 2, 3]), coo.to_dense()
+    columns = indices.new_tensor([2, 1, 0])
+    csr = torch.sparse_csr_tensor(starts, columns, values.roll(-1), device="custom")
+    for sparse in (coo._coalesced_(True), csr):
+        assert_same((sparse @ sparse).to_dense(), (dense @ dense).cpu(), **CLOSE)
+    coo._indices()[1, 0] = 3
+    with pytest.raises(RuntimeError, match=r"index 3 .* out of bounds for size 3"):
+        coo @ coo

@@ -12,6 +12,7 @@ from custom_backend.view import View
 from torch_custom._compat import private
 from torch_custom._device.memory import host_bytes, view_of
 from torch_custom._device.transfer import move
+from torch_custom._fallback import sparse_indices
 
 _ALIGNMENT = 16  # of the widest element
 
@@ -33,6 +34,8 @@ class Mirror:
                 by_storage[private.storage_identity(operand.tensor)].append(operand)
             elif id(operand.tensor) not in self._hosts:
                 self._hosts[id(operand.tensor)] = operand.tensor.cpu()
+            if operand.tensor.layout != torch.strided and operand.use != "out":
+                sparse_indices.check(self.host(operand.tensor))
             if operand.use != "read":
                 self._written[id(operand.tensor)] = operand.tensor
         for group in by_storage.values():

@@ -166,13 +166,9 @@ def addmm(
     alpha: Number = 1,
     out: Tensor | None = None,
 ) -> Any:
-    sparse = mat1 if _is_dense(mat2) else mat2
+    sparse, dense = (mat1, mat2) if _is_dense(mat2) else (mat2, mat1)
     if not (
-        all(
-            _is_dense(one)
-            for one in (self, mat1, mat2, out)
-            if one is not None and one is not sparse
-        )
+        all(_is_dense(tensor) for tensor in (self, dense, out) if tensor is not None)
         and sparse.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
         and mat1.dim() == mat2.dim() == sparse.sparse_dim() == 2
         and mat1.shape[1] == mat2.shape[0]
