@@ -1,6 +1,7 @@
 """Makes products take a form of the dot instructions other than the device's best."""
 
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 
@@ -11,6 +12,12 @@ from custom_backend.runtime.discovery import DeviceInfo
 OTHER_FORMS = {"portable": None, "avx512bw": 16, "avx_vnni": 8, "avx2": 8}  # and their lanes
 
 
+def ask_for(patch, names):
+    """As if the process had started with this TORCH_CUSTOM_DOTS, until `patch` is undone."""
+    patch.setenv("TORCH_CUSTOM_DOTS", names)
+    patch.setattr(dots, "_asked_for", cache(dots._asked_for.__wrapped__))
+
+
 @contextmanager
 def only_form(name):
     device = devices.get(0)
@@ -18,7 +25,7 @@ def only_form(name):
     if OTHER_FORMS[name] and not (device.schedule.is_cpu and name in processor.features().split()):
         pytest.skip(f"needs {name}, on the cpu schedule")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCH_CUSTOM_DOTS", name)
+        ask_for(patch, name)
         patch.setattr(DeviceInfo, "native_floats", lanes)
         patch.setattr(tiles, "_tiling", tiles._tiling.__wrapped__)
         chosen = dots.quad_form(device.info, lanes)

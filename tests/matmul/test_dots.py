@@ -8,7 +8,7 @@ from agreement import agree, noise
 from custom_backend.errors import DeviceError
 from custom_backend.kernels.matmul import dots, grouped_mm
 from custom_backend.runtime import devices, probe, processor, tuning
-from dot_forms import OTHER_FORMS, only_form
+from dot_forms import OTHER_FORMS, ask_for, only_form
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -17,7 +17,7 @@ EXACT = {"rtol": 0, "atol": 0}
 @pytest.fixture(params=["", "portable"], ids=["best", "portable"])
 def form(request, monkeypatch):
     if request.param:
-        monkeypatch.setenv("TORCH_CUSTOM_DOTS", request.param)
+        ask_for(monkeypatch, request.param)
 
 
 def small(*shape, seed=0):
@@ -148,7 +148,7 @@ def test_a_probe_outlives_a_crash_and_is_made_once(monkeypatch, tmp_path):
 
 
 def test_an_unknown_form_is_refused(monkeypatch):
-    monkeypatch.setenv("TORCH_CUSTOM_DOTS", "AVX2, sse")
+    ask_for(monkeypatch, "AVX2, sse")
     with pytest.raises(DeviceError, match="names 'sse'"):
         dots.quad_form(devices.describe(0), 8)
 

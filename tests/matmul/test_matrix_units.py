@@ -3,15 +3,18 @@
 import dataclasses
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional
 
+import rdna3
 from agreement import agree, noise
 from custom_backend.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from custom_backend.kernels.core import library
 from custom_backend.kernels.matmul import dots
 from custom_backend.runtime import devices, probe
+from dot_forms import ask_for
 from emulated_units import UNITS, emulating, probed_here
 from schedules import gpu_schedule
 from torch_custom import quant
@@ -68,6 +71,39 @@ def test_a_wrong_layout_fails_it_and_is_not_used(form):
         if form == "mma":
             agree(torch.mm, *operands, **EXACT)
             assert not took_form("matmul")
+
+
+def flushing_subnormals(a, b, least):
+    return numpy.where(abs(a) < 2.0**least, 0, a) @ b.T
+
+
+def with_16_bit_totals(a, b, _):
+    return torch.from_numpy(a @ b.T).bfloat16().float().numpy()
+
+
+@pytest.mark.parametrize("group", [64, 256])
+@pytest.mark.parametrize(
+    "dtype, arithmetic, passes",
+    [
+        (FLOAT16, rdna3.product, True),
+        (BFLOAT16, rdna3.product, True),
+        (FLOAT16, flushing_subnormals, False),
+        (BFLOAT16, with_16_bit_totals, False),
+        (BFLOAT16, lambda a, b, _: a[:, :-1] @ b[:, :-1].T, False),
+        (BFLOAT16, lambda a, b, _: a @ b.T * numpy.nan, False),
+    ],
+)
+def test_the_self_test_allows_for_rounding_alone(monkeypatch, group, dtype, arithmetic, passes):
+    def result_of(info, source, memory, group):
+        operands = memory[group // 2 * 64 * 4 :]
+        stored = torch.frombuffer(bytearray(operands), dtype=getattr(torch, str(dtype)))
+        a, b = numpy.split(stored.double().view(group // 2 + 64, -1).numpy(), [group // 2])
+        exact, found = a @ b.T, arithmetic(a, b, -14 if dtype is FLOAT16 else -126)
+        assert (found != exact).any()
+        return (exact if "#define PACK 1" in source else found).astype("f").tobytes() + operands
+
+    monkeypatch.setattr(probe, "result_of", result_of)
+    assert dots._unit_works.__wrapped__(devices.describe(0), "wmma", dtype, group) == passes
 
 
 @pytest.mark.kernels
@@ -146,7 +182,7 @@ def test_a_form_steps_aside(monkeypatch):
     monkeypatch.setattr(dots, "_unit_works", lambda *_: True)
     assert dots.unit_form(info, BFLOAT16, 64) == "wmma"
     assert dots.unit_form(info, FLOAT32, 64) is dots.unit_form(info, BFLOAT16, 32) is None
-    monkeypatch.setenv("TORCH_CUSTOM_DOTS", "portable")
+    ask_for(monkeypatch, "portable")
     assert dots.unit_form(info, BFLOAT16, 64) is None
 
 

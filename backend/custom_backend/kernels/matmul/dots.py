@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy
+from numpy.typing import NDArray
 
 from custom_backend.dtypes import BFLOAT16, FLOAT16, DType
 from custom_backend.errors import DeviceError
@@ -36,6 +37,9 @@ _NAMES = (*(form.name for form in _PAIR_FORMS + _QUAD_FORMS), *UNIT_FORMS, PORTA
 _UNIT_DTYPES = (FLOAT16, BFLOAT16)
 _SMALLEST_UNIT_GROUP = 64  # items, for a patch of group_tile.cl
 _PROBED_LENGTH = 41  # of k: more than one stage, and an odd end
+# Matrix units truncate as they align their terms. RDNA 3's are inexact even on small integers.
+_ULPS_A_TERM = 2
+_Floats = NDArray[numpy.float32]
 
 
 def pair_form(info: DeviceInfo, lanes: int) -> str | None:
@@ -74,7 +78,9 @@ def self_tests(info: DeviceInfo, group: int) -> dict[str, bool]:
     return passed
 
 
+@cache
 def _asked_for() -> list[str]:
+    """Read once, since no plan's key holds it."""
     words = os.environ.get("TORCH_CUSTOM_DOTS", "").lower().replace(",", " ").split()
     for word in words:
         if word not in _NAMES:
@@ -119,7 +125,8 @@ def _unit_works(info: DeviceInfo, form: str, dtype: DType, group: int) -> bool:
         "TILE_ROWS": rows, "TILE_COLUMNS": columns, "DEPTH": 16, "LENGTH": _PROBED_LENGTH,
         "SUB_GROUP": _SUB_GROUPS.get(form, 0),
     }  # fmt: skip
-    memory = bytes(4 * rows * columns) + _lines(rows + columns, dtype)
+    lines = _lines(rows + columns, dtype)
+    memory = bytes(4 * rows * columns) + _encoded(lines, dtype)
 
     def result(**chosen: int | str) -> bytes:
         return probe.result_of(
@@ -127,17 +134,37 @@ def _unit_works(info: DeviceInfo, form: str, dtype: DType, group: int) -> bool:
         )
 
     found = result(PACK=2, UNIT_FORM=form.upper())
-    return found not in (b"", memory) and found == result(PACK=1)
+    if found in (b"", memory):
+        return False
+    portable = result(PACK=1)
+    return found == portable or _differ_by_rounding(found, portable, lines[:rows], lines[rows:])
 
 
-def _lines(count: int, dtype: DType) -> bytes:
+def _differ_by_rounding(found: bytes, portable: bytes, a: _Floats, b: _Floats) -> bool:
+    """Whether two results of a b^T agree, if each addition may be off by _ULPS_A_TERM.
+
+    A wrong layout, a 16-bit accumulator and flushed subnormals are all far outside that bound.
+    """
+    bound = (abs(a) @ abs(b).T).ravel() * (_PROBED_LENGTH * _ULPS_A_TERM * 2.0**-23)
+    if len(found) != len(portable) or found[bound.nbytes :] != portable[bound.nbytes :]:
+        return False
+    ours, theirs = (numpy.frombuffer(data, numpy.float32, len(bound)) for data in (found, portable))
+    return bool(((theirs - bound <= ours) & (ours <= theirs + bound)).all())
+
+
+def _lines(count: int, dtype: DType) -> _Floats:
     """Their products are exact in float32, in any order, and too long for a narrow total."""
     values = numpy.random.default_rng(0).integers(-127, 128, (count, _PROBED_LENGTH))
     lines = values.astype(numpy.float32)
+    if dtype is FLOAT16:
+        lines[0] *= 2.0**-24  # small gradients are subnormal, and must not be taken for zeros
+    return lines
+
+
+def _encoded(values: _Floats, dtype: DType) -> bytes:
     if dtype is BFLOAT16:
-        return (lines.view(numpy.uint32) >> 16).astype(numpy.uint16).tobytes()
-    lines[0] *= 2.0**-24  # small gradients are subnormal, and a unit must not take them for zeros
-    return lines.astype(numpy.float16).tobytes()
+        return (values.view(numpy.uint32) >> 16).astype(numpy.uint16).tobytes()
+    return values.astype(numpy.float16).tobytes()
 
 
 @cache
@@ -153,9 +180,8 @@ def _pairs(lanes: int) -> tuple[bytes, bytes, bytes]:
     """The operands, and the rest of the probe's memory before and after."""
     a, b = (numpy.arange(4 * lanes, dtype=numpy.float32) * 37 % 101 - 50).reshape(2, lanes, 2)
     total = numpy.arange(lanes, dtype=numpy.float32)
-    halves = numpy.stack([a, b]).view(numpy.uint32) >> 16
     return (
-        halves.astype(numpy.uint16).tobytes(),
+        _encoded(numpy.stack([a, b]), BFLOAT16),
         total.tobytes(),
         (total + (a * b).sum(1)).tobytes(),
     )
