@@ -95,6 +95,8 @@ def events_graphs_and_memory():
         end.record()
     torch.cuda.synchronize(CUDA)
     torch.accelerator.synchronize("cuda:0")
+    assert isinstance(torch.cuda.device(0), torch.cuda.device)
+    assert [torch.cuda._utils._get_device_index(place, True) for place in (CUDA, HERE)] == [0, 0]
     assert x[0] == 4 and start.elapsed_time(end) > 0 and isinstance(side, torch.cuda.Stream)
     assert torch.cuda.memory_allocated("cuda:0") == torch.custom.memory_allocated() >= 1024
 
@@ -137,6 +139,74 @@ def factories_still_script_compile_and_pickle():
         assert torch.jit.script(_add_ones)(torch.ones(2).cuda()).tolist() == [2, 2]
     assert torch.compile(moved, backend="aot_eager")(torch.ones(2)).tolist() == [4, 4]
     assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
+
+
+def inductor_compiles_a_training_step():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.LogSigmoid()).cuda()
+    tokens, gradients = torch.arange(6).cuda(), []
+    for run in (model, torch.compile(model, fullgraph=True)):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = run(tokens).float().sum()
+        gradients.append(torch.autograd.grad(loss, model[0].weight))
+    torch.testing.assert_close(*gradients, rtol=2**-6, atol=0)
+
+
+def compiled_code_sees_what_eager_code_sees():
+    def ask(x):
+        with torch.autocast("cuda"), torch.cuda.device(x.device):
+            cast = (x @ x).dtype, torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")
+        kinds = [isinstance(x, torch.cuda.FloatTensor), isinstance(x, torch.cuda.HalfTensor)]
+        places = x.is_cuda, (x + 1).is_cuda, x.cpu().is_cuda, x.type(), x.cpu().type()
+        state = torch.cuda.is_available(), torch.cuda.is_initialized(), torch.cuda.current_device()
+        return x.type(torch.cuda.IntTensor), cast, kinds, places, state
+
+    x = torch.ones(2, 2).cuda()
+    assert repr(torch.compile(ask, fullgraph=True)(x)) == repr(ask(x))
+
+
+def storages_and_scripts_move():
+    saved = io.BytesIO()
+    torch.save(torch.arange(2.0), saved)
+    moved = torch.load(
+        io.BytesIO(saved.getvalue()), map_location=lambda storage, _: storage.cuda(0)
+    )
+    assert moved.device == HERE and moved.tolist() == [0, 1] and moved.untyped_storage().is_cuda
+    assert torch.ones(1).untyped_storage().cuda().device == HERE
+    if hasattr(torch.jit, "script"):
+        script = io.BytesIO()
+        torch.jit.save(torch.jit.script(nn.Linear(2, 2)), script)
+        for place in ("cuda", CUDA):
+            assert torch.jit.load(io.BytesIO(script.getvalue()), place).weight.device == HERE
+
+
+def a_default_tensor_type_sets_the_device():
+    for kind, dtype in (
+        ("torch.cuda.HalfTensor", torch.half),
+        (torch.cuda.FloatTensor, torch.float),
+    ):
+        torch.set_default_tensor_type(kind)
+        try:
+            made = torch.ones(1), nn.Linear(1, 1).weight
+        finally:
+            torch.set_default_tensor_type(torch.FloatTensor)
+        assert {(tensor.device, tensor.dtype) for tensor in made} == {(HERE, dtype)}
+    assert torch.ones(1).is_cpu and torch.ones(1).cuda().type() == "torch.cuda.FloatTensor"
+
+
+def the_profilers_cuda_activity_is_ours():
+    x, kinds = torch.ones(64, 64).cuda(), torch.profiler.ProfilerActivity
+    profilers = [
+        torch.profiler.profile(activities=[kinds.CPU, kinds.PrivateUse1]),
+        torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]),
+        torch.autograd.profiler.profile(use_device="cuda"),
+    ]
+    kernels = []
+    for profiler in profilers:
+        with profiler as trace:
+            (x @ x).cpu()
+        kernels.append([event.key for event in trace.key_averages() if "custom::" in event.key])
+    assert kernels[0] == kernels[1] == kernels[2]  # none on a torch whose profiler takes no plug-in
 
 
 def what_needs_cuda_itself_says_so():
@@ -187,6 +257,11 @@ PROGRAMS = [
     checkpoints_load,
     safetensors_load,
     factories_still_script_compile_and_pickle,
+    inductor_compiles_a_training_step,
+    compiled_code_sees_what_eager_code_sees,
+    storages_and_scripts_move,
+    a_default_tensor_type_sets_the_device,
+    the_profilers_cuda_activity_is_ours,
     what_needs_cuda_itself_says_so,
     spawned_ranks_use_nccl,
 ]

@@ -13,7 +13,7 @@ from torch.utils import dlpack
 
 from custom_backend.runtime import devices
 from torch_custom import quant, readback
-from torch_custom._patches.dlpack import _described
+from torch_custom._patches.dlpack import _contents, _Described, _described
 
 pytestmark = [pytest.mark.runtime, pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")]
 
@@ -103,3 +103,80 @@ def test_another_context_is_refused(queue):
     _described(capsule).data = ctypes.c_void_p(array.data.int_ptr)
     with pytest.raises(BufferError, match="another context"):
         torch.from_dlpack(capsule)
+
+
+def test_asarray_takes_our_capsule():
+    x = torch.arange(6.0, device="custom")[2:]
+    shared = torch.asarray(torch.utils.dlpack.to_dlpack(x))
+    copied = torch.asarray(x.__dlpack__(), dtype=torch.int32, device="cpu")
+    assert shared.data_ptr() == x.data_ptr() and copied.tolist() == [2, 3, 4, 5]
+    with torch.device("custom"):
+        assert torch.asarray([1]).device == x.device
+
+
+def test_a_cpu_tensor_can_be_exported_to_the_device():
+    capsule = torch.arange(3.0).__dlpack__(dl_device=(4, 0), max_version=(1, 0))
+    moved = torch.from_dlpack(capsule)
+    assert moved.device.type == "custom" and moved.tolist() == [0, 1, 2]
+
+
+class ExchangeApi:
+    """Calls the table as a consumer in C would."""
+
+    def __init__(self):
+        pointer = ctypes.c_void_p
+        table = _contents(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+        functions = (pointer * 4).from_address(table + 16)
+        self._allocate = ctypes.PYFUNCTYPE(ctypes.c_int, *[pointer] * 4)(functions[0])
+        self._export = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, pointer)(functions[1])
+        self._import = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, pointer)(functions[2])
+        self._borrow = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, pointer)(functions[3])
+
+    def borrowed(self, tensor):
+        described = _Described()
+        assert self._borrow(tensor, ctypes.byref(described)) == 0
+        return described
+
+    def round_trip(self, tensor):
+        managed = ctypes.c_void_p()
+        assert self._export(tensor, ctypes.byref(managed)) == 0
+        return self._imported(managed)
+
+    def allocated_like(self, tensor):
+        managed = ctypes.c_void_p()
+        assert (
+            self._allocate(ctypes.byref(self.borrowed(tensor)), ctypes.byref(managed), None, None)
+            == 0
+        )
+        return self._imported(managed)
+
+    def _imported(self, managed):
+        result = ctypes.py_object()
+        assert self._import(managed, ctypes.byref(result)) == 0
+        tensor = result.value
+        ctypes.pythonapi.Py_DecRef(result)
+        return tensor
+
+
+def test_the_c_exchange_api_gives_the_buffer_and_takes_it_back():
+    api, x = ExchangeApi(), torch.arange(6.0, device="custom")[2:]
+    described = api.borrowed(x)
+    buffer = torch.custom.to_pyopencl(x).base_data
+    assert (described.device_type, described.data, described.byte_offset) == (4, buffer.int_ptr, 8)
+    for tensor in (x, x.cpu()):
+        back, fresh = api.round_trip(tensor), api.allocated_like(tensor)
+        assert back.data_ptr() == tensor.data_ptr() != fresh.data_ptr()
+        assert back.device == fresh.device == tensor.device
+        assert fresh.copy_(back).tolist() == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("route", ["capsule", "C"])
+def test_an_export_waits_for_a_download(route):
+    slow = torch.ones(700, 700, device="custom")
+    for turn in range(1, 4):
+        host = (slow @ slow @ slow * 0 + turn).to("cpu", non_blocking=True)
+        if route == "C":
+            seen = ctypes.c_float.from_address(ExchangeApi().borrowed(host).data).value
+        else:
+            seen = numpy.from_dlpack(host)[-1, -1]
+        assert seen == turn and host.__dlpack_device__() == (1, 0)

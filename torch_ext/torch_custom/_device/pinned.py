@@ -83,6 +83,6 @@ def install() -> None:
 
     def wait(storage: Any) -> None:
         if shim.bytes_being_copied() and storage.device.type == "cpu":
-            shim.wait_for_downloads(storage.data_ptr(), storage.nbytes())
+            shim.wait_for_copies(storage.data_ptr(), storage.nbytes(), False)
 
     torch.serialization.register_package(_BEFORE_EVERY_TAGGER, wait, lambda *_: None)

@@ -28,13 +28,13 @@ _Kernel = TypeVar("_Kernel", bound=_Function)
 # The kinds of tensor that a kernel can be `on`.
 DENSE, QINT = "PrivateUse1", "QuantizedPrivateUse1"
 COO, COMPRESSED = "SparsePrivateUse1", "SparseCsrPrivateUse1"
-_AUTOGRAD = "AutogradPrivateUse1"
+_AUTOGRAD, _NESTED = "AutogradPrivateUse1", "NestedTensorPrivateUse1"
 _BEHIND_PLANS = "PrivateUse3"  # no device has this key; the shim calls it on a miss
 _REFUSED_BY_DEFAULT = {
     COO: "sparse",
     COMPRESSED: "sparse",
     QINT: "quantized",
-    "NestedTensorPrivateUse1": "nested",
+    _NESTED: "nested",
 }
 
 
@@ -121,6 +121,11 @@ def install_fallbacks() -> None:
     library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for key, layout in _REFUSED_BY_DEFAULT.items():
         library("_").fallback(partial(refuse_layout, layout), key)
+    # Autograd asks for these where an exception would abort the process. They read no device memory.
+    for name in ("_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"):
+        implement(
+            name, _NESTED, partial(op_named(name).redispatch, private.key_set("NestedTensorCPU"))
+        )
 
 
 def choose_replay() -> None:

@@ -1,64 +1,19 @@
 """Every change that we make to PyTorch or to another library, where it offers no hook.
 
-Each has a file whose docstring gives its reason, and a row in docs/architecture.md.
+Each has a file whose docstring gives its reason, and a row in docs/architecture.md. Only `as_cuda`
+installs those named `cuda_*`.
 """
 
 import os
+from importlib import import_module
+from pkgutil import iter_modules
 
-from torch_custom._patches import (
-    _cuda_alias,
-    cuda_arguments,
-    cuda_distributed,
-    cuda_module,
-    cuda_refusals,
-    cuda_tensor_types,
-    custom_op,
-    data_parallel,
-    default_group,
-    dlpack,
-    experts,
-    flex_attention,
-    generate,
-    grad_scaler,
-    group_shutdown,
-    grouped_queries,
-    hub_kernels,
-    lightning,
-    optimizer_default,
-    packed_folders,
-    pipeline,
-    printing,
-    safetensors_device,
-    sentence_transformers,
-    tied_weights,
-    trainer,
-    unfit_inductor,
-)
+from torch_custom._patches import _cuda_alias
 
-_ON_IMPORT = (
-    custom_op,
-    data_parallel,
-    default_group,
-    dlpack,
-    experts,
-    flex_attention,
-    generate,
-    grad_scaler,
-    group_shutdown,
-    grouped_queries,
-    hub_kernels,
-    lightning,
-    optimizer_default,
-    packed_folders,
-    pipeline,
-    printing,
-    safetensors_device,
-    sentence_transformers,
-    tied_weights,
-    trainer,
-    unfit_inductor,
-)
-_AS_CUDA = (cuda_arguments, cuda_distributed, cuda_module, cuda_refusals, cuda_tensor_types)
+_NAMES = [found.name for found in iter_modules(__path__) if not found.name.startswith("_")]
+_MODULES = {name: import_module(f"{__name__}.{name}") for name in _NAMES}
+_AS_CUDA = [patch for name, patch in _MODULES.items() if name.startswith("cuda_")]
+_ON_IMPORT = [patch for patch in _MODULES.values() if patch not in _AS_CUDA]
 PATCHES = _ON_IMPORT + _AS_CUDA
 
 

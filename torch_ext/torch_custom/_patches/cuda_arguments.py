@@ -3,6 +3,8 @@
 Only these calls are wrapped. A TorchFunctionMode would put Python before every op.
 """
 
+from inspect import unwrap
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from torch.jit import _builtins
 from torch.utils import _device
 
+from torch_custom._patches import _factories
 from torch_custom._patches._cuda_alias import translate_in, translated, translating
 from torch_custom._patches._stand_in import stand_in
 
@@ -26,21 +29,19 @@ def install() -> None:
     vars(torch)["Generator"] = generator
     for module in (torch.accelerator, torch.accelerator.memory):
         translate_in(module, "_get_device_index", position=0)
+    if hasattr(torch.jit, "load"):  # torch 2.16 has no TorchScript
+        translate_in(torch.jit, "load", "map_location", 1)
     torch.serialization.register_package(19, lambda storage: None, _restore)  # CUDA's own is 20
 
 
 def _translate_factories() -> None:
-    # This also fills PyTorch's cache with the originals, which are what a default device is shown.
-    factories = _device._device_constructors() | {torch.normal}
+    factories = _factories.originals() | {torch.normal}
     factories |= {getattr(torch, f"{name}_like") for name in _LIKE}
     for module in (torch, torch.fft, torch.nested):
         for name, factory in list(vars(module).items()):
-            if any(factory is one for one in factories):
-                wrapper = translating(factory)
-                wrapper.__module__, wrapper.__qualname__ = module.__name__, name  # for pickle
-                setattr(module, name, wrapper)
-                if scripted := _builtins._find_builtin(factory):
-                    _builtins._register_builtin(wrapper, scripted)
+            original = unwrap(factory) if isinstance(factory, FunctionType) else factory
+            if any(known is factory or known is original for known in factories):
+                _factories.replace(module, name, translating(factory))
 
 
 def _translate_methods() -> None:
@@ -49,6 +50,9 @@ def _translate_methods() -> None:
     translate_in(Tensor, "to", position=1)
     Tensor.cuda = cuda  # type: ignore[method-assign,assignment]
     Tensor.is_cuda = Tensor.is_custom  # type: ignore[attr-defined]
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        translate_in(storage, "to")  # which their cuda() calls
+        storage.is_cuda = storage.is_custom  # type: ignore[method-assign,union-attr]
     # Lazy modules' parameters know their methods by identity.
     vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(Tensor.to)
 

@@ -9,12 +9,12 @@ import wrapt
 
 
 def install() -> None:
-    torch.cuda._lazy_init = _refusal("This call")  # PyTorch calls it before any use of CUDA
+    torch.cuda._lazy_init = refusal("This call")  # PyTorch calls it before any use of CUDA
     wrapt.register_post_import_hook(_refuse_extensions, "torch.utils.cpp_extension")
     wrapt.register_post_import_hook(_refuse_triton, "triton.runtime.jit")
 
 
-def _refusal(what: str) -> Callable[..., NoReturn]:
+def refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
             f'{what} needs CUDA itself, but under as_cuda "cuda" is the OpenCL device "custom". '
@@ -25,9 +25,9 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 
 
 def _refuse_extensions(cpp_extension: ModuleType) -> None:
-    vars(cpp_extension)["_join_cuda_home"] = _refusal("A CUDA extension")
+    vars(cpp_extension)["_join_cuda_home"] = refusal("A CUDA extension")
 
 
 def _refuse_triton(jit: ModuleType) -> None:
     if kernel := getattr(jit, "JITFunction", None):
-        kernel.run = _refusal("A Triton kernel")
+        kernel.run = refusal("A Triton kernel")

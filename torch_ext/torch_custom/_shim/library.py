@@ -29,9 +29,11 @@ adopt.restype, adopt.argtypes, disown.argtypes = (
 _ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 is_pinned, bytes_being_copied = _library.custom_is_pinned, _library.custom_bytes_being_copied
 is_pinned.restype, is_pinned.argtypes, bytes_being_copied.restype = ctypes.c_bool, [_ADDRESS], _SIZE
-start_copy, wait_for_downloads = _library.custom_start_copy, _library.custom_wait_for_downloads
+start_copy, wait_for_copies = _library.custom_start_copy, _library.custom_wait_for_copies
 start_copy.argtypes = _ADDRESS, _ADDRESS, _SIZE, _SIZE, _ADDRESS, ctypes.c_bool
-wait_for_downloads.argtypes = _ADDRESS, _SIZE
+wait_for_copies.argtypes = _ADDRESS, _SIZE, ctypes.c_bool
+wrap_dlpack_api = _library.custom_wrap_dlpack_api
+wrap_dlpack_api.restype, wrap_dlpack_api.argtypes = _ADDRESS, [_ADDRESS]
 draw = torch.ops._torch_custom.draw.default
 _library.custom_op_stack.restype = ctypes.c_char_p
 

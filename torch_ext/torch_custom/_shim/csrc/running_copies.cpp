@@ -135,8 +135,8 @@ void unlock_copies(bool is_child) {
 
 void wait_for_copies(const void* address, size_t bytes, bool writes) { copies::wait(address, bytes, writes, -1); }
 
-SHIM_EXPORT void custom_wait_for_downloads(const void* address, size_t bytes) {
-  wait_for_copies(address, bytes, false);
+SHIM_EXPORT void custom_wait_for_copies(const void* address, size_t bytes, bool writes) {
+  wait_for_copies(address, bytes, writes);
 }
 
 SHIM_EXPORT size_t custom_bytes_being_copied() {

@@ -1,0 +1,59 @@
+"""Makes compiled code see what eager code sees. Dynamo answers some questions about CUDA without asking."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+
+from torch_custom._patches.cuda_tensor_types import TensorType, cuda_type_name
+
+
+def install() -> None:
+    wrapt.register_post_import_hook(_translate, "torch._dynamo")
+
+
+def _translate(dynamo: ModuleType) -> None:
+    variables = dynamo.variables
+    variables.TensorVariable.method_attr_is_cuda = _is_cuda
+    wrapt.wrap_function_wrapper(variables.TensorVariable, "method_type", _type)
+    wrapt.wrap_function_wrapper(variables.BuiltinVariable, "call_isinstance", _isinstance)
+    # It traces through our wrappers, to functions that it knows only by the wrappers' names.
+    queries = (torch._C.is_autocast_enabled, torch._C.get_autocast_dtype)
+    variables.torch.constant_fold_functions.update(dict.fromkeys(queries))
+    device_context = variables.ctx_manager.CUDADeviceVariable
+    device_context._exchange_fn = staticmethod(torch.cuda._exchange_device)
+    device_context._maybe_exchange_fn = staticmethod(torch.cuda._maybe_exchange_device)
+    device_context._get_device_index_fn = staticmethod(torch.cuda._get_device_index)
+
+
+def _constant(value: object) -> Any:
+    return torch._dynamo.variables.ConstantVariable.create(value)
+
+
+def _is_cuda(tensor: Any, _: object) -> Any:
+    return None if tensor.device is None else _constant(tensor.device.type == "custom")
+
+
+def _type(theirs: Callable[..., Any], tensor: Any, args: Any, kwargs: Any) -> Any:
+    tracer, *given = args
+    if given and isinstance(kind := getattr(given[0], "value", None), TensorType):
+        by_name = _constant(
+            f"torch.cuda.{kind.__name__}"
+        )  # a graph can hold the name, but not the class
+        return tensor.call_method(tracer, "type", [by_name, *given[1:]], kwargs)
+    result = theirs(*args, **kwargs)
+    name = getattr(result, "value", None)
+    return _constant(cuda_type_name(name)) if isinstance(name, str) else result
+
+
+def _isinstance(theirs: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    *_, tensor, wanted = args
+    if isinstance(tensor, torch._dynamo.variables.TensorVariable) and wanted.is_python_constant():
+        kinds = wanted.as_python_constant()
+        example = tensor.as_proxy().node.meta["example_value"]
+        for kind in kinds if isinstance(kinds, tuple) else [kinds]:
+            if isinstance(kind, TensorType) and isinstance(example, kind):
+                return _constant(True)
+    return theirs(*args, **kwargs)
