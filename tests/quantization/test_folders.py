@@ -73,7 +73,17 @@ def assert_same_logits(model, expected):
     assert_same(model.cpu()(TOKENS).logits, expected(TOKENS).logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("described", [{"quant_method": "modelopt"}, None])
+MIXED = {"a": {"format": "float-quantized"}, "b": {"format": "nvfp4-pack-quantized"}}
+
+
+@pytest.mark.parametrize(
+    "described",
+    [
+        {"quant_method": "modelopt"},
+        {"quant_method": "compressed-tensors", "config_groups": MIXED},
+        None,
+    ],
+)
 def test_fp8_beside_nvfp4_under_renamed_keys(tmp_path, transformers, described):
     encoders = {"self_attn": as_fp8, "mlp": as_nvfp4}
     caches = {"language_model.model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}
@@ -119,6 +129,15 @@ def test_a_layer_that_the_model_lacks_is_dropped_only_by_another_class(tmp_path,
         type(expected).from_pretrained(tmp_path)
     weight = transformers.AutoModel.from_pretrained(tmp_path).layers[0].mlp.up_proj.weight
     assert_same(weight, expected.model.layers[0].mlp.up_proj.weight)
+
+
+def test_another_class_does_not_make_up_weights_that_have_other_names(tmp_path, transformers):
+    def misnamed(name, weight):
+        return as_fp8(name.replace("up_proj", "w3"), weight)
+
+    exported(tiny("llama"), tmp_path, {"up_proj": misnamed})
+    with pytest.raises(quant.CheckpointError, match=r"no place for .*mlp\.w3\.weight"):
+        transformers.AutoModel.from_pretrained(tmp_path)
 
 
 def test_experts_that_transformers_may_transpose_come_back_packed(tmp_path, transformers):

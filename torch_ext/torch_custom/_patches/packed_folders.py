@@ -8,7 +8,6 @@ import inspect
 import re
 from contextlib import nullcontext, suppress
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -49,9 +48,9 @@ def _patch(home: ModuleType) -> None:
         "PreTrainedModel.get_expanded_tied_weights_keys": _plain_ties,
     }
     model = getattr(home, "PreTrainedModel", None)
-    if hasattr(model, "get_expanded_tied_weights_keys") and find_spec(
-        "transformers.core_model_loading"
-    ):
+    load = getattr(home, "convert_and_load_state_dict_in_model", None)  # from transformers 5
+    has_hooks = load and "load_config" in inspect.signature(load).parameters
+    if has_hooks and hasattr(model, "get_expanded_tied_weights_keys"):
         for name, wrapper in wrappers.items():
             wrapt.wrap_function_wrapper(home, name, wrapper)
 

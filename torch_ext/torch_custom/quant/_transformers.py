@@ -92,6 +92,8 @@ class PackedQuantizer(HfQuantizer):
         refuse_unknown_codes(matching)
         if model.config.architectures == [type(model).__name__]:
             matching.check_complete()
+        else:
+            matching.check_blocks()
         matching.check_any_match()
         quantized = {
             target: names

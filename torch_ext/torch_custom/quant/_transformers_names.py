@@ -18,6 +18,7 @@ from torch_custom.quant._layouts import Found
 from torch_custom.quant._matching import Matching, refuse_names
 from torch_custom.quant._tensor import ScaledTensor
 
+_BLOCK = re.compile(r".*?\.\d+\.")  # as in "model.layers.0."
 _DRAFT_HEADS = r"(^|\.)mtp[._]"  # for speculative decoding, which transformers leaves out
 
 
@@ -61,9 +62,19 @@ class Translation(Matching):
         present.update(model._keys_to_ignore_on_save or ())
         missing = _without(model._keys_to_ignore_on_load_missing, self.state.keys() - present)
         is_foreign = self.checkpoint.is_foreign
-        extra = (self.renamed(name) for name in self.extra if is_foreign or self.is_quantized(name))
-        ignored = [_DRAFT_HEADS, *(model._keys_to_ignore_on_load_unexpected or ())]
-        refuse_names(missing, _without(ignored, set(extra)), self.path)
+        extra = (name for name in self.extra if is_foreign or self.is_quantized(name))
+        refuse_names(missing, self._unexpected(extra), self.path)
+
+    def check_blocks(self) -> None:
+        """A model of another class may lack a head or whole blocks, but no weight within a block."""
+        placed = (name for names in self.sources.values() for name in names)
+        blocks = tuple({found[0] for name in placed if (found := _BLOCK.match(name))})
+        extra = (name for name in self.extra if name.startswith(blocks) and self.is_quantized(name))
+        refuse_names([], self._unexpected(extra), self.path)
+
+    def _unexpected(self, names: Iterable[str]) -> list[str]:
+        ignored = [_DRAFT_HEADS, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        return _without(ignored, set(map(self.renamed, names)))
 
     def _in_order(self, names: Iterable[str]) -> list[str]:
         return sorted(names, key=loading.dot_natural_key)
