@@ -132,6 +132,31 @@ def test_a_transformer_layer_leaves_its_fused_path():
 
 
 @pytest.mark.xdist_group("transformers")
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_adapters_agree_with_those_over_decoded_weights_and_do_not_merge(use_dora):
+    import peft
+
+    torch.manual_seed(0)
+    plain, x = nn.Sequential(nn.Linear(64, 8)), noise((3, 64), torch.float32)
+    packed = quant.quantize_(copy.deepcopy(plain).to("custom"), "nvfp4")
+    plain[0].weight.data = packed[0].weight.dequantize().cpu()
+    config = peft.LoraConfig(target_modules=["0"], use_dora=use_dora, init_lora_weights=False)
+    theirs, ours = (peft.get_peft_model(model, config) for model in (plain, packed))
+    peft.set_peft_model_state_dict(ours, peft.get_peft_model_state_dict(theirs))
+
+    def results(model, x):
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return (y := model(x)), *torch.autograd.grad(y.sin().sum(), trained)
+
+    for safe_merge in (False, True):
+        with pytest.raises(AttributeError, match=r"packed weight .* cannot be merged"):
+            ours.merge_and_unload(safe_merge=safe_merge)
+    for got, wanted in zip(results(ours, x.custom()), results(theirs, x), strict=True):
+        assert_same(got, wanted, rtol=1e-3, atol=1e-3)
+    assert_same(ours.unload()(x.custom()), theirs.unload()(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.xdist_group("transformers")
 def test_lora_trains_over_a_packed_gpt2():
     import peft
     import transformers

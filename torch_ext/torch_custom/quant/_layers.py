@@ -10,7 +10,7 @@ from torch_custom.quant import _slicing
 from torch_custom.quant._embedding import scaled_embedding
 from torch_custom.quant._linear import multiply
 from torch_custom.quant._ops import Parts
-from torch_custom.quant._tensor import ScaledTensor
+from torch_custom.quant._tensor import READ_ONLY, ScaledTensor
 
 PREFIX = "packed_"  # before the name of the parameter that a PackedWeight replaces
 
@@ -76,8 +76,15 @@ class _HasPackedWeight:
     def weight(self) -> Any:
         return self.packed_weight.scaled()
 
+    @weight.setter
+    def weight(self, value: Any) -> None:
+        """peft assigns a layer its own weight when it takes an adapter off."""
+        own = self.packed_weight.scaled()._parts.elements
+        if not (isinstance(value, ScaledTensor) and value._parts.elements is own):
+            raise AttributeError(READ_ONLY)
 
-class QuantizedLinear(_HasPackedWeight, nn.Linear):  # type: ignore[override]
+
+class QuantizedLinear(_HasPackedWeight, nn.Linear):
     """What `quantize_` turns a Linear into. Its `weight` is a ScaledTensor, and is not trained."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -85,7 +92,7 @@ class QuantizedLinear(_HasPackedWeight, nn.Linear):  # type: ignore[override]
         return multiply(input, packed.along_rows(), self.bias, packed.activations)
 
 
-class QuantizedEmbedding(_HasPackedWeight, nn.Embedding):  # type: ignore[override]
+class QuantizedEmbedding(_HasPackedWeight, nn.Embedding):
     """What `quantize_` turns a tied Embedding into."""
 
     def forward(self, input: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -24,6 +24,10 @@ _SCALE_DTYPES = {
     "nvfp4": (torch.float8_e4m3fn,),
     "hif4": (torch.uint32, torch.float32),
 }
+READ_ONLY = (
+    "A packed weight cannot be changed in place, so an adapter cannot be merged into it. "
+    "Merge into the unquantized model, and then quantize that."
+)
 torch_functions: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -124,6 +128,15 @@ class ScaledTensor:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts[:3] if isinstance(part, Tensor))
+
+    @property
+    def data(self) -> NoReturn:
+        """Libraries such as peft change a weight through this."""
+        raise AttributeError(READ_ONLY)
+
+    @data.setter
+    def data(self, value: Tensor) -> NoReturn:
+        raise AttributeError(READ_ONLY)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Decoded in float32, then rounded to `dtype`."""
