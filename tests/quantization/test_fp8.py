@@ -62,6 +62,15 @@ def test_the_configuration_can_show_that_something_is_lacking(tmp_path):
         loaded(tmp_path, {"weight": CODES, "weight_scale": torch.ones(())}, rotated)
 
 
+def test_a_damaged_configuration_is_not_passed_over(tmp_path):
+    stored = {"weight": CODES, "weight_scale_inv": torch.ones(2, 2)}
+    with pytest.raises(quant.CheckpointError, match=r"weight_block_size .* not \[96, None\]"):
+        loaded(tmp_path, stored, {"weight_block_size": [96, None]})
+    (tmp_path / "config.json").write_text("{,}")
+    with pytest.raises(quant.CheckpointError, match=r"config\.json is not valid JSON"):
+        quant.load_(nn.Linear(200, 192, bias=False), tmp_path)
+
+
 def test_a_model_with_scales_of_its_own_gets_the_codes(tmp_path):
     model, stored = nn.Module(), {"weight": CODES, "weight_scale": torch.tensor(3.0)}
     for name, tensor in stored.items():

@@ -1,8 +1,8 @@
 """The `quantization_config` in the config.json of a transformers folder: ours and other libraries'."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,26 +58,28 @@ def write_marked(config: dict[str, Any], folder: Path) -> None:
 
 
 def described_in(folder: Path) -> dict[str, Any]:
-    """Empty if there is none. A checkpoint can lie beside a config.json of any other kind."""
-    with suppress(OSError, CheckpointError):
-        config = parsed_json((folder / "config.json").read_bytes(), "config.json")
-        for part in (config, config.get("text_config")):
-            if isinstance(part, dict) and isinstance(part.get("quantization_config"), dict):
-                return dict(part["quantization_config"])
+    """Empty if there is none."""
+    path = folder / "config.json"
+    config = parsed_json(path.read_bytes(), str(path)) if path.is_file() else {}
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and isinstance(part.get("quantization_config"), dict):
+            return dict(part["quantization_config"])
     return {}
 
 
 def fp8_blocks(described: dict[str, Any]) -> list[tuple[int, int]]:
     """The rows and columns that share a scale, for each kind of layer that has such blocks."""
-    blocks = (_values_under(described, key) for key in ("weight_block_size", "block_structure"))
-    return [
-        (block[0], block[1])
-        for found in blocks
-        for block in found
-        if isinstance(block, list)
-        and len(block) == 2
-        and all(type(size) is int and size > 0 for size in block)
-    ]
+    blocks = []
+    for key in ("weight_block_size", "block_structure"):
+        for block in filter(None, _values_under(described, key)):
+            # compressed-tensors once wrote "128x128".
+            text = "x".join(map(str, block)) if isinstance(block, list) else str(block)
+            if not (sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+                raise CheckpointError(
+                    f"{key} in config.json must be two positive integers, not {block!r}."
+                )
+            blocks.append((int(sizes[1]), int(sizes[2])))
+    return blocks
 
 
 def rotates_activations(described: dict[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from torch_custom.quant._rules import MX_BLOCKS
 from torch_custom.quant._tensor import ScaledTensor
 
 _F4, _E8M0 = torch.float4_e2m1fn_x2, (torch.uint8, torch.float8_e8m0fnu)
+CODE_DTYPES = (torch.uint8, _F4, *_fp8.DTYPES)
 _NVFP4_SCALES = (torch.uint8, torch.float8_e4m3fn)
 _MXFP8 = {torch.float8_e4m3fn: "mxfp8_e4m3", torch.float8_e5m2: "mxfp8_e5m2"}
 

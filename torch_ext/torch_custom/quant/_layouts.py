@@ -76,8 +76,10 @@ class Checkpoint:
             self._add_our_own(shard)
         self._described = set(self.entries)
         is_ours = any(METADATA_KEY in shard.metadata for shard in shards)
-        beside = shards[0].path.parent if shards and has_place and not is_ours else None
-        self.config = _config.described_in(beside) if beside else {}
+        # A plain checkpoint can lie beside a config.json of any kind, which is no concern of ours.
+        has_codes = any(part.dtype in _foreign.CODE_DTYPES for part in outlines.values())
+        needs_config = has_codes and has_place and not is_ours
+        self.config = _config.described_in(shards[0].path.parent) if needs_config else {}
         self._add_by_name(outlines, is_ours, has_place)
         # Another library has quantized it, so a tensor that we do not know may be part of a weight.
         self.is_foreign = not is_ours and any(
