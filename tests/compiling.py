@@ -1,7 +1,8 @@
 """Runs a function through torch.compile on the device, against its eager result on the CPU."""
 
+import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from agreement import agree
 from torch_custom import readback
@@ -30,6 +31,31 @@ def fuses(function, *arguments, launches=None, **tolerance):
     agree(fused, *arguments, oracle=function, **tolerance)
     if launches is not None:
         assert tracked(fused, *on_device(*arguments)).launches <= launches
+
+
+def as_in_eager_mode(function, *calls, place=on_device, options=None, **tolerance):
+    """Each call gives eager mode's results on the device, its inputs and its aliases, or its exception.
+
+    A call is a tuple, which `place` turns into fresh arguments. Equal, unless a tolerance is given.
+    """
+
+    def outcome(version, call):
+        arguments = place(*call)
+        leaves = tree_leaves((version(*arguments), arguments))
+        storages = [leaf.untyped_storage() for leaf in leaves if torch.is_tensor(leaf)]
+        return leaves, list(map(storages.index, storages))
+
+    fused = compiled(function, **{"dynamic": None} | (options or {}))
+    for call in calls:
+        try:
+            wanted = outcome(function, call)
+        except (IndexError, RuntimeError) as error:
+            with pytest.raises(type(error)) as raised:
+                outcome(fused, call)
+            assert not isinstance(raised.value, torch._dynamo.exc.TorchDynamoException)
+        else:
+            found, tolerance = outcome(fused, call), tolerance or {"rtol": 0, "atol": 0}
+            torch.testing.assert_close(found, wanted, equal_nan=True, **tolerance)
 
 
 def with_gradients(function):

@@ -115,3 +115,18 @@ def test_a_compiled_call_can_be_captured():
     with pytest.raises(IndexError):
         graph.replay()
     torch.testing.assert_close(total.cpu(), TABLE[0] + TABLE[ids()].sum(0))
+
+
+def test_a_bad_index_does_not_outlive_a_call_that_fails_otherwise():
+    fused = compiled(lambda table, i, one: (table[i].sum() + one.expand(10**8).cumsum(0))[-1])
+    table, good, bad, one = on_device(TABLE, ids(), ids(9), torch.ones(1))
+    room = torch.custom.memory_reserved() + 200e6
+    torch.custom.set_per_process_memory_fraction(
+        room / torch.custom.get_device_properties().total_memory
+    )
+    try:
+        with pytest.raises((IndexError, torch.OutOfMemoryError)):
+            fused(table, bad, one)
+    finally:
+        torch.custom.set_per_process_memory_fraction(1.0)
+    assert torch.equal(table[good].cpu(), TABLE[ids()])

@@ -266,3 +266,25 @@ def test_a_cat_of_costly_parts_computes_each_once():
     _, (code,) = run_and_get_code(fused, x.to("custom"))
     assert "tanh_of" in code and " where_" not in code
     fuses(halves, x, launches=1, **CLOSE)
+
+
+ON_THE_WAY = """
+    from torch._dynamo.utils import counters
+    function = lambda x: x.to("custom").softmax(1)
+    fused, x = torch.compile(function), torch.rand(3, 20)
+    for index in (0, 1, 0):
+        torch.custom.set_device(index)
+        torch.testing.assert_close(fused(x), function(x))
+    print(counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.slow
+def test_the_current_device_and_its_schedule_are_in_the_key(tmp_path):
+    """LOCAL_RANK=1 makes a second device exist. None is open when the key is first made."""
+    settings = {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "LOCAL_RANK": "1"}
+    hits = [
+        output_of(ON_THE_WAY, TORCH_CUSTOM_SCHEDULE=schedule, **settings)
+        for schedule in ("cpu", "gpu", "cpu")
+    ]
+    assert hits == ["0", "0", "2"]

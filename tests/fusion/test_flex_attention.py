@@ -86,3 +86,15 @@ def test_a_score_mod_that_cannot_be_generated_still_works_and_says_so():
     torch.testing.assert_close(
         found.cpu(), (query @ key.mT / 8**0.5 + table.sum(1)).softmax(3) @ value
     )
+
+
+@pytest.mark.parametrize("change", [lambda x, s: x * (s / 2), lambda x, s: x.clamp(max=s)])
+def test_a_float_in_a_score_mod_may_change_between_calls(change):
+    def tempered(query, key, value, s):
+        return flex.flex_attention(query, key, value, lambda score, b, h, q, k: change(score, s))
+
+    query, key, value = operands(5, 7, heads=1)
+    fused = compiled(tempered, dynamic=None)
+    for s in (2.5, 0.3, 1.7):
+        wanted = change(query @ key.mT / 8**0.5, s).softmax(3) @ value
+        torch.testing.assert_close(fused(*on_device(query, key, value), s).cpu(), wanted, **CLOSE)

@@ -1,5 +1,6 @@
-"""The backend of torch.compile. Only this file is imported before Inductor is."""
+"""The backend of torch.compile. Only this file and graphs.py are imported before Inductor is."""
 
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 
@@ -14,6 +15,16 @@ def _describe_the_device(_: ModuleType) -> None:
     import_module(f"{__name__}.interface").register()
 
 
-def register() -> None:
-    """Raises ImportError, AttributeError or TypeError if this Inductor lacks what the backend needs."""
-    import_module(f"{__name__}.backend").register()
+@cache
+def register() -> str:
+    """Returns what this torch lacks of what the backend needs, or "" once the backend is registered."""
+    try:
+        backend = import_module(f"{__name__}.backend")
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "torch":
+            raise
+        return str(error)
+    if missing := backend.missing_names():
+        return f"it has no {', '.join(missing)}"
+    backend.register()
+    return ""

@@ -1,14 +1,32 @@
 """Turns Inductor's symbolic expressions into values. What is the same in every loop becomes an argument."""
 
+from functools import reduce
+from typing import Any
+
 import sympy
 from sympy import Expr, Symbol
-from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+from torch.utils._sympy.printers import ExprPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from custom_backend.dtypes import FLOAT32, FLOAT64, INT64, DType
+from torch_custom._inductor.nest import hint
 from torch_custom._inductor.values import Kind, Value, Values
 
-_COMPARISONS = {"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "StrictGreaterThan": ">",
-                "Equality": "==", "Unequality": "!=", "And": "&&", "Or": "||"}  # fmt: skip
+
+def kept_within(index: Expr, counts: dict[Symbol, Expr], buffer: Any) -> Expr:
+    """Clamped, unless its bounds lie in the buffer. Each variable counts from 0.
+
+    Symbolic sizes are taken at the values of the call that is being compiled.
+    """
+    length = sympy.sympify(buffer.get_layout().storage_size())
+    sizes = {symbol: sympy.Integer(hint(symbol)) for symbol in index.free_symbols - counts.keys()}
+    if not all(map(hint, [length, *counts.values()])):
+        return index
+    ranges = {variable: ValueRanges(0, hint(count) - 1) for variable, count in counts.items()}
+    bounds = bound_sympy(index.xreplace(sizes), ranges)
+    if bounds.lower >= 0 and bounds.upper < hint(length):
+        return index
+    return sympy.Max(sympy.Min(index, length - 1, evaluate=False), 0, evaluate=False)
 
 
 class Addresses:
@@ -35,68 +53,70 @@ class Addresses:
         return self._values.cast(self._values.named(name, passed), dtype)
 
     def _value(self, whole: Expr, integer: str) -> Value:
-        operands: list[Value] = []
-        real = self._values.held_as(FLOAT64)
-
-        def operand(value: Value) -> str:
-            operands.append(value)
-            return f"{{{len(operands) - 1}}}"
-
-        def show(part: Expr) -> str:
-            if part in self.variables:
-                return (
-                    operand(self.variables[part])
-                    if integer == "Index"
-                    else f"(long){operand(self.variables[part])}"
-                )
-            if part.is_Integer:
-                return (
-                    str(part) if integer == "Index" else operand(self._values.constant(part, INT64))
-                )
-            if part.is_number:
-                return operand(self._values.constant(float(part), real))
-            if not self.variables.keys().isdisjoint(part.free_symbols):
-                return _operation(part, [show(one) for one in part.args])
-            if part.is_integer:
-                return f"({integer}){self.sizes.setdefault(part, f'size{len(self.sizes)}')}"
-            return operand(self.argument(part, real))
-
-        whole = sympy.sympify(whole)
-        code = show(whole)
-        is_real = any(one.dtype in (FLOAT32, FLOAT64) for one in operands)
-        return self._values.make(code, operands, real if is_real else INT64, Kind.INLINE)
+        printer = _Printer(self, self._values, integer)
+        code = printer.doprint(sympy.sympify(whole))
+        is_real = any(operand.dtype in (FLOAT32, FLOAT64) for operand in printer.operands)
+        dtype = self._values.held_as(FLOAT64) if is_real else INT64
+        return self._values.make(code, printer.operands, dtype, Kind.INLINE)
 
 
-def _operation(part: Expr, texts: list[str]) -> str:
-    name = type(part).__name__
-    if part.is_Add:
-        return " + ".join(texts)
-    texts = [
-        text if one.is_Atom else f"({text})" for one, text in zip(part.args, texts, strict=True)
-    ]
-    if part.is_Mul:
-        return " * ".join(texts)
-    if part.is_Pow and part.exp.is_Integer and part.exp > 0:
-        return " * ".join([texts[0]] * int(part.exp))
-    if name in _COMPARISONS:
-        return f" {_COMPARISONS[name]} ".join(texts)
-    if name in ("Min", "Max"):
-        result = texts[0]
-        for text in texts[1:]:
-            result = f"({text} {'<' if name == 'Min' else '>'} {result} ? {text} : {result})"
-        return result
-    if name == "Abs":
-        return "{0} < 0 ? -{0} : {0}".format(*texts)
-    if name == "Where":
-        return "{} ? {} : {}".format(*texts)
-    is_plain = all(one.is_nonnegative for one in part.args)  # then C rounds as Python does
-    divided, rest = (
-        ("{} / {}", "{} % {}") if is_plain else ("floor_div({}, {})", "floor_mod({}, {})")
-    )
-    if isinstance(part, FloorDiv):
-        return divided.format(*texts)
-    if isinstance(part, ModularIndexing):
-        return rest.format(texts[0] if part.args[1] == 1 else divided.format(*texts), texts[2])
-    if name in ("Mod", "PythonMod"):
-        return rest.format(*texts)
-    raise NotImplementedError(f"torch-custom cannot generate the index {part}.")
+class _Printer(ExprPrinter):
+    """Writes OpenCL C in the type `integer`, with {0}, {1}... for its `operands`.
+
+    ExprPrinter brackets by sympy's precedence, so each operator that is added here brackets itself.
+    """
+
+    def __init__(self, addresses: Addresses, values: Values, integer: str) -> None:
+        super().__init__()
+        self._addresses, self._values, self._integer = addresses, values, integer
+        self.operands: list[Value] = []
+
+    def _operand(self, value: Value) -> str:
+        self.operands.append(value)
+        return f"{{{len(self.operands) - 1}}}"
+
+    def _print(self, part: Any, **options: Any) -> str:
+        addresses, values, is_address = self._addresses, self._values, self._integer == "Index"
+        if part in addresses.variables:
+            return ("" if is_address else "(long)") + self._operand(addresses.variables[part])
+        if part.is_Integer:
+            return str(part) if is_address else self._operand(values.constant(part, INT64))
+        if part.is_number:
+            return self._operand(values.constant(float(part), FLOAT64))
+        if not addresses.variables.keys().isdisjoint(part.free_symbols):
+            return super()._print(part, **options)
+        if part.is_integer:
+            name = addresses.sizes.setdefault(part, f"size{len(addresses.sizes)}")
+            return f"({self._integer}){name}"
+        return self._operand(addresses.argument(part, values.held_as(FLOAT64)))
+
+    def _bracketed(self, part: Expr) -> list[str]:
+        return [self._print(arg) if arg.is_Atom else f"({self._print(arg)})" for arg in part.args]
+
+    def _divided(self, part: Expr, operator: str, dividend: str, divisor: str) -> str:
+        if all(arg.is_nonnegative for arg in part.args):  # then C rounds as Python does
+            return f"({dividend} {operator} {divisor})"
+        return f"{'floor_div' if operator == '/' else 'floor_mod'}({dividend}, {divisor})"
+
+    def _print_FloorDiv(self, part: Expr) -> str:
+        return self._divided(part, "/", *self._bracketed(part))
+
+    def _print_Mod(self, part: Expr) -> str:
+        return self._divided(part, "%", *self._bracketed(part))
+
+    def _print_PythonMod(self, part: Expr) -> str:
+        return self._print_Mod(part)
+
+    def _print_ModularIndexing(self, part: Expr) -> str:
+        base, divisor, modulus = self._bracketed(part)
+        quotient = base if part.args[1] == 1 else self._divided(part, "/", base, divisor)
+        return self._divided(part, "%", quotient, modulus)
+
+    def _print_Min(self, part: Expr) -> str:
+        return reduce("({0} < {1} ? {0} : {1})".format, self._bracketed(part))
+
+    def _print_Max(self, part: Expr) -> str:
+        return reduce("({0} > {1} ? {0} : {1})".format, self._bracketed(part))
+
+    def _print_Function(self, part: Expr) -> str:
+        raise NotImplementedError(f"torch-custom cannot generate the index {part}.")

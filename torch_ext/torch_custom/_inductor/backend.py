@@ -1,11 +1,12 @@
 """Hands Inductor the parts of the backend."""
 
-import hashlib
-from functools import cache
 from inspect import signature
-from pathlib import Path
+from typing import Any
 
 import torch
+from torch._dynamo.guards import GuardBuilder
+from torch._functorch._aot_autograd import graph_compile
+from torch._inductor import compile_fx, lowering
 from torch._inductor.codegen.common import (
     custom_backend_passes,
     init_backend_registration,
@@ -20,15 +21,18 @@ from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.utils import get_all_devices
 
-import custom_backend
-from custom_backend.runtime import devices
-from torch_custom._inductor import input_writes, padding, routes
+from torch_custom._inductor import copies, input_writes, joint, routes, scalars, settings  # noqa: F401
 from torch_custom._inductor.decompositions import table
+from torch_custom._inductor.graphs import is_on_device
 from torch_custom._inductor.scheduling import Scheduling
 from torch_custom._inductor.wrapper import Wrapper
 
 # What is first used in the middle of a compilation, when it is too late to do without.
-_METHODS = {
+_NEEDED: dict[Any, str] = {
+    compile_fx: "joint_graph_passes",
+    graph_compile: "tensorify_python_scalars",
+    lowering: "_validate_reduction_axis copy_ index_put_impl_ prod sum_",
+    GuardBuilder: "add_python_lambda_leaf_guard_to_root",
     GraphLowering: "get_dtype get_buffer",
     OpsHandler: "inline_asm_elementwise indirect_indexing masked",
     Scheduler: "can_buffer_be_removed_through_fusion free_buffers",
@@ -43,13 +47,14 @@ class _Pass(CustomGraphModulePass):
 
     def __call__(self, module: torch.fx.GraphModule) -> None:
         routes.place_checks(module.graph)
-        input_writes.follow_checks(module.graph)
-        routes.choose(module)
+        routes.record_facts(module)
+        copies.remove_needless(module.graph)
+        input_writes.order(module)
+        routes.choose(module.graph)
 
     def uuid(self) -> str:
-        """Part of the key of Inductor's caches."""
-        settings = {(one.schedule.name, one.info.has_float64) for one in devices.opened()}
-        return f"{_source_digest()} {sorted(settings)}"
+        """It is in the key of every graph, so what only ours depend on is in settings.py."""
+        return type(self).__name__
 
 
 class _PassBetweenCpuTensors(_Pass):
@@ -57,32 +62,26 @@ class _PassBetweenCpuTensors(_Pass):
 
     def __call__(self, module: torch.fx.GraphModule) -> None:
         has_run = any(one.type == "custom" for one in get_all_devices(module))
-        if not has_run and any(map(routes.is_on_device, module.graph.nodes)):
+        if not has_run and any(map(is_on_device, module.graph.nodes)):
             super().__call__(module)
 
-    def uuid(self) -> str:
-        return type(self).__name__
 
-
-@cache
-def _source_digest() -> str:
-    """Generated code calls our ops and holds our formulas, so any change to them may outdate it."""
-    roots = Path(__file__).parent.parent, Path(custom_backend.__file__).parent
-    files = sorted(file for root in roots for file in root.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def missing_names() -> list[str]:
+    missing = [
+        f"{owner.__name__}.{name}"
+        for owner, names in _NEEDED.items()
+        for name in names.split()
+        if not hasattr(owner, name)
+    ]
+    has_pass = "device_custom_pass" in signature(register_backend_for_device).parameters
+    return missing if has_pass else [*missing, "device_custom_pass"]
 
 
 def register() -> None:
-    for owner, names in _METHODS.items():
-        for name in names.split():
-            getattr(owner, name)
-    arguments = "custom", Scheduling, Wrapper
-    signature(register_backend_for_device).bind(*arguments, device_custom_pass=None)
     table.register()
-    padding.register()
     register_device_op_overrides(
         "custom", CpuDeviceOpOverrides()
     )  # there is one queue, and no guard
-    register_backend_for_device(*arguments, device_custom_pass=_Pass())
+    register_backend_for_device("custom", Scheduling, Wrapper, device_custom_pass=_Pass())
     init_backend_registration()
     custom_backend_passes["cpu"] = custom_backend_passes.get("cpu") or _PassBetweenCpuTensors()

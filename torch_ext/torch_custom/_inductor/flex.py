@@ -42,10 +42,8 @@ def flex_attention(
         [] if query_block == key_block == _NO_BLOCKS else [_table_of_blocks(query, key, block_mask)]
     )
     captured = [
-        one.to(query.device)
-        if isinstance(one, Tensor)
-        else query.new_full((), one, dtype=torch.int64)
-        for one in (*blocks, *score_mod_other_buffers, *mask_mod_other_buffers)
+        _as_tensor(value, query)
+        for value in (*blocks, *score_mod_other_buffers, *mask_mod_other_buffers)
     ]
     sizes, split = (int(query_block), int(key_block)), len(blocks) + len(score_mod_other_buffers)
 
@@ -73,6 +71,14 @@ def flex_attention(
         return _in_plain_ops(scoring, query, key, value, *captured)
     source += "\n#define QUERY_BLOCK {}\n#define KEY_BLOCK {}".format(*sizes) * len(blocks)
     return _Fused.apply(scoring._replace(source=source), query, key, value, *captured)
+
+
+def _as_tensor(value: Any, query: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(query.device)
+    if isinstance(value, torch.SymFloat):  # a product keeps it an input of the graph
+        return query.new_ones((), dtype=_wide(query)).mul(value)
+    return query.new_full((), value, dtype=torch.int64)
 
 
 def _wide(query: Tensor) -> torch.dtype:

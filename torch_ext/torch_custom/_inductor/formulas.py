@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 
 from custom_backend.dtypes import BY_NAME, DType
 from custom_backend.kernels.pointwise.pointwise import Formula
@@ -28,6 +30,8 @@ _Choice = tuple[Row | None, list[Any]]
 
 
 def _power(base: Any, exponent: Any) -> _Choice:
+    if type(exponent) in _SYMBOLIC and not base.is_floating_point():  # it may become negative
+        return None, []
     is_number = isinstance(exponent, int | float) and isinstance(base, Tensor)
     if is_number and not base.is_floating_point():  # it has refusals of its own
         return elementary.COMMON_POWERS.get(exponent) if exponent in (2, 3) else None, [
@@ -92,6 +96,31 @@ def call_of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Call
         return None
 
 
+def surely_fits(number: Any, dtype: torch.dtype) -> bool:
+    """Whether the eager kernel would accept it, whatever a symbolic number turns out to be."""
+    if isinstance(number, Tensor | torch.SymBool) or dtype in (torch.bool, torch.float64):
+        return True
+    if isinstance(number, torch.SymInt) and not dtype.is_complex:
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        bounds = number >= int(limits.min), number <= int(limits.max)
+        return limits.max >= 2**63 - 1 or all(map(statically_known_true, bounds))
+    if type(number) in _SYMBOLIC:
+        return False
+    try:
+        with _disable_current_modes():  # it tries the number on a real tensor
+            require_fit(number, dtype)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _may_be_zero(divisor: Any, dtype: torch.dtype) -> bool:
+    """The row's own check sees to a constant."""
+    if isinstance(divisor, torch.SymInt):
+        return not (statically_known_true(divisor != 0) and surely_fits(divisor, dtype))
+    return not isinstance(divisor, int)
+
+
 def _checked(name: str, row: Row, operands: list[Any]) -> Call | None:
     pairs = zip(row.roles, operands, strict=False)
     operands = [0 if role == "ignored" else one for role, one in pairs]
@@ -100,14 +129,14 @@ def _checked(name: str, row: Row, operands: list[Any]) -> Call | None:
     if any(dtype.is_complex or DTYPES[dtype].kind == "opaque" for dtype, _ in types):
         return None
     formula, common, _ = formula_for(name, row, types, None, torch.get_default_dtype(), False)
-    if name in _DIVISIONS and not common.is_floating_point and isinstance(operands[1], Tensor):
+    if name in _DIVISIONS and not common.is_floating_point and _may_be_zero(operands[1], common):
         return None
     if row.check:
         row.check(plain, common)
-    for role, number, wanted in zip(row.roles, plain, formula.inputs, strict=False):
+    for role, number, wanted in zip(row.roles, operands, formula.inputs, strict=False):
         must_fit = role in ("converted", "setting") or name.startswith("clamp")
-        if must_fit and not isinstance(number, Tensor) and number != 1:
-            require_fit(number, TORCH_DTYPES[wanted])
+        if must_fit and not surely_fits(number, TORCH_DTYPES[wanted]):
+            return None
     if name in ("add", "sub", "rsub") and type(operands[2]) is int and operands[2] == 1:
         expression = "add(a, b)" if name == "add" else "add(a, negate(b))"
         return Call(

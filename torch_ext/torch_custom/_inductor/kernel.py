@@ -77,7 +77,8 @@ class Kernel:
         inputs = [
             name for name in self._steps.pointers if name not in written and self._is_last_use(name)
         ]
-        for name, place, _ in self._stores:
+        for store in self._stores:
+            name, place, _ = store
             result = scheduler.name_to_buf[name].node
             is_dense = self._nest.form == "map" or place.turn != AT_THE_END
             if (
@@ -92,6 +93,7 @@ class Kernel:
                     all(one.index == place.index and one.turn <= place.turn for one in loads)
                     and V.graph.get_dtype(buffer) == result.get_dtype()
                     and can_match_buffer_size(scheduler.name_to_buf[buffer].node, result)
+                    and self._redo_without(buffer, store)
                 ):
                     V.graph.wrapper_code.codegen_inplace_reuse(
                         scheduler.name_to_buf[buffer].node, result
@@ -100,6 +102,18 @@ class Kernel:
                     inputs.remove(buffer)
                     break
         return found
+
+    def _redo_without(self, buffer: str, store: Store) -> bool:
+        """Makes a redone pass read the store back, if it then has no need of what the store overwrote."""
+        if store.place.turn >= len(self._steps.passes):
+            return True
+        current, element = self._steps.passes[store.place.turn], f"{self._steps.pointer(buffer)}["
+        needed = needed_by(current.redone, lambda value: value is store.value)
+        if any(element in value.code for value in needed):
+            return False
+        changes = {store.value: self._steps.read_back(store, buffer)}
+        current.redone = [self._values.replaced(effect, changes) for effect in current.redone]
+        return True
 
     def _is_last_use(self, name: str) -> bool:
         scheduler = V.graph.scheduler

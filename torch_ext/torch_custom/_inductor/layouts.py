@@ -1,25 +1,55 @@
-"""What compiled code calls on the result of an eager kernel."""
+"""The strides of eager kernels' results, which generated code must know in advance.
 
-import re
-from math import prod
+Inductor takes them from PyTorch's meta kernels. Those follow CUDA, and our kernels follow the CPU.
+"""
+
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch._inductor import ir
+from torch._inductor.virtualized import V
 
-_OWN_OP = re.compile(r"\b(aten|prims)\.")  # and not an input, or a user's op with a wrong fake
-_assert_size_stride = torch._C._dynamo.guards.assert_size_stride
+from torch_custom._inductor import lowerings
+from torch_custom._inductor.formulas import names_in
+from torch_custom.ops.core.memory_formats import has_channels_last_strides, strides_for
+
+aten = torch.ops.aten
+
+# The two agree on these only if the operands are contiguous.
+NEED_CONTIGUOUS = names_in("""
+    _segment_reduce_backward adaptive_max_pool3d_backward channel_shuffle max_unpool2d
+    multilabel_margin_loss_forward nll_loss2d_forward normal reflection_pad2d_backward
+    reflection_pad3d reflection_pad3d_backward replication_pad2d_backward replication_pad3d
+    replication_pad3d_backward
+""")
+# The positions of the input, which the weight follows.
+CONVOLUTIONS = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
 
 
-def assert_size_stride(tensor: Tensor, sizes: Any, strides: Any, *op: str) -> None:
-    """Tracing foretells strides from PyTorch's meta kernels, which follow CUDA where ours follow the CPU."""
-    try:
-        _assert_size_stride(tensor, sizes, strides, *op)
-    except AssertionError:
-        if tensor.numel() != prod(sizes) or not (op and _OWN_OP.search(op[0])):
-            raise
-        tensor.set_(tensor.new_empty_strided(sizes, strides).copy_(tensor.reshape(sizes)))  # type: ignore[call-overload]
+def on_contiguous(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operands = [
+        ir.ExternKernel.require_contiguous(arg) if isinstance(arg, ir.TensorBox) else arg
+        for arg in args
+    ]
+    return lowerings.eager(op, *operands, **kwargs)
 
 
-def assert_alignment(*_: Any) -> None:
-    """Our kernels need none, and inputs are not copied to get it."""
+def convolution(op: Any, /, *args: Any) -> Any:
+    """Its results have their channels last if the input or the weight does."""
+    operands, place = list(args), CONVOLUTIONS[op]
+    channels_last = False
+    for position in (place, place + 1):
+        operands[position] = ir.ExternKernel.realize_input(operands[position])
+        layout = ir.as_storage_and_layout(operands[position])[1]
+        hints = (
+            tuple(map(V.graph.sizevars.optimization_hint, part))
+            for part in (layout.size, layout.stride)
+        )
+        channels_last |= has_channels_last_strides(*hints)
+    results = lowerings.eager(op, *operands)
+    for result in results[:2] if isinstance(results, list | tuple) else [results]:
+        if result is not None and channels_last:
+            buffer, sizes = result.data.data, tuple(result.get_size())
+            strides = strides_for(sizes, channels_last=True)
+            buffer.layout = ir.FixedLayout(buffer.get_device(), buffer.get_dtype(), sizes, strides)
+    return results

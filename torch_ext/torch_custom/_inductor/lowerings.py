@@ -8,7 +8,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import NullHandler, V, ops
 
-from torch_custom._compat.private import OpOverload, flatten
+from torch_custom._compat.private import flatten
 from torch_custom._device.memory import TORCH_DTYPES
 from torch_custom._inductor.formulas import Call, as_text
 
@@ -20,10 +20,10 @@ class Lowered:
 
     _inductor_lowering_function = True
 
-    def __init__(self, op: OpOverload, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, op: Callable[..., Any], function: Callable[..., Any], *args: Any) -> None:
         self._op, self._lower = op, partial(function, *args)
         self._inductor_lowering_output_metadata_fn = op
-        self.__name__ = f"{function.__name__}_{op.overloadpacket.__name__}"
+        self.__name__ = f"{function.__name__}_{getattr(op, 'overloadpacket', op).__name__}"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_fake = any(isinstance(one, torch.Tensor) for one in flatten((args, kwargs))[0])
@@ -45,17 +45,8 @@ def eager(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
 
 
-def in_place(op: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The op's own result is dropped, since Inductor would not know it for an alias."""
-    target.realize()
-    V.graph.mark_buffer_mutated(target.get_name())
-    eager(op, target, *args, **kwargs)
-    return target
-
-
-def on_a_copy(op: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The copy fuses with what made the source, as often as not a fill."""
-    return in_place(op, lowering.clone(source), *args, **kwargs)
+def inductors(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return lowering.lowerings[op](*args, **kwargs)
 
 
 def cat(parts: list[Any], dim: int = 0) -> Any:
@@ -69,6 +60,7 @@ def cat(parts: list[Any], dim: int = 0) -> Any:
 
 
 def pointwise(call: Call, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    """The call's operands are given, or are `Argument`s."""
     leaves = flatten((args, kwargs))[0]
     operands = tuple(
         leaves[one.position] if isinstance(one, Argument) else one for one in call.operands
@@ -95,19 +87,3 @@ def _loader(operand: Any, dtype: torch.dtype) -> Callable[[Any], Any]:
     if isinstance(operand, int | float):
         return lambda _: ops.constant(operand, dtype)
     return lambda _: ops.index_expr(operand, dtype)
-
-
-def after(value: Any, token: Any) -> Any:
-    """The value, as Inductor sees it depending on the token. No kernel really reads that."""
-    load, read_token = value.make_loader(), token.make_loader()
-
-    def inner_fn(index: Any) -> Any:
-        read_token([])
-        return load(index)
-
-    return ir.Pointwise.create(
-        device=value.get_device(),
-        dtype=value.get_dtype(),
-        inner_fn=inner_fn,
-        ranges=value.get_size(),
-    )

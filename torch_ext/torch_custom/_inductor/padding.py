@@ -7,28 +7,21 @@ import operator
 from typing import Any
 
 import torch
-from torch._inductor.fx_passes import joint_graph
-from torch._inductor.pattern_matcher import (
-    MULTIPLE,
-    CallFunctionVarArgs,
-    Match,
-    register_graph_pattern,
-)
+from torch.fx import Graph
 
 aten = torch.ops.aten
 # The positions of the input, the padding and `transposed`.
 _PLACES = {aten.convolution.default: (0, 4, 6), aten.convolution_backward.default: (1, 5, 7)}
 
 
-def register() -> None:
+def fold(graph: Graph) -> None:
     """Before the forward and backward graphs are parted, since both use the padded input."""
-    pattern = CallFunctionVarArgs(aten.constant_pad_nd.default, users=MULTIPLE)
-    passes: Any = joint_graph.patterns
-    register_graph_pattern(pattern, extra_check=_can_fold, pass_dict=passes)(_fold)
+    for pad in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
+        if _can_fold(pad):
+            _fold(pad)
 
 
-def _can_fold(match: Match) -> bool:
-    pad: Any = match.output_node()
+def _can_fold(pad: Any) -> bool:
     _, widths, *value = pad.args
     if pad.meta["val"].device.type != "custom" or any(value) or pad.kwargs or not pad.users:
         return False
@@ -60,8 +53,7 @@ def _input_gradients(user: Any) -> list[Any]:
     return [one for one in user.users if one.target is operator.getitem and one.args[1] == 0]
 
 
-def _fold(match: Match, *_: Any) -> None:
-    pad: Any = match.output_node()
+def _fold(pad: Any) -> None:
     source, axes = pad.args[0], pad.meta["val"].dim() - 2
     added = [*pad.args[1][::2], *[0] * axes][:axes][::-1]
     for user in list(pad.users):
@@ -74,5 +66,5 @@ def _fold(match: Match, *_: Any) -> None:
                 gradient.meta["val"] = crop.meta["val"]
                 user.meta["val"] = (crop.meta["val"], *user.meta["val"][1:])
                 crop.replace_all_uses_with(gradient)
-                match.graph.erase_node(crop)
-    match.graph.erase_node(pad)
+                pad.graph.erase_node(crop)
+    pad.graph.erase_node(pad)

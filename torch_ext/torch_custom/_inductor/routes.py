@@ -8,42 +8,62 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.fx_passes.reinplace import InplaceableOp, inplaceable_ops
+from torch._inductor.lowering import fallback_node_due_to_unsupported_type
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_custom._compat import private
 from torch_custom._compat.private import OpOverload
 from torch_custom._device.memory import DTYPES
 from torch_custom._dispatch.registration import op_named
-from torch_custom._inductor import lowerings
-from torch_custom._inductor.formulas import call_of, names_in
+from torch_custom._inductor import gathers, layouts, lowerings, sums, windows, writes
+from torch_custom._inductor.formulas import call_of, names_in, surely_fits
+from torch_custom._inductor.graphs import (
+    add_node,
+    is_builtin,
+    is_foreign,
+    is_on_device,
+    is_view,
+    name_of,
+    tensors_of,
+    value_of,
+)
+from torch_custom._inductor.lowerings import Lowered
+from torch_custom.ops.core.dtypes import FLOATS
 from torch_custom.ops.fusion import indices
+from torch_custom.ops.fusion.moments import moments
 
 aten = torch.ops.aten
 torch.fx.node.has_side_effect(indices.check)
 
-# Inductor's lowerings of these use only steps that we generate. So do its views.
+# These are lowered to steps that we generate, as views are. Most keep Inductor's own lowering.
 _LOWERED = names_in("""
     _assert_scalar _assert_tensor_metadata _local_scalar_dense _make_token _sink_tokens
-    _unsafe_index _unsafe_masked_index _unsafe_view amax amin any arange argmax argmin
+    _unsafe_index _unsafe_masked_index _unsafe_view amax amin any argmax argmin
     as_strided_copy as_strided_scatter cat clone constant_pad_nd convert_element_type copy copy_
     copy_strided device_put diagonal_copy diagonal_scatter empty empty_like empty_strided fma full
     glu inductor_force_stride_order inductor_lookup_seed inductor_randint inductor_random
-    inductor_seeds iota isinf lift_fresh_copy max mean min new_empty new_empty_strided prod repeat
+    inductor_seeds iota isinf lift_fresh_copy max mean min moments new_empty new_empty_strided prod repeat
     resize rev scalar_tensor select_scatter signbit slice_scatter squeeze_copy sum
     sym_constrain_range sym_numel sym_size sym_storage_offset sym_stride
 """)
-# On integers Inductor's own lowering is as exact, and can turn the result into an address.
-_ADDRESS_ARITHMETIC = names_in("add clamp_max clamp_min maximum minimum mul neg sub")
 _CHECKS_FLOATS = names_in("""
     _assert_async _linalg_check_errors bernoulli binary_cross_entropy binomial div floor_divide fmod
     masked_scatter multinomial normal poisson remainder
 """)
-_OURS = ("aten", "prims", "torch_custom", "_torch_custom", "inductor")
+# The position of the number that each fills with. The eager kernel refuses one that does not fit.
+_FILLS = {"constant_pad_nd": 2, "full": 1, "scalar_tensor": 0}
+_SUMS = {"mean": sums.mean, "prod": sums.prod, "sum": sums.sum}
+_WINDOWS = {"as_strided": windows.view, "as_strided_copy": windows.copied}
+# Inductor would put these in place by rules of its own. See Note [Order of writes].
+_HIDDEN = names_in(
+    "_unsafe_index_put as_strided_scatter diagonal_scatter index_put select_scatter slice_scatter"
+)
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor")
 
+# The eager scatters, each with its in-place form.
 _SCATTERS = {
-    op: lowerings.Lowered(op, lowerings.on_a_copy, op_named(op.name().replace(name, f"{name}_")))
+    op: op_named(op.name().replace(name, f"{name}_"))
     for name in (
         "index_add",
         "index_put",
@@ -56,10 +76,6 @@ _SCATTERS = {
     if private.is_dispatched(op.name().replace(name, f"{name}_"))
 }
 _SCATTERS[aten._unsafe_index_put.default] = _SCATTERS[aten.index_put.default]
-# So that a put into an input, such as a cache of keys, copies nothing.
-inplaceable_ops[_SCATTERS[aten.index_put.default]] = InplaceableOp(
-    lowerings.Lowered(aten.index_put_.default, lowerings.in_place, aten.index_put_.default), 0
-)
 
 
 @dataclass
@@ -77,19 +93,6 @@ def facts_of(lowering: Any) -> Facts:
     return lowering.orig_gm.meta["torch_custom"]
 
 
-def tensors_of(*values: Any) -> list[Tensor]:
-    """What the nodes among the values stand for."""
-    found = private.flatten(map_arg(values, lambda node: node.meta.get("val")))[0]
-    return [one for one in found if isinstance(one, Tensor)]
-
-
-def add_node(graph: Graph, op: Any, *args: Any) -> Node:
-    node = graph.call_function(op, args)
-    with tensors_of(args)[0].fake_mode:  # type: ignore[attr-defined]
-        node.meta["val"] = op(*map_arg(args, lambda one: one.meta["val"]))
-    return node
-
-
 def place_checks(graph: Graph) -> None:
     """One check for each index and rule, however many ops share them."""
     placed = set()
@@ -101,22 +104,6 @@ def place_checks(graph: Graph) -> None:
         mark.target, mark.args = aten.clone.default, mark.args[:1]
 
 
-def _name(node: Node) -> str:
-    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
-
-
-def _is_builtin(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.namespace in _OURS
-
-
-def _is_foreign(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OperatorBase) and not _is_builtin(node)
-
-
-def is_on_device(node: Node) -> bool:
-    return any(one.device.type == "custom" for one in tensors_of(node, node.args, node.kwargs))
-
-
 def _call_of(node: Node) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), lambda one: one.meta["val"])
     call = call_of(node.target, args, kwargs) if isinstance(node.target, OpOverload) else None
@@ -125,30 +112,44 @@ def _call_of(node: Node) -> Any:
 
 def _is_lowered(node: Node) -> bool:
     op: Any = node.target
-    tensors = tensors_of(node, node.args)
-    if op.is_view or _name(node) in ("copy_", "copy", "device_put", "convert_element_type"):
+    name, tensors = name_of(node), tensors_of(node, node.args)
+    if op.is_view or name in ("copy_", "copy", "device_put", "convert_element_type"):
         return True
-    if any(DTYPES[one.dtype].kind == "opaque" for one in tensors):
+    if any(DTYPES[tensor.dtype].kind == "opaque" for tensor in tensors):
         return False
     if op is aten._unsafe_index_put.default:  # the decomposition made it of one position
-        return all(
-            torch.fx.experimental.symbolic_shapes.statically_known_true(one.numel() == 1)
-            for one in tensors_of(node.args[1])
-        ) and not any(node.args[3:])
-    if _name(node) in _ADDRESS_ARITHMETIC and all(one.dtype == torch.int64 for one in tensors):
-        return True
-    return _name(node) in _LOWERED
+        is_single = all(
+            statically_known_true(index.numel() == 1) for index in tensors_of(node.args[1])
+        )
+        return is_single and not any(node.args[3:]) and _can_guard(node)
+    if op is aten._unsafe_index.Tensor:
+        return _can_guard(node)
+    if name in _FILLS and len(node.args) > _FILLS[name]:
+        return surely_fits(map_arg(node.args[_FILLS[name]], value_of), tensors[0].dtype)
+    return name in _LOWERED
+
+
+def _can_guard(node: Any) -> bool:
+    """A guard turns a bad index into 0, so there must be such an element."""
+    table = value_of(node.args[0])
+    return all(
+        statically_known_true(size > 0)
+        and value_of(index).device == table.device
+        and value_of(index).dtype in (torch.int32, torch.int64)
+        for size, index in zip(table.shape, node.args[1], strict=False)
+        if index is not None
+    )
 
 
 def may_fail(node: Node) -> bool:
     """Whether the node may raise the device's flag."""
     if (
         node.op != "call_function"
-        or not (_is_builtin(node) or _is_foreign(node))
+        or not (is_builtin(node) or is_foreign(node))
         or not is_on_device(node)
     ):
         return False
-    if _is_foreign(node):
+    if is_foreign(node):
         return True
     if (
         _is_lowered(node)
@@ -159,30 +160,87 @@ def may_fail(node: Node) -> bool:
     has_indices = any(
         one.dtype in (torch.int32, torch.int64) for one in tensors_of(node.args, node.kwargs)
     )
-    return has_indices or _name(node) in _CHECKS_FLOATS
+    return has_indices or name_of(node) in _CHECKS_FLOATS
 
 
-def choose(module: GraphModule) -> None:
-    module.meta["torch_custom"] = _facts(module)
-    for node in module.graph.nodes:
-        if node.op != "call_function" or not _is_builtin(node):
+def choose(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op != "call_function" or not is_builtin(node):
             continue
         if not is_on_device(node):
             _finish_on_host(node)
-        elif _is_lowered(node) and node.target is aten.cat.default:
-            node.target = lowerings.Lowered(node.target, lowerings.cat)
+            _keep_from_inductor(node)
         elif _is_lowered(node):
-            _finish_table_first(node)
+            _lower(node)
         elif call := _call_of(node):
             _use_formula(node, call)
-        elif _name(node) == "_assert_async":
-            node.meta["should_fallback"] = (
-                True  # it must stay an op that is known to have an effect
-            )
+        elif name_of(node) == "_assert_async":
+            # It must stay an op that is known to have an effect.
+            node.meta["should_fallback"] = True
         else:
-            node.target = _SCATTERS.get(node.target) or lowerings.Lowered(
-                node.target, lowerings.eager, node.target
-            )
+            node.target = _eager(node)
+
+
+def _eager(node: Any) -> Lowered:
+    op = node.target
+    if op in _SCATTERS:
+        source = node.args[0]
+        is_spare = len(source.users) == 1 and source.meta.get("is_scattered_copy")
+        node.meta["is_scattered_copy"] = True
+        return Lowered(op, writes.in_place if is_spare else writes.on_a_copy, _SCATTERS[op])
+    if op in layouts.CONVOLUTIONS:
+        return Lowered(op, layouts.convolution, op)
+    needs_contiguous = name_of(node) in layouts.NEED_CONTIGUOUS
+    return Lowered(op, layouts.on_contiguous if needs_contiguous else lowerings.eager, op)
+
+
+def put_in_place(node: Any) -> Lowered:
+    """The target for an `index_put` that may change its first argument."""
+    if _is_lowered(node):
+        return Lowered(node.target, writes.generated_put)
+    return Lowered(node.target, writes.in_place, _SCATTERS[node.target])
+
+
+def _lower(node: Any) -> None:
+    op, name = node.target, name_of(node)
+    if name in _HIDDEN or name in _WINDOWS or fallback_node_due_to_unsupported_type(node):
+        _keep_from_inductor(node)
+    elif op is aten.cat.default:
+        node.target = Lowered(op, lowerings.cat)
+    elif op is aten._unsafe_index.Tensor:
+        _finish_table_first(node)
+        node.target = Lowered(op, gathers.index)
+    elif op is moments:
+        node.target = Lowered(op, sums.moments)
+    elif name in _SUMS and op.namespace == "aten" and value_of(node).dtype in FLOATS:
+        node.target = Lowered(op, _SUMS[name])
+
+
+def _keep_from_inductor(node: Any) -> None:
+    """The scatters and the ops that depend on strides, on any device."""
+    op, name = node.target, name_of(node)
+    if fallback_node_due_to_unsupported_type(node):
+        node.target = _eager(node) if name in _HIDDEN else op
+    elif name.startswith("as_strided"):
+        _use_window(node)
+    elif name in _HIDDEN:
+        node.target = Lowered(op, lowerings.inductors, op)
+
+
+def _use_window(node: Any) -> None:
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    base, is_scatter = node.args[0], name_of(node) == "as_strided_scatter"
+    view = aten.as_strided.default(args[0], *args[1 + is_scatter :], **kwargs)
+    while not is_scatter and is_view(base) and _has_same_elements(base):
+        base = base.args[0]
+    window, result = windows.window_of(view, tensors_of(base)[0]), value_of(node)
+    function = writes.window_of_a_copy if is_scatter else _WINDOWS[name_of(node)]
+    node.target = Lowered(lambda *_: result, function, window)
+    node.args, node.kwargs = (base, *node.args[1 : 1 + is_scatter]), {}
+
+
+def _has_same_elements(view: Node) -> bool:
+    return len({tensor.dtype for tensor in tensors_of(view, view.args[0])}) == 1
 
 
 def _use_formula(node: Any, call: Any) -> None:
@@ -193,15 +251,13 @@ def _use_formula(node: Any, call: Any) -> None:
         if isinstance(one, Node)
     }
     call = call._replace(operands=[places.get(id(one), one) for one in call.operands])
-    node.target = lowerings.Lowered(node.target, lowerings.pointwise, call, node.meta["val"].device)
+    node.target = Lowered(node.target, lowerings.pointwise, call, node.meta["val"].device)
 
 
 def _finish_table_first(node: Any) -> None:
     """A read that takes each element several times would otherwise compute it each time."""
-    if node.target is not aten._unsafe_index.Tensor:
-        return
     table, (picked, whole) = node.args[0], tensors_of(node, node.args[0])
-    is_computed = isinstance(table.target, lowerings.Lowered | OpOverload) and not getattr(
+    is_computed = isinstance(table.target, Lowered | OpOverload) and not getattr(
         table.target, "is_view", False
     )
     if is_computed and _usual_count(picked) >= 2 * _usual_count(whole):
@@ -219,20 +275,20 @@ def _finish_on_host(node: Node) -> None:
     is_arithmetic = torch.Tag.pointwise in node.target.tags and node.all_input_nodes  # type: ignore[union-attr]
     if (
         is_arithmetic
-        and _name(node) != "convert_element_type"
+        and name_of(node) != "convert_element_type"
         and any(map(is_on_device, node.users))
     ):
         node.meta["inductor_realize_to_strides"] = True
 
 
-def _facts(module: GraphModule) -> Facts:
-    facts = Facts()
+def record_facts(module: GraphModule) -> None:
+    facts = module.meta["torch_custom"] = Facts()
     for node in module.graph.nodes:
         for tensor in tensors_of(node):
             facts.uses_host |= tensor.device.type != "custom"
             facts.devices |= {tensor.device.index} if tensor.device.type == "custom" else set()
         facts.has_checks |= may_fail(node)
-        if _is_foreign(node):
+        if is_foreign(node):
             op = node.args[0] if node.args and isinstance(node.args[0], OpOverload) else node.target
             facts.may_hold_lock = False
             facts.may_replay &= (
@@ -240,4 +296,3 @@ def _facts(module: GraphModule) -> Facts:
                 and op.namespace not in _COLLECTIVES
                 and torch.Tag.cudagraph_unsafe not in op.tags
             )
-    return facts

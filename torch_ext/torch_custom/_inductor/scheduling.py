@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch._inductor import metrics
 from torch._inductor.codegen.common import BackendFeature
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import BaseSchedulerNode, BaseScheduling
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
@@ -42,6 +43,7 @@ class Scheduling(BaseScheduling):
             and len(node1.used_buffer_names() | node2.used_buffer_names()) <= _MOST_BUFFERS
             and sum(one.is_reduction() for one in nodes) <= _MOST_REDUCTIONS
             and share_loops(nodes, kept, reduced)
+            and all(_writes_in_step(node, nodes) for node in nodes)
         )
 
     can_fuse_horizontal = can_fuse_vertical
@@ -65,6 +67,35 @@ class Scheduling(BaseScheduling):
 
 def _extent_of(node: BaseSchedulerNode) -> Any:
     return node.group[1]
+
+
+def _writes_in_step(writer: Any, nodes: Sequence[Any]) -> bool:
+    """Rule 4 of Note [Order of writes]. Inductor's own test misses a buffer's second write."""
+    memory_of = V.graph.scheduler.mutation_real_name
+    count = sympy.expand(sympy.prod(_extent_of(writer)))
+    for write in writer.read_writes.writes:
+        if write.name not in memory_of:
+            continue
+        for node in nodes:
+            is_as_large = sympy.expand(sympy.prod(_extent_of(node))) == count
+            if is_as_large and node.is_reduction() and node.node.get_dtype() == torch.float64:
+                return False  # the sum may be redone, and read what has been overwritten
+            for use in node.read_writes.reads_and_writes() if node is not writer else ():
+                is_same_memory = memory_of.get(use.name, use.name) == memory_of[write.name]
+                if (
+                    is_same_memory
+                    and isinstance(use, MemoryDep)
+                    and not (is_as_large and _are_in_step(use, write))
+                ):
+                    return False
+    return True
+
+
+def _are_in_step(first: MemoryDep, second: MemoryDep) -> bool:
+    if first.is_indirect() or second.is_indirect():
+        return False
+    first, second = first.normalize(), second.normalize()
+    return (first.index, first.size) == (second.index, second.size)
 
 
 def _name_of(nodes: Sequence[Any]) -> str:

@@ -7,7 +7,7 @@ import sympy
 
 from torch_custom._inductor.nest import Nest
 from torch_custom._inductor.steps import Pass, Steps
-from torch_custom._inductor.totals import Field
+from torch_custom._inductor.totals import Field, Total
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, needed_by
 
 _BETWEEN_LOOPS = (Kind.VECTOR, Kind.DRAW)
@@ -23,6 +23,7 @@ class Body:
         self._size = steps.addresses.text
         self.lines: list[str] = []
         self._depth = 1
+        self._each_lane = "FOR_EACH_LANE("
         self._known: dict[Value, str] = {}  # those in scope, as they are spelled
         self._kept = self._worth_keeping() if row else set()
         for field in self._fields(*steps.passes) if nest.form == "rows" else ():
@@ -90,15 +91,49 @@ class Body:
                 self._lanes(
                     [], [one for each in stepping for one in each.inputs() if one.varies == LANE]
                 )
-            for field in self._fields(current):
-                self._line(f"ARRAY({field.type}, {field.name}); FILL({field.name}, {field.start});")
+            for total in current.totals:
+                self._declare(total)
             with self._scope(f"if (RUNS({turn}))"):
                 self._step_through(current.effects)
             self._known |= {
                 one: self._in_row(one) for one in self._needed(current.effects) if one in self._kept
             }
+            if current.redone:
+                self._redo_if_lost(current)
             if current.totals:
                 self._conclude(turn, current)
+
+    def _declare(self, total: Total) -> None:
+        if total.quick:
+            self._line(f"ARRAY(float, {total.quick}); FILL({total.quick}, 0);")
+        for field in total.fields:
+            if not total.quick:
+                self._line(f"ARRAY({field.type}, {field.name}); FILL({field.name}, {field.start});")
+            elif self._nest.form == "rows":
+                self._line(f"{field.type} {field.name}[1];")
+            else:
+                self._line(f"ARRAY({field.type}, {field.name});")
+
+    def _redo_if_lost(self, current: Pass) -> None:
+        """Each work-item goes through its own terms again, so this needs no barrier."""
+        is_row, totals = (
+            self._nest.form == "rows",
+            [total for total in current.totals if total.quick],
+        )
+        each, lane = ("{}", "0") if is_row else ("FOR_EACH_LANE({})", "lane")
+        pairs = [(f"{total.fields[0].name}[{lane}]", f"{total.quick}[{lane}]") for total in totals]
+        with self._scope(""):
+            self._line("int is_lost = 0;")
+            for total, (wide, quick) in zip(totals, pairs, strict=True):
+                if is_row:
+                    self._line(f"FOLD_LANES(float, {total.quick}, JOIN_sum)")
+                test = f"HAS_LEFT_RANGE({quick}, {int(total.minds_underflow)})"
+                self._line(each.format(f"{wide} = {quick}; is_lost |= {test};"))
+            with self._scope("if (is_lost)"):
+                self._line(each.format(" ".join(f"{wide} = 0;" for wide, _ in pairs)))
+                self._each_lane = "FOR_EACH_LANE_IN_TURN("
+                self._step_through(current.redone)
+                self._each_lane = "FOR_EACH_LANE("
 
     def _step_through(self, effects: Sequence[Value]) -> None:
         digits = [(one.name, self._size(size)) for one, size in self._nest.reduced]
@@ -144,13 +179,11 @@ class Body:
         fields = self._fields(current)
         self._line(" ".join(f"SHARE({one.name});" for one in fields))
         for total in current.totals:
-            if total.plain_join:
-                self._line(
-                    f"FOLD_FLOATS({total.fields[0].type}, {total.fields[0].name}, {total.plain_join})"
-                )
-            else:
-                sides = ([f"POOL({one.name})[{side}]" for one in total.fields] for side in "ij")
-                self._line(f"FOLD({total.join(*sides)})")
+            first = total.fields[0]
+            if total.plain_join and not total.quick:
+                self._line(f"FOLD_LANES({first.type}, {first.name}, {total.plain_join})")
+            sides = ([f"POOL({field.name})[{side}]" for field in total.fields] for side in "ij")
+            self._line(f"{'FOLD_TEAM' if total.plain_join else 'FOLD'}({total.join(*sides)})")
         for field in fields:
             self._line(f"const {field.type} {field.name}_folded = POOL({field.name})[LEADER];")
         self._line("SYNC();")
@@ -220,7 +253,7 @@ class Body:
 
     def _lane_loop(self, values: Sequence[Value], in_arrays: set[Value]) -> None:
         """Writes come last, since one may go to the memory that an input came from."""
-        with self._scope("FOR_EACH_LANE(", ")"):
+        with self._scope(self._each_lane, ")"):
             for value in sorted(values, key=lambda one: one.kind is Kind.EFFECT):
                 if value.kind is Kind.EFFECT:
                     self._line(self._text(value))

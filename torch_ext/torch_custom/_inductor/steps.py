@@ -11,14 +11,14 @@ from sympy import Expr, Symbol
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from custom_backend.dtypes import BITS, BOOL, FLOAT32, INT32, INT64, UINT32, DType
+from custom_backend.dtypes import BITS, BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType
 from custom_backend.kernels.core.numbers import scalar_name
 from custom_backend.kernels.pointwise.pointwise import Formula
 from torch_custom._device.memory import DTYPES
-from torch_custom._inductor.addresses import Addresses
+from torch_custom._inductor.addresses import Addresses, kept_within
 from torch_custom._inductor.formulas import formula_of_step, from_text
 from torch_custom._inductor.nest import Nest, is_contiguous
-from torch_custom._inductor.totals import Total, total_of
+from torch_custom._inductor.totals import TERM, Total, exact_form, quick_form, total_of
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values, needed_by
 
 _NORMAL = Formula(
@@ -45,6 +45,7 @@ class Store(NamedTuple):
 class Pass:
     totals: list[Total] = field(default_factory=list)
     effects: list[Value] = field(default_factory=list)
+    redone: list[Value] = field(default_factory=list)  # the effects if a quick total is lost
 
 
 class Steps:
@@ -61,6 +62,8 @@ class Steps:
         self._mask: Value | None = None
         self._totals: dict[tuple[object, ...], Value] = {}
         self._positions: dict[Value, Expr] = {}
+        self._quick_terms: dict[Value, tuple[Value, bool]] = {}  # and whether underflow matters
+        self._counts = dict(nest.kept + nest.reduced)  # of the values that each variable takes
         self.lanes_vary = LANE | STEP if nest.form == "rows" else LANE
         for loops, varies in ((nest.kept, 0), (nest.reduced, STEP)):
             for variable, _ in loops:
@@ -111,7 +114,10 @@ class Steps:
 
     def _access(self, name: str, index: Expr) -> Access:
         buffer = V.graph.scheduler.mutation_real_name.get(name, name)
-        return Access(buffer, self._nest.simplified(index), self.turn)
+        index = self._nest.simplified(index)
+        if not self._mask:  # which is a guard already
+            index = kept_within(index, self._counts, V.graph.get_buffer(buffer))
+        return Access(buffer, index, self.turn)
 
     # Arithmetic.
 
@@ -124,7 +130,12 @@ class Steps:
         return self._values.apply(name, formula_of_step(name, [one.dtype for one in given]), given)
 
     def inline_asm_elementwise(self, *operands: Value, asm: str, **_: Any) -> Value:
-        value = self._values.apply(*from_text(asm), operands)
+        name, formula = from_text(asm)
+        value = self._values.apply(name, exact_form(formula) if name == TERM else formula, operands)
+        is_narrow = all(operand.dtype is not FLOAT64 for operand in operands)
+        if name == TERM and value.dtype is FLOAT64 and is_narrow:
+            quick = self._values.apply(name, quick_form(formula), operands)
+            self._quick_terms[value] = quick, "least" in formula.expression
         return self._values.stored(value, value.dtype)
 
     def constant(self, value: float, dtype: torch.dtype) -> Value:
@@ -173,11 +184,9 @@ class Steps:
             index = make("wrapped({0}, {1})", [index, limit], INT64)
         safe = make("in_range({0}, 0, {1}) ? {0} : 0", [index, limit], INT64)
         variable = Symbol(f"tmp{safe.serial}", integer=True, nonnegative=True)
+        self._counts[variable] = size
         self.addresses.variables[variable] = make("(Index){0}", [safe], INT64, Kind.INLINE)
         return variable
-
-    def check_bounds(self, *_: Any) -> None:
-        """As for `indirect_indexing`."""
 
     def load(self, name: str, index: Expr) -> Value:
         access, dtype = self._access(name, index), DTYPES[V.graph.get_dtype(name)]
@@ -191,11 +200,18 @@ class Steps:
             self.forwarded.add(earlier[-1].value)
             return earlier[-1].value
         self.loads.append(access)
-        code = self._turned(access, dtype) or f"{self.pointer(access.buffer)}[{{0}}]"
-        code = code if dtype.widened is dtype and dtype is not BOOL else f"DECODE({dtype}, {code})"
+        code = _decoded(
+            self._turned(access, dtype) or f"{self.pointer(access.buffer)}[{{0}}]", dtype
+        )
         operands = [self.addresses.address(access.index), *([self._mask] if self._mask else [])]
         code = f"{{1}} ? {code} : 0" if self._mask else code
         return self._values.make(code, operands, dtype, edition=len(earlier))
+
+    def read_back(self, store: Store, buffer: str) -> Value:
+        """What was stored, if it went into the memory of `buffer`."""
+        dtype, address = store.value.dtype, self.addresses.address(store.place.index)
+        code = _decoded(f"{self.pointer(buffer)}[{{0}}]", dtype)
+        return self._values.make(code, [address], dtype, edition=store.name)
 
     def _turned(self, access: Access, dtype: DType) -> str:
         """The element, if it can be read through a band."""
@@ -248,8 +264,15 @@ class Steps:
         terms = [values.cast(values.stored(value, value.dtype) if is_search else value, held)]
         if is_search:
             terms.append(self.addresses.number(self._nest.reduced_position(), position))
-        code = total.join([f"{one.name}[lane]" for one in total.fields], ["{0}", "{1}"])
         current = self.pass_at(self.turn)
+        own = [f"{field.name}[lane]" for field in total.fields]
+        code = total.join(own, ["{0}", "{1}"])
+        if reduction == "sum" and value in self._quick_terms:
+            term, minds_underflow = self._quick_terms[value]
+            total = total._replace(quick=f"quick{number}", minds_underflow=minds_underflow)
+            code = code.replace("[lane]", "[0]") if self._nest.form == "rows" else code
+            current.redone.append(values.make(code, terms, held, Kind.EFFECT, LANE | STEP))
+            code, terms = f"{total.quick}[lane] += {{0}};", [term]
         current.totals.append(total)
         current.effects.append(values.make(code, terms, held, Kind.EFFECT, LANE | STEP))
         last = total.fields[-1]
@@ -284,6 +307,12 @@ class Steps:
         words = [self._word(seed, position, series) for series in (0, 1)]
         code = "(ulong){2} + ((ulong){0} << 32 | {1}) % ((ulong){3} - (ulong){2})"
         return self._values.make(code, [*words, low, high], INT64)
+
+
+def _decoded(element: str, dtype: DType) -> str:
+    return (
+        element if dtype.widened is dtype and dtype is not BOOL else f"DECODE({dtype}, {element})"
+    )
 
 
 def _c_type(dtype: DType) -> str:

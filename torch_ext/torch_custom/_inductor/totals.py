@@ -21,6 +21,8 @@ _FLOAT_JOINS = {
     "amax": "as_float(as_int(a < b ? b : a) | -(b != b))",
     "amin": "as_float(as_int(b < a ? b : a) | -(b != b))",
 }
+# The name of the formula for a term of a float64 sum that may be tried in float32. See `quick_form`.
+TERM = "term"
 
 
 class Field(NamedTuple):
@@ -41,9 +43,22 @@ class Total(NamedTuple):
     fields: tuple[Field, ...]  # the last is the result
     plain_join: str  # for one field of floats, its name in loops.cl
     statements: str  # with {own[n]} and {other[n]} for the fields
+    # A float32 array that takes the terms first. The field takes them only if that leaves the range.
+    quick: str = ""
+    minds_underflow: bool = False
 
     def join(self, own: Sequence[str], other: Sequence[str]) -> str:
         return self.statements.format(own=own, other=other)
+
+
+def quick_form(term: Formula) -> Formula:
+    """`least` is as in reductions/reduce.cl."""
+    expression = term.expression.replace("least", "LEAST")
+    return Formula(expression, (FLOAT32,) * len(term.inputs), FLOAT32, FLOAT32)
+
+
+def exact_form(term: Formula) -> Formula:
+    return term._replace(expression=term.expression.replace("least", "0"))
 
 
 def total_of(values: Values, reduction: str, number: int, dtype: DType, position: DType) -> Total:

@@ -10,10 +10,11 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from torch_custom._inductor.routes import facts_of
+from torch_custom._inductor.saved import SAVED_VIEWS
 
 _HEADER = """
-from torch_custom._inductor.layouts import assert_alignment, assert_size_stride
-from torch_custom.ops.fusion.calls import Replayed, with_one_check
+from torch_custom.ops.fusion.calls import Replayed, with_one_check, with_shared_versions
+from torch_custom._inductor.strides import assert_alignment, assert_size_stride
 from torch_custom.ops.fusion.launch import fused_kernel
 """
 
@@ -58,6 +59,8 @@ class Wrapper(_OnOurDevices):
             )
         if facts.has_checks and facts.may_hold_lock and is_alone:
             result.writeline(f"call = with_one_check(call, {next(iter(facts.devices))})")
+        if views := V.graph.orig_gm.meta.get(SAVED_VIEWS):
+            result.writeline(f"call = with_shared_versions(call, {views})")
 
 
 def _kinds(nodes: Any) -> str:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from torch_custom._dispatch.subclasses import is_traced
 
+_ARGUMENTS = 6  # of the op after its three tensors, as Dynamo passes them
+
 
 def install() -> None:
     wrapt.register_post_import_hook(_accept_the_device, "torch.nn.attention.flex_attention")
@@ -42,6 +44,7 @@ def _serve_the_op(home: ModuleType) -> None:
             query, key, value = (
                 one.to(torch.get_autocast_dtype("custom")) for one in (query, key, value)
             )
+        args = _with_floats_bound(*args) if len(args) == _ARGUMENTS else args
         with torch.autocast("custom", enabled=False):
             if not is_traced([query]):
                 return theirs(op, query, key, value, *args, **kwargs)
@@ -49,3 +52,12 @@ def _serve_the_op(home: ModuleType) -> None:
             return ours(query, key, value, *args, **kwargs)
 
     op_type.__call__ = call
+
+
+def _with_floats_bound(
+    score_mod: Any, block_mask: Any, scale: float, options: Any, for_scores: Any, for_mask: Any
+) -> tuple[Any, ...]:
+    bound = import_module("torch_custom._inductor.captured_floats").bound
+    score_mod, for_scores = bound(score_mod, for_scores)
+    mask_mod, for_mask = bound(block_mask[-1], for_mask)
+    return score_mod, (*block_mask[:-1], mask_mod), scale, options, for_scores, for_mask

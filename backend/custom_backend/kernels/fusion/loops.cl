@@ -7,6 +7,7 @@
 // parts: then each pass is a launch, or stage, of its own, and leaves its totals in `partials`.
 #include "core/status.cl"
 #include "core/types.cl"
+#include "reductions/range.cl"
 
 typedef VALUE(INDEX) Index;
 
@@ -42,6 +43,8 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #else
 #define FOR_EACH_LANE(body) for (Index lane = 0; lane < (WIDTH == 1 ? 1 : count); lane++) { body }
 #endif
+// For code that seldom runs, and should be short.
+#define FOR_EACH_LANE_IN_TURN(body) OUTER_LOOP for (Index lane = 0; lane < count; lane++) { body }
 #define ARRAY(Type, name) Type name[WIDTH] __attribute__((aligned(WIDTH == 1 ? 8 : CACHE_LINE)))
 #define FILL(array, value) LANE_LOOP for (int lane = 0; lane < WIDTH; lane++) array[lane] = value
 
@@ -123,6 +126,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #define FOR_EACH_PART for (long other = MEMBER; other < parts; other += TEAM)
 
 // FOLD joins a row's totals pairwise, each at j into that at i, until POOL(total)[LEADER] has them all.
+// FOLD_TEAM is for totals whose lanes have been joined already.
 #if TEAM == 1
 #define DECLARE_POOL(Type, total)
 #define POOL(total) total
@@ -130,6 +134,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #define LEADER 0
 #define SYNC()
 #define FOLD(join) for (int j = 1, i = 0; j < WIDTH; j++) { join }
+#define FOLD_TEAM(join)
 #else
 #define DECLARE_POOL(Type, total) local Type total##_pool[GROUP]
 #define POOL(total) total##_pool
@@ -143,17 +148,18 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
     if (MEMBER < reach) { join }                       \
     SYNC();                                            \
   }
+#define FOLD_TEAM FOLD
 #endif
 
-// The same for one total of floats. JOIN is one of these, which serve vectors too.
+// Joins the lanes of one total of floats. JOIN is one of these, which serve vectors too.
 #define JOIN_sum(a, b) ((a) + (b))
 #define JOIN_prod(a, b) ((a) * (b))
 #define JOIN_amax(a, b) ((b) != (b) || (a) < (b) ? (b) : (a))
 #define JOIN_amin(a, b) ((b) != (b) || (b) < (a) ? (b) : (a))
 #if WIDTH == 1
-#define FOLD_FLOATS(Type, total, JOIN) FOLD(POOL(total)[i] = JOIN(POOL(total)[i], POOL(total)[j]);)
+#define FOLD_LANES(Type, total, JOIN)
 #else
-#define FOLD_FLOATS(Type, total, JOIN)                               \
+#define FOLD_LANES(Type, total, JOIN)                                \
   {                                                                  \
     Type##16 all = vload16(0, total);                                \
     UNROLL for (int vector = 1; vector < WIDTH / 16; vector++) {     \

@@ -7,6 +7,7 @@
 
 #include "core/functions.cl"
 #include "core/walk.cl"
+#include "reductions/range.cl"
 
 INLINE Value combine(Value a, Value b) { return COMBINE; }
 
@@ -32,13 +33,11 @@ INLINE Value softplus_of_negative(Value a) {
     out[(at) + part * parts.stride] = ENCODE(OUT, CONVERTED_RESULT); \
   }
 
-// A term adds `least` where its base is not zero, if underflow matters to it. A total of zero is
-// then exact, and one this small may have lost terms.
-constant VALUE(REAL) least = REDOES ? FLT_MIN : 0;
+constant VALUE(REAL) least = REDOES ? LEAST : 0;
 #if T_IS_COMPLEX
-#define IS_LOST(total) !(fabs((total).x) <= FLT_MAX & fabs((total).y) <= FLT_MAX)
+#define IS_LOST(total) (HAS_LEFT_RANGE((total).x, 0) | HAS_LEFT_RANGE((total).y, 0))
 #else
-#define IS_LOST(total) (!(fabs(total) <= FLT_MAX) | (MINDS_UNDERFLOW & (total) > 0 & (total) < 0x1p-80f))
+#define IS_LOST(total) HAS_LEFT_RANGE(total, MINDS_UNDERFLOW)
 #endif
 
 #if T_IS_COMPLEX

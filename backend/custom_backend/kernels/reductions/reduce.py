@@ -35,12 +35,15 @@ _PART_ALONG_OUTPUTS = 128
 _PARTS = block("reductions/reduce.cl", "Parts")
 _SHORT_ROW = 16
 _FEW_OUTPUTS = 4
-_PACK_TERMS = (
-    "a",
-    "(a) * (a) + ((a) != 0 ? least : 0)",
-    "fabs(a)",
-)  # these hold for a vector as they stand
 _OPERATORS = {"sum": "+", "prod": "*", "xor": "^"}
+
+
+def squared(value: str) -> str:
+    """As a term that minds underflow."""
+    return f"({value}) * ({value}) + (({value}) != 0 ? least : 0)"
+
+
+_PACK_TERMS = ("a", squared("a"), "fabs(a)")  # these hold for a vector as they stand
 
 
 class Fold(NamedTuple):

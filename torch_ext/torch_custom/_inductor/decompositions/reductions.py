@@ -2,31 +2,68 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._refs.linalg import vector_norm
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_custom._compat.private import OpOverload
 from torch_custom._inductor.decompositions.own import OWN, own
+from torch_custom.ops.core.dtypes import FLOATS
+from torch_custom.ops.fusion.moments import moments
 
 aten = torch.ops.aten
+_NONE, _MEAN = 0, 1
+
+
+def has_floats(tensor: Tensor) -> bool:
+    return tensor.dtype in FLOATS and statically_known_true(tensor.numel() > 0)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _powers(self: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The exponents, their powers and the sum of those. It cannot overflow, so it is the plain prim."""
+    wide = widened(self).contiguous()
+    exponents = wide - wide.amax(dim, keepdim=True)
+    powers = exponents.exp()
+    return exponents, powers, torch.ops.prims.sum(powers, [dim % self.dim()]).unsqueeze(dim)
 
 
 @own(aten._softmax.default)
 def _softmax(self: Tensor, dim: int, half_to_float: bool) -> Any:
     """One division for each row, as in the eager kernel."""
-    if not self.is_floating_point() or not statically_known_true(self.numel() > 0):
+    if not (has_floats(self) and self.dim()):
         return NotImplemented
-    wide = self.to(torch.promote_types(self.dtype, torch.float32)).contiguous()
-    powers = (wide - wide.amax(dim, keepdim=True)).exp()
-    result = powers * powers.sum(dim, keepdim=True).reciprocal()
+    _, powers, total = _powers(self, dim)
+    result = powers * total.reciprocal()
     return result if half_to_float else result.to(self.dtype)
 
 
-@own(aten.var_mean.correction)
-def _var_mean(
+@own(aten._log_softmax.default)
+def _log_softmax(self: Tensor, dim: int, half_to_float: bool) -> Any:
+    if not (has_floats(self) and self.dim()):
+        return NotImplemented
+    exponents, _, total = _powers(self, dim)
+    result = exponents - total.log()
+    return result if half_to_float else result.to(self.dtype)
+
+
+def _axes(self: Tensor, dim: Sequence[int] | None) -> list[int]:
+    return sorted({axis % self.dim() for axis in dim or range(self.dim())}) if self.dim() else []
+
+
+def _shaped(statistic: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
+    return (statistic if keepdim or not dims else statistic.squeeze(dims)).to(dtype)
+
+
+def _spread(
+    name: str,
     self: Tensor,
     dim: Sequence[int] | None = None,
     *,
@@ -34,23 +71,47 @@ def _var_mean(
     keepdim: bool = False,
 ) -> Any:
     """In two passes, which is accurate, and quicker than Welford's method while a row is in a cache."""
-    if not self.is_floating_point() or not statically_known_true(self.numel() > 0):
+    if not has_floats(self) or isinstance(correction, torch.SymInt | torch.SymFloat):
         return NotImplemented
-    dims = list(dim or range(self.dim()))
-    wide = self.to(torch.promote_types(self.dtype, torch.float32))
-    mean = wide.mean(dims, keepdim=True)
-    deviation = wide - mean
-    freedom = torch.sym_max(
-        self.numel() // mean.numel() - (1 if correction is None else correction), 0
-    )
-    variance = (deviation * deviation).sum(dims, keepdim=keepdim) / freedom
-    return variance.to(self.dtype), mean.view(variance.shape).to(self.dtype)
+    dims = _axes(self, dim)
+    found = moments(widened(self), dims, True, 1 if correction is None else correction, 0)
+    mean, variance, deviation = (_shaped(part, dims, keepdim, self.dtype) for part in found[:3])
+    spread = deviation if name.startswith("std") else variance
+    return (spread, mean) if name.endswith("mean") else spread
 
 
-@own(aten.var.correction)
-def _var(*args: Any, **kwargs: Any) -> Any:
-    found = _var_mean(*args, **kwargs)
-    return found if found is NotImplemented else found[0]
+for _name in ("var", "std", "var_mean", "std_mean"):
+    OWN[getattr(aten, _name).correction] = partial(_spread, _name)
+
+
+@own(aten.linalg_vector_norm.default)
+def _vector_norm(
+    self: Tensor,
+    ord: float = 2,
+    dim: list[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """The eager kernel keeps the powers of other orders in range."""
+    if not has_floats(self) or ord not in (0, 1, 2, inf, -inf):
+        return NotImplemented
+    if ord != 2:
+        return vector_norm(self, ord, dim, keepdim, dtype=dtype)
+    dims, dtype = _axes(self, dim), dtype or self.dtype
+    return _shaped(moments(widened(self.to(dtype)), dims, False, None, 0)[2], dims, keepdim, dtype)
+
+
+@own(aten.mse_loss.default)
+def _mse_loss(self: Tensor, target: Tensor, reduction: int = _MEAN) -> Any:
+    if not (has_floats(self) and has_floats(target)):
+        return NotImplemented
+    errors, dtype = widened(self) - widened(target), torch.result_type(self, target)
+    if reduction == _NONE:
+        return (errors * errors).to(dtype)
+    dims = _axes(errors, None)
+    total = moments(errors, dims, False, 0 if reduction == _MEAN else None, 0)[1]
+    return _shaped(total, dims, False, dtype)
 
 
 def _any(op: OpOverload, self: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -7,34 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import decomposition, lowering
+from torch.utils._pytree import tree_map_only
 
 from torch_custom._compat import private
 from torch_custom._compat.private import OpOverload
 from torch_custom._dispatch.registration import op_named
-from torch_custom._inductor.decompositions import foreach, indexing, losses, reductions  # noqa: F401
+from torch_custom._inductor.decompositions import (  # noqa: F401
+    foreach,
+    indexing,
+    losses,
+    normalization,
+    random,
+    reductions,
+    shapes,
+)
 from torch_custom._inductor.decompositions.own import OWN, Function, own
 from torch_custom._inductor.formulas import call_of, names_in
+from torch_custom._inductor.graphs import UNMARKED_VIEWS
 
 aten = torch.ops.aten
 
 # We have kernels for these, but they gain from fusing. Any other op with a kernel of ours stays whole.
 _BROKEN_UP = names_in("""
-    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _fused_rms_norm
-    _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _native_batch_norm_legit
-    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _prelu_kernel_backward
-    _safe_softmax _softmax_backward_data _to_copy all amax amin aminmax arange
-    batch_norm_backward bernoulli.p binary_cross_entropy_with_logits cat cauchy count_nonzero
-    elu_backward empty_like exponential eye fill flip geometric glu_backward hardtanh huber_loss
-    huber_loss_backward isneginf isposinf linalg_vector_norm log_normal log_sigmoid_forward logit
-    logit_backward logsumexp masked_fill mse_loss mse_loss_backward nan_to_num nansum
-    native_batch_norm native_batch_norm_backward native_dropout native_dropout_backward
-    native_group_norm native_group_norm_backward native_layer_norm native_layer_norm_backward norm
+    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
+    _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
+    _native_batch_norm_legit_no_training _prelu_kernel_backward _safe_softmax _softmax_backward_data
+    _to_copy all aminmax arange batch_norm_backward binary_cross_entropy_with_logits cauchy
+    count_nonzero elu_backward empty_like eye fill flip glu_backward hardtanh huber_loss
+    huber_loss_backward isneginf isposinf log_normal log_sigmoid_forward logit logit_backward logsumexp
+    masked_fill mse_loss_backward nan_to_num nansum native_batch_norm native_dropout_backward norm
     normal.float_float normal_functional rand_like randint randint_like randn_like smooth_l1_loss
-    smooth_l1_loss_backward soft_margin_loss  stack std std_mean threshold
-    tril triu uniform zero
+    smooth_l1_loss_backward soft_margin_loss stack threshold tril triu zero
 """)
 # These have no kernel of ours, but are made of ops that do better whole, or that check their indices.
-_WHOLE = names_in("_unsafe_index_put convolution_backward index_fill put roll rot90")
+_WHOLE = names_in("_unsafe_index_put convolution_backward index_fill put roll rot90 uniform")
 
 
 def register() -> None:
@@ -42,7 +48,7 @@ def register() -> None:
     for table in (decomposition.decompositions, decomposition.extra_random_decomps):
         for op, theirs in list(table.items()):
             if isinstance(op, OpOverload) and _is_open_to_choice(op):
-                table[op] = _by_device(theirs, _choice_for(op, theirs, has_kernel))
+                table[op] = _by_device(op, theirs, _choice_for(op, theirs, has_kernel))
     for op in lowering.lowerings:
         if (
             isinstance(op, OpOverload)
@@ -51,8 +57,9 @@ def register() -> None:
         ):
             OWN[op] = each
     for op, ours in OWN.items():
-        theirs = decomposition.decompositions.get(op, _whole)
-        decomposition.decompositions[op] = _by_device(theirs, partial(_unless_complex, ours))
+        extra = decomposition.extra_random_decomps
+        table = extra if op in extra else decomposition.decompositions
+        table[op] = _by_device(op, table.get(op, _whole), partial(_unless_complex, ours))
     decomposition.fast_random_decomps.cache_clear()
     _keep_whole_for_autograd()
 
@@ -95,14 +102,33 @@ def _is_open_to_choice(op: OpOverload) -> bool:
     )
 
 
-def _by_device(theirs: Function, ours: Function) -> Function:
+def _by_device(op: OpOverload, theirs: Function, ours: Function) -> Function:
     @wraps(theirs)
     def decompose(*args: Any, **kwargs: Any) -> Any:
         places = (getattr(one, "device", one) for one in private.flatten((args, kwargs))[0])
         is_ours = any(isinstance(one, torch.device) and one.type == "custom" for one in places)
-        return (ours if is_ours else theirs)(*args, **kwargs)
+        if not is_ours:
+            return theirs(*args, **kwargs)
+        return _apart_from(op, (args, kwargs), ours(*args, **kwargs))
 
     return decompose
+
+
+def _apart_from(op: OpOverload, arguments: Any, results: Any) -> Any:
+    """A decomposition may return its own argument, where the eager op makes a new tensor."""
+    if (
+        op.is_view
+        or private.schema_of(op).is_mutable
+        or op.overloadpacket.__name__ in UNMARKED_VIEWS
+    ):
+        return results
+    given = [leaf for leaf in private.flatten(arguments)[0] if isinstance(leaf, Tensor)]
+
+    def apart(result: Tensor) -> Tensor:
+        is_alias = any(private.share_storage(result, tensor) for tensor in given)
+        return result.clone() if is_alias else result
+
+    return tree_map_only(Tensor, apart, results)
 
 
 def _whole(*_: Any, **__: Any) -> Any:

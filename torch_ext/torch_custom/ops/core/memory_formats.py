@@ -9,11 +9,11 @@ from custom_backend.view import Ints, channels_last_strides, contiguous_strides
 
 def is_channels_last(tensor: Tensor) -> bool:
     """PyTorch's `suggest_memory_format`, which its Python interface lacks."""
-    return _is_channels_last(tensor.shape, tensor.stride())
+    return has_channels_last_strides(tensor.shape, tensor.stride())
 
 
 @lru_cache(maxsize=1024)
-def _is_channels_last(shape: Ints, strides: Ints) -> bool:
+def has_channels_last_strides(shape: Ints, strides: Ints) -> bool:
     if len(shape) not in (4, 5) or not strides[1]:
         return False
     least = 0

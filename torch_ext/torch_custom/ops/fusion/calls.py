@@ -30,8 +30,28 @@ def with_one_check(call: Call, index: int) -> Call:
     def run(args: list[Any]) -> Sequence[Any]:
         device = devices.get(index)
         with device.deferring_lock:
-            results = call(args)
-            bounds.end_deferring(device)
+            try:
+                return call(args)
+            finally:  # whatever else went wrong, a bad index must not be left for the next call
+                bounds.end_deferring(device)
+
+    return run
+
+
+def with_shared_versions(call: Call, views: Sequence[tuple[int, int]]) -> Call:
+    """Gives views among the results the version counters of their bases.
+
+    `views` has the position of each, and that of its base among the inputs and then the results.
+    """
+
+    def run(args: list[Any]) -> Sequence[Any]:
+        count = len(args)
+        inputs = {base: args[base] for _, base in views if base < count}
+        results = list(call(args))
+        for place, base in views:
+            alias = (inputs[base] if base < count else results[base - count]).detach()
+            alias.data = results[place]
+            results[place] = alias
         return results
 
     return run

@@ -17,6 +17,7 @@ from torch_custom.ops.indexing._access import OUT_OF_RANGE, out_of_bounds
 from torch_custom.ops.indexing.index_select import bad_copy, bad_selection
 from torch_custom.ops.losses.nll_loss import BAD_TARGET
 
+_BAD_CLASS = Complaint(RuntimeError, "Class values must lie in [0, {size}), but one is {value}.")
 # By op: whether a negative index counts from the end, and the complaint for a dimension.
 _RULES: dict[str, tuple[bool, Callable[[int], Complaint]]] = {
     "aten::index": (True, lambda dim: out_of_bounds(IndexError, dim)),
@@ -26,6 +27,7 @@ _RULES: dict[str, tuple[bool, Callable[[int], Complaint]]] = {
     "aten::gather": (False, lambda dim: out_of_bounds(RuntimeError, dim)),
     "aten::embedding": (False, lambda _: OUT_OF_RANGE),
     "aten::nll_loss_forward": (False, lambda _: BAD_TARGET),
+    "aten::one_hot": (False, lambda _: _BAD_CLASS),
 }
 _ARGUMENTS = "(Tensor index, SymInt size, str op, int dim) -> Tensor"
 

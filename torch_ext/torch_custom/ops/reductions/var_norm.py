@@ -7,9 +7,9 @@ from string import ascii_lowercase
 import torch
 from torch import Tensor
 
-from custom_backend.dtypes import FLOAT32, DType
+from custom_backend.dtypes import DType
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import Fold, run_fold, squared
 from custom_backend.view import View, contiguous_strides, scratch
 from torch_custom._compat.installed_cpu import dtype_refusal
 from torch_custom._device.memory import DTYPES, view_of
@@ -26,8 +26,8 @@ _HIGHEST_UNSCALED = 6  # a higher power of a float32 can leave even float64's ra
 
 def _squared(value: str, dtype: DType) -> str:
     if dtype.kind == "complex":
-        return f"{_squared(f'({value}).x', FLOAT32)} + {_squared(f'({value}).y', FLOAT32)}"
-    return f"({value}) * ({value}) + (({value}) != 0 ? least : 0)"
+        return f"{squared(f'({value}).x')} + {squared(f'({value}).y')}"
+    return squared(value)
 
 
 def _spread(

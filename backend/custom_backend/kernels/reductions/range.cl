@@ -1,0 +1,7 @@
+// When a float32 sum is made again in float64: the rule of reduce.cl and of generated kernels.
+
+// If underflow matters to a term, it adds this where its base is not zero. A total of zero is then
+// exact, and one that is merely tiny may have lost terms.
+#define LEAST FLT_MIN
+#define HAS_LEFT_RANGE(total, minds_underflow) \
+  (!(fabs(total) <= FLT_MAX) | ((minds_underflow) & ((total) > 0) & ((total) < 0x1p-80f)))

@@ -1,0 +1,31 @@
+"""Ops that make or join tensors, whose forms in PyTorch lose a dtype or some precision."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._refs import arange
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from torch_custom._inductor.decompositions.own import own
+
+aten = torch.ops.aten
+
+
+@own(aten.cat.default)
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """An empty part adds no elements, but has its say in the dtype."""
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    parts = [part for part in tensors if not guard_or_false(part.numel() == 0)]
+    if not parts or (len(parts) == len(tensors) and all(part.dtype == dtype for part in parts)):
+        return NotImplemented
+    return aten.cat.default([part.to(dtype) for part in parts], dim)
+
+
+@own(aten.arange.start_step)
+def _arange(*limits: Any, **options: Any) -> Any:
+    """The eager kernel takes fractional steps in the widest float."""
+    is_whole = all(isinstance(limit, int | torch.SymInt) for limit in limits)
+    return arange(*limits, **options) if is_whole else NotImplemented

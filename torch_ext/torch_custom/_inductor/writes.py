@@ -1,0 +1,73 @@
+"""Lowerings that change a buffer. See Note [Order of writes]."""
+
+from typing import Any
+
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from torch_custom._inductor import lowerings, windows
+from torch_custom._inductor.windows import Window
+
+
+def _store_readers(target: Any) -> None:
+    """Inductor does this too, but only after the write has inlined the computation of its operands."""
+    target.realize()
+    V.graph.mark_buffer_mutated(target.get_name())
+
+
+def before_write(target: Any, value: Any) -> Any:
+    _store_readers(target)
+    return value
+
+
+def already_written(target: Any, _: Any) -> Any:
+    """Inductor skips the copy of a tensor to itself."""
+    return target
+
+
+def through_window(window: Window, target: Any, value: Any) -> Any:
+    _store_readers(target)
+    if 0 not in window.sizes:
+        whole = V.graph.graph_inputs[target.get_name()]
+        lowering.copy_(windows.view(window, whole), value)
+    return target
+
+
+def window_of_a_copy(window: Window, source: Any, value: Any) -> Any:
+    result = lowering.clone(source)
+    if 0 not in window.sizes:
+        lowering.copy_(windows.view(window, result), value)
+    return result
+
+
+def generated_put(target: Any, indices: Any, values: Any, *_: Any) -> Any:
+    _store_readers(target)
+    return lowering.index_put_impl_(target, indices, values, False, check=False)
+
+
+def in_place(op: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The op's own result is dropped, since Inductor would not know it for an alias."""
+    _store_readers(target)
+    lowerings.eager(op, target, *args, **kwargs)
+    return target
+
+
+def on_a_copy(op: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The copy fuses with what made the source, as often as not a fill."""
+    return in_place(op, lowering.clone(source), *args, **kwargs)
+
+
+def after(value: Any, token: Any) -> Any:
+    """The value, as Inductor sees it depending on the token. No kernel really reads that."""
+    load, read_token = value.make_loader(), token.make_loader()
+
+    def inner_fn(index: Any) -> Any:
+        read_token([])
+        return load(index)
+
+    return ir.Pointwise.create(
+        device=value.get_device(),
+        dtype=value.get_dtype(),
+        inner_fn=inner_fn,
+        ranges=value.get_size(),
+    )
