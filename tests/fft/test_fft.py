@@ -1,5 +1,4 @@
 import math
-import threading
 
 import pytest
 import torch
@@ -84,7 +83,7 @@ def test_a_dropped_table_outlives_the_plans_and_launches_that_use_it(monkeypatch
     signals = [noise((length,), torch.float32) for length in (1 << 21, 400, 398)]
     for x in signals * 3:
         torch.testing.assert_close(fft.rfft(x.custom()).cpu(), fft.rfft(x), rtol=1e-4, atol=0.02)
-    assert len(tables._tables[threading.get_ident()]) == 1
+    assert len(tables._tables) == 1
 
 
 @pytest.mark.parametrize("shape", [(1, 100_003), (64, 10_007), (1, 3**11), (2, 1 << 18), (9, 441)])
