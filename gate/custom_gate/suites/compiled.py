@@ -1,10 +1,12 @@
 """OpInfo through torch.compile, against the CPU's eager results.
 
 A compilation takes a good part of a second, so each op gives a few samples from across its list.
+An op in `GENERATED` also fails if its forward pass runs as an eager kernel.
 """
 
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -16,6 +18,7 @@ from custom_gate.operands import leaves_of
 from custom_gate.suite import Case, Unit
 from custom_gate.suites import gradients
 from custom_gate.suites._database import OpInfo, call, case_of, make_units, samples
+from custom_gate.suites._generated import GENERATED, requiring_generated_code
 
 _CI_SHARE = 32  # one op in this many, by turns
 
@@ -44,12 +47,31 @@ def _run(op: OpInfo, case: object, dynamic: bool, /, *args: Any, **kwargs: Any) 
     places = [getattr(one, "device", None) for one in leaves_of((args, kwargs))]
     if all(torch.device(one).type == "cpu" for one in (*places, kwargs.get("device")) if one):
         return op(*args, **kwargs)
-    with torch._dynamo.config.patch(specialize_int=True):  # many ops take no symbolic settings
-        return _compiled(op.op, case, dynamic)(*args, **kwargs)
+    tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    is_trivial = (
+        not tensors or tensors[0].numel() < 2 or not all(tensor.numel() for tensor in tensors)
+    )
+    is_generated = op.full_name in GENERATED and not is_trivial
+    return _compiled(op.op, case, dynamic, is_generated)(*args, **kwargs)
 
 
 @lru_cache(maxsize=1)
-def _compiled(function: Callable[..., Any], _: object, dynamic: bool) -> Callable[..., Any]:
-    """Kept for the case's second call."""
+def _compiled(
+    function: Callable[..., Any], _: object, dynamic: bool, is_generated: bool
+) -> Callable[..., Any]:
+    """Kept for the case's second call, which need compile nothing."""
     torch.compiler.reset()
-    return torch.compile(lambda *args, **kwargs: function(*args, **kwargs), dynamic=dynamic)
+    compiled = torch.compile(
+        lambda *args, **kwargs: function(*args, **kwargs), dynamic=dynamic, fullgraph=is_generated
+    )
+    checks = [requiring_generated_code] * is_generated
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        check = checks.pop() if checks else nullcontext
+        with (
+            check(),
+            torch._dynamo.config.patch(specialize_int=True),
+        ):  # many take no symbolic settings
+            return compiled(*args, **kwargs)
+
+    return run
