@@ -103,6 +103,17 @@ def test_a_graph_may_mix_the_cpu_and_the_device():
     torch.testing.assert_close(compiled(mixed)(x, torch.tensor(2.0)), (x + 1).sum(0) * 2 - 1)
 
 
+def test_a_graph_may_draw_on_the_cpu_too():
+    def noisy(x):
+        return x + torch.rand(4).to("custom")
+
+    results = []
+    for version in (noisy, compiled(noisy)):
+        torch.manual_seed(0)
+        results.append(version(torch.ones(4, device="custom")))
+    assert torch.equal(*results)
+
+
 def test_a_checkpoint_draws_the_same_dropout_again():
     def attend(value):
         heads = torch.ones_like(value)

@@ -169,6 +169,16 @@ def test_as_strided_sees_the_layout_of_eager_mode():
         as_in_eager_mode(windows, (tensor([[0.0, 1]]),))
 
 
+def test_a_write_through_windows_leaves_the_other_elements():
+    def clear_windows(x):
+        result = x + 1
+        result.unfold(1, 2, 3).zero_()
+        return result
+
+    with pytest.warns(UserWarning, match="without fusion, because it writes through unfold"):
+        as_in_eager_mode(clear_windows, (grid(2),))
+
+
 def test_as_strided_follows_an_input_along_its_storage():
     def place(start):
         return (torch.arange(9.0, device="custom")[start : start + 4],)

@@ -3,8 +3,9 @@
 It rewrites every write as a new tensor, and assumes that each input has its memory to itself.
 """
 
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,9 +17,25 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_custom._compat import private
 from torch_custom._inductor import guards
-from torch_custom._inductor.graphs import all_nodes, overloads_of, storage_of, tensors_of, value_of
+from torch_custom._inductor.formulas import names_in
+from torch_custom._inductor.graphs import (
+    all_nodes,
+    overloads_of,
+    source_of,
+    storage_of,
+    tensors_of,
+    value_of,
+)
 
 _storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+# AOTAutograd writes through a view by inverting it, which for these adds up or zeroes elements.
+_IRREVERSIBLE_VIEWS = names_in("broadcast_to expand expand_as unfold")
+_ASSIGNMENTS = [
+    getattr(operator, name)
+    for name in names_in(
+        "setitem iadd iand ifloordiv ilshift imod imul ior ipow irshift isub itruediv ixor"
+    )
+]
 
 
 def obstacle(module: GraphModule, inputs: Sequence[Any]) -> str:
@@ -33,19 +50,36 @@ def obstacle(module: GraphModule, inputs: Sequence[Any]) -> str:
     targets = [node for node in given if storage_of(node) in written]
     if targets and len(given) > 1:
         nodes = [*targets, *(node for node in given if node not in targets)]
-        test = _overlap_test(len(targets))
-        overlaps = test(*(given[node] for node in nodes))
-        guards.hold(test, nodes, overlaps)
+        overlaps = _written_input_overlaps(len(targets), *(given[node] for node in nodes))
+        guards.hold(_written_input_overlaps, [len(targets), *nodes], overlaps)
         if overlaps:
             return "it writes to an input that shares memory with another"
     if any(torch._debug_has_internal_overlap(given[node]) == 1 for node in targets):
         return "it writes to an input whose elements share memory"
     for node in all_nodes(module):
-        names = {op.overloadpacket.__name__ for op in overloads_of(node)}
-        is_window = any(name.startswith("as_strided") for name in names)
-        if is_window and not ("as_strided" in names and _is_plain_window(module, node, written)):
+        name = _name_of(node)
+        if name.startswith("as_strided") and not _is_plain_window(module, node, written):
             return "its as_strided depends on more than the elements of a contiguous tensor"
+        for view in _written_through(node):
+            if _name_of(view) in _IRREVERSIBLE_VIEWS:
+                return f"it writes through {_name_of(view)}"
     return ""
+
+
+def _name_of(node: Node) -> str:
+    return next((op.overloadpacket.__name__ for op in overloads_of(node)), "")
+
+
+def _written_through(node: Node) -> Iterator[Node]:
+    """What the node writes to, and all that this is a view of."""
+    is_in_place = node.target in _ASSIGNMENTS or any(
+        private.schema_of(op).is_mutable and _name_of(node).endswith("_")
+        for op in overloads_of(node)
+    )
+    for target in private.flatten([node.args[:is_in_place], node.kwargs.get("out")])[0]:
+        while isinstance(target, Node):
+            yield target
+            target = source_of(target)
 
 
 def _written_storages(module: GraphModule) -> set[int | None]:
@@ -62,18 +96,15 @@ def _written_storages(module: GraphModule) -> set[int | None]:
     return set(map(storage_of, written))
 
 
-def _overlap_test(count: int) -> Any:
-    def written_input_overlaps(*tensors: Tensor) -> bool:
-        """The first `count` of them are written to."""
-        addresses = list(map(_storage_address, tensors))
-        if len(set(addresses)) == len(addresses):
-            return False
-        sharing = defaultdict(list)
-        for address, tensor in zip(addresses, tensors, strict=True):
-            sharing[address].append(tensor)
-        return any(_may_overlap(sharing[address]) for address in set(addresses[:count]))
-
-    return written_input_overlaps
+def _written_input_overlaps(count: int, *tensors: Tensor) -> bool:
+    """The first `count` of them are written to."""
+    addresses = list(map(_storage_address, tensors))
+    if len(set(addresses)) == len(addresses):
+        return False
+    sharing = defaultdict(list)
+    for address, tensor in zip(addresses, tensors, strict=True):
+        sharing[address].append(tensor)
+    return any(_may_overlap(sharing[address]) for address in set(addresses[:count]))
 
 
 def _may_overlap(tensors: list[Tensor]) -> bool:
@@ -97,17 +128,26 @@ def _is_plain_window(module: GraphModule, node: Node, written: set[int | None]) 
     source, window = tensors_of(node.args, node.kwargs)[0], value_of(node)
     storage = storage_of(source)
     aliases = [other for other in all_nodes(module) if storage_of(other) == storage]
-    if (
-        not storage
-        or storage in written
-        or any(value_of(other).dtype != source.dtype for other in aliases)
-    ):
+    if _name_of(node) != "as_strided" or not storage or not aliases:
         return False
-    owner = value_of(aliases[0]) if aliases else source
-    start = window.storage_offset()
+    if storage in written or any(value_of(other).dtype != source.dtype for other in aliases):
+        return False
+    is_inside = (
+        len(node.args) < 4
+        and "storage_offset" not in node.kwargs
+        and statically_known_true(reach(window) <= reach(source))
+    )
+    if any(fake.requires_grad for fake in tensors_of(list(all_nodes(module)))):
+        # The backward pass may take it again, from a saved copy of its operand.
+        return is_inside and source.is_contiguous() and _is_laid_out_plainly(aliases[0])
     if any(other.op == "placeholder" for other in aliases):
-        # The next call's input may lie elsewhere in a storage, and in a smaller one.
-        has_offset = len(node.args) > 3 or "storage_offset" in node.kwargs
-        return not has_offset and statically_known_true(reach(window) <= reach(source))
-    is_whole = owner.is_contiguous() and statically_known_true(owner.storage_offset() == 0)
-    return is_whole and bool(start + reach(window) <= owner.numel())
+        return is_inside  # the next call's input may lie elsewhere, and in a smaller storage
+    end, owner = window.storage_offset() + reach(window), value_of(aliases[0])
+    return _is_laid_out_plainly(aliases[0]) and bool(end <= owner.numel())
+
+
+def _is_laid_out_plainly(owner: Node) -> bool:
+    """An input has the strides that it was traced with. Of results, only contiguous ones are sure to."""
+    fake = value_of(owner)
+    is_whole = fake.is_contiguous() and statically_known_true(fake.storage_offset() == 0)
+    return owner.op == "placeholder" or is_whole

@@ -49,6 +49,21 @@ def overloads_of(node: Any) -> list[OpOverload]:
     return [getattr(packet, name) for name in packet.overloads()] if is_op else []
 
 
+def source_of(node: Node) -> Node | None:
+    """The operand that a node of Dynamo's graph is a view of. An op in place returns its very operand."""
+    storages = set(map(storage_of, tensors_of(node)))
+    for operand in node.all_input_nodes if len(storages) == 1 else ():
+        if value_of(operand) is value_of(node):
+            return operand
+    is_view = node.target in (operator.getitem, getattr) or any(
+        op.is_view for op in overloads_of(node)
+    )
+    if not is_view or not node.args or len(storages) != 1:
+        return None
+    first: Any = node.args[0]
+    return first if set(map(storage_of, tensors_of(first))) == storages else None
+
+
 def all_nodes(module: GraphModule) -> Iterator[Node]:
     """Those of subgraphs too."""
     for part in module.modules():

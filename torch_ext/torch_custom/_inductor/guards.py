@@ -14,20 +14,22 @@ from torch_custom._device import module as custom
 from torch_custom._inductor.graphs import all_nodes
 
 
-def hold(function: Callable[..., Any], inputs: Sequence[Node], expected: Any) -> None:
-    """A later call reuses the graph only if `function` of these inputs again gives `expected`."""
+def hold(function: Callable[..., Any], arguments: Sequence[Node | int], expected: Any) -> None:
+    """A later call reuses the graph only if `function` of these inputs and numbers again gives `expected`."""
     context = TracingContext.try_get()
-    sources: list[Any] = [getattr(node, "_dynamo_source", None) for node in inputs]
-    if context is not None and all(sources):
-        names = ", ".join(source.name for source in sources)
-        code = f"{function.__name__}({names}) == {expected!r}"
+    inputs = [argument for argument in arguments if isinstance(argument, Node)]
+    if context is not None and all(getattr(node, "_dynamo_source", None) for node in inputs):
+        code = f"{function.__name__}({', '.join(map(_spelled, arguments))}) == {expected!r}"
         guard = GlobalStateSource().make_guard(partial(_add_guard, function, code))
         context.guards_context.dynamo_guards.add(guard)
 
 
+def _spelled(argument: Any) -> str:
+    return argument._dynamo_source.name if isinstance(argument, Node) else repr(argument)
+
+
 def _add_guard(function: Callable[..., Any], code: str, builder: Any, _: object) -> None:
-    names = builder.scope | torch._dynamo.guards._get_closure_vars() | {function.__name__: function}
-    closure = {name: value for name, value in names.items() if name not in ("L", "G")}
+    closure = torch._dynamo.guards._get_closure_vars() | {function.__name__: function}
     builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars=closure)
 
 

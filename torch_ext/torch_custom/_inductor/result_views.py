@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from torch_custom._inductor.graphs import all_nodes, overloads_of, storage_of, tensors_of, value_of
+from torch_custom._inductor.graphs import (
+    all_nodes,
+    overloads_of,
+    source_of,
+    storage_of,
+    tensors_of,
+    value_of,
+)
 
 
 def split_off(module: GraphModule) -> Callable[[Any], Any] | None:
@@ -25,7 +32,7 @@ def split_off(module: GraphModule) -> Callable[[Any], Any] | None:
     views: set[Node] = set()
     for node in results:
         if storage_of(node) is not None and holders[storage_of(node)] > 1:
-            while source := _source_of(node):
+            while source := source_of(node):
                 views.add(node)
                 node = source
     if not views or not _can_run_later(module):
@@ -42,7 +49,7 @@ def split_off(module: GraphModule) -> Callable[[Any], Any] | None:
         for place, node in enumerate(computed):
             nodes[node] = graph.call_function(operator.getitem, (found, place))
         for node in sorted(views):
-            source: Any = _source_of(node)
+            source: Any = source_of(node)
             is_same = value_of(node) is value_of(source)
             nodes[node] = nodes[source] if is_same else graph.node_copy(node, nodes.__getitem__)
         graph.output(tuple(nodes[node] for node in results))
@@ -58,23 +65,8 @@ def _plain(compiled: Any) -> Callable[..., Any]:
     return compiled_graph
 
 
-def _source_of(node: Node) -> Node | None:
-    """The operand that the node is a view of. An op in place returns its very operand."""
-    storages = set(map(storage_of, tensors_of(node)))
-    for operand in node.all_input_nodes if len(storages) == 1 else ():
-        if value_of(operand) is value_of(node):
-            return operand
-    is_view = node.target in (operator.getitem, getattr) or any(
-        op.is_view for op in overloads_of(node)
-    )
-    if not is_view or not node.args or len(storages) != 1:
-        return None
-    first: Any = node.args[0]
-    return first if set(map(storage_of, tensors_of(first))) == storages else None
-
-
 def _operands(view: Node) -> list[Node]:
-    source: Any = _source_of(view)
+    source: Any = source_of(view)
     return [source] if value_of(view) is value_of(source) else view.all_input_nodes
 
 

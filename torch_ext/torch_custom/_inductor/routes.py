@@ -217,12 +217,14 @@ def _lower(node: Any) -> None:
 
 
 def _keep_from_inductor(node: Any) -> None:
-    """The scatters and the ops that depend on strides, on any device."""
+    """The ops that Inductor would get wrong on any device."""
     op, name = node.target, name_of(node)
     if fallback_node_due_to_unsupported_type(node):
         node.target = _eager(node) if name in _HIDDEN else op
     elif name.startswith("as_strided"):
         _use_window(node)
+    elif name in ("rand", "randint", "randn"):  # Inductor leaves them to a pass that we do not run
+        node.target = _eager(node)
     elif name in _HIDDEN:
         node.target = Lowered(op, lowerings.inductors, op)
 
