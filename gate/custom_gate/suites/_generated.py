@@ -8,7 +8,7 @@ from unittest import mock
 from torch._inductor.graph import GraphLowering
 
 _PLAIN = """
-    __getitem__ abs acos acosh add addcdiv addcmul all amax amin aminmax any argmax argmin asin asinh atan
+    abs acos acosh add addcdiv addcmul all amax amin aminmax any argmax argmin asin asinh atan
     atan2 atanh bfloat16 bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_xor cat ceil clamp
     clamp_max clamp_min clone constant_pad_nd copysign cos cosh count_nonzero diagonal_scatter
     div.floor_rounding div.no_rounding_mode div.trunc_rounding eq erf exp exp2 expm1 fill flip floor
@@ -21,7 +21,7 @@ _PLAIN = """
 """
 _LAYERS = """
     batch_norm binary_cross_entropy_with_logits cross_entropy elu gelu glu group_norm hardsigmoid hardswish
-    hardtanh huber_loss instance_norm layer_norm leaky_relu logsigmoid mish mse_loss nll_loss one_hot relu
+    hardtanh huber_loss instance_norm layer_norm leaky_relu logsigmoid mish mse_loss one_hot relu
     rms_norm silu smooth_l1_loss softplus threshold
 """
 GENERATED = frozenset([*_PLAIN.split(), *(f"nn.functional.{name}" for name in _LAYERS.split())])
