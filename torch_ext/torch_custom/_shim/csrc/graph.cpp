@@ -27,6 +27,12 @@ c10::MempoolId_t new_pool() { return {++last_pool, 0}; }
 using ThreadLocals = at::impl::ThreadLocalPythonObjects;
 std::string key_of_capture(c10::DeviceIndex index) { return "custom." + std::to_string(capture_serials[index]); }
 
+// torch 2.11 cannot erase a key. One that stays does no harm, since no later capture uses it.
+template <typename Locals>
+void forget(const std::string& key) {
+  if constexpr (requires { Locals::erase(key); }) Locals::erase(key);
+}
+
 class Graph {
  public:
   Graph() = default;
@@ -53,7 +59,7 @@ class Graph {
   void end() {
     TORCH_CHECK(state_ == kCapturing, "capture_end() needs a capture_begin() before it.");
     std::lock_guard lock(queue_of(device_));
-    ThreadLocals::erase(key_of_capture(device_));
+    forget<ThreadLocals>(key_of_capture(device_));
     captures[device_] = nullptr;
     capture_count--;
     state_ = kCaptured;
