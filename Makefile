@@ -62,14 +62,15 @@ test-verify: $(READY)
 	TORCH_CUSTOM_REPLAY=verify $(PYTEST) -m 'not slow'
 
 # The C++ is built with AddressSanitizer, in a cache of its own. Python was not, so the library is preloaded,
-# with the C++ runtime whose exceptions it intercepts. Python and the OpenCL runtimes leak by design at exit.
+# with the C++ runtime whose exceptions it intercepts. Python and the OpenCL runtimes leak by design at exit,
+# and the runtimes set signal stacks of their own.
 # One test is left out, because it runs wrong plans on purpose, and the sanitizer stops those.
 NATIVE_TESTS := $(addprefix tests/torch_ext/test_,allocator.py autocast.py device.py exchange.py graphs.py \
 	plan_fuzzer.py profiler.py readback.py replay.py transfers.py) tests/backend/test_runtime.py
 test-asan: $(READY)
 	TORCH_CUSTOM_CACHE_DIR=$(CURDIR)/build/asan CXX="g++ -fsanitize=address -fno-omit-frame-pointer -g1" \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(PYTEST) --capture=sys \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:use_sigaltstack=0 $(PYTEST) --capture=sys \
 		-m 'not slow' -k 'not leaves_out_any_field' $(NATIVE_TESTS)
 
 $(GPU_COMPILERS)/.ready: .ci/gpu-compilers | $(READY)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from agreement import agree, assert_same, laid_out, noise, same_error
 from custom_backend.kernels.core import bounds
+from custom_backend.runtime import devices
 from torch_custom import readback
 
 pytestmark = pytest.mark.kernels
@@ -301,3 +302,11 @@ def test_threads_get_their_own_errors_and_results():
     finally:
         sys.setswitchinterval(interval)
     assert not failures
+
+
+def test_an_interrupt_in_a_compiled_call_leaves_no_error_for_the_next():
+    x, bad = torch.ones(2, device="custom"), torch.tensor([5], device="custom")
+    with pytest.raises(KeyboardInterrupt), devices.get(0).deferring_lock:
+        x[bad]
+        raise KeyboardInterrupt
+    assert x[bad - 5].item() == 1

@@ -4,6 +4,8 @@
 #include "queue.h"
 #include "stacks.h"
 
+extern "C" char _Py_NoneStruct;  // from the running interpreter, so that its headers need not be installed
+
 namespace custom {
 namespace {
 
@@ -29,7 +31,17 @@ void custom_abandon(Queue* queue) { queue->abandon(); }
 void custom_lock(Queue* queue) { queue->lock(); }
 void custom_unlock(Queue* queue, void*, void*, void*) { queue->unlock(); }  // as an __exit__
 void custom_lock_deferring(Queue* queue) { queue->lock(), queue->state.deferring++; }
-void custom_unlock_deferring(Queue* queue, void*, void*, void*) { queue->state.deferring--, queue->unlock(); }
+
+// An interrupt can skip the holder's own read of the status record. Its error is then nobody's to raise.
+void custom_unlock_deferring(Queue* queue, void* exception_type, void*, void*) {
+  Queue::State& state = queue->state;
+  if (!--state.deferring && exception_type != &_Py_NoneStruct && !shared.is_deferred && state.is_unsettled) {
+    state.is_dirty = true;
+    state.is_unsettled = false;
+  }
+  queue->unlock();
+}
+
 int32_t custom_owns_lock(Queue* queue) { return queue->is_mine(); }
 int32_t custom_has_room() { return has_room(); }
 void custom_count_build() { shared.builds++; }
