@@ -11,6 +11,7 @@ import torch_custom  # noqa: F401
 from custom_backend.kernels.core import library
 from custom_backend.runtime import devices, native, tuning
 from custom_backend.runtime.schedule import Schedule
+from op_programs import replay_mode
 from torch_custom._shim import library as shim
 
 # With more threads the CPU itself resolves repeated indices differently from run to run.
@@ -54,6 +55,13 @@ def large_gpu(monkeypatch):
     sizes = tuning.usual(device.info, "gpu")
     monkeypatch.setattr(device, "schedule", Schedule("gpu", 128, sizes))
     return device
+
+
+@pytest.fixture
+def replaying():
+    """For a test of what a hit skips, since TORCH_CUSTOM_REPLAY=verify plans each one again."""
+    with replay_mode("1"):
+        yield
 
 
 def pytest_collection_finish():

@@ -44,7 +44,7 @@ def test_compiled_models_give_the_eager_results(backend):
         torch.testing.assert_close(*results)
 
 
-def test_reduce_overhead_repeats_the_whole_graph_as_one_op():
+def test_reduce_overhead_repeats_the_whole_graph_as_one_op(replaying):
     model = Model().to("custom")
     fused, kept, weights = compiled(model, mode="reduce-overhead"), [], list(model.parameters())
     for seed in range(3):

@@ -1,5 +1,7 @@
 """Results that are not unique, judged by the gate's residuals beside the CPU's own."""
 
+import gc
+
 import pytest
 import torch
 from torch import linalg
@@ -152,3 +154,14 @@ def test_lu_without_exchanges(small_blocks):
     order, lower, upper = linalg.lu(a.custom(), pivot=False)
     assert not order.numel()
     torch.testing.assert_close((lower @ upper).cpu(), a, rtol=1e-3, atol=1e-3)
+
+
+def test_lu_leaves_no_memory_for_the_collector(small_blocks):
+    a = operand("lu", "even", 9).custom()
+    before = torch.custom.memory_allocated()
+    gc.disable()
+    try:
+        torch.linalg.lu(a)
+        assert torch.custom.memory_allocated() == before
+    finally:
+        gc.enable()

@@ -20,7 +20,9 @@ print(torch.ones(1).to(device).device, __name__, sys.argv[1:])
 @pytest.fixture(scope="module")
 def outcomes():
     command = [*RUN, "--as-cuda", "-m", "cuda_programs"]
-    process = processes.start(command, processes.ROOT / "tests", TORCH_CUSTOM_FALLBACK="error")
+    process = processes.start(
+        command, processes.ROOT / "tests", TORCH_CUSTOM_FALLBACK="error", TORCH_CUSTOM_REPLAY=1
+    )
     result = processes.finish(process, timeout=300)
     assert result.returncode == 0 and "Readback report: 0 host fallbacks" in result.stderr
     return json.loads(result.stdout)

@@ -27,6 +27,6 @@ def test_it_catches_a_key_that_leaves_out_any_field():
             shim.reset_plans(fields_left_out=1 << field)
             print(next(op_programs.differences_in(0, {CALLS_OF_EACH_OP}), None) is not None)
     """
-    assert dict(zip(FIELDS, processes.output_of(code).split(), strict=True)) == dict.fromkeys(
-        FIELDS, "True"
-    )
+    assert dict(
+        zip(FIELDS, processes.output_of(code, TORCH_CUSTOM_REPLAY=1).split(), strict=True)
+    ) == dict.fromkeys(FIELDS, "True")

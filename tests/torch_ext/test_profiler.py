@@ -28,7 +28,7 @@ def test_kernels_show_in_the_profiler_under_their_ops(tmp_path):
     assert not any(event.kernels for event in trace.events())
 
 
-def test_profile_memory_shows_the_devices():
+def test_profile_memory_shows_the_devices(replaying):
     x = torch.ones(1024, device="custom")
     x + x
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:

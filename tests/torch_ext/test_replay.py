@@ -72,22 +72,21 @@ REPEATED = {
 
 @pytest.mark.parametrize("mode", ["immediate", "deferred"])
 @pytest.mark.parametrize("name", REPEATED)
-def test_a_repeated_call_never_enters_python(name, mode):
+def test_a_repeated_call_never_enters_python(name, mode, replaying):
     table, indices = X.repeat(9, 1).to("custom"), torch.tensor([3, 1, 0, 1], device="custom")
-    with torch.custom.bounds_check(mode), replay_mode("1"):
+    with torch.custom.bounds_check(mode):
         for start in (1, 2):
             REPEATED[name](table[start : start + 4], indices, 1.5 + start)
         assert python_functions_in(lambda: REPEATED[name](table[7:11], indices, 5.25)) == []
         assert python_functions_in(lambda: REPEATED[name](table[:4], indices, 5.25))
 
 
-def test_a_packed_product_never_enters_python():
+def test_a_packed_product_never_enters_python(replaying):
     weight = quant.quantize(torch.ones(8, 64, device="custom"), "mxfp4")
     x, parts = torch.ones(2, 64, device="custom"), (weight.elements, weight.block_scales, None)
     product = partial(torch.ops.torch_custom.scaled_matmul, x, *parts, "mxfp4", [8, 64], 32, None)
     product(False)
-    with replay_mode("1"):
-        assert python_functions_in(lambda: product(False)) == []
+    assert python_functions_in(lambda: product(False)) == []
     assert product(False).tolist() == [[64] * 8] * 2
 
 

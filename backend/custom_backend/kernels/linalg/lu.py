@@ -13,27 +13,32 @@ def factorise(lu: View, pivots: View, info: View, source: View, exchanges: bool 
     if blocking(lu).is_small(lu) or not lu.numel:
         return by_teams("lu lu", lu, source, pivots, info, 0, exchanges, lu, lu, 0, False)
     copy(lu, source)
-    rank, width = min(lu.sizes[1:]), blocking(lu).panel_of(lu)
+    rank = min(lu.sizes[1:])
+    _factorise_columns(lu, pivots, info, exchanges, 0, rank)
+    _update(lu, pivots, slice(0, rank), after(rank))
 
-    def update(done: slice, others: slice) -> None:
-        exchange_rows(part(lu, ALL, others), pivots, done)
-        beside, below = part(lu, done, others), after(done.stop)
-        solve_triangular(beside, part(lu, done, done), upper=False, unit_diagonal=True)
-        subtract_product(part(lu, below, others), part(lu, below, done), beside)
 
-    def factorise_columns(first: int, end: int) -> None:
-        if end - first <= width:
-            panel = part(lu, after(first), slice(first, end))
-            return by_teams("lu lu", panel, panel, pivots, info, first, exchanges, lu, lu, 0, False)
-        middle = first + halves(end - first, width)[0].stop
-        left, right = slice(first, middle), slice(middle, end)
-        factorise_columns(first, middle)
-        update(left, right)
-        factorise_columns(middle, end)
-        exchange_rows(part(lu, ALL, left), pivots, right)
+# Not nested: a closure that calls itself is a cycle, and would keep the tensors until a collection.
+def _factorise_columns(
+    lu: View, pivots: View, info: View, exchanges: bool, first: int, end: int
+) -> None:
+    width = blocking(lu).panel_of(lu)
+    if end - first <= width:
+        panel = part(lu, after(first), slice(first, end))
+        return by_teams("lu lu", panel, panel, pivots, info, first, exchanges, lu, lu, 0, False)
+    middle = first + halves(end - first, width)[0].stop
+    left, right = slice(first, middle), slice(middle, end)
+    _factorise_columns(lu, pivots, info, exchanges, first, middle)
+    _update(lu, pivots, left, right)
+    _factorise_columns(lu, pivots, info, exchanges, middle, end)
+    exchange_rows(part(lu, ALL, left), pivots, right)
 
-    factorise_columns(0, rank)
-    update(slice(0, rank), after(rank))
+
+def _update(lu: View, pivots: View, done: slice, others: slice) -> None:
+    exchange_rows(part(lu, ALL, others), pivots, done)
+    beside, below = part(lu, done, others), after(done.stop)
+    solve_triangular(beside, part(lu, done, done), upper=False, unit_diagonal=True)
+    subtract_product(part(lu, below, others), part(lu, below, done), beside)
 
 
 def exchange_rows(x: View, pivots: View, listed: slice = ALL, undoes: bool = False) -> None:
