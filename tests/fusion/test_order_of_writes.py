@@ -142,13 +142,13 @@ def test_a_cache_is_written_in_place():
 
 
 def test_inputs_that_come_to_overlap_are_noticed():
-    def update(a, b):
-        a.add_(1)
+    def update(a, b, step):
+        a.add_(step)
         return b * 2
 
     def two_rows(start):
         base = grid(4).to("custom")
-        return base[:2], base[start : start + 2]
+        return base[:2], base[start : start + 2], start + 0.5
 
     with warnings.catch_warnings(action="error", category=UserWarning):
         as_in_eager_mode(update, (2,), place=two_rows)

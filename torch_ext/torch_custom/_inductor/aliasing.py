@@ -44,7 +44,7 @@ def obstacle(module: GraphModule, inputs: Sequence[Any]) -> str:
     given = {
         node: value
         for node, value in zip(placeholders, inputs, strict=False)
-        if storage_of(value) and storage_of(node) and value.device.type != "meta"
+        if storage_of(value) and storage_of(node) and not value.is_meta and not _is_number(node)
     }
     written = _written_storages(module)
     targets = [node for node in given if storage_of(node) in written]
@@ -64,6 +64,11 @@ def obstacle(module: GraphModule, inputs: Sequence[Any]) -> str:
             if _name_of(view) in _IRREVERSIBLE_VIEWS:
                 return f"it writes through {_name_of(view)}"
     return ""
+
+
+def _is_number(placeholder: Node) -> bool:
+    """Dynamo wraps a Python float in a tensor."""
+    return getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
 
 
 def _name_of(node: Node) -> str:

@@ -25,7 +25,7 @@ def hold(function: Callable[..., Any], arguments: Sequence[Node | int], expected
 
 
 def _spelled(argument: Any) -> str:
-    return argument._dynamo_source.name if isinstance(argument, Node) else repr(argument)
+    return repr(argument) if isinstance(argument, int) else argument._dynamo_source.name
 
 
 def _add_guard(function: Callable[..., Any], code: str, builder: Any, _: object) -> None:
