@@ -99,6 +99,13 @@ def test_a_float_in_plain_arithmetic_compiles_once_for_all_values():
         assert torch.equal(fused(x, 3.0), x - x * 1.5)
 
 
+def test_a_float_divisor_that_becomes_zero_raises():
+    fused, x = compiled(lambda x, s: x * (1 / s), dynamic=True, fullgraph=False), TABLE.to("custom")
+    assert torch.equal(fused(x, 0.5), x * 2)
+    with pytest.raises(ZeroDivisionError):
+        fused(x, 0.0)
+
+
 INTEGERS = {
     "divisor": (lambda x, n: x // n, 0),
     "divisor that wraps": (lambda x, n: x.char() % n, 256),

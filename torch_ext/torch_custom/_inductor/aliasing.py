@@ -91,7 +91,8 @@ def _written_storages(module: GraphModule) -> set[int | None]:
     """Dynamo has run the program on its fakes, so those that were written to have a later version."""
     nodes = list(all_nodes(module))
     written = [fake for fake in tensors_of(nodes) if not fake.is_inference() and fake._version]
-    for node in nodes:  # an op of another library may not count its writes
+    for node in nodes:  # neither inference mode nor another library's op need count its writes
+        written += tensors_of(list(_written_through(node)))
         for op in [op for op in overloads_of(node) if op.namespace != "aten"]:
             for number, argument in enumerate(private.schema_of(op).arguments):
                 if argument.is_write:
@@ -108,7 +109,7 @@ def _written_input_overlaps(count: int, *tensors: Tensor) -> bool:
         return False
     sharing = defaultdict(list)
     for address, tensor in zip(addresses, tensors, strict=True):
-        sharing[address].append(tensor)
+        sharing[address] += [tensor] * (tensor.numel() > 0)
     return any(_may_overlap(sharing[address]) for address in set(addresses[:count]))
 
 

@@ -185,7 +185,8 @@ def _eager(node: Any) -> Lowered:
     op = node.target
     if op in _SCATTERS:
         source = node.args[0]
-        is_spare = len(source.users) == 1 and source.meta.get("is_scattered_copy")
+        uses = private.flatten([(user.args, user.kwargs) for user in source.users])[0]
+        is_spare = source.meta.get("is_scattered_copy") and sum(use is source for use in uses) == 1
         node.meta["is_scattered_copy"] = True
         return Lowered(op, writes.in_place if is_spare else writes.on_a_copy, _SCATTERS[op])
     if op in layouts.CONVOLUTIONS:

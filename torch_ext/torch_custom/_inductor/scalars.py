@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from torch_custom._inductor.formulas import names_in
@@ -22,6 +23,11 @@ _BETWEEN_NUMBERS = (operator.add, operator.sub, operator.mul, operator.truediv, 
 
 def specialize_where_needed(module: GraphModule) -> None:
     """Makes Dynamo trace again if it has found such a float."""
+    for division in module.graph.find_nodes(op="call_function", target=operator.truediv):
+        if isinstance(
+            divisor := division.args[1], Node
+        ):  # Python raises where a tensor gives infinity
+            guard_or_true(value_of(divisor) != 0)
     symbols = {
         symbol
         for node in module.graph.nodes
