@@ -100,9 +100,9 @@ def test_a_float_in_plain_arithmetic_compiles_once_for_all_values():
 
 
 def test_a_float_divisor_that_becomes_zero_raises():
-    fused, x = compiled(lambda x, s: x * (1 / s), dynamic=True, fullgraph=False), TABLE.to("custom")
+    fused, x = compiled(lambda x, s: x * (1 / s), dynamic=True), TABLE.to("custom")
     assert torch.equal(fused(x, 0.5), x * 2)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
         fused(x, 0.0)
 
 
@@ -168,6 +168,12 @@ def test_a_sum_is_redone_from_what_its_kernel_has_stored():
         return total, total.mean(1)
 
     as_in_eager_mode(residual, (torch.full((2, 70), 5e37),), rtol=1e-5, atol=0)
+
+
+@needs_float64
+def test_a_deviation_in_float64_survives_a_sum_that_overflows():
+    x = tensor([[1.7e308, 1.7e308, 1e308], [1.7e308] * 3, [1, 2, 3]], dtype=torch.float64)
+    as_in_eager_mode(lambda x: x.std(1), (x,))
 
 
 NORMS = {

@@ -16,7 +16,9 @@ from torch_custom._inductor.values import Kind, Value, Values
 def kept_within(index: Expr, counts: dict[Symbol, Expr], buffer: Any) -> Expr:
     """Clamped, unless its bounds lie in the buffer. Each variable counts from 0.
 
-    Symbolic sizes are taken at the values of the call that is being compiled.
+    An address is in range by construction: it follows a view within loops of that view's sizes, and any
+    index in it is guarded or proved in gathers.py. This is a second defence, against a wrong rewrite of
+    the formula. So symbolic sizes are only tried at the values of the call that is being compiled.
     """
     length = sympy.sympify(buffer.get_layout().storage_size())
     sizes = {symbol: sympy.Integer(hint(symbol)) for symbol in index.free_symbols - counts.keys()}
