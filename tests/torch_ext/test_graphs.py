@@ -263,11 +263,11 @@ def test_a_capture_leaves_another_threads_backward_pass_alone():
 
 
 class Counting(torch.optim.Optimizer):
-    """As other libraries' optimizers are: no `capturable`, and a count in a Python number."""
+    """As other libraries' optimizers are: no `capturable`, and a count on the host."""
 
-    def __init__(self, parameters, place):
+    def __init__(self, parameters, place, count=int):
         super().__init__(parameters, {"count": 0})
-        self.count, self.place = 0, place
+        self.count, self.place = count(0), place
 
     @torch.no_grad()
     def step(self):
@@ -276,7 +276,8 @@ class Counting(torch.optim.Optimizer):
         counts = {"state": self.state[parameter], "group": group, "attribute": vars(self)}[
             self.place
         ]
-        counts["count"] = counts.get("count", 0) + 1
+        counts.setdefault("count", 0)
+        counts["count"] += 1
         parameter.sub_(parameter.grad / counts["count"])
 
 
@@ -293,6 +294,7 @@ def started(make):
     [
         partial(torch.optim.Adagrad, lr_decay=0.5),
         torch.optim.NAdam,
+        partial(Counting, place="attribute", count=torch.tensor),
         *(partial(Counting, place=place) for place in ("state", "group", "attribute")),
     ],
 )

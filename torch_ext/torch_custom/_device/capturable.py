@@ -27,21 +27,23 @@ class _Snapshot:
         self._optimizer = proxy(optimizer)  # or its entry in _snapshots would keep it alive
         roots = [optimizer.state, optimizer.param_groups]
         self._containers = [(found, found.copy()) for found in _containers_in(roots)]
-        self._attributes = self._numeric_attributes()
+        self._attributes = self._own_attributes()
         self._host_tensors = [
             (key, value, value.clone())
-            for _, items in self._containers
+            for items in (self._attributes, *(saved for _, saved in self._containers))
             for key, value in _items(items).items()
             if isinstance(value, torch.Tensor) and value.is_cpu
         ]
 
-    def _numeric_attributes(self) -> dict[str, Any]:
+    def _own_attributes(self) -> dict[str, Any]:
         attributes = vars(self._optimizer).items()
-        return {name: value for name, value in attributes if type(value) in _NUMBERS}
+        return {
+            name: value for name, value in attributes if type(value) in (*_NUMBERS, torch.Tensor)
+        }
 
     def changed_keys(self) -> Iterator[Any]:
         yield from (key for key, now, before in self._host_tensors if not now.equal(before))
-        for current, saved in (*self._containers, (self._numeric_attributes(), self._attributes)):
+        for current, saved in (*self._containers, (self._own_attributes(), self._attributes)):
             now, before = _items(current), _items(saved)
             for key in now | before:
                 if not _is_same(now.get(key, _ABSENT), before.get(key, _ABSENT)):

@@ -1,8 +1,8 @@
 """`torch.custom`: the device's functions, under the names that `torch.cuda` gives them."""
 
 import secrets
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ContextDecorator, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -131,19 +131,15 @@ def set_device(device: _Device) -> None:
     torch.accelerator.set_device_index(index_of(device))
 
 
-class device(ContextDecorator):  # a class, since PyTorch asks isinstance of CUDA's
+@contextmanager
+def device(device: _Device) -> Iterator[None]:
     """Make `device` the current one inside the block."""
-
-    def __init__(self, device: _Device) -> None:
-        self.idx = index_of(device)
-        self._outer: list[int] = []
-
-    def __enter__(self) -> None:
-        self._outer.append(current_device())
-        set_device(self.idx)
-
-    def __exit__(self, *_: object) -> None:
-        set_device(self._outer.pop())
+    before = current_device()
+    set_device(device)
+    try:
+        yield
+    finally:
+        set_device(before)
 
 
 def device_of(obj: torch.Tensor | torch.UntypedStorage) -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import wrapt
 
+from torch_custom._patches import cuda_module
 from torch_custom._patches.cuda_tensor_types import TensorType, cuda_type_name
 
 
@@ -23,9 +24,9 @@ def _translate(dynamo: ModuleType) -> None:
     queries = (torch._C.is_autocast_enabled, torch._C.get_autocast_dtype)
     variables.torch.constant_fold_functions.update(dict.fromkeys(queries))
     device_context = variables.ctx_manager.CUDADeviceVariable
-    device_context._exchange_fn = staticmethod(torch.cuda._exchange_device)
-    device_context._maybe_exchange_fn = staticmethod(torch.cuda._maybe_exchange_device)
-    device_context._get_device_index_fn = staticmethod(torch.cuda._get_device_index)
+    device_context._exchange_fn = staticmethod(cuda_module.exchange_device)
+    device_context._maybe_exchange_fn = staticmethod(cuda_module.maybe_exchange_device)
+    device_context._get_device_index_fn = staticmethod(cuda_module.get_device_index)
 
 
 def _constant(value: object) -> Any:

@@ -19,16 +19,18 @@ _ASK_FOR_THE_USER = (
     "torch._dynamo.variables.torch",
     "torch._dynamo.guards",
 )
+_cudas_device_index = torch.cuda._get_device_index
 
 
 def install() -> None:
     names = {name: _for_cuda(name) for name in ours.__all__ if hasattr(torch.cuda, name)}
     del names["amp"]  # CUDA's goes through torch.amp, which is translated
+    del names["device"]  # PyTorch knows that class by identity, and it calls the functions below
     names |= {
         "CUDAGraph": ours.Graph,
-        "_exchange_device": lambda index: torch._C._accelerator_exchangeDevice(index),
-        "_maybe_exchange_device": lambda index: torch._C._accelerator_maybeExchangeDevice(index),
-        "_get_device_index": _also_for_ours(torch.cuda._get_device_index),
+        "_exchange_device": exchange_device,
+        "_maybe_exchange_device": maybe_exchange_device,
+        "_get_device_index": get_device_index,
         "ipc_collect": lambda: None,  # no memory is shared between processes
         "reset_max_memory_allocated": names["reset_peak_memory_stats"],
         "reset_max_memory_cached": names["reset_peak_memory_stats"],
@@ -56,20 +58,28 @@ def _for_cuda(name: str) -> Any:
     if name in _TAKE_NO_DEVICE or not callable(value):
         return value
     call = translating(value, position=int(name in _DEVICE_COMES_SECOND))
-    classes = {"Stream": torch.Stream, "device": ours.device}
-    return stand_in(classes[name], call, "torch.cuda") if name in classes else call
+    return stand_in(torch.Stream, call, "torch.cuda") if name == "Stream" else call
 
 
-def _also_for_ours(get_index: Callable[..., int]) -> Callable[..., int]:
+def exchange_device(index: int) -> int:
+    """Gives the device that was current. As in CUDA's, a negative index changes nothing."""
+    if index < 0:
+        return -1
+    before = ours.current_device()
+    ours.set_device(index)
+    return before
+
+
+def maybe_exchange_device(index: int) -> int:
+    """A function of its own, since Dynamo tells the two apart."""
+    return exchange_device(index)
+
+
+def get_device_index(device: Any, *args: Any, **kwargs: Any) -> int:
     """A tensor's own device is ours, which CUDA's function refuses."""
-
-    @wraps(get_index)
-    def index_of(device: Any, *args: Any, **kwargs: Any) -> int:
-        device = translated(device)
-        is_ours = device is None or str(device).partition(":")[0] == "custom"
-        return ours.index_of(device) if is_ours else get_index(device, *args, **kwargs)
-
-    return index_of
+    device = translated(device)
+    is_ours = device is None or str(device).partition(":")[0] == "custom"
+    return ours.index_of(device) if is_ours else _cudas_device_index(device, *args, **kwargs)
 
 
 def _absent_for(prefix: str, answer: Callable[..., Any], absent: Callable[[], Any]) -> Any:
