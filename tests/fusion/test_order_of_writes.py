@@ -105,6 +105,16 @@ def test_reads_and_writes_keep_their_order(program):
     as_in_eager_mode(program, (grid(5), -grid(5), tensor([1, 3])))
 
 
+def test_complex_inputs_keep_that_order_too():
+    def program(a, b, at):
+        before = a.real + 1
+        a[at] = b[at]
+        swap(a, b, at)
+        return before
+
+    as_in_eager_mode(program, (grid(5) * (1 + 2j), grid(5) * 1j, tensor([1, 3])))
+
+
 def test_what_eager_mode_makes_anew_is_no_alias():
     def copies(x):
         product = x @ x.T

@@ -183,7 +183,7 @@ def choose(graph: Graph) -> None:
 
 def _eager(node: Any) -> Lowered:
     op = node.target
-    if op in _SCATTERS:
+    if op in _SCATTERS and not fallback_node_due_to_unsupported_type(node):  # its copy is generated
         source = node.args[0]
         uses = private.flatten([(user.args, user.kwargs) for user in source.users])[0]
         is_spare = source.meta.get("is_scattered_copy") and sum(use is source for use in uses) == 1
