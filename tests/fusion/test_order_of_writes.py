@@ -128,7 +128,10 @@ def test_results_that_are_views_keep_their_place():
     def views(x, n):
         x.sub_(x.flip(0))
         fresh = x + 1
-        return x[n:].T, x.view(torch.uint8).select(1, n), fresh.view(torch.float32), fresh[-1]
+        (listed,) = torch._foreach_add([x], 1)
+        of_input = x[n:].T, x.view(torch.uint8).select(1, n), x[None].expand((2, *x.shape))
+        of_fresh = fresh.view(torch.float32), fresh[-1], fresh.reshape(fresh.shape[::-1])
+        return of_input, of_fresh, listed, listed.chunk(2)[1]
 
     def place(rows, n):
         return grid(rows).to("custom")[:, 1:-1], n

@@ -61,6 +61,8 @@ def source_of(node: Node) -> Node | None:
     if not is_view or not node.args or len(storages) != 1:
         return None
     first: Any = node.args[0]
+    if not isinstance(first, Node) or not (isinstance(value_of(first), Tensor) or source_of(first)):
+        return None  # an item of a list that is not one of views
     return first if set(map(storage_of, tensors_of(first))) == storages else None
 
 

@@ -37,8 +37,10 @@ def split_off(module: GraphModule) -> Callable[[Any], Any] | None:
                 node = source
     if not views or not _can_run_later(module):
         return None
-    needed = [*results, *(operand for node in sorted(views) for operand in _operands(node))]
-    computed = [node for node in dict.fromkeys(needed) if node not in views and node not in inputs]
+    later = _with_their_shapes(views)
+    needed = [*results, *(operand for node in later for operand in _operands(node))]
+    at_hand = {*later, *inputs}
+    computed = [node for node in dict.fromkeys(needed) if node not in at_hand]
     output.args = (tuple(computed),)
     module.recompile()
 
@@ -48,10 +50,9 @@ def split_off(module: GraphModule) -> Callable[[Any], Any] | None:
         found = graph.call_function(_plain(compiled), tuple(nodes.values()))
         for place, node in enumerate(computed):
             nodes[node] = graph.call_function(operator.getitem, (found, place))
-        for node in sorted(views):
-            source: Any = source_of(node)
-            is_same = value_of(node) is value_of(source)
-            nodes[node] = nodes[source] if is_same else graph.node_copy(node, nodes.__getitem__)
+        for node in later:
+            same = _same_operand(node)
+            nodes[node] = nodes[same] if same else graph.node_copy(node, nodes.__getitem__)
         graph.output(tuple(nodes[node] for node in results))
         return GraphModule({}, graph).forward
 
@@ -65,9 +66,25 @@ def _plain(compiled: Any) -> Callable[..., Any]:
     return compiled_graph
 
 
-def _operands(view: Node) -> list[Node]:
-    source: Any = source_of(view)
-    return [source] if value_of(view) is value_of(source) else view.all_input_nodes
+def _same_operand(node: Node) -> Node | None:
+    source = source_of(node)
+    return source if source and value_of(node) is value_of(source) else None
+
+
+def _operands(node: Node) -> list[Node]:
+    same = _same_operand(node)
+    return [same] if same else node.all_input_nodes
+
+
+def _with_their_shapes(views: set[Node]) -> list[Node]:
+    """In order, with the nodes that make their tuples of sizes, which a graph cannot return."""
+    found, waiting = set(views), list(views)
+    while waiting:
+        for operand in _operands(waiting.pop()):
+            if isinstance(value_of(operand), tuple | list) and not tensors_of(operand):
+                found.add(operand)
+                waiting.append(operand)
+    return sorted(found)
 
 
 def _can_run_later(module: GraphModule) -> bool:
