@@ -116,14 +116,16 @@ def _written_input_overlaps(count: int, *tensors: Tensor) -> bool:
 def _may_overlap(tensors: list[Tensor]) -> bool:
     """By their ranges of bytes, or in AOTAutograd's view, in which it would merge them."""
     ranges = sorted(
-        (tensor.storage_offset() * tensor.itemsize, reach(tensor) * tensor.itemsize)
+        (tensor.storage_offset() * tensor.itemsize, _reach(tensor) * tensor.itemsize)
         for tensor in tensors
     )
     touch = any(start + length > later for (start, length), (later, _) in pairwise(ranges))
-    return touch or bool(compute_overlapping_tensors(tensors, symbolic=False))
+    if touch or all(tensor.is_contiguous() for tensor in tensors):
+        return touch
+    return bool(compute_overlapping_tensors(tensors, symbolic=False))
 
 
-def reach(tensor: Tensor) -> Any:
+def _reach(tensor: Tensor) -> Any:
     """How many elements of its storage lie from its first to its last."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in pairs)
@@ -141,14 +143,14 @@ def _is_plain_window(module: GraphModule, node: Node, written: set[int | None]) 
     is_inside = (
         len(node.args) < 4
         and "storage_offset" not in node.kwargs
-        and statically_known_true(reach(window) <= reach(source))
+        and statically_known_true(_reach(window) <= _reach(source))
     )
     if any(fake.requires_grad for fake in tensors_of(list(all_nodes(module)))):
         # The backward pass may take it again, from a saved copy of its operand.
         return is_inside and source.is_contiguous() and _is_laid_out_plainly(aliases[0])
     if any(other.op == "placeholder" for other in aliases):
         return is_inside  # the next call's input may lie elsewhere, and in a smaller storage
-    end, owner = window.storage_offset() + reach(window), value_of(aliases[0])
+    end, owner = window.storage_offset() + _reach(window), value_of(aliases[0])
     return _is_laid_out_plainly(aliases[0]) and bool(end <= owner.numel())
 
 

@@ -140,6 +140,11 @@ def _end_with(copy: Any, lowering: Any) -> None:
     copy.update_arg(1, ready)
 
 
+# What the lowerings stand for, should a pass run them on fakes.
+def _first(base: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    return base
+
+
 def _second(_: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return value
 
@@ -158,7 +163,7 @@ def _put_in_place(node: Any, target: Node, chain: list[Node]) -> None:
     for scatter in nested:
         args, kwargs = map_arg((scatter.args[2:], scatter.kwargs), value_of)
         view = _VIEW_OF[scatter.target](view, *args, **kwargs)
-    node.target = Lowered(windows.first, writes.through_window, windows.window_of(view, whole))
+    node.target = Lowered(_first, writes.through_window, windows.window_of(view, whole))
     node.args, node.kwargs = (node.args[0], apart(nested[-1].args[1])), {}
 
 

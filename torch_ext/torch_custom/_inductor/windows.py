@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import sympy
-import torch
 from sympy import Expr
 from torch import Tensor
 from torch._inductor import ir, lowering
@@ -53,8 +52,3 @@ def _last(sizes: Any, strides: Any) -> Expr:
 
 def copied(window: Window, base: Any) -> Any:
     return lowering.clone(view(window, base))
-
-
-def first(base: torch.Tensor, *_: Any) -> torch.Tensor:
-    """What stands for these lowerings on fakes."""
-    return base
