@@ -25,7 +25,11 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+
+
+def pytest_collectstart():
+    """Before each file is imported, since an earlier one may have brought in PyTorch's own profile."""
+    settings.load_profile("seeded")
 
 
 if "TEST_WITHOUT_FLOAT64" in os.environ:

@@ -49,7 +49,7 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
 def test_the_demo():
     result = processes.run([sys.executable, ROOT / "examples" / "demo.py"])
     assert result.returncode == 0, result.stderr
-    losses = [float(line.split()[-1]) for line in result.stdout.splitlines() if "loss" in line]
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines() if ": loss " in line]
     assert losses[-1] < losses[0] / 20
     assert "IndexError: index 1007 is out of bounds" in result.stdout
     assert (

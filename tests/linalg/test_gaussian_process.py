@@ -1,9 +1,15 @@
 import re
 import sys
 
+import pytest
+import torch
+
 import processes
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="GPyTorch imports only with TorchScript"
+)
 def test_the_example_learns_its_function_and_its_noise(tmp_path):
     example = processes.ROOT / "examples" / "gaussian_process.py"
     result = processes.run([sys.executable, example, "--points", "200"], cwd=tmp_path)

@@ -17,6 +17,7 @@ from agreement import assert_same
 from custom_backend.kernels.fft import tables
 from torch_custom import readback
 
+THEIR_REFUSAL = "capturable is False"  # torch 2.16 refuses those of its own optimizers first
 needs_accelerator_graph = pytest.mark.skipif(
     not hasattr(torch.accelerator, "Graph"), reason="this torch has no accelerator graphs"
 )
@@ -180,7 +181,7 @@ def test_leaving_the_device_is_refused_with_the_users_line(action, cause):
 @pytest.mark.parametrize(
     "action, cause",
     [
-        (Training.step, "capturable=True"),
+        (Training.step, f"capturable=True|{THEIR_REFUSAL}"),
         (lambda _: torch.custom.manual_seed(1), "generator's state"),
         (lambda _: torch.rand(2, device="custom", generator=torch.Generator()), "CPU generator"),
         (lambda _: torch.ones(4)[::2].custom().copy_(torch.ones(4)[::2]), "dense CPU tensor"),
@@ -300,7 +301,7 @@ def started(make):
 )
 def test_an_optimizer_with_a_count_on_the_host_is_refused_and_left_as_it_was(make):
     (expected, eager), (actual, refused) = started(make), started(make)
-    with pytest.raises(RuntimeError, match=r"changes '(step|count)' on the host"):
+    with pytest.raises(RuntimeError, match=rf"changes '(step|count)' on the host|{THEIR_REFUSAL}"):
         captured(refused.step)
     eager.step()
     refused.step()

@@ -18,7 +18,7 @@ def install() -> None:
 def _translate(dynamo: ModuleType) -> None:
     variables = dynamo.variables
     variables.TensorVariable.method_attr_is_cuda = _is_cuda
-    wrapt.wrap_function_wrapper(variables.TensorVariable, "method_type", _type)
+    wrapt.wrap_function_wrapper(variables.TensorVariable, "call_method", _call_method)
     wrapt.wrap_function_wrapper(variables.BuiltinVariable, "call_isinstance", _isinstance)
     # It traces through our wrappers, to functions that it knows only by the wrappers' names.
     queries = (torch._C.is_autocast_enabled, torch._C.get_autocast_dtype)
@@ -37,24 +37,29 @@ def _is_cuda(tensor: Any, _: object) -> Any:
     return None if tensor.device is None else _constant(tensor.device.type == "custom")
 
 
-def _type(theirs: Callable[..., Any], tensor: Any, args: Any, kwargs: Any) -> Any:
-    tracer, *given = args
+def _call_method(theirs: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    if len(args) != 4 or args[1] != "type":
+        return theirs(*args, **kwargs)
+    tracer, method, given, named = args
     if given and isinstance(kind := getattr(given[0], "value", None), TensorType):
-        by_name = _constant(
-            f"torch.cuda.{kind.__name__}"
-        )  # a graph can hold the name, but not the class
-        return tensor.call_method(tracer, "type", [by_name, *given[1:]], kwargs)
-    result = theirs(*args, **kwargs)
+        # A graph can hold the name, but not the class.
+        given = [_constant(f"torch.cuda.{kind.__name__}"), *given[1:]]
+    result = theirs(tracer, method, given, named)
     name = getattr(result, "value", None)
     return _constant(cuda_type_name(name)) if isinstance(name, str) else result
 
 
 def _isinstance(theirs: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-    *_, tensor, wanted = args
-    if isinstance(tensor, torch._dynamo.variables.TensorVariable) and wanted.is_python_constant():
-        kinds = wanted.as_python_constant()
-        example = tensor.as_proxy().node.meta["example_value"]
-        for kind in kinds if isinstance(kinds, tuple) else [kinds]:
-            if isinstance(kind, TensorType) and isinstance(example, kind):
-                return _constant(True)
-    return theirs(*args, **kwargs)
+    tracer, tensor, wanted = args
+    variables = torch._dynamo.variables
+    if not (isinstance(tensor, variables.TensorVariable) and wanted.is_python_constant()):
+        return theirs(*args, **kwargs)
+    given = wanted.as_python_constant()
+    kinds = given if isinstance(given, tuple) else (given,)
+    ours = tuple(kind for kind in kinds if isinstance(kind, TensorType))
+    if not ours:
+        return theirs(*args, **kwargs)
+    if isinstance(tensor.as_proxy().node.meta["example_value"], ours):
+        return _constant(True)
+    others = [variables.VariableTracker.build(tracer, kind) for kind in kinds if kind not in ours]
+    return theirs(tracer, tensor, variables.TupleVariable(others))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.view import View, is_dense
+from torch_custom._compat.installed_cpu import dtype_refusal
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.outputs import deliver, deliver_checked, output
 from torch_custom._dispatch.placement import same_device, writable
@@ -85,15 +86,19 @@ def check_matrices(name: str, a: Tensor, label: str = "A", square: bool = False)
         raise NotImplementedError(f"{name} takes up to {_LONGEST_SIDE} rows and columns.")
 
 
+def _invert_on_cpu(element: Tensor) -> Tensor:
+    return torch.linalg.inv(element[None])
+
+
 def check_dtype(name: str, a: Tensor, floats_first: bool = True, halves_too: bool = False) -> None:
     """Some of the CPU's ops refuse integers, or narrow floats too, before they look for a kernel."""
     kind = checks.type_name(a.dtype)
     if floats_first and not (a.is_floating_point() or a.is_complex()):
-        raise RuntimeError(
-            f"{name}: Expected a floating point or complex tensor as input. Got {kind}"
-        )
+        text = f"{name}: Expected a floating point or complex tensor as input. Got {kind}"
+        raise dtype_refusal(text, _invert_on_cpu, a.dtype)
     if halves_too and a.dtype not in FACTORISED:
-        raise RuntimeError(f"{name}: Low precision dtypes not supported. Got {kind}")
+        text = f"{name}: Low precision dtypes not supported. Got {kind}"
+        raise dtype_refusal(text, _invert_on_cpu, a.dtype)
     require_dtype(name, a.dtype, FACTORISED)
 
 

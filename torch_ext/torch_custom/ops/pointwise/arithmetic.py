@@ -240,7 +240,8 @@ def abs_(self: Tensor, *, out: Tensor) -> Tensor:
 def heaviside(self: Tensor, values: Tensor, *, out: Tensor) -> Tensor:
     dtypes = {self.dtype, values.dtype, out.dtype}
     if any(dtype.is_complex for dtype in dtypes):
-        raise RuntimeError("heaviside is not yet implemented for complex tensors.")
+        text = "heaviside is not yet implemented for complex tensors."
+        raise dtype_refusal(text, torch.heaviside, torch.complex64, torch.complex64)
     if len(dtypes) > 1:
         raise RuntimeError("heaviside is not yet implemented for tensors with different dtypes.")
     return compute("heaviside", _STEP, [self, values], out)
