@@ -52,7 +52,8 @@ def as_in_eager_mode(function, *calls, place=on_device, options=None, **toleranc
         except (IndexError, RuntimeError) as error:
             with pytest.raises(type(error)) as raised:
                 outcome(fused, call)
-            assert not isinstance(raised.value, torch._dynamo.exc.TorchDynamoException)
+            # Tracing may meet the error first, and wrap it.
+            assert type(getattr(raised.value, "inner_exception", raised.value)) is type(error)
         else:
             found, tolerance = outcome(fused, call), tolerance or {"rtol": 0, "atol": 0}
             torch.testing.assert_close(found, wanted, equal_nan=True, **tolerance)

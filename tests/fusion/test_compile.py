@@ -91,7 +91,9 @@ def test_an_optimizer_step_fuses(options):
             for one in model.parameters():
                 one.grad = noise(one.shape, one.dtype, seed).to("custom")
             seen = tracked(step)
-    assert seen.launches <= (4 if options else 2) and not seen.downloads and not seen.misses
+    # Later versions of Dynamo move the counts to the device themselves.
+    counts_on_cpu = all(state["step"].is_cpu for state in optimizers[1].state.values())
+    assert seen.launches <= (2 if counts_on_cpu else 4) and not seen.downloads and not seen.misses
     torch.testing.assert_close(*(one.state_dict() for one in models), **CLOSE)
 
 
@@ -127,6 +129,16 @@ def test_a_checkpoint_draws_the_same_dropout_again():
     torch.testing.assert_close(
         (value.grad * value).sum(), total
     )  # since it is linear in the values
+
+
+def test_a_checkpoint_keeps_a_draw_that_does_not_fuse():
+    def noisy(x):
+        return x * torch.poisson(x.detach() * 3)
+
+    x = torch.ones(50, device="custom", requires_grad=True)
+    result = compiled(lambda x: checkpoint(noisy, x, use_reentrant=False))(x)
+    result.sum().backward()
+    assert torch.equal(x.grad, result) and result.unique().numel() > 3
 
 
 def test_the_branches_of_a_condition_are_compiled_and_checked():

@@ -237,6 +237,17 @@ def test_results_of_eager_kernels_are_not_copied_for_their_strides():
     torch.testing.assert_close(found, with_gradients(layers)(x, weight), rtol=1e-4, atol=1e-2)
 
 
+def test_strides_that_were_not_foretold_cost_a_copy_and_a_warning(monkeypatch):
+    x = noise((2, 4, 3, 3), torch.float32).contiguous(memory_format=torch.channels_last)
+    monkeypatch.setattr("torch_custom._inductor.layouts.CONVOLUTIONS", {})
+    with pytest.warns(UserWarning, match="copies the result of aten.convolution"):
+        as_in_eager_mode(
+            lambda x: functional.conv2d(x, x[:, :, :2, :2]) * 2,
+            (x,),
+            options={"options": {"fx_graph_cache": False}},
+        )
+
+
 def test_a_graph_on_the_cpu_keeps_inductors_own_settings():
     seen = []
 

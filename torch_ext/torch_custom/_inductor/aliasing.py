@@ -107,7 +107,7 @@ def _written_input_overlaps(count: int, *tensors: Tensor) -> bool:
     addresses = list(map(_storage_address, tensors))
     if len(set(addresses)) == len(addresses):
         return False
-    sharing = defaultdict(list)
+    sharing: dict[int, list[Tensor]] = defaultdict(list)
     for address, tensor in zip(addresses, tensors, strict=True):
         sharing[address] += [tensor] * (tensor.numel() > 0)
     return any(_may_overlap(sharing[address]) for address in set(addresses[:count]))

@@ -3,6 +3,7 @@
 They take the place of Inductor's, which drop copies, fold `x * 0` and merge casts.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_custom._inductor import padding
-from torch_custom._inductor.graphs import base_of, clone_before, input_copies, name_of
+from torch_custom._inductor.graphs import base_of, clone_before, input_copies, is_on_device, name_of
 
 aten = torch.ops.aten
 
@@ -27,6 +28,7 @@ def run_passes(module: GraphModule) -> GraphModule:
     if any(map(_is_tangent, graph.find_nodes(op="placeholder"))):
         _keep_old_values(graph)
     fuse_seed_creation_pass(graph)
+    _save_draws(graph)
     _run_users_passes(config.joint_custom_post_pass, graph)
     stable_topological_sort(graph)
     graph.lint()
@@ -38,6 +40,15 @@ def _run_users_passes(passes: Any, graph: Graph) -> None:
     for custom_pass in passes if isinstance(passes, list | tuple) else [passes]:
         if custom_pass:
             custom_pass(graph)
+
+
+def _save_draws(graph: Graph) -> None:
+    """To draw again for a checkpoint, PyTorch would rewind the generator, which it can do only for its own."""
+    for node in graph.nodes:
+        is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_draw and "recompute" in node.meta and is_on_device(node):
+            for part in (node, *(user for user in node.users if user.target is operator.getitem)):
+                part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _is_tangent(node: Node) -> bool:

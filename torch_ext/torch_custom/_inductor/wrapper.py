@@ -14,7 +14,7 @@ from torch_custom._inductor.saved import SAVED_VIEWS
 
 _HEADER = """
 from torch_custom.ops.fusion.calls import Replayed, with_one_check, with_shared_versions
-from torch_custom._inductor.strides import assert_alignment, assert_size_stride
+from torch_custom._inductor.strides import assert_alignment, assert_size_stride, assert_tensor_metadata
 from torch_custom.ops.fusion.launch import fused_kernel
 """
 
