@@ -124,6 +124,14 @@ def test_what_eager_mode_makes_anew_is_no_alias():
     as_in_eager_mode(copies, (grid(2),))
 
 
+def test_a_part_that_is_returned_too_is_no_view_of_the_whole():
+    def stacked(x):
+        peaks = x.amax(1, keepdim=True)
+        return torch.stack([peaks, peaks], 2), peaks.unsqueeze(0)
+
+    as_in_eager_mode(stacked, (grid(40).view(4, 10, 16),))
+
+
 def test_results_that_are_views_keep_their_place():
     def views(x, n):
         x.sub_(x.flip(0))

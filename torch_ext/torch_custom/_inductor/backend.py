@@ -31,7 +31,7 @@ from torch_custom._inductor.wrapper import Wrapper
 _NEEDED: dict[Any, str] = {
     compile_fx: "joint_graph_passes",
     graph_compile: "tensorify_python_scalars",
-    lowering: "_validate_reduction_axis copy_ index_put_impl_ prod sum_",
+    lowering: "_validate_reduction_axis copy_ index_put_impl_ prod slice_ sum_",
     GuardBuilder: "add_python_lambda_leaf_guard_to_root",
     GraphLowering: "get_dtype get_buffer",
     OpsHandler: "inline_asm_elementwise indirect_indexing masked",

@@ -20,12 +20,15 @@ from torch_custom._inductor import gathers, layouts, lowerings, sums, windows, w
 from torch_custom._inductor.formulas import call_of, names_in, surely_fits
 from torch_custom._inductor.graphs import (
     add_node,
+    base_of,
+    clone_before,
     is_builtin,
     is_foreign,
     is_on_device,
     is_view,
     name_of,
     tensors_of,
+    uses_of,
     value_of,
 )
 from torch_custom._inductor.lowerings import Lowered
@@ -207,6 +210,7 @@ def _lower(node: Any) -> None:
     if name in _HIDDEN or name in _WINDOWS or fallback_node_due_to_unsupported_type(node):
         _keep_from_inductor(node)
     elif op is aten.cat.default:
+        _keep_results_out_of(node)
         node.target = Lowered(op, lowerings.cat)
     elif op is aten._unsafe_index.Tensor:
         _finish_table_first(node)
@@ -228,6 +232,14 @@ def _keep_from_inductor(node: Any) -> None:
         node.target = _eager(node)
     elif name in _HIDDEN:
         node.target = Lowered(op, lowerings.inductors, op)
+
+
+def _keep_results_out_of(cat: Node) -> None:
+    """Inductor computes a part straight into the whole, and a result would then be a view of another."""
+    for part in cat.all_input_nodes:
+        base = base_of(part)
+        if base.op == "call_function" and any(use.op == "output" for use in uses_of(base)):
+            cat.replace_input_with(part, clone_before(cat, part))
 
 
 def _use_window(node: Any) -> None:

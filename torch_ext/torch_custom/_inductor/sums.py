@@ -100,7 +100,14 @@ def moments(
         first = ops.to_dtype(first, wide)
         return ops.where(ops.isnan(distances), first, first + error_of(distances))
 
-    if is_centred:
+    if is_centred and wide == dtype and eps < _LEAST_EPSILON:
+        # Nothing is wider. As in the eager kernel, measuring from the first element makes a large mean harmless.
+        centre, element = mean(x, dims, True), x
+        for dim in dims:
+            element = lowering.slice_(element, dim, 0, 1)
+        shift = _finished(error_of, dtype, _total("a - b", [x, element], dims, True))
+        totals = [_total(squared("a - b - c"), [x, element, shift], dims, True)]
+    elif is_centred:
         x.mark_reuse(2)
         first = mean(x, dims, True)
         totals = [_total(term, [x, first], dims, True) for term in (square, distance)]

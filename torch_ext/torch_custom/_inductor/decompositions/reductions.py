@@ -10,7 +10,6 @@ from torch import Tensor
 from torch._refs.linalg import vector_norm
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from custom_backend.runtime import devices
 from torch_custom._compat.private import OpOverload
 from torch_custom._inductor.decompositions.own import OWN, own
 from torch_custom.ops.core.dtypes import FLOATS
@@ -74,8 +73,6 @@ def _spread(
     """In two passes, which is accurate, and quicker than Welford's method while a row is in a cache."""
     if not has_floats(self) or isinstance(correction, torch.SymInt | torch.SymFloat):
         return NotImplemented
-    if self.dtype == torch.float64 or not devices.get(self.device.index).info.has_float64:
-        return NotImplemented  # nothing is wider, and the eager kernel has other means to keep the range
     dims = _axes(self, dim)
     found = moments(widened(self), dims, True, 1 if correction is None else correction, 0)
     mean, variance, deviation = (_shaped(part, dims, keepdim, self.dtype) for part in found[:3])
