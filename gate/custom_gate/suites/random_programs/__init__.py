@@ -1,10 +1,12 @@
 """Random programs of several ops through torch.compile, against eager mode on the same device."""
 
 import random
+import sys
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
+from types import ModuleType
 
 import torch
 
@@ -19,6 +21,7 @@ from custom_gate.suites.random_programs.shrinking import shrunk
 _UNITS, _PROGRAMS_PER_UNIT = 200, 10
 _UNITS_IN_CI = 2
 _MOST_DRAWS = 5
+_MODULE = "random_program"
 
 
 def units() -> Iterator[Unit]:
@@ -73,8 +76,9 @@ def _report(
 
 def _error_of(script: str) -> Exception | None:
     torch.compiler.reset()
+    module = sys.modules[_MODULE] = ModuleType(_MODULE)  # Dynamo may import a function's module
     try:
-        exec(script, {"__name__": "random_program"})
+        exec(script, vars(module))
     except Exception as error:
         return error
     return None
