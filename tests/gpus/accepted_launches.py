@@ -16,7 +16,7 @@ class Accepted(NamedTuple):
 
 
 ACCEPTED = [
-    # Products
+    # Products, and sums
     Accepted(
         "grouped_mm.cl tiled$",
         r"^grouped \d, \d{3},",
@@ -31,6 +31,11 @@ ACCEPTED = [
         "convolution.cl correlate$",
         "^diffusion_train$",
         "Its sums have fewer than 128 steps, which end before a second launch could add up parts.",
+    ),
+    Accepted(
+        "loops.cl generated$",
+        "^compiled column_reductions$",
+        "Its last launch joins the parts of five totals. With fewer parts, each would take longer than that.",
     ),
     # Factorisations
     Accepted(

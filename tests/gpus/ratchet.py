@@ -15,6 +15,7 @@ _NEEDS_NO_SCRATCH = re.compile(
 # programs that one call is the first to build.
 _REDOES = "only to redo a sum that has left float32's range"
 FLOAT64_ALLOWED = {
+    "fusion/loops.cl generated": f"{_REDOES}, to join and finish totals, and for prod, as in reduce.cl",
     "linalg/rounds.cl log_sweeps": "one work-item sweeps the band, where rounding errors would add up",
     "normalization/batch_norm.cl backward_coefficients": "joins each channel's parts",
     "normalization/batch_norm.cl forward_coefficients": "joins each channel's parts",
