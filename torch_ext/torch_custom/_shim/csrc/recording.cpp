@@ -163,8 +163,9 @@ void download(custom::Queue& queue, void* host, custom::cl_mem buffer, size_t of
 }
 
 bool is_flag_raised(custom::Queue& queue) {
-  c10::SmallVector<int32_t, 32> record(queue.state.status_bytes / sizeof(int32_t));
-  download(queue, record.data(), queue.state.status, 0, queue.state.status_bytes, "status");
+  int32_t record[32];
+  TORCH_INTERNAL_ASSERT(queue.state.status_bytes <= int64_t{sizeof record});
+  download(queue, record, queue.state.status, 0, queue.state.status_bytes, "status");
   return record[0];
 }
 

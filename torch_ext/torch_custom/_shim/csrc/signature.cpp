@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <cstring>
-#include <numeric>
 
 namespace shim {
 namespace {
@@ -156,8 +155,8 @@ void Signature::add_host_tensor(const at::Tensor& tensor, int position) {
 
 // How the operands lie to each other: which share a block, a storage or a tensor, and where they overlap.
 void Signature::add_regions() {
-  c10::SmallVector<int, 8> order(operands.size());
-  std::iota(order.begin(), order.end(), 0);
+  c10::SmallVector<int, 8> order;
+  for (size_t n = 0; n < operands.size(); n++) order.push_back(n);
   std::sort(order.begin(), order.end(), [&](int a, int b) {
     return std::tie(operands[a].start, a) < std::tie(operands[b].start, b);
   });
