@@ -27,12 +27,17 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _bounded_sum(terms: Tensor, dim: int) -> Tensor:
+    """For a sum that cannot overflow, such as a weighted mean, and so needs no wider dtype."""
+    return torch.ops.prims.sum(terms, [dim % terms.dim()]).unsqueeze(dim)
+
+
 def _powers(self: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The exponents, their powers and the sum of those. It cannot overflow, so it is the plain prim."""
+    """The exponents, their powers and the sum of those."""
     wide = widened(self).contiguous()
     exponents = wide - wide.amax(dim, keepdim=True)
     powers = exponents.exp()
-    return exponents, powers, torch.ops.prims.sum(powers, [dim % self.dim()]).unsqueeze(dim)
+    return exponents, powers, _bounded_sum(powers, dim)
 
 
 @own(aten._softmax.default)
@@ -52,6 +57,15 @@ def _log_softmax(self: Tensor, dim: int, half_to_float: bool) -> Any:
     exponents, _, total = _powers(self, dim)
     result = exponents - total.log()
     return result if half_to_float else result.to(self.dtype)
+
+
+@own(aten._softmax_backward_data.default)
+def _softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
+    """The eager kernel's formula. PyTorch's rounds two products before they cancel."""
+    if not (has_floats(output) and output.dim()):
+        return NotImplemented
+    grad, output = widened(grad).contiguous(), widened(output).contiguous()
+    return (output * (grad - _bounded_sum(grad * output, dim))).to(input_dtype)
 
 
 def _axes(self: Tensor, dim: Sequence[int] | None) -> list[int]:

@@ -31,7 +31,7 @@ aten = torch.ops.aten
 _BROKEN_UP = names_in("""
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
-    _native_batch_norm_legit_no_training _prelu_kernel_backward _safe_softmax _softmax_backward_data
+    _native_batch_norm_legit_no_training _prelu_kernel_backward _safe_softmax
     _to_copy all aminmax arange batch_norm_backward binary_cross_entropy_with_logits cauchy
     count_nonzero elu_backward empty_like eye fill flip glu_backward hardtanh huber_loss
     huber_loss_backward isneginf isposinf log_normal log_sigmoid_forward logit logit_backward logsumexp
