@@ -41,7 +41,7 @@ def test_the_compiler_lays_out_every_block_as_the_host_does():
 
 
 def test_a_field_that_one_side_lacks_is_named():
-    stream = block("random/philox.cl", "Stream")
+    stream = block("random/philox.cl", "PhiloxState")
     assert stream.unpack(stream.pack(offset=2, seed=1)) == {"seed": 1, "offset": 2}
     with pytest.raises(TypeError, match="offset"):
         stream.pack(seed=1)

@@ -103,7 +103,7 @@ class PaperGpu:
         return Program(f"{file} {name if is_written else 'generated'}", _without_comments(source))
 
     def _launch(self, program, items, group, arguments):
-        native.spoil("nothing was launched")
+        native.mark_uncacheable("nothing was launched")
         buffers = dict.fromkeys(one for one in arguments if type(one) is Buffer)
         operands = [getattr(one, "elements", 0) for one in buffers]
         self.launches.append(
@@ -117,7 +117,7 @@ class PaperGpu:
         return b"the same in every form"
 
     def _download(self, host, buffer, offset, purpose, ends_check=False):
-        native.spoil("nothing was read")
+        native.mark_uncacheable("nothing was read")
         host = host.cast("B")
         host[:] = bytes(len(host))
         if purpose == "size" and len(host) == 8:

@@ -68,7 +68,7 @@ def summed(distribution, mean, spread):
 def test_philox_gives_the_published_answers():
     device = devices.get(0)
     probe = """
-        KERNEL probe(Stream stream, ulong block, global uint *out) {
+        KERNEL probe(PhiloxState stream, ulong block, global uint *out) {
           uint one[4];
           uint16 many[4];
           philox(stream, block, one);

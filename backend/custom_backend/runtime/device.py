@@ -15,10 +15,10 @@ from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.discovery import DeviceInfo
 from custom_backend.runtime.schedule import Schedule, choose, this_thread
 from custom_backend.runtime.signals import handlers_preserved
-from custom_backend.runtime.variables import HOLE, Hole
+from custom_backend.runtime.variables import ARGUMENT_PATCH, ArgumentPatch
 
 _GRID = struct.Struct("7N")  # as in csrc/queue.h
-_ON_OWN_THREAD = 1 << 31  # Intel's queue property: a command is done when its call returns
+_THREAD_LOCAL_EXEC = 1 << 31  # Intel's queue property: a command is done when its call returns
 _KERNELS_GROUP = cl.kernel_work_group_info.WORK_GROUP_SIZE
 _COMPLETE = cl.command_execution_status.COMPLETE
 _MEMORY_CODES = (
@@ -55,14 +55,14 @@ class Device:
                 timed = cl.command_queue_properties.PROFILING_ENABLE
                 self._queue = cl.CommandQueue(self.context, properties=timed)
                 self._side_queue = cl.CommandQueue(self.context)  # so as not to wait for kernels
-                self._own_thread_queue = None
+                self._inline_queue = None
                 if "cl_intel_exec_by_local_thread" in info.handle.extensions.split():
-                    flags: Any = _ON_OWN_THREAD
-                    self._own_thread_queue = cl.CommandQueue(self.context, properties=flags)
+                    flags: Any = _THREAD_LOCAL_EXEC
+                    self._inline_queue = cl.CommandQueue(self.context, properties=flags)
         except cl.Error as error:
             raise self._translated(error) from None
-        own_thread = self._own_thread_queue and self._own_thread_queue.int_ptr
-        self.queue: int = native.open_queue(index, self._queue.int_ptr, own_thread)
+        inline_queue = self._inline_queue and self._inline_queue.int_ptr
+        self.queue: int = native.open_queue(index, self._queue.int_ptr, inline_queue)
         self.state = native.state_of(self.queue).contents
         self.state.has_one_core = self._schedule.units == 1
         # Held from setting a kernel's arguments to enqueueing it, and through a checked op.
@@ -132,12 +132,12 @@ class Device:
 
     def _commit(self, buffer: cl.Buffer) -> None:
         """Most drivers find memory for a buffer, or fail to, only when it is first used."""
-        stacks.with_room(cl.enqueue_fill_buffer(self._side_queue, buffer, b"\0", 0, 1).wait)
+        stacks.on_large_stack(cl.enqueue_fill_buffer(self._side_queue, buffer, b"\0", 0, 1).wait)
 
     def build(self, source: str, name: str) -> cl.Kernel:
         self._refuse_fork()
         with self.lock:
-            program = stacks.with_room(programs.build, self.context, self.info, source, name)
+            program = stacks.on_large_stack(programs.build, self.context, self.info, source, name)
             kernel = cl.Kernel(program, name)
             # Plans hold bare handles, and on Intel's runtime a kernel does not keep its program.
             self._built.append((program, kernel))
@@ -157,7 +157,7 @@ class Device:
         """All of its kernels, which can be asked about their parameters."""
         self._refuse_fork()
         with self.lock:
-            program = stacks.with_room(
+            program = stacks.on_large_stack(
                 programs.from_source,
                 self.context,
                 self.info,
@@ -187,7 +187,7 @@ class Device:
         self._refuse_fork()
         parts: list[bytes] = []
         sizes = array("H")
-        holes: list[Hole] = []
+        patches: list[ArgumentPatch] = []
         one: Any
         for one in arguments:
             if type(one) is Buffer:
@@ -195,7 +195,7 @@ class Device:
                 parts.append(one.handle)
                 continue
             if type(one) is not bytes:
-                holes += one.holes_at(len(b"".join(parts)))
+                patches += one.patches_at(len(b"".join(parts)))
                 one = one.value
             sizes.append(len(one))
             parts.append(one)
@@ -205,7 +205,7 @@ class Device:
         )
         code = native.launch(
             self.queue, kernel.int_ptr, grid, sizes.tobytes(), len(sizes),
-            data, len(data), b"".join(starmap(HOLE.pack, holes)) if holes else None, len(holes),
+            data, len(data), b"".join(starmap(ARGUMENT_PATCH.pack, patches)) if patches else None, len(patches),
         )  # fmt: skip
         if code:
             raise self.failure(code)
@@ -224,7 +224,7 @@ class Device:
     ) -> None:
         """What follows may depend on the data, so no plan is kept, unless this just `ends_check`."""
         if not ends_check:
-            native.spoil("it reads from the device")
+            native.mark_uncacheable("it reads from the device")
         counters.announce_download(purpose, host.nbytes)
         self._natively(native.download, buffer.int_ptr, offset, host.nbytes, _address_of(host))
 
@@ -258,7 +258,7 @@ class Device:
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._refuse_fork()
         try:
-            return stacks.with_room(function, *args, **kwargs)
+            return stacks.on_large_stack(function, *args, **kwargs)
         except cl.Error as error:
             raise self._translated(error) from None
 

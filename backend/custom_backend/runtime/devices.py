@@ -19,7 +19,7 @@ def available() -> list[DeviceInfo]:
     """Raises DeviceError, with what to install, if there is none."""
     with _lock:
         if not _found:
-            _found.extend(stacks.with_room(discover))
+            _found.extend(stacks.on_large_stack(discover))
     return _found
 
 
@@ -40,7 +40,7 @@ def get(index: int) -> Device:
             if index not in _opened:
                 info = describe(index)
                 with ranks.on_own_cores():
-                    _opened[index] = stacks.with_room(Device, index, info)
+                    _opened[index] = stacks.on_large_stack(Device, index, info)
     return _opened[index]
 
 

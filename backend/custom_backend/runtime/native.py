@@ -16,7 +16,7 @@ _OPENCL = """SetKernelArg EnqueueNDRangeKernel EnqueueReadBuffer EnqueueWriteBuf
     GetEventInfo GetEventProfilingInfo GetKernelInfo GetMemObjectInfo RetainEvent ReleaseEvent
     RetainMemObject ReleaseMemObject WaitForEvents"""
 COUNTS = ("launches", "builds", "uploads", "upload_bytes", "downloads", "download_bytes", "hits")
-_SPOIL, _PIN, _CHECK, _SEALED = range(4)
+_UNCACHEABLE, _SPECIALIZE, _CHECK, _ERROR_RECORDED = range(4)
 
 
 class Flag(IntEnum):
@@ -45,7 +45,13 @@ class _State(ctypes.Structure):
         ),
         *(
             (name, c_bool)
-            for name in ("is_dirty", "is_unsettled", "is_forked", "has_one_core", "is_shared")
+            for name in (
+                "may_hold_stale_error",
+                "has_deferred_checks",
+                "is_forked",
+                "has_one_core",
+                "is_shared",
+            )
         ),
     )
 
@@ -76,7 +82,7 @@ open_queue = _bound(_quick, "open", c_void_p, c_int, c_void_p, c_void_p)
 state_of = _bound(_quick, "state", ctypes.POINTER(_State), c_void_p)
 abandon = _bound(_quick, "abandon", None, c_void_p)
 owns_lock = _bound(_quick, "owns_lock", c_int, c_void_p)
-has_room = _bound(_quick, "has_room", c_int)
+has_large_stack = _bound(_quick, "has_large_stack", c_int)
 count_build = _bound(_quick, "count_build", None)
 launch = _bound(_waiting, "launch", c_int, c_void_p, c_void_p, c_char_p, *_ARRAY * 3)
 upload = _bound(_waiting, "upload", c_int, *_TRANSFER)
@@ -94,14 +100,14 @@ def lock_of(queue: int, name: str = "lock") -> Any:
     return type("Lock", (), {name: staticmethod(one) for name, one in methods.items()})()
 
 
-def spoil(reason: str) -> None:
+def mark_uncacheable(reason: str) -> None:
     """The ops that this thread is inside did something that a plan of them would leave out."""
-    _note(None, _SPOIL, 0, reason.encode())
+    _note(None, _UNCACHEABLE, 0, reason.encode())
 
 
-def pin(address: int) -> None:
+def specialize_offset(address: int) -> None:
     """Their plans hold only while the operand at this address keeps its offset."""
-    _note(None, _PIN, address, None)
+    _note(None, _SPECIALIZE, address, None)
 
 
 def note_check(queue: int) -> int:
@@ -109,6 +115,6 @@ def note_check(queue: int) -> int:
     return _note(queue, _CHECK, 0, None)
 
 
-def note_sealed(queue: int) -> None:
+def note_error_recorded(queue: int) -> None:
     """So have those that find its offender, for a later read."""
-    _note(queue, _SEALED, 0, None)
+    _note(queue, _ERROR_RECORDED, 0, None)

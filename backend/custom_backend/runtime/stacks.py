@@ -15,8 +15,8 @@ _LENT_BYTES = 8 << 20
 _lock = threading.Lock()
 
 
-def with_room(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-    if native.has_room():
+def on_large_stack(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    if native.has_large_stack():
         return function(*args, **kwargs)
     outcome: Future[_T] = Future()
 

@@ -14,8 +14,8 @@ from typing import Any
 from custom_backend.runtime import native
 
 # As in csrc/queue.h: the position among the bytes, the kind, the source and the unit.
-Hole = tuple[int, int, int, int]
-HOLE = struct.Struct("IIqq")
+ArgumentPatch = tuple[int, int, int, int]
+ARGUMENT_PATCH = struct.Struct("IIqq")
 _OFFSET, _STREAM = 0, 4
 _NUMBER_KINDS = {"f": 1, "d": 2, "q": 3}
 _C_TYPES: dict[str, Any] = {"f": ctypes.c_float, "d": ctypes.c_double, "q": ctypes.c_int64}
@@ -24,22 +24,22 @@ _C_TYPES: dict[str, Any] = {"f": ctypes.c_float, "d": ctypes.c_double, "q": ctyp
 class Template:
     """The bytes of a kernel argument, with holes. Not `bytes`, whose methods would lose them."""
 
-    __slots__ = ("holes", "value")
+    __slots__ = ("patches", "value")
 
-    def __init__(self, value: bytes, holes: Sequence[Hole]) -> None:
-        self.value, self.holes = value, holes
+    def __init__(self, value: bytes, patches: Sequence[ArgumentPatch]) -> None:
+        self.value, self.patches = value, patches
 
     def __len__(self) -> int:
         return len(self.value)
 
-    def holes_at(self, at: int, _: str = "") -> list[Hole]:
-        return [(at + start, kind, source, unit) for start, kind, source, unit in self.holes]
+    def patches_at(self, at: int, _: str = "") -> list[ArgumentPatch]:
+        return [(at + start, kind, source, unit) for start, kind, source, unit in self.patches]
 
 
 Packed = bytes | Template
 
 
-def random_stream(value: bytes, draw: int) -> Template:
+def philox_argument(value: bytes, draw: int) -> Template:
     """The seed and offset of a generator's draw, which each later call makes anew."""
     return Template(value, [(0, _STREAM, draw, 0)])
 
@@ -48,28 +48,28 @@ class _Variable:
     __slots__ = ("value",)
     value: Any
 
-    def pinned(self) -> Any:
+    def specialized(self) -> Any:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.value, name)
-        self.pinned()
+        self.specialized()
         return found
 
 
-def _pinning(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+def _specializing(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
     if is_reflected:
-        return lambda self, other: function(other, self.pinned())
-    return lambda self, *others: function(self.pinned(), *others)
+        return lambda self, other: function(other, self.specialized())
+    return lambda self, *others: function(self.specialized(), *others)
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "lshift", "rshift"):
-    setattr(_Variable, f"__{_name}__", _pinning(getattr(operator, f"__{_name}__")))
-    setattr(_Variable, f"__r{_name}__", _pinning(getattr(operator, f"__{_name}__"), True))
+    setattr(_Variable, f"__{_name}__", _specializing(getattr(operator, f"__{_name}__")))
+    setattr(_Variable, f"__r{_name}__", _specializing(getattr(operator, f"__{_name}__"), True))
 for _name in ("neg", "pos", "abs", "index", "eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(_Variable, f"__{_name}__", _pinning(getattr(operator, _name)))
+    setattr(_Variable, f"__{_name}__", _specializing(getattr(operator, _name)))
 for _builtin in (bool, int, float, complex, hash, repr, format, round):
-    setattr(_Variable, f"__{_builtin.__name__}__", _pinning(_builtin))
+    setattr(_Variable, f"__{_builtin.__name__}__", _specializing(_builtin))
 
 
 class Offset(_Variable):
@@ -80,14 +80,14 @@ class Offset(_Variable):
     def __init__(self, value: int, address: int, unit: int) -> None:
         self.value, self.address, self.unit = value, address, unit
 
-    def pinned(self) -> int:
-        native.pin(self.address)
+    def specialized(self) -> int:
+        native.specialize_offset(self.address)
         return self.value
 
-    def holes_at(self, at: int, code: str) -> list[Hole]:
+    def patches_at(self, at: int, code: str) -> list[ArgumentPatch]:
         if code == "q":
             return [(at, _OFFSET, self.address, self.unit)]
-        self.pinned()
+        self.specialized()
         return []
 
     def __add__(self, shift: int) -> "Offset":
@@ -102,25 +102,25 @@ class Offset(_Variable):
 class Scalar(_Variable):
     """An op's argument. A comparison does not pin it, but narrows the range that the plan is for."""
 
-    __slots__ = ("high", "is_pinned", "low", "position")
+    __slots__ = ("high", "is_specialized", "low", "position")
 
     def __init__(self, value: float, position: int) -> None:
         self.value, self.position = value, position
-        self.low, self.high, self.is_pinned = -math.inf, math.inf, False
+        self.low, self.high, self.is_specialized = -math.inf, math.inf, False
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`. The kind of number is part of the plan's key."""
         return type(self.value)
 
-    def pinned(self) -> float:
-        self.is_pinned = True
+    def specialized(self) -> float:
+        self.is_specialized = True
         return self.value
 
-    def holes_at(self, at: int, code: str) -> list[Hole]:
+    def patches_at(self, at: int, code: str) -> list[ArgumentPatch]:
         if code in _NUMBER_KINDS:
             return [(at, _NUMBER_KINDS[code], self.position, 0)]
-        self.pinned()
+        self.specialized()
         return []
 
     def beside(self, other: Any) -> float:
@@ -130,7 +130,7 @@ class Scalar(_Variable):
         elif type(other) in (int, float) and self.value > other:
             self.low = max(self.low, math.nextafter(other, math.inf))
         else:
-            self.pinned()
+            self.specialized()
         return self.value
 
     def __bool__(self) -> bool:
@@ -162,7 +162,7 @@ def in_halves(offset: Any) -> Any:
 def number(value: Any, code: str) -> Packed:
     """A `float`, `double` or `long` by its code in `struct`, converted as C converts it."""
     if type(value) in _OPEN:
-        return Template(bytes(_C_TYPES[code](value.value)), value.holes_at(0, code))
+        return Template(bytes(_C_TYPES[code](value.value)), value.patches_at(0, code))
     return bytes(_C_TYPES[code](value))
 
 
@@ -179,10 +179,10 @@ class Layout:
     def pack(self, *values: Any) -> Packed:
         if _OPEN.isdisjoint(map(type, values)):
             return self._struct.pack(*values)
-        plain, holes = [], []
+        plain, patches = [], []
         for value, (code, at) in zip(values, self._fields, strict=True):
             if type(value) in _OPEN:
-                holes += value.holes_at(at, code)
+                patches += value.patches_at(at, code)
                 value = value.value
             plain.append(value)
-        return Template(self._struct.pack(*plain), holes)
+        return Template(self._struct.pack(*plain), patches)

@@ -99,7 +99,7 @@ def query_event(event: int) -> bool:
 def wait_for_event(event: int) -> None:
     device, marker = _events[event]
     device.wait_for(marker)
-    bounds.settle(device)
+    bounds.raise_pending(device)
 
 
 @callback("(int start, int end) -> float")
@@ -127,6 +127,6 @@ def prepare_replay(index: int) -> None:
 
 @callback("(int index) -> ()")
 def prepare_capture(index: int) -> None:
-    bounds.settle(devices.get(index))
+    bounds.raise_pending(devices.get(index))
     prepare_replay(index)
     capturable.watch_optimizers()

@@ -40,7 +40,7 @@ def unpin(addresses: list[int]) -> None:
 
 def start_upload(target: View, host: torch.Tensor) -> bool:
     """False if the caller should block instead. Ordinary memory is first copied to pinned memory."""
-    native.spoil("it may not wait")
+    native.mark_uncacheable("it may not wait")
     nbytes, is_pinned = host_bytes(host).nbytes, shim.is_pinned(host.data_ptr())
     if shim.is_capturing() or (
         (nbytes <= _SMALL_BYTES or not is_pinned) and target.device.is_idle()
@@ -62,8 +62,8 @@ def start_download(host: torch.Tensor, source: View) -> bool:
         return False
     if nbytes <= _SMALL_BYTES and source.device.is_idle():
         return False
-    native.spoil("it reads from the device")
-    bounds.settle(source.device)
+    native.mark_uncacheable("it reads from the device")
+    bounds.raise_pending(source.device)
     counters.announce_download("explicit", nbytes)
     _start(source, host, nbytes, writes_host=True)
     return True

@@ -32,7 +32,7 @@ _GETTERS: dict[str, Callable[[], Any]] = {
 
 def read(setting: str) -> Any:
     if setting not in _KEYED:
-        native.spoil(f"it reads {setting}, which no key holds")
+        native.mark_uncacheable(f"it reads {setting}, which no key holds")
     return _GETTERS[setting]()
 
 

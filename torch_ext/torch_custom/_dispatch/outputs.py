@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.copy.copy import copy
-from custom_backend.kernels.core.bounds import Check
+from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.view import (
     Ints,
     channels_last_strides,
@@ -66,7 +66,7 @@ def _takes(function: Callable[..., Any], name: str) -> bool:
 def deliver_checked(result: Tensor, out: Tensor) -> Tensor:
     """After a check: an error that was deferred leaves `out` as it was."""
     target = view_of(result_for(result, tuple(result.shape), result.dtype, out))
-    with target.device.lock, Check(target.device, "aten::copy_") as check:
+    with target.device.lock, CheckedOp(target.device, "aten::copy_") as check:
         copy(target, view_of(result), check.flag)
     return out
 

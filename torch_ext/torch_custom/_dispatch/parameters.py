@@ -32,7 +32,7 @@ def with_parameters(
                 kwargs[name] = opened(kwargs[name], position)
         result = function(*given, **kwargs)
         for scalar in scalars:
-            if not scalar.is_pinned:
+            if not scalar.is_specialized:
                 shim.open_number(scalar.position, scalar.low, scalar.high)
         return result
 

@@ -32,7 +32,7 @@ def with_fitting_groups(
                 largest = error.group
                 if native.shared.launches != launches or shim.is_capturing():  # which counts none
                     _largest_groups[_key(name, args, kwargs)] = largest
-                    native.spoil("it started again")
+                    native.mark_uncacheable("it started again")
                     if name and _may_have_changed_an_input(name, args, kwargs):
                         raise DeviceError(
                             f"{error} This op uses those from now on. Call again."

@@ -95,7 +95,7 @@ def _policy() -> str:
 def _note_host_work(op: str, how: str) -> None:
     """Neither a graph nor a plan could repeat it."""
     _refuse_capture(f"{op} {how}")
-    native.spoil(f"it {how}")
+    native.mark_uncacheable(f"it {how}")
 
 
 def _refuse_capture(what: str) -> None:

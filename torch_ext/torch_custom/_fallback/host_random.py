@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_custom._device.random_streams import reserve
+from torch_custom._device.philox_state import reserve
 
 _lock = threading.RLock()
 

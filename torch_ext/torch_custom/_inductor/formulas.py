@@ -19,14 +19,14 @@ from torch_custom.ops.pointwise import activations, arithmetic, division, elemen
 from torch_custom.ops.pointwise._elementwise import (
     INTEGER_KINDS,
     ORDERED_KINDS,
-    ROWS,
-    Row,
+    POINTWISE_SPECS,
+    PointwiseSpec,
     formula_for,
     type_of,
 )
 
 _SYMBOLIC = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-_Choice = tuple[Row | None, list[Any]]
+_Choice = tuple[PointwiseSpec | None, list[Any]]
 
 
 def _power(base: Any, exponent: Any) -> _Choice:
@@ -44,7 +44,7 @@ def _power(base: Any, exponent: Any) -> _Choice:
 
 def _quotient(a: Any, b: Any, rounding_mode: str | None = None) -> _Choice:
     is_number = not isinstance(b, Tensor) or not b.dim()
-    return division.QUOTIENTS.get((rounding_mode or "", is_number), ROWS["div"]), [a, b]
+    return division.QUOTIENTS.get((rounding_mode or "", is_number), POINTWISE_SPECS["div"]), [a, b]
 
 
 def _clamp(a: Tensor, low: Any = None, high: Any = None) -> _Choice:
@@ -64,11 +64,11 @@ _CHOICES: dict[str, Callable[..., _Choice]] = {
     "gelu_backward": lambda a, b, form: (activations.gelu_rows(form)[1], [a, b]),
     "mul": lambda a, b: (arithmetic.PRODUCT, [a, b]),
     "pow": _power,
-    "round": lambda a, decimals=0: (None if decimals else ROWS["round"], [a]),
+    "round": lambda a, decimals=0: (None if decimals else POINTWISE_SPECS["round"], [a]),
     "rsub": lambda a, b, alpha: (arithmetic.DIFFERENCE, [b, a, alpha]),
 }
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
-_FUSED_HEADER = Row.header  # the others hold long loops, which gain nothing
+_FUSED_HEADER = PointwiseSpec.header  # the others hold long loops, which gain nothing
 
 
 def names_in(text: str) -> frozenset[str]:
@@ -86,11 +86,13 @@ def call_of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Call
     name, arguments = op.overloadpacket.__name__, private.schema_of(op).arguments
     if op.namespace != "aten" or any(one.is_write for one in arguments):
         return None
-    if name not in _CHOICES and name not in ROWS:
+    if name not in _CHOICES and name not in POINTWISE_SPECS:
         return None
     given = [*args, *(kwargs.get(one.name, one.default_value) for one in arguments[len(args) :])]
     try:
-        row, operands = _CHOICES[name](*given) if name in _CHOICES else (ROWS[name], given)
+        row, operands = (
+            _CHOICES[name](*given) if name in _CHOICES else (POINTWISE_SPECS[name], given)
+        )
         return None if row is None or row.header != _FUSED_HEADER else _checked(name, row, operands)
     except (RuntimeError, TypeError):  # the eager kernel will say what is wrong
         return None
@@ -121,7 +123,7 @@ def _may_be_zero(divisor: Any, dtype: torch.dtype) -> bool:
     return not isinstance(divisor, int)
 
 
-def _checked(name: str, row: Row, operands: list[Any]) -> Call | None:
+def _checked(name: str, row: PointwiseSpec, operands: list[Any]) -> Call | None:
     pairs = zip(row.roles, operands, strict=False)
     operands = [0 if role == "ignored" else one for role, one in pairs]
     plain = [_SYMBOLIC.get(type(one), one) for one in operands]
@@ -146,33 +148,37 @@ def _checked(name: str, row: Row, operands: list[Any]) -> Call | None:
 
 
 _STEPS = {
-    "abs": Row({"bool": "a", **arithmetic.MAGNITUDE.expression}, inputs="a"),  # type: ignore[dict-item]
-    "add": Row("add(a, b)"),
-    "and_": ROWS["bitwise_and"],
-    "div_rn": ROWS["div"],
+    "abs": PointwiseSpec({"bool": "a", **arithmetic.MAGNITUDE.expression}, inputs="a"),  # type: ignore[dict-item]
+    "add": PointwiseSpec("add(a, b)"),
+    "and_": POINTWISE_SPECS["bitwise_and"],
+    "div_rn": POINTWISE_SPECS["div"],
     "floordiv": division.QUOTIENTS["floor", True],
-    "fma": Row("add_scaled(c, a, b)", inputs="a b c"),
-    "isinf": Row({"float": "isinf(a)", "bool int uint": "0"}, promotion="bool", inputs="a"),
-    "lshift": ROWS["bitwise_left_shift"],
-    "mod": Row({INTEGER_KINDS: "truncated_remainder(a, b)", "float": "fmod(a, b)"}),
+    "fma": PointwiseSpec("add_scaled(c, a, b)", inputs="a b c"),
+    "isinf": PointwiseSpec(
+        {"float": "isinf(a)", "bool int uint": "0"}, promotion="bool", inputs="a"
+    ),
+    "lshift": POINTWISE_SPECS["bitwise_left_shift"],
+    "mod": PointwiseSpec({INTEGER_KINDS: "truncated_remainder(a, b)", "float": "fmod(a, b)"}),
     "mul": arithmetic.PRODUCT,
     "mul_rn": arithmetic.PRODUCT,
-    "or_": ROWS["bitwise_or"],
+    "or_": POINTWISE_SPECS["bitwise_or"],
     "pow": elementary.POWER,
-    "relu": Row("a <= 0 ? 0 : a", ORDERED_KINDS, inputs="a"),
-    "rshift": ROWS["bitwise_right_shift"],
-    "signbit": Row({"float": "signbit(a)", "bool int uint": "a < 0"}, promotion="bool", inputs="a"),
-    "square": Row("multiply(a, a)", inputs="a"),
-    "sub": Row("add(a, negate(b))"),
-    "truediv": ROWS["div"],
+    "relu": PointwiseSpec("a <= 0 ? 0 : a", ORDERED_KINDS, inputs="a"),
+    "rshift": POINTWISE_SPECS["bitwise_right_shift"],
+    "signbit": PointwiseSpec(
+        {"float": "signbit(a)", "bool int uint": "a < 0"}, promotion="bool", inputs="a"
+    ),
+    "square": PointwiseSpec("multiply(a, a)", inputs="a"),
+    "sub": PointwiseSpec("add(a, negate(b))"),
+    "truediv": POINTWISE_SPECS["div"],
     "truncdiv": division.QUOTIENTS["trunc", True],
-    "xor": ROWS["bitwise_xor"],
+    "xor": POINTWISE_SPECS["bitwise_xor"],
 }
 
 
 def formula_of_step(name: str, dtypes: Sequence[DType]) -> Formula:
     """For a method of Inductor's OpsHandler."""
-    row = _STEPS.get(name) or ROWS.get(name)
+    row = _STEPS.get(name) or POINTWISE_SPECS.get(name)
     if row is None or row.header != _FUSED_HEADER:
         raise NotImplementedError(f"torch-custom cannot generate Inductor's step {name}.")
     types = tuple((TORCH_DTYPES[one], 2) for one in dtypes)

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import sympy
 
+from torch_custom._inductor.accumulators import Field, Total
 from torch_custom._inductor.nest import Nest
 from torch_custom._inductor.steps import Pass, Steps
-from torch_custom._inductor.totals import Field, Total
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, needed_by
 
 _BETWEEN_LOOPS = (Kind.VECTOR, Kind.DRAW)

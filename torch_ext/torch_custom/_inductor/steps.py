@@ -15,10 +15,10 @@ from custom_backend.dtypes import BITS, BOOL, FLOAT32, FLOAT64, INT32, INT64, UI
 from custom_backend.kernels.core.numbers import scalar_name
 from custom_backend.kernels.pointwise.pointwise import Formula
 from torch_custom._device.memory import DTYPES
+from torch_custom._inductor.accumulators import TERM, Total, exact_form, quick_form, total_of
 from torch_custom._inductor.addresses import Addresses, kept_within
 from torch_custom._inductor.formulas import formula_of_step, from_text
 from torch_custom._inductor.nest import Nest, is_contiguous
-from torch_custom._inductor.totals import TERM, Total, exact_form, quick_form, total_of
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values, needed_by
 
 _NORMAL = Formula(

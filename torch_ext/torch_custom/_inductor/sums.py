@@ -18,8 +18,8 @@ from custom_backend.kernels.reductions.reduce import squared
 from custom_backend.runtime import devices
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES
 from torch_custom._inductor import lowerings
+from torch_custom._inductor.accumulators import TERM
 from torch_custom._inductor.formulas import Call
-from torch_custom._inductor.totals import TERM
 
 _Dims = Sequence[int] | int | None
 _LEAST_EPSILON = 2.0**-60  # beside a larger one, squares that underflow do not matter

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Check, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp
 from custom_backend.kernels.quantization.scaled_lookup import look_up
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
@@ -45,9 +45,9 @@ def _on_cpu(ids: Tensor, table: Parts, dtype: torch.dtype) -> Tensor:
 
 def _on_device(ids: Tensor, table: Parts, dtype: torch.dtype) -> Tensor:
     out = _empty(ids, table, dtype)
-    rule = Rule(view_of(ids.contiguous().view(-1)), 0, table.shape[0], OUT_OF_RANGE)
+    rule = BoundsCheck(view_of(ids.contiguous().view(-1)), 0, table.shape[0], OUT_OF_RANGE)
     target, packed = view_of(out), table.on_device()
-    with target.device.lock, Check(target.device, "scaled_embedding") as check:
+    with target.device.lock, CheckedOp(target.device, "scaled_embedding") as check:
         look_up(check, target, packed, rule)
     return out
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Check
+from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.kernels.matmul.grouped_mm import check_strategy
 from custom_backend.kernels.quantization.grouped_scaled import grouped_scaled_matmul
 from torch_custom._device.memory import view_of
@@ -63,7 +63,7 @@ def _on_device(x: Tensor, w: Parts, ends: Tensor, strategy: str, as_stored: bool
     out = _empty(x, w, ends, strategy, as_stored)
     operands = (view_of(out), view_of(x), w.on_device(), view_of(ends))
     device = operands[0].device
-    with device.lock, Check(device, "matmul_nt") as check:
+    with device.lock, CheckedOp(device, "matmul_nt") as check:
         grouped_scaled_matmul(check, *operands, as_stored, strategy)
     return out
 

@@ -24,7 +24,7 @@ typedef struct {
 #define ATTENTION_PARAMETERS                                                                       \
   Plan plan, Value scale, Value kept_scale, global const STORAGE(T) *query, global const STORAGE(T) *key, \
       global const STORAGE(T) *value, global const STORAGE(MASK) *mask, global STORAGE(T) *out,    \
-      global Norm *norms, global const Stream *stream
+      global Norm *norms, global const PhiloxState *stream
 
 // What an element of a mask adds to its score.
 #if MASK_IS_BOOL
@@ -46,7 +46,7 @@ INLINE Value masked(const Plan *plan, global const STORAGE(MASK) *mask, long q, 
 }
 
 // The factor of one weight. `row` counts the queries of all heads.
-INLINE Value dropout_factor(const Plan *plan, global const Stream *stream, long row, long k, Value kept_scale) {
+INLINE Value dropout_factor(const Plan *plan, global const PhiloxState *stream, long row, long k, Value kept_scale) {
 #if HAS_DROPOUT
   uint words[4];
   philox(*stream, row * plan->keys + k, words);

@@ -14,7 +14,7 @@ from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div, dims_of, merged, work_items
 from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, scratch, strides_in_order
 
@@ -74,8 +74,8 @@ def _has_absent_inputs(problem: Correlation) -> bool:
 
 def _is_any_not_finite(weight: View) -> View:
     flag = scratch(weight.device, (), INT32)
-    fold = Fold("amax", INT32, (weight.dtype,), "a - a != 0")
-    run_fold(fold, flag, [weight], tuple(range(len(weight.sizes))))
+    fold = ReductionSpec("amax", INT32, (weight.dtype,), "a - a != 0")
+    run_reduction(fold, flag, [weight], tuple(range(len(weight.sizes))))
     return flag
 
 

@@ -1,9 +1,9 @@
 // Upkeep of the status record, by one work-item.
 #include "core/status.cl"
 
-KERNEL clear(global Status *status, long keeps_sealed) {
-  if (get_global_id(0) == 0 && !(keeps_sealed && status->sealed))
-    status->raised = status->sealed = status->precedence = 0;
+KERNEL clear(global Status *status, long keeps_recorded) {
+  if (get_global_id(0) == 0 && !(keeps_recorded && status->recorded))
+    status->raised = status->recorded = status->precedence = 0;
 }
 
 KERNEL post(global Status *status, global const uchar *source, long offset, long size) {

@@ -1,7 +1,7 @@
 """Bounds checks: kernels raise a flag on the device, and the host turns it into an exception.
 
 Each device has one sticky status record (status.cl). A kernel that meets a bad index sets
-its flag; `offender.cl` then finds the first such index and seals the record. Kernels that write
+its flag; `first_error.cl` then finds the first such index and seals the record. Kernels that write
 look at the flag first, so a failed op changes nothing.
 
 Nothing here counts on clean-up code, which an interrupt can skip. The record is marked dirty before
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from custom_backend.kernels.core import offender
+from custom_backend.kernels.core import first_error
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.parameters import block
 from custom_backend.runtime import devices, native
@@ -34,25 +34,25 @@ _SETTINGS = {
 _RECORD = block("core/status.cl", "Status")
 
 
-class Complaint(NamedTuple):
+class ErrorSpec(NamedTuple):
     """What a broken rule raises. The text may use {value}, {position}, {size} and {largest}."""
 
     exception: type[Exception]
     text: str
 
 
-class Rule(NamedTuple):
+class BoundsCheck(NamedTuple):
     """Every element of `values` lies in [low, size)."""
 
     values: View
     low: int
     size: int
-    complaint: Complaint
+    error_spec: ErrorSpec
 
 
 class _Site(NamedTuple):
     op: str
-    complaint: Complaint
+    error_spec: ErrorSpec
     setting: str  # of _SETTINGS
 
 
@@ -63,8 +63,8 @@ class ReplayError(IndexError, RuntimeError):
 class _Status:
     """The queue holds two facts about the record, since repeated calls need them too.
 
-    `is_unsettled`: deferred checks have run since it was last read.
-    `is_dirty`: it may hold an error that is nobody's to raise.
+    `has_deferred_checks`: deferred checks have run since it was last read.
+    `may_hold_stale_error`: it may hold an error that is nobody's to raise.
     """
 
     def __init__(self, device: Device) -> None:
@@ -75,25 +75,25 @@ class _Status:
 
     def _cleared(self) -> Buffer:
         record = self.device.allocate(_RECORD.size)
-        _clear(record, keeps_sealed=False)
+        _clear(record, keeps_recorded=False)
         return record
 
     def clean(self) -> None:
-        if self.state.is_dirty:
-            _clear(self.record, keeps_sealed=self.state.is_unsettled)
-            self.state.is_dirty = False
+        if self.state.may_hold_stale_error:
+            _clear(self.record, keeps_recorded=self.state.has_deferred_checks)
+            self.state.may_hold_stale_error = False
 
     def read(self, purpose: Purpose, ends_check: bool = False) -> dict[str, Any]:
         host = bytearray(_RECORD.size)
         self.device.download(memoryview(host), self.record, 0, purpose, ends_check)
         return _RECORD.unpack(host)
 
-    def settle(self, purpose: Purpose = "status") -> bytes:
+    def raise_pending(self, purpose: Purpose = "status") -> bytes:
         """Raise the sealed error, if there is one. Otherwise return the mailbox."""
         self.clean()
         found = self.read(purpose)
         if not found["raised"]:
-            self.state.is_unsettled = False
+            self.state.has_deferred_checks = False
             return found["mailbox"]
         self.raise_error(found)
 
@@ -103,7 +103,7 @@ class _Status:
         if setting == "captured" and exception is RuntimeError:
             exception = ReplayError
         error = exception(text)
-        self.state.is_dirty, self.state.is_unsettled = True, False
+        self.state.may_hold_stale_error, self.state.has_deferred_checks = True, False
         try:
             raise error
         finally:
@@ -111,10 +111,10 @@ class _Status:
             self.clean()
 
 
-def _clear(record: Buffer, keeps_sealed: bool) -> None:
-    native.spoil("it cleared the status record")
+def _clear(record: Buffer, keeps_recorded: bool) -> None:
+    native.mark_uncacheable("it cleared the status record")
     clear = kernel(record.device, "core/bounds.cl", "clear")
-    record.device.launch(clear, 1, record, *longs(keeps_sealed))
+    record.device.launch(clear, 1, record, *longs(keeps_recorded))
 
 
 _lock = threading.Lock()
@@ -141,10 +141,10 @@ def _number_of(site: _Site) -> int:
         return _site_numbers[site]
 
 
-class Check:
+class CheckedOp:
     """One checked op: `require` its rules, launch kernels that test them, `conclude`, then write.
 
-    Write `with device.lock, Check(device, op) as check`. The lock keeps other threads' ops from being
+    Write `with device.lock, CheckedOp(device, op) as check`. The lock keeps other threads' ops from being
     blamed or skipped; it stands apart because only a lock's own `with` is safe from interrupts.
     Between `require` and `conclude`, call no other checked op and download nothing.
     """
@@ -153,12 +153,12 @@ class Check:
         self.device = device
         self._op = op
         self._status = _status(device)
-        self._stages: list[tuple[Rule, ...]] = []
+        self._stages: list[tuple[BoundsCheck, ...]] = []
         self._is_compiled = device.state.deferring > 0
         self._is_deferred = self._is_compiled or native.shared.is_deferred
         self.flag: Buffer = self._status.record
 
-    def __enter__(self) -> "Check":
+    def __enter__(self) -> "CheckedOp":
         assert native.owns_lock(self.device.queue)
         self._status.clean()
         return self
@@ -167,11 +167,11 @@ class Check:
         if exception_type is None:
             self.conclude()
 
-    def require(self, *rules: Rule) -> None:
+    def require(self, *rules: BoundsCheck) -> None:
         """Earlier calls take the blame first. Within a call, the earliest position does."""
-        if not self._stages and self.device.state.is_unsettled and not self._is_deferred:
-            self._status.settle()
-        self.device.state.is_dirty = True
+        if not self._stages and self.device.state.has_deferred_checks and not self._is_deferred:
+            self._status.raise_pending()
+        self.device.state.may_hold_stale_error = True
         self._stages.append(rules)
 
     def conclude(self) -> None:
@@ -181,13 +181,13 @@ class Check:
         known = native.note_check(self.device.queue)
         if known == Flag.CAPTURED or self._is_deferred:
             later = "compiled" if self._is_compiled else "deferred"
-            self._seal("captured" if known == Flag.CAPTURED else later)
-            native.note_sealed(self.device.queue)
-            self.device.state.is_unsettled |= known != Flag.CAPTURED
+            self._record_first_error("captured" if known == Flag.CAPTURED else later)
+            native.note_error_recorded(self.device.queue)
+            self.device.state.has_deferred_checks |= known != Flag.CAPTURED
         elif self._is_raised(known):
-            self._seal("immediate")
+            self._record_first_error("immediate")
             self._status.raise_error(self._status.read("status"))
-        self.device.state.is_dirty = False
+        self.device.state.may_hold_stale_error = False
         self._stages = []
 
     def _is_raised(self, known: int) -> bool:
@@ -196,12 +196,18 @@ class Check:
             return bool(self._status.read("status", True)["raised"])
         return known == Flag.RAISED
 
-    def _seal(self, setting: str) -> None:
+    def _record_first_error(self, setting: str) -> None:
         rules = [(stage, rule) for stage, group in enumerate(self._stages) for rule in group]
         for count, (stage, rule) in enumerate(rules, 1):
-            site = _number_of(_Site(self._op, rule.complaint, setting))
-            offender.find(
-                self.flag, rule.values, rule.low, rule.size, stage, site, seal=count == len(rules)
+            site = _number_of(_Site(self._op, rule.error_spec, setting))
+            first_error.find(
+                self.flag,
+                rule.values,
+                rule.low,
+                rule.size,
+                stage,
+                site,
+                is_last=count == len(rules),
             )
 
 
@@ -218,16 +224,16 @@ def flag_of(device: Device) -> Buffer:
 def end_deferring(device: Device) -> None:
     """The last step under the device's `deferring_lock`."""
     if device.state.deferring == 1 and not native.shared.is_deferred:
-        settle(device)
+        raise_pending(device)
 
 
-def settle(device: Device) -> None:
+def raise_pending(device: Device) -> None:
     """Raise the error that a deferred check has found, if any."""
     status = _statuses.get(device)
-    if status and status.state.is_unsettled:
+    if status and status.state.has_deferred_checks:
         with device.lock:
-            if status.state.is_unsettled:
-                status.settle()
+            if status.state.has_deferred_checks:
+                status.raise_pending()
 
 
 def make_ready(device: Device) -> None:
@@ -236,17 +242,17 @@ def make_ready(device: Device) -> None:
         _status(device).clean()
 
 
-def settle_with(element: View, purpose: Purpose) -> bytes | None:
+def read_element_or_raise(element: View, purpose: Purpose) -> bytes | None:
     """Settle and read one element in a single download. None if there is nothing to settle."""
     status, size = _statuses.get(element.device), element.dtype.size
-    if not (status and status.state.is_unsettled):
+    if not (status and status.state.has_deferred_checks):
         return None
     with element.device.lock:
         post = kernel(element.device, "core/bounds.cl", "post")
         element.device.launch(
             post, 1, status.record, element.buffer, *longs(element.byte_range().start, size)
         )
-        return status.settle(purpose)[:size]
+        return status.raise_pending(purpose)[:size]
 
 
 @contextmanager
@@ -258,18 +264,18 @@ def mode(name: str) -> Iterator[None]:
         _modes.append(entry)
         native.shared.is_deferred = name == "deferred"
         if name == "immediate":
-            _settle_all(devices.opened())
+            _raise_all_pending(devices.opened())
         yield
     finally:
         _modes.remove(entry)
         native.shared.is_deferred = _modes[-1][1] == "deferred"
-        _settle_all(devices.opened())
+        _raise_all_pending(devices.opened())
 
 
-def _settle_all(remaining: list[Device]) -> None:
+def _raise_all_pending(remaining: list[Device]) -> None:
     """Every device is cleared, even when the first one raises."""
     if remaining:
         try:
-            settle(remaining[0])
+            raise_pending(remaining[0])
         finally:
-            _settle_all(remaining[1:])
+            _raise_all_pending(remaining[1:])

@@ -3,7 +3,7 @@
 
 typedef struct {
   int raised;  // set atomically by any kernel that meets a bad index
-  int sealed;  // set by offender.cl alone, so a kernel may read it while raising the flag
+  int recorded;  // set by first_error.cl alone, so a kernel may read it while raising the flag
   long precedence;  // of the offender below; 0 for none, else the lowest wins
   long site, position, value, size;
   long mailbox[2];  // lets one download carry both the record and a scalar

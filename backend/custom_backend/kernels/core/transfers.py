@@ -13,13 +13,13 @@ def upload(target: View, host: memoryview) -> None:
 
 def download(host: memoryview, source: View, purpose: Purpose) -> None:
     """Fill `host` from the bytes that start at the view's first element."""
-    bounds.settle(source.device)
+    bounds.raise_pending(source.device)
     source.device.download(host, source.buffer, source.byte_range().start, purpose)
 
 
 def read_element(source: View, purpose: Purpose) -> bytes:
     """The view's first element, in exactly one download in either bounds-check mode."""
-    data = bounds.settle_with(source, purpose)
+    data = bounds.read_element_or_raise(source, purpose)
     if data is None:
         host = bytearray(source.dtype.size)
         download(memoryview(host), source, purpose)
@@ -29,4 +29,4 @@ def read_element(source: View, purpose: Purpose) -> bytes:
 
 def synchronize(device: Device) -> None:
     device.finish()
-    bounds.settle(device)
+    bounds.raise_pending(device)

@@ -5,19 +5,19 @@
 
 from custom_backend.dtypes import BITS
 from custom_backend.kernels.copy.copy import fill_zero
-from custom_backend.kernels.core.bounds import Check
+from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import in_memory_order
-from custom_backend.kernels.indexing.indices import Axis, Slots, check_rule
+from custom_backend.kernels.indexing.indices import Axis, Slots, run_bounds_check
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import View
 
 
-def gather_checking(out: View, table: View, axis: Axis, check: Check) -> None:
+def gather_checking(out: View, table: View, axis: Axis, check: CheckedOp) -> None:
     """Read into fresh memory, checking as it goes. A bad index yields zeros."""
     rule = axis.rule
     if rule.size == 0:  # not even element 0 may be read
-        check_rule(check, rule)
+        run_bounds_check(check, rule)
         fill_zero(out)
         return
     check.require(rule)

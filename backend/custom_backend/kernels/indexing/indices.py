@@ -5,7 +5,7 @@ from math import gcd
 from typing import NamedTuple
 
 from custom_backend.dtypes import INT64, UINT8, UINT32, DType
-from custom_backend.kernels.core.bounds import Check, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import Dim, dims_of, in_memory_order, merged
 from custom_backend.runtime.buffer import Argument
@@ -17,7 +17,7 @@ _CACHED_BYTES = 1 << 19
 class Axis(NamedTuple):
     """An index array (the rule's values) that picks positions along one dimension of a table."""
 
-    rule: Rule
+    rule: BoundsCheck
     stride: int
 
 
@@ -37,13 +37,13 @@ class Slots(NamedTuple):
 
 
 class _Digit(NamedTuple):
-    rule: Rule
+    rule: BoundsCheck
     size: int
     stride: int
     divisor: int = 0  # set where the index counts all the elements of an array
 
 
-def check_rule(check: Check, rule: Rule) -> None:
+def run_bounds_check(check: CheckedOp, rule: BoundsCheck) -> None:
     """Require and test a rule on its own."""
     values, device = rule.values.unexpanded(), check.device
     if values.numel:
@@ -58,13 +58,13 @@ def check_rule(check: Check, rule: Rule) -> None:
         device.launch(program, walk.items, *arguments, check.flag)
 
 
-def resolve(check: Check, axes: Sequence[Axis], skipped: int = -1) -> Slots:
+def resolve(check: CheckedOp, axes: Sequence[Axis], skipped: int = -1) -> Slots:
     """Check index arrays of one shape and combine them. A single axis may have a skipped index."""
     check.require(*(axis.rule for axis in axes))
     return _combine(check, [_Digit(rule, rule.size, stride) for rule, stride in axes], skipped)
 
 
-def resolve_flat(check: Check, rule: Rule, sizes: Ints, strides: Ints) -> Slots:
+def resolve_flat(check: CheckedOp, rule: BoundsCheck, sizes: Ints, strides: Ints) -> Slots:
     """Check an index that counts the elements of a strided array in row-major order."""
     check.require(rule)
     dims = merged(dims_of(sizes, strides)) or [Dim(1, (1,))]
@@ -80,7 +80,7 @@ def slot_dtype(count: int) -> DType:
     return UINT8 if count < 2**8 else UINT32 if count < 2**32 else INT64
 
 
-def _combine(check: Check, digits: list[_Digit], skipped: int) -> Slots:
+def _combine(check: CheckedOp, digits: list[_Digit], skipped: int) -> Slots:
     device, shape = check.device, digits[0].rule.values.sizes
     stride = gcd(*(digit.stride for digit in digits))
     weights = [digit.stride // stride if stride else 0 for digit in digits]

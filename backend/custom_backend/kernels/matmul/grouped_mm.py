@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from custom_backend.dtypes import FLOAT32, INT64
 from custom_backend.errors import UnsupportedError
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
@@ -22,10 +22,10 @@ Ragged = Literal["m", "n", "k"]
 _PLAN = block("matmul/grouped_mm.cl", "Plan")
 _LAYOUTS = block("matmul/grouped_strided.cl", "Layouts")
 _LARGER_THAN_CACHES = 32 << 20  # bytes
-_OUT_OF_RANGE = Complaint(
+_OUT_OF_RANGE = ErrorSpec(
     RuntimeError, "Group {position} ends at {value}, which is outside the range [0, {largest}]."
 )
-_DECREASING = Complaint(
+_DECREASING = ErrorSpec(
     RuntimeError, "Group ends must not decrease, but group {position} has length {value}."
 )
 
@@ -56,7 +56,13 @@ def choose(device: Device, tiles: Tiling, strategy: str) -> str:
 
 
 def grouped_matmul(
-    check: Check, out: View, a: View, b: View, ends: View, ragged: Ragged, strategy: str = "auto"
+    check: CheckedOp,
+    out: View,
+    a: View,
+    b: View,
+    ends: View,
+    ragged: Ragged,
+    strategy: str = "auto",
 ) -> None:
     """All are 3-D, with groups first; those that `ends` cuts have stride 0 there. `out` is fresh."""
     layouts = _LAYOUTS.pack(a=matrix(a), b=matrix(b), out=matrix(out))
@@ -71,17 +77,17 @@ def grouped_matmul(
 
 
 def launch_groups(
-    check: Check, operands: Operands, ends: View, ragged: Ragged, strategy: str
+    check: CheckedOp, operands: Operands, ends: View, ragged: Ragged, strategy: str
 ) -> None:
     out, a, tiles = operands.out, operands.a, operands.tiles
     device, groups = out.device, ends.sizes[0]
     name = choose(device, tiles, strategy)
     tiles = tiles if name == "tiled" else tiles.untiled
     sizes = {"m": out.sizes[-2], "n": out.sizes[-1], "k": a.sizes[-1]}
-    in_range = Rule(ends, 0, sizes[ragged] + 1, _OUT_OF_RANGE)
+    in_range = BoundsCheck(ends, 0, sizes[ragged] + 1, _OUT_OF_RANGE)
     lengths = scratch(device, [groups], INT64)
     if groups:
-        check.require(in_range, Rule(lengths, 0, 2**32, _DECREASING))
+        check.require(in_range, BoundsCheck(lengths, 0, 2**32, _DECREASING))
 
     usual = sizes | {ragged: ceil_div(sizes[ragged], max(groups, 1))}
     rows, columns = tiles.cut(max(groups, 1), *usual.values())

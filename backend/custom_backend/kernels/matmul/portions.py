@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from custom_backend.dtypes import DType
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View
@@ -52,5 +52,5 @@ def add_parts(out: View, partials: View) -> None:
     """In a fixed order. `partials` has the parts' results, each like `out`, one after another."""
     sizes, strides = (partials.numel // out.numel, *out.sizes), (out.numel, *partials.strides)
     whole = out.shaped((1, *out.sizes), (0, *out.strides))
-    fold = Fold("sum", partials.dtype, (partials.dtype,))
-    run_fold(fold, whole, [partials.shaped(sizes, strides)], (0,))
+    fold = ReductionSpec("sum", partials.dtype, (partials.dtype,))
+    run_reduction(fold, whole, [partials.shaped(sizes, strides)], (0,))

@@ -1,6 +1,6 @@
 """Launches grouped_mm.cl on the operands of grouped_scaled.cl."""
 
-from custom_backend.kernels.core.bounds import Check
+from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.matmul.grouped_mm import Operands, launch_groups
 from custom_backend.kernels.quantization.scaled import Scaled
@@ -14,7 +14,7 @@ from custom_backend.view import View
 
 
 def grouped_scaled_matmul(
-    check: Check, out: View, x: View, w: Scaled, ends: View, as_stored: bool, strategy: str
+    check: CheckedOp, out: View, x: View, w: Scaled, ends: View, as_stored: bool, strategy: str
 ) -> None:
     """As `scaled_matmul`, with a matrix of `w` for each group of the rows of `x`."""
     x = with_unit_step(x)

@@ -1,6 +1,6 @@
 """Launches scaled_lookup.cl: an embedding's lookup, straight from packed rows."""
 
-from custom_backend.kernels.core.bounds import Check, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.quantization.scaled import Scaled, items_for_rows
@@ -9,7 +9,7 @@ from custom_backend.view import View
 _PLAN = block("quantization/scaled_lookup.cl", "Plan")
 
 
-def look_up(check: Check, out: View, table: Scaled, rule: Rule) -> None:
+def look_up(check: CheckedOp, out: View, table: Scaled, rule: BoundsCheck) -> None:
     """The rule's values are the ids. They and `out` are contiguous, and `out` is fresh."""
     device, ids, (rows, length) = out.device, rule.values, table.sizes
     if not ids.numel:

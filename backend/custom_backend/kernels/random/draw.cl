@@ -22,7 +22,7 @@ INLINE Real below(Real value, Real end, Real otherwise) { return value < end ? v
     STORE_SIDE                                             \
   }
 
-KERNEL draw(Stream stream, long count, global const Status *status, global STORAGE(OUT) *out,
+KERNEL draw(PhiloxState stream, long count, global const Status *status, global STORAGE(OUT) *out,
             long out_offset PARAMETERS) {
   if (status->raised) return;
   out += out_offset;

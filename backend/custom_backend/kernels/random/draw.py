@@ -12,7 +12,7 @@ from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core import bounds
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import work_items
-from custom_backend.kernels.random.philox import Stream
+from custom_backend.kernels.random.philox import PhiloxState
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
@@ -34,7 +34,7 @@ class Recipe(NamedTuple):
 
 def draw(
     recipe: Recipe,
-    stream: Stream,
+    stream: PhiloxState,
     out: View,
     inputs: Sequence[View | Constant] = (),
     side: View | None = None,

@@ -104,7 +104,7 @@ KERNEL tally(global const STORAGE(T) *weights, long offset, long rows, long row_
 
 #ifdef BUILD_pick
 KERNEL pick(global const STORAGE(T) *weights, long offset, long rows, long row_stride, long width,
-            long columns, global const Real *largests, global const long *totals, Stream stream,
+            long columns, global const Real *largests, global const long *totals, PhiloxState stream,
             long samples, global long *out, long out_offset) {
   FOR_EACH_TASK(task, rows * samples) {
     const long row = task / samples;

@@ -2,11 +2,11 @@
 
 from custom_backend.dtypes import INT64, UINT8
 from custom_backend.kernels.copy.copy import contiguous_copy
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.lines import parts_of_rows
 from custom_backend.kernels.core.walk import ceil_div, work_items
-from custom_backend.kernels.random.philox import Stream
+from custom_backend.kernels.random.philox import PhiloxState
 from custom_backend.runtime.buffer import Argument
 from custom_backend.view import View, scratch
 
@@ -14,16 +14,16 @@ MAX_CATEGORIES = 2**24  # so that a row's fixed-point sum fits in a long
 _COLUMN_HEIGHT = 16
 _STAGES = 3
 _PICK_COST = 64  # in elements read, for sharing out the work
-_BAD_WEIGHT = Complaint(
+_BAD_WEIGHT = ErrorSpec(
     RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0"
 )
-_NO_WEIGHT = Complaint(RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
+_NO_WEIGHT = ErrorSpec(RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
 
 
 class Distributions:
     """The rows of a matrix of weights, which is not empty. Making this checks them."""
 
-    def __init__(self, check: Check, weights: View) -> None:
+    def __init__(self, check: CheckedOp, weights: View) -> None:
         device, (rows, width) = weights.device, weights.sizes
         if weights.strides[1] != 1:
             weights = contiguous_copy(weights)
@@ -31,8 +31,8 @@ class Distributions:
         largests = scratch(device, [rows], weights.dtype.widened)
         totals = scratch(device, [rows, columns], INT64)
         faults = scratch(device, [rows, 2], UINT8)
-        for column, complaint in enumerate((_BAD_WEIGHT, _NO_WEIGHT)):
-            check.require(Rule(faults.shaped([rows], [2], column), 0, 1, complaint))
+        for column, error_spec in enumerate((_BAD_WEIGHT, _NO_WEIGHT)):
+            check.require(BoundsCheck(faults.shaped([rows], [2], column), 0, 1, error_spec))
         self._weights, self._scratch = weights, (largests, totals)
         self._arguments: list[Argument] = [
             weights.buffer,
@@ -61,7 +61,7 @@ class Distributions:
                 program, items, *arguments, *longs(stage, parts), tops.buffer, sums.buffer
             )
 
-    def pick(self, stream: Stream, out: View) -> None:
+    def pick(self, stream: PhiloxState, out: View) -> None:
         """Fill a contiguous int64 matrix with independent draws. An invalid row gives zeros."""
         device = out.device
         work = out.numel * (_PICK_COST if device.schedule.is_cpu else 1)

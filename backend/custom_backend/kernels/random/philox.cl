@@ -4,11 +4,11 @@
 
 typedef struct {
   ulong seed, offset;
-} Stream;  // philox.py packs it
+} PhiloxState;  // philox.py packs it
 
 // `name(stream, block, words)` gives the four words of a block, or of a vector of blocks.
 #define DEFINE_PHILOX(name, Words, Wide)                                       \
-  INLINE void name(Stream stream, Wide block, Words *words) {                  \
+  INLINE void name(PhiloxState stream, Wide block, Words *words) {                  \
     Words c0 = convert_##Words(block), c1 = convert_##Words(block >> 32);      \
     Words c2 = (uint)stream.offset, c3 = (uint)(stream.offset >> 32);          \
     uint k0 = stream.seed, k1 = stream.seed >> 32;                             \

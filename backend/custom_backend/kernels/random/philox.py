@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from custom_backend.kernels.core.parameters import block
-from custom_backend.runtime.variables import Packed, random_stream
+from custom_backend.runtime.variables import Packed, philox_argument
 
-_STREAM = block("random/philox.cl", "Stream")
+_PHILOX_STATE = block("random/philox.cl", "PhiloxState")
 
 
-class Stream(NamedTuple):
+class PhiloxState(NamedTuple):
     """2^64 blocks of four random words, which belong to one op."""
 
     seed: int
@@ -16,9 +16,9 @@ class Stream(NamedTuple):
     draw: int = 0  # the serial number of the draw from a generator that gave it
 
     def argument(self) -> Packed:
-        data = _STREAM.pack(seed=self.seed, offset=self.offset)
+        data = _PHILOX_STATE.pack(seed=self.seed, offset=self.offset)
         assert isinstance(data, bytes)
-        return random_stream(data, self.draw) if self.draw else data
+        return philox_argument(data, self.draw) if self.draw else data
 
 
 def threshold(probability: float) -> int:

@@ -5,7 +5,7 @@ from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import GRAIN
 from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.kernels.random.draw import Recipe, draw
-from custom_backend.kernels.random.philox import Stream
+from custom_backend.kernels.random.philox import PhiloxState
 from custom_backend.kernels.sorting.radix_pairs import CPU_DIGIT_BITS, deal, sort_pairs
 from custom_backend.runtime.device import Device
 from custom_backend.view import View, scratch
@@ -14,7 +14,7 @@ _KEY = Recipe("long", "x")
 _SPARE_KEY_BITS = 24  # an element ties with another once in 2^24 at most
 
 
-def permutation(device: Device, stream: Stream, count: int) -> View:
+def permutation(device: Device, stream: PhiloxState, count: int) -> View:
     keys, places = (scratch(device, [count], INT64) for _ in range(2))
     draw(_KEY, stream, keys)
     bits = min((count.bit_length() + _SPARE_KEY_BITS + 7) // 8 * 8, 64)  # whole bytes

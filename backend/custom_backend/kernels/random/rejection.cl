@@ -5,11 +5,11 @@
 #define ATTEMPTS 256  // each succeeds more often than not
 
 typedef struct {
-  Stream stream;
+  PhiloxState stream;
   ulong block;  // the element's position, below a count of the blocks that it has used
 } Source;
 
-INLINE Source source_at(Stream stream, long position) { return (Source){stream, position}; }
+INLINE Source source_at(PhiloxState stream, long position) { return (Source){stream, position}; }
 
 static void next_pair(Source *source, Real *first, Real *second) {
   uint words[4];

@@ -5,7 +5,7 @@ from custom_backend.kernels.copy.copy import fill_zero
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.numbers import real_argument
 from custom_backend.kernels.core.walk import GRAIN, ceil_div, in_memory_order
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
@@ -57,4 +57,4 @@ def _tally(out: View, values: View, compute: DType, bin_of: str, limits: list[Pa
         *longs(bins, ceil_div(count, parts)),
         *limits,
     )
-    run_fold(Fold("sum", INT64, (INT64,)), out, [tallies], (0,))
+    run_reduction(ReductionSpec("sum", INT64, (INT64,)), out, [tallies], (0,))

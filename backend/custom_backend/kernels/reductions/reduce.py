@@ -46,7 +46,7 @@ def squared(value: str) -> str:
 _PACK_TERMS = ("a", squared("a"), "fabs(a)")  # these hold for a vector as they stand
 
 
-class Fold(NamedTuple):
+class ReductionSpec(NamedTuple):
     """A reduction. Both expressions are OpenCL C, and may use the real numbers p and q.
 
     A float32 sum that overflows is made again in float64, where the device has it. So is one that
@@ -70,8 +70,8 @@ class _Plan(NamedTuple):
     wide: DType  # of those totals, and of p and q
 
 
-def run_fold(
-    fold: Fold, out: View, sources: Sequence[View], dims: Ints, p: float = 0, q: float = 0
+def run_reduction(
+    fold: ReductionSpec, out: View, sources: Sequence[View], dims: Ints, p: float = 0, q: float = 0
 ) -> None:
     """Join along the sorted `dims`, which `out` lacks or has with size 1.
 
@@ -99,8 +99,8 @@ def run_fold(
     if plan.partial_sizes:
         if len(out.sizes) == len(sources[0].sizes):
             out = out.shaped(_without(out.sizes, dims), _without(out.strides, dims))
-        rest = Fold(fold.join, target.dtype, (target.dtype,), "a", fold.finish)
-        run_fold(rest, out, [target], (0,), p, q)
+        rest = ReductionSpec(fold.join, target.dtype, (target.dtype,), "a", fold.finish)
+        run_reduction(rest, out, [target], (0,), p, q)
 
 
 def _layouts(sources: Sequence[View]) -> tuple[tuple[DType, Ints, Ints], ...]:
@@ -124,7 +124,7 @@ def _without(values: Ints, dims: Ints) -> Ints:
 def _plan(
     device: Device,
     schedule: Schedule,
-    fold: Fold,
+    fold: ReductionSpec,
     out: DType,
     out_strides: Ints,
     layouts: tuple[tuple[DType, Ints, Ints], ...],
@@ -196,7 +196,7 @@ def _goes_along_inputs(outputs: Walk, inputs: Walk) -> bool:
     return inputs.inner.size >= _SHORT_ROW and (is_nearer or outputs.inner.size <= _FEW_OUTPUTS)
 
 
-def _pack_macros(fold: Fold) -> Macros:
+def _pack_macros(fold: ReductionSpec) -> Macros:
     """How the cpu schedule joins vectors of terms, which arithmetic.cl cannot."""
     dtype, join = fold.compute, fold.join
     if dtype.kind == "complex":
@@ -214,7 +214,7 @@ def _pack_macros(fold: Fold) -> Macros:
 
 def _program(
     device: Device,
-    fold: Fold,
+    fold: ReductionSpec,
     wide: DType,
     out: DType,
     stored: list[DType],

@@ -25,7 +25,7 @@ int32_t code_of(Action action) {
 
 extern "C" {
 
-Queue* custom_open(int index, cl_queue main, cl_queue on_own_thread) { return new Queue(index, main, on_own_thread); }
+Queue* custom_open(int index, cl_queue main, cl_queue inline_queue) { return new Queue(index, main, inline_queue); }
 Queue::State* custom_state(Queue* queue) { return &queue->state; }
 void custom_abandon(Queue* queue) { queue->abandon(); }
 void custom_lock(Queue* queue) { queue->lock(); }
@@ -35,21 +35,21 @@ void custom_lock_deferring(Queue* queue) { queue->lock(), queue->state.deferring
 // An interrupt can skip the holder's own read of the status record. Its error is then nobody's to raise.
 void custom_unlock_deferring(Queue* queue, void* exception_type, void*, void*) {
   Queue::State& state = queue->state;
-  if (!--state.deferring && exception_type != &_Py_NoneStruct && !shared.is_deferred && state.is_unsettled) {
-    state.is_dirty = true;
-    state.is_unsettled = false;
+  if (!--state.deferring && exception_type != &_Py_NoneStruct && !shared.is_deferred && state.has_deferred_checks) {
+    state.may_hold_stale_error = true;
+    state.has_deferred_checks = false;
   }
   queue->unlock();
 }
 
 int32_t custom_owns_lock(Queue* queue) { return queue->is_mine(); }
-int32_t custom_has_room() { return has_room(); }
+int32_t custom_has_large_stack() { return has_large_stack(); }
 void custom_count_build() { shared.builds++; }
 
 int32_t custom_launch(Queue* queue, cl_kernel kernel, const char* grid, const uint16_t* sizes,
-                      size_t arguments, const char* data, size_t bytes, const Hole* holes, size_t hole_count) {
+                      size_t arguments, const char* data, size_t bytes, const ArgumentPatch* patches, size_t patch_count) {
   return code_of([&] {
-    Launch launch{kernel, {}, {sizes, sizes + arguments}, {data, data + bytes}, {holes, holes + hole_count}};
+    Launch launch{kernel, {}, {sizes, sizes + arguments}, {data, data + bytes}, {patches, patches + patch_count}};
     std::memcpy(&launch.grid, grid, sizeof launch.grid);
     queue->launch(launch);
   });

@@ -68,13 +68,13 @@ bool has_ended(cl_event event) {
 }
 
 void wait_and_release(cl_event event) {
-  without_gil([&] { with_room([&] { return cl.WaitForEvents(1, &event); }); });
+  without_gil([&] { on_large_stack([&] { return cl.WaitForEvents(1, &event); }); });
   cl.ReleaseEvent(event);
 }
 
 // Waking a worker costs more than a small command does, and on one core it only competes with the caller.
 // The order holds, because nothing is pending before such a command, and it is done when its call returns.
-bool Queue::may_use_own_thread() { return on_own_thread_ && !state.is_shared && has_room() && is_done(last_); }
+bool Queue::may_run_inline() { return inline_queue_ && !state.is_shared && has_large_stack() && is_done(last_); }
 
 void Queue::keep_last(cl_event event) {
   if (!event) return;
@@ -82,7 +82,7 @@ void Queue::keep_last(cl_event event) {
 }
 
 void Queue::keep_last_large(cl_event event) {
-  if (!on_own_thread_) return;
+  if (!inline_queue_) return;
   cl.RetainEvent(event);
   if (const cl_event before = std::exchange(last_large_, event)) cl.ReleaseEvent(before);
 }
@@ -109,13 +109,13 @@ void Queue::launch(const Launch& launch) {
   if (listener && listener->takes(*this, launch)) return;
   set_arguments(launch);
   const auto observer = launch_observer.load(std::memory_order_relaxed);
-  const bool is_small = (launch.grid.count() == 1 || state.has_one_core) && !observer && on_own_thread_ && !state.is_shared;
+  const bool is_small = (launch.grid.count() == 1 || state.has_one_core) && !observer && inline_queue_ && !state.is_shared;
   // Otherwise small launches would follow each other into the queue for ever, each too early to find it empty.
   if (is_small && last_ && is_done(last_large_)) finish();
-  const bool is_here = is_small && may_use_own_thread();
+  const bool is_here = is_small && may_run_inline();
   const Grid& grid = launch.grid;
   cl_event event = nullptr;
-  check(cl.EnqueueNDRangeKernel(is_here ? on_own_thread_ : main_, launch.kernel, grid.rank, nullptr, grid.items,
+  check(cl.EnqueueNDRangeKernel(is_here ? inline_queue_ : main_, launch.kernel, grid.rank, nullptr, grid.items,
                                 grid.group[0] ? grid.group : nullptr, 0, nullptr, is_here ? nullptr : &event));
   shared.launches++;
   if (observer) observer(*this, launch.kernel, event);
@@ -131,9 +131,9 @@ template <typename Command>
 void Queue::wait(size_t bytes, Command command) {
   std::unique_lock guard(*this);
   state.queued_launches = 0;
-  if ((bytes <= kSmallTransfer || state.has_one_core) && may_use_own_thread()) return check(command(on_own_thread_));
+  if ((bytes <= kSmallTransfer || state.has_one_core) && may_run_inline()) return check(command(inline_queue_));
   guard.unlock();
-  check(with_room([&] { return command(main_); }));
+  check(on_large_stack([&] { return command(main_); }));
   guard.lock();
   is_done(last_);  // a wait can succeed though a kernel was killed
 }
@@ -151,11 +151,11 @@ void Queue::upload(const Upload& upload) {
       const int32_t code = write(queue, false, nullptr);
       return code ? code : cl.Finish(queue);
     });
-  } else if (std::lock_guard guard(*this); may_use_own_thread()) {
-    check(write(on_own_thread_, true, nullptr));
+  } else if (std::lock_guard guard(*this); may_run_inline()) {
+    check(write(inline_queue_, true, nullptr));
   } else {
     cl_event event = nullptr;
-    check(with_room([&] { return write(main_, true, &event); }));
+    check(on_large_stack([&] { return write(main_, true, &event); }));
     keep_last(event);
   }
   shared.uploads++;

@@ -15,8 +15,8 @@ namespace custom {
 
 // Bytes among a launch's arguments that stand for something which may differ in a later call.
 // variables.py makes them.
-struct Hole {
-  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kStream };
+struct ArgumentPatch {
+  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState };
   uint32_t at;
   Kind kind;
   int64_t source;  // an address in the operand, the position of the op's argument, or a draw's serial number
@@ -35,7 +35,7 @@ struct Launch {
   Grid grid;
   std::vector<uint16_t> sizes;  // of each argument, with 0 for a buffer
   std::vector<char> data;       // the arguments, end to end
-  std::vector<Hole> holes;
+  std::vector<ArgumentPatch> patches;
 };
 
 struct Upload {
@@ -45,7 +45,7 @@ struct Upload {
 };
 
 // What the code that plans an op says about it. native.py repeats these.
-enum class Note : int { kSpoil, kPin, kCheck, kSealed };
+enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded };
 enum class Flag : int { kClear, kRaised, kUnread, kCaptured };
 
 class Queue;
@@ -79,11 +79,11 @@ class Queue {
   struct State {
     cl_mem status = nullptr;
     int64_t status_bytes = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
-    bool is_dirty = false, is_unsettled = false, is_forked = false, has_one_core = false, is_shared = false;
+    bool may_hold_stale_error = false, has_deferred_checks = false, is_forked = false, has_one_core = false, is_shared = false;
   } state;
   const int index;
 
-  Queue(int index, cl_queue main, cl_queue on_own_thread) : index(index), main_(main), on_own_thread_(on_own_thread) {}
+  Queue(int index, cl_queue main, cl_queue inline_queue) : index(index), main_(main), inline_queue_(inline_queue) {}
 
   // Recursive. Its holder may call Python, so a thread that waits for it lets go of the GIL.
   void lock();
@@ -106,14 +106,14 @@ class Queue {
     int64_t buffers_made = -1;
   };
 
-  bool may_use_own_thread();
+  bool may_run_inline();
   void keep_last(cl_event);
   void keep_last_large(cl_event);
   void set_arguments(const Launch&);
   template <typename Command>
   void wait(size_t bytes, Command);
 
-  const cl_queue main_, on_own_thread_;
+  const cl_queue main_, inline_queue_;
   cl_event last_ = nullptr;  // none once the main queue is known to be empty
   cl_event last_large_ = nullptr;  // of several work-items, or a copy that nobody waits for
   std::unordered_map<cl_kernel, Arguments> arguments_;

@@ -10,7 +10,7 @@ namespace custom {
 constexpr size_t kLeastStack = 2 << 20, kLentStack = 8 << 20;
 constexpr int32_t kOutOfHostMemory = -6;
 
-inline bool has_room() {
+inline bool has_large_stack() {
   thread_local const bool answer = [] {
     pthread_attr_t attributes;
     size_t size = 0;
@@ -25,8 +25,8 @@ inline bool has_room() {
 
 // Runs an OpenCL call, on a thread with a large stack if this one's is small.
 template <typename Call>
-int32_t with_room(Call call) {
-  if (has_room()) return call();
+int32_t on_large_stack(Call call) {
+  if (has_large_stack()) return call();
   int32_t code = kOutOfHostMemory;
   auto work = [&] { code = call(); };
   const auto start = [](void* given) -> void* {

@@ -44,7 +44,7 @@ class Entry : public c10::OperatorKernel {
       lock.unlock();
       return plan_and_keep(op, *stack, call, reason);
     }
-    if (plan->uses_status && (queue.state.is_dirty || (queue.state.is_unsettled && !call.is_deferred))) {
+    if (plan->uses_status && (queue.state.may_hold_stale_error || (queue.state.has_deferred_checks && !call.is_deferred))) {
       return without_plan(op, *stack, call, "an earlier check is unsettled");
     }
     if (replay_mode == Replay::kVerify) return verify(op, *stack, call, *plan);
@@ -71,7 +71,7 @@ class Entry : public c10::OperatorKernel {
     TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(kPythonKey), "Could not run ", op.operator_name(),
                                 " on the custom device, because Python is shutting down.");
     const Signature& call = recording.signature;
-    c10::SmallVector<Form, 4> before;
+    c10::SmallVector<Geometry, 4> before;
     for (size_t n = 0; plan && n < call.operands.size(); n++) before.emplace_back(*call.operands[n].tensor);
     op.callBoxedForDispatchKey(kPythonKey, stack);
     if (recording.refusal) return recording.refusal;
@@ -144,10 +144,10 @@ class ReadElement final : public Entry {
     const auto dtype = stack->back().toTensor().scalar_type();
     // No boxed value holds all of uint64 in every version.
     if (reason_to_plan_anew(call) || call.regions.empty() || dtype == c10::kUInt64 ||
-        queue_of(call.device).state.is_unsettled) {
+        queue_of(call.device).state.has_deferred_checks) {
       return Entry::operator()(op, keys, stack);
     }
-    Recording::spoil_all("it reads from the device");
+    Recording::mark_all_uncacheable("it reads from the device");
     const at::Tensor host = at::detail::empty_cpu({}, dtype);
     custom::Queue& queue = queue_of(call.device);
     const Region& element = call.regions[0];

@@ -5,13 +5,13 @@ namespace shim {
 
 command::Launch* CommandList::add_launch(const RecordedLaunch& recorded) {
   command::Launch added{recorded};
-  for (custom::Hole hole : recorded.holes) {
-    if (hole.kind != custom::Hole::kStream) continue;
-    const auto draw = std::find_if(draws_.rbegin(), draws_.rend(), [&](auto& draw) { return draw.first == hole.source; });
+  for (custom::ArgumentPatch patch : recorded.patches) {
+    if (patch.kind != custom::ArgumentPatch::kPhiloxState) continue;
+    const auto draw = std::find_if(draws_.rbegin(), draws_.rend(), [&](auto& draw) { return draw.first == patch.source; });
     if (draw == draws_.rend()) return nullptr;
     draw->second = true;
-    hole.source = draws_.rend() - draw - 1;
-    added.patches.push_back({hole, 0});
+    patch.source = draws_.rend() - draw - 1;
+    added.patches.push_back({patch, 0});
   }
   for (const Table& table : recorded.tables) tables.try_emplace(table.get(), table);
   return &std::get<command::Launch>(commands.emplace_back(std::move(added)));
@@ -28,8 +28,8 @@ void CommandList::add_check(bool reads_flag) {
   checks++;
 }
 
-void CommandList::end_sealing() {
-  std::get<command::Check>(commands.at(last_check_)).sealing = commands.size() - last_check_ - 1;
+void CommandList::end_error_commands() {
+  std::get<command::Check>(commands.at(last_check_)).error_commands = commands.size() - last_check_ - 1;
 }
 
 bool CommandList::uses_every_draw() const {
@@ -40,7 +40,7 @@ size_t CommandList::bytes() const {
   size_t total = bytes_of(commands) + bytes_of(draws_);
   for (const Command& command : commands) {
     if (const auto* launch = std::get_if<command::Launch>(&command)) {
-      total += bytes_of(launch->launch.sizes) + bytes_of(launch->launch.data) + bytes_of(launch->launch.holes) +
+      total += bytes_of(launch->launch.sizes) + bytes_of(launch->launch.data) + bytes_of(launch->launch.patches) +
                bytes_of(launch->slots) + bytes_of(launch->patches);
     } else if (const auto* upload = std::get_if<command::Upload>(&command)) {
       if (const auto* copy = std::get_if<std::vector<char>>(&upload->source)) total += bytes_of(*copy);
@@ -57,16 +57,16 @@ Interpreter::Interpreter(CommandList& list, custom::Queue& queue, const Bindings
 
 bool Interpreter::run() {
   // As in bounds.py: if the run is broken off, whoever comes next cleans the status record.
-  if (list_.checks) queue_.state.is_dirty = true;
+  if (list_.checks) queue_.state.may_hold_stale_error = true;
   for (size_t n = 0; n < list_.commands.size(); n++) {
     if (const auto* found = std::get_if<command::Check>(&list_.commands[n])) {
       if (!check(*found, n + 1)) return false;
-      n += found->sealing;
+      n += found->error_commands;
     } else {
       execute(list_.commands[n]);
     }
   }
-  if (list_.checks) queue_.state.is_dirty = false;
+  if (list_.checks) queue_.state.may_hold_stale_error = false;
   return true;
 }
 
@@ -74,11 +74,11 @@ bool Interpreter::check(const command::Check& check, size_t next) {
   Recording::add(CheckEnd{});
   flags_read += check.reads_flag;
   if (check.reads_flag && !is_flag_raised(queue_)) return true;
-  if (check.sealing || !check.reads_flag) {
-    for (size_t n = next; n < next + check.sealing; n++) execute(list_.commands[n]);
-    Recording::add(SealEnd{});
-    queue_.state.is_unsettled = true;
-    if (check.reads_flag) queue_.state.is_dirty = false;
+  if (check.error_commands || !check.reads_flag) {
+    for (size_t n = next; n < next + check.error_commands; n++) execute(list_.commands[n]);
+    Recording::add(ErrorRecorded{});
+    queue_.state.has_deferred_checks = true;
+    if (check.reads_flag) queue_.state.may_hold_stale_error = false;
   }
   return !check.reads_flag;
 }
@@ -103,25 +103,25 @@ void Interpreter::execute(Command& command) {
 }
 
 void Interpreter::patch(command::Launch& command, const Bindings& bindings, c10::ArrayRef<custom::cl_mem> buffers,
-                        c10::ArrayRef<std::pair<Stream, int64_t>> draws) {
-  using custom::Hole;
+                        c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws) {
+  using custom::ArgumentPatch;
   Launch& launch = command.launch;
   for (const auto& [at, slot] : command.slots) fill(launch, at, buffers[slot]);
-  launch.holes.clear();  // filled again in this run's terms, for an outer op that is being planned
-  for (const auto& [hole, addend] : command.patches) {
-    if (hole.kind == Hole::kOffset) {
-      const uintptr_t start = bindings.regions[hole.source].start;
-      fill(launch, hole.at, addend + static_cast<int64_t>(offset_in_block(start)) / hole.unit);
-      launch.holes.push_back({hole.at, hole.kind, static_cast<int64_t>(start), hole.unit});
-    } else if (hole.kind == Hole::kStream) {
-      fill(launch, hole.at, draws[hole.source].first);
-      launch.holes.push_back({hole.at, hole.kind, draws[hole.source].second, 0});
-    } else if (const double number = bindings.numbers[hole.source].value; hole.kind == Hole::kFloat) {
-      fill(launch, hole.at, static_cast<float>(number));
-    } else if (hole.kind == Hole::kDouble) {
-      fill(launch, hole.at, number);
+  launch.patches.clear();  // filled again in this run's terms, for an outer op that is being planned
+  for (const auto& [argument, addend] : command.patches) {
+    if (argument.kind == ArgumentPatch::kOffset) {
+      const uintptr_t start = bindings.regions[argument.source].start;
+      fill(launch, argument.at, addend + static_cast<int64_t>(offset_in_block(start)) / argument.unit);
+      launch.patches.push_back({argument.at, argument.kind, static_cast<int64_t>(start), argument.unit});
+    } else if (argument.kind == ArgumentPatch::kPhiloxState) {
+      fill(launch, argument.at, draws[argument.source].first);
+      launch.patches.push_back({argument.at, argument.kind, draws[argument.source].second, 0});
+    } else if (const double number = bindings.numbers[argument.source].value; argument.kind == ArgumentPatch::kFloat) {
+      fill(launch, argument.at, static_cast<float>(number));
+    } else if (argument.kind == ArgumentPatch::kDouble) {
+      fill(launch, argument.at, number);
     } else {
-      fill(launch, hole.at, static_cast<int64_t>(number));
+      fill(launch, argument.at, static_cast<int64_t>(number));
     }
   }
 }

@@ -30,7 +30,7 @@ namespace command {
 
 struct Launch {
   struct Patch {
-    custom::Hole hole;  // its source is the position of a region, a number or a draw
+    custom::ArgumentPatch argument;  // its source is the position of a region, a number or a draw
     int64_t addend;     // of an offset: its distance from the region's start
   };
   custom::Launch launch;
@@ -63,10 +63,10 @@ struct Draw {
   c10::intrusive_ptr<c10::GeneratorImpl> generator;  // null for the one in the bindings
 };
 
-// Follows the kernels of a bounds check. The next `sealing` commands record its offender.
+// Follows the kernels of a bounds check. The next `error_commands` commands record its offender.
 struct Check {
   bool reads_flag;  // then they run only if it is raised, and nothing runs after them
-  size_t sealing = 0;
+  size_t error_commands = 0;
 };
 
 }  // namespace command
@@ -80,7 +80,7 @@ class CommandList {
   command::Launch* add_launch(const RecordedLaunch&);
   void add_draw(int64_t serial, c10::GeneratorImpl* generator);
   void add_check(bool reads_flag);
-  void end_sealing();
+  void end_error_commands();
   bool uses_every_draw() const;
   // Without the tables, which lists may share.
   size_t bytes() const;
@@ -105,7 +105,7 @@ class Interpreter {
   c10::DataPtr take(int slot) { return std::move(memory_[slot]); }
 
   static void patch(command::Launch&, const Bindings&, c10::ArrayRef<custom::cl_mem> buffers,
-                    c10::ArrayRef<std::pair<Stream, int64_t>> draws);
+                    c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws);
 
   int flags_read = 0;
 
@@ -119,7 +119,7 @@ class Interpreter {
   const Bindings bindings_;
   c10::SmallVector<custom::cl_mem, 12> buffers_;
   c10::SmallVector<c10::DataPtr, 12> memory_;
-  c10::SmallVector<std::pair<Stream, int64_t>, 2> draws_;
+  c10::SmallVector<std::pair<PhiloxState, int64_t>, 2> draws_;
 };
 
 }  // namespace shim

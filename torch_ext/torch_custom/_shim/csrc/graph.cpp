@@ -76,7 +76,7 @@ class Graph {
                    [&](Transfer& transfer) { add_upload(transfer); },
                    [&](Draw& draw) { list_->add_draw(draw.serial, draw.generator); },
                    [&](CheckEnd&) { list_->add_check(true); },
-                   [&](SealEnd&) { list_->end_sealing(); },
+                   [&](ErrorRecorded&) { list_->end_error_commands(); },
                    [](auto&) {},
                },
                event);
@@ -85,13 +85,13 @@ class Graph {
   void replay() {
     require_capture("replay");
     TORCH_CHECK(!is_capturing(device_), "A graph cannot be replayed during a capture.");
-    Recording::spoil_all("it replays a graph");
+    Recording::mark_all_uncacheable("it replays a graph");
     custom::Queue& queue = queue_of(device_);
     if (queue.state.is_forked) call_python("synchronize", {device_});  // which says so
     std::unique_lock lock(queue);
-    if (queue.state.is_dirty) call_python("prepare_replay", {device_});
+    if (queue.state.may_hold_stale_error) call_python("prepare_replay", {device_});
     if (translating(queue, [&] { return Interpreter(*list_, queue, {}).run(); })) return;
-    TORCH_CHECK_INDEX(queue.state.is_unsettled, "An index is out of range, in the replay of a graph.");
+    TORCH_CHECK_INDEX(queue.state.has_deferred_checks, "An index is out of range, in the replay of a graph.");
     if (!custom::shared.is_deferred) call_python("synchronize", {device_});  // which raises the error
   }
 

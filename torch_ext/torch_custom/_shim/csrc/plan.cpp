@@ -14,7 +14,7 @@ class Results {
     tensor.storage().set_data_ptr_noswap(run_.take(fresh.slot));
     tensor.storage().set_nbytes(fresh.storage_bytes);
     storages_[fresh.slot] = tensor.storage();
-    tensor.set_sizes_and_strides(fresh.form.sizes, fresh.form.strides, fresh.form.offset);
+    tensor.set_sizes_and_strides(fresh.geometry.sizes, fresh.geometry.strides, fresh.geometry.offset);
   }
 
   c10::IValue value_of(const Plan::Result& result) {
@@ -47,13 +47,13 @@ class Results {
                              fresh.slot == kNoSlot ? allocate_on(call_.device, 0) : run_.take(fresh.slot),
                              device_allocator(), true);
     }
-    return tensor_on(storage, fresh.dtype, fresh.form, 0);
+    return tensor_on(storage, fresh.dtype, fresh.geometry, 0);
   }
 
-  static at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype, const Form& form, int64_t shift) {
+  static at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype, const Geometry& geometry, int64_t shift) {
     auto tensor = at::detail::make_tensor<c10::TensorImpl>(
         std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype);
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(form.sizes, form.strides, form.offset + shift);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides, geometry.offset + shift);
     return tensor;
   }
 
@@ -68,7 +68,7 @@ class Results {
 bool Plan::admits(const Signature& call) const {
   for (size_t n = 0; n < regions.size(); n++) {
     const int64_t shift = offset_in_block(call.regions[n].start) - regions[n].offset;
-    if (shift && (regions[n].is_pinned || shift % regions[n].unit)) return false;
+    if (shift && (regions[n].is_specialized || shift % regions[n].unit)) return false;
   }
   for (size_t n = 0; n < numbers.size(); n++) {
     const auto [position, low, high] = numbers[n];
@@ -84,7 +84,7 @@ bool Plan::admits(const Signature& call) const {
 
 int Plan::run(const Signature& call, custom::Queue& queue, c10::SmallVectorImpl<c10::IValue>& out) {
   for (size_t n = 0; Recording::is_active() && n < regions.size(); n++) {
-    if (regions[n].is_pinned) Recording::add(Pin{call.regions[n].start});
+    if (regions[n].is_specialized) Recording::add(SpecializedOffset{call.regions[n].start});
   }
   Interpreter interpreter(list, queue, bindings_of(call));
   if (!interpreter.run()) return interpreter.flags_read;

@@ -6,27 +6,27 @@
 namespace shim {
 
 // Where a tensor's elements lie in its storage.
-struct Form {
+struct Geometry {
   c10::DimVector sizes, strides;
   int64_t offset;
 
-  explicit Form(const c10::TensorImpl& tensor)
+  explicit Geometry(const c10::TensorImpl& tensor)
       : sizes(tensor.sizes()), strides(tensor.strides()), offset(tensor.storage_offset()) {}
   bool describes(const c10::TensorImpl& tensor) const {
     return tensor.sizes().equals(sizes) && tensor.strides().equals(strides) && tensor.storage_offset() == offset;
   }
-  bool operator==(const Form&) const = default;
+  bool operator==(const Geometry&) const = default;
 };
 
 // A command list, with the guards on its bindings and the results to build from its slots.
 struct Plan {
-  struct Freedom {
+  struct OffsetConstraint {
     uintptr_t offset;  // in the recorded call
     int64_t unit = 1;  // it may move by multiples of this
-    bool is_pinned = false;
+    bool is_specialized = false;
   };
   struct Fresh {
-    Form form;
+    Geometry geometry;
     caffe2::TypeMeta dtype;
     int slot;  // none without memory
     size_t storage_bytes;
@@ -37,11 +37,11 @@ struct Plan {
     c10::IValue constant{};
     int index = 0;
     std::vector<Result> items{};
-    std::optional<Form> view{};  // its offset counts from the operand's
+    std::optional<Geometry> view{};  // its offset counts from the operand's
   };
 
   CommandList list;
-  std::vector<Freedom> regions;
+  std::vector<OffsetConstraint> regions;
   std::vector<Range> numbers;
   std::vector<Fresh> fresh;
   std::vector<std::pair<int, Fresh>> grown;  // operands without memory that the op resized
@@ -58,7 +58,7 @@ struct Plan {
 inline Bindings bindings_of(const Signature& call) { return {call.regions, call.numbers, call.uploads, call.generator}; }
 
 // Returns why there can be none, or else fills in `plan`. `before` is of the operands as they came.
-const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Form> before, c10::ArrayRef<c10::IValue> results);
+const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Geometry> before, c10::ArrayRef<c10::IValue> results);
 
 // How the two would serve this call differently, or nothing. With the queue's lock held.
 std::string difference_between(const Plan& cached, const Plan& fresh, const Signature&);

@@ -35,11 +35,11 @@ class Planner {
       if (const int slot = slot_of(buffer); slot != kNoSlot) return launch->slots.push_back({at, slot});
       if (!list_.tables.contains(buffer)) refusal = "it uses a tensor that is no operand";
     });
-    for (const custom::Hole& hole : recorded.holes) {
-      if (hole.kind == custom::Hole::kOffset) {
-        open_offset(*launch, hole);
-      } else if (hole.kind != custom::Hole::kStream) {
-        open_number(*launch, hole);
+    for (const custom::ArgumentPatch& patch : recorded.patches) {
+      if (patch.kind == custom::ArgumentPatch::kOffset) {
+        open_offset(*launch, patch);
+      } else if (patch.kind != custom::ArgumentPatch::kPhiloxState) {
+        open_number(*launch, patch);
       }
     }
   }
@@ -91,8 +91,8 @@ class Planner {
     has_drawn_ = true;
   }
 
-  void operator()(const Pin& pin) {
-    if (const int region = region_at(pin.address); region >= 0) plan_.regions[region].is_pinned = true;
+  void operator()(const SpecializedOffset& specialized) {
+    if (const int region = region_at(specialized.address); region >= 0) plan_.regions[region].is_specialized = true;
   }
 
   void operator()(const CheckEnd&) {
@@ -101,16 +101,16 @@ class Planner {
     list_.add_check(!call_.is_deferred);
   }
 
-  void operator()(const SealEnd&) {
-    list_.end_sealing();
-    seals_++;
+  void operator()(const ErrorRecorded&) {
+    list_.end_error_commands();
+    errors_recorded_++;
   }
 
-  void add_operands(c10::ArrayRef<Form> before) {
+  void add_operands(c10::ArrayRef<Geometry> before) {
     for (size_t n = 0; n < before.size(); n++) {
       const Operand& operand = call_.operands[n];
-      const bool has_form = before[n].describes(*operand.tensor);
-      if (has_form && operand_of(*operand.tensor).start == operand.start) continue;
+      const bool has_geometry = before[n].describes(*operand.tensor);
+      if (has_geometry && operand_of(*operand.tensor).start == operand.start) continue;
       const auto is_twin = [&](const auto& one) { return call_.operands[one.first].tensor == operand.tensor; };
       if (operand.end || before[n].offset) refusal = "it changes an operand's layout";
       if (refusal || std::any_of(plan_.grown.begin(), plan_.grown.end(), is_twin)) continue;
@@ -143,7 +143,7 @@ class Planner {
     for (size_t n = 0; own.end && n < call_.operands.size(); n++) {
       const Operand& base = call_.operands[n];
       if (own.start < base.start || own.end > base.end || base.tensor->dtype() != tensor->dtype()) continue;
-      Form view(*tensor);
+      Geometry view(*tensor);
       view.offset -= base.tensor->storage_offset();
       return {Plan::Result::kView, {}, static_cast<int>(n), {}, view};
     }
@@ -154,7 +154,7 @@ class Planner {
   void conclude() {
     if (held_ != static_cast<int>(kept_.size())) refusal = "it keeps memory that is no result";
     if (std::count(is_uploaded_.begin(), is_uploaded_.end(), false)) refusal = "an operand is on the host";
-    if (seals_ != (call_.is_deferred ? list_.checks : 0)) refusal = "the bounds check mode changed";
+    if (errors_recorded_ != (call_.is_deferred ? list_.checks : 0)) refusal = "the bounds check mode changed";
     if (!list_.uses_every_draw()) refusal = "it draws on the host";
     plan_.uses_status = list_.tables.contains(queue_of(call_.device).state.status);
   }
@@ -183,20 +183,20 @@ class Planner {
     return region;
   }
 
-  void open_offset(command::Launch& launch, custom::Hole hole) {
-    hole.source = region_at(hole.source);
-    if (hole.source < 0) return;
-    Plan::Freedom& region = plan_.regions[hole.source];
-    region.unit = std::max(region.unit, hole.unit);
-    const int64_t start = static_cast<int64_t>(region.offset) / hole.unit;
-    launch.patches.push_back({hole, read_at<int64_t>(launch.launch, hole.at) - start});
+  void open_offset(command::Launch& launch, custom::ArgumentPatch patch) {
+    patch.source = region_at(patch.source);
+    if (patch.source < 0) return;
+    Plan::OffsetConstraint& region = plan_.regions[patch.source];
+    region.unit = std::max(region.unit, patch.unit);
+    const int64_t start = static_cast<int64_t>(region.offset) / patch.unit;
+    launch.patches.push_back({patch, read_at<int64_t>(launch.launch, patch.at) - start});
   }
 
   // A number that is not among the call's open ones is in the key.
-  void open_number(command::Launch& launch, const custom::Hole& hole) {
+  void open_number(command::Launch& launch, const custom::ArgumentPatch& patch) {
     for (size_t n = 0; n < call_.numbers.size(); n++) {
-      if (call_.numbers[n].position != hole.source) continue;
-      launch.patches.push_back({{hole.at, hole.kind, static_cast<int64_t>(n), hole.unit}, 0});
+      if (call_.numbers[n].position != patch.source) continue;
+      launch.patches.push_back({{patch.at, patch.kind, static_cast<int64_t>(n), patch.unit}, 0});
     }
   }
 
@@ -205,7 +205,7 @@ class Planner {
     const int slot = address ? slot_of(buffer_at(address)) : kNoSlot;
     if (address && (!is_allocation(slot) || offset_in_block(address))) refusal = "a result is a view of an operand";
     if (address && std::find(kept_.begin(), kept_.end(), slot) == kept_.end()) kept_.push_back(slot);
-    return {Form(tensor), tensor.dtype(), slot, tensor.storage().nbytes()};
+    return {Geometry(tensor), tensor.dtype(), slot, tensor.storage().nbytes()};
   }
 
   Plan& plan_;
@@ -214,13 +214,13 @@ class Planner {
   ska::flat_hash_map<custom::cl_mem, int> slots_;
   c10::SmallVector<bool, 2> is_uploaded_;
   c10::SmallVector<int, 4> kept_;
-  int held_ = 0, seals_ = 0;
+  int held_ = 0, errors_recorded_ = 0;
   bool has_drawn_ = false;
 };
 
 }  // namespace
 
-const char* make_plan(Plan& plan, const Recording& recording, c10::ArrayRef<Form> before,
+const char* make_plan(Plan& plan, const Recording& recording, c10::ArrayRef<Geometry> before,
                       c10::ArrayRef<c10::IValue> results) {
   Planner planner(plan, recording);
   plan.list.commands.reserve(recording.events().size());

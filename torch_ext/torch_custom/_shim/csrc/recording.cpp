@@ -11,14 +11,14 @@ constexpr size_t kMostEvents = 32768, kLargestCopiedUpload = 4096;
 constexpr uint64_t kOffsetStep = 4;  // code written for CUDA's generator, DTensor's for one, expects multiples of 4
 std::atomic<int64_t> last_draw = 0;
 
-bool is_number(const custom::Hole& hole) {
-  return hole.kind != custom::Hole::kOffset && hole.kind != custom::Hole::kStream;
+bool is_number(const custom::ArgumentPatch& patch) {
+  return patch.kind != custom::ArgumentPatch::kOffset && patch.kind != custom::ArgumentPatch::kPhiloxState;
 }
 
 void record(custom::Queue& queue, Event event) {
   if (!Recording::is_active()) return;
   const auto device = Recording::innermost()->signature.device;
-  if (device >= 0 && device != queue.index) return Recording::spoil_all("it works on several devices");
+  if (device >= 0 && device != queue.index) return Recording::mark_all_uncacheable("it works on several devices");
   Recording::add(std::move(event));
 }
 
@@ -44,10 +44,10 @@ struct Listener final : custom::Listener {
 
   custom::Flag note(custom::Queue* queue, custom::Note note, int64_t address, const char* reason) override {
     using custom::Flag, custom::Note;
-    if (note == Note::kSpoil) Recording::spoil_all(reason);
-    if (note == Note::kPin) Recording::add(Pin{static_cast<uintptr_t>(address)});
-    if (note != Note::kCheck && note != Note::kSealed) return Flag::kUnread;
-    const Event end = note == Note::kCheck ? Event(CheckEnd{}) : Event(SealEnd{});
+    if (note == Note::kUncacheable) Recording::mark_all_uncacheable(reason);
+    if (note == Note::kSpecialize) Recording::add(SpecializedOffset{static_cast<uintptr_t>(address)});
+    if (note != Note::kCheck && note != Note::kErrorRecorded) return Flag::kUnread;
+    const Event end = note == Note::kCheck ? Event(CheckEnd{}) : Event(ErrorRecorded{});
     if (is_capturing(queue->index)) return capture(*queue, end), Flag::kCaptured;
     record(*queue, end);
     Recording* const failed = Recording::failed;
@@ -92,17 +92,17 @@ Recording::~Recording() {
   if (!live_) tape_->erase(tape_->begin() + first_, tape_->end());
   // To the outer ops, this one's numbers are constants.
   for (size_t n = first_; n < tape_->size(); n++) {
-    if (auto* launch = std::get_if<RecordedLaunch>(&(*tape_)[n])) std::erase_if(launch->holes, is_number);
+    if (auto* launch = std::get_if<RecordedLaunch>(&(*tape_)[n])) std::erase_if(launch->patches, is_number);
   }
 }
 
 void Recording::add(Event event) {
   if (!live_) return;
-  if (innermost_->tape_->size() == kMostEvents) return spoil_all("it makes too many launches");
+  if (innermost_->tape_->size() == kMostEvents) return mark_all_uncacheable("it makes too many launches");
   innermost_->tape_->push_back(std::move(event));
 }
 
-void Recording::spoil_all(const char* reason) {
+void Recording::mark_all_uncacheable(const char* reason) {
   if (!live_) return;
   // Few reasons exist, and a caller in Python may free its own.
   static auto& reasons = *new std::set<std::string, std::less<>>();
@@ -133,9 +133,9 @@ void note_release(custom::cl_mem buffer) {
   if (Recording::is_active()) Recording::add(Release{buffer});
 }
 
-std::pair<Stream, int64_t> draw_from(c10::GeneratorImpl& generator) {
+std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl& generator) {
   std::lock_guard lock(generator.mutex_);
-  const Stream stream{generator.current_seed(), generator.get_offset()};
+  const PhiloxState stream{generator.current_seed(), generator.get_offset()};
   generator.set_offset(stream.offset + kOffsetStep);
   const int64_t serial = ++last_draw;
   if (Recording::is_active()) Recording::add(Draw{serial, &generator});

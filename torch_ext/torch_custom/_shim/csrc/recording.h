@@ -32,12 +32,12 @@ struct Draw {
   int64_t serial;
   c10::GeneratorImpl* generator;
 };
-struct Pin {
+struct SpecializedOffset {
   uintptr_t address;
 };
 struct CheckEnd {};  // the kernels of a bounds check have been launched
-struct SealEnd {};   // and those that find its offender
-using Event = std::variant<RecordedLaunch, Transfer, Allocation, Release, Draw, Pin, CheckEnd, SealEnd>;
+struct ErrorRecorded {};   // and those that find its offender
+using Event = std::variant<RecordedLaunch, Transfer, Allocation, Release, Draw, SpecializedOffset, CheckEnd, ErrorRecorded>;
 
 template <typename... Cases>
 struct Match : Cases... {
@@ -63,7 +63,7 @@ class Recording {
   static Recording* innermost() { return innermost_; }
   static bool is_active() { return live_; }
   static void add(Event);
-  static void spoil_all(const char* reason);
+  static void mark_all_uncacheable(const char* reason);
   // The operand on the host that holds this memory, of any op that this thread is inside.
   static c10::TensorImpl* uploaded_from(const void* host);
 
@@ -84,11 +84,11 @@ class Recording {
   const size_t first_;
 };
 
-struct Stream {
+struct PhiloxState {
   uint64_t seed, offset;
 };
 // Moves the generator past one op's stream. Returns that, and a serial number for the holes that it fills.
-std::pair<Stream, int64_t> draw_from(c10::GeneratorImpl&);
+std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl&);
 
 template <typename Value>
 void fill(Launch& launch, uint32_t at, Value value) {

@@ -21,7 +21,7 @@ std::vector<char> arguments_of(command::Launch launch, const CommandList& list, 
   });
   std::vector<custom::cl_mem> buffers;
   for (intptr_t slot = 0; slot < list.slots; slot++) buffers.push_back(reinterpret_cast<custom::cl_mem>(slot));
-  std::vector<std::pair<Stream, int64_t>> draws;
+  std::vector<std::pair<PhiloxState, int64_t>> draws;
   for (const Command& command : list.commands) {
     if (std::holds_alternative<command::Draw>(command)) draws.push_back({{draws.size(), 0}, 0});
   }

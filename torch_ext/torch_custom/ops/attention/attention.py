@@ -11,7 +11,7 @@ from custom_backend.kernels.attention import attention
 from custom_backend.kernels.attention.operands import Attention
 from custom_backend.kernels.copy.copy import fill
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
-from torch_custom._device.random_streams import reserve
+from torch_custom._device.philox_state import reserve
 from torch_custom._dispatch import ambient
 from torch_custom._dispatch.placement import unexpanded
 from torch_custom._dispatch.registration import composite, define, implement, kernel

@@ -69,7 +69,7 @@ class Plan:
                 f"{self.call} got tensors on the custom device and on {tensor.device}."
             )
         view = view_of(tensor)
-        bounds.settle(view.device)  # what a failed op left must not spread to other ranks
+        bounds.raise_pending(view.device)  # what a failed op left must not spread to other ranks
         return view
 
     def each(self, kind: Callable[[Tensor], _Piece], tensors: Sequence[Tensor]) -> list[_Piece]:

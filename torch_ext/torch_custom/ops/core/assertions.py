@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from custom_backend.dtypes import UINT8
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
-from custom_backend.kernels.indexing.indices import check_rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.indices import run_bounds_check
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.registration import kernel
 
@@ -12,9 +12,9 @@ from torch_custom._dispatch.registration import kernel
 def require_none(op: str, broken: Tensor, exception: type[Exception], text: str) -> None:
     """Raise, as a bounds check would, if any element of the bool tensor is set."""
     flags = view_of(broken).typed(UINT8)
-    complaint = Complaint(exception, text.replace("{", "{{").replace("}", "}}"))
-    with flags.device.lock, Check(flags.device, op) as check:
-        check_rule(check, Rule(flags, 0, 1, complaint))
+    error_spec = ErrorSpec(exception, text.replace("{", "{{").replace("}", "}}"))
+    with flags.device.lock, CheckedOp(flags.device, op) as check:
+        run_bounds_check(check, BoundsCheck(flags, 0, 1, error_spec))
 
 
 @kernel("_assert_async", "_assert_async.msg")

@@ -26,7 +26,7 @@ _RANGES = {
 
 def plain(value: Any) -> Number:
     """For PyTorch's own functions, which take no variable."""
-    return value.pinned() if type(value) is Scalar else value
+    return value.specialized() if type(value) is Scalar else value
 
 
 def _surely_fits(value: Any, dtype: torch.dtype) -> bool:

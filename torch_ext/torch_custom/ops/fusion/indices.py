@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.core import bounds
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
-from custom_backend.kernels.indexing.indices import check_rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.runtime import devices
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.registration import define, implement, kernel
@@ -17,9 +17,9 @@ from torch_custom.ops.indexing._access import OUT_OF_RANGE, out_of_bounds
 from torch_custom.ops.indexing.index_select import bad_copy, bad_selection
 from torch_custom.ops.losses.nll_loss import BAD_TARGET
 
-_BAD_CLASS = Complaint(RuntimeError, "Class values must lie in [0, {size}), but one is {value}.")
+_BAD_CLASS = ErrorSpec(RuntimeError, "Class values must lie in [0, {size}), but one is {value}.")
 # By op: whether a negative index counts from the end, and the complaint for a dimension.
-_RULES: dict[str, tuple[bool, Callable[[int], Complaint]]] = {
+_RULES: dict[str, tuple[bool, Callable[[int], ErrorSpec]]] = {
     "aten::index": (True, lambda dim: out_of_bounds(IndexError, dim)),
     "aten::index_put": (True, lambda dim: out_of_bounds(IndexError, dim)),
     "aten::index_copy": (False, bad_copy),
@@ -49,10 +49,12 @@ def _token(beside: Tensor, *_: Any) -> Tensor:
 
 @kernel(check.name())
 def _check(index: Tensor, size: int, op: str, dim: int) -> Tensor:
-    wraps, complaint = _RULES[op]
+    wraps, error_spec = _RULES[op]
     values = view_of(index)
-    with values.device.lock, Check(values.device, op) as checking:
-        check_rule(checking, Rule(values, -size if wraps else 0, size, complaint(dim)))
+    with values.device.lock, CheckedOp(values.device, op) as checking:
+        run_bounds_check(
+            checking, BoundsCheck(values, -size if wraps else 0, size, error_spec(dim))
+        )
     return _token(index)
 
 
@@ -69,7 +71,7 @@ def _token_after(earlier: list[Tensor]) -> Tensor:
 
 @kernel(after_settling.name(), planned=False)
 def _after_settling(value: Tensor, token: Tensor) -> Tensor:
-    bounds.settle(devices.get(token.get_device()))
+    bounds.raise_pending(devices.get(token.get_device()))
     return value.clone()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.copy.copy import apart_from, copy
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.gather import gather, gather_checking
 from custom_backend.kernels.indexing.indices import Axis, Slots, resolve
@@ -21,11 +21,11 @@ from torch_custom._dispatch.placement import no_overlap, same_device
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import element_on, identity_of
 
-OUT_OF_RANGE = Complaint(IndexError, "index out of range in self")
+OUT_OF_RANGE = ErrorSpec(IndexError, "index out of range in self")
 
 
-def out_of_bounds(exception: type[Exception], dim: int, prefix: str = "") -> Complaint:
-    return Complaint(
+def out_of_bounds(exception: type[Exception], dim: int, prefix: str = "") -> ErrorSpec:
+    return ErrorSpec(
         exception,
         f"{prefix}index {{value}} is out of bounds for dimension {dim} with size {{size}}",
     )
@@ -57,7 +57,7 @@ def read(
     op: str,
     self: Tensor,
     table: View,
-    axes: Sequence[Axis] | Callable[[Check], Slots],
+    axes: Sequence[Axis] | Callable[[CheckedOp], Slots],
     shape: Ints,
     out: Tensor | None,
     strides: Ints | None = None,
@@ -68,7 +68,7 @@ def read(
     """
     if not table.numel:
         return output(out, shape, self.dtype, self.device, strides)
-    with table.device.lock, Check(table.device, op) as check:
+    with table.device.lock, CheckedOp(table.device, op) as check:
         if out is None and not callable(axes) and len(axes) == 1:
             result = output(None, shape, self.dtype, self.device, strides)
             gather_checking(at_least_1d(view_of(result)), table, axes[0], check)
@@ -123,11 +123,11 @@ class Update(NamedTuple):
     dim: int
     positions: View
     values: View
-    complaint: Complaint
+    error_spec: ErrorSpec
     combine: Combine = Combine()
     include_self: bool = True
     wraps: bool = False
-    first_rule: Rule | None = None  # a looser rule whose complaint takes precedence
+    first_rule: BoundsCheck | None = None  # a looser rule whose complaint takes precedence
     is_local: bool = False  # neighbouring positions write to nearby elements
 
 
@@ -139,14 +139,16 @@ def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
         if out is not None:
             same_device(self, out)
             no_overlap(out, self, in_step=True)
-    with device.lock, Check(device, change.op) as check:
+    with device.lock, CheckedOp(device, change.op) as check:
         slots = None
         if change.positions.numel:
             check_combinable(change.op, change.combine, self.dtype)
             if change.first_rule:
                 check.require(change.first_rule)
             size = size_along(self, change.dim)
-            rule = Rule(change.positions, -size if change.wraps else 0, size, change.complaint)
+            rule = BoundsCheck(
+                change.positions, -size if change.wraps else 0, size, change.error_spec
+            )
             slots = resolve(check, [Axis(rule, 1)])
             check.conclude()
 

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from custom_backend.dtypes import INT64
 from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.indexing import embedding_bag as bags
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.gather import gather
-from custom_backend.kernels.indexing.indices import Axis, check_rule, resolve
+from custom_backend.kernels.indexing.indices import Axis, resolve, run_bounds_check
 from custom_backend.kernels.indexing.scatter import scatter
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.view import View, scratch
@@ -21,24 +21,24 @@ from torch_custom.ops.core.scalars import element_bytes
 from torch_custom.ops.indexing._access import OUT_OF_RANGE, spread_along, table_along
 
 _SUM, _MEAN, _MAX = range(3)
-_BAD_ID = Complaint(
+_BAD_ID = ErrorSpec(
     RuntimeError,
     "embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx to be {value}",
 )
-_BAD_ID_IN_FAST_SUM = Complaint(
+_BAD_ID_IN_FAST_SUM = ErrorSpec(
     RuntimeError,
     "Index {position} of input takes value {value} which is not in the valid range [0, {size})",
 )
-_BAD_FIRST_OFFSET = Complaint(
+_BAD_FIRST_OFFSET = ErrorSpec(
     RuntimeError,
     "offsets[0] has to be 0, i.e., the first sequence in the mini-batch has to start from position 0. "
     "However, got {value}",
 )
-_OFFSET_PAST_END = Complaint(
+_OFFSET_PAST_END = ErrorSpec(
     RuntimeError,
     "offsets[-1] can not be greater than input's length {largest} but got offsets[-1] of {value}",
 )
-_DECREASING_OFFSETS = Complaint(
+_DECREASING_OFFSETS = ErrorSpec(
     RuntimeError,
     "embedding_bag: offsets must not decrease, but bag {position} has a length of {value}",
 )
@@ -47,10 +47,12 @@ _DECREASING_OFFSETS = Complaint(
 def _rows_axis(table: Tensor, rows: Tensor, width: int) -> tuple[View, Axis]:
     shape = (rows.numel(), width)
     view, stride = table_along(table, shape, 0)
-    return view, Axis(Rule(spread_along(rows, shape, 0), 0, table.shape[0], OUT_OF_RANGE), stride)
+    return view, Axis(
+        BoundsCheck(spread_along(rows, shape, 0), 0, table.shape[0], OUT_OF_RANGE), stride
+    )
 
 
-def _picked_rows(check: Check, table: Tensor, rows: Tensor) -> Tensor:
+def _picked_rows(check: CheckedOp, table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows]`, as one step of a checked op."""
     view, axis = _rows_axis(table, rows, table.shape[1])
     picked = table.new_empty(view.sizes)
@@ -59,7 +61,12 @@ def _picked_rows(check: Check, table: Tensor, rows: Tensor) -> Tensor:
 
 
 def _add_rows(
-    check: Check, total: Tensor, rows: Tensor, values: Tensor, padding_idx: int, by_frequency: bool
+    check: CheckedOp,
+    total: Tensor,
+    rows: Tensor,
+    values: Tensor,
+    padding_idx: int,
+    by_frequency: bool,
 ) -> None:
     table, axis = _rows_axis(total, rows, total.shape[1])
     slots = resolve(check, [axis], skipped=max(padding_idx, -1))
@@ -89,7 +96,7 @@ def embedding_dense_backward(
     total = grad.new_zeros(num_weights, grad.shape[1])
     if grad.numel():
         device = view_of(grad).device
-        with device.lock, Check(device, "aten::embedding_dense_backward") as check:
+        with device.lock, CheckedOp(device, "aten::embedding_dense_backward") as check:
             _add_rows(check, total, indices.reshape(-1), grad, padding_idx, scale_grad_by_freq)
     return total
 
@@ -123,7 +130,7 @@ def _check_bags(
         )
 
 
-def _checked_bounds(check: Check, offsets: Tensor, bag_count: int, id_count: int) -> View:
+def _checked_bounds(check: CheckedOp, offsets: Tensor, bag_count: int, id_count: int) -> View:
     """Where each bag starts, and where the last one ends."""
     given = view_of(offsets)
     bounds = scratch(check.device, [bag_count + 1], INT64)
@@ -132,12 +139,14 @@ def _checked_bounds(check: Check, offsets: Tensor, bag_count: int, id_count: int
     lengths = scratch(check.device, [bag_count], INT64)
     ends_and_starts = [bounds.shaped([bag_count], [1], shift) for shift in (1, 0)]
     apply(Formula("add(a, negate(b))", (INT64, INT64), INT64, INT64), lengths, ends_and_starts)
-    check_rule(check, Rule(bounds.shaped([1], [1]), 0, 1, _BAD_FIRST_OFFSET))
-    check_rule(
+    run_bounds_check(check, BoundsCheck(bounds.shaped([1], [1]), 0, 1, _BAD_FIRST_OFFSET))
+    run_bounds_check(
         check,
-        Rule(bounds.shaped([1], [1], given.numel - 1), -(2**62), id_count + 1, _OFFSET_PAST_END),
+        BoundsCheck(
+            bounds.shaped([1], [1], given.numel - 1), -(2**62), id_count + 1, _OFFSET_PAST_END
+        ),
     )
-    check_rule(check, Rule(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
+    run_bounds_check(check, BoundsCheck(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
     return bounds
 
 
@@ -169,11 +178,12 @@ def embedding_bag(
         mode != _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
     )
     device = view_of(out).device
-    with device.lock, Check(device, "aten::embedding_bag") as check:
+    with device.lock, CheckedOp(device, "aten::embedding_bag") as check:
         bounds = _checked_bounds(check, offsets, count, ids.numel())
         packed = contiguous_copy(view_of(ids))
-        check_rule(
-            check, Rule(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID)
+        run_bounds_check(
+            check,
+            BoundsCheck(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID),
         )
         check.conclude()
         factors = (
@@ -200,7 +210,7 @@ def _with_zero_row(grad: Tensor) -> Tensor:
 
 
 def _rows_of_bags(
-    check: Check,
+    check: CheckedOp,
     grad: Tensor,
     indices: Tensor,
     offset2bag: Tensor,
@@ -241,7 +251,7 @@ def embedding_bag_dense_backward(
             0, maximum_indices, grad.masked_fill((bag_size == 0).unsqueeze(1), 0)
         )
     device = view_of(grad).device
-    with device.lock, Check(device, "aten::embedding_bag_backward") as check:
+    with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
         rows = _rows_of_bags(check, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
         _add_rows(check, total, indices.reshape(-1), rows, padding_idx, scale_grad_by_freq)
     return total
@@ -268,7 +278,7 @@ def embedding_bag_backward(
         same_device(grad, indices, offset2bag, bag_size, per_sample_weights)
         _check_ids("offset2bag", offset2bag)
         device = view_of(grad).device
-        with device.lock, Check(device, "aten::embedding_bag_backward") as check:
+        with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
             rows = _rows_of_bags(
                 check, grad, indices, offset2bag, bag_size, mode, per_sample_weights
             )
@@ -297,7 +307,7 @@ def embedding_bag_per_sample_weights_backward(
     if grad.numel() == 0 or indices.numel() == 0:
         return grad.new_zeros(indices.numel())
     device = view_of(grad).device
-    with device.lock, Check(device, "aten::embedding_bag_backward") as check:
+    with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
         products = _picked_rows(check, _with_zero_row(grad), offset2bag.reshape(-1))
         products *= _picked_rows(check, weight, indices.reshape(-1))
     return products.sum(1).masked_fill_(indices.reshape(-1) == padding_idx, 0)

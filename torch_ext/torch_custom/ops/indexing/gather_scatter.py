@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Rule
+from custom_backend.kernels.core.bounds import BoundsCheck
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.indices import Axis
 from custom_backend.view import Ints
@@ -57,8 +57,10 @@ def gather(
         return output(out, tuple(index.shape), self.dtype, self.device)
     _check_index("gather", index, "self", self, dim)
     table, stride = _access.table_along(self, _shape(index), dim)
-    complaint = _access.out_of_bounds(RuntimeError, dim)
-    axis = Axis(Rule(at_least_1d(view_of(index)), 0, size_along(self, dim), complaint), stride)
+    error_spec = _access.out_of_bounds(RuntimeError, dim)
+    axis = Axis(
+        BoundsCheck(at_least_1d(view_of(index)), 0, size_along(self, dim), error_spec), stride
+    )
     return _access.read("aten::gather", self, table, [axis], tuple(index.shape), out)
 
 
@@ -89,13 +91,13 @@ def _scatter(
             _check_index("scatter", index, "src", source, None)
             values = at_least_1d(view_of(source))
             values = values.shaped(positions.sizes, values.strides)
-    complaint = _access.out_of_bounds(RuntimeError, dim)
+    error_spec = _access.out_of_bounds(RuntimeError, dim)
     change = _access.Update(
         op,
         dim,
         positions,
         values,
-        complaint,
+        error_spec,
         Combine(reduction, wide=reduction in ("sum", "mean", "prod")),
         include_self,
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.dtypes import INT64
-from custom_backend.kernels.core.bounds import Check, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.indices import Axis, Slots, resolve
 from custom_backend.kernels.indexing.masks import Selection
@@ -39,7 +39,7 @@ class _Plan(NamedTuple):
     axes: list[Axis]
     only_a_mask: bool  # then the one axis is in range and has no repeats
 
-    def slots(self, check: Check) -> Slots:
+    def slots(self, check: CheckedOp) -> Slots:
         if self.only_a_mask:
             rule, stride = self.axes[0]
             return Slots(rule.values, rule.size, stride)
@@ -94,15 +94,15 @@ def _axis(whole: View, index: _Index, number: int) -> Axis:
     sizes, strides = (
         tuple(each[dim] for dim in index.dims) for each in (whole.sizes, whole.strides)
     )
-    complaint = _access.out_of_bounds(IndexError, number)
+    error_spec = _access.out_of_bounds(IndexError, number)
     if not index.is_mask:
-        return Axis(Rule(view_of(index.tensor), -sizes[0], sizes[0], complaint), strides[0])
+        return Axis(BoundsCheck(view_of(index.tensor), -sizes[0], sizes[0], error_spec), strides[0])
     unit = gcd(*strides) or 1
     steps = tuple(stride // unit for stride in strides)
     selection = Selection(view_of(index.tensor))
     offsets = scratch(whole.device, [selection.read_total()], INT64)
     selection.addresses(offsets, steps)
-    return Axis(Rule(offsets, 0, span(sizes, steps), complaint), unit)
+    return Axis(BoundsCheck(offsets, 0, span(sizes, steps), error_spec), unit)
 
 
 def _plan(self: Tensor, indices: list[_Index]) -> _Plan:
@@ -200,7 +200,7 @@ def index_put_(
         _access.check_combinable("index_put", combine, self.dtype)
         source = element_on(table.device, values, self.dtype) if is_cpu_scalar else view_of(values)
         source = _access.values_for(self, source).expanded(table.sizes)
-        with table.device.lock, Check(table.device, "aten::index_put_") as check:
+        with table.device.lock, CheckedOp(table.device, "aten::index_put_") as check:
             slots = plan.slots(check)
             check.conclude()
             _access.write(

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.indexing.combine import Combine
-from custom_backend.kernels.indexing.indices import Axis, check_rule
+from custom_backend.kernels.indexing.indices import Axis, run_bounds_check
 from custom_backend.view import Ints, View
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._dispatch.outputs import check_out
@@ -22,16 +22,16 @@ from torch_custom.ops.indexing._access import (
     spread_along,
 )
 
-_OUTSIDE_DATA = Complaint(
+_OUTSIDE_DATA = ErrorSpec(
     RuntimeError, "INDICES element is out of DATA bounds, id={value} axis_dim={size}"
 )
 
 
-def bad_selection(dim: int) -> Complaint:
+def bad_selection(dim: int) -> ErrorSpec:
     return _OUTSIDE_DATA if dim == 1 else OUT_OF_RANGE
 
 
-def bad_copy(dim: int) -> Complaint:
+def bad_copy(dim: int) -> ErrorSpec:
     return out_of_bounds(IndexError, dim, "index_copy_(): ")
 
 
@@ -97,12 +97,12 @@ def index_select(self: Tensor, dim: int, index: Tensor, *, out: Tensor | None = 
         if size == 0:
             raise RuntimeError("index_select(): self indexing axis dim should be positive")
         device = view_of(index).device
-        with device.lock, Check(device, "aten::index_select") as check:
-            check_rule(check, Rule(view_of(index), 0, size, _OUTSIDE_DATA))
+        with device.lock, CheckedOp(device, "aten::index_select") as check:
+            run_bounds_check(check, BoundsCheck(view_of(index), 0, size, _OUTSIDE_DATA))
     table, stride = _access.table_along(self, shape, dim)
     stays_contiguous = out is None or out.shape != shape or out.is_contiguous()
-    complaint = bad_selection(dim) if stays_contiguous else OUT_OF_RANGE
-    axis = Axis(Rule(spread_along(index, shape, dim), 0, size, complaint), stride)
+    error_spec = bad_selection(dim) if stays_contiguous else OUT_OF_RANGE
+    axis = Axis(BoundsCheck(spread_along(index, shape, dim), 0, size, error_spec), stride)
     return _access.read("aten::index_select", self, table, [axis], shape if self.dim() else (), out)
 
 
@@ -123,13 +123,13 @@ def index_add(
     as_scatter = (
         self.dim() > 1 and dim in (0, self.dim() - 1) and index.dtype == torch.int64 and alpha == 1
     )
-    complaint = out_of_bounds(RuntimeError, dim) if as_scatter else OUT_OF_RANGE
+    error_spec = out_of_bounds(RuntimeError, dim) if as_scatter else OUT_OF_RANGE
     combine = Combine("sum", wide=True)
     if alpha != 1:
         scale = element_bytes(alpha, TORCH_DTYPES[DTYPES[self.dtype].widened])
         combine = Combine("scaled_sum", wide=True, scale=scale)
     return _access.update(
-        self, Update("aten::index_add", dim, positions, values, complaint, combine), out
+        self, Update("aten::index_add", dim, positions, values, error_spec, combine), out
     )
 
 
@@ -158,7 +158,7 @@ def index_reduce(
     if not include_self:  # the CPU starts with an index_fill_, which lets negative indices by
         size = size_along(self, dim)
         change = change._replace(
-            first_rule=Rule(positions, -size, size, out_of_bounds(IndexError, dim))
+            first_rule=BoundsCheck(positions, -size, size, out_of_bounds(IndexError, dim))
         )
     return _access.update(self, change, out)
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from custom_backend.dtypes import BITS, BOOL
 from custom_backend.kernels.copy.copy import apart_from, contiguous_copy
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
-from custom_backend.kernels.indexing.indices import check_rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.kernels.indexing.masks import Selection
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.view import Constant, View
@@ -24,7 +24,7 @@ from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, element_bytes, element_on
 
-_SHORT_SOURCE = Complaint(RuntimeError, "Number of elements of source < number of ones in mask")
+_SHORT_SOURCE = ErrorSpec(RuntimeError, "Number of elements of source < number of ones in mask")
 
 
 def _check_mask(op: str, self: Tensor, mask: Tensor) -> None:
@@ -128,9 +128,11 @@ def masked_scatter_(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     target = view_of(self)
     if target.numel:
         packed = apart_from(target, view_of(source.reshape(-1)))
-        with target.device.lock, Check(target.device, "aten::masked_scatter_") as check:
+        with target.device.lock, CheckedOp(target.device, "aten::masked_scatter_") as check:
             selection = Selection(apart_from(target, view_of(mask)).expanded(target.sizes))
-            check_rule(check, Rule(selection.total, 0, packed.numel + 1, _SHORT_SOURCE))
+            run_bounds_check(
+                check, BoundsCheck(selection.total, 0, packed.numel + 1, _SHORT_SOURCE)
+            )
             check.conclude()
             selection.spread(target, packed, check.flag)
     return self

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.indices import Axis, resolve_flat
 from custom_backend.view import View
@@ -16,12 +16,14 @@ from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.indexing import _access
 
-_OUT_OF_RANGE = Complaint(
+_OUT_OF_RANGE = ErrorSpec(
     IndexError, "out of range: tried to access index {value} on a tensor of {size} elements."
 )
 
 
-def _table_and_rule(op: str, self: Tensor, index: Tensor, if_empty: str) -> tuple[View, Rule]:
+def _table_and_rule(
+    op: str, self: Tensor, index: Tensor, if_empty: str
+) -> tuple[View, BoundsCheck]:
     same_device(self, index)
     if index.dtype != torch.int64:
         raise RuntimeError(
@@ -31,7 +33,7 @@ def _table_and_rule(op: str, self: Tensor, index: Tensor, if_empty: str) -> tupl
         raise IndexError(f"{op}(): {if_empty}")
     positions = _access.at_least_1d(view_of(index))
     table = view_of(self).shaped(positions.sizes, (0,) * len(positions.sizes))
-    return table, Rule(positions, -self.numel(), self.numel(), _OUT_OF_RANGE)
+    return table, BoundsCheck(positions, -self.numel(), self.numel(), _OUT_OF_RANGE)
 
 
 @kernel("take", "take.out")
@@ -62,7 +64,7 @@ def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
         combine = Combine("sum" if accumulate else "assign")
         _access.check_combinable("put_", combine, self.dtype)
         values = _access.values_for(self, source.reshape(table.sizes))
-        with table.device.lock, Check(table.device, "aten::put_") as check:
+        with table.device.lock, CheckedOp(table.device, "aten::put_") as check:
             slots = resolve_flat(check, rule, tuple(self.shape), self.stride())
             check.conclude()
             _access.write(self, table, slots, values, combine, check.flag)

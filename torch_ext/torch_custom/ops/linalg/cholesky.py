@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.dtypes import UINT8
-from custom_backend.kernels.core.bounds import Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, ErrorSpec
 from custom_backend.kernels.linalg import cholesky as launchers
 from custom_backend.kernels.linalg import ldl
 from torch_custom._device.memory import view_of
@@ -101,8 +101,8 @@ def _check_pivots(name: str, pivots: Tensor, order: int) -> None:
     zeros = view_of(pivots == 0).typed(UINT8)
     failures.require_within(
         name,
-        Rule(view_of(pivots), -order, order + 1, Complaint(RuntimeError, text + "{value}.")),
-        Rule(zeros, 0, 1, Complaint(RuntimeError, text + "0.")),
+        BoundsCheck(view_of(pivots), -order, order + 1, ErrorSpec(RuntimeError, text + "{value}.")),
+        BoundsCheck(zeros, 0, 1, ErrorSpec(RuntimeError, text + "0.")),
     )
 
 

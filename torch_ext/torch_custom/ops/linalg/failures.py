@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
-from custom_backend.kernels.indexing.indices import check_rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.indices import run_bounds_check
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.registration import kernel
 
@@ -30,18 +30,20 @@ _NOT_CONVERGED = "The algorithm failed to converge because the input matrix is i
 _HAS_INFINITY, _HAS_NAN = -1, 1  # as in scaling.cl
 
 
-def require_within(name: str, *rules: Rule) -> None:
+def require_within(name: str, *rules: BoundsCheck) -> None:
     """One download for them all. The earliest takes the blame."""
     device = rules[0].values.device
-    with device.lock, Check(device, name) as check:
+    with device.lock, CheckedOp(device, name) as check:
         for rule in rules:
-            check_rule(check, rule)
+            run_bounds_check(check, rule)
 
 
-def _rule(name: str, info: Tensor, allowed: range, error: type[Exception], cause: str) -> Rule:
+def _rule(
+    name: str, info: Tensor, allowed: range, error: type[Exception], cause: str
+) -> BoundsCheck:
     element = "(Batch element {position}): " if info.dim() else ""
-    complaint = Complaint(error, f"{name}: {element}{cause}")
-    return Rule(view_of(info), allowed.start, allowed.stop, complaint)
+    error_spec = ErrorSpec(error, f"{name}: {element}{cause}")
+    return BoundsCheck(view_of(info), allowed.start, allowed.stop, error_spec)
 
 
 @kernel("_linalg_check_errors")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, ErrorSpec
 from custom_backend.kernels.linalg import lu as launchers
 from custom_backend.kernels.linalg.matrices import copy_triangle, set_identity
 from torch_custom._device.memory import view_of
@@ -53,7 +53,9 @@ def _check_pivots(name: str, lu: Tensor, pivots: Tensor) -> None:
             f"them, but got {pivots.dtype} and {list(pivots.shape)}"
         )
     text = f"Pivots given to {name} must be between 1 and {rows} inclusive, but one is {{value}}."
-    failures.require_within(name, Rule(view_of(pivots), 1, rows + 1, Complaint(RuntimeError, text)))
+    failures.require_within(
+        name, BoundsCheck(view_of(pivots), 1, rows + 1, ErrorSpec(RuntimeError, text))
+    )
 
 
 def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:

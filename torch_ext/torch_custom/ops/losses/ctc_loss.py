@@ -14,7 +14,7 @@ from torch_custom._dispatch.registration import composite, kernel
 from torch_custom._dispatch.subclasses import is_traced
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import require_dtype
-from torch_custom.ops.reductions._folds import MEAN, read_numbers
+from torch_custom.ops.reductions._reduction import MEAN, read_numbers
 
 _Lengths = Tensor | list[int]
 

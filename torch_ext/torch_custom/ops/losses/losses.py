@@ -8,11 +8,11 @@ from torch import Tensor
 
 from custom_backend.dtypes import INT32
 from custom_backend.kernels.copy.copy import apart_from
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.numbers import real_argument
-from custom_backend.kernels.indexing.indices import check_rule
+from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.view import Constant, Ints, scratch
 from torch_custom._device.memory import DTYPES, view_of
 from torch_custom._dispatch.outputs import elementwise_strides, result_for
@@ -20,7 +20,7 @@ from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
-from torch_custom.ops.reductions._folds import MEAN, NONE, SUM, Axes, fold_into
+from torch_custom.ops.reductions._reduction import MEAN, NONE, SUM, Axes, reduce_into
 
 # Over the input a, the target b, a parameter {p} and any weights. The second of each pair is the
 # derivative with respect to the input, which for the square is a quarter of it, to stay finite.
@@ -39,7 +39,7 @@ _ENTROPY = (
 )
 
 _OUTSIDE_UNIT = {
-    name: Complaint(RuntimeError, f"all elements of {name} should be between 0 and 1")
+    name: ErrorSpec(RuntimeError, f"all elements of {name} should be between 0 and 1")
     for name in ("input", "target")
 }
 
@@ -99,9 +99,9 @@ def _loss(
         return _each(expression, tensors, shape, dtype, out, p=p)
     wide, sources = DTYPES[dtype].widened, [view_of(one).expanded(shape) for one in tensors]
     axes = Axes(tuple(range(len(shape))), (), sources[0].numel)
-    fold = Fold("sum", wide, (wide,) * len(sources), expression.format(p="p"), "total / q")
+    fold = ReductionSpec("sum", wide, (wide,) * len(sources), expression.format(p="p"), "total / q")
     out = _fitted(tensors[0], (), dtype, out)
-    return fold_into(out, fold, sources, axes, p, axes.terms if reduction == MEAN else 1)
+    return reduce_into(out, fold, sources, axes, p, axes.terms if reduction == MEAN else 1)
 
 
 def _gradient(
@@ -200,12 +200,12 @@ def binary_cross_entropy(
     require_dtype("binary_cross_entropy", self.dtype, FLOATS)
     target = _shaped_like(self, target)
     device = view_of(self).device
-    with device.lock, Check(device, "aten::binary_cross_entropy") as check:
+    with device.lock, CheckedOp(device, "aten::binary_cross_entropy") as check:
         for name, tensor in (("input", self), ("target", target)):
             source, outside = view_of(tensor), scratch(check.device, (), INT32)
-            fold = Fold("amax", INT32, (source.dtype,), "!((a >= 0) & (a <= 1))")
-            run_fold(fold, outside, [source], tuple(range(tensor.dim())))
-            check_rule(check, Rule(outside, -(2**31), 1, _OUTSIDE_UNIT[name]))
+            fold = ReductionSpec("amax", INT32, (source.dtype,), "!((a >= 0) & (a <= 1))")
+            run_reduction(fold, outside, [source], tuple(range(tensor.dim())))
+            run_bounds_check(check, BoundsCheck(outside, -(2**31), 1, _OUTSIDE_UNIT[name]))
     terms = _weighted(_ENTROPY[0], self, target, weight)
     return _loss("binary_cross_entropy", *terms, reduction, None)
 

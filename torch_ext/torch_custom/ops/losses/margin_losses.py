@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from custom_backend.dtypes import BOOL
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
-from custom_backend.kernels.indexing.indices import check_rule
-from custom_backend.kernels.reductions.reduce import Fold
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.indices import run_bounds_check
+from custom_backend.kernels.reductions.reduce import ReductionSpec
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 from torch_custom.ops.losses._class_losses import check_companions, check_weight
-from torch_custom.ops.reductions._folds import MEAN, NONE, axes_of, fold_into
+from torch_custom.ops.reductions._reduction import MEAN, NONE, axes_of, reduce_into
 
-_BAD_MARGIN_TARGET = Complaint(RuntimeError, "target out of range: {value}, with {size} classes")
+_BAD_MARGIN_TARGET = ErrorSpec(RuntimeError, "target out of range: {value}, with {size} classes")
 
 
 def _margin_scores(op: str, self: Tensor) -> Tensor:
@@ -33,8 +33,8 @@ def _check_margin_targets(op: str, target: Tensor, low: int, classes: int) -> No
     if target.dtype != torch.int64:
         raise RuntimeError(f"expected scalar type Long but found {checks.type_name(target.dtype)}")
     values = view_of(target)
-    with values.device.lock, Check(values.device, f"aten::{op}") as check:
-        check_rule(check, Rule(values, low, classes, _BAD_MARGIN_TARGET))
+    with values.device.lock, CheckedOp(values.device, f"aten::{op}") as check:
+        run_bounds_check(check, BoundsCheck(values, low, classes, _BAD_MARGIN_TARGET))
 
 
 def _over_samples(losses: Tensor, reduction: int, batched: bool) -> Tensor:
@@ -123,10 +123,10 @@ def _sum_over_pairs(pairs: list[Tensor], term: str, dims: tuple[int, ...]) -> Te
     """Sums `term` where the label with score a and b uses is intruded on by a class with score c."""
     sources, axes = [view_of(one) for one in pairs], axes_of(pairs[0], dims, False)
     wide = sources[0].dtype
-    fold = Fold(
+    fold = ReductionSpec(
         "sum", wide, (wide, wide, wide, BOOL), f"(b > 0) & !d & (1 - a + c > 0) ? {term} : 0"
     )
-    return fold_into(pairs[0].new_empty(axes.shape), fold, sources, axes)
+    return reduce_into(pairs[0].new_empty(axes.shape), fold, sources, axes)
 
 
 @kernel("multilabel_margin_loss_forward", "multilabel_margin_loss_forward.output", checked=True)

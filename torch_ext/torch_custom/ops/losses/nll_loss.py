@@ -7,14 +7,14 @@ from torch import Tensor
 
 from custom_backend.dtypes import INT64
 from custom_backend.kernels.copy.copy import apart_from, copy, fill_zero
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.library import longs
 from custom_backend.kernels.core.lines import with_last
 from custom_backend.kernels.core.numbers import roomier
-from custom_backend.kernels.indexing.indices import check_rule
+from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.kernels.losses import nll_loss
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.view import Constant, View, scratch
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.outputs import result_for
@@ -22,9 +22,9 @@ from torch_custom._dispatch.placement import no_overlap, same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.losses._class_losses import check_companions, check_weight
-from torch_custom.ops.reductions._folds import MEAN, NONE
+from torch_custom.ops.reductions._reduction import MEAN, NONE
 
-BAD_TARGET = Complaint(IndexError, "Target {value} is out of bounds.")
+BAD_TARGET = ErrorSpec(IndexError, "Target {value} is out of bounds.")
 
 
 def _check_likelihood(spatial: bool, self: Tensor, target: Tensor, weight: Tensor | None) -> None:
@@ -56,13 +56,13 @@ def _classes_last(tensor: Tensor) -> View:
 
 
 def _targets(
-    check: Check, scores: View, target: Tensor, weight: Tensor | None, ignored: int
-) -> tuple[nll_loss.Targets, Rule]:
+    check: CheckedOp, scores: View, target: Tensor, weight: Tensor | None, ignored: int
+) -> tuple[nll_loss.Targets, BoundsCheck]:
     """The rule is for a copy, yet to be filled, in which ignored targets are 0."""
     given = view_of(target)
     given = given if len(scores.sizes) > 1 else given.shaped((), ())
     factors = None if weight is None else with_last(view_of(weight), 0)
-    rule = Rule(scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], BAD_TARGET)
+    rule = BoundsCheck(scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], BAD_TARGET)
     return nll_loss.Targets(given, ignored, factors, check.flag), rule
 
 
@@ -81,7 +81,7 @@ def _likelihood(
     _check_likelihood(spatial, self, target, weight)
     check_companions("nll_loss", self, weight, output, total_weight)
     scores, each = _classes_last(self), reduction == NONE and self.dim() > 1
-    with scores.device.lock, Check(scores.device, "aten::nll_loss") as check:
+    with scores.device.lock, CheckedOp(scores.device, "aten::nll_loss") as check:
         targets, rule = _targets(check, scores, target, weight, ignore_index)
         if target.numel():
             check.require(rule)
@@ -102,8 +102,8 @@ def _likelihood(
             return output, total_weight
         wide = roomier(scores.device, terms.dtype)  # the sum may overflow where the mean does not
         sums = scratch(scores.device, (2,), wide)
-        run_fold(
-            Fold("sum", terms.dtype, (terms.dtype,)),
+        run_reduction(
+            ReductionSpec("sum", terms.dtype, (terms.dtype,)),
             sums,
             [terms],
             tuple(range(1, len(terms.sizes))),
@@ -138,12 +138,12 @@ def _likelihood_backward(
             f"nll_loss: a grad_output of shape {list(grad_output.shape)} does not fit the loss"
         )
     grad, scores = view_of(grad_output), _classes_last(self)
-    with grad.device.lock, Check(grad.device, "aten::nll_loss_backward") as check:
+    with grad.device.lock, CheckedOp(grad.device, "aten::nll_loss_backward") as check:
         targets, rule = _targets(check, scores, target, weight, ignore_index)
         if self.numel():
             counted = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
             apply(counted, rule.values, [targets.classes, Constant(longs(ignore_index)[0], INT64)])
-            check_rule(check, rule)
+            run_bounds_check(check, rule)
         elif target.numel():  # with no classes, the 0 that stands for an ignored target is bad too
             check.require(rule)
             nll_loss.pick(targets, scores, rule.values)

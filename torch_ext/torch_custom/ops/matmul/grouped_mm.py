@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Check
+from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.kernels.matmul.grouped_mm import Ragged, grouped_matmul
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
@@ -78,6 +78,6 @@ def grouped_mm(
         return bmm(self, mat2, out=out)
     ragged: Ragged = "k" if ranks == (2, 2) else "m" if ranks == (2, 3) else "n"
     target = as_batch(out)
-    with target.device.lock, Check(target.device, "_grouped_mm") as check:
+    with target.device.lock, CheckedOp(target.device, "_grouped_mm") as check:
         grouped_matmul(check, target, as_batch(self), as_batch(mat2), view_of(offs), ragged)
     return out

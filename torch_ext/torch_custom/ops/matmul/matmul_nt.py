@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Check
+from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.kernels.matmul.grouped_mm import check_strategy, grouped_matmul
 from custom_backend.kernels.matmul.layouts import transposed
 from torch_custom._device.memory import view_of
@@ -95,7 +95,7 @@ def _new_gradients(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 def _forward(x: Tensor, w: Tensor, ends: Tensor, strategy: str) -> Tensor:
     out = _new_result(x, w)
     target = as_batch(out)
-    with target.device.lock, Check(target.device, "matmul_nt") as check:
+    with target.device.lock, CheckedOp(target.device, "matmul_nt") as check:
         weights = transposed(as_batch(w))
         grouped_matmul(check, target, as_batch(x), weights, view_of(ends), "m", strategy)
     return out
@@ -107,7 +107,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     dx, dw = _new_gradients(x, w, wanted)
     grads, cuts = as_batch(grad), view_of(ends)
-    with grads.device.lock, Check(grads.device, "matmul_nt_backward") as check:
+    with grads.device.lock, CheckedOp(grads.device, "matmul_nt_backward") as check:
         if wanted[0]:
             grouped_matmul(check, as_batch(dx), grads, as_batch(w), cuts, "m", strategy)
         if wanted[1]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.normalization.rows import Rows, normalize, normalize_backward, packed
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.view import Ints, View, contiguous_strides
 from torch_custom._compat.installed_cpu import accepts
 from torch_custom._device.memory import view_of
@@ -126,7 +126,9 @@ def _backward(
     for result, (term, count) in zip(results[1:], terms, strict=False):
         if result is not None:
             target = view_of(result).shaped((groups, channels), (channels, 1))
-            run_fold(Fold("sum", wide, (wide,) * count, term), target, sources[:count], (0, 3))
+            run_reduction(
+                ReductionSpec("sum", wide, (wide,) * count, term), target, sources[:count], (0, 3)
+            )
     return tuple(results)
 
 

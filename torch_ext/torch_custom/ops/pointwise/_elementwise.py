@@ -38,7 +38,7 @@ _ROLES = {*_PROMOTING, *_MUST_FIT, "boolean", "ignored"}
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class PointwiseSpec:
     """One pointwise op. Its arguments, in schema order, are a, b, c... in the expression."""
 
     expression: str | dict[str, str]  # or one for each group of kinds, such as "int uint"
@@ -72,22 +72,24 @@ class Row:
         return next((form for kinds, form in forms.items() if kind in kinds.split()), None)
 
 
-ROWS: dict[str, Row] = {}  # by the op's name without its overload, for the compiler
+POINTWISE_SPECS: dict[
+    str, PointwiseSpec
+] = {}  # by the op's name without its overload, for the compiler
 
 
-def register(names: str, row: Row) -> None:
+def register(names: str, row: PointwiseSpec) -> None:
     """Serve each overload in `names`. A structured op needs only its out= overload, though its
     functional form is a little quicker when it is named too.
     """
     for name in names.split():
         op = op_named(name)
-        ROWS[op.overloadpacket.__name__] = row
+        POINTWISE_SPECS[op.overloadpacket.__name__] = row
         serve = _kernel_for(op, row)
         numbers = [one.name for one in private.schema_of(op).arguments if not one.is_write]
         kernel(name, parameters=numbers)(serve)
 
 
-def _kernel_for(op: OpOverload, row: Row) -> Callable[..., Tensor]:
+def _kernel_for(op: OpOverload, row: PointwiseSpec) -> Callable[..., Tensor]:
     name, arguments = op.overloadpacket.__name__, private.schema_of(op).arguments
     inputs = [(one.name, one.default_value) for one in arguments if not one.is_out]
     out_name = next((one.name for one in arguments if one.is_out), "")
@@ -102,7 +104,9 @@ def _kernel_for(op: OpOverload, row: Row) -> Callable[..., Tensor]:
     return run
 
 
-def compute(name: str, row: Row, operands: Sequence[Operand], out: Tensor | None) -> Tensor:
+def compute(
+    name: str, row: PointwiseSpec, operands: Sequence[Operand], out: Tensor | None
+) -> Tensor:
     if "ignored" in row.roles:
         operands = [
             0 if role == "ignored" else one for role, one in zip(row.roles, operands, strict=True)
@@ -175,7 +179,7 @@ def _promoted(types: list[_Type]) -> torch.dtype:
 @lru_cache(maxsize=4096)
 def formula_for(
     name: str,
-    row: Row,
+    row: PointwiseSpec,
     types: tuple[_Type, ...],
     out: torch.dtype | None,
     default: torch.dtype,

@@ -10,15 +10,21 @@ from torch_custom._dispatch.placement import unexpanded
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, integer_limit
-from torch_custom.ops.pointwise._elementwise import REAL_KINDS, Operand, Row, compute, register
+from torch_custom.ops.pointwise._elementwise import (
+    REAL_KINDS,
+    Operand,
+    PointwiseSpec,
+    compute,
+    register,
+)
 
 
-def _smooth(expression: str, inputs: str) -> Row:
-    return Row(expression, "float", inputs=inputs, casts_out=False, on_vectors=True)
+def _smooth(expression: str, inputs: str) -> PointwiseSpec:
+    return PointwiseSpec(expression, "float", inputs=inputs, casts_out=False, on_vectors=True)
 
 
-def _piecewise(expression: str, inputs: str, kinds: str = "float") -> Row:
-    return Row(expression, kinds, inputs=inputs, casts_out=False)
+def _piecewise(expression: str, inputs: str, kinds: str = "float") -> PointwiseSpec:
+    return PointwiseSpec(expression, kinds, inputs=inputs, casts_out=False)
 
 
 def _check_softshrink(operands: Sequence[Operand], dtype: torch.dtype) -> None:
@@ -45,7 +51,7 @@ TABLE = [
     ("hardshrink.out", _piecewise("a >= -b && a <= b ? 0 : a", "a b:converted")),
     (
         "softshrink.out",
-        Row(
+        PointwiseSpec(
             "a > b ? a - b : a < -b ? a + b : a * 0",
             "float",
             inputs="a b:setting",
@@ -66,7 +72,7 @@ TABLE = [
     ("leaky_relu.out", _piecewise("a > 0 ? a : a * b", "a b:setting")),
     (
         "leaky_relu_backward.grad_input",
-        Row(
+        PointwiseSpec(
             "b > 0 ? a : a * c",
             "float",
             inputs="a b c:setting d:boolean",
@@ -85,7 +91,7 @@ TABLE = [
     ),
     (
         "silu.out",
-        Row(
+        PointwiseSpec(
             {"float": "a / (1 + exp(-a))", "complex": "divide(a, plus(complex_exp(-a), 1))"},
             inputs="a",
             casts_out=False,
@@ -101,13 +107,13 @@ TABLE = [
     ),
     (
         "sigmoid_backward.grad_input",
-        Row(
+        PointwiseSpec(
             {"float": "a * (1 - b) * b", "complex": "multiply(a, conjugate(multiply(ONE - b, b)))"}
         ),
     ),
     (
         "tanh_backward.grad_input",
-        Row(
+        PointwiseSpec(
             {
                 "float": "a * exact_fma(-b, b, 1)",
                 "complex": "multiply(a, conjugate(ONE - multiply(b, b)))",
@@ -140,7 +146,7 @@ _GATED = _smooth("a * sigmoid_of(b)", "a b")
 _GATE_SLOPE = _smooth("(1 - sigmoid_of(c)) * sigmoid_of(c) * b * a", "a b c")
 
 
-def gelu_rows(approximate: str) -> tuple[Row, Row]:
+def gelu_rows(approximate: str) -> tuple[PointwiseSpec, PointwiseSpec]:
     if approximate not in _GELU:
         raise RuntimeError("approximate argument must be either none or tanh.")
     return _GELU[approximate]

@@ -19,7 +19,7 @@ from torch_custom.ops.pointwise._elementwise import (
     NUMBER_KINDS,
     ORDERED_KINDS,
     Operand,
-    Row,
+    PointwiseSpec,
     compute,
     register,
 )
@@ -81,36 +81,40 @@ def _check_addcdiv(operands: Sequence[Operand], _: torch.dtype) -> None:
         )
 
 
-def _shift(name: str, operator: str, expression: str) -> tuple[str, Row]:
+def _shift(name: str, operator: str, expression: str) -> tuple[str, PointwiseSpec]:
     forms = [
         f"__{form}{operator}__.{other}" for form in ("", "i") for other in ("Tensor", "Scalar")
     ]
-    return " ".join([f"{name}.Tensor_out", *forms]), Row(expression, INTEGER_KINDS)
+    return " ".join([f"{name}.Tensor_out", *forms]), PointwiseSpec(expression, INTEGER_KINDS)
 
 
-def _compare(name: str, expression: str, kinds: str = ORDERED_KINDS) -> tuple[str, Row]:
-    return f"{name}.Tensor_out {name}.Scalar_out", Row(expression, kinds, "bool")
+def _compare(name: str, expression: str, kinds: str = ORDERED_KINDS) -> tuple[str, PointwiseSpec]:
+    return f"{name}.Tensor_out {name}.Scalar_out", PointwiseSpec(expression, kinds, "bool")
 
 
-DIFFERENCE = Row("add_scaled(a, b, negate(c))", inputs="a b c:converted", check=_check_subtraction)
-TABLE: list[tuple[str, Row]] = [
+DIFFERENCE = PointwiseSpec(
+    "add_scaled(a, b, negate(c))", inputs="a b c:converted", check=_check_subtraction
+)
+TABLE: list[tuple[str, PointwiseSpec]] = [
     (
         "add.out add.Tensor add_.Tensor",
-        Row("add_scaled(a, b, c)", inputs="a b c:converted", check=_check_alpha),
+        PointwiseSpec("add_scaled(a, b, c)", inputs="a b c:converted", check=_check_alpha),
     ),
     ("sub.out sub.Tensor", DIFFERENCE),
-    ("div.out div.Tensor", Row("divide(a, b)", promotion="float", inputs="a b:wide")),
+    ("div.out div.Tensor", PointwiseSpec("divide(a, b)", promotion="float", inputs="a b:wide")),
     (
         "_add_relu.Tensor _add_relu.out _add_relu_.Tensor _add_relu.Scalar _add_relu_.Scalar",
-        Row("maximum(add_scaled(a, b, c), 0)", "int float", inputs="a b c:converted"),
+        PointwiseSpec("maximum(add_scaled(a, b, c), 0)", "int float", inputs="a b c:converted"),
     ),
     (
         "addcmul.out",
-        Row("add(a, multiply(multiply(d, b), c))", NUMBER_KINDS, inputs="a b c d:setting"),
+        PointwiseSpec(
+            "add(a, multiply(multiply(d, b), c))", NUMBER_KINDS, inputs="a b c d:setting"
+        ),
     ),
     (
         "addcdiv.out",
-        Row(
+        PointwiseSpec(
             "add(a, divide(multiply(d, b), c))",
             "int uint float complex",
             inputs="a b c d:setting",
@@ -119,14 +123,14 @@ TABLE: list[tuple[str, Row]] = [
     ),
     (
         "lerp.Scalar_out lerp.Tensor_out",
-        Row(
+        PointwiseSpec(
             "interpolated(a, b, c)", "float complex", inputs="a b c:setting", check=_check_one_dtype
         ),
     ),
-    ("sign.out", Row("(a > 0) - (a < 0)", ORDERED_KINDS, inputs="a", casts_out=False)),
+    ("sign.out", PointwiseSpec("(a > 0) - (a < 0)", ORDERED_KINDS, inputs="a", casts_out=False)),
     (
         "sgn.out",
-        Row(
+        PointwiseSpec(
             {ORDERED_KINDS: "(a > 0) - (a < 0)", "complex": "is_zero(a) ? 0 : a / modulus(a)"},
             inputs="a",
             casts_out=False,
@@ -134,54 +138,66 @@ TABLE: list[tuple[str, Row]] = [
     ),
     (
         "conj_physical.out conj_physical_",
-        Row({ORDERED_KINDS: "a", "complex": "conjugate(a)"}, inputs="a", casts_out=False),
+        PointwiseSpec({ORDERED_KINDS: "a", "complex": "conjugate(a)"}, inputs="a", casts_out=False),
     ),
-    ("copysign.out", Row("copysign(a, b)", "float", "float", on_vectors=True)),
-    ("nextafter.out", Row("next_after(a, b)", "float")),
-    ("fmax.out", Row("a != a || a < b ? b : a", ORDERED_KINDS)),
-    ("fmin.out", Row("a != a || b < a ? b : a", ORDERED_KINDS)),
+    ("copysign.out", PointwiseSpec("copysign(a, b)", "float", "float", on_vectors=True)),
+    ("nextafter.out", PointwiseSpec("next_after(a, b)", "float")),
+    ("fmax.out", PointwiseSpec("a != a || a < b ? b : a", ORDERED_KINDS)),
+    ("fmin.out", PointwiseSpec("a != a || b < a ? b : a", ORDERED_KINDS)),
     _shift("bitwise_left_shift", "lshift", "shifted_left(a, b)"),
     _shift("bitwise_right_shift", "rshift", "shifted_right(a, b)"),
-    ("neg.out", Row("negate(a)", NUMBER_KINDS, inputs="a", casts_out=False)),
-    ("maximum.out", Row("maximum(a, b)", ORDERED_KINDS)),
-    ("minimum.out", Row("minimum(a, b)", ORDERED_KINDS)),
+    ("neg.out", PointwiseSpec("negate(a)", NUMBER_KINDS, inputs="a", casts_out=False)),
+    ("maximum.out", PointwiseSpec("maximum(a, b)", ORDERED_KINDS)),
+    ("minimum.out", PointwiseSpec("minimum(a, b)", ORDERED_KINDS)),
     _compare("eq", "equal(a, b)", f"{ORDERED_KINDS} complex"),
     _compare("ne", "!equal(a, b)", f"{ORDERED_KINDS} complex"),
     _compare("lt", "a < b"),
     _compare("le", "a <= b"),
     _compare("gt", "a > b"),
     _compare("ge", "a >= b"),
-    ("isnan", Row("!equal(a, a)", promotion="bool", inputs="a")),
+    ("isnan", PointwiseSpec("!equal(a, a)", promotion="bool", inputs="a")),
     (
         "where.self where.self_out",
-        Row("a ? b : c", inputs="a:boolean b c", casts_out=False, check=_check_condition),
+        PointwiseSpec("a ? b : c", inputs="a:boolean b c", casts_out=False, check=_check_condition),
     ),
-    ("bitwise_and.Tensor_out", Row("a & b", BITWISE)),
-    ("bitwise_or.Tensor_out", Row("a | b", BITWISE)),
-    ("bitwise_xor.Tensor_out", Row("a ^ b", BITWISE)),
-    ("bitwise_not.out", Row({"bool": "!a", "int uint": "~a"}, inputs="a", casts_out=False)),
-    ("logical_not.out", Row("equal(a, (Value)0)", promotion="bool", inputs="a")),
-    ("logical_and.out", Row("!equal(a, (Value)0) & !equal(b, (Value)0)", promotion="bool")),
-    ("logical_or.out", Row("!equal(a, (Value)0) | !equal(b, (Value)0)", promotion="bool")),
-    ("logical_xor.out", Row("equal(a, (Value)0) != equal(b, (Value)0)", promotion="bool")),
+    ("bitwise_and.Tensor_out", PointwiseSpec("a & b", BITWISE)),
+    ("bitwise_or.Tensor_out", PointwiseSpec("a | b", BITWISE)),
+    ("bitwise_xor.Tensor_out", PointwiseSpec("a ^ b", BITWISE)),
+    (
+        "bitwise_not.out",
+        PointwiseSpec({"bool": "!a", "int uint": "~a"}, inputs="a", casts_out=False),
+    ),
+    ("logical_not.out", PointwiseSpec("equal(a, (Value)0)", promotion="bool", inputs="a")),
+    (
+        "logical_and.out",
+        PointwiseSpec("!equal(a, (Value)0) & !equal(b, (Value)0)", promotion="bool"),
+    ),
+    (
+        "logical_or.out",
+        PointwiseSpec("!equal(a, (Value)0) | !equal(b, (Value)0)", promotion="bool"),
+    ),
+    (
+        "logical_xor.out",
+        PointwiseSpec("equal(a, (Value)0) != equal(b, (Value)0)", promotion="bool"),
+    ),
 ]
 
 for _names, _row in TABLE:
     register(_names, _row)
 
-PRODUCT = Row("multiply(a, b)", inputs="a b:wide")
-_LONE_PRODUCT = Row(FUSED_COMPLEX_PRODUCT)
-MAGNITUDE = Row(
+PRODUCT = PointwiseSpec("multiply(a, b)", inputs="a b:wide")
+_LONE_PRODUCT = PointwiseSpec(FUSED_COMPLEX_PRODUCT)
+MAGNITUDE = PointwiseSpec(
     {"int uint": "magnitude(a)", "float": "a < 0 ? -a : a + 0"}, inputs="a", casts_out=False
 )
-_MODULUS = Row("modulus(a)", "complex", "real", inputs="a")
-_STEP = Row("a == 0 ? b : a > 0", ORDERED_KINDS)
+_MODULUS = PointwiseSpec("modulus(a)", "complex", "real", inputs="a")
+_STEP = PointwiseSpec("a == 0 ? b : a > 0", ORDERED_KINDS)
 CLAMPS = {
-    (True, True): Row("minimum(maximum(a, b), c)", ORDERED_KINDS, inputs="a b c"),
-    (True, False): Row("maximum(a, b)", ORDERED_KINDS),
-    (False, True): Row("minimum(a, b)", ORDERED_KINDS),
+    (True, True): PointwiseSpec("minimum(maximum(a, b), c)", ORDERED_KINDS, inputs="a b c"),
+    (True, False): PointwiseSpec("maximum(a, b)", ORDERED_KINDS),
+    (False, True): PointwiseSpec("minimum(a, b)", ORDERED_KINDS),
 }
-_FINITE = Row(
+_FINITE = PointwiseSpec(
     {
         "bool int uint": "a",
         "float": "a != a ? b : a == INFINITY ? c : a == -INFINITY ? d : a",
@@ -194,7 +210,7 @@ _FINITE = Row(
 
 def _register_test(name: str, floats: str, others: str) -> None:
     """Unlike a comparison, it writes only to a bool tensor."""
-    row = Row({"float": floats, BITWISE: others}, promotion="bool", inputs="a")
+    row = PointwiseSpec({"float": floats, BITWISE: others}, promotion="bool", inputs="a")
 
     @kernel(f"{name}.out")
     def test(self: Tensor, *, out: Tensor) -> Tensor:

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core.assertions import require_none
-from torch_custom.ops.pointwise._elementwise import INTEGER_KINDS, Operand, Row, compute, register
+from torch_custom.ops.pointwise._elementwise import (
+    INTEGER_KINDS,
+    Operand,
+    PointwiseSpec,
+    compute,
+    register,
+)
 
 
 def _check_divisor(operands: Sequence[Operand], dtype: torch.dtype) -> None:
@@ -22,14 +28,16 @@ def _check_divisor(operands: Sequence[Operand], dtype: torch.dtype) -> None:
         raise RuntimeError("ZeroDivisionError")
 
 
-def _division(integers: str, floats: str, inputs: str = "a b", on_vectors: bool = False) -> Row:
+def _division(
+    integers: str, floats: str, inputs: str = "a b", on_vectors: bool = False
+) -> PointwiseSpec:
     forms = {INTEGER_KINDS: integers, "float": floats}
-    return Row(forms, inputs=inputs, check=_check_divisor, on_vectors=on_vectors)
+    return PointwiseSpec(forms, inputs=inputs, check=_check_divisor, on_vectors=on_vectors)
 
 
-def _rounding(function: str) -> Row:
+def _rounding(function: str) -> PointwiseSpec:
     forms = {INTEGER_KINDS: "a", "float": f"{function}(a)"}
-    return Row(forms, inputs="a", casts_out=False, on_vectors=True)
+    return PointwiseSpec(forms, inputs="a", casts_out=False, on_vectors=True)
 
 
 TABLE = [
@@ -37,14 +45,17 @@ TABLE = [
     ("ceil.out", _rounding("ceil")),
     ("trunc.out", _rounding("trunc")),
     ("round.out", _rounding("rint")),
-    ("frac.out", Row("a - trunc(a)", "float", inputs="a", casts_out=False, on_vectors=True)),
+    (
+        "frac.out",
+        PointwiseSpec("a - trunc(a)", "float", inputs="a", casts_out=False, on_vectors=True),
+    ),
     ("fmod.Tensor_out", _division("truncated_remainder(a, b)", "fmod(a, b)", on_vectors=True)),
     (
         "remainder.Tensor_out remainder.Scalar_Tensor",
         _division("floored_remainder(a, b)", "floored_remainder(a, b)", on_vectors=True),
     ),
-    ("gcd.out", Row("common_divisor(a, b)", INTEGER_KINDS)),
-    ("lcm.out", Row("common_multiple(a, b)", INTEGER_KINDS)),
+    ("gcd.out", PointwiseSpec("common_divisor(a, b)", INTEGER_KINDS)),
+    ("lcm.out", PointwiseSpec("common_multiple(a, b)", INTEGER_KINDS)),
 ]
 for _names, _row in TABLE:
     register(_names, _row)
@@ -56,10 +67,10 @@ QUOTIENTS = {
     ("trunc", False): _division("truncated_quotient(a, b)", "trunc(stored(divide(a, b)))"),
     ("trunc", True): _division("truncated_quotient(a, b)", "trunc(divide(a, b))", "a b:wide"),
 }
-_TO_DECIMALS = Row(
+_TO_DECIMALS = PointwiseSpec(
     "QUOTIENT(rint(a * b), b)", "float", inputs="a b:setting", casts_out=False, on_vectors=True
 )
-_TO_TENS = Row(
+_TO_TENS = PointwiseSpec(
     "rint(QUOTIENT(a, b)) * b", "float", inputs="a b:setting", casts_out=False, on_vectors=True
 )
 

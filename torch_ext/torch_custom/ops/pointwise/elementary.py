@@ -14,13 +14,15 @@ from torch_custom._dispatch.placement import no_overlap
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, element_bytes
-from torch_custom.ops.pointwise._elementwise import Operand, Row, compute, register
+from torch_custom.ops.pointwise._elementwise import Operand, PointwiseSpec, compute, register
 
 
-def function(real: str, complex: str = "", inputs: str = "a", promotion: str = "float") -> Row:
+def function(
+    real: str, complex: str = "", inputs: str = "a", promotion: str = "float"
+) -> PointwiseSpec:
     """A row whose real expression suits vectors. Integers become floats."""
     forms = {"float": real, "complex": complex} if complex else {"float": real}
-    return Row(forms, promotion=promotion, inputs=inputs, on_vectors=True)  # type: ignore[arg-type]
+    return PointwiseSpec(forms, promotion=promotion, inputs=inputs, on_vectors=True)  # type: ignore[arg-type]
 
 
 _SHARED_NAMES = (
@@ -32,7 +34,9 @@ TABLE = [
     *((f"{name}.out", function(f"{name}(a)", f"complex_{name}(a)")) for name in _SHARED_NAMES),
     (
         "tanh.out",
-        Row({"float": "tanh_of(a)", "complex": "complex_tanh(a)"}, promotion="float", inputs="a"),
+        PointwiseSpec(
+            {"float": "tanh_of(a)", "complex": "complex_tanh(a)"}, promotion="float", inputs="a"
+        ),
     ),
     ("exp.out", replace(function("exp_of(a)", "complex_exp(a)"), on_vectors=torch.float64)),
     ("cos.out", function("cosine_of(a)", "complex_cos(a)")),
@@ -71,18 +75,18 @@ for _names, _row in TABLE:
     register(_names, _row)
 
 _POWERS = {"int uint complex": "power(a, b)", "float": "pow(a, b)"}
-POWER = Row(_POWERS, on_vectors=True)
-COMMON_POWERS: dict[Number, Row] = {
-    1: Row("a"),
-    2: Row("multiply(a, a)"),
-    3: Row("multiply(multiply(a, a), a)"),
+POWER = PointwiseSpec(_POWERS, on_vectors=True)
+COMMON_POWERS: dict[Number, PointwiseSpec] = {
+    1: PointwiseSpec("a"),
+    2: PointwiseSpec("multiply(a, a)"),
+    3: PointwiseSpec("multiply(multiply(a, a), a)"),
     0.5: function("sqrt(a)", "complex_sqrt(a)", "a b"),
     -0.5: function("1 / sqrt(a)", "divide(ONE, complex_sqrt(a))", "a b"),
     -1: function("1 / a", "divide(ONE, a)", "a b"),
     -2: function("1 / (a * a)", "divide(ONE, multiply(a, a))", "a b"),
 }
-_TRUTH_POWER = Row("a || !b", "bool")
-_MANTISSA = Row("mantissa_of(a)", "float", inputs="a", casts_out=False)
+_TRUTH_POWER = PointwiseSpec("a || !b", "bool")
+_MANTISSA = PointwiseSpec("mantissa_of(a)", "float", inputs="a", casts_out=False)
 _LOGIT = function("logit_of(a)")
 _BOUNDED_LOGIT = function("logit_of(clamped(a, b, 1 - b))", inputs="a b:setting")
 

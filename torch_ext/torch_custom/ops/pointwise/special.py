@@ -5,11 +5,13 @@ from torch import Tensor
 
 from torch_custom._dispatch.outputs import output
 from torch_custom._dispatch.registration import kernel
-from torch_custom.ops.pointwise._elementwise import Row, compute, register
+from torch_custom.ops.pointwise._elementwise import PointwiseSpec, compute, register
 
 
-def _special(expression: str, inputs: str = "a") -> Row:
-    return Row(expression, "float", "float", inputs, header="pointwise/special.cl", in_float64=True)
+def _special(expression: str, inputs: str = "a") -> PointwiseSpec:
+    return PointwiseSpec(
+        expression, "float", "float", inputs, header="pointwise/special.cl", in_float64=True
+    )
 
 
 # The four kinds differ only in their polynomial of degree 1.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
-from custom_backend.kernels.indexing.indices import check_rule
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.view import Constant, View
 from torch_custom._device.memory import DTYPES, view_of
@@ -38,8 +38,8 @@ def along(axis: int, like: Tensor, per_channel: Tensor) -> Tensor:
 
 def require_between(op: str, values: Tensor, low: int, high: int, text: str) -> None:
     view = view_of(values)
-    with view.device.lock, Check(view.device, op) as check:
-        check_rule(check, Rule(view, low, high + 1, Complaint(RuntimeError, text)))
+    with view.device.lock, CheckedOp(view.device, op) as check:
+        run_bounds_check(check, BoundsCheck(view, low, high + 1, ErrorSpec(RuntimeError, text)))
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:

@@ -11,7 +11,7 @@ from custom_backend.kernels.random.philox import threshold
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import Constant
 from torch_custom._device.memory import DTYPES, view_of
-from torch_custom._device.random_streams import reserve
+from torch_custom._device.philox_state import reserve
 from torch_custom._dispatch.placement import writable
 
 

@@ -9,12 +9,12 @@ from torch_custom._dispatch.placement import same_device, writable
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
-from torch_custom.ops.pointwise._elementwise import Row, compute
+from torch_custom.ops.pointwise._elementwise import PointwiseSpec, compute
 from torch_custom.ops.random._draws import chance, fill_random, require
 
 # A product and not a choice, so that NaN stays NaN where it is dropped, as on the CPU.
 _DROPOUT = Recipe("word", "a * (x < b ? c : 0)", side="x < b")
-_DROPOUT_BACKWARD = Row("a * (b ? c : (Value)0)", "float", inputs="a b:boolean c:wide")
+_DROPOUT_BACKWARD = PointwiseSpec("a * (b ? c : (Value)0)", "float", inputs="a b:boolean c:wide")
 _SLOPE = "(a <= 0 ? STORED(b + x * c) : 1)"
 _RRELU = Recipe("uniform", f"a * {_SLOPE}", side=_SLOPE)
 

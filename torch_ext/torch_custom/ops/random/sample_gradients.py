@@ -1,11 +1,11 @@
 """The gradients of gamma and Dirichlet samples in their parameters, for `rsample`."""
 
-from torch_custom.ops.pointwise._elementwise import Row, register
+from torch_custom.ops.pointwise._elementwise import PointwiseSpec, register
 
 
-def _row(expression: str, inputs: str) -> Row:
+def _row(expression: str, inputs: str) -> PointwiseSpec:
     header = "random/sample_gradients.cl"
-    return Row(expression, "float", inputs=inputs, header=header, in_float64=True)
+    return PointwiseSpec(expression, "float", inputs=inputs, header=header, in_float64=True)
 
 
 register("_standard_gamma_grad", _row("gamma_gradient(a, b)", "a b"))

@@ -4,12 +4,12 @@ import torch
 from torch import Generator, Tensor
 
 from custom_backend.kernels.copy.copy import copy
-from custom_backend.kernels.core.bounds import Check
+from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.kernels.random.draw import Recipe
 from custom_backend.kernels.random.multinomial import MAX_CATEGORIES, Distributions
 from custom_backend.kernels.random.randperm import permutation
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
-from torch_custom._device.random_streams import reserve
+from torch_custom._device.philox_state import reserve
 from torch_custom._dispatch.outputs import deliver_checked, output
 from torch_custom._dispatch.placement import no_overlap, same_device, writable
 from torch_custom._dispatch.registration import kernel
@@ -96,7 +96,7 @@ def _bernoulli(
     if out.shape != shape:
         out.resize_(shape)
     device = view_of(p).device
-    with device.lock, Check(device, "bernoulli") as check:
+    with device.lock, CheckedOp(device, "bernoulli") as check:
         return fill_random(out, _BERNOULLI, generator, p, guard=check.flag)
 
 
@@ -175,7 +175,7 @@ def multinomial(
     weights = view_of(self)
     if self.dim() == 1:
         weights = weights.shaped((1, width), (0, *weights.strides))
-    with weights.device.lock, Check(weights.device, "multinomial") as check:
+    with weights.device.lock, CheckedOp(weights.device, "multinomial") as check:
         rows = Distributions(check, weights)
     if replacement or num_samples == 1:
         drawn = output(None, shape, torch.int64, device)

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from custom_backend.kernels.reductions.reduce import Fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
-from torch_custom.ops.reductions._folds import axes_of, fold_into
+from torch_custom.ops.reductions._reduction import axes_of, reduce_into
 from torch_custom.ops.reductions.var_norm import norm_into
 
 # The derivative of a distance d with respect to one coordinate a, times its gradient c.
@@ -63,8 +63,8 @@ def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor
     pairs += [one.reshape(*pairs[0].shape[:-1], 1) for one in (grad, cdist)]
     axes, sources = axes_of(pairs[0], -2, False), [view_of(one) for one in pairs]
     wide = sources[0].dtype.widened
-    fold = Fold("sum", wide, (wide,) * 4, _SLOPES.get(p, _ANY_SLOPE))
-    return fold_into(x1.new_empty(axes.shape), fold, sources, axes, p)
+    fold = ReductionSpec("sum", wide, (wide,) * 4, _SLOPES.get(p, _ANY_SLOPE))
+    return reduce_into(x1.new_empty(axes.shape), fold, sources, axes, p)
 
 
 def _above_diagonal(self: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from torch import Tensor
 from custom_backend.dtypes import UINT64
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.reductions import histogram as tally
-from custom_backend.kernels.reductions.reduce import Fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.outputs import result_for
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core.dtypes import FLOATS, INTEGERS, REALS, require_dtype
-from torch_custom.ops.reductions._folds import axes_of, fold_into, read_numbers
+from torch_custom.ops.reductions._reduction import axes_of, read_numbers, reduce_into
 
 
 @kernel("bincount")
@@ -27,7 +27,9 @@ def bincount(self: Tensor, weights: Tensor | None = None, minlength: int = 0) ->
         return self.new_zeros(minlength, dtype=torch.int64)
     # Without a sign, a negative value is the largest, so one pass finds both.
     source, largest = view_of(self), self.new_empty((), dtype=torch.int64)
-    fold_into(largest, Fold("amax", UINT64, (UINT64,)), [source], axes_of(self, None, False))
+    reduce_into(
+        largest, ReductionSpec("amax", UINT64, (UINT64,)), [source], axes_of(self, None, False)
+    )
     bins = int(read_numbers(largest)[0]) + 1
     if self.dim() != 1 or bins <= 0:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")

@@ -9,7 +9,7 @@ from custom_backend.dtypes import BOOL, FLOAT64, INT64, UINT64
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.core.casts import converted
 from custom_backend.kernels.core.numbers import roomier
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.view import View, scratch
 from torch_custom._compat import private
 from torch_custom._compat.installed_cpu import accepts, dtype_refusal
@@ -20,7 +20,7 @@ from torch_custom._dispatch.placement import no_overlap, overlap, same_device
 from torch_custom._dispatch.registration import composite, kernel, op_named
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import INEXACT, INTEGERS, ORDERED, require_dtype, roomier_dtype
-from torch_custom.ops.reductions._folds import Axes, Dims, axes_of, fold_into, require_terms
+from torch_custom.ops.reductions._reduction import Axes, Dims, axes_of, reduce_into, require_terms
 
 _NUMBERS = (*ORDERED, *INEXACT, torch.complex32)
 
@@ -50,7 +50,7 @@ def _accumulate(
     # A product can pass through the subnormals and leave no trace, so it has room from the start.
     compute = roomier(source.device, via) if join == "prod" else via.widened
     term = converted(term, via.widened, compute) if join == "prod" else term
-    return fold_into(out, Fold(join, compute, (via,), term), [source], axes)
+    return reduce_into(out, ReductionSpec(join, compute, (via,), term), [source], axes)
 
 
 kernel("sum", "sum.IntList_out")(partial(_accumulate, "sum", "a"))
@@ -87,14 +87,16 @@ def mean(
     axes, source, via = axes_of(self, dim, keepdim), view_of(self), DTYPES[out.dtype].widened
     require_dtype("mean", out.dtype, _NUMBERS)
     out = result_for(self, axes.shape, dtype or out.dtype, out)
-    return fold_into(out, Fold("sum", via, (via,), "a", "total / q"), [source], axes, q=axes.terms)
+    return reduce_into(
+        out, ReductionSpec("sum", via, (via,), "a", "total / q"), [source], axes, q=axes.terms
+    )
 
 
 @kernel("count_nonzero.dim_IntList")
 def count_nonzero(self: Tensor, dim: list[int]) -> Tensor:
     axes = axes_of(self, dim, False)
     out = result_for(self, axes.shape, torch.int64, None)
-    return fold_into(out, Fold("sum", INT64, (BOOL,)), [view_of(self)], axes)
+    return reduce_into(out, ReductionSpec("sum", INT64, (BOOL,)), [view_of(self)], axes)
 
 
 @kernel("trace")
@@ -113,12 +115,14 @@ def hash_tensor(
     if mode:
         raise NotImplementedError(f"Unknown hash_tensor mode: {mode}")
     axes = _ordered_axes("hash_tensor", self, dim, keepdim)
-    fold = Fold("xor", UINT64, (FLOAT64 if self.is_floating_point() else INT64,), "as_ulong(a)")
-    return fold_into(result_for(self, axes.shape, torch.uint64, out), fold, [view_of(self)], axes)
+    fold = ReductionSpec(
+        "xor", UINT64, (FLOAT64 if self.is_floating_point() else INT64,), "as_ulong(a)"
+    )
+    return reduce_into(result_for(self, axes.shape, torch.uint64, out), fold, [view_of(self)], axes)
 
 
-def _extreme_of(join: str, source: View) -> Fold:
-    return Fold(join, source.dtype.widened, (source.dtype,))
+def _extreme_of(join: str, source: View) -> ReductionSpec:
+    return ReductionSpec(join, source.dtype.widened, (source.dtype,))
 
 
 def _ordered_axes(op: str, self: Tensor, dim: Dims, keepdim: bool) -> Axes:
@@ -133,7 +137,7 @@ def _extreme(
 ) -> Tensor:
     axes, source = _ordered_axes(join, self, dim, keepdim), view_of(self)
     out = result_for(self, axes.shape, self.dtype, out)
-    return fold_into(out, _extreme_of(join, source), [source], axes)
+    return reduce_into(out, _extreme_of(join, source), [source], axes)
 
 
 kernel("amax.out", "max", "max.unary_out")(partial(_extreme, "amax"))
@@ -171,9 +175,11 @@ def _locate(join: str, source: View, axes: Axes, indices: View, values: View | N
         strides = list(values.strides)
         strides.insert(axes.dims[0], 0)
         values = values.shaped(sizes, strides)
-    run_fold(_extreme_of(join, source), values, [source], axes.dims)
-    first = Fold("amin", INT64, (source.dtype,) * 2, "(a == b) | (a != a) ? position : LONG_MAX")
-    run_fold(first, indices, [source, values], axes.dims)
+    run_reduction(_extreme_of(join, source), values, [source], axes.dims)
+    first = ReductionSpec(
+        "amin", INT64, (source.dtype,) * 2, "(a == b) | (a != a) ? position : LONG_MAX"
+    )
+    run_reduction(first, indices, [source, values], axes.dims)
 
 
 def _position(
@@ -215,7 +221,12 @@ kernel("min.dim_min")(partial(_extreme_and_position, "amin"))
 
 
 def _truth(
-    fold: Fold, self: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+    fold: ReductionSpec,
+    self: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     dtype = self.dtype if out is None else out.dtype
     if out is not None and dtype not in (torch.bool, torch.uint8):
@@ -223,12 +234,12 @@ def _truth(
         raise RuntimeError(f"{op} only supports bool tensor for result, got: {dtype}")
     axes, source = axes_of(self, dim, keepdim, empty_means_all=False), view_of(self)
     out = result_for(self, axes.shape, dtype if dtype == torch.uint8 else torch.bool, out)
-    return fold_into(out, fold, [source], axes)
+    return reduce_into(out, fold, [source], axes)
 
 
 for _op, _join in (("any", "amax"), ("all", "amin")):
     _overloads = (_op + name for name in ("", ".dim", ".dims", ".out", ".dims_out", ".all_out"))
-    kernel(*_overloads)(partial(_truth, Fold(_join, BOOL, (BOOL,))))
+    kernel(*_overloads)(partial(_truth, ReductionSpec(_join, BOOL, (BOOL,))))
 
 
 @kernel("equal")

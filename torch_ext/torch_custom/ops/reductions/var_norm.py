@@ -9,7 +9,7 @@ from torch import Tensor
 
 from custom_backend.dtypes import DType
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
-from custom_backend.kernels.reductions.reduce import Fold, run_fold, squared
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction, squared
 from custom_backend.view import View, contiguous_strides, scratch
 from torch_custom._compat.installed_cpu import dtype_refusal
 from torch_custom._device.memory import DTYPES, view_of
@@ -19,7 +19,7 @@ from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import INEXACT, require_dtype
 from torch_custom.ops.core.scalars import Number, element_bytes
-from torch_custom.ops.reductions._folds import Axes, Dims, axes_of, fold_into
+from torch_custom.ops.reductions._reduction import Axes, Dims, axes_of, reduce_into
 
 _HIGHEST_UNSCALED = 6  # a higher power of a float32 can leave even float64's range
 
@@ -65,11 +65,13 @@ def _spread(
     wide = source.dtype.widened
     sizes = [1 if each in axes.dims else size for each, size in enumerate(source.sizes)]
     first, centre = source.shaped(sizes, source.strides), scratch(source.device, sizes, wide)
-    shifted_mean = Fold("sum", wide, (wide,) * 2, "a - b", "total / (2 * q)")
-    run_fold(shifted_mean, centre, [source, first], axes.dims, q=axes.terms)
+    shifted_mean = ReductionSpec("sum", wide, (wide,) * 2, "a - b", "total / (2 * q)")
+    run_reduction(shifted_mean, centre, [source, first], axes.dims, q=axes.terms)
     finish = "sqrt(total / q)" if op == "std" else "total / q"
-    fold = Fold("sum", DTYPES[real].widened, (wide,) * 3, _squared("a - b - 2 * c", wide), finish)
-    return fold_into(out, fold, [source, first, centre], axes, q=max(freedom, 0))
+    fold = ReductionSpec(
+        "sum", DTYPES[real].widened, (wide,) * 3, _squared("a - b - 2 * c", wide), finish
+    )
+    return reduce_into(out, fold, [source, first, centre], axes, q=max(freedom, 0))
 
 
 def _spread_and_mean(
@@ -97,16 +99,16 @@ def norm_into(
     fold, numbers = _norm_fold(order, dtype, value), (order, 1 / (order or 1))
     fold = fold._replace(inputs=fold.inputs * len(sources))
     if not _HIGHEST_UNSCALED < abs(order) < math.inf:
-        return fold_into(out, fold, sources, axes, *numbers)
+        return reduce_into(out, fold, sources, axes, *numbers)
     device, real = sources[0].device, fold.compute
     sizes = [1 if each in axes.dims else size for each, size in enumerate(sources[0].sizes)]
     peaks, ratios = (scratch(device, sizes, real) for _ in range(2))
     size, peak = _size(value, dtype), ascii_lowercase[len(sources)]
     join = "amax" if order > 0 else "amin"
-    run_fold(Fold(join, real, fold.inputs, size), peaks, sources, axes.dims)
+    run_reduction(ReductionSpec(join, real, fold.inputs, size), peaks, sources, axes.dims)
     term = f"{size} == {peak} ? 1 : pow({size} / {peak}, p)"
-    scaled = Fold("sum", real, (*fold.inputs, real), term, "pow(total, q)")
-    run_fold(scaled, ratios, [*sources, peaks], axes.dims, *numbers)
+    scaled = ReductionSpec("sum", real, (*fold.inputs, real), term, "pow(total, q)")
+    run_reduction(scaled, ratios, [*sources, peaks], axes.dims, *numbers)
     results = [one.shaped(axes.shape, contiguous_strides(axes.shape)) for one in (peaks, ratios)]
     apply(Formula("a * b", (real, real), real, real), view_of(out), results)
     return out
@@ -116,19 +118,21 @@ def _size(value: str, dtype: torch.dtype) -> str:
     return f"hypot({value}.x, {value}.y)" if dtype.is_complex else f"fabs({value})"
 
 
-def _norm_fold(order: float, dtype: torch.dtype, value: str) -> Fold:
+def _norm_fold(order: float, dtype: torch.dtype, value: str) -> ReductionSpec:
     """Takes the order as p and its reciprocal as q."""
     via, real = DTYPES[dtype], DTYPES[dtype.to_real()].widened
     size = _size(value, dtype)
     if math.isinf(order):
-        return Fold("amax" if order > 0 else "amin", real, (via,), size)
+        return ReductionSpec("amax" if order > 0 else "amin", real, (via,), size)
     if order == 0:
-        return Fold("sum", real, (via,), f"{size} != 0")
+        return ReductionSpec("sum", real, (via,), f"{size} != 0")
     if order == 1:
-        return Fold("sum", real, (via,), size)
+        return ReductionSpec("sum", real, (via,), size)
     if order == 2:
-        return Fold("sum", real, (via,), _squared(value, via), "sqrt(total)")
-    return Fold("sum", real, (via,), f"pow({size}, p) + ({size} != 0 ? least : 0)", "pow(total, q)")
+        return ReductionSpec("sum", real, (via,), _squared(value, via), "sqrt(total)")
+    return ReductionSpec(
+        "sum", real, (via,), f"pow({size}, p) + ({size} != 0 ? least : 0)", "pow(total, q)"
+    )
 
 
 def _check_norm(op: str, self: Tensor, order: Number, dtype: torch.dtype | None) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.copy.copy import copy
-from custom_backend.kernels.core.bounds import Complaint
+from custom_backend.kernels.core.bounds import ErrorSpec
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.resampling.max_pool import Window, max_pool
 from custom_backend.view import Ints
@@ -34,7 +34,7 @@ from torch_custom.ops.resampling._spatial import (
     result_like,
 )
 
-_BAD_INDEX = Complaint(
+_BAD_INDEX = ErrorSpec(
     RuntimeError, "Found an invalid max index: {value} (output volumes are of size {size})"
 )
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from custom_backend.dtypes import BOOL
 from custom_backend.kernels.copy.copy import apart_from
-from custom_backend.kernels.core.bounds import Check, Complaint, Rule
-from custom_backend.kernels.indexing.indices import check_rule
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.indices import run_bounds_check
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.kernels.sorting.searchsorted import search
 from torch_custom._device.memory import DTYPES, view_of
 from torch_custom._dispatch.outputs import result_for
@@ -17,12 +17,12 @@ from torch_custom._shim import library as shim
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import REALS, require_dtype
 from torch_custom.ops.core.scalars import Number
-from torch_custom.ops.reductions._folds import read_numbers
+from torch_custom.ops.reductions._reduction import read_numbers
 
 _SMALL_SET = 64
 _FEW_COMPARISONS = 1 << 18
-_NEGATIVE_REPEATS = Complaint(RuntimeError, "repeats can not be negative, but one is {value}")
-_WRONG_TOTAL = Complaint(
+_NEGATIVE_REPEATS = ErrorSpec(RuntimeError, "repeats can not be negative, but one is {value}")
+_WRONG_TOTAL = ErrorSpec(
     RuntimeError, "allocated size does not match required size: {largest} against {value}"
 )
 
@@ -127,10 +127,12 @@ def isin(
         sequence = view_of(members.to(dtype).sort().values)
         search(target, apart_from(target, view_of(elements.to(dtype))), sequence, "member")
         return out.logical_not_() if invert else out
-    fold = Fold("amax", BOOL, (DTYPES[dtype],) * 2, "a == b", "!total" if invert else "total")
+    fold = ReductionSpec(
+        "amax", BOOL, (DTYPES[dtype],) * 2, "a == b", "!total" if invert else "total"
+    )
     pairs = apart_from(target, source)
     pairs = pairs.shaped((*pairs.sizes, count), (*pairs.strides, 0))
-    run_fold(fold, target, [pairs, apart_from(target, view_of(members))], (len(source.sizes),))
+    run_reduction(fold, target, [pairs, apart_from(target, view_of(members))], (len(source.sizes),))
     return out
 
 
@@ -150,9 +152,9 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
             raise RuntimeError(_NEGATIVE_REPEATS.text.format(value=least))
     else:
         total = view_of(ends[-1])
-        with total.device.lock, Check(total.device, "aten::repeat_interleave") as check:
-            check_rule(check, Rule(total, output_size, output_size + 1, _WRONG_TOTAL))
-            check_rule(check, Rule(view_of(repeats), 0, 2**62, _NEGATIVE_REPEATS))
+        with total.device.lock, CheckedOp(total.device, "aten::repeat_interleave") as check:
+            run_bounds_check(check, BoundsCheck(total, output_size, output_size + 1, _WRONG_TOTAL))
+            run_bounds_check(check, BoundsCheck(view_of(repeats), 0, 2**62, _NEGATIVE_REPEATS))
     out = repeats.new_empty(output_size)
     search(
         view_of(out), view_of(torch.arange(output_size, device=out.device)), view_of(ends), "right"

@@ -14,7 +14,7 @@ from torch_custom._dispatch.placement import no_overlap
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import ORDERED, REALS, require_dtype
-from torch_custom.ops.reductions._folds import axes_of, require_terms
+from torch_custom.ops.reductions._reduction import axes_of, require_terms
 
 _Pair = tuple[Tensor, Tensor]
 _SORTABLE = (*ORDERED, torch.uint16, torch.uint32, torch.uint64)

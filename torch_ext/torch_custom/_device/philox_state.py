@@ -2,18 +2,18 @@
 
 import torch
 
-from custom_backend.kernels.random.philox import Stream
+from custom_backend.kernels.random.philox import PhiloxState
 from custom_backend.runtime import native
 from torch_custom._shim import library as shim
 
 
-def reserve(device: torch.device, generator: torch.Generator | None = None) -> Stream:
+def reserve(device: torch.device, generator: torch.Generator | None = None) -> PhiloxState:
     """A stream that no other op gets. A CPU generator gives up two numbers to name one."""
     if generator is None or generator.device.type != "cpu":
         seed, offset, draw = shim.draw(device.index, generator)
-        return Stream(seed % 2**64, offset % 2**64, draw)
+        return PhiloxState(seed % 2**64, offset % 2**64, draw)
     if shim.break_capture():
         raise RuntimeError("A graph cannot draw from a CPU generator; use one of the device.")
-    native.spoil("it draws on the host")
+    native.mark_uncacheable("it draws on the host")
     numbers = torch.empty(2, dtype=torch.int64, device="cpu").random_(generator=generator)
-    return Stream(*numbers.tolist())
+    return PhiloxState(*numbers.tolist())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.core import transfers
-from custom_backend.kernels.reductions.reduce import Fold, run_fold
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.view import Ints, View
 from torch_custom._device.memory import host_bytes, view_of
 from torch_custom.ops.core import checks
@@ -61,11 +61,16 @@ def require_terms(op: str, self: Tensor, dim: Dims, axes: Axes) -> None:
     raise IndexError(f"{op}(): Expected reduction dim {empty} to have non-zero size.")
 
 
-def fold_into(
-    out: Tensor, fold: Fold, sources: Sequence[View], axes: Axes, p: float = 0, q: float = 0
+def reduce_into(
+    out: Tensor,
+    fold: ReductionSpec,
+    sources: Sequence[View],
+    axes: Axes,
+    p: float = 0,
+    q: float = 0,
 ) -> Tensor:
     target = view_of(out)
-    run_fold(fold, target, [apart_from(target, source) for source in sources], axes.dims, p, q)
+    run_reduction(fold, target, [apart_from(target, source) for source in sources], axes.dims, p, q)
     return out
 
 

@@ -4,11 +4,11 @@
 #include "core/walk.cl"
 
 KERNEL find(Walk walk, global const STORAGE(INDEX) *index, long low, long size, long stage,
-            long site, long seal, global Status *status) {
+            long site, long is_last, global Status *status) {
   // Core atomics are 32-bit, so the items elect the owner of the earliest offender, which stores it.
   local int winner;
   const int me = get_local_id(0);
-  const bool wanted = status->raised && !status->sealed;
+  const bool wanted = status->raised && !status->recorded;
   if (me == 0) winner = GROUP;
   barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 
@@ -36,5 +36,5 @@ KERNEL find(Walk walk, global const STORAGE(INDEX) *index, long low, long size, 
     status->value = value;
     status->size = size;
   }
-  if (me == 0 && wanted && seal) status->sealed = 1;
+  if (me == 0 && wanted && is_last) status->recorded = 1;
 }
