@@ -27,9 +27,9 @@ setup(
         "torch_custom._shim": ["csrc/*.cpp", "csrc/*.h"],
         "custom_gate": [
             "baselines/**/*.json",
-            "dashboard/*.css",
-            "dashboard/*.html",
-            "dashboard/*.js",
+            "reporting/dashboard/*.css",
+            "reporting/dashboard/*.html",
+            "reporting/dashboard/*.js",
         ],
     },
 )

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from custom_gate.operands import tensors_in
+from custom_gate.comparing.operands import tensors_in
 from custom_gate.suites._collective_programs import (
     ORACLES,
     all_gather_single,

@@ -56,10 +56,11 @@ def test_kernels_include_only_their_own_family_and_lower_ones():
 
 
 def test_every_patch_is_listed_and_documented():
-    listed = {patch.__name__.rpartition(".")[2] for patch in _patches.PATCHES}
-    assert listed == {file.stem for file in BINDING.glob("_patches/[a-z]*.py")}
+    listed = {f"{name.replace('.', '/')}.py" for name in _patches.PATCHES}
+    folder = BINDING / "_patches"
+    assert listed == {str(file.relative_to(folder)) for file in folder.rglob("[a-z]*.py")}
     section = ARCHITECTURE.partition("## Patches")[2].partition("\n## ")[0]
-    assert listed == set(re.findall(r"^\| `(\w+)\.py`", section, re.M))
+    assert listed == set(re.findall(r"^\| `([\w/]+\.py)`", section, re.M))
 
 
 def test_only_the_private_layer_the_compiler_and_the_patches_use_private_api():

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from custom_gate import baseline, dashboard, files, merge, results, status
-from custom_gate.dashboard import program
+from custom_gate import files, results
+from custom_gate.baselines import baseline
 from custom_gate.files import UsageError
-from custom_gate.options import DEFAULT_TIMEOUT, Options, Shard
-from custom_gate.outputs import Outputs
-from custom_gate.rerun import Rerun
-from custom_gate.run import BaselineUse, run_gate
+from custom_gate.reporting import dashboard, status
+from custom_gate.reporting.dashboard import program
+from custom_gate.reporting.outputs import Outputs
+from custom_gate.running import merge
+from custom_gate.running.options import DEFAULT_TIMEOUT, Options, Shard
+from custom_gate.running.rerun import Rerun
+from custom_gate.running.run import BaselineUse, run_gate
 from custom_gate.upstream_files import suites_in
 
 _RESULTS = Path("gate-results")

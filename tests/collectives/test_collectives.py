@@ -15,7 +15,7 @@ from custom_backend.kernels.collectives.all_reduce import join
 from custom_backend.runtime import discovery, ranks
 from custom_gate.suites import _collective_programs as programs
 from custom_gate.suites._collective_programs import Operands
-from custom_gate.world import World
+from custom_gate.suites._world import World
 from torch_custom._device.memory import view_of
 
 with_three_ranks = pytest.mark.xdist_group("three ranks")

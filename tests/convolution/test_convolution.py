@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from agreement import agree, noise
 from custom_backend.kernels.convolution import winograd
+from custom_gate.comparing.trial import try_case
 from custom_gate.results import AGREES
 from custom_gate.suite import Case
-from custom_gate.trial import try_case
 
 aten = torch.ops.aten
 LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from custom_gate import baseline
-from custom_gate.options import Options
+from custom_gate.baselines import baseline
 from custom_gate.results import HOST, Result, Run, Target
+from custom_gate.running.options import Options
 
 TARGET = Target("custom", "custom", "intel", "AMD EPYC", "2.13.0+cpu")
 RATCHET = baseline.load(baseline.Scope.of(TARGET).shipped_path(upstream=False))

@@ -9,14 +9,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from custom_gate import repeats
-from custom_gate.operands import leaves_of, scattered
-from custom_gate.outcome import CPU, Outcome
+from custom_gate.comparing import repeats
+from custom_gate.comparing.operands import leaves_of, scattered
+from custom_gate.comparing.outcome import CPU, Outcome
+from custom_gate.comparing.trial import try_case
+from custom_gate.comparing.wide_functions import FUNCTIONS
+from custom_gate.comparing.wide_oracle import WideOracle, _attempt
 from custom_gate.suite import Case
 from custom_gate.suites import _database, gradients, grouped
-from custom_gate.trial import try_case
-from custom_gate.wide_functions import FUNCTIONS
-from custom_gate.wide_oracle import WideOracle, _attempt
 
 DEVICE = torch.device("custom")
 

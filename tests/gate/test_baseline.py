@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from custom_gate import baseline, cli, results
-from custom_gate.baseline import Baseline, Entry, Scope
+from custom_gate import cli, results
+from custom_gate.baselines import baseline
+from custom_gate.baselines.baseline import Baseline, Entry, Scope
 from custom_gate.extent import Miss
 from custom_gate.files import UsageError
-from custom_gate.options import Listing, Options
 from custom_gate.results import Key, Result
+from custom_gate.running.options import Listing, Options
 from processes import ROOT
 
 DATA = Path(__file__).with_name("data")

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from custom_gate import cli, markdown, results
+from custom_gate import cli, results
 from custom_gate.files import UsageError
-from custom_gate.options import Listing, Options, Shard
-from custom_gate.rerun import Rerun
+from custom_gate.reporting import markdown
 from custom_gate.results import Key, Result
+from custom_gate.running.options import Listing, Options, Shard
+from custom_gate.running.rerun import Rerun
 
 DATA = Path(__file__).with_name("data")
 FIRST = results.load(DATA / "results-v3.json")

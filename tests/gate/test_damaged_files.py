@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import damage
-from custom_gate import baseline, dashboard, markdown, results, status
+from custom_gate import results
+from custom_gate.baselines import baseline
 from custom_gate.files import UsageError
+from custom_gate.reporting import dashboard, markdown, status
 
 DATA = Path(__file__).with_name("data")
 USES = {

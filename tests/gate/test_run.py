@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import processes
-from custom_gate import baseline, results
+from custom_gate import results
+from custom_gate.baselines import baseline
 from custom_gate.results import Key
 
 HERE = Path(__file__).parent

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import processes
-from custom_gate import baseline, cli, results, status
+from custom_gate import cli, results
+from custom_gate.baselines import baseline
+from custom_gate.reporting import status
 from custom_gate.results import Key, Result
 
 HERE = Path(__file__).parent

@@ -8,7 +8,7 @@ from torch import nn
 
 from agreement import assert_same, noise
 from torch_custom import quant, readback
-from torch_custom.quant import _calibration
+from torch_custom.quant.calibration import _calibrate
 
 
 def inputs(rows, seed):
@@ -47,7 +47,7 @@ def test_it_runs_on_the_device_and_keeps_the_options():
 def test_batches_of_any_form_and_several_passes_give_the_same(monkeypatch):
     x = inputs(100, 1)
     expected = quant.quantize_(model(), "mxfp4", calibrate=[x])[2].weight.dequantize()
-    monkeypatch.setattr(_calibration, "_BYTES_AT_ONCE", 1)
+    monkeypatch.setattr(_calibrate, "_BYTES_AT_ONCE", 1)
     for batches in (x, [(x,)], iter([{"input": x}])):
         packed = quant.quantize_(model(), "mxfp4", calibrate=batches)
         assert_same(packed[2].weight.dequantize(), expected)

@@ -13,7 +13,7 @@ from torch.utils import dlpack
 
 from custom_backend.runtime import devices
 from torch_custom import quant, readback
-from torch_custom._patches.dlpack import _contents, _Described, _described
+from torch_custom._patches.pytorch.dlpack import _contents, _Described, _described
 
 pytestmark = [pytest.mark.runtime, pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")]
 

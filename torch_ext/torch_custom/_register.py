@@ -7,15 +7,13 @@ from types import ModuleType
 import torch
 
 from custom_backend import errors
-from torch_custom import _inductor, _patches, ops
+from torch_custom import _inductor, _patches, _pickles, ops
 from torch_custom._compat import installed_cpu, private
 from torch_custom._device import exchange, exit, module, pinned
 from torch_custom._dispatch import autocast, registration
-from torch_custom._fallback import accounting, tracker
+from torch_custom._fallback import accounting
 from torch_custom.ops.fusion.user_kernels import compile_shader
 
-# Pickles of released objects name these modules.
-_FORMER_NAMES = {"torch_custom._device_module": module, "torch_custom._tracker": tracker}
 _ADDED = (compile_shader, exchange.from_pyopencl, exchange.opencl_queue, exchange.to_pyopencl)
 
 
@@ -28,7 +26,7 @@ def register() -> None:
     for function in _ADDED:
         setattr(public, function.__name__, function)
     private.register_device_module("custom", public)
-    sys.modules.update({public.__name__: public, **_FORMER_NAMES})
+    sys.modules[public.__name__] = public
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
     installed_cpu.install()
@@ -41,3 +39,4 @@ def register() -> None:
     ops.install()
     _inductor.install()
     _patches.install()
+    _pickles.install()

@@ -23,10 +23,10 @@ from torch_custom._diagnostics.steps import every_step
 from torch_custom._fallback import program_report
 from torch_custom._patches import _cuda_alias
 from torch_custom._shim import library as shim
-from torch_custom.quant._activations import ACTIVATIONS
 from torch_custom.quant._convert import convert
 from torch_custom.quant._convert_model import convert_model
-from torch_custom.quant._rules import SCALES
+from torch_custom.quant.tensors._activations import ACTIVATIONS
+from torch_custom.quant.tensors._rules import SCALES
 
 _MOST_DEVICES = 64  # as in the shim
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch_custom._dispatch.placement import same_device
 from torch_custom.ops.matmul.grouped_mm import check_operands
 from torch_custom.ops.matmul.matmul_nt import backward_op, check_arguments
-from torch_custom.quant import _grouped as packed
-from torch_custom.quant._tensor import ScaledTensor
+from torch_custom.quant.layers import _grouped as packed
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor
 
 __all__ = ["matmul_nt", "matmul_nt_backward"]
 

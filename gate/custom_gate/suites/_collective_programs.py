@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 
-from custom_gate.world import Rank
+from custom_gate.suites._world import Rank
 
 _JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,

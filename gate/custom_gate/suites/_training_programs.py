@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from custom_gate.world import Rank
+from custom_gate.suites._world import Rank
 
 _STEPS = 3
 _WIDTHS = (6, 11, 5)  # no number of ranks divides them all

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from custom_gate.operands import map_tensors
+from custom_gate.comparing.operands import map_tensors
 from custom_gate.suite import Case, Unit
 from custom_gate.suites import _collective_programs as programs
 from custom_gate.suites import _training_programs as training
 from custom_gate.suites._collective_programs import ORACLES, Operands
-from custom_gate.world import Rank, World
+from custom_gate.suites._world import Rank, World
 
 _FAMILY = "collectives"
 _SIZES = (2, 3, 4)

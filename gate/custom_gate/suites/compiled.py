@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from custom_gate.comparing.operands import leaves_of
 from custom_gate.files import current_commit
-from custom_gate.operands import leaves_of
 from custom_gate.suite import Case, Unit
 from custom_gate.suites import gradients
 from custom_gate.suites._database import OpInfo, call, case_of, make_units, samples

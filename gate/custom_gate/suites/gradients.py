@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from custom_gate.operands import Operands, tensors_in
+from custom_gate.comparing.operands import Operands, tensors_in
 from custom_gate.suite import Case, Unit
 from custom_gate.suites import _ties
 from custom_gate.suites._database import OpInfo, Sample, call, case_of, make_units, samples

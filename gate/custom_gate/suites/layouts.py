@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from custom_gate.operands import map_tensors, scattered
+from custom_gate.comparing.operands import map_tensors, scattered
 from custom_gate.suite import Case, Unit
 from custom_gate.suites._database import OpInfo, case_of, make_units, samples
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import ModuleInfo, module_db
 
-from custom_gate.operands import Operands, tensors_in
+from custom_gate.comparing.operands import Operands, tensors_in
 from custom_gate.suite import Case, Unit
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from custom_gate.operands import tensors_in
+from custom_gate.comparing.operands import tensors_in
 from custom_gate.suite import Case, Unit
 from custom_gate.suites._residuals import residuals_of
 from custom_gate.suites._spectra import with_spectrum

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from custom_backend.runtime import counters
 from torch_custom._fallback.user_code import Line
@@ -54,12 +53,6 @@ class Tracker:
     @property
     def misses(self) -> int:
         return self.miss_reasons.total()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that was pickled before calls were counted has none."""
-        vars(self).update({"miss_reasons": Counter()} | state)
-        for counts in (self._start, self._end or {}):
-            counts.setdefault("hits", 0)
 
     def report(self) -> str:
         """Fallbacks and downloads by op and by line, those that downloaded most bytes first."""

@@ -1,25 +1,27 @@
 """Every change that we make to PyTorch or to another library, where it offers no hook.
 
-Each has a file whose docstring gives its reason, and a row in docs/architecture.md. Only `as_cuda`
-installs those named `cuda_*`.
+Each is a file with an `install()`, whose docstring gives its reason. A library with several has a
+folder. Only `as_cuda` installs those in `cuda/`.
 """
 
 import os
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from torch_custom._patches import _cuda_alias
 
-_NAMES = [found.name for found in iter_modules(__path__) if not found.name.startswith("_")]
-_MODULES = {name: import_module(f"{__name__}.{name}") for name in _NAMES}
-_AS_CUDA = [patch for name, patch in _MODULES.items() if name.startswith("cuda_")]
-_ON_IMPORT = [patch for patch in _MODULES.values() if patch not in _AS_CUDA]
-PATCHES = _ON_IMPORT + _AS_CUDA
+# By their names below this package, such as "pytorch.dlpack".
+PATCHES = {
+    found.name.removeprefix(f"{__name__}."): import_module(found.name)
+    for found in walk_packages(__path__, f"{__name__}.")
+    if not found.ispkg and not found.name.rpartition(".")[2].startswith("_")
+}
 
 
 def install() -> None:
-    for patch in _ON_IMPORT:
-        patch.install()
+    for name, patch in PATCHES.items():
+        if not name.startswith("cuda."):
+            patch.install()
 
 
 def as_cuda() -> None:
@@ -27,5 +29,6 @@ def as_cuda() -> None:
     os.environ["TORCH_CUSTOM_AUTOLOAD"] = "cuda"
     if not _cuda_alias.is_on:
         _cuda_alias.is_on = True
-        for patch in _AS_CUDA:
-            patch.install()
+        for name, patch in PATCHES.items():
+            if name.startswith("cuda."):
+                patch.install()

@@ -1,11 +1,11 @@
 """Block-scaled quantization: the MX formats, NVFP4 and HiF4. See docs/quantization.md."""
 
 from custom_backend import formats as _formats
-from torch_custom.quant._checkpoints import load, load_, save
-from torch_custom.quant._files import CheckpointError
-from torch_custom.quant._layers import QuantizedLinear
 from torch_custom.quant._models import quantize_
-from torch_custom.quant._tensor import ScaledTensor, fake_quantize, quantize
+from torch_custom.quant.checkpoints._files import CheckpointError
+from torch_custom.quant.checkpoints._save_load import load, load_, save
+from torch_custom.quant.layers._modules import QuantizedLinear
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, fake_quantize, quantize
 
 FORMATS = tuple(_formats.FORMATS)
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torch_custom.quant import _config, _files
-from torch_custom.quant._activations import check_activations
-from torch_custom.quant._checkpoints import write
-from torch_custom.quant._files import CheckpointError, Shard
-from torch_custom.quant._foreign import Stored
-from torch_custom.quant._layouts import Checkpoint
-from torch_custom.quant._rules import VALUE_DTYPES
-from torch_custom.quant._tensor import ScaledTensor, quantize
+from torch_custom.quant.checkpoints import _config, _files
+from torch_custom.quant.checkpoints._files import CheckpointError, Shard
+from torch_custom.quant.checkpoints._foreign import Stored
+from torch_custom.quant.checkpoints._layouts import Checkpoint
+from torch_custom.quant.checkpoints._save_load import write
+from torch_custom.quant.tensors._activations import check_activations
+from torch_custom.quant.tensors._rules import VALUE_DTYPES
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, quantize
 
 # A checkpoint does not say which class of layer a tensor belongs to, so names must.
 _MATRIX = re.compile(r"(^|\.)weight$")

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_custom.quant import _convert, _files
+from torch_custom.quant import _convert
 from torch_custom.quant._convert import Report, Row
-from torch_custom.quant._files import CheckpointError
-from torch_custom.quant._layers import PackedWeight
 from torch_custom.quant._models import quantize_
-from torch_custom.quant._slots import slots_of
+from torch_custom.quant.checkpoints import _files
+from torch_custom.quant.checkpoints._files import CheckpointError
+from torch_custom.quant.layers._modules import PackedWeight
+from torch_custom.quant.layers._slots import slots_of
 
 _WINDOW = 512  # tokens in a batch
 

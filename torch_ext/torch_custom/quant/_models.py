@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from torch_custom.quant import _rules
-from torch_custom.quant._activations import check_activations
-from torch_custom.quant._calibration import calibrated
-from torch_custom.quant._slots import Slot, install, slots_of, untied_groups
-from torch_custom.quant._tensor import quantize
+from torch_custom.quant.calibration._calibrate import calibrated
+from torch_custom.quant.layers._slots import Slot, install, slots_of, untied_groups
+from torch_custom.quant.tensors import _rules
+from torch_custom.quant.tensors._activations import check_activations
+from torch_custom.quant.tensors._scaled_tensor import quantize
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

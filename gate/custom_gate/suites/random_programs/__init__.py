@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from custom_gate import placement
+from custom_gate.comparing import placement
 from custom_gate.files import current_commit
 from custom_gate.results import describe
 from custom_gate.suite import Check, Unit

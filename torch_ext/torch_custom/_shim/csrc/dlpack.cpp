@@ -1,5 +1,5 @@
 // DLPack's C exchange API. PyTorch's table would hand out our made-up addresses, so this one wraps it.
-// Other devices' tensors pass through without Python. _patches/dlpack.py handles ours, as it does capsules.
+// Other devices' tensors pass through without Python. _patches/pytorch/dlpack.py handles ours, as it does capsules.
 #include <ATen/dlpack.h>
 
 #include "shim.h"

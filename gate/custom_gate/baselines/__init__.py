@@ -1,0 +1,1 @@
+"""Recorded verdicts, and the check of a run against them."""

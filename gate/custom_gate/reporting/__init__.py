@@ -1,0 +1,1 @@
+"""Results as a summary, JUnit XML, Markdown, STATUS.md and the dashboard."""

@@ -1,0 +1,1 @@
+"""Selects units, and runs them in worker processes."""

@@ -1,0 +1,1 @@
+"""Patches that make "cuda" name our device. Only `as_cuda` installs them."""

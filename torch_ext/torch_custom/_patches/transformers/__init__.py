@@ -1,0 +1,1 @@
+"""Patches to Hugging Face's transformers."""

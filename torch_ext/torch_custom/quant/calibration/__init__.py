@@ -1,0 +1,1 @@
+"""Quantization that is fitted to a model's real inputs."""

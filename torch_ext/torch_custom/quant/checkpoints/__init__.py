@@ -1,0 +1,1 @@
+"""Reading and writing quantized checkpoints: ours, GGUF, and other libraries'."""

@@ -1,0 +1,1 @@
+"""Linear, embedding and expert layers that compute from packed weights."""

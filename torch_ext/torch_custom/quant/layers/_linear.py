@@ -1,0 +1,132 @@
+"""`F.linear` with a ScaledTensor for its weight."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from custom_backend.kernels.quantization.integer_matmul import integer_matmul, suits
+from custom_backend.kernels.quantization.scaled_matmul import scaled_matmul
+from torch_custom._device.memory import view_of
+from torch_custom._dispatch.placement import same_device
+from torch_custom._dispatch.registration import differentiate
+from torch_custom.quant.tensors import _ops, _reference, _rules
+from torch_custom.quant.tensors._activations import check_activations, rounded
+from torch_custom.quant.tensors._ops import Parts
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, torch_functions
+
+
+def _check(
+    x: Tensor,
+    elements: Tensor,
+    block_scales: Tensor,
+    tensor_scale: Tensor | None,
+    format: str,
+    shape: Sequence[int],
+    block: int,
+    bias: Tensor | None,
+    as_stored: bool,
+    activations: str | None = None,
+) -> tuple[Tensor, Parts, Tensor | None, bool, str | None]:
+    check_activations(activations)
+    w = _ops.checked_parts(elements, block_scales, tensor_scale, format, shape, -1, block)
+    _rules.check_value_dtype(x.dtype, "The input of a packed weight")
+    same_device(x, elements, bias)
+    if len(shape) != 2 or not x.dim() or x.shape[-1] != shape[not as_stored]:
+        raise RuntimeError(
+            f"An input of shape {list(x.shape)} cannot be multiplied by a packed weight of shape "
+            f"{list(shape)}."
+        )
+    if bias is not None and (bias.shape, bias.dtype) != ((shape[as_stored],), x.dtype):
+        raise RuntimeError(
+            f"The bias must be {x.dtype} of shape [{shape[as_stored]}], "
+            f"not {bias.dtype} of shape {list(bias.shape)}."
+        )
+    return x, w, bias, as_stored, activations
+
+
+def _empty(x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], w.shape[as_stored]))
+
+
+def _on_cpu(
+    x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, activations: str | None
+) -> Tensor:
+    decoded = _reference.dequantize(*w)
+    wide = rounded(x, activations) if activations else x.float()
+    with torch.autocast("cpu", enabled=False):
+        product = wide @ (decoded if as_stored else decoded.T)
+    return _empty(x, w, bias, as_stored).copy_(product if bias is None else product + bias)
+
+
+def _on_device(
+    x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, activations: str | None
+) -> Tensor:
+    weight = w.on_device()
+    if activations and (as_stored or not suits(weight, activations)):
+        bias = None if bias is None else bias.float()
+        return _on_device(rounded(x, activations), w, bias, as_stored, None).to(x.dtype)
+    out, rows = _empty(x, w, bias, as_stored), prod(x.shape[:-1])
+    target, source = (view_of(one.reshape(rows, one.shape[-1])) for one in (out, x))
+    addend = None if bias is None else view_of(bias)
+    if activations:
+        integer_matmul(target, source, weight, addend, activations)
+    else:
+        scaled_matmul(target, source, weight, addend, as_stored)
+    return out
+
+
+_matmul = _ops.define(
+    f"scaled_matmul(Tensor x, {_ops.PARTS_SCHEMA}, SymInt[] shape, int block_size, Tensor? bias, "
+    "bool as_stored, str? activations=None) -> Tensor",
+    _check,
+    fake=_empty,
+    cpu=_on_cpu,
+    device=_on_device,
+)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.layout, ctx.as_stored = inputs[4:7], inputs[8]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """It passes straight through the rounding of activations."""
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if ctx.needs_input_grad[0]:
+        grads[0] = _matmul(grad, *ctx.saved_tensors, *ctx.layout, None, not ctx.as_stored)
+    if ctx.needs_input_grad[7]:
+        grads[7] = grad.sum_to_size(grad.shape[-1])
+    return tuple(grads)
+
+
+differentiate(_matmul.name(), _backward, _remember)
+
+
+def check_blocks_along_rows(weight: ScaledTensor) -> None:
+    if weight.axis != len(weight.shape) - 1:
+        raise ValueError(
+            f"A packed weight needs its blocks along its last axis, the input's, not axis {weight.axis}."
+        )
+
+
+def linear(input: Tensor, weight: ScaledTensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(input, ScaledTensor) or isinstance(bias, ScaledTensor):
+        raise TypeError("Only the weight of linear may be a ScaledTensor. Call dequantize() first.")
+    check_blocks_along_rows(weight)
+    return multiply(input, weight._parts.along_rows(), bias, None)
+
+
+def multiply(
+    input: Tensor, weight: tuple[Any, ...], bias: Tensor | None, activations: str | None
+) -> Tensor:
+    if torch.is_autocast_enabled(input.device.type):
+        input = input.to(torch.get_autocast_dtype(input.device.type))
+        bias = None if bias is None else bias.to(input.dtype)
+    return _matmul(input, *weight, bias, False, activations)
+
+
+torch_functions[torch.nn.functional.linear] = linear
