@@ -20,7 +20,7 @@ typedef long Offset;
 KERNEL gather(Walk walk, global Element *out, global const Element *table,
               global const STORAGE(INDEX) *index, long low, long size, long stride,
               long keep_on_error, global Status *status) {
-  if (CHECKING ? status->sealed : status->raised) {
+  if (CHECKING ? status->recorded : status->raised) {
     if (keep_on_error) return;
     FOR_EACH_RUN(walk, run) {
       for (long i = 0; i < run.length; i++) out[AT(walk, run, 0, i)] = (Element)0;
