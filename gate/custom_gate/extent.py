@@ -17,7 +17,7 @@ class Difference(NamedTuple):
     aspect: str
     text: str
     values: int = 0  # that are wrong
-    size: float = 0.0  # in tolerances, or in last places where there is none
+    size: float = 0.0  # in tolerances, or in ULPs where there is none
 
 
 @dataclass(frozen=True, order=True)
@@ -79,13 +79,17 @@ def joined(misses: Iterable[Miss]) -> list[Miss]:
     ]
 
 
+def is_only_rounding(misses: Iterable[Miss]) -> bool:
+    return all(miss.aspect == ROUNDING for miss in misses)
+
+
 def worsening(
     recorded: Iterable[Miss], found: Iterable[Miss], is_marginal: bool, has_same_seed: bool
 ) -> str:
     """How `found` is clearly worse than `recorded`, if it is."""
     known = {one.aspect: one for one in recorded}
     for miss in found:
-        may_vary = is_marginal and (miss.aspect == ROUNDING or miss.aspect in known)
+        may_vary = is_marginal and miss.aspect == ROUNDING
         leeway = _MARGINAL if may_vary else _NO_LEEWAY
         if not (may_vary or miss.aspect in known):
             return f"it now differs in another way too ({miss.aspect})"

@@ -17,6 +17,7 @@ KEY = Key("opinfo", "add", "float32")
 SCOPE = Scope("custom", "intel", "2.13")
 MARGINAL = Entry("disagrees", "Rounding.", marginal=True)
 KNOWN = Miss("rounding", "3 7", 10, 5.0)
+STRIDES = Miss("strides", "3", 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,7 @@ KNOWN = Miss("rounding", "3 7", 10, 5.0)
         (Entry("disagrees", "why"), "crashed", "crashed, was disagrees"),
         (Entry("disagrees", "why"), "host fallback", "passes, but the baseline says disagrees"),
         (MARGINAL, "on device", ""),
+        (MARGINAL._replace(extent=(STRIDES,)), "on device", "passes, but the baseline says disagrees"),
         (MARGINAL, "disagrees", ""),
         (MARGINAL, "crashed", "crashed, was disagrees"),
         (Entry("refused", " "), "refused", "refused, and its baseline entry gives no reason"),
@@ -91,6 +93,9 @@ def failing(*misses):
         (True, [], Miss("rounding", "3", 2, 3), 0, ""),
         (True, [], Miss("rounding", "3", 2, 1000), 0, "its size is 1000"),
         (True, [], Miss("non-finite", "3", 1, 0), 0, "another way"),
+        (True, [STRIDES], Miss("strides", "4", 0, 0), 0, "spread to case 4"),
+        (True, None, KNOWN, 0, ""),
+        (True, None, STRIDES, 0, "more than rounding"),
     ],
 )
 def test_a_known_failure_has_a_size(marginal, recorded, found, seed, problem):
@@ -117,6 +122,19 @@ def test_a_marginal_failure_keeps_what_other_processors_showed():
     held = Baseline(SCOPE, {KEY: MARGINAL._replace(extent=(KNOWN,))})
     held.record([failing(Miss("rounding", "4", 1, 6))], "")
     assert held.entries[KEY].extent == (Miss("rounding", "3 4 7", 10, 6),)
+
+
+def test_a_failure_in_more_than_rounding_stops_being_marginal():
+    held = Baseline(SCOPE, {KEY: MARGINAL._replace(extent=(KNOWN, STRIDES))})
+    held.record([failing(STRIDES)], "")
+    assert held.entries[KEY] == Entry("disagrees", "Rounding.", False, (STRIDES,))
+
+
+@pytest.mark.parametrize("path", sorted(baseline.SHIPPED.rglob("*.json")), ids=lambda path: path.name)
+def test_shipped_marginal_failures_are_measured_and_all_rounding(path):
+    marginal = [entry for entry in baseline.load(path).entries.values() if entry.marginal]
+    assert all(entry.extent is not None for entry in marginal)
+    assert {miss.aspect for entry in marginal for miss in entry.extent} <= {"rounding"}
 
 
 def test_an_update_keeps_reasons_and_what_did_not_run(tmp_path):

@@ -37,18 +37,25 @@ class Entry(NamedTuple):
 
     def excuses(self, result: Result) -> bool:
         """Whether a result that passes still fits this entry."""
-        return self.marginal and result.verdict in PASSES
+        may_pass = self.marginal and extent.is_only_rounding(self.extent or ())
+        return may_pass and result.verdict in PASSES
 
     def worsening(self, result: Result, seed: int | None) -> str:
-        if self.extent is None:
-            return ""
-        return extent.worsening(self.extent, result.extent, self.marginal, seed == self.seed)
+        if self.extent is not None:
+            return extent.worsening(self.extent, result.extent, self.marginal, seed == self.seed)
+        if self.marginal and not extent.is_only_rounding(result.extent):
+            return "it is marginal, and differs in more than rounding"
+        return ""
 
     def measured(self, result: Result, seed: int) -> "Entry":
-        """A marginal failure keeps what other processors showed."""
-        earlier = (self.extent or ()) if self.marginal and seed == self.seed else ()
-        found = tuple(extent.joined([*earlier, *result.extent]))
-        return self._replace(extent=found if found or self.marginal else None, seed=seed)
+        """A failure stays marginal only if it is all rounding. It then keeps what other processors showed."""
+        marginal = self.marginal and extent.is_only_rounding(result.extent)
+        earlier = (self.extent or ()) if marginal and seed == self.seed else ()
+        rounding = [miss for miss in earlier if miss.aspect == extent.ROUNDING]
+        found = tuple(extent.joined([*rounding, *result.extent]))
+        return self._replace(
+            marginal=marginal, extent=found if found or marginal else None, seed=seed
+        )
 
 
 @dataclass(frozen=True)

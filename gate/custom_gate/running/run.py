@@ -57,14 +57,12 @@ def run_gate(
     found.sort(key=lambda result: result.key)
     # A renamed or lost unit must not slip out from under the ratchet.
     listed, suites = {one.key for one in listings}, {one.key.suite for one in listings}
-    gone = [key for key in ratchet.entries if key.suite in suites and key not in listed]
-    if ratchet.is_borrowed:
-        gone = []
+    held = {} if ratchet.is_borrowed else ratchet.entries
+    gone = [key for key in held if key.suite in suites and key not in listed]
     if use.update:
         ratchet.record(found, use.reason, options.seed)
-        for key in gone:
-            del ratchet.entries[key]
-        gone = []
+        while gone:
+            del ratchet.entries[gone.pop()]
         baseline.save(ratchet, path)
         print(f"Wrote {path}")
     for result in found:
