@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready-dev
 PYTEST := $(BIN)/python -m pytest -q -n auto --durations=12
-BENCHMARKS ?= cold_start small_ops fusion compiled_models indexing matmul models generation llama grouped quant distributed convolution reductions random_numbers linalg
 # Outside the checkout: the files are PyTorch's.
 UPSTREAM_TESTS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/pytorch-2.6.0-tests
 export GPU_COMPILERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/gpu-compilers
@@ -12,7 +11,7 @@ OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 test test-slow test-verify test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-rusticl-arithmetic test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
 
 .PHONY: test-verify test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl test-rusticl-arithmetic record-gpu-figures
-.PHONY: demo test test-slow test-runtimes test-oclgrind test-limits lint bench gate gate-ci upstream upstream-ci status setup
+.PHONY: demo test test-slow test-runtimes test-oclgrind test-limits lint bench publish-bench gate gate-ci upstream upstream-ci status setup
 
 demo: .venv/.ready-demo
 	$(BIN)/python examples/demo.py
@@ -110,9 +109,14 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python tests/lint_ops.py
 
+# BENCHMARKS names some of them. OpenVINO goes in without its dependencies, which include its telemetry.
 bench: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python bench/$$name.py; done
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps openvino
+	$(BIN)/python bench/run.py $(BENCHMARKS)
+
+publish-bench: $(READY)
+	$(BIN)/python bench/publish.py build/bench.json
 
 gate: $(READY)
 	$(BIN)/custom-gate run

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tables import TENTHS, TEXT, Table
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FIRST_RESULT = """
 import time, generate
@@ -36,9 +38,15 @@ def seconds(program, cache):
     return float(output.splitlines()[-1])
 
 
-with tempfile.TemporaryDirectory() as cache:
-    print(f"The first import: {seconds(IMPORT, cache):.1f} s")
-    print(f"The first result after it: {seconds(FIRST_RESULT, cache):.1f} s")
-    shutil.rmtree(Path(cache, "kernels"))
-    print(f"With no kernel built ahead: {seconds(FIRST_RESULT, cache):.1f} s")
-    print(f"In a later process: {seconds(FIRST_RESULT, cache):.1f} s")
+def main():
+    columns = {"From empty caches": TEXT, "Seconds": TENTHS}
+    with tempfile.TemporaryDirectory() as cache, Table("cold_start", columns) as table:
+        table.add("The first import", seconds(IMPORT, cache))
+        table.add("The first text after it", seconds(FIRST_RESULT, cache))
+        shutil.rmtree(Path(cache, "kernels"))
+        table.add("The first text, with no kernel built ahead", seconds(FIRST_RESULT, cache))
+        table.add("The first text of a later process", seconds(FIRST_RESULT, cache))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,12 +1,11 @@
 """The programs of models.py under torch.compile, beside our eager mode and the CPU's two.
 
-Each has a process of its own. Name some as arguments to run only those.
+Each has a process of its own.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,13 +16,14 @@ import torch
 
 import harness
 import models
-import programs
 import workloads
 from custom_backend.cache import configured_folder
+from tables import ERROR, SPEED, TENTHS, TEXT, WHOLE, Table
 from torch_custom import readback
 
-LIMITS = models.LIMITS | models.MORE_LIMITS
 ROUNDS = 5
+# The programs that compile in the shortest time, a usual one and the longest.
+STARTS = ["lstm_train", "gpt2_generate", "mobilenet_train"]
 
 
 def compiled_mode(device):
@@ -40,97 +40,91 @@ def compiled_mode(device):
 
 
 def program(name, device, is_compiled):
-    module = workloads if name in models.LIMITS else programs
     mode = compiled_mode(device) if is_compiled else workloads.EAGER
-    return getattr(module, f"work_{name}")(device, mode)
+    return models.program(name)(device, mode)
 
 
 def processor_seconds():
     return sum(os.times()[:4])
 
 
-def measure(name, sides):
-    """The processor seconds of the first compiled step, and then the seconds of a usual step on each side."""
-    fused, before = program(name, "custom", True), processor_seconds()
-    with readback.strict():
-        first = [one.detach().cpu() for one in fused()]
-        start = processor_seconds() - before
-        if not sides:
-            return {"first": start}
-        steps = {"eager": program(name, "custom", False), "compiled": fused}
-        error = models.checked_error(
-            name, LIMITS[name], first, [one.cpu() for one in steps["eager"]()]
-        )
-        steps |= {
-            side: program(name, "cpu", side == "cpu compiled") for side in sides if "cpu" in side
-        }
-        times = harness.alternate(list(steps.values()), ROUNDS)
-    return {"first": start, "error": error, **dict(zip(steps, times, strict=True))}
+def first_step(name):
+    """The compiled step, its first results, and the processor seconds that those took."""
+    step, before = program(name, "custom", True), processor_seconds()
+    results = [tensor.detach().cpu() for tensor in step()]
+    return step, results, processor_seconds() - before
 
 
-def in_a_process(name, sides, **environment):
-    command = [sys.executable, __file__, name, "--child", json.dumps(sides)]
+def time_steps(name, with_cpu):
+    """The largest error against our eager mode, and the seconds of a step on each side."""
+    compiled, results, _ = first_step(name)
+    steps = [compiled, eager := program(name, "custom", False)]
+    error = models.checked_error(name, results, [tensor.cpu() for tensor in eager()])
+    if with_cpu:
+        steps += [program(name, "cpu", is_compiled) for is_compiled in (False, True)]
+    return error, *harness.alternate(steps, ROUNDS)
+
+
+def in_a_process(name, *flags, **environment):
+    command = [sys.executable, __file__, name, "--child", *flags]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def starts(name):
+def start_times(name):
     """With empty caches, but for the C++ that the first import builds, and then with what that left."""
     with tempfile.TemporaryDirectory() as folder:
         for built in ("queue", "shim"):
             Path(folder, built).symlink_to(configured_folder(built))
         caches = {"TORCH_CUSTOM_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
-        return [in_a_process(name, [], **caches)["first"] for _ in range(2)]
+        return [in_a_process(name, "--starts", **caches) for _ in range(2)]
 
 
-def print_starts(names):
-    print("\n| Program | Cold s | Warm s |\n|---|--:|--:|")
-    for name in names:
-        print("| {} | {:.0f} | {:.1f} |".format(name, *starts(name)), flush=True)
+def report_starts(names):
+    with Table("compile_times", {"Program": TEXT, "Cold s": WHOLE, "Warm s": TENTHS}) as table:
+        for name in names:
+            table.add(name, *start_times(name))
 
 
-def print_steps(names, sides):
-    print(
-        f"\n| Program | Compiled ms | {' | '.join(f'Against {one}' for one in sides)} | Largest error |"
-    )
-    print("|---|" + "--:|" * (len(sides) + 2))
-    ratios = {side: [] for side in sides}
-    for name in names:
-        found = in_a_process(name, sides)
-        for side in sides:
-            ratios[side].append(found[side] / found["compiled"])
-        cells = [f"{found['compiled'] * 1e3:.0f}", *(f"{ratios[side][-1]:.2f}x" for side in sides)]
-        print(f"| {name} | {' | '.join(cells)} | {found['error']:.0e} |", flush=True)
-    for side, each in ratios.items():
-        print(
-            f"Against {side}: geometric mean {statistics.geometric_mean(each):.2f}x, lowest {min(each):.2f}x"
-        )
+def report_steps(names, with_cpu):
+    columns = {"Program": TEXT, "Compiled ms": WHOLE, "Largest error": ERROR}
+    columns |= {"Speed against our eager mode": SPEED}
+    if with_cpu:
+        columns |= {"CPU eager ms": WHOLE, "CPU compiled ms": WHOLE, "Speed": SPEED}
+    with Table("compiled_models", columns) as table:
+        for name in names:
+            error, compiled, eager, *cpu = in_a_process(name, *([] if with_cpu else ["--no-cpu"]))
+            against_cpu = [1e3 * cpu[0], 1e3 * cpu[1], min(cpu) / compiled] if with_cpu else []
+            table.add(name, 1e3 * compiled, error, eager / compiled, *against_cpu)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(LIMITS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help="run only these programs")
     parser.add_argument(
-        "--starts", action="store_true", help="time the first step instead, cold and warm"
+        "--starts", action="store_true", help="time only the first step, cold and warm"
     )
     parser.add_argument(
         "--no-cpu", action="store_true", help="leave out the CPU, whose C++ is slow to build"
     )
-    parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     harness.restart_with_warm_malloc()
-    if unknown := set(given.names) - set(LIMITS):
-        sys.exit(f"There is no program named {', '.join(unknown)}.")
-    if given.child is not None:
-        print(json.dumps(measure(given.names[0], given.child)))
-        return
-    print(harness.machine())
-    if given.starts:
-        print_starts(given.names)
+    if unknown := set(given.names) - set(models.LIMITS):
+        parser.error(f"no program is named {', '.join(unknown)}")
+    if given.child:
+        [name] = given.names
+        with readback.strict():
+            found = first_step(name)[2] if given.starts else time_steps(name, not given.no_cpu)
+        print(json.dumps(found))
+    elif given.starts:
+        report_starts(given.names or models.LIMITS)
     else:
-        print_steps(given.names, ["eager"] if given.no_cpu else ["eager", "cpu", "cpu compiled"])
+        report_steps(given.names or models.LIMITS, not given.no_cpu)
+        if not given.names:
+            report_starts(STARTS)
 
 
 if __name__ == "__main__":

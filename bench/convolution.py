@@ -7,7 +7,8 @@ import transformers
 from torch.nn import functional as F
 
 import harness
-import torch_custom
+from tables import SPEED, TENTHS, TEXT, Table
+from torch_custom import readback
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 MODELS = {
@@ -52,20 +53,22 @@ def forward_and_backward(channels, side, make, device, layout):
     return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], gradient)
 
 
+CASES = {
+    **{f"{name}, training step": partial(training_step, config) for name, config in MODELS.items()},
+    **{name: partial(forward_and_backward, *layer) for name, layer in LAYERS.items()},
+}
+
+
 def main():
+    names = harness.chosen_names(CASES, __doc__)
     harness.restart_with_warm_malloc()
-    cases = {f"{name}, training step": partial(training_step, one) for name, one in MODELS.items()}
-    cases |= {name: partial(forward_and_backward, *one) for name, one in LAYERS.items()}
-    print(f"{harness.machine()}\n")
-    print("| Forward and backward | Format | CPU, ms | Device, ms | Speed-up |")
-    print("|---|---|---:|---:|---:|")
-    for name, make in cases.items():
-        for label, layout in LAYOUTS.items():
-            with torch_custom.readback.strict():
-                cpu, device = harness.alternate([make(on, layout) for on in ("cpu", "custom")], 5)
-            print(
-                f"| {name} | {label} | {cpu * 1e3:.1f} | {device * 1e3:.1f} | {cpu / device:.2f} |"
-            )
+    columns = {"Forward and backward": TEXT, "Format": TEXT, "CPU ms": TENTHS, "Device ms": TENTHS}
+    with Table("convolution", columns | {"Speed": SPEED}) as table, readback.strict():
+        for name in names:
+            for label, layout in LAYOUTS.items():
+                sides = [CASES[name](device, layout) for device in ("cpu", "custom")]
+                cpu, device = harness.alternate(sides, 5)
+                table.add(name, label, 1e3 * cpu, 1e3 * device, cpu / device)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """The reduce kernel against a copy, then all_reduce and DDP on two ranks against Gloo on CPU tensors."""
 
 import os
-import statistics
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch import nn
 import harness
 import torch_custom  # noqa: F401
 from custom_backend.kernels.collectives.all_reduce import join
+from tables import SHARE, SPEED, TENTHS, TEXT, Table
 from torch_custom._device.memory import view_of
 
 NBYTES = 64 * 2**20
@@ -23,14 +24,12 @@ def kernel_row(dtype):
     own, received, out = (
         torch.ones(NBYTES // dtype.itemsize, dtype=dtype).custom() for _ in range(3)
     )
-    views = [view_of(one) for one in (out, own, received)]
+    views = [view_of(tensor) for tensor in (out, own, received)]
     copy, reduce = harness.alternate(
         [lambda: out.copy_(own), lambda: join("SUM", *views, 0, 2)], 15
     )
     copy, reduce = 2 * NBYTES / copy / 1e9, 3 * NBYTES / reduce / 1e9
-    return (
-        f"| {str(dtype).removeprefix('torch.')} | {copy:.1f} | {reduce:.1f} | {reduce / copy:.0%} |"
-    )
+    return harness.dtype_name(dtype), copy, reduce, reduce / copy
 
 
 def all_reduce(count, device):
@@ -54,7 +53,7 @@ def ddp_step(device):
 
 def seconds(function):
     """From when all ranks are ready until the last has finished."""
-    time.sleep(harness.SETTLE_SECONDS)
+    time.sleep(harness.PAUSE_SECONDS)
     dist.barrier()
     start = time.perf_counter()
     function()
@@ -72,25 +71,21 @@ def as_a_rank():
         "all_reduce, 8 elements": lambda device: all_reduce(8, device),
         "DDP step, 4 layers of 1024, 256 rows a rank": ddp_step,
     }
-    for name, make in cases.items():
-        functions = [make("cpu"), make("custom")]
-        times = [[seconds(function) for function in functions] for _ in range(2 + ROUNDS)][2:]
-        cpu, device = map(statistics.median, zip(*times, strict=True))
-        if dist.get_rank() == 0:
-            print(f"| {name} | {1e3 * cpu:.1f} | {1e3 * device:.1f} | {cpu / device:.2f}x |")
+    columns = {"Two ranks on loopback": TEXT, "CPU ms": TENTHS, "Device ms": TENTHS, "Speed": SPEED}
+    with Table("distributed", columns) if dist.get_rank() == 0 else nullcontext() as table:
+        for name, make in cases.items():
+            cpu, device = harness.alternate([make("cpu"), make("custom")], ROUNDS, timer=seconds)
+            if table:
+                table.add(name, 1e3 * cpu, 1e3 * device, cpu / device)
     dist.destroy_process_group()
 
 
 def main():
     harness.restart_with_warm_malloc()
-    print(f"{harness.machine()}\n")
-    print("| Sum of two 64 MB pieces | Copy, GB/s | Reduce, GB/s | Share |\n|---|---:|---:|---:|")
-    for dtype in (torch.float32, torch.bfloat16):
-        print(kernel_row(dtype))
-    print(
-        "\n| Two ranks on loopback | CPU, ms | Device, ms | Speed |\n|---|---:|---:|---:|",
-        flush=True,
-    )
+    columns = {"Sum of two 64 MB pieces": TEXT, "Copy, GB/s": TENTHS, "Reduce, GB/s": TENTHS}
+    with Table("reduce_kernel", columns | {"Share": SHARE}) as table:
+        for dtype in (torch.float32, torch.bfloat16):
+            table.add(*kernel_row(dtype))
     threads = str(max(len(os.sched_getaffinity(0)) // 2, 1))
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     subprocess.run(

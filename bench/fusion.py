@@ -1,15 +1,10 @@
-"""Memory-bound functions under torch.compile, beside the CPU's Inductor and both eager modes.
-
-Name some of them as arguments to run only those.
-"""
-
-import statistics
-import sys
+"""Memory-bound functions under torch.compile, beside the CPU's Inductor and both eager modes."""
 
 import torch
 import torch.nn.functional as F
 
 import harness
+from tables import HUNDREDTHS, SPEED, TEXT, WHOLE, Table
 from torch_custom import readback
 
 ROWS, COLUMNS = 4096, 1024
@@ -60,40 +55,31 @@ def cases():
     }
 
 
-def repeated(function, arguments):
-    return lambda: [function(*arguments).shape for _ in range(CALLS)]
-
-
 def measure(function, arguments):
     compiled = torch.compile(function, dynamic=False)
     sides = [
-        (one, [tensor.to(device, copy=True) for tensor in arguments])
+        (form, [tensor.to(device, copy=True) for tensor in arguments])
         for device in ("cpu", "custom")
-        for one in (function, compiled)
+        for form in (function, compiled)
     ]
     expected = function(*sides[0][1])
     torch.testing.assert_close(compiled(*sides[3][1]).cpu(), expected, rtol=1e-4, atol=1e-3)
     with readback.strict(), readback.track() as seen:
         compiled(*sides[3][1])
-    times = [one / CALLS for one in harness.alternate([repeated(*side) for side in sides], ROUNDS)]
-    cells = [f"{one * 1e3:.2f}" for one in times]
-    print(
-        f"| {function.__name__} | {' | '.join(cells)} | {seen.launches} | {times[1] / times[3]:.2f}x |",
-        flush=True,
-    )
-    return times[1] / times[3]
+    timed = [harness.repeated(CALLS, form, *tensors) for form, tensors in sides]
+    ms = [1e3 * seconds / CALLS for seconds in harness.alternate(timed, ROUNDS)]
+    cpu_eager, cpu_compiled, _, device_compiled = ms
+    return *ms, seen.launches, min(cpu_eager, cpu_compiled) / device_compiled
 
 
 def main():
     harness.restart_with_warm_malloc()
-    print(harness.machine())
-    print(
-        "\n| Function | CPU ms | CPU compiled | Device | Device compiled | Launches | Speed, both compiled |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    chosen = [one for one in cases().items() if one[0].__name__ in sys.argv[1:] or not sys.argv[1:]]
-    ratios = [measure(*one) for one in chosen]
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
+    by_name = {function.__name__: (function, tensors) for function, tensors in cases().items()}
+    names = harness.chosen_names(by_name, __doc__)
+    times = dict.fromkeys(["CPU ms", "CPU compiled", "Device", "Device compiled"], HUNDREDTHS)
+    with Table("fusion", {"Function": TEXT, **times, "Launches": WHOLE, "Speed": SPEED}) as table:
+        for name in names:
+            table.add(name, *measure(*by_name[name]))
 
 
 if __name__ == "__main__":

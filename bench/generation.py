@@ -7,9 +7,9 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, StoppingCriteria
 
-import harness
 import torch_custom  # noqa: F401
 from custom_backend.runtime import counters
+from tables import TEXT, Table
 
 NAME, TOKENS = "openai-community/gpt2", 500
 
@@ -43,15 +43,14 @@ def main():
     used, held = (
         (last - first) / megabyte for first, last in zip(log.memory[9], log.memory[-1], strict=True)
     )
-    print(harness.machine())
-    print(f"First token after {log.times[0] - start:.1f} s, with {log.builds[0]} kernels built")
-    print(
-        f"The last of {log.builds[-1]} kernels was built for token {log.builds.index(log.builds[-1]) + 1}"
-    )
-    print(f"{(TOKENS - 10) / (log.times[-1] - log.times[9]):.0f} tokens a second")
-    print(
-        f"From token 10, the KV cache grew {cache:.1f} MiB, all tensors {used:.1f} and reserved memory {held:.1f}"
-    )
+    with Table("generation", {"GPT-2": TEXT, "Measured": "{:.3g}"}) as table:
+        table.add("Seconds from the loaded model to the first token", log.times[0] - start)
+        table.add("Kernels built", log.builds[-1])
+        table.add("The token for which the last was built", log.builds.index(log.builds[-1]) + 1)
+        table.add("Tokens a second, from token 10", (TOKENS - 10) / (log.times[-1] - log.times[9]))
+        table.add("Growth of the KV cache from token 10, MiB", cache)
+        table.add("Growth of all tensors, MiB", used)
+        table.add("Growth of reserved memory, MiB", held)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
-"""Grouped products beside the faster of PyTorch CPU's grouped op and a loop over the experts."""
+"""Grouped matmuls beside the faster of PyTorch CPU's grouped op and a loop over the experts."""
 
-import statistics
-import sys
 from itertools import pairwise
 
 import torch
 
 import harness
+from tables import HUNDREDTHS, SHARE, SPEED, TEXT, Table
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
 SKEWED = [max(1024 // (rank + 1) - 16, 0) for rank in range(64)]  # a few large groups, many small
@@ -58,15 +57,15 @@ def device_sides(x, w, grad, ends):
 
 
 def measure(rows, k, n, dtype):
-    """For each pass: the CPU's seconds, the two strategies', and a dense product's of equal work."""
+    """For each pass: the CPU's seconds, the two strategies', and a dense matmul's of equal work."""
     ends = torch.tensor(rows).cumsum(0).int()
     shapes = [(sum(rows), k), (len(rows), n, k), (sum(rows), n)]
     operands = [*(torch.randn(shape).to(dtype) for shape in shapes), ends]
-    cpu, device = cpu_sides(*operands), device_sides(*(one.to("custom") for one in operands))
+    cpu, device = cpu_sides(*operands), device_sides(*(tensor.to("custom") for tensor in operands))
     calls = max(int(LEAST_WORK // (sum(rows) * k * n)), 1)
     for name in cpu:
         tiled, simple, dense = device[name]
-        sides = [lambda f=f: [f() for _ in range(calls)][-1] for f in (*cpu[name], tiled, dense)]
+        sides = [harness.repeated(calls, side) for side in (*cpu[name], tiled, dense)]
         # Some CPU routes take seconds in float16. One such call is measure enough.
         once = [harness.seconds(peer) for peer in cpu[name]]
         skipped = len(once) if min(once) > SLOW_SECONDS else 0
@@ -77,25 +76,18 @@ def measure(rows, k, n, dtype):
 
 
 def main():
+    dtypes = harness.chosen_names(["float32", "float16", "bfloat16"], __doc__)
     harness.restart_with_warm_malloc()
-    print(harness.machine())
-    for dtype in [
-        getattr(torch, name) for name in sys.argv[1:] or ("float32", "float16", "bfloat16")
-    ]:
-        print(
-            f"\n{dtype}\n\n| Experts, rows, K, N | Pass | CPU ms | tiled | simple | Share of dense |"
-        )
-        print("|---|---|--:|--:|--:|--:|")
-        ratios = []
-        for shape in SHAPES:
-            rows, k, n = shape
-            label = f"{len(rows)}, {'skewed' if rows is SKEWED else rows[0]}, {k}, {n}"
-            for name, cpu, tiled, simple, dense in measure(*shape, dtype):
-                share = f"{dense / tiled:.0%}" if shape in LARGE else ""
-                speeds = f"{cpu / tiled:.2f}x | {cpu / simple:.2f}x"
-                print(f"| {label} | {name} | {cpu * 1e3:.2f} | {speeds} | {share} |", flush=True)
-                ratios.append(cpu / tiled)
-        print(f"\nGeometric mean of tiled: {statistics.geometric_mean(ratios):.2f}x")
+    columns = {"Experts, rows, K, N": TEXT, "Dtype": TEXT, "Pass": TEXT, "CPU ms": HUNDREDTHS}
+    columns |= {"Speed": SPEED, "Speed of `simple`": SPEED, "Share of dense": SHARE}
+    with Table("grouped", columns) as table:
+        for dtype in dtypes:
+            for shape in SHAPES:
+                rows, k, n = shape
+                label = f"{len(rows)}, {'skewed' if rows is SKEWED else rows[0]}, {k}, {n}"
+                for name, cpu, tiled, simple, dense in measure(*shape, getattr(torch, dtype)):
+                    share = dense / tiled if shape in LARGE else None
+                    table.add(label, dtype, name, 1e3 * cpu, cpu / tiled, cpu / simple, share)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The timing method that every benchmark shares."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -13,41 +14,65 @@ import torch
 WARM_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 # These would keep NumPy from its best kernels.
 OPENBLAS_LIMITS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-OPENBLAS_RESTS = {"OPENBLAS_THREAD_TIMEOUT": "24"}  # its idle threads spin 2^24 cycles, not 2^28
-SETTLE_SECONDS = 0.02  # lets the other side's spinning worker threads go to sleep
+OPENBLAS_SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "24"}  # idle threads spin 2^24 cycles, not 2^28
+PAUSE_SECONDS = 0.02  # lets the other side's spinning worker threads go to sleep
 
 
 def restart_with_warm_malloc():
     if any(os.environ.get(name) != value for name, value in WARM_MALLOC.items()):
         kept = {name: value for name, value in os.environ.items() if name not in OPENBLAS_LIMITS}
-        os.execve(sys.executable, [sys.executable, *sys.argv], kept | WARM_MALLOC | OPENBLAS_RESTS)
+        environment = kept | WARM_MALLOC | OPENBLAS_SHORT_SPIN
+        os.execve(sys.executable, [sys.executable, *sys.argv], environment)
+
+
+def chosen_names(names, description):
+    """The cases whose names contain a word of the command line, or all of them."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("words", nargs="*", help="run only the cases whose names contain one")
+    words = parser.parse_args().words
+    if unknown := [word for word in words if not any(word in name for name in names)]:
+        parser.error(f"no case matches {', '.join(unknown)}. The cases are: {', '.join(names)}")
+    return [name for name in names if not words or any(word in name for word in words)]
 
 
 def seconds(function):
     """One call, with all the device work that it queued."""
-    time.sleep(SETTLE_SECONDS)
+    time.sleep(PAUSE_SECONDS)
     start = time.perf_counter()
     function()
     torch.custom.synchronize()
     return time.perf_counter() - start
 
 
-def alternate(functions, rounds):
+def alternate(functions, rounds, timer=seconds):
     """The median seconds of each function. They take turns, so noise falls on all alike."""
     for function in functions * 2:
-        seconds(function)
-    times = [[seconds(function) for function in functions] for _ in range(rounds)]
+        timer(function)
+    times = [[timer(function) for function in functions] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def repeated(calls, function, *arguments):
+    def run():
+        for _ in range(calls):
+            function(*arguments)
+
+    return run
+
+
+def dtype_name(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
 def machine():
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    facts = {key.strip(): value.strip() for key, _, value in (one.partition(":") for one in lines)}
+    lines = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
+    facts = {key.strip(): value.strip() for key, _, value in lines}
     # A virtual machine gives several generations one name.
-    kind = f"family {facts.get('cpu family')}, model {facts.get('model')}"
+    generation = f"family {facts.get('cpu family')}, model {facts.get('model')}"
+    capability = torch.backends.cpu.get_cpu_capability()
     device = torch.custom.get_device_properties()
-    return (
-        f"CPU: {facts.get('model name', platform.machine())} ({kind}, "
-        f"{torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads, "
-        f"torch {torch.__version__}\nDevice: {device.name} ({device.runtime} {device.driver_version})"
-    )
+    return {
+        "processor": f"{facts.get('model name', platform.machine())} ({generation}, {capability})",
+        "threads": torch.get_num_threads(),
+        "device": f"{device.name.strip()} ({device.runtime} {device.driver_version})",
+    }

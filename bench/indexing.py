@@ -1,12 +1,13 @@
 """Indexing and scatter beside PyTorch's CPU kernels on the same cores, with bounds checks on."""
 
 import argparse
-import statistics
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 import harness
+from tables import SHARE, SPEED, TENTHS, TEXT, Table
 from torch_custom import readback
 
 ROWS, WIDTH, POINTS = 250_000, 64, 4_000_000
@@ -79,36 +80,30 @@ def compare(names, rounds):
     check_agreement(names, host, device)
     copies = harness.alternate([lambda t=t: t.x.copy_(t.v) for t in (host, device)], rounds)
     bandwidth = 2 * host.x.nbytes / min(copies)
-    print(f"Copy bandwidth (read plus written, the faster side): {bandwidth / 1e9:.1f} GB/s\n")
-    print(
-        "| Case | CPU ms | Device ms | Speed-up | Share of copy bandwidth |\n|---|--:|--:|--:|--:|"
-    )
-    ratios = []
-    for name in names:
-        case, touched = CASES[name]
-        cpu, ours = harness.alternate([lambda c=case, t=t: c(t) for t in (host, device)], rounds)
-        moved = sum(getattr(host, one).nbytes for one in touched.split())
-        ratios.append(cpu / ours)
-        print(
-            f"| `{name}` | {cpu * 1e3:.1f} | {ours * 1e3:.1f} | {cpu / ours:.2f}x | {moved / ours / bandwidth:.0%} |"
-        )
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
+    columns = {"Case": TEXT, "CPU ms": TENTHS, "Device ms": TENTHS, "Speed": SPEED}
+    with Table("indexing", columns | {"Share of copy bandwidth": SHARE}) as table:
+        for name in names:
+            case, touched = CASES[name]
+            cpu, ours = harness.alternate([partial(case, host), partial(case, device)], rounds)
+            moved = sum(getattr(host, tensor).nbytes for tensor in touched.split())
+            table.add(f"`{name}`", 1e3 * cpu, 1e3 * ours, cpu / ours, moved / ours / bandwidth)
+
+
+def growth(rounds, all_same):
+    """Each case's time at ten times the size, over its time at the usual size."""
+    small, large = (operands("custom", scale, all_same) for scale in (1, 10))
+    cases = [CASES[name][0] for name in SCALED]
+    times = [
+        harness.alternate([partial(case, small), partial(case, large)], rounds) for case in cases
+    ]
+    return [grown / base for base, grown in times]
 
 
 def scaling(rounds):
-    print("\n| Case | Time at 10x the size, random indices | All indices the same |\n|---|--:|--:|")
-    growth = {name: [] for name in SCALED}
-    for all_same in (False, True):
-        small, large = (operands("custom", scale, all_same) for scale in (1, 10))
-        for name in SCALED:
-            case = CASES[name][0]
-            base, grown = harness.alternate(
-                [lambda c=case, t=t: c(t) for t in (small, large)], rounds
-            )
-            growth[name].append(f"{grown / base:.1f}x ({grown * 1e3:.0f} ms)")
-        del small, large
-    for name, cells in growth.items():
-        print(f"| `{name}` | {' | '.join(cells)} |")
+    columns = {"Case": TEXT, "Random indices": TENTHS, "All indices the same": TENTHS}
+    with Table("indexing_growth", columns) as table:
+        for name, *ratios in zip(SCALED, growth(rounds, False), growth(rounds, True), strict=True):
+            table.add(f"`{name}`", *ratios)
 
 
 def main():
@@ -121,7 +116,6 @@ def main():
     if not names:
         parser.error(f"no case matches {options.only!r}")
     harness.restart_with_warm_malloc()
-    print(harness.machine())
     with readback.strict():
         compare(names, options.rounds)
         if not (options.no_scaling or options.only):

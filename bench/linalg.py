@@ -1,6 +1,5 @@
 """Factorisations and Fourier transforms against PyTorch's CPU, in single precision."""
 
-import statistics
 from functools import partial
 
 import torch
@@ -9,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import harness
 import torch_custom  # noqa: F401
+from tables import HUNDREDTHS, SPEED, TENTHS, TEXT, Table
 
 
 def positive_definite(*shape):
@@ -22,7 +22,7 @@ def least_squares(a):
 
 signal = partial(torch.randn, dtype=torch.complex64)
 thin_svd = partial(linalg.svd, full_matrices=False)
-# Each is the op, what makes its operand, and that operand's shape. The mean is of these.
+# Each is the op, what makes its operand, and that operand's shape.
 CASES = {
     "`cholesky`, 1000": (linalg.cholesky, positive_definite, (1000, 1000)),
     "`cholesky`, 4096 of 12": (linalg.cholesky, positive_definite, (4096, 12, 12)),
@@ -36,8 +36,6 @@ CASES = {
     "`rfft`, 3000 of 400": (fft.rfft, torch.randn, (3000, 400)),
     "`fft2`, 1024": (fft.fft2, signal, (1024, 1024)),
     "`fft`, 8 of 10,007": (fft.fft, signal, (8, 10_007)),
-}
-OTHERS = {
     "`cholesky`, 3000": (linalg.cholesky, positive_definite, (3000, 3000)),
     "`inv`, 256 of 40": (linalg.inv, positive_definite, (256, 40, 40)),
     "`inv`, 300, complex": (linalg.inv, signal, (300, 300)),
@@ -59,28 +57,22 @@ def working_memory(op, x):
     """The peak beyond the operand and the results, as a multiple of those."""
     torch.custom.reset_peak_memory_stats()
     before = torch.custom.memory_allocated()
-    results = sum(one.nbytes for one in tree_leaves(op(x)))
+    results = sum(result.nbytes for result in tree_leaves(op(x)))
     return (torch.custom.max_memory_allocated() - before - results) / (x.nbytes + results)
 
 
-def speed_ups(cases, rounds):
-    for name, (op, make, shape) in cases.items():
-        x = make(*shape)
-        ours = x.custom()
-        cpu, device = harness.alternate([partial(op, x), partial(op, ours)], rounds)
-        times = f"{1e3 * cpu:.2f} | {1e3 * device:.2f} | {cpu / device:.2f}x"
-        print(f"| {name} | {times} | {working_memory(op, ours):.1f} |", flush=True)
-        yield cpu / device
-
-
 def main():
+    names = harness.chosen_names(CASES, __doc__)
     harness.restart_with_warm_malloc()
     torch.manual_seed(0)
-    print(f"{harness.machine()}\n\n| Op | CPU, ms | Device, ms | Speed-up | Working memory |")
-    print("|---|---:|---:|---:|---:|")
-    mean = statistics.geometric_mean(speed_ups(CASES, 15))
-    print(f"| **Geometric mean of those** | | | **{mean:.2f}x** | |")
-    list(speed_ups(OTHERS, 3))
+    columns = {"Op": TEXT, "CPU ms": HUNDREDTHS, "Device ms": HUNDREDTHS, "Speed": SPEED}
+    with Table("linalg", columns | {"Working memory": TENTHS}) as table:
+        for name in names:
+            op, make, shape = CASES[name]
+            x = make(*shape)
+            ours = x.custom()
+            cpu, device = harness.alternate([partial(op, x), partial(op, ours)], 7)
+            table.add(name, 1e3 * cpu, 1e3 * device, cpu / device, working_memory(op, ours))
 
 
 if __name__ == "__main__":

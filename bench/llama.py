@@ -12,13 +12,15 @@ import tempfile
 import time
 from pathlib import Path
 
+from tables import SPEED, TEXT, WHOLE, Table
+
 NAME = "HuggingFaceTB/SmolLM2-135M"
 PAIRS = {"mxint8": "Q8_0", "mxfp4": "Q4_0"}  # both sides keep the tied embedding in 8 bits
 PROMPT, NEW_TOKENS, ROUNDS = 256, 64, 5
 SENTENCE = (
     "The harbour town woke slowly in winter, and the boats stayed in until the fog had lifted. "
 )
-SETTLE_SECONDS = 0.05
+PAUSE_SECONDS = 0.05
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -67,7 +69,6 @@ def prepare(folder):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    import harness
     from torch_custom import quant
 
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
@@ -80,7 +81,6 @@ def prepare(folder):
     with torch.no_grad():
         first = model(torch.tensor([prompt])).logits[0, -1].argmax().item()
     (folder / "prompt.json").write_text(json.dumps([prompt, first]))
-    print(harness.machine(), flush=True)
 
 
 def ours(path, prompt):
@@ -145,13 +145,13 @@ def serve(load, path, pipe):
         (token, first), *rest = generate()
         if token != expected or len(rest) != NEW_TOKENS:
             raise SystemExit(f"{path.name} does not continue the prompt as the model does")
-        pipe.send((PROMPT / (first - start), NEW_TOKENS / (rest[-1][1] - first)))
+        pipe.send((first - start, rest[-1][1] - first))
     resident = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
-    pipe.send(f"{resident} ({peak_of_tensors() >> 20} in tensors)" if peak_of_tensors else resident)
+    pipe.send((resident, peak_of_tensors() >> 20 if peak_of_tensors else None))
 
 
 def compare(processes, folder, format, kind):
-    """For each side: the median rates of the prompt and of decoding, and its peak memory."""
+    """For each side: the median seconds of the prompt and of decoding, and its peak memory."""
     pipes = []
     for load, name in ((ours, format), (theirs, kind)):
         near, far = processes.Pipe()
@@ -160,32 +160,41 @@ def compare(processes, folder, format, kind):
         pipes.append(near)
 
     def ask(pipe, goes_on=True):
-        time.sleep(SETTLE_SECONDS)
+        time.sleep(PAUSE_SECONDS)
         pipe.send(goes_on)
         return pipe.recv()
 
     rounds = [[ask(pipe) for pipe in pipes] for _ in range(2 + ROUNDS)][2:]
     return [
-        (*map(statistics.median, zip(*rates, strict=True)), ask(pipe, False))
-        for pipe, rates in zip(pipes, zip(*rounds, strict=True), strict=True)
+        (*map(statistics.median, zip(*times, strict=True)), ask(pipe, False))
+        for pipe, times in zip(pipes, zip(*rounds, strict=True), strict=True)
     ]
 
 
 def main():
-    processes, ratios = multiprocessing.get_context("spawn"), []
+    processes = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as name:
         with processes.Pool(1) as pool:
             pool.apply(prepare, [Path(name)])
-        print("\n| Formats | Tokens a second | Device | llama.cpp | Speed |\n|---|---|--:|--:|--:|")
-        for format, kind in PAIRS.items():
-            (*mine, my_peak), (*peers, peak) = compare(processes, Path(name), format, kind)
-            for phase, rate, peer in zip(("prompt", "decoding"), mine, peers, strict=True):
-                ratios.append(rate / peer)
-                print(
-                    f"| {format}, {kind} | {phase} | {rate:.0f} | {peer:.0f} | {ratios[-1]:.2f}x |"
-                )
-            print(f"| {format}, {kind} | peak memory, MiB | {my_peak} | {peak} | |", flush=True)
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x. Lowest: {min(ratios):.2f}x")
+        found = {", ".join(pair): compare(processes, Path(name), *pair) for pair in PAIRS.items()}
+
+    columns = {"Formats": TEXT}
+    for phase in ("Prompt", "Decoding"):
+        columns |= {
+            f"{phase}, tokens/s": WHOLE,
+            f"{phase}, llama.cpp": WHOLE,
+            f"{phase} speed": SPEED,
+        }
+    with Table("llama", columns | {"Whole request": SPEED}) as table:
+        for formats, ((*times, _), (*peer_times, _)) in found.items():
+            cells = []
+            for tokens, seconds, peer in zip((PROMPT, NEW_TOKENS), times, peer_times, strict=True):
+                cells += [tokens / seconds, tokens / peer, peer / seconds]
+            table.add(formats, *cells, sum(peer_times) / sum(times))
+    columns = {"Formats": TEXT, "Our process, MiB": WHOLE, "Its tensors": WHOLE, "llama.cpp": WHOLE}
+    with Table("llama_memory", columns) as table:
+        for formats, ((*_, peak), (*_, peer_peak)) in found.items():
+            table.add(formats, *peak, peer_peak[0])
 
 
 if __name__ == "__main__":

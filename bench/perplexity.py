@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import harness
+from tables import HUNDREDTHS, SHARE, TEXT, Table
 from torch_custom import quant
 
 WINDOW = 512
@@ -41,18 +41,19 @@ def main():
     batches, test = windows[: options.calibration_windows], windows[-options.test_windows :]
     plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to("custom")
     whole = perplexity(plain, test)
-    print(f"{harness.machine()}\n\n{options.model} in float32: {whole:.2f}\n")
-    print("| Format | Rounded | Calibrated | Share of the loss removed |\n|---|--:|--:|--:|")
+    print(f"{options.model} in float32: {whole:.2f}")
     more = {"tied": options.tied, "activations": options.activations}
-    for format in options.formats:
-        rounded, calibrated = (
-            perplexity(quant.quantize_(copy.deepcopy(plain), format, calibrate=data, **more), test)
-            for data in (None, batches)
-        )
-        share = (
-            f"{(rounded - calibrated) / (rounded - whole):.0%}" if rounded > 1.01 * whole else ""
-        )
-        print(f"| {format} | {rounded:.2f} | {calibrated:.2f} | {share} |", flush=True)
+    columns = {"Format": TEXT, "Rounded": HUNDREDTHS, "Calibrated": HUNDREDTHS}
+    with Table("perplexity", columns | {"Share of the loss removed": SHARE}) as table:
+        for format in options.formats:
+            rounded, calibrated = (
+                perplexity(
+                    quant.quantize_(copy.deepcopy(plain), format, calibrate=data, **more), test
+                )
+                for data in (None, batches)
+            )
+            share = (rounded - calibrated) / (rounded - whole) if rounded > 1.01 * whole else None
+            table.add(format, rounded, calibrated, share)
 
 
 if __name__ == "__main__":

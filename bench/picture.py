@@ -1,11 +1,7 @@
-"""Draws the README's picture from the tables of whole programs in docs/performance.md."""
-
-import re
-from pathlib import Path
+"""The README's picture: where whole programs win and where they lose."""
 
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parent.parent / "docs"
 NAMES = {
     "gpt2_generate": "GPT-2, generating",
     "gpt2_train": "GPT-2, training",
@@ -25,19 +21,55 @@ NAMES = {
     "gat_train": "Graph attention, training",
     "ppo_train": "PPO, training",
 }
+FASTER, SLOWER = "#2b6cb0", "#dd6b20"
 
-section = (DOCS / "performance.md").read_text().split("## Whole programs")[1].split("\n## ")[0]
-rows = re.findall(r"^\| (\w+) \|.* ([\d.]+)x \| \S+ \| \S+ \|$", section, re.MULTILINE)
-speeds, names = zip(*sorted((float(speed), NAMES[name]) for name, speed in rows), strict=True)
 
-figure = Figure(figsize=(8, 5), layout="constrained")
-axes = figure.subplots()
-axes.bar_label(axes.barh(names, speeds, color="#2b6cb0"), fmt="%.1fx", padding=3)
-axes.axvline(1, color="#dd6b20", label="PyTorch's CPU kernels")
-axes.set_title("Speed on the same two cores of an AMD EPYC, in eager float32", loc="left")
-axes.xaxis.set_major_formatter("{x:g}x")
-axes.tick_params(axis="y", length=0)
-axes.margins(y=0.02)
-axes.spines[["top", "right", "left"]].set_visible(False)
-axes.legend(loc="lower right", frameon=False)
-figure.savefig(DOCS / "speed.png", dpi=110)
+def _speeds(table, label):
+    return {
+        label(*row): speed for row, speed in zip(table.rows, table.values("Speed"), strict=True)
+    }
+
+
+def _panel(axes, title, speeds):
+    """Bars start at 1x on a logarithmic axis, so half the speed looks as large as twice."""
+    names = sorted(speeds, key=speeds.get)
+    values = [speeds[name] for name in names]
+    colours = [FASTER if value >= 1 else SLOWER for value in values]
+    axes.barh(names, [value - 1 for value in values], left=1, color=colours)
+    for name, value in zip(names, values, strict=True):
+        axes.annotate(
+            f"{value:.2f}x", (max(value, 1), name), (3, 0), textcoords="offset points", va="center"
+        )
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.set_title(title, loc="right", fontweight="bold", fontsize=10)
+    axes.tick_params(which="both", length=0, labelbottom=False)
+    axes.margins(x=0.2, y=0.02)
+    axes.spines[:].set_visible(False)
+
+
+def draw(tables, caption, path):
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
+    panels = figure.subplot_mosaic(
+        [["models", "loops"], ["models", "engines"]], height_ratios=[3, 7], sharex=True
+    )
+    _panel(
+        panels["models"],
+        "One shape, repeated: against PyTorch's CPU",
+        _speeds(tables["models"], lambda name, *_: NAMES[name]),
+    )
+    _panel(
+        panels["loops"],
+        "Small steps and changing sizes: against PyTorch's CPU",
+        _speeds(
+            tables["loops"],
+            lambda name, *_: name.replace("_", " ").capitalize().replace("cpu", "CPU"),
+        ),
+    )
+    _panel(
+        panels["engines"],
+        "Inference: against ONNX Runtime or OpenVINO",
+        _speeds(tables["engines"], lambda name, dtype, *_: f"{name}, {dtype}"),
+    )
+    figure.supxlabel(caption, fontsize=9)
+    figure.savefig(path, dpi=110)

@@ -12,9 +12,13 @@ from torch import nn
 from workloads import EAGER, TEXT
 
 
+def _trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def _training(mode, model, optimizer, loss_of):
     """A step that returns its loss, and the gradient of the largest parameter."""
-    largest = max((one for one in model.parameters() if one.requires_grad), key=torch.numel)
+    largest = max(_trainable(model), key=torch.numel)
     loss_of, update = mode.fuse(loss_of), mode.fuse(optimizer.step)
 
     def step():
@@ -78,7 +82,7 @@ def work_lora_train(dev, mode=EAGER):
     )
     model = get_peft_model(base, config).to(dev).train()
     ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[:, :128].to(dev)
-    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], 1e-4)
+    optimizer = torch.optim.AdamW(_trainable(model), 1e-4)
     return _training(mode, model, optimizer, lambda: model(ids, labels=ids, use_cache=False).loss)
 
 

@@ -3,11 +3,13 @@
 import argparse
 import copy
 from functools import partial
+from itertools import product
 
 import torch
 from torch import nn
 
 import harness
+from tables import SHARE, SPEED, TENTHS, TEXT, WHOLE, Table
 from torch_custom import quant, readback
 
 SIZE = 4096
@@ -45,33 +47,34 @@ def checked(x, placed, format, axis):
     return scaled
 
 
+def conversion_row(source, dtype, format, axis, rounds, with_torchao):
+    x, target = source.to(dtype), torch.zeros_like(source)
+    placed = x.to("custom")
+    functions = [
+        partial(target.copy_, source),
+        partial(quant.quantize, placed, format, axis=axis),
+        partial(checked(x, placed, format, axis).dequantize, dtype),
+    ]
+    copying, encode, decode = harness.alternate(functions, rounds)
+    peer_ms = [None, None]
+    if with_torchao and format in (*TORCHAO_ELEMENTS, "nvfp4"):
+        peer_ms = [1e3 * time for time in harness.alternate(torchao_functions(x, format, axis), 3)]
+    return 1e3 * copying, 1e3 * encode, copying / encode, peer_ms[0], 1e3 * decode, peer_ms[1]
+
+
 def conversions(formats, rounds, with_torchao):
-    source, target = torch.randn(SIZE, SIZE), torch.zeros(SIZE, SIZE)
-    print(
-        f"\n{SIZE} x {SIZE}, in ms. The share is of the speed of a CPU copy of the float32 input.\n"
-    )
-    print("| Format | Input | Axis | Copy | Quantize | Share | torchao | Dequantize | torchao |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
-    for format in formats:
-        for dtype in (torch.float32, torch.bfloat16):
-            x = source.to(dtype)
-            placed = x.to("custom")
-            for axis in (1, 0):
-                scaled = checked(x, placed, format, axis)
-                functions = [
-                    partial(target.copy_, source),
-                    partial(quant.quantize, placed, format, axis=axis),
-                    partial(scaled.dequantize, dtype),
-                ]
-                copying, encode, decode = harness.alternate(functions, rounds)
-                theirs = ["", ""]
-                if with_torchao and format in (*TORCHAO_ELEMENTS, "nvfp4"):
-                    times = harness.alternate(torchao_functions(x, format, axis), 3)
-                    theirs = [f"{time * 1e3:.0f}" for time in times]
-                print(
-                    f"| {format} | {str(dtype)[6:]} | {axis} | {copying * 1e3:.1f} | {encode * 1e3:.1f} "
-                    f"| {copying / encode:.2f} | {theirs[0]} | {decode * 1e3:.1f} | {theirs[1]} |"
-                )
+    source = torch.randn(SIZE, SIZE)
+    columns = {"Format": TEXT, "Input": TEXT, "Axis": WHOLE, "CPU copy": TENTHS, "Quantize": TENTHS}
+    columns |= {
+        "Share": SHARE,
+        "torchao quantize": WHOLE,
+        "Dequantize": TENTHS,
+        "torchao dequantize": WHOLE,
+    }
+    with Table("quantize", columns) as table:
+        for format, dtype, axis in product(formats, (torch.float32, torch.bfloat16), (1, 0)):
+            row = conversion_row(source, dtype, format, axis, rounds, with_torchao)
+            table.add(format, harness.dtype_name(dtype), axis, *row)
 
 
 @torch.inference_mode()
@@ -79,28 +82,30 @@ def layers(formats, row_counts, rounds):
     plain = nn.Sequential(*(nn.Linear(SIZE, SIZE, bias=False) for _ in range(LAYERS)))
     narrow = copy.deepcopy(plain).bfloat16()
     plain.to("custom")
-    print(f"\n{LAYERS} layers of {SIZE} x {SIZE}, in ms.\n")
-    print("| Format | Rows | Packed | CPU bfloat16 | Speed-up | Device float32 | Speed-up |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for format in formats:
-        packed = quant.quantize_(copy.deepcopy(plain), format)
-        for rows in row_counts:
-            x = torch.randn(rows, SIZE)
-            placed = x.to("custom")
-            wanted = x @ packed[0].weight.dequantize().cpu().T
-            torch.testing.assert_close(packed[0](placed).cpu(), wanted, rtol=1e-4, atol=1e-4)
-            functions = [
-                partial(packed, placed),
-                partial(narrow, x.bfloat16()),
-                partial(plain, placed),
-            ]
-            ours, cpu, dense = harness.alternate(
-                functions, rounds if rows < 64 else max(rounds // 3, 1)
-            )
-            print(
-                f"| {format} | {rows} | {ours * 1e3:.1f} | {cpu * 1e3:.1f} | {cpu / ours:.2f}x "
-                f"| {dense * 1e3:.1f} | {dense / ours:.2f}x |"
-            )
+    columns = {
+        "Format": TEXT,
+        "Rows": WHOLE,
+        "Packed": TENTHS,
+        "CPU bfloat16": TENTHS,
+        "Speed": SPEED,
+    }
+    with Table("packed_layers", columns | {"Device float32": TENTHS}) as table:
+        for format in formats:
+            packed = quant.quantize_(copy.deepcopy(plain), format)
+            for rows in row_counts:
+                x = torch.randn(rows, SIZE)
+                placed = x.to("custom")
+                wanted = x @ packed[0].weight.dequantize().cpu().T
+                torch.testing.assert_close(packed[0](placed).cpu(), wanted, rtol=1e-4, atol=1e-4)
+                functions = [
+                    partial(packed, placed),
+                    partial(narrow, x.bfloat16()),
+                    partial(plain, placed),
+                ]
+                ours, cpu, dense = harness.alternate(
+                    functions, rounds if rows < 64 else max(rounds // 3, 1)
+                )
+                table.add(format, rows, 1e3 * ours, 1e3 * cpu, cpu / ours, 1e3 * dense)
 
 
 def main():
@@ -113,7 +118,6 @@ def main():
     parser.add_argument("--no-torchao", action="store_true")
     options = parser.parse_args()
     harness.restart_with_warm_malloc()
-    print(harness.machine())
     with readback.strict():
         if options.only != "layers":
             conversions(options.formats, options.rounds, not options.no_torchao)

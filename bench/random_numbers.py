@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 import harness
 import torch_custom  # noqa: F401
+from tables import SPEED, TEXT, WHOLE, Table
 
 LARGE, VOCABULARY = 4_000_000, 50_257
 # Each is the operand's shape, the calls in one timing, and the op.
@@ -23,23 +24,18 @@ CASES = {
 }
 
 
-def repeated(op, operand, calls):
-    def run():
-        for _ in range(calls):
-            op(operand)
-
-    return run
-
-
 def main():
+    names = harness.chosen_names(CASES, __doc__)
     harness.restart_with_warm_malloc()
-    print(f"{harness.machine()}\n\n| Op | CPU, ms | Device, ms | Speed-up |\n|---|---:|---:|---:|")
-    for name, (shape, calls, op) in CASES.items():
-        x = 20 * torch.rand(shape)
-        cpu, device = harness.alternate([repeated(op, one, calls) for one in (x, x.custom())], 7)
-        print(
-            f"| {name} | {1e3 * cpu / calls:.3f} | {1e3 * device / calls:.3f} | {cpu / device:.1f}x |"
-        )
+    with Table(
+        "random_numbers", {"Op": TEXT, "CPU us": WHOLE, "Device us": WHOLE, "Speed": SPEED}
+    ) as table:
+        for name in names:
+            shape, calls, op = CASES[name]
+            x = 20 * torch.rand(shape)
+            sides = [harness.repeated(calls, op, operand) for operand in (x, x.custom())]
+            cpu, device = harness.alternate(sides, 7)
+            table.add(name, 1e6 * cpu / calls, 1e6 * device / calls, cpu / device)
 
 
 if __name__ == "__main__":

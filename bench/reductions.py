@@ -1,13 +1,13 @@
 """Reductions, norms, scans and sorts at the shapes that models use, against PyTorch's CPU."""
 
-import sys
 from functools import partial
 
 import torch
 from torch.nn import functional
 
+import harness
 import torch_custom  # noqa: F401
-from harness import alternate, machine, restart_with_warm_malloc
+from tables import SPEED, TEXT, WHOLE, Table
 
 aten = torch.ops.aten
 ROUNDS = 5
@@ -37,8 +37,8 @@ def log_softmax_backward(x):
     return aten._log_softmax_backward_data(x, x, 1, x.dtype)
 
 
-def nll_loss_backward(x, target, one):
-    return aten.nll_loss_backward(one, x, target, None, 1, -100, one)
+def nll_loss_backward(x, target, scalar):
+    return aten.nll_loss_backward(scalar, x, target, None, 1, -100, scalar)
 
 
 CASES = [
@@ -114,25 +114,23 @@ CASES = [
 ]
 
 
-def repeat(calls, function, arguments):
-    for _ in range(calls):
-        function(*arguments)
-
-
 def main():
-    """Words on the command line choose the cases whose names hold one of them."""
-    restart_with_warm_malloc()
+    by_name = {name: case for name, *case in CASES}
+    names = harness.chosen_names(by_name, __doc__)
+    harness.restart_with_warm_malloc()
     torch.manual_seed(0)
-    print(machine(), "\n\n| Case | CPU (us) | Device (us) | Speed-up |\n|---|--:|--:|--:|")
-    for name, function, *makers in CASES:
-        if not any(word in name for word in sys.argv[1:] or [""]):
-            continue
-        on_cpu = [make() for make in makers]
-        calls = min(max(ELEMENTS_PER_ROUND // on_cpu[0].numel(), 1), MOST_CALLS)
-        sides = on_cpu, [one.to("custom") for one in on_cpu]
-        times = alternate([partial(repeat, calls, function, side) for side in sides], ROUNDS)
-        cpu, device = (1e6 * seconds / calls for seconds in times)
-        print(f"| {name} | {cpu:.0f} | {device:.0f} | {cpu / device:.2f} |", flush=True)
+    with Table(
+        "reductions", {"Case": TEXT, "CPU us": WHOLE, "Device us": WHOLE, "Speed": SPEED}
+    ) as table:
+        for name in names:
+            function, *makers = by_name[name]
+            on_cpu = [make() for make in makers]
+            calls = min(max(ELEMENTS_PER_ROUND // on_cpu[0].numel(), 1), MOST_CALLS)
+            sides = on_cpu, [tensor.to("custom") for tensor in on_cpu]
+            cpu, device = harness.alternate(
+                [harness.repeated(calls, function, *side) for side in sides], ROUNDS
+            )
+            table.add(name, 1e6 * cpu / calls, 1e6 * device / calls, cpu / device)
 
 
 if __name__ == "__main__":

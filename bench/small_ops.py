@@ -1,7 +1,6 @@
 """Calls on a few elements, whose cost is all overhead, and a small training step as a graph."""
 
 import itertools
-import statistics
 
 import torch
 from torch import nn
@@ -9,6 +8,7 @@ from torch.nn import functional as F
 
 import harness
 import torch_custom  # noqa: F401
+from tables import SPEED, TENTHS, TEXT, Table
 
 CALLS, ROUNDS, STEPS = 2000, 7, 100
 
@@ -17,7 +17,7 @@ def cases(device):
     """Each takes the number of the call."""
     torch.manual_seed(0)
     shapes = [(4, 32), (4, 32), (32, 32), (32,), (64, 32), (1, 2, 4, 16), (1, 2, 6, 6)]
-    a, b, weight, gain, table, heads, image = (torch.randn(one).to(device) for one in shapes)
+    a, b, weight, gain, table, heads, image = (torch.randn(shape).to(device) for shape in shapes)
     rows, columns = torch.tensor([5, 1, 9, 1]).to(device), torch.randint(32, (4, 32)).to(device)
     mask = a > 0
     return {
@@ -46,7 +46,7 @@ def cases(device):
     }
 
 
-def repeated(call, count):
+def numbered_calls(call, count):
     numbers = itertools.count()
 
     def run():
@@ -79,22 +79,22 @@ def captured_step():
     return lambda _: graph.replay()
 
 
-def row(name, calls, count):
-    cpu, device = harness.alternate([repeated(call, count) for call in calls], ROUNDS)
-    print(
-        f"| {name} | {1e6 * cpu / count:.1f} | {1e6 * device / count:.1f} | {cpu / device:.2f}x |"
-    )
-    return cpu / device
+def report(name, title, pairs, count):
+    with Table(name, {title: TEXT, "CPU us": TENTHS, "Device us": TENTHS, "Speed": SPEED}) as table:
+        for label, calls in pairs.items():
+            cpu, device = harness.alternate([numbered_calls(call, count) for call in calls], ROUNDS)
+            table.add(label, 1e6 * cpu / count, 1e6 * device / count, cpu / device)
 
 
 def main():
     harness.restart_with_warm_malloc()
-    print(f"{harness.machine()}\n\n| Call | CPU, us | Device, us | Speed |\n|---|--:|--:|--:|")
     on_cpu, on_device = cases("cpu"), cases("custom")
-    ratios = [row(name, [on_cpu[name], on_device[name]], CALLS) for name in on_cpu]
-    print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.2f}x |")
-    row("A training step", [training_step("cpu"), training_step("custom")], STEPS)
-    row("That step as a graph", [training_step("cpu"), captured_step()], STEPS)
+    report("small_ops", "Call", {name: (on_cpu[name], on_device[name]) for name in on_cpu}, CALLS)
+    steps = {
+        "Eager": (training_step("cpu"), training_step("custom")),
+        "As a graph": (training_step("cpu"), captured_step()),
+    }
+    report("small_step", "Training step", steps, STEPS)
 
 
 if __name__ == "__main__":

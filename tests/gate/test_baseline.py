@@ -33,7 +33,11 @@ STRIDES = Miss("strides", "3", 0, 0)
         (Entry("disagrees", "why"), "crashed", "crashed, was disagrees"),
         (Entry("disagrees", "why"), "host fallback", "passes, but the baseline says disagrees"),
         (MARGINAL, "on device", ""),
-        (MARGINAL._replace(extent=(STRIDES,)), "on device", "passes, but the baseline says disagrees"),
+        (
+            MARGINAL._replace(extent=(STRIDES,)),
+            "on device",
+            "passes, but the baseline says disagrees",
+        ),
         (MARGINAL, "disagrees", ""),
         (MARGINAL, "crashed", "crashed, was disagrees"),
         (Entry("refused", " "), "refused", "refused, and its baseline entry gives no reason"),
@@ -130,7 +134,9 @@ def test_a_failure_in_more_than_rounding_stops_being_marginal():
     assert held.entries[KEY] == Entry("disagrees", "Rounding.", False, (STRIDES,))
 
 
-@pytest.mark.parametrize("path", sorted(baseline.SHIPPED.rglob("*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(baseline.SHIPPED.rglob("*.json")), ids=lambda path: path.name
+)
 def test_shipped_marginal_failures_are_measured_and_all_rounding(path):
     marginal = [entry for entry in baseline.load(path).entries.values() if entry.marginal]
     assert all(entry.extent is not None for entry in marginal)

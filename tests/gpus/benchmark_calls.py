@@ -61,7 +61,7 @@ def _single_ops():
         yield name, lambda f=function, ms=makers: partial(f, *(make() for make in ms))
     for name, (shape, _, op) in random_numbers.CASES.items():
         yield name, on(op, shape)
-    for name, (op, make, shape) in (linalg.CASES | linalg.OTHERS).items():
+    for name, (op, make, shape) in linalg.CASES.items():
         yield name, lambda o=op, m=make, s=shape: partial(o, m(*s))
     yield "small ops", lambda: partial(_call_each, small_ops.cases("custom").values())
 
@@ -85,8 +85,7 @@ def _products():
         ends = torch.empty(len(rows), dtype=torch.int32)
         return lambda: (matmul_nt(x, w, ends), matmul_nt_backward(x, w, grad, ends))
 
-    plain = [(dtype, *one) for one in matmul.SHAPES for dtype in (torch.float32, torch.bfloat16)]
-    for dtype, *shape in matmul.KINDS + plain:
+    for dtype, *shape in matmul.CASES:
         yield f"mm {matmul.label(*shape)}, {str(dtype)[6:]}", partial(product, dtype, *shape)
     for rows, k, n in grouped.SHAPES:
         yield f"grouped {len(rows)}, {sum(rows)}, {k}, {n}", partial(experts, rows, k, n)
@@ -115,13 +114,11 @@ def _convolutions():
     import convolution
 
     for label, layout in convolution.LAYOUTS.items():
-        for name, one in convolution.LAYERS.items():
+        for name, make in convolution.CASES.items():
             yield (
-                f"{name}, {label}",
-                partial(convolution.forward_and_backward, *one, "custom", layout),
+                f"{name.removesuffix(', training step')}, {label}",
+                partial(make, "custom", layout),
             )
-        for name, one in convolution.MODELS.items():
-            yield f"{name}, {label}", partial(convolution.training_step, one, "custom", layout)
 
 
 def _compiled():

@@ -1,0 +1,190 @@
+"""Loops in which the CPU prepares each batch, most of them with a new size in every step.
+
+Steps follow each other with no pause, and each ends by reading a number back.
+"""
+
+import itertools
+import math
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import harness
+from tables import HUNDREDTHS, SPEED, TEXT, WHOLE, Table
+from torch_custom import readback
+
+STEPS, ROUNDS = 40, 5
+LARGEST_ERROR = 1e-3  # relative, in the numbers that the first steps read back
+
+
+class Loader:
+    """Draws batches on the CPU. Equal seeds give both sides the same ones."""
+
+    def __init__(self, has_one_size):
+        self._values = torch.Generator().manual_seed(1)
+        self._sizes = torch.Generator()
+        self._seeds = itertools.repeat(2) if has_one_size else itertools.count(2)
+
+    def start_step(self):
+        self._sizes.manual_seed(next(self._seeds))
+
+    def sizes(self, low, high, *shape):
+        return torch.randint(low, high, shape, generator=self._sizes)
+
+    def size(self, low, high):
+        return int(self.sizes(low, high))
+
+    def ids(self, limit, *shape):
+        return torch.randint(limit, shape, generator=self._values)
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self._values)
+
+    def scores(self, *shape):
+        """Uniform values that decide a size, and so repeat when sizes do."""
+        return torch.rand(shape, generator=self._sizes)
+
+
+def train(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def recommender(device, loader):
+    """Four embedding bags with sparse gradients, over bags of any length."""
+    bags = [nn.EmbeddingBag(20_000, 32, mode="sum", sparse=True) for _ in range(4)]
+    head = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 1))
+    optimizer = torch.optim.SGD(nn.ModuleList([*bags, head]).to(device).parameters(), 0.01)
+
+    def lookup(bag):
+        lengths = loader.sizes(1, 20, 256)
+        ids, offsets = loader.ids(20_000, int(lengths.sum())), lengths.cumsum(0) - lengths
+        return bag(ids.to(device), offsets.to(device))
+
+    return lambda: train(optimizer, head(torch.cat(list(map(lookup, bags)), 1)).square().mean())
+
+
+def graph_batches(device, loader):
+    """Three rounds of mean aggregation over a new graph of 1,000 to 3,000 nodes."""
+    layers = nn.ModuleList(nn.Linear(128, 64) for _ in range(3)).to(device)
+    optimizer = torch.optim.Adam(layers.parameters())
+
+    def step():
+        nodes = loader.size(1000, 3000)
+        x = loader.normal(nodes, 64).to(device)
+        sources, targets = loader.ids(nodes, 2, 3 * nodes).to(device)
+        for layer in layers:
+            index = targets[:, None].expand(-1, 64)
+            neighbours = torch.zeros_like(x).scatter_reduce(0, index, x[sources], "mean")
+            x = layer(torch.cat([x, neighbours], 1)).relu()
+        return train(optimizer, x.square().mean())
+
+    return step
+
+
+def sentences(device, loader):
+    """A two-layer transformer on 2 to 15 sentences of 8 to 59 tokens."""
+    blocks = [nn.TransformerEncoderLayer(128, 4, 256, 0.0, batch_first=True) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(5000, 128), *blocks).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        tokens = loader.ids(5000, loader.size(2, 16), loader.size(8, 60)).to(device)
+        return train(optimizer, model(tokens).mean(1).square().mean())
+
+    return step
+
+
+def prepared_on_the_cpu(device, loader):
+    """Inference at one size, right after a short op on PyTorch's own threads."""
+    layers = [layer for _ in range(3) for layer in (nn.Linear(512, 512), nn.ReLU())]
+    model = nn.Sequential(*layers).to(device).requires_grad_(False)
+    pixels = loader.ids(256, 256, 512).byte()
+    return lambda: model((pixels.float() / 255).to(device)).sum().item()
+
+
+def small_training(device, loader):
+    """One size, so small that the step is all overhead."""
+    layers = [nn.Embedding(100, 32), nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 5)]
+    model = nn.Sequential(*layers).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        tokens = loader.ids(100, 32).to(device)
+        return train(optimizer, F.cross_entropy(model(tokens), tokens % 5))
+
+    return step
+
+
+def masked_selection(device, loader):
+    """A detector's last stage, whose sizes the scores decide."""
+
+    def step():
+        boxes = loader.scores(5000, 6).to(device)
+        boxes = boxes[boxes[:, 4] > 0.3 + 0.6 * loader.scores().item()]
+        boxes = boxes[boxes[:, 4].argsort(descending=True)]
+        areas = (boxes[:, 2:4] - boxes[:, :2]).clamp(min=0).prod(1)
+        classes = (boxes[:, 5] * 20).long()
+        return areas.new_zeros(20).index_add_(0, classes, areas)[classes.unique()].sum().item()
+
+    return step
+
+
+LOOPS = {
+    loop.__name__: loop
+    for loop in (
+        recommender,
+        graph_batches,
+        sentences,
+        prepared_on_the_cpu,
+        small_training,
+        masked_selection,
+    )
+}
+
+
+def make_step(name, device, has_one_size):
+    torch.manual_seed(0)
+    loader = Loader(has_one_size)
+    body = LOOPS[name](device, loader)
+
+    def step():
+        loader.start_step()
+        return body()
+
+    return step
+
+
+def seconds_a_step(name, has_one_size):
+    on_cpu, on_device = (make_step(name, device, has_one_size) for device in ("cpu", "custom"))
+    for _ in range(3):
+        if not math.isclose(on_cpu(), on_device(), rel_tol=LARGEST_ERROR):
+            sys.exit(f"{name} disagrees with the CPU")
+    times = harness.alternate(
+        [harness.repeated(STEPS, step) for step in (on_cpu, on_device)], ROUNDS
+    )
+    with readback.track() as seen:
+        harness.repeated(STEPS, on_device)()
+    return *(seconds / STEPS for seconds in times), seen.misses / STEPS
+
+
+def main():
+    names = harness.chosen_names(LOOPS, __doc__)
+    harness.restart_with_warm_malloc()
+    columns = {"Loop": TEXT, "CPU ms": HUNDREDTHS, "Device ms": HUNDREDTHS, "Speed": SPEED}
+    columns |= {"Plan misses a step": WHOLE, "Speed at one size": SPEED}
+    with Table("loops", columns) as table, readback.strict():
+        for name in names:
+            cpu, device, misses = seconds_a_step(name, has_one_size=False)
+            steady_cpu, steady_device, _ = seconds_a_step(name, has_one_size=True)
+            table.add(
+                name, 1e3 * cpu, 1e3 * device, cpu / device, misses, steady_cpu / steady_device
+            )
+
+
+if __name__ == "__main__":
+    main()
