@@ -94,22 +94,22 @@ INLINE float element_at(local const uint *wave, int place, const bool is_bfloat1
   return is_bfloat16 ? as_float((uint)bits << 16) : from_half(bits);
 }}
 
-INLINE float{held} emulated(local uint *pool, const bool is_bfloat16, uint{a_words} a, uint{b_words} b,
-                            float{held} c) {{
+INLINE float{accs} emulated(local uint *pool, const bool is_bfloat16, uint{a_words} a, uint{b_words} b,
+                            float{accs} c) {{
   const int me = get_local_id(0), lane = me % {lanes};
   local const uint *wave = pool + (me - lane) * (A_WORDS + B_WORDS);
-  float d[{held}];
-  vstore{held}(c, 0, d);
+  float d[{accs}];
+  vstore{accs}(c, 0, d);
   vstore{a_words}(a, 0, pool + me * (A_WORDS + B_WORDS));
   vstore{b_words}(b, 0, pool + me * (A_WORDS + B_WORDS) + A_WORDS);
   barrier(CLK_LOCAL_MEM_FENCE);
-  _Pragma("nounroll") for (int step = 0; step < {held} * 16; step++) {{
-    const int i = step / 16, k = step % 16, at = lane * {held} + i;
+  _Pragma("nounroll") for (int step = 0; step < {accs} * 16; step++) {{
+    const int i = step / 16, k = step % 16, at = lane * {accs} + i;
     d[i] += element_at(wave, a_places[d_rows[at] * 16 + k], is_bfloat16) *
             element_at(wave, b_places[d_columns[at] * 16 + k], is_bfloat16);
   }}
   barrier(CLK_LOCAL_MEM_FENCE);
-  return vload{held}(0, d);
+  return vload{accs}(0, d);
 }}
 #define EMULATED(is_bfloat16, a, b, c, ...) \\
   emulated(pool, is_bfloat16, as_uint{a_words}(a), as_uint{b_words}(b), c)
@@ -157,14 +157,14 @@ def _replaced(text, *changes):
     return text
 
 
-def _sources(form, fault):
+def _sources(isa, fault):
     units = library._read("matmul/matrix_units.cl")
     if fault:
         assert units.count(fault[0]) == 1
         units = units.replace(*fault)
     units = _replaced(
         units,
-        (r"#define MMA 1", lambda found: _instruction(UNITS[form]) + found[0]),
+        (r"#define MMA 1", lambda found: _instruction(UNITS[isa]) + found[0]),
         (r"void multiply_fragments\(", r"\g<0>local uint *pool, "),
         (r'__asm__ volatile\("mma.sync.aligned.m16n8k16.row.col.".*?\)\);', _as_call),
         (r"#if SUB_GROUP\n", "#if 0\n"),
@@ -174,10 +174,10 @@ def _sources(form, fault):
     )
     tile = _replaced(
         library._read("matmul/group_tile.cl"),
-        (r"\} Stage;", "uint pool[UNIT_FORM ? POOL_WORDS : 1];\n} Stage;"),
+        (r"\} Stage;", "uint pool[UNIT_ISA ? POOL_WORDS : 1];\n} Stage;"),
         (r"multiply_fragments\(", r"\g<0>stage->pool, "),
     )
-    units += "\n#ifndef UNIT_FORM\n#define UNIT_FORM 0\n#endif\n"
+    units += "\n#ifndef UNIT_ISA\n#define UNIT_ISA 0\n#endif\n"
     return {"matmul/matrix_units.cl": units, "matmul/group_tile.cl": tile}
 
 
@@ -198,17 +198,17 @@ def probed_here(info, source, memory, group):
 
 
 @contextmanager
-def emulating(form, fault=None, group=64, prober=None):
+def emulating(isa, fault=None, group=64, prober=None):
     """`fault` is a piece of matrix_units.cl, and what to put in its place.
 
     Without a `prober` to run it, the self-test is taken as passed.
     """
-    sources, read = _sources(form, fault), library._read
+    sources, read = _sources(isa, fault), library._read
     with pytest.MonkeyPatch.context() as patch, gpu_schedule(group=group) as device:
         patch.setattr(library, "_read", lambda file: sources.get(file) or read(file))
         patch.setattr(library, "_kernels", {})
         patch.setattr(library, "_generated", {})
-        patch.setattr(dots, "_claimed_unit", lambda _: form)
+        patch.setattr(dots, "_claimed_unit", lambda _: isa)
         works = cache(dots._unit_works.__wrapped__) if prober else lambda *_: True
         patch.setattr(dots, "_unit_works", works)
         patch.setattr(probe, "result_of", prober or probe.result_of)

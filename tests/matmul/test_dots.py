@@ -8,16 +8,16 @@ from agreement import agree, noise
 from custom_backend.errors import DeviceError
 from custom_backend.kernels.matmul import dots, grouped_mm
 from custom_backend.runtime import devices, probe, processor, tuning
-from dot_forms import OTHER_FORMS, ask_for, only_form
+from dot_isas import OTHER_ISAS, request_isas, only_isa
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
 EXACT = {"rtol": 0, "atol": 0}
 
 
 @pytest.fixture(params=["", "portable"], ids=["best", "portable"])
-def form(request, monkeypatch):
+def isa(request, monkeypatch):
     if request.param:
-        ask_for(monkeypatch, request.param)
+        request_isas(monkeypatch, request.param)
 
 
 def small(*shape, seed=0):
@@ -36,21 +36,21 @@ def in_float32(function):
 
 
 @pytest.mark.kernels
-def test_bfloat16_products(form):
+def test_bfloat16_products(isa):
     for m, k, n in [(1, 70, 5), (7, 101, 9), (13, 35, 18)]:
         agree(lambda x, w: x[:, 1:] @ w.T, small(m, k + 1), small(n, k, seed=1), **EXACT)
 
 
 @pytest.mark.kernels
-def test_byte_products(form):
+def test_byte_products(isa):
     for m, k, n in [(2, 9, 5), (7, 23, 18)]:
         a, b = any_bytes(m, k), any_bytes(k, n)
         agree(torch._int_mm, a, b, oracle=lambda a, b: a.int() @ b.int())
 
 
-@pytest.mark.parametrize("name", list(OTHER_FORMS)[1:])
+@pytest.mark.parametrize("name", list(OTHER_ISAS)[1:])
 def test_the_other_instructions_of_this_processor(name):
-    with only_form(name):
+    with only_isa(name):
         test_byte_products(None)
         if name == "avx2":  # with half as many lanes and registers
             test_bfloat16_products(None)
@@ -104,7 +104,7 @@ def test_a_gradient_that_bypasses_the_cache(monkeypatch, width):
 
 
 @pytest.mark.kernels
-def test_convolution_and_attention_in_pairs(form):
+def test_convolution_and_attention_in_pairs(isa):
     operands = small(1, 3, 5, 6), small(7, 3, 3, 3, seed=1)
     agree(functional.conv2d, *operands, oracle=in_float32(functional.conv2d), **EXACT)
     attend = functional.scaled_dot_product_attention
@@ -123,7 +123,7 @@ def test_the_best_instructions_pass_their_probes():
     info = devices.describe(0)
     if info.runtime != "intel" or "avx512_bf16" not in processor.features().split():
         pytest.skip("needs Intel's runtime, on a processor with AVX-512 bfloat16")
-    forms = dots.pair_form(info, 16), dots.quad_form(info, 16), dots.quad_form(info, 1)
+    forms = dots.pair_isa(info, 16), dots.quad_isa(info, 16), dots.quad_isa(info, 1)
     assert forms == ("avx512_bf16", "avx512_vnni", "khr")
 
 
@@ -133,7 +133,7 @@ def test_a_form_that_fails_its_probe_is_not_used(monkeypatch):
     monkeypatch.setattr(dots, "_is_claimed", lambda *_: True)
     for answer in (lambda *_: b"", lambda info, source, memory: memory):  # it crashed; it is wrong
         monkeypatch.setattr(probe, "result_of", answer)
-        assert (dots.pair_form(info, 16), dots.quad_form(info, 16)) == (None, "portable")
+        assert (dots.pair_isa(info, 16), dots.quad_isa(info, 16)) == (None, "portable")
 
 
 @pytest.mark.runtime
@@ -148,9 +148,9 @@ def test_a_probe_outlives_a_crash_and_is_made_once(monkeypatch, tmp_path):
 
 
 def test_an_unknown_form_is_refused(monkeypatch):
-    ask_for(monkeypatch, "AVX2, sse")
+    request_isas(monkeypatch, "AVX2, sse")
     with pytest.raises(DeviceError, match="names 'sse'"):
-        dots.quad_form(devices.describe(0), 8)
+        dots.quad_isa(devices.describe(0), 8)
 
 
 @pytest.mark.parametrize("kilobytes", [256, 512, 1024, 1280, 2048])

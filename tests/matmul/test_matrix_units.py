@@ -14,7 +14,7 @@ from custom_backend.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from custom_backend.kernels.core import library
 from custom_backend.kernels.matmul import dots
 from custom_backend.runtime import devices, probe
-from dot_forms import ask_for
+from dot_isas import request_isas
 from emulated_units import UNITS, emulating, probed_here
 from schedules import gpu_schedule
 from torch_custom import quant
@@ -46,31 +46,31 @@ def with_gradients(function, count=2):
     return run
 
 
-def took_form(kernel):
+def used_matrix_units(kernel):
     """Whether every build of it was for matrix units."""
     builds = [dict(key[4:]) for key in library._kernels if key[3] == kernel]
-    return bool(builds) and all("UNIT_FORM" in one for one in builds)
+    return bool(builds) and all("UNIT_ISA" in one for one in builds)
 
 
 def test_every_form_is_emulated():
-    assert set(UNITS) == set(FAULTS) == set(dots.UNIT_FORMS)
+    assert set(UNITS) == set(FAULTS) == set(dots.UNIT_ISAS)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("form", UNITS)
-def test_a_form_passes_its_self_test(form):
-    with emulating(form, prober=probed_here) as device:
-        assert dots.unit_form(device.info, FLOAT16, 64) == form
+@pytest.mark.parametrize("isa", UNITS)
+def test_a_form_passes_its_self_test(isa):
+    with emulating(isa, prober=probed_here) as device:
+        assert dots.unit_isa(device.info, FLOAT16, 64) == isa
 
 
-@pytest.mark.parametrize("form", UNITS)
-def test_a_wrong_layout_fails_it_and_is_not_used(form):
+@pytest.mark.parametrize("isa", UNITS)
+def test_a_wrong_layout_fails_it_and_is_not_used(isa):
     operands = small(torch.half, 9, 20), small(torch.half, 20, 7, seed=1)
-    with emulating(form, FAULTS[form], prober=probed_here) as device:
-        assert dots.unit_form(device.info, FLOAT16, 64) is None
-        if form == "mma":
+    with emulating(isa, FAULTS[isa], prober=probed_here) as device:
+        assert dots.unit_isa(device.info, FLOAT16, 64) is None
+        if isa == "mma":
             agree(torch.mm, *operands, **EXACT)
-            assert not took_form("matmul")
+            assert not used_matrix_units("matmul")
 
 
 def flushing_subnormals(a, b, least):
@@ -119,26 +119,26 @@ def test_the_self_test_compares_with_a_true_product():
     assert memory[:64].cpu().view(torch.float32).view(4, 8).equal(lines[:4] @ lines[4:].T)
 
 
-@pytest.mark.parametrize("form", UNITS)
-def test_dense_products(form):
-    with emulating(form, group=128):
+@pytest.mark.parametrize("isa", UNITS)
+def test_dense_products(isa):
+    with emulating(isa, group=128):
         operands = small(torch.bfloat16, 70, 37), small(torch.bfloat16, 37, 67, seed=1)
         agree(torch.mm, *operands, **EXACT)
-        assert took_form("matmul")
+        assert used_matrix_units("matmul")
 
 
 def test_both_gradients_of_a_dense_product():
     operands = small(torch.bfloat16, 20, 37), small(torch.bfloat16, 37, 17, seed=1)
     with emulating("mma", group=128):
         agree(with_gradients(torch.mm), *operands, **EXACT)
-        assert took_form("matmul")
+        assert used_matrix_units("matmul")
 
 
 def test_grouped_products_and_their_gradients():
     operands = small(torch.half, 50, 35), small(torch.half, 3, 21, 35, seed=1)
     with emulating("mfma"):
         agree(with_gradients(matmul_nt), *operands, torch.tensor([3, 10, 47]).int(), **EXACT)
-        assert took_form("tiled")
+        assert used_matrix_units("tiled")
 
 
 def test_convolution_and_packed_weights():
@@ -148,21 +148,21 @@ def test_convolution_and_packed_weights():
         x, w = small(dtype, 11, 64), small(dtype, 5, 64, seed=1)
         packed = quant.quantize(w.custom(), "mxfp4")
         assert functional.linear(x.custom(), packed).cpu().equal(x @ w.T)
-        assert took_form("correlate") and took_form("scaled_matmul")
+        assert used_matrix_units("correlate") and used_matrix_units("scaled_matmul")
 
 
-@pytest.mark.parametrize("form", ["mma", "mfma"])  # an item's totals lie differently in each
-def test_attention(form):
+@pytest.mark.parametrize("isa", ["mma", "mfma"])  # an item's totals lie differently in each
+def test_attention(isa):
     def attend(q, k, v):
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    run = with_gradients(attend, 3) if form == "mfma" else lambda *all: [attend(*all)]
+    run = with_gradients(attend, 3) if isa == "mfma" else lambda *all: [attend(*all)]
     shapes = [(1, 1, 70, 19), (1, 1, 69, 19), (1, 1, 69, 35)]
     operands = [noise(shape, torch.half, seed) / 3 for seed, shape in enumerate(shapes)]
-    with emulating(form):
+    with emulating(isa):
         oracle = lambda *all: [one.half() for one in run(*(one.float() for one in all))]  # noqa: E731
         agree(run, *operands, oracle=oracle, rtol=2**-9, atol=2**-8)
-        assert took_form("forward") and took_form("key_gradient") == (form == "mfma")
+        assert used_matrix_units("forward") and used_matrix_units("key_gradient") == (isa == "mfma")
 
 
 @pytest.mark.runtime
@@ -170,7 +170,7 @@ def test_self_tests_run_in_a_child_where_a_missing_instruction_does_no_harm(monk
     info = devices.describe(0)
     monkeypatch.setattr(dots, "_is_claimed", lambda *_: False)
     with emulating("mfma", prober=probe.result_of):
-        assert dots.unit_form(info, FLOAT16, 64) == "mfma"
+        assert dots.unit_isa(info, FLOAT16, 64) == "mfma"
     monkeypatch.setattr(dots, "_unit_works", dots._unit_works.__wrapped__)
     monkeypatch.setattr(dots, "_claimed_unit", lambda _: "mfma")
     assert dots.self_tests(info, 64) == {"mfma float16": False, "mfma bfloat16": False}
@@ -180,14 +180,14 @@ def test_a_form_steps_aside(monkeypatch):
     info = devices.describe(0)
     monkeypatch.setattr(dots, "_claimed_unit", lambda _: "wmma")
     monkeypatch.setattr(dots, "_unit_works", lambda *_: True)
-    assert dots.unit_form(info, BFLOAT16, 64) == "wmma"
-    assert dots.unit_form(info, FLOAT32, 64) is dots.unit_form(info, BFLOAT16, 32) is None
-    ask_for(monkeypatch, "portable")
-    assert dots.unit_form(info, BFLOAT16, 64) is None
+    assert dots.unit_isa(info, BFLOAT16, 64) == "wmma"
+    assert dots.unit_isa(info, FLOAT32, 64) is dots.unit_isa(info, BFLOAT16, 32) is None
+    request_isas(monkeypatch, "portable")
+    assert dots.unit_isa(info, BFLOAT16, 64) is None
 
 
 @pytest.mark.parametrize(
-    "name, answers, form",
+    "name, answers, isa",
     [
         ("NVIDIA H100", {"compute_capability_major_nv": 9}, "mma"),
         ("NVIDIA T4", {"compute_capability_major_nv": 7}, None),
@@ -198,11 +198,11 @@ def test_a_form_steps_aside(monkeypatch):
         *((name, {}, None) for name in ("gfx906", "gfx90c", "gfx1030", "gfx1201", "Intel Iris Xe")),
     ],
 )
-def test_what_devices_claim(name, answers, form):
+def test_what_devices_claim(name, answers, isa):
     extensions = {
         "compute_capability_major_nv": "cl_nv_device_attribute_query",
         "sub_group_sizes_intel": "cl_intel_subgroup_matrix_multiply_accumulate",
     }
     handle = SimpleNamespace(extensions=" ".join(map(extensions.get, answers)), **answers)
     info = dataclasses.replace(devices.describe(0), name=name, handle=handle)
-    assert dots._claimed_unit(info) == form
+    assert dots._claimed_unit(info) == isa

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from agreement import agree, assert_same, noise
-from dot_forms import OTHER_FORMS, only_form
+from dot_isas import OTHER_ISAS, only_isa
 from torch_custom import quant, readback
 
 
@@ -33,9 +33,9 @@ def test_integer_products(format, k):
         check_layer(format, "int8", m, 9, k)
 
 
-@pytest.mark.parametrize("name", OTHER_FORMS)
+@pytest.mark.parametrize("name", OTHER_ISAS)
 def test_integer_products_in_the_other_forms(name):
-    with only_form(name):
+    with only_isa(name):
         for format in ["mxfp4", "mxint8"][: 1 + (name == "avx2")]:
             for m in (1, 5):
                 check_layer(format, "int8", m, 33, 224)

@@ -27,7 +27,7 @@ INLINE Block block_of(long task, long heads, long rows) {
 }
 
 #define FOR_EACH_OWN_BLOCK(task, heads, rows) \
-  for (long task = get_group_id(0); task < plan.batch * (heads) * (((rows) + OWN - 1) / OWN); task += get_num_groups(0))
+  for (long task = get_group_id(0); task < params.batch * (heads) * (((rows) + OWN - 1) / OWN); task += get_num_groups(0))
 
 // A lane's row. Padding lanes repeat the last, so that they read nothing out of range.
 INLINE long row_of(Block block, int lane) { return block.first + min(lane, block.count - 1); }
@@ -100,9 +100,9 @@ INLINE void compare(Value *scores, Value *staged, int count, const Value *own, i
 }
 
 // Adds the staged rows to each lane's totals, by its weights.
-INLINE void accumulate(Value *totals, const Value *staged, int count, const Value *weights, int width,
+INLINE void accumulate(Value *accs, const Value *staged, int count, const Value *weights, int width,
                        Block block) {
-  multiply_staged(totals, true, staged, 1, PITCH, width, weights, count, block);
+  multiply_staged(accs, true, staged, 1, PITCH, width, weights, count, block);
 }
 
 #if HAS_MASK
@@ -116,14 +116,14 @@ INLINE int load_mask_line(Value *line, global const STORAGE(MASK) *from, long st
 }
 
 // added[r * OWN + lane], for lanes that are queries and `count` keys from the kth.
-INLINE bool stage_mask_of_keys(Value *added, const Plan *plan, global const STORAGE(MASK) *mask, Block block, long k,
+INLINE bool stage_mask_of_keys(Value *added, const Plan *params, global const STORAGE(MASK) *mask, Block block, long k,
                                int count) {
   Value lines[LANES * STAGE] ALIGNED;
   int is_open = 0;
   for (int first = 0; first < block.lanes; first += LANES) {
     for (int lane = 0; lane < LANES; lane++) {
-      const long start = row_of(block, first + lane) * plan->mask.row + k * plan->mask_column;
-      is_open |= load_mask_line(lines + lane * STAGE, mask + start, plan->mask_column, count);
+      const long start = row_of(block, first + lane) * params->mask.row + k * params->mask_column;
+      is_open |= load_mask_line(lines + lane * STAGE, mask + start, params->mask_column, count);
     }
     for (int r = 0; r < count; r += LANES) transpose_square(lines + r, STAGE, added + r * OWN + first, OWN);
   }
@@ -131,37 +131,37 @@ INLINE bool stage_mask_of_keys(Value *added, const Plan *plan, global const STOR
 }
 
 // Likewise for lanes that are keys, and queries from the qth.
-INLINE bool stage_mask_of_queries(Value *added, const Plan *plan, global const STORAGE(MASK) *mask, Block block, long q,
+INLINE bool stage_mask_of_queries(Value *added, const Plan *params, global const STORAGE(MASK) *mask, Block block, long q,
                                   int count) {
   int is_open = 0;
   for (int r = 0; r < count; r++) {
-    const long start = (q + r) * plan->mask.row + block.first * plan->mask_column;
-    is_open |= load_mask_line(added + r * OWN, mask + start, plan->mask_column, block.count);
+    const long start = (q + r) * params->mask.row + block.first * params->mask_column;
+    is_open |= load_mask_line(added + r * OWN, mask + start, params->mask_column, block.count);
     for (int lane = block.count; lane < block.lanes; lane++) added[r * OWN + lane] = 0;
   }
   return is_open;
 }
 #define DECLARE_MASK Value added[STAGE * OWN] ALIGNED
-#define MASKED(at, q, k, score) causal(&plan, q, k, (score) + added[at])
+#define MASKED(at, q, k, score) causal(&params, q, k, (score) + added[at])
 #else
-#define stage_mask_of_keys(added, plan, mask, block, k, count) true
-#define stage_mask_of_queries(added, plan, mask, block, q, count) true
+#define stage_mask_of_keys(added, params, mask, block, k, count) true
+#define stage_mask_of_queries(added, params, mask, block, q, count) true
 #define DECLARE_MASK
-#define MASKED(at, q, k, score) causal(&plan, q, k, score)
+#define MASKED(at, q, k, score) causal(&params, q, k, score)
 #endif
 
-INLINE long keys_seen_by(const Plan *plan, Block block) {
-  return plan->is_causal ? min(plan->keys, min(block.first + OWN, plan->queries)) : plan->keys;
+INLINE long keys_seen_by(const Plan *params, Block block) {
+  return params->is_causal ? min(params->keys, min(block.first + OWN, params->queries)) : params->keys;
 }
 
 // Loads a task's `queries`, and declares where they and their keys lie.
 #define TAKE_QUERIES(task)                                                                      \
-  const Block block = block_of(task, plan.heads, plan.queries);                                 \
-  const long b = block.b, h = block.h, shared = h / plan.heads_per_key;                         \
-  const long head_row = (b * plan.heads + h) * plan.queries, keys = keys_seen_by(&plan, block); \
-  global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);                         \
-  load_own(queries, block, ROW(query, plan.query, b, h, 0), plan.query.row, plan.width);        \
-  pair_own(queries, plan.width, block)
+  const Block block = block_of(task, params.heads, params.queries);                                 \
+  const long b = block.b, h = block.h, shared = h / params.heads_per_key;                         \
+  const long head_row = (b * params.heads + h) * params.queries, keys = keys_seen_by(&params, block); \
+  global const STORAGE(MASK) *own_mask = ROW(mask, params.mask, b, h, 0);                         \
+  load_own(queries, block, ROW(query, params.query, b, h, 0), params.query.row, params.width);        \
+  pair_own(queries, params.width, block)
 
 #ifdef BUILD_forward
 KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
@@ -169,19 +169,19 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
   DECLARE_MASK;
   DECLARE_STAGE(staged);
   DECLARE_OWN(queries);
-  DECLARE_OWN(totals);
+  DECLARE_OWN(accs);
   Value weights[STAGE * OWN] ALIGNED, peak[OWN], sum[OWN], next_peak[OWN], part[OWN];
-  FOR_EACH_OWN_BLOCK(task, plan.heads, plan.queries) {
+  FOR_EACH_OWN_BLOCK(task, params.heads, params.queries) {
     TAKE_QUERIES(task);
-    clear(totals, plan.value_width);
+    clear(accs, params.value_width);
     FOR_EACH_LANE(lane) peak[lane] = next_peak[lane] = -INFINITY, sum[lane] = 0;
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
-      if (SKIPS(b, h, block.first, min(block.first + OWN, plan.queries), k, k + count)) continue;
-      if (!stage_mask_of_keys(added, &plan, own_mask, block, k, count)) continue;
-      stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
-      compare(weights, staged, count, queries, plan.width, block);
+      if (SKIPS(b, h, block.first, min(block.first + OWN, params.queries), k, k + count)) continue;
+      if (!stage_mask_of_keys(added, &params, own_mask, block, k, count)) continue;
+      stage(staged, ROW(key, params.key, b, shared, k), params.key.row, count, params.width);
+      compare(weights, staged, count, queries, params.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
         const long q = row_of(block, lane);
         const Value score = MASKED(r * OWN + lane, q, k + r, MODIFIED(b, h, q, k + r, weights[r * OWN + lane] * scale));
@@ -192,7 +192,7 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
         const Value weight = exp_of(weights[r * OWN + lane] - origin_of(next_peak[lane]));
         part[lane] += weight;
-        weights[r * OWN + lane] = weight * dropout_factor(&plan, stream, head_row + block.first + lane, k + r, kept_scale);
+        weights[r * OWN + lane] = weight * dropout_factor(&params, stream, head_row + block.first + lane, k + r, kept_scale);
       }
       FOR_EACH_LANE(lane) {  // what is summed so far shrinks to the new peak's scale
         const Value shrink = exp_of(peak[lane] - origin_of(next_peak[lane]));
@@ -200,13 +200,13 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
         peak[lane] = next_peak[lane];
         part[lane] = shrink;
       }
-      for (int d = 0; k && d < plan.value_width; d++) FOR_EACH_LANE(lane) totals[d * OWN + lane] *= part[lane];
-      stage(staged, ROW(value, plan.value, b, shared, k), plan.value.row, count, plan.value_width);
-      accumulate(totals, staged, count, weights, plan.value_width, block);
+      for (int d = 0; k && d < params.value_width; d++) FOR_EACH_LANE(lane) accs[d * OWN + lane] *= part[lane];
+      stage(staged, ROW(value, params.value, b, shared, k), params.value.row, count, params.value_width);
+      accumulate(accs, staged, count, weights, params.value_width, block);
     }
 
     FOR_EACH_LANE(lane) part[lane] = share_of(sum[lane]);
-    store_own(totals, block, ROW(out, plan.out, b, h, 0), plan.out.row, plan.value_width, part);
+    store_own(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width, part);
     for (int lane = 0; lane < block.count; lane++) {
       norms[head_row + block.first + lane] = (Norm){origin_of(peak[lane]), part[lane]};
     }
@@ -225,48 +225,48 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
   DECLARE_STAGE(staged);
   DECLARE_OWN(queries);
   DECLARE_OWN(grads);
-  DECLARE_OWN(totals);
+  DECLARE_OWN(accs);
   DECLARE_OWN(mean_keys);
   Value weights[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, origin[OWN], share[OWN], slope[OWN], error[OWN];
-  FOR_EACH_OWN_BLOCK(task, plan.heads, plan.queries) {
+  FOR_EACH_OWN_BLOCK(task, params.heads, params.queries) {
     TAKE_QUERIES(task);
-    load_own(grads, block, ROW(grad, plan.grad, b, h, 0), plan.grad.row, plan.value_width);
-    load_own(totals, block, ROW(out, plan.out, b, h, 0), plan.out.row, plan.value_width);
+    load_own(grads, block, ROW(grad, params.grad, b, h, 0), params.grad.row, params.value_width);
+    load_own(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width);
     for (int lane = 0; lane < block.lanes; lane++) {
       const Norm norm = norms[head_row + row_of(block, lane)];
       origin[lane] = norm.origin, share[lane] = norm.share, slope[lane] = error[lane] = 0;
     }
-    for (int d = 0; d < plan.value_width; d++) FOR_EACH_LANE(lane) {
-      slope[lane] = fma(totals[d * OWN + lane], grads[d * OWN + lane], slope[lane]);
+    for (int d = 0; d < params.value_width; d++) FOR_EACH_LANE(lane) {
+      slope[lane] = fma(accs[d * OWN + lane], grads[d * OWN + lane], slope[lane]);
     }
-    pair_own(grads, plan.value_width, block);
-    clear(totals, plan.width);
-    clear(mean_keys, plan.width);
+    pair_own(grads, params.value_width, block);
+    clear(accs, params.width);
+    clear(mean_keys, params.width);
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
-      if (!stage_mask_of_keys(added, &plan, own_mask, block, k, count)) continue;
-      stage(staged, ROW(value, plan.value, b, shared, k), plan.value.row, count, plan.value_width);
-      compare(changes, staged, count, grads, plan.value_width, block);
-      stage(staged, ROW(key, plan.key, b, shared, k), plan.key.row, count, plan.width);
-      compare(weights, staged, count, queries, plan.width, block);
+      if (!stage_mask_of_keys(added, &params, own_mask, block, k, count)) continue;
+      stage(staged, ROW(value, params.value, b, shared, k), params.value.row, count, params.value_width);
+      compare(changes, staged, count, grads, params.value_width, block);
+      stage(staged, ROW(key, params.key, b, shared, k), params.key.row, count, params.width);
+      compare(weights, staged, count, queries, params.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
         const int at = r * OWN + lane;
         const Value score = MASKED(at, row_of(block, lane), k + r, weights[at] * scale);
-        const Value kept = dropout_factor(&plan, stream, head_row + block.first + lane, k + r, kept_scale);
+        const Value kept = dropout_factor(&params, stream, head_row + block.first + lane, k + r, kept_scale);
         weights[at] = exp_of(score - origin[lane]) * share[lane];
         changes[at] = weights[at] * (changes[at] * kept - slope[lane]);
         error[lane] += changes[at];
       }
-      accumulate(totals, staged, count, changes, plan.width, block);
-      accumulate(mean_keys, staged, count, weights, plan.width, block);
+      accumulate(accs, staged, count, changes, params.width, block);
+      accumulate(mean_keys, staged, count, weights, params.width, block);
     }
-    for (int d = 0; d < plan.width; d++) FOR_EACH_LANE(lane) {
-      totals[d * OWN + lane] -= error[lane] * mean_keys[d * OWN + lane];
+    for (int d = 0; d < params.width; d++) FOR_EACH_LANE(lane) {
+      accs[d * OWN + lane] -= error[lane] * mean_keys[d * OWN + lane];
     }
     for (int lane = 0; lane < block.count; lane++) slopes[head_row + block.first + lane] = slope[lane] + error[lane];
     FOR_EACH_LANE(lane) slope[lane] = scale;
-    store_own(totals, block, ROW(grad_query, plan.grad_query, b, h, 0), plan.grad_query.row, plan.width, slope);
+    store_own(accs, block, ROW(grad_query, params.grad_query, b, h, 0), params.grad_query.row, params.width, slope);
   }
 }
 #endif
@@ -283,47 +283,47 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
   DECLARE_OWN(key_totals);
   DECLARE_OWN(value_totals);
   Value weights[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, factor[OWN];
-  const long key_heads = plan.heads / plan.heads_per_key;
-  FOR_EACH_OWN_BLOCK(task, key_heads, plan.keys) {
-    const Block block = block_of(task, key_heads, plan.keys);
+  const long key_heads = params.heads / params.heads_per_key;
+  FOR_EACH_OWN_BLOCK(task, key_heads, params.keys) {
+    const Block block = block_of(task, key_heads, params.keys);
     const long b = block.b, shared = block.h;
-    load_own(keys, block, ROW(key, plan.key, b, shared, 0), plan.key.row, plan.width);
-    load_own(values, block, ROW(value, plan.value, b, shared, 0), plan.value.row, plan.value_width);
-    pair_own(keys, plan.width, block);
-    pair_own(values, plan.value_width, block);
-    clear(key_totals, plan.width);
-    clear(value_totals, plan.value_width);
+    load_own(keys, block, ROW(key, params.key, b, shared, 0), params.key.row, params.width);
+    load_own(values, block, ROW(value, params.value, b, shared, 0), params.value.row, params.value_width);
+    pair_own(keys, params.width, block);
+    pair_own(values, params.value_width, block);
+    clear(key_totals, params.width);
+    clear(value_totals, params.value_width);
 
-    for (long h = shared * plan.heads_per_key; h < (shared + 1) * plan.heads_per_key; h++) {
-      global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, h, 0);
-      for (long q = plan.is_causal ? block.first : 0; q < plan.queries; q += STAGE) {
-        const int count = min(plan.queries - q, (long)STAGE);
-        if (!stage_mask_of_queries(added, &plan, own_mask, block, q, count)) continue;
-        stage(queries, ROW(query, plan.query, b, h, q), plan.query.row, count, plan.width);
-        stage(grads, ROW(grad, plan.grad, b, h, q), plan.grad.row, count, plan.value_width);
-        compare(weights, queries, count, keys, plan.width, block);
-        compare(changes, grads, count, values, plan.value_width, block);
+    for (long h = shared * params.heads_per_key; h < (shared + 1) * params.heads_per_key; h++) {
+      global const STORAGE(MASK) *own_mask = ROW(mask, params.mask, b, h, 0);
+      for (long q = params.is_causal ? block.first : 0; q < params.queries; q += STAGE) {
+        const int count = min(params.queries - q, (long)STAGE);
+        if (!stage_mask_of_queries(added, &params, own_mask, block, q, count)) continue;
+        stage(queries, ROW(query, params.query, b, h, q), params.query.row, count, params.width);
+        stage(grads, ROW(grad, params.grad, b, h, q), params.grad.row, count, params.value_width);
+        compare(weights, queries, count, keys, params.width, block);
+        compare(changes, grads, count, values, params.value_width, block);
         for (int r = 0; r < count; r++) {
-          const long row = (b * plan.heads + h) * plan.queries + q + r;
+          const long row = (b * params.heads + h) * params.queries + q + r;
           const Value origin = norms[row].origin, share = norms[row].share, slope = slopes[row];
           FOR_EACH_LANE(lane) {
             const int at = r * OWN + lane;
             const Value score = MASKED(at, q + r, row_of(block, lane), weights[at] * scale);
             const Value weight = exp_of(score - origin) * share;
-            const Value kept = dropout_factor(&plan, stream, row, block.first + lane, kept_scale);
+            const Value kept = dropout_factor(&params, stream, row, block.first + lane, kept_scale);
             weights[at] = weight * kept;
             changes[at] = weight * (changes[at] * kept - slope);
           }
         }
-        accumulate(key_totals, queries, count, changes, plan.width, block);
-        accumulate(value_totals, grads, count, weights, plan.value_width, block);
+        accumulate(key_totals, queries, count, changes, params.width, block);
+        accumulate(value_totals, grads, count, weights, params.value_width, block);
       }
     }
     FOR_EACH_LANE(lane) factor[lane] = scale;
-    store_own(key_totals, block, ROW(grad_key, plan.grad_key, b, shared, 0), plan.grad_key.row, plan.width, factor);
+    store_own(key_totals, block, ROW(grad_key, params.grad_key, b, shared, 0), params.grad_key.row, params.width, factor);
     FOR_EACH_LANE(lane) factor[lane] = 1;
-    store_own(value_totals, block, ROW(grad_value, plan.grad_value, b, shared, 0), plan.grad_value.row,
-              plan.value_width, factor);
+    store_own(value_totals, block, ROW(grad_value, params.grad_value, b, shared, 0), params.grad_value.row,
+              params.value_width, factor);
   }
 }
 #endif

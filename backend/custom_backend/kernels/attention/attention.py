@@ -13,7 +13,7 @@ from custom_backend.view import View, scratch
 WIDEST_HEAD = 512
 _FEW_QUERIES = 2
 _FEW_QUERIES_IN_VECTORS, _QUERIES_AT_ONCE = 8, 4  # of attention_few_queries.cl
-_SMALLEST_TASK = 1 << 16  # fewer elements of keys are not worth waking another core for
+_MIN_TASK_SIZE = 1 << 16  # fewer elements of keys are not worth waking another core for
 
 
 def _suits_vectors(problem: Attention) -> bool:
@@ -28,7 +28,7 @@ def forward(problem: Attention) -> None:
     _, key_heads, keys, _ = value.sizes
     if _suits_vectors(problem):
         sets = batch * key_heads * ceil_div(heads // key_heads * queries, _QUERIES_AT_ONCE)
-        tasks = min(sets, ceil_div(sets * keys * width, _SMALLEST_TASK))
+        tasks = min(sets, ceil_div(sets * keys * width, _MIN_TASK_SIZE))
         _launch(problem.build, "attention_few_queries", "few_queries", problem, tasks)
     elif queries > _FEW_QUERIES:
         forward_with(problem.build, problem, [])

@@ -11,21 +11,21 @@ INLINE void score_keys(Value (*scores)[CHUNK], const Value (*queries)[WIDTH], in
                        global const STORAGE(T) *keys, long key_row, int count,
                        global const STORAGE(T) *ahead, long ahead_row) {
   for (int first = 0; first < count; first += KEYS) {
-    Vector total[QUERIES * KEYS];
-    UNROLL for (int i = 0; i < QUERIES * KEYS; i++) total[i] = 0;
+    Vector acc[QUERIES * KEYS];
+    UNROLL for (int i = 0; i < QUERIES * KEYS; i++) acc[i] = 0;
     for (int d = 0; d < width; d += LANES) UNROLL for (int k = 0; k < KEYS; k++) {
       PREFETCH(ahead + (first + k) * ahead_row + d);
       const Vector key = read_vector(keys + min(first + k, count - 1) * key_row + d);
-      UNROLL for (int q = 0; q < QUERIES; q++) total[q * KEYS + k] = fma(LOAD_VECTOR(queries[q] + d), key, total[q * KEYS + k]);
+      UNROLL for (int q = 0; q < QUERIES; q++) acc[q * KEYS + k] = fma(LOAD_VECTOR(queries[q] + d), key, acc[q * KEYS + k]);
     }
     Value sums[QUERIES * KEYS] ALIGNED;
-    sum_each(total, QUERIES * KEYS);
-    UNROLL for (int i = 0; i < QUERIES * KEYS / LANES; i++) STORE_VECTOR(total[i], sums + i * LANES);
+    horizontal_sums(acc, QUERIES * KEYS);
+    UNROLL for (int i = 0; i < QUERIES * KEYS / LANES; i++) STORE_VECTOR(acc[i], sums + i * LANES);
     UNROLL for (int q = 0; q < QUERIES; q++) vstore4(vload4(q, sums), 0, scores[q] + first);
   }
 }
 
-INLINE void add_values(Value (*totals)[WIDTH], const Value *shrink, const Value (*weights)[CHUNK], int width,
+INLINE void add_values(Value (*accs)[WIDTH], const Value *shrink, const Value (*weights)[CHUNK], int width,
                        global const STORAGE(T) *values, long value_row, int count,
                        global const STORAGE(T) *ahead, long ahead_row) {
   for (int d = 0; d < width; d += VECTORS * LANES) {
@@ -38,8 +38,8 @@ INLINE void add_values(Value (*totals)[WIDTH], const Value *shrink, const Value 
       UNROLL for (int q = 0; q < QUERIES; q++) part[q][v] = MULTIPLY_VALUES(weights[q][k], value, part[q][v]);
     }
     UNROLL for (int q = 0; q < QUERIES; q++) UNROLL for (int v = 0; v < VECTORS; v++) {
-      Value *total = totals[q] + d + v * LANES;
-      if (d + v * LANES < width) STORE_VECTOR(LOAD_VECTOR(total) * shrink[q] + part[q][v], total);
+      Value *acc = accs[q] + d + v * LANES;
+      if (d + v * LANES < width) STORE_VECTOR(LOAD_VECTOR(acc) * shrink[q] + part[q][v], acc);
     }
   }
 }
@@ -56,10 +56,10 @@ INLINE Value peak_of(const Value *scores, Value peak) {
 }
 
 KERNEL few_queries(ATTENTION_PARAMETERS) {
-  Value queries[QUERIES][WIDTH] ALIGNED, totals[QUERIES][WIDTH] ALIGNED, weights[QUERIES][CHUNK] ALIGNED;
-  const long sharers = plan.heads_per_key * plan.queries, sets = (sharers + QUERIES - 1) / QUERIES;
-  const long key_heads = plan.heads / plan.heads_per_key, keys = plan.is_causal ? min(plan.keys, plan.queries) : plan.keys;
-  FOR_EACH_TASK(task, plan.batch * key_heads * sets) {
+  Value queries[QUERIES][WIDTH] ALIGNED, accs[QUERIES][WIDTH] ALIGNED, weights[QUERIES][CHUNK] ALIGNED;
+  const long sharers = params.heads_per_key * params.queries, sets = (sharers + QUERIES - 1) / QUERIES;
+  const long key_heads = params.heads / params.heads_per_key, keys = params.is_causal ? min(params.keys, params.queries) : params.keys;
+  FOR_EACH_TASK(task, params.batch * key_heads * sets) {
     const long first = task % sets * QUERIES, shared = task / sets % key_heads, b = task / sets / key_heads;
     const long first_row = (b * key_heads + shared) * sharers + first;
     const int rows = min(sharers - first, (long)QUERIES);
@@ -67,23 +67,23 @@ KERNEL few_queries(ATTENTION_PARAMETERS) {
     Value peak[QUERIES], sum[QUERIES], shrink[QUERIES];
     for (int q = 0; q < QUERIES; q++) {
       const long sharer = first + min(q, rows - 1);
-      head[q] = shared * plan.heads_per_key + sharer / plan.queries, place[q] = sharer % plan.queries;
+      head[q] = shared * params.heads_per_key + sharer / params.queries, place[q] = sharer % params.queries;
       peak[q] = -INFINITY, sum[q] = shrink[q] = 0;
-      for (int d = 0; d < plan.width; d += LANES) {
-        STORE_VECTOR(read_vector(ROW(query, plan.query, b, head[q], place[q]) + d), queries[q] + d);
+      for (int d = 0; d < params.width; d += LANES) {
+        STORE_VECTOR(read_vector(ROW(query, params.query, b, head[q], place[q]) + d), queries[q] + d);
       }
-      for (int d = 0; d < plan.value_width; d += LANES) STORE_VECTOR((Vector)0, totals[q] + d);
+      for (int d = 0; d < params.value_width; d += LANES) STORE_VECTOR((Vector)0, accs[q] + d);
     }
 
     for (long k = 0; k < keys; k += CHUNK) {
       const int count = min(keys - k, (long)CHUNK);
-      global const STORAGE(T) *values = ROW(value, plan.value, b, shared, k);
-      score_keys(weights, queries, plan.width, ROW(key, plan.key, b, shared, k), plan.key.row, count, values, plan.value.row);
+      global const STORAGE(T) *values = ROW(value, params.value, b, shared, k);
+      score_keys(weights, queries, params.width, ROW(key, params.key, b, shared, k), params.key.row, count, values, params.value.row);
       for (int q = 0; q < rows; q++) {
-        global const STORAGE(MASK) *own_mask = ROW(mask, plan.mask, b, head[q], 0);
+        global const STORAGE(MASK) *own_mask = ROW(mask, params.mask, b, head[q], 0);
         Value *own = weights[q];
-#define MASK_SCORES VECTOR_LOOP for (int i = 0; i < count; i++) own[i] = masked(&plan, own_mask, place[q], k + i, own[i] * scale)
-        if (plan.mask_column == 1) MASK_SCORES;  // which then has no gathers
+#define MASK_SCORES VECTOR_LOOP for (int i = 0; i < count; i++) own[i] = masked(&params, own_mask, place[q], k + i, own[i] * scale)
+        if (params.mask_column == 1) MASK_SCORES;  // which then has no gathers
         else MASK_SCORES;
         for (int i = count; i < CHUNK; i++) own[i] = -INFINITY;
         const Value next_peak = peak_of(own, peak[q]), origin = origin_of(next_peak);
@@ -93,16 +93,16 @@ KERNEL few_queries(ATTENTION_PARAMETERS) {
         shrink[q] = exp_of(peak[q] - origin);
         sum[q] = sum[q] * shrink[q] + sum_of_lanes(added);
         peak[q] = next_peak;
-        for (int i = 0; HAS_DROPOUT && i < count; i++) own[i] *= dropout_factor(&plan, stream, first_row + q, k + i, kept_scale);
+        for (int i = 0; HAS_DROPOUT && i < count; i++) own[i] *= dropout_factor(&params, stream, first_row + q, k + i, kept_scale);
       }
-      add_values(totals, shrink, weights, plan.value_width, values, plan.value.row, count,
-                 ROW(key, plan.key, b, shared, k + CHUNK), plan.key.row);
+      add_values(accs, shrink, weights, params.value_width, values, params.value.row, count,
+                 ROW(key, params.key, b, shared, k + CHUNK), params.key.row);
     }
 
     for (int q = 0; q < rows; q++) {
-      global STORAGE(T) *result = ROW(out, plan.out, b, head[q], place[q]);
+      global STORAGE(T) *result = ROW(out, params.out, b, head[q], place[q]);
       const Value share = share_of(sum[q]);
-      VECTOR_LOOP for (int d = 0; d < plan.value_width; d++) result[d] = ENCODE(T, totals[q][d] * share);
+      VECTOR_LOOP for (int d = 0; d < params.value_width; d++) result[d] = ENCODE(T, accs[q][d] * share);
       norms[first_row + q] = (Norm){origin_of(peak[q]), share};
     }
   }

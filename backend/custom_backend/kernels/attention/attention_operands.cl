@@ -22,7 +22,7 @@ typedef struct {
 #define ROW(array, layout, b, h, r) ((array) + (layout).offset + (b) * (layout).batch + (h) * (layout).head + (r) * (layout).row)
 
 #define ATTENTION_PARAMETERS                                                                       \
-  Plan plan, Value scale, Value kept_scale, global const STORAGE(T) *query, global const STORAGE(T) *key, \
+  Plan params, Value scale, Value kept_scale, global const STORAGE(T) *query, global const STORAGE(T) *key, \
       global const STORAGE(T) *value, global const STORAGE(MASK) *mask, global STORAGE(T) *out,    \
       global Norm *norms, global const PhiloxState *stream
 
@@ -33,24 +33,24 @@ typedef struct {
 #define ADDED_BY(element) DECODE(MASK, element)
 #endif
 
-INLINE Value causal(const Plan *plan, long q, long k, Value score) {
-  return plan->is_causal && k > q ? -INFINITY : score;
+INLINE Value causal(const Plan *params, long q, long k, Value score) {
+  return params->is_causal && k > q ? -INFINITY : score;
 }
 
 // `mask` points at one head's matrix.
-INLINE Value masked(const Plan *plan, global const STORAGE(MASK) *mask, long q, long k, Value score) {
+INLINE Value masked(const Plan *params, global const STORAGE(MASK) *mask, long q, long k, Value score) {
 #if HAS_MASK
-  score += ADDED_BY(mask[q * plan->mask.row + k * plan->mask_column]);
+  score += ADDED_BY(mask[q * params->mask.row + k * params->mask_column]);
 #endif
-  return causal(plan, q, k, score);
+  return causal(params, q, k, score);
 }
 
 // The factor of one weight. `row` counts the queries of all heads.
-INLINE Value dropout_factor(const Plan *plan, global const PhiloxState *stream, long row, long k, Value kept_scale) {
+INLINE Value dropout_factor(const Plan *params, global const PhiloxState *stream, long row, long k, Value kept_scale) {
 #if HAS_DROPOUT
   uint words[4];
-  philox(*stream, row * plan->keys + k, words);
-  return words[0] < plan->drop_below ? 0 : kept_scale;
+  philox(*stream, row * params->keys + k, words);
+  return words[0] < params->drop_below ? 0 : kept_scale;
 #else
   return 1;
 #endif

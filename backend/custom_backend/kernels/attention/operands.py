@@ -13,7 +13,7 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View
 
-_PLAN = block("attention/attention_operands.cl", "Plan")
+_PARAMS = block("attention/attention_operands.cl", "Plan")
 _ROWS = block("attention/attention_operands.cl", "Rows")
 
 Build = Callable[[str, str, Macros], cl.Kernel]  # from a file, a kernel's name and its macros
@@ -53,12 +53,12 @@ class Attention(NamedTuple):
     def build(self, file: str, name: str, macros: Macros) -> cl.Kernel:
         return kernel(self.query.device, file, name, **macros)
 
-    def plan(self, grads: Sequence[View] = ()) -> Packed:
+    def params(self, grads: Sequence[View] = ()) -> Packed:
         """`grads` are those of the result, the queries, the keys and the values."""
         query, value, mask = self.query, self.value, self.mask or self.query
         (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.sizes, value.sizes
         grad, grad_query, grad_key, grad_value = map(_rows, grads) if grads else [_rows(query)] * 4
-        return _PLAN.pack(
+        return _PARAMS.pack(
             query=_rows(query), key=_rows(self.key), value=_rows(value), out=_rows(self.out),
             mask=_rows(mask), mask_column=mask.strides[3],
             grad=grad, grad_query=grad_query, grad_key=grad_key, grad_value=grad_value,
@@ -71,7 +71,7 @@ class Attention(NamedTuple):
         """The ATTENTION_PARAMETERS."""
         query, key, value, mask, out, norms, scale, _, dropout, stream = self
         return [
-            self.plan(grads),
+            self.params(grads),
             real_argument(scale, query.dtype),
             real_argument(1 / (1 - dropout) if dropout < 1 else 0, query.dtype),
             *(view.buffer for view in (query, key, value, mask or query, out, norms)),

@@ -14,7 +14,7 @@ from custom_backend.kernels.attention.operands import Attention, Build
 from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
-from custom_backend.kernels.matmul.portions import UNTILED_COST, part_length, portions
+from custom_backend.kernels.matmul.partition import UNTILED_COST, split_length, launch_chunks
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling, tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
@@ -46,7 +46,7 @@ class _Cut(NamedTuple):
         spare = 16 // word_bytes
         lines = max(own + stage, columns) * (tiles.depth + spare)
         weights = tables * own * (stage // tiles.pack + spare)
-        finished = (own if tiles.form else max(tiles.schedule.group // 16, 1)) * columns
+        finished = (own if tiles.isa else max(tiles.schedule.group // 16, 1)) * columns
         words = (
             max(lines, tables * own * (stage + 1), finished) + weights + tiles.schedule.group + own
         )
@@ -83,8 +83,8 @@ def gradient(
     others = key.sizes[2] if name == "query_gradient" else sharers
     cost = 2 * cut.own * (problem.width_class + cut.slice) * others
     arguments = problem.arguments(grads)
-    for count, portion in portions(query.device.schedule, tasks, cost, query.dtype):
-        query.device.launch(program, cut.tiles.items(count), *arguments, portion, *more)
+    for count, chunk in launch_chunks(query.device.schedule, tasks, cost, query.dtype):
+        query.device.launch(program, cut.tiles.items(count), *arguments, chunk, *more)
 
 
 def _launch_in_parts(
@@ -95,7 +95,7 @@ def _launch_in_parts(
     out, norms, keys = problem.out, problem.norms, problem.key.sizes[2]
     device, schedule = out.device, out.device.schedule
     # Parts for the sake of length alone would make memory grow as the square of the sequence.
-    length = part_length(schedule, tasks, keys) if tasks < schedule.units else keys
+    length = split_length(schedule, tasks, keys) if tasks < schedule.units else keys
     length = ceil_div(length, stage) * stage
     count = ceil_div(keys, length)
     parts, partials = _PARTS.pack(count=count, length=length), norms
@@ -104,15 +104,15 @@ def _launch_in_parts(
             device, (*out.sizes[:3], count, _PART_TOTALS + out.sizes[3]), norms.dtype
         )
     arguments, tiles = problem.arguments(), tiling(device, out.dtype)
-    for groups, portion in portions(schedule, tasks * count, cost * length, out.dtype):
+    for groups, chunk in launch_chunks(schedule, tasks * count, cost * length, out.dtype):
         items = tiles.items(groups)
-        device.launch(program, items, *arguments, portion, parts, partials.buffer, *more)
+        device.launch(program, items, *arguments, chunk, parts, partials.buffer, *more)
     if count > 1:
         macros: Macros = {"T": out.dtype, "MASK": out.dtype}
         device.launch(
             problem.build("attention/attention_parts.cl", "join_parts", macros),
             work_items(schedule, out.numel),
-            problem.plan(),
+            problem.params(),
             parts,
             *(view.buffer for view in (partials, out, norms)),
         )
@@ -120,7 +120,7 @@ def _launch_in_parts(
 
 def _cut(problem: Attention, tables: int) -> _Cut:
     device, dtype = problem.query.device, problem.query.dtype
-    choices = (dot_tiling(device, dtype), dot_tiling(device, dtype, may_pair=False))
+    choices = (dot_tiling(device, dtype), dot_tiling(device, dtype, allow_pairs=False))
     widest = min(problem.width_class, device.schedule.sizes.attention_slice)
     return _largest_cut(device, choices, dtype, widest, tables)
 

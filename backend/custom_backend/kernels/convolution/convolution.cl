@@ -12,7 +12,7 @@
 #endif
 
 typedef struct {
-  const Plan *plan;
+  const Plan *params;
   global const STORAGE(T) *input, *bias;
   global STORAGE(DENSE) *dense;
   global STORAGE(WEIGHT) *weight;  // of the group
@@ -24,42 +24,42 @@ typedef struct {
 } Problem;
 
 INLINE Value patch_of(const Problem *problem, long k, long pixel) {
-  const Plan *plan = problem->plan;
-  const Place tap = tap_of(plan, k);
-  const long at = input_at(plan, place_of(pixel, plan->length), tap, problem->group * plan->inputs + tap.outer);
+  const Plan *params = problem->params;
+  const Place tap = tap_of(params, k);
+  const long at = input_at(params, place_of(pixel, params->length), tap, problem->group * params->inputs + tap.outer);
   const Value found = DECODE(T, problem->input[max(at, 0L)]);  // with no branch, so that loads overlap
   return at < 0 ? 0 : found;
 }
 
 INLINE global STORAGE(DENSE) *dense_of(const Problem *problem, long channel, long pixel) {
-  const Plan *plan = problem->plan;
-  return problem->dense + dense_at(plan, place_of(pixel, plan->length), problem->first_output + channel);
+  const Plan *params = problem->params;
+  return problem->dense + dense_at(params, place_of(pixel, params->length), problem->first_output + channel);
 }
 
 INLINE global STORAGE(WEIGHT) *weight_of(const Problem *problem, long channel, long k) {
-  const Plan *plan = problem->plan;
-  return problem->weight + (WEIGHT_ALONG_K ? channel * plan->weight_row + k : channel + k * plan->weight_step);
+  const Plan *params = problem->params;
+  return problem->weight + (WEIGHT_ALONG_K ? channel * params->weight_row + k : channel + k * params->weight_step);
 }
 
 #ifdef BUILD_correlate
-INLINE void store_dense(const Problem *problem, long channel, long pixel, Value total) {
-  const Value bias = bias_of(problem->plan, problem->bias, problem->first_output + channel);
-  *dense_of(problem, channel, pixel) = ENCODE(DENSE, problem->takes_bias ? add(total, bias) : total);
+INLINE void store_dense(const Problem *problem, long channel, long pixel, Value acc) {
+  const Value bias = bias_of(problem->params, problem->bias, problem->first_output + channel);
+  *dense_of(problem, channel, pixel) = ENCODE(DENSE, problem->takes_bias ? add(acc, bias) : acc);
 }
-#define OWN_STORE_ROW
+#define CUSTOM_STORE_ROW
 #if CHANNELS_LAST
 #define A_ALONG_K 1
 #define B_ALONG_K WEIGHT_ALONG_K
-#define OWN_PACK_A
+#define CUSTOM_PACK_A
 #define load_a(problem, m, k) patch_of(problem, k, m)
 #define load_b(problem, k, n) DECODE(T, *weight_of(problem, n, k))
-#define store_c(problem, m, n, total) store_dense(problem, n, m, total)
+#define store_c(problem, m, n, acc) store_dense(problem, n, m, acc)
 #else
 #define A_ALONG_K WEIGHT_ALONG_K
 #define B_ALONG_K 0
-#define OWN_PACK_B
+#define CUSTOM_PACK_B
 #if WEIGHT_ALONG_K
-#define OWN_PACK_A
+#define CUSTOM_PACK_A
 #endif
 #define load_a(problem, m, k) DECODE(T, *weight_of(problem, m, k))
 #define load_b patch_of
@@ -68,11 +68,11 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 #else
 #define A_ALONG_K !CHANNELS_LAST
 #define B_ALONG_K !CHANNELS_LAST
-#define OWN_PACK_A
-#define OWN_PACK_B
+#define CUSTOM_PACK_A
+#define CUSTOM_PACK_B
 #define load_a(problem, m, k) DECODE(T, *dense_of(problem, m, k))
 #define load_b(problem, k, n) patch_of(problem, n, k)
-#define store_c(problem, m, n, total) (*weight_of(problem, m, n) = ENCODE(WEIGHT, total))
+#define store_c(problem, m, n, acc) (*weight_of(problem, m, n) = ENCODE(WEIGHT, acc))
 #endif
 
 #include "matmul/gemm.cl"
@@ -92,60 +92,60 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
 
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
                    int columns) {
-  const Plan *plan = problem->plan;
-  Place tap = tap_of(plan, k);
-  for (int d = 0; d < depth; d++, move_on(&tap, 1, plan->extent)) {
-    const Line line = line_of(plan, tap, problem->group * plan->inputs);
-    if (!tap.axis[2]) prefetch_line(problem->input, problem->pixels, line.at + LINES_AHEAD * plan->input.channel);
-    FOR_EACH_PATCH_VECTOR(plan, problem->input, problem->pixels, line,
+  const Plan *params = problem->params;
+  Place tap = tap_of(params, k);
+  for (int d = 0; d < depth; d++, move_on(&tap, 1, params->extent)) {
+    const Line line = line_of(params, tap, problem->group * params->inputs);
+    if (!tap.axis[2]) prefetch_line(problem->input, problem->pixels, line.at + LINES_AHEAD * params->input.channel);
+    FOR_EACH_PATCH_VECTOR(params, problem->input, problem->pixels, line,
                           STORE_VECTOR(patch, panels[(uint)v / VECTORS] + d * PANEL + (uint)v % VECTORS * LANES))
   }
 }
 
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals) {
+INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs) {
   const long channel = problem->first_output + m;
-  write_dense(problem->plan, problem->dense, problem->pixels, channel, totals,
-              bias_of(problem->plan, problem->bias, channel));
-  prefetch_dense(problem->plan, problem->dense, problem->pixels, channel + ROWS);
+  write_dense(problem->params, problem->dense, problem->pixels, channel, accs,
+              bias_of(problem->params, problem->bias, channel));
+  prefetch_dense(problem->params, problem->dense, problem->pixels, channel + ROWS);
 }
 
 #elif defined(BUILD_correlate)
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
-  const Plan *plan = problem->plan;
-  const Place tap = tap_of(plan, k);
-  Place pixel = place_of(m, plan->length);
-  for (int r = 0; r < rows; r++, move_on(&pixel, 1, plan->length)) {
-    gather_patch(plan, problem->input, problem->group, pixel, tap, block + r * A_ROW, depth);
+  const Plan *params = problem->params;
+  const Place tap = tap_of(params, k);
+  Place pixel = place_of(m, params->length);
+  for (int r = 0; r < rows; r++, move_on(&pixel, 1, params->length)) {
+    gather_patch(params, problem->input, problem->group, pixel, tap, block + r * A_ROW, depth);
   }
 }
 
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals) {
-  write_channels(problem->plan, dense_of(problem, n, m), totals, problem->bias, problem->first_output + n, width);
+INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs) {
+  write_channels(problem->params, dense_of(problem, n, m), accs, problem->bias, problem->first_output + n, width);
 }
 
 #elif !CHANNELS_LAST
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
   for (int r = 0; r < rows; r++) {
     const long channel = problem->first_output + m + r;
-    read_dense(problem->plan, problem->dense, problem->pixels, channel, block + r * A_ROW);
-    prefetch_dense(problem->plan, problem->dense, problem->pixels, channel + ROWS);
+    read_dense(problem->params, problem->dense, problem->pixels, channel, block + r * A_ROW);
+    prefetch_dense(problem->params, problem->dense, problem->pixels, channel + ROWS);
   }
 }
 
 // Also finds the block's pixels for pack_a, which follows.
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
                    int columns) {
-  const Plan *plan = problem->plan;
+  const Plan *params = problem->params;
   Value lines[LANES * DEPTH] ALIGNED;
-  Place tap = tap_of(plan, n);
-  locate_pixels(plan, problem->pixels, k, depth);
+  Place tap = tap_of(params, n);
+  locate_pixels(params, problem->pixels, k, depth);
   for (int j = 0; j < columns; j += LANES) {
-    for (int lane = 0; lane < LANES; lane++, move_on(&tap, 1, plan->extent)) {
+    for (int lane = 0; lane < LANES; lane++, move_on(&tap, 1, params->extent)) {
       Value *row = lines + lane * DEPTH;
       if (j + lane < columns) {
-        const Line line = line_of(plan, tap, problem->group * plan->inputs);
-        if (!tap.axis[2]) prefetch_line(problem->input, problem->pixels, line.at + LINES_AHEAD * plan->input.channel);
-        FOR_EACH_PATCH_VECTOR(plan, problem->input, problem->pixels, line, STORE_VECTOR(patch, row + v * LANES))
+        const Line line = line_of(params, tap, problem->group * params->inputs);
+        if (!tap.axis[2]) prefetch_line(problem->input, problem->pixels, line.at + LINES_AHEAD * params->input.channel);
+        FOR_EACH_PATCH_VECTOR(params, problem->input, problem->pixels, line, STORE_VECTOR(patch, row + v * LANES))
       } else {
         for (int d = 0; d < depth; d += LANES) STORE_VECTOR((Vector)0, row + d);
       }
@@ -158,23 +158,23 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
 
 #else
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
-  const Plan *plan = problem->plan;
-  Place pixel = place_of(k, plan->length);
-  for (int d = 0; d < depth; d++, move_on(&pixel, 1, plan->length)) {
-    global const STORAGE(T) *row = problem->dense + dense_at(plan, pixel, problem->first_output + m);
+  const Plan *params = problem->params;
+  Place pixel = place_of(k, params->length);
+  for (int d = 0; d < depth; d++, move_on(&pixel, 1, params->length)) {
+    global const STORAGE(T) *row = problem->dense + dense_at(params, pixel, problem->first_output + m);
     read_run(block + d * A_STEP, row, rows);
-    prefetch_run(row + 2 * PIXELS_AHEAD * plan->dense.axis[2], rows);
+    prefetch_run(row + 2 * PIXELS_AHEAD * params->dense.axis[2], rows);
   }
 }
 
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
                    int columns) {
-  const Plan *plan = problem->plan;
+  const Plan *params = problem->params;
   for (int j = 0; j < columns; j += PANEL) {
-    const Place tap = tap_of(plan, n + j);
-    Place pixel = place_of(k, plan->length);
-    for (int d = 0; d < depth; d++, move_on(&pixel, 1, plan->length)) {
-      gather_patch(plan, problem->input, problem->group, pixel, tap, panels[j / PANEL] + d * PANEL,
+    const Place tap = tap_of(params, n + j);
+    Place pixel = place_of(k, params->length);
+    for (int d = 0; d < depth; d++, move_on(&pixel, 1, params->length)) {
+      gather_patch(params, problem->input, problem->group, pixel, tap, panels[j / PANEL] + d * PANEL,
                    min(columns - j, PANEL));
     }
   }
@@ -188,35 +188,35 @@ KERNEL correlate(
 #else
 KERNEL weight_gradient(
 #endif
-    Plan plan, global const STORAGE(T) *input, global STORAGE(DENSE) *dense, global STORAGE(WEIGHT) *weight,
-    global const STORAGE(T) *bias, global const int *is_done, long may_be_done, Portion portion) {
+    Plan params, global const STORAGE(T) *input, global STORAGE(DENSE) *dense, global STORAGE(WEIGHT) *weight,
+    global const STORAGE(T) *bias, global const int *is_done, long may_be_done, LaunchChunk chunk) {
   GEMM_WORKSPACE(workspace);
   if (CPU_SCHEDULE && may_be_done && *is_done) return;
 #ifdef BUILD_correlate
-  const long rows = CHANNELS_LAST ? plan.pixels : plan.outputs;
-  const long columns = CHANNELS_LAST ? plan.outputs : plan.pixels, depth = plan.inputs * plan.taps;
+  const long rows = CHANNELS_LAST ? params.pixels : params.outputs;
+  const long columns = CHANNELS_LAST ? params.outputs : params.pixels, depth = params.inputs * params.taps;
 #else
-  const long rows = plan.outputs, columns = plan.inputs * plan.taps, depth = plan.pixels;
+  const long rows = params.outputs, columns = params.inputs * params.taps, depth = params.pixels;
 #endif
-  const long down = (rows + plan.tile_rows - 1) / plan.tile_rows;
-  const long across = (columns + plan.tile_columns - 1) / plan.tile_columns;
-  FOR_EACH_TILE(number, portion) {
-    const long matrix = number / (down * across), part = matrix / plan.groups, group = matrix % plan.groups;
-    const long m = number % down * plan.tile_rows, n = number / down % across * plan.tile_columns;
-    const Tile tile = {m, n, min(plan.tile_rows, rows - m), min(plan.tile_columns, columns - n),
-                       part * plan.part_length, min((part + 1) * plan.part_length, depth)};
+  const long down = (rows + params.tile_rows - 1) / params.tile_rows;
+  const long across = (columns + params.tile_columns - 1) / params.tile_columns;
+  FOR_EACH_TILE(number, chunk) {
+    const long matrix = number / (down * across), part = matrix / params.groups, group = matrix % params.groups;
+    const long m = number % down * params.tile_rows, n = number / down % across * params.tile_columns;
+    const Tile tile = {m, n, min(params.tile_rows, rows - m), min(params.tile_columns, columns - n),
+                       part * params.split_length, min((part + 1) * params.split_length, depth)};
 #ifdef BUILD_correlate
-    const long own_dense = part * plan.groups * plan.outputs * plan.pixels, own_weight = group * plan.weight_group;
+    const long own_dense = part * params.groups * params.outputs * params.pixels, own_weight = group * params.weight_group;
 #else
-    const long own_dense = 0, own_weight = matrix * plan.weight_group;
+    const long own_dense = 0, own_weight = matrix * params.weight_group;
 #endif
-    Problem problem = {&plan, input, bias, dense + own_dense, weight + plan.weight_at + own_weight,
-                       group, group * plan.outputs, !part};
+    Problem problem = {&params, input, bias, dense + own_dense, weight + params.weight_at + own_weight,
+                       group, group * params.outputs, !part};
 #if PLANAR_CPU
     Pixels pixels;
     problem.pixels = &pixels;
 #ifdef BUILD_correlate
-    locate_pixels(&plan, &pixels, n, tile.columns);
+    locate_pixels(&params, &pixels, n, tile.columns);
 #endif
 #endif
     multiply_tile(&problem, tile, &workspace);

@@ -13,12 +13,12 @@ from custom_backend.kernels.convolution.correlation import Correlation, Cut, Swe
 from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div, dims_of, merged, work_items
-from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
+from custom_backend.kernels.matmul.partition import UNTILED_COST, reduce_splits, split_length, launch_chunks
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, scratch, strides_in_order
 
-_SHORTEST_PART = 1024  # pixels
+_MIN_SPLIT_LENGTH = 1024  # pixels
 _DEPTHWISE_BLOCK = 256  # BLOCK in depthwise.cl
 
 
@@ -83,14 +83,14 @@ def _mend(problem: Correlation, weight: View, is_needed: View) -> None:
     device, spare = weight.device, 3 - len(problem.sweeps)
     group, row, step, *taps = weight.strides
     cut, more = Cut(group, row, step), (is_needed.buffer, *longs(*[0] * spare, *taps))
-    for count, portion in _untiled_portions(problem, problem.dense.numel, problem.patch):
+    for count, chunk in _untiled_portions(problem, problem.dense.numel, problem.patch):
         items, file = work_items(device.schedule, count), "convolution/absent_inputs.cl"
-        launch(file, "mend", problem, weight, cut, items, {}, *more, portion)
+        launch(file, "mend", problem, weight, cut, items, {}, *more, chunk)
 
 
 def _untiled_portions(problem: Correlation, tasks: int, steps: int) -> Iterator[tuple[int, Packed]]:
     schedule, dtype = problem.source.device.schedule, problem.source.dtype
-    return portions(schedule, tasks, UNTILED_COST * steps, dtype, schedule.group)
+    return launch_chunks(schedule, tasks, UNTILED_COST * steps, dtype, schedule.group)
 
 
 def weight_gradient(
@@ -117,16 +117,16 @@ def weight_gradient(
         tiles, outputs = tiles_of(problem), problem.outputs
         count = groups * ceil_div(outputs, tiles.rows) * ceil_div(patch, tiles.columns)
         if device.schedule.is_cpu:
-            parts = max(min(pixels // _SHORTEST_PART, 8 * device.schedule.units // count), 1)
+            parts = max(min(pixels // _MIN_SPLIT_LENGTH, 8 * device.schedule.units // count), 1)
             length = ceil_div(pixels, parts)
         else:
-            length = part_length(device.schedule, count, pixels)
+            length = split_length(device.schedule, count, pixels)
         parts = ceil_div(pixels, length)
         partials = whole if parts == 1 else scratch(device, (parts, channels, patch), wide)
         matrices = partials.shaped((parts * groups, outputs, patch), (outputs * patch, patch, 1))
         _launch_product("weight_gradient", problem, matrices, (outputs, patch, pixels), length)
     if partials is not whole:
-        add_parts(whole, partials)
+        reduce_splits(whole, partials)
 
 
 def _phases(size: int, extent: int, sweep: Sweep) -> list[tuple[range, range, Sweep]]:
@@ -204,7 +204,7 @@ def _correlate(problem: Correlation, weight: View) -> None:
     tiles, dense, length = tiles_of(problem), problem.dense, problem.patch
     if not tiles.schedule.is_cpu:
         count = problem.groups * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
-        length = part_length(tiles.schedule, count, problem.patch)
+        length = split_length(tiles.schedule, count, problem.patch)
     if length >= problem.patch:
         _launch_product("correlate", problem, matrices, (m, n, problem.patch), length, is_done)
         return
@@ -213,7 +213,7 @@ def _correlate(problem: Correlation, weight: View) -> None:
     partials = _fresh((images, *dense.sizes[1:]), dense, problem.channels_last)
     first = problem._replace(dense=partials.shaped(dense.sizes, partials.strides))
     _launch_product("correlate", first, matrices, (m, n, problem.patch), length)
-    add_parts(dense, partials)
+    reduce_splits(dense, partials)
 
 
 def _fresh(sizes: Ints, like: View, channels_last: bool) -> View:
@@ -240,7 +240,7 @@ def _launch_product(
 ) -> None:  # fmt: skip
     (m, n, k), tiles = sizes, tiles_of(problem)
     parts = ceil_div(k, length)
-    rows, columns = tiles.cut(parts * problem.groups, m, n, length)
+    rows, columns = tiles.tile_shape(parts * problem.groups, m, n, length)
     tasks = parts * problem.groups * ceil_div(m, rows) * ceil_div(n, columns)
     macros: Macros = {"WEIGHT": weight.dtype, "WEIGHT_ALONG_K": weight.strides[2] == 1}
     if problem.dense.dtype is not problem.source.dtype:
@@ -249,7 +249,7 @@ def _launch_product(
     group, row, step = weight.strides
     cut = Cut(group, row, step, rows, columns, length, parts)
     file, dtype = "convolution/convolution.cl", problem.source.dtype
-    for count, portion in portions(tiles.schedule, tasks, rows * columns * length, dtype):
+    for count, chunk in launch_chunks(tiles.schedule, tasks, rows * columns * length, dtype):
         launch(
             file,
             name,
@@ -259,7 +259,7 @@ def _launch_product(
             tiles.items(count),
             macros | tiles.macros,
             *flag,
-            portion,
+            chunk,
         )
 
 
@@ -269,7 +269,7 @@ def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
     if not device.schedule.is_cpu:
         groups = ceil_div(problem.dense.sizes[1] * problem.patch, device.schedule.group)
         return 1, min(
-            part_length(device.schedule, groups, problem.pixels), 128
+            split_length(device.schedule, groups, problem.pixels), 128
         ) if sums_pixels else 1
     if problem.channels_last:
         return _DEPTHWISE_BLOCK, 256
@@ -285,8 +285,8 @@ def _launch_depthwise(
     if name == "weight_gradient" and not schedule.is_cpu:  # a task for each weight
         tasks, steps = tasks * problem.patch, length
     macros: Macros = {"ONE_TO_ONE": problem.inputs == problem.outputs == 1}
-    cut = Cut(tile_rows=block, part_length=length, parts=parts)
-    for count, portion in _untiled_portions(problem, tasks, steps):
+    cut = Cut(tile_rows=block, split_length=length, parts=parts)
+    for count, chunk in _untiled_portions(problem, tasks, steps):
         work = problem.dense.numel * problem.patch if schedule.is_cpu else count
         items = min(work_items(schedule, work), count)
-        launch("convolution/depthwise.cl", name, problem, weight, cut, items, macros, portion)
+        launch("convolution/depthwise.cl", name, problem, weight, cut, items, macros, chunk)

@@ -4,7 +4,7 @@
 //   patch[(c, tap), image, p] = input[image, c, p * step + tap * dilation + start], or 0 outside
 //
 // A pixel counts (image, p). With CHANNELS_LAST, k counts (tap, c). Patches are never stored whole.
-#include "matmul/portion.cl"
+#include "matmul/launch_chunk.cl"
 #include "matmul/register_tile.cl"
 
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
   long input_end;
   long weight_at, bias_at;  // no bias: -1
   long weight_group, weight_row, weight_step;
-  long tile_rows, tile_columns, part_length, parts;
+  long tile_rows, tile_columns, split_length, parts;
 } Plan;
 
 #define FIRST_AXIS (3 - AXES)
@@ -51,34 +51,34 @@ INLINE void move_on(Place *place, int count, const long *counts) {
   place->outer++;
 }
 
-INLINE Place tap_of(const Plan *plan, uint k) {
-  if (!CHANNELS_LAST) return place_of(k, plan->extent);
-  Place tap = place_of(k / (uint)plan->inputs, plan->extent);
-  tap.outer = k % (uint)plan->inputs;
+INLINE Place tap_of(const Plan *params, uint k) {
+  if (!CHANNELS_LAST) return place_of(k, params->extent);
+  Place tap = place_of(k / (uint)params->inputs, params->extent);
+  tap.outer = k % (uint)params->inputs;
   return tap;
 }
 
-INLINE long dense_at(const Plan *plan, Place pixel, long channel) {
-  long at = plan->dense.at + pixel.outer * plan->dense.image + channel * CHANNEL_STRIDE(plan->dense);
-  FOR_EACH_AXIS(a) at += pixel.axis[a] * plan->dense.axis[a];
+INLINE long dense_at(const Plan *params, Place pixel, long channel) {
+  long at = params->dense.at + pixel.outer * params->dense.image + channel * CHANNEL_STRIDE(params->dense);
+  FOR_EACH_AXIS(a) at += pixel.axis[a] * params->dense.axis[a];
   return at;
 }
 
 // Where the tap of a pixel lies in an input channel, or -1 in the padding.
-INLINE long input_at(const Plan *plan, Place pixel, Place tap, long channel) {
-  long at = plan->input.at + pixel.outer * plan->input.image + channel * CHANNEL_STRIDE(plan->input);
+INLINE long input_at(const Plan *params, Place pixel, Place tap, long channel) {
+  long at = params->input.at + pixel.outer * params->input.image + channel * CHANNEL_STRIDE(params->input);
   bool inside = true;
   FOR_EACH_AXIS(a) {
-    const int place = pixel.axis[a] * (int)plan->step[a] + tap.axis[a] * (int)plan->dilation[a] +
-                      (int)plan->start[a];
-    inside &= (uint)place < (uint)plan->size[a];
-    at += place * plan->input.axis[a];
+    const int place = pixel.axis[a] * (int)params->step[a] + tap.axis[a] * (int)params->dilation[a] +
+                      (int)params->start[a];
+    inside &= (uint)place < (uint)params->size[a];
+    at += place * params->input.axis[a];
   }
   return inside ? at : -1;
 }
 
-INLINE Value bias_of(const Plan *plan, global const STORAGE(T) *bias, long channel) {
-  return plan->bias_at < 0 ? 0 : DECODE(T, bias[plan->bias_at + channel]);
+INLINE Value bias_of(const Plan *params, global const STORAGE(T) *bias, long channel) {
+  return params->bias_at < 0 ? 0 : DECODE(T, bias[params->bias_at + channel]);
 }
 
 #if CPU_SCHEDULE
@@ -129,36 +129,36 @@ INLINE void prefetch_run(global const STORAGE(T) *start, long count) {
 #if CHANNELS_LAST
 #define PIXELS_AHEAD 12
 
-INLINE void write_channels(const Plan *plan, global STORAGE(T) *to, const Value *from,
+INLINE void write_channels(const Plan *params, global STORAGE(T) *to, const Value *from,
                            global const STORAGE(T) *bias, long first, int count) {
-  prefetch_run(to + PIXELS_AHEAD * plan->dense.axis[2], count);
-  if (plan->bias_at < 0) {
+  prefetch_run(to + PIXELS_AHEAD * params->dense.axis[2], count);
+  if (params->bias_at < 0) {
     write_run(to, 1, from, 0, count);
     return;
   }
-  bias += plan->bias_at + first;
+  bias += params->bias_at + first;
   VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = ENCODE(T, add(from[i], DECODE(T, bias[i])));
 }
 
 // line[i] = patch[k + i, pixel], where `tap` is k's place.
-INLINE void gather_patch(const Plan *plan, global const STORAGE(T) *input, long group, Place pixel,
+INLINE void gather_patch(const Plan *params, global const STORAGE(T) *input, long group, Place pixel,
                          Place tap, Value *line, int count) {
   // A row of taps that lies inside is one run, which matters where channels are few.
-  const int left = pixel.axis[2] * plan->step[2] + plan->start[2];
-  const bool whole_rows = plan->dilation[2] * plan->input.axis[2] == plan->inputs && plan->groups == 1 &&
-                          left >= 0 && left + (plan->extent[2] - 1) * plan->dilation[2] < plan->size[2];
+  const int left = pixel.axis[2] * params->step[2] + params->start[2];
+  const bool whole_rows = params->dilation[2] * params->input.axis[2] == params->inputs && params->groups == 1 &&
+                          left >= 0 && left + (params->extent[2] - 1) * params->dilation[2] < params->size[2];
   for (int done = 0, channel = tap.outer; done < count; channel = 0) {
-    const int taps = whole_rows ? plan->extent[2] - tap.axis[2] : 1;
-    const int run = min(count - done, taps * (int)plan->inputs - channel);
-    const long at = input_at(plan, pixel, tap, group * plan->inputs + channel);
+    const int taps = whole_rows ? params->extent[2] - tap.axis[2] : 1;
+    const int run = min(count - done, taps * (int)params->inputs - channel);
+    const long at = input_at(params, pixel, tap, group * params->inputs + channel);
     if (at >= 0) {
       read_run(line + done, input + at, run);
-      prefetch_run(input + at + PIXELS_AHEAD * plan->step[2] * plan->input.axis[2], run);
+      prefetch_run(input + at + PIXELS_AHEAD * params->step[2] * params->input.axis[2], run);
     } else {
       VECTOR_LOOP for (int i = 0; i < run; i++) line[done + i] = 0;
     }
     done += run;
-    move_on(&tap, taps, plan->extent);
+    move_on(&tap, taps, params->extent);
   }
 }
 
@@ -182,23 +182,23 @@ typedef struct {
   struct { long at; int first, count; } run[MOST_PIXELS];  // evenly spaced in the dense operand
 } Pixels;
 
-INLINE long lane_step(const Plan *plan) {
-  return LANE_STEP ? LANE_STEP : plan->step[2] * plan->input.axis[2];
+INLINE long lane_step(const Plan *params) {
+  return LANE_STEP ? LANE_STEP : params->step[2] * params->input.axis[2];
 }
 
-INLINE void locate_pixels(const Plan *plan, Pixels *pixels, long first, int count) {
-  Place pixel = place_of(first, plan->length);
+INLINE void locate_pixels(const Plan *params, Pixels *pixels, long first, int count) {
+  Place pixel = place_of(first, params->length);
   int pieces = 0, runs = 0;
   pixels->lowest = LONG_MAX;
   pixels->highest = LONG_MIN;
-  for (int done = 0, length; done < count; done += length, move_on(&pixel, length, plan->length)) {
+  for (int done = 0, length; done < count; done += length, move_on(&pixel, length, params->length)) {
     const int lane = done % LANES;
-    length = min(min(count - done, LANES - lane), (int)plan->length[2] - pixel.axis[2]);
+    length = min(min(count - done, LANES - lane), (int)params->length[2] - pixel.axis[2]);
     int place[3];
-    long at = plan->input.at + pixel.outer * plan->input.image - lane * lane_step(plan);
+    long at = params->input.at + pixel.outer * params->input.image - lane * lane_step(params);
     FOR_EACH_AXIS(a) {
-      place[a] = pixel.axis[a] * plan->step[a] + plan->start[a];
-      at += place[a] * plan->input.axis[a];
+      place[a] = pixel.axis[a] * params->step[a] + params->start[a];
+      at += place[a] * params->input.axis[a];
     }
     if (!lane || pixels->piece_at[pieces - 1] != at) {
       FOR_EACH_AXIS(a) pixels->pieces[pieces].place[a - FIRST_AXIS] = FAR_OUTSIDE;
@@ -209,13 +209,13 @@ INLINE void locate_pixels(const Plan *plan, Pixels *pixels, long first, int coun
     const Ints along = LANE_NUMBERS - lane, is_mine = along >= 0 && along < length;
     FOR_EACH_AXIS(a) {
       Ints *held = pixels->pieces[pieces - 1].place + a - FIRST_AXIS;
-      const Ints slide = select((Ints)0, along, is_mine) * (a == 2 ? (int)plan->step[2] : 0);
+      const Ints slide = select((Ints)0, along, is_mine) * (a == 2 ? (int)params->step[2] : 0);
       *held = select(*held, place[a] + slide, is_mine);
     }
     pixels->pieces_end[done / LANES] = pieces;
 
-    const long target = dense_at(plan, pixel, 0);
-    if (runs && target == pixels->run[runs - 1].at + pixels->run[runs - 1].count * plan->dense.axis[2]) {
+    const long target = dense_at(params, pixel, 0);
+    if (runs && target == pixels->run[runs - 1].at + pixels->run[runs - 1].count * params->dense.axis[2]) {
       pixels->run[runs - 1].count += length;
     } else {
       pixels->run[runs].at = target;
@@ -233,11 +233,11 @@ typedef struct {
   int shift[3];
 } Line;
 
-INLINE Line line_of(const Plan *plan, Place tap, long first_channel) {
-  Line line = {(first_channel + tap.outer) * plan->input.channel};
+INLINE Line line_of(const Plan *params, Place tap, long first_channel) {
+  Line line = {(first_channel + tap.outer) * params->input.channel};
   FOR_EACH_AXIS(a) {
-    line.shift[a] = tap.axis[a] * plan->dilation[a];
-    line.at += line.shift[a] * plan->input.axis[a];
+    line.shift[a] = tap.axis[a] * params->dilation[a];
+    line.at += line.shift[a] * params->input.axis[a];
   }
   return line;
 }
@@ -251,21 +251,21 @@ static __attribute__((noinline)) void gather_lanes(global const STORAGE(T) *inpu
 }
 
 // Whether whole vectors of the line at `at` stay within the input.
-INLINE bool has_margins(const Plan *plan, const Pixels *pixels, long at) {
-  return LANES > 1 && LANE_STEP && at + pixels->lowest >= plan->input.at &&
-         at + pixels->highest + LANES * LANE_STEP <= plan->input_end;
+INLINE bool has_margins(const Plan *params, const Pixels *pixels, long at) {
+  return LANES > 1 && LANE_STEP && at + pixels->lowest >= params->input.at &&
+         at + pixels->highest + LANES * LANE_STEP <= params->input_end;
 }
 
-INLINE Ints lanes_inside(const Plan *plan, const Pixels *pixels, Line line, int piece) {
+INLINE Ints lanes_inside(const Plan *params, const Pixels *pixels, Line line, int piece) {
   Ints inside = -1;
   FOR_EACH_AXIS(a) {
-    inside &= AS_UINTS(pixels->pieces[piece].place[a - FIRST_AXIS] + line.shift[a]) < (uint)plan->size[a];
+    inside &= AS_UINTS(pixels->pieces[piece].place[a - FIRST_AXIS] + line.shift[a]) < (uint)params->size[a];
   }
   return inside;
 }
 
 // `so_far`, with the lanes that are inside read from the input.
-INLINE Vector with_lanes(const Plan *plan, global const STORAGE(T) *input, long at, Ints inside,
+INLINE Vector with_lanes(const Plan *params, global const STORAGE(T) *input, long at, Ints inside,
                          bool reads_whole, Vector so_far) {
 #if LANES > 1
   if (reads_whole) {
@@ -280,30 +280,30 @@ INLINE Vector with_lanes(const Plan *plan, global const STORAGE(T) *input, long 
 #endif
   Value lanes[LANES] ALIGNED;
   STORE_VECTOR(so_far, lanes);
-  gather_lanes(input, at, lane_step(plan), (const int *)&inside, lanes);
+  gather_lanes(input, at, lane_step(params), (const int *)&inside, lanes);
   return LOAD_VECTOR(lanes);
 }
 
-INLINE Vector with_piece(const Plan *plan, global const STORAGE(T) *input, const Pixels *pixels,
+INLINE Vector with_piece(const Plan *params, global const STORAGE(T) *input, const Pixels *pixels,
                          Line line, bool reads_whole, int piece, Vector so_far) {
-  const Ints inside = lanes_inside(plan, pixels, line, piece);
-  return with_lanes(plan, input, line.at + pixels->piece_at[piece], inside, reads_whole, so_far);
+  const Ints inside = lanes_inside(params, pixels, line, piece);
+  return with_lanes(params, input, line.at + pixels->piece_at[piece], inside, reads_whole, so_far);
 }
 
 // Runs the statement for each vector `v` of the line, with its values in `patch`.
-#define FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, reads_whole, statement)           \
+#define FOR_EACH_PATCH_VECTOR_(params, input, pixels, line, reads_whole, statement)           \
   for (int v = 0, piece = 0, vectors = (pixels)->vectors; v < vectors; v++) {               \
-    Vector patch = with_piece(plan, input, pixels, line, reads_whole, piece++, (Vector)0);  \
+    Vector patch = with_piece(params, input, pixels, line, reads_whole, piece++, (Vector)0);  \
     _Pragma("nounroll") while (piece < (pixels)->pieces_end[v]) {                           \
-      patch = with_piece(plan, input, pixels, line, reads_whole, piece++, patch);           \
+      patch = with_piece(params, input, pixels, line, reads_whole, piece++, patch);           \
     }                                                                                       \
     statement;                                                                              \
   }
-#define FOR_EACH_PATCH_VECTOR(plan, input, pixels, line, statement)        \
-  if (has_margins(plan, pixels, (line).at)) {                              \
-    FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, true, statement)     \
+#define FOR_EACH_PATCH_VECTOR(params, input, pixels, line, statement)        \
+  if (has_margins(params, pixels, (line).at)) {                              \
+    FOR_EACH_PATCH_VECTOR_(params, input, pixels, line, true, statement)     \
   } else {                                                                 \
-    FOR_EACH_PATCH_VECTOR_(plan, input, pixels, line, false, statement)    \
+    FOR_EACH_PATCH_VECTOR_(params, input, pixels, line, false, statement)    \
   }
 
 INLINE void prefetch_line(global const STORAGE(T) *input, const Pixels *pixels, long at) {
@@ -313,26 +313,26 @@ INLINE void prefetch_line(global const STORAGE(T) *input, const Pixels *pixels, 
   }
 }
 
-INLINE void prefetch_dense(const Plan *plan, global const STORAGE(T) *dense, const Pixels *pixels,
+INLINE void prefetch_dense(const Plan *params, global const STORAGE(T) *dense, const Pixels *pixels,
                            long channel) {
   for (int r = 0; r < pixels->runs; r++) {
-    prefetch_run(dense + pixels->run[r].at + channel * plan->dense.channel,
-                 pixels->run[r].count * min(plan->dense.axis[2], 4L));
+    prefetch_run(dense + pixels->run[r].at + channel * params->dense.channel,
+                 pixels->run[r].count * min(params->dense.axis[2], 4L));
   }
 }
 
-INLINE void read_dense(const Plan *plan, global const STORAGE(T) *dense, const Pixels *pixels,
+INLINE void read_dense(const Plan *params, global const STORAGE(T) *dense, const Pixels *pixels,
                        long channel, Value *line) {
   for (int r = 0; r < pixels->runs; r++) {
-    read_run(line + pixels->run[r].first, dense + pixels->run[r].at + channel * plan->dense.channel,
+    read_run(line + pixels->run[r].first, dense + pixels->run[r].at + channel * params->dense.channel,
              pixels->run[r].count);
   }
 }
 
-INLINE void write_dense(const Plan *plan, global STORAGE(T) *dense, const Pixels *pixels, long channel,
+INLINE void write_dense(const Plan *params, global STORAGE(T) *dense, const Pixels *pixels, long channel,
                         const Value *line, Value bias) {
   for (int r = 0; r < pixels->runs; r++) {
-    write_run(dense + pixels->run[r].at + channel * plan->dense.channel, plan->dense.axis[2],
+    write_run(dense + pixels->run[r].at + channel * params->dense.channel, params->dense.axis[2],
               line + pixels->run[r].first, bias, pixels->run[r].count);
   }
 }

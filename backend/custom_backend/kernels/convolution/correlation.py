@@ -12,7 +12,7 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, span
 
-_PLAN = block("convolution/correlation.cl", "Plan")
+_PARAMS = block("convolution/correlation.cl", "Plan")
 _STRIDES = block("convolution/correlation.cl", "Strides")
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_COORDINATE = 2**29
@@ -67,7 +67,7 @@ class Cut(NamedTuple):
     weight_step: int = 0
     tile_rows: int = 0
     tile_columns: int = 0
-    part_length: int = 0
+    split_length: int = 0
     parts: int = 0
 
 
@@ -102,7 +102,7 @@ def launch(
     length, size, extent = (
         (1,) * spare + tuple(sizes) for sizes in (dense.sizes[2:], source.sizes[2:], extents)
     )
-    plan = _PLAN.pack(
+    params = _PARAMS.pack(
         groups=groups, inputs=problem.inputs, outputs=problem.outputs,
         taps=prod(extents), pixels=problem.pixels, length=length, size=size, extent=extent,
         step=steps, dilation=dilations, start=starts,
@@ -112,7 +112,7 @@ def launch(
     )  # fmt: skip
     program = kernel(device, file, name, **shared_macros(problem) | macros)
     buffers = (view.buffer for view in (source, dense, weight, bias or source))
-    device.launch(program, items, plan, *buffers, *more)
+    device.launch(program, items, params, *buffers, *more)
 
 
 def _strides(view: View) -> Packed:

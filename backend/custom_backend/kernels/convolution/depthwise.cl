@@ -2,21 +2,21 @@
 // gradients are arrays of (channel, k), or of (k, channel) with CHANNELS_LAST.
 #include "convolution/correlation.cl"
 
-#define CHANNELS (plan.groups * plan.outputs)
-#define PATCH (plan.inputs * plan.taps)
+#define CHANNELS (params.groups * params.outputs)
+#define PATCH (params.inputs * params.taps)
 #define WEIGHT_AT(channel, k) (CHANNELS_LAST ? (k) * CHANNELS + (channel) : (channel) * PATCH + (k))
-#define FIRST_INPUT(channel) (ONE_TO_ONE ? (channel) : (channel) / plan.outputs * plan.inputs)
+#define FIRST_INPUT(channel) (ONE_TO_ONE ? (channel) : (channel) / params.outputs * params.inputs)
 #define BLOCK (CPU_SCHEDULE ? 256 : 1)  // channels that a task carries along
 
 // Tasks are blocks of pixels by blocks of channels. Neighbours in memory are neighbouring tasks.
 // A GPU has them all again for each weight of a filter, when it sums their gradients.
 #define FOR_EACH_BLOCK                                                                       \
-  for (long blocks = (CHANNELS + plan.tile_rows - 1) / plan.tile_rows,                       \
-            task = portion.first + get_global_id(0), part, first, count, low, channels;      \
-       part = (CHANNELS_LAST ? task / blocks : task) % plan.parts,                           \
-       low = (CHANNELS_LAST ? task : task / plan.parts) % blocks * plan.tile_rows,           \
-       first = part * plan.part_length, count = min(plan.part_length, plan.pixels - first),  \
-       channels = min(plan.tile_rows, CHANNELS - low), task < portion.end;                   \
+  for (long blocks = (CHANNELS + params.tile_rows - 1) / params.tile_rows,                       \
+            task = chunk.first + get_global_id(0), part, first, count, low, channels;      \
+       part = (CHANNELS_LAST ? task / blocks : task) % params.parts,                           \
+       low = (CHANNELS_LAST ? task : task / params.parts) % blocks * params.tile_rows,           \
+       first = part * params.split_length, count = min(params.split_length, params.pixels - first),  \
+       channels = min(params.tile_rows, CHANNELS - low), task < chunk.end;                   \
        task += get_global_size(0))
 
 #if CPU_SCHEDULE && !CHANNELS_LAST
@@ -28,16 +28,16 @@
 #define MEMBER(c) (top + min((long)(c), members - 1))
 #define FOR_EACH_TAP \
   Place tap = {0};   \
-  for (long k = 0; k < PATCH; k++, move_on(&tap, 1, plan.extent))
+  for (long k = 0; k < PATCH; k++, move_on(&tap, 1, params.extent))
 
 #define WITH_MARGINS(has_margins, statement)                                                  \
   for (int v = 0, piece = 0, vectors = pixels.vectors; v < vectors; v++) {                    \
     Vector patch[TOGETHER];                                                                   \
     FOR_EACH_MEMBER(c) patch[c] = 0;                                                          \
     _Pragma("nounroll") do {                                                                  \
-      const Ints inside = lanes_inside(&plan, &pixels, line, piece);                          \
+      const Ints inside = lanes_inside(&params, &pixels, line, piece);                          \
       const long at = pixels.piece_at[piece];                                                 \
-      FOR_EACH_MEMBER(c) patch[c] = with_lanes(&plan, input, from[c] + at, inside, has_margins, patch[c]); \
+      FOR_EACH_MEMBER(c) patch[c] = with_lanes(&params, input, from[c] + at, inside, has_margins, patch[c]); \
       PREFETCH(input + ahead + at);                                                           \
       if (LANE_STEP == 2) PREFETCH(input + ahead + at + LANES);                               \
     } while (++piece < pixels.pieces_end[v]);                                                 \
@@ -45,11 +45,11 @@
   }
 // Successive taps prefetch for successive members of the next bundle.
 #define FOR_EACH_BUNDLE_VECTOR(statement)                                                     \
-  const Line line = line_of(&plan, tap, FIRST_INPUT(top));                                    \
-  const long ahead = line.at + (TOGETHER + k % TOGETHER) * plan.input.channel;                \
+  const Line line = line_of(&params, tap, FIRST_INPUT(top));                                    \
+  const long ahead = line.at + (TOGETHER + k % TOGETHER) * params.input.channel;                \
   long from[TOGETHER];                                                                        \
-  FOR_EACH_MEMBER(c) from[c] = line.at + (FIRST_INPUT(MEMBER(c)) - FIRST_INPUT(top)) * plan.input.channel; \
-  if (has_margins(&plan, &pixels, line.at) && has_margins(&plan, &pixels, from[TOGETHER - 1])) { \
+  FOR_EACH_MEMBER(c) from[c] = line.at + (FIRST_INPUT(MEMBER(c)) - FIRST_INPUT(top)) * params.input.channel; \
+  if (has_margins(&params, &pixels, line.at) && has_margins(&params, &pixels, from[TOGETHER - 1])) { \
     WITH_MARGINS(true, statement)                                                             \
   } else {                                                                                    \
     WITH_MARGINS(false, statement)                                                            \
@@ -61,25 +61,25 @@
 // A strip of pixels in one row stays in registers, a vector of channels at a time.
 #define STRIP 8
 #define FOR_EACH_STRIP_VECTOR                                                                  \
-  Place pixel = place_of(first, plan.length);                                                  \
-  for (int done = 0, width; width = min(min((int)count - done, STRIP), (int)plan.length[2] - pixel.axis[2]), \
-       done < count; done += width, move_on(&pixel, width, plan.length))                       \
+  Place pixel = place_of(first, params.length);                                                  \
+  for (int done = 0, width; width = min(min((int)count - done, STRIP), (int)params.length[2] - pixel.axis[2]), \
+       done < count; done += width, move_on(&pixel, width, params.length))                       \
     for (long channel = low; channel < low + channels; channel += LANES)
 #define FOR_EACH_OF_STRIP(p) UNROLL for (int p = 0; p < STRIP; p++)
 
 // Runs `before`, then `statement` for each pixel p with its `patch`, then `after`, for each tap k.
 #define FOR_EACH_STRIP_TAP(before, statement, after)                                           \
-  const long apart = plan.step[2] * plan.input.axis[2];                                        \
-  const int step = plan.step[2], size = plan.size[2];                                          \
-  for (int d = 0, k = 0; d < plan.extent[0]; d++) for (int h = 0; h < plan.extent[1]; h++) {   \
-    const long row = row_at(&plan, pixel, d, h, channel);                                      \
+  const long apart = params.step[2] * params.input.axis[2];                                        \
+  const int step = params.step[2], size = params.size[2];                                          \
+  for (int d = 0, k = 0; d < params.extent[0]; d++) for (int h = 0; h < params.extent[1]; h++) {   \
+    const long row = row_at(&params, pixel, d, h, channel);                                      \
     if (row < 0) {                                                                             \
-      k += plan.extent[2];                                                                     \
+      k += params.extent[2];                                                                     \
       continue;                                                                                \
     }                                                                                          \
-    for (int w = 0; w < plan.extent[2]; w++, k++) {                                            \
-      const int left = pixel.axis[2] * step + w * plan.dilation[2] + plan.start[2];            \
-      global const STORAGE(T) *from = input + row + left * plan.input.axis[2];                 \
+    for (int w = 0; w < params.extent[2]; w++, k++) {                                            \
+      const int left = pixel.axis[2] * step + w * params.dilation[2] + params.start[2];            \
+      global const STORAGE(T) *from = input + row + left * params.input.axis[2];                 \
       if (!w) FOR_EACH_OF_STRIP(p) PREFETCH(from + (STRIP + p) * apart);                       \
       if (w == 1 && step > 1) FOR_EACH_OF_STRIP(p) PREFETCH(from + (STRIP + p) * apart);       \
       before;                                                                                  \
@@ -94,79 +94,79 @@
   }
 
 // The start of the input row that a pixel's taps (d, h) read, or -1 in the padding.
-INLINE long row_at(const Plan *plan, Place pixel, int d, int h, long channel) {
-  long at = plan->input.at + pixel.outer * plan->input.image + channel;
+INLINE long row_at(const Plan *params, Place pixel, int d, int h, long channel) {
+  long at = params->input.at + pixel.outer * params->input.image + channel;
   UNROLL for (int a = FIRST_AXIS; a < 2; a++) {
-    const int place = pixel.axis[a] * plan->step[a] + (a ? h : d) * plan->dilation[a] + plan->start[a];
-    if ((uint)place >= plan->size[a]) return -1;
-    at += place * plan->input.axis[a];
+    const int place = pixel.axis[a] * params->step[a] + (a ? h : d) * params->dilation[a] + params->start[a];
+    if ((uint)place >= params->size[a]) return -1;
+    at += place * params->input.axis[a];
   }
   return at;
 }
 #endif
 
 #ifdef BUILD_correlate
-KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
-                 global const STORAGE(T) *weight, global const STORAGE(T) *bias, Portion portion) {
-  weight += plan.weight_at;
+KERNEL correlate(Plan params, global const STORAGE(T) *input, global STORAGE(T) *dense,
+                 global const STORAGE(T) *weight, global const STORAGE(T) *bias, LaunchChunk chunk) {
+  weight += params.weight_at;
   FOR_EACH_BLOCK {
 #if CPU_SCHEDULE && !CHANNELS_LAST
     Pixels pixels;
-    Vector total[TOGETHER][MOST_PIXELS / LANES + 1];
-    locate_pixels(&plan, &pixels, first, count);
+    Vector acc[TOGETHER][MOST_PIXELS / LANES + 1];
+    locate_pixels(&params, &pixels, first, count);
     FOR_EACH_BUNDLE {
-      FOR_EACH_MEMBER(c) for (int v = 0; v < pixels.vectors; v++) total[c][v] = 0;
+      FOR_EACH_MEMBER(c) for (int v = 0; v < pixels.vectors; v++) acc[c][v] = 0;
       FOR_EACH_TAP {
         Value factor[TOGETHER];
         FOR_EACH_MEMBER(c) factor[c] = DECODE(T, weight[WEIGHT_AT(MEMBER(c), k)]);
-        FOR_EACH_BUNDLE_VECTOR(total[c][v] = MULTIPLY_ADD(factor[c], patch[c], total[c][v]))
-        if (k < TOGETHER) prefetch_dense(&plan, dense, &pixels, top + k);
+        FOR_EACH_BUNDLE_VECTOR(acc[c][v] = MULTIPLY_ADD(factor[c], patch[c], acc[c][v]))
+        if (k < TOGETHER) prefetch_dense(&params, dense, &pixels, top + k);
       }
       for (int c = 0; c < members; c++) {
-        write_dense(&plan, dense, &pixels, top + c, (const Value *)total[c], bias_of(&plan, bias, top + c));
+        write_dense(&params, dense, &pixels, top + c, (const Value *)acc[c], bias_of(&params, bias, top + c));
       }
     }
 #else
 #if HAS_STRIPS
     if (channels % LANES == 0) {
       FOR_EACH_STRIP_VECTOR {
-        Vector total[STRIP], factor;
-        FOR_EACH_OF_STRIP(p) total[p] = 0;
+        Vector acc[STRIP], factor;
+        FOR_EACH_OF_STRIP(p) acc[p] = 0;
         FOR_EACH_STRIP_TAP(factor = read_vector(weight + WEIGHT_AT(channel, k)),
-                           total[p] = fma(factor, patch, total[p]), )
-        const Vector offset = plan.bias_at < 0 ? (Vector)0 : read_vector(bias + plan.bias_at + channel);
-        global STORAGE(T) *to = dense + dense_at(&plan, pixel, channel);
+                           acc[p] = fma(factor, patch, acc[p]), )
+        const Vector offset = params.bias_at < 0 ? (Vector)0 : read_vector(bias + params.bias_at + channel);
+        global STORAGE(T) *to = dense + dense_at(&params, pixel, channel);
         FOR_EACH_OF_STRIP(p) if (p < width) {
-          const Vector result = total[p] + offset;
-          write_run(to + p * plan.dense.axis[2], 1, (const Value *)&result, 0, LANES);
-          PREFETCH(to + (STRIP + p) * plan.dense.axis[2]);
+          const Vector result = acc[p] + offset;
+          write_run(to + p * params.dense.axis[2], 1, (const Value *)&result, 0, LANES);
+          PREFETCH(to + (STRIP + p) * params.dense.axis[2]);
         }
       }
       continue;
     }
 #endif
     const int lanes = CPU_SCHEDULE ? channels : 1;
-    Place pixel = place_of(first, plan.length);
-    for (long p = 0; p < count; p++, move_on(&pixel, 1, plan.length)) {
-      Value total[BLOCK];
-      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) total[lane] = 0;
+    Place pixel = place_of(first, params.length);
+    for (long p = 0; p < count; p++, move_on(&pixel, 1, params.length)) {
+      Value acc[BLOCK];
+      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) acc[lane] = 0;
       Place tap = {0};
-      for (long t = 0; t < plan.taps; t++, move_on(&tap, 1, plan.extent)) {
-        const long at = input_at(&plan, pixel, tap, 0);
-        for (long c = 0; at >= 0 && c < (ONE_TO_ONE ? 1 : plan.inputs); c++) {
-          const long k = CHANNELS_LAST ? t * plan.inputs + c : c * plan.taps + t;
+      for (long t = 0; t < params.taps; t++, move_on(&tap, 1, params.extent)) {
+        const long at = input_at(&params, pixel, tap, 0);
+        for (long c = 0; at >= 0 && c < (ONE_TO_ONE ? 1 : params.inputs); c++) {
+          const long k = CHANNELS_LAST ? t * params.inputs + c : c * params.taps + t;
           VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-            const long from = at + (FIRST_INPUT(low + lane) + c) * CHANNEL_STRIDE(plan.input);
+            const long from = at + (FIRST_INPUT(low + lane) + c) * CHANNEL_STRIDE(params.input);
             const Value factor = DECODE(T, weight[WEIGHT_AT(low + lane, k)]);
-            total[lane] = add_scaled(total[lane], DECODE(T, input[from]), factor);
+            acc[lane] = add_scaled(acc[lane], DECODE(T, input[from]), factor);
           }
         }
       }
-      global STORAGE(T) *row = dense + dense_at(&plan, pixel, low);
-      if (plan.bias_at >= 0) VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-        total[lane] = add(total[lane], DECODE(T, bias[plan.bias_at + low + lane]));
+      global STORAGE(T) *row = dense + dense_at(&params, pixel, low);
+      if (params.bias_at >= 0) VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+        acc[lane] = add(acc[lane], DECODE(T, bias[params.bias_at + low + lane]));
       }
-      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) row[lane] = ENCODE(T, total[lane]);
+      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) row[lane] = ENCODE(T, acc[lane]);
     }
 #endif
   }
@@ -175,25 +175,25 @@ KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *d
 
 #ifdef BUILD_weight_gradient
 // Each part of the pixels gives a gradient of its own.
-KERNEL weight_gradient(Plan plan, global const STORAGE(T) *input, global const STORAGE(T) *dense,
-                       global Value *partials, global const STORAGE(T) *unused, Portion portion) {
+KERNEL weight_gradient(Plan params, global const STORAGE(T) *input, global const STORAGE(T) *dense,
+                       global Value *partials, global const STORAGE(T) *unused, LaunchChunk chunk) {
   FOR_EACH_BLOCK {
     global Value *out = partials + part * CHANNELS * PATCH;
 #if CPU_SCHEDULE && !CHANNELS_LAST
     Pixels pixels;
     Vector gradient[TOGETHER][MOST_PIXELS / LANES + 1];
-    locate_pixels(&plan, &pixels, first, count);
+    locate_pixels(&params, &pixels, first, count);
     FOR_EACH_BUNDLE {
       for (int c = 0; c < TOGETHER; c++) {
         gradient[c][pixels.vectors - 1] = 0;
-        read_dense(&plan, dense, &pixels, MEMBER(c), (Value *)gradient[c]);
+        read_dense(&params, dense, &pixels, MEMBER(c), (Value *)gradient[c]);
       }
       FOR_EACH_TAP {
-        Vector total[TOGETHER];
-        FOR_EACH_MEMBER(c) total[c] = 0;
-        FOR_EACH_BUNDLE_VECTOR(total[c] = MULTIPLY_ADD(gradient[c][v], patch[c], total[c]))
-        FOR_EACH_MEMBER(c) out[WEIGHT_AT(MEMBER(c), k)] = sum_of_lanes(total[c]);
-        if (k < TOGETHER) prefetch_dense(&plan, dense, &pixels, top + TOGETHER + k);
+        Vector acc[TOGETHER];
+        FOR_EACH_MEMBER(c) acc[c] = 0;
+        FOR_EACH_BUNDLE_VECTOR(acc[c] = MULTIPLY_ADD(gradient[c][v], patch[c], acc[c]))
+        FOR_EACH_MEMBER(c) out[WEIGHT_AT(MEMBER(c), k)] = sum_of_lanes(acc[c]);
+        if (k < TOGETHER) prefetch_dense(&params, dense, &pixels, top + TOGETHER + k);
       }
     }
 #else
@@ -203,15 +203,15 @@ KERNEL weight_gradient(Plan plan, global const STORAGE(T) *input, global const S
         STORE_ANYWHERE((Vector)0, out + WEIGHT_AT(low + c, k));
       }
       FOR_EACH_STRIP_VECTOR {
-        global const STORAGE(T) *given = dense + dense_at(&plan, pixel, channel);
+        global const STORAGE(T) *given = dense + dense_at(&params, pixel, channel);
         Vector gradient[STRIP], sum[2];
         FOR_EACH_OF_STRIP(p) {
-          gradient[p] = p < width ? read_vector(given + p * plan.dense.axis[2]) : (Vector)0;
-          PREFETCH(given + (STRIP + p) * plan.dense.axis[2]);
+          gradient[p] = p < width ? read_vector(given + p * params.dense.axis[2]) : (Vector)0;
+          PREFETCH(given + (STRIP + p) * params.dense.axis[2]);
         }
         FOR_EACH_STRIP_TAP(sum[0] = sum[1] = 0, sum[p % 2] = fma(gradient[p], patch, sum[p % 2]), {
-          global Value *total = out + WEIGHT_AT(channel, k);
-          STORE_ANYWHERE(LOAD_ANYWHERE(total) + (sum[0] + sum[1]), total);
+          global Value *acc = out + WEIGHT_AT(channel, k);
+          STORE_ANYWHERE(LOAD_ANYWHERE(acc) + (sum[0] + sum[1]), acc);
         })
       }
       continue;
@@ -220,22 +220,22 @@ KERNEL weight_gradient(Plan plan, global const STORAGE(T) *input, global const S
     // A gpu's neighbouring items take neighbouring pixels, unless they take neighbouring channels.
     const bool interleaved = !CPU_SCHEDULE && !CHANNELS_LAST;
     const int lanes = CPU_SCHEDULE ? channels : 1;
-    const long own = CPU_SCHEDULE ? 0 : task / (blocks * plan.parts);
+    const long own = CPU_SCHEDULE ? 0 : task / (blocks * params.parts);
     for (long k = own; k < (CPU_SCHEDULE ? PATCH : own + 1); k++) {
-      const Place tap = tap_of(&plan, k);
-      Value total[BLOCK];
-      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) total[lane] = 0;
-      Place pixel = place_of(first, plan.length);
-      for (long p = interleaved ? part : first; p < (interleaved ? plan.pixels : first + count);
-           p += interleaved ? plan.parts : 1, move_on(&pixel, 1, plan.length)) {
-        if (interleaved) pixel = place_of(p, plan.length);
-        const long at = input_at(&plan, pixel, tap, tap.outer), row = dense_at(&plan, pixel, low);
+      const Place tap = tap_of(&params, k);
+      Value acc[BLOCK];
+      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) acc[lane] = 0;
+      Place pixel = place_of(first, params.length);
+      for (long p = interleaved ? part : first; p < (interleaved ? params.pixels : first + count);
+           p += interleaved ? params.parts : 1, move_on(&pixel, 1, params.length)) {
+        if (interleaved) pixel = place_of(p, params.length);
+        const long at = input_at(&params, pixel, tap, tap.outer), row = dense_at(&params, pixel, low);
         if (at >= 0) VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-          const long from = at + FIRST_INPUT(low + lane) * CHANNEL_STRIDE(plan.input);
-          total[lane] = add_scaled(total[lane], DECODE(T, input[from]), DECODE(T, dense[row + lane]));
+          const long from = at + FIRST_INPUT(low + lane) * CHANNEL_STRIDE(params.input);
+          acc[lane] = add_scaled(acc[lane], DECODE(T, input[from]), DECODE(T, dense[row + lane]));
         }
       }
-      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) out[WEIGHT_AT(low + lane, k)] = total[lane];
+      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) out[WEIGHT_AT(low + lane, k)] = acc[lane];
     }
 #endif
   }

@@ -20,22 +20,22 @@ INLINE Vector spread(int point, Vector a, Vector b, Vector c) {
 
 // Whether one filter has a tap that is nothing beside its others, or all have one that is small.
 INLINE bool masks_inputs(Value (*taps)[3][3][LANES], int rows) {
-  Vector totals[9], masked = 0;
-  UNROLL for (int t = 0; t < 9; t++) totals[t] = 0;
+  Vector accs[9], masked = 0;
+  UNROLL for (int t = 0; t < 9; t++) accs[t] = 0;
   for (int r = 0; r < rows; r++) {
     Vector most = 0, least = INFINITY;
     UNROLL for (int t = 0; t < 9; t++) {
       const Vector size = MAGNITUDE(LOAD_VECTOR(taps[r][t / 3][t % 3]));
       most = size > most ? size : most;
       least = size < least ? size : least;
-      totals[t] += size;
+      accs[t] += size;
     }
     masked = least * 0x1p26f < most ? 1 : masked;
   }
   Vector most = 0, least = INFINITY;
   UNROLL for (int t = 0; t < 9; t++) {
-    most = totals[t] > most ? totals[t] : most;
-    least = totals[t] < least ? totals[t] : least;
+    most = accs[t] > most ? accs[t] : most;
+    least = accs[t] < least ? accs[t] : least;
   }
   if (rows == LANES) masked = least * 0x1p8f < most ? 1 : masked;
   return sum_of_lanes(masked) != 0;
@@ -106,13 +106,13 @@ INLINE void copy_vectors(Value *to, global const Value *from, int count) {
 }
 
 // Blocks of input channels are even, so none is shorter than a vector.
-#define FOR_EACH_INPUT_BLOCK(plan, low, depth)                                             \
-  for (int blocks = ((plan)->inputs + BLOCK - 1) / BLOCK, block = 0, low, depth;           \
-       low = (plan)->inputs * block / blocks, depth = (plan)->inputs * (block + 1) / blocks - low, \
+#define FOR_EACH_INPUT_BLOCK(params, low, depth)                                             \
+  for (int blocks = ((params)->inputs + BLOCK - 1) / BLOCK, block = 0, low, depth;           \
+       low = (params)->inputs * block / blocks, depth = (params)->inputs * (block + 1) / blocks - low, \
        block < blocks; block++)
 
 // The plan's dense strides step from square to square; the output is `height` x `width`.
-#define ROW_STRIDE(plan) ((plan)->dense.axis[1] / 2)
+#define ROW_STRIDE(params) ((params)->dense.axis[1] / 2)
 
 #if !CHANNELS_LAST
 #define APART (BLOCK * PANEL + LANES)  // a power of two would put all the points in one cache set
@@ -124,14 +124,14 @@ INLINE Vector zip_halves(Vector left, Vector right, const int high) {
   return both;
 }
 
-INLINE void transform_inputs(const Plan *plan, global const STORAGE(T) *input, const Pixels *squares,
+INLINE void transform_inputs(const Plan *params, global const STORAGE(T) *input, const Pixels *squares,
                              long channel, Value *points) {
   Vector taps[VECTORS][4][4];
   for (int h = 0; h < 4; h++) {
-    prefetch_line(input, squares, line_of(plan, (Place){2, {0, h, 0}}, channel).at);
+    prefetch_line(input, squares, line_of(params, (Place){2, {0, h, 0}}, channel).at);
     for (int w = 0; w < 4; w++) {
-      const Line line = line_of(plan, (Place){0, {0, h, w}}, channel);
-      FOR_EACH_PATCH_VECTOR(plan, input, squares, line, taps[v][h][w] = patch)
+      const Line line = line_of(params, (Place){0, {0, h, w}}, channel);
+      FOR_EACH_PATCH_VECTOR(params, input, squares, line, taps[v][h][w] = patch)
     }
   }
   for (int v = 0; v < VECTORS; v++) {
@@ -141,24 +141,24 @@ INLINE void transform_inputs(const Plan *plan, global const STORAGE(T) *input, c
 }
 
 // Returns NaN in some lane if a result is not finite.
-INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
+INLINE Vector multiply_squares(const Plan *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
                                global const Value *weight, global const STORAGE(T) *bias, long m,
                                int outputs, long first, int count, int height, int width) {
   Value points[POINTS * APART] ALIGNED, factors[ROWS * BLOCK] ALIGNED;
   Value products[ROWS][POINTS * PANEL + LANES] ALIGNED;
-  Vector totals[MOST_OUTPUTS][2][2 * VECTORS], spoiled = 0;
+  Vector accs[MOST_OUTPUTS][2][2 * VECTORS], spoiled = 0;
   Pixels squares;
-  locate_pixels(plan, &squares, first, count);
-  FOR_EACH_INPUT_BLOCK(plan, low, depth) {
-    for (int c = 0; c < depth; c++) transform_inputs(plan, input, &squares, low + c, points + c * PANEL);
+  locate_pixels(params, &squares, first, count);
+  FOR_EACH_INPUT_BLOCK(params, low, depth) {
+    for (int c = 0; c < depth; c++) transform_inputs(params, input, &squares, low + c, points + c * PANEL);
     for (int top = 0; top < outputs; top += ROWS) {
       const int rows = min(outputs - top, ROWS);
       for (int point = 0; point < POINTS; point++) {
         for (int r = 0; r < ROWS; r++) {
           const long row = m + top + min(r, rows - 1);
-          global const Value *from = weight + point * plan->weight_group + row * plan->weight_row + low;
+          global const Value *from = weight + point * params->weight_group + row * params->weight_row + low;
           copy_vectors(factors + r * BLOCK, from, depth);
-          from += point < POINTS - 1 ? plan->weight_group : ROWS * plan->weight_row - point * plan->weight_group;
+          from += point < POINTS - 1 ? params->weight_group : ROWS * params->weight_row - point * params->weight_group;
           for (int c = 0; c < depth; c += CACHE_LINE / sizeof(Value)) PREFETCH(from + c);
         }
         const Panels panels = {factors, BLOCK, 1, points + point * APART, PANEL, 0, 0,
@@ -167,21 +167,21 @@ INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input,
       }
       for (int r = 0; r < rows; r++) {
         for (int v = 0; v < squares.vectors; v++) UNROLL for (int h = 0; h < 2; h++) {
-          Vector left, right, *total = totals[top + r][h] + 2 * v;
+          Vector left, right, *acc = accs[top + r][h] + 2 * v;
           square_row(products[r] + v * LANES, PANEL, h, &left, &right);
           spoiled += (left + right) * 0;
-          UNROLL for (int i = 0; i < 2; i++) total[i] = (block ? total[i] : (Vector)0) + zip_halves(left, right, i);
+          UNROLL for (int i = 0; i < 2; i++) acc[i] = (block ? acc[i] : (Vector)0) + zip_halves(left, right, i);
         }
         if (block < blocks - 1) continue;
-        const Value offset = bias_of(plan, bias, m + top + r);
-        Place square = place_of(first, plan->length);
-        for (int done = 0, run; done < count; done += run, move_on(&square, run, plan->length)) {
-          run = min(count - done, (int)plan->length[2] - square.axis[2]);
+        const Value offset = bias_of(params, bias, m + top + r);
+        Place square = place_of(first, params->length);
+        for (int done = 0, run; done < count; done += run, move_on(&square, run, params->length)) {
+          run = min(count - done, (int)params->length[2] - square.axis[2]);
           for (int h = 0; h < 2 && 2 * square.axis[1] + h < height; h++) {
-            global STORAGE(T) *row = dense + dense_at(plan, square, m + top + r) + h * ROW_STRIDE(plan);
-            write_run(row, 1, (const Value *)totals[top + r][h] + 2 * done, offset,
+            global STORAGE(T) *row = dense + dense_at(params, square, m + top + r) + h * ROW_STRIDE(params);
+            write_run(row, 1, (const Value *)accs[top + r][h] + 2 * done, offset,
                       min(2 * run, width - 2 * square.axis[2]));
-            for (int i = 0; i <= 2 * run; i += LANES) PREFETCH(row + ROWS * plan->dense.channel + i);
+            for (int i = 0; i <= 2 * run; i += LANES) PREFETCH(row + ROWS * params->dense.channel + i);
           }
         }
       }
@@ -195,18 +195,18 @@ INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input,
 #define APART (SQUARES * BLOCK + LANES)
 
 // Channels go a vector at a time, and the last vector overlaps the one before it.
-INLINE void transform_inputs(const Plan *plan, global const STORAGE(T) *input, Place square, long low,
+INLINE void transform_inputs(const Plan *params, global const STORAGE(T) *input, Place square, long low,
                              int depth, Value *points) {
   long at[4][4];
   UNROLL for (int h = 0; h < 4; h++) UNROLL for (int w = 0; w < 4; w++) {
-    at[h][w] = input_at(plan, square, (Place){0, {0, h, w}}, low);
+    at[h][w] = input_at(params, square, (Place){0, {0, h, w}}, low);
   }
   for (int c = 0; c < depth; c += LANES) {
     const int start = min(c, depth - LANES);
     Vector taps[4][4];
     UNROLL for (int h = 0; h < 4; h++) UNROLL for (int w = 0; w < 4; w++) {
       taps[h][w] = at[h][w] < 0 ? (Vector)0 : read_vector(input + at[h][w] + start);
-      if (w >= 2) PREFETCH(input + at[h][w] + start + 4 * plan->input.axis[2]);
+      if (w >= 2) PREFETCH(input + at[h][w] + start + 4 * params->input.axis[2]);
     }
     store_points(taps, points + c, APART);
     for (int point = 0; start < c && point < POINTS; point++) {
@@ -216,25 +216,25 @@ INLINE void transform_inputs(const Plan *plan, global const STORAGE(T) *input, P
 }
 
 // Returns NaN in some lane if a result is not finite.
-INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
+INLINE Vector multiply_squares(const Plan *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
                                global const Value *weight, global const STORAGE(T) *bias, long m,
                                int outputs, long first, int count, int height, int width) {
   Value points[POINTS * APART] ALIGNED, factors[BLOCK * PANEL] ALIGNED;
   Value products[SQUARES][POINTS * PANEL + LANES] ALIGNED;
-  Vector totals[SQUARES][2][2][MOST_OUTPUTS / LANES], spoiled = 0;
+  Vector accs[SQUARES][2][2][MOST_OUTPUTS / LANES], spoiled = 0;
   for (int i = 0; i < BLOCK * PANEL; i += LANES) STORE_VECTOR((Vector)0, factors + i);
-  FOR_EACH_INPUT_BLOCK(plan, low, depth) {
+  FOR_EACH_INPUT_BLOCK(params, low, depth) {
     for (int s = 0; s < (count + ROWS - 1) / ROWS * ROWS; s++) {
-      transform_inputs(plan, input, place_of(first + min(s, count - 1), plan->length), low, depth, points + s * BLOCK);
+      transform_inputs(params, input, place_of(first + min(s, count - 1), params->length), low, depth, points + s * BLOCK);
     }
     for (int j = 0; j < outputs; j += PANEL) {
       const int columns = min(outputs - j, PANEL);
       for (int point = 0; point < POINTS; point++) {
         for (int c = 0; c < depth; c++) {
-          global const Value *from = weight + point * plan->weight_group + (low + c) * plan->weight_row + m + j;
+          global const Value *from = weight + point * params->weight_group + (low + c) * params->weight_row + m + j;
           if (columns >= LANES) copy_vectors(factors + c * PANEL, from, columns);
           else for (int i = 0; i < columns; i++) factors[c * PANEL + i] = from[i];
-          UNROLL for (int v = 0; v < VECTORS; v++) PREFETCH(from + plan->weight_group + v * LANES);
+          UNROLL for (int v = 0; v < VECTORS; v++) PREFETCH(from + params->weight_group + v * LANES);
         }
         for (int s = 0; s < count; s += ROWS) {
           const Panels panels = {points + point * APART + s * BLOCK, BLOCK, 1, factors, PANEL, 0, 0,
@@ -247,18 +247,18 @@ INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input,
         square_row(products[s] + i, PANEL, h, sides, sides + 1);
         spoiled += (sides[0] + sides[1]) * 0;
         UNROLL for (int w = 0; w < 2; w++) {
-          Vector *total = totals[s][h][w] + (j + i) / LANES;
-          *total = (block ? *total : (Vector)0) + sides[w];
+          Vector *acc = accs[s][h][w] + (j + i) / LANES;
+          *acc = (block ? *acc : (Vector)0) + sides[w];
         }
       }
     }
   }
   for (int s = 0; s < count; s++) {
-    const Place square = place_of(first + s, plan->length);
+    const Place square = place_of(first + s, params->length);
     for (int h = 0; h < 2 && 2 * square.axis[1] + h < height; h++) {
       for (int w = 0; w < 2 && 2 * square.axis[2] + w < width; w++) {
-        const long at = dense_at(plan, square, m) + h * ROW_STRIDE(plan) + w * (plan->dense.axis[2] / 2);
-        write_channels(plan, dense + at, (const Value *)totals[s][h][w], bias, m, outputs);
+        const long at = dense_at(params, square, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / 2);
+        write_channels(params, dense + at, (const Value *)accs[s][h][w], bias, m, outputs);
       }
     }
   }
@@ -266,16 +266,16 @@ INLINE Vector multiply_squares(const Plan *plan, global const STORAGE(T) *input,
 }
 #endif
 
-KERNEL correlate(Plan plan, global const STORAGE(T) *input, global STORAGE(T) *dense,
+KERNEL correlate(Plan params, global const STORAGE(T) *input, global STORAGE(T) *dense,
                  global const Value *weight, global const STORAGE(T) *bias, global int *is_done, long height,
                  long width) {
   if (!atomic_or(is_done, 0)) return;
-  const long down = (plan.outputs + plan.tile_rows - 1) / plan.tile_rows;
-  for (long task = get_global_id(0), first; first = task / down * plan.tile_columns, first < plan.pixels;
+  const long down = (params.outputs + params.tile_rows - 1) / params.tile_rows;
+  for (long task = get_global_id(0), first; first = task / down * params.tile_columns, first < params.pixels;
        task += get_global_size(0)) {
-    const long m = task % down * plan.tile_rows;
-    const Vector spoiled = multiply_squares(&plan, input, dense, weight, bias, m, min(plan.tile_rows, plan.outputs - m),
-                                            first, min(plan.tile_columns, plan.pixels - first), height, width);
+    const long m = task % down * params.tile_rows;
+    const Vector spoiled = multiply_squares(&params, input, dense, weight, bias, m, min(params.tile_rows, params.outputs - m),
+                                            first, min(params.tile_columns, params.pixels - first), height, width);
     if (sum_of_lanes(spoiled) != 0) atomic_and(is_done, 0);
   }
 }

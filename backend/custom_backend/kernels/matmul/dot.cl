@@ -1,5 +1,5 @@
 // Dot instructions. Each lane adds to its total the products of the two bfloat16s, or four bytes,
-// that its words hold. dots.py picks PAIR_FORM and QUAD_FORM among those that pass their probe.
+// that its words hold. dots.py picks PAIR_ISA and QUAD_ISA among those that pass their probe.
 #include "core/common.cl"
 
 #define PORTABLE 1
@@ -16,12 +16,12 @@
 #define LANES_OF(name) PASTE(name, LANES)
 #endif
 typedef LANES_OF(uint) Words;
-typedef LANES_OF(int) IntTotals;
-typedef LANES_OF(float) FloatTotals;
+typedef LANES_OF(int) IntAcc;
+typedef LANES_OF(float) FloatAcc;
 #define AS_WORDS LANES_OF(as_uint)
-#define AS_INT_TOTALS LANES_OF(as_int)
-#define AS_FLOAT_TOTALS LANES_OF(as_float)
-#define TO_FLOAT_TOTALS LANES_OF(convert_float)
+#define AS_INT_ACC LANES_OF(as_int)
+#define AS_FLOAT_ACC LANES_OF(as_float)
+#define TO_FLOAT_ACC LANES_OF(convert_float)
 #define EACH_BYTE(byte) ((Words)(0x01010101u * (byte)))
 
 // From any address.
@@ -40,28 +40,28 @@ INLINE Words load_words(global const void *from) {
 #define REGISTER_OF(Element, Name) \
   typedef Element Name __attribute__((ext_vector_type(4 * LANES / sizeof(Element))))
 
-#if PAIR_FORM == AVX512_BF16
+#if PAIR_ISA == AVX512_BF16
 #if __clang_major__ >= 16
 REGISTER_OF(__bf16, Pairs);
 #else
-typedef IntTotals Pairs;
+typedef IntAcc Pairs;
 #endif
-FloatTotals dpbf16ps(FloatTotals, Pairs, Pairs) __asm("llvm.x86.avx512bf16.dpbf16ps.512");
+FloatAcc dpbf16ps(FloatAcc, Pairs, Pairs) __asm("llvm.x86.avx512bf16.dpbf16ps.512");
 
 // It takes subnormal numbers for zeros.
-INLINE FloatTotals dot_pairs(FloatTotals total, Words a, Words b) {
-  return dpbf16ps(total, __builtin_astype(a, Pairs), __builtin_astype(b, Pairs));
+INLINE FloatAcc dot_pairs(FloatAcc acc, Words a, Words b) {
+  return dpbf16ps(acc, __builtin_astype(a, Pairs), __builtin_astype(b, Pairs));
 }
-#elif PAIR_FORM
-INLINE FloatTotals dot_pairs(FloatTotals total, Words a, Words b) {
-  total = fma(AS_FLOAT_TOTALS(a & 0xffff0000), AS_FLOAT_TOTALS(b & 0xffff0000), total);
-  return fma(AS_FLOAT_TOTALS(a << 16), AS_FLOAT_TOTALS(b << 16), total);
+#elif PAIR_ISA
+INLINE FloatAcc dot_pairs(FloatAcc acc, Words a, Words b) {
+  acc = fma(AS_FLOAT_ACC(a & 0xffff0000), AS_FLOAT_ACC(b & 0xffff0000), acc);
+  return fma(AS_FLOAT_ACC(a << 16), AS_FLOAT_ACC(b << 16), acc);
 }
 #endif
 
 // dot_quads(total, unsigned bytes, signed bytes) wraps around. dot_small_quads is for unsigned bytes
 // below 128. look_up_bytes(table, indices) takes indices below 16.
-#if QUAD_FORM >= AVX2
+#if QUAD_ISA >= AVX2
 REGISTER_OF(char, Bytes);
 REGISTER_OF(short, Shorts);
 REGISTER_OF(ushort, UnsignedShorts);
@@ -82,7 +82,7 @@ Bytes pshufb(Bytes, Bytes) X86("pshuf.b");
 INLINE Words look_up_bytes(uint4 table, Words indices) {
   return __builtin_astype(pshufb(AS_BYTES(IN_EACH_QUARTER(table)), AS_BYTES(indices)), Words);
 }
-#elif QUAD_FORM
+#elif QUAD_ISA
 INLINE Words look_up_bytes(uint4 table, Words indices) {
   Words found = 0;
   UNROLL for (uint shift = 0; shift < 32; shift += 8) {
@@ -94,53 +94,53 @@ INLINE Words look_up_bytes(uint4 table, Words indices) {
 }
 #endif
 
-#if QUAD_FORM == AVX512_VNNI || QUAD_FORM == AVX_VNNI
+#if QUAD_ISA == AVX512_VNNI || QUAD_ISA == AVX_VNNI
 #if __clang_major__ >= 22
 typedef Bytes Quads;
 #else
-typedef IntTotals Quads;
+typedef IntAcc Quads;
 #endif
 #if LANES == 16
-IntTotals vpdpbusd(IntTotals, Quads, Quads) __asm("llvm.x86.avx512.vpdpbusd.512");
+IntAcc vpdpbusd(IntAcc, Quads, Quads) __asm("llvm.x86.avx512.vpdpbusd.512");
 #else
-IntTotals vpdpbusd(IntTotals, Quads, Quads) __asm("llvm.x86.avx512.vpdpbusd.256");
+IntAcc vpdpbusd(IntAcc, Quads, Quads) __asm("llvm.x86.avx512.vpdpbusd.256");
 #endif
 
-INLINE IntTotals dot_quads(IntTotals total, Words a, Words b) {
-  return vpdpbusd(total, __builtin_astype(a, Quads), __builtin_astype(b, Quads));
+INLINE IntAcc dot_quads(IntAcc acc, Words a, Words b) {
+  return vpdpbusd(acc, __builtin_astype(a, Quads), __builtin_astype(b, Quads));
 }
 #define dot_small_quads dot_quads
 
-#elif QUAD_FORM == AVX2 || QUAD_FORM == AVX512BW
+#elif QUAD_ISA == AVX2 || QUAD_ISA == AVX512BW
 Words pmaddwd(Shorts, Shorts) PMADDWD;
 Shorts pmaddubsw(Bytes, Bytes) PMADDUBSW;
 
 // pmaddubsw saturates, so whole bytes are widened first.
-INLINE IntTotals dot_quads(IntTotals total, Words a, Words b) {
+INLINE IntAcc dot_quads(IntAcc acc, Words a, Words b) {
   const UnsignedShorts first = __builtin_astype(a, UnsignedShorts);
   const Shorts second = __builtin_astype(b, Shorts);
   const Words even = pmaddwd(__builtin_astype(first & (ushort)255, Shorts), second << 8 >> 8);
-  return AS_INT_TOTALS(AS_WORDS(total) + even + pmaddwd(__builtin_astype(first >> 8, Shorts), second >> 8));
+  return AS_INT_ACC(AS_WORDS(acc) + even + pmaddwd(__builtin_astype(first >> 8, Shorts), second >> 8));
 }
 
-INLINE IntTotals dot_small_quads(IntTotals total, Words a, Words b) {
-  return AS_INT_TOTALS(AS_WORDS(total) + pmaddwd(pmaddubsw(AS_BYTES(a), AS_BYTES(b)), (Shorts)1));
+INLINE IntAcc dot_small_quads(IntAcc acc, Words a, Words b) {
+  return AS_INT_ACC(AS_WORDS(acc) + pmaddwd(pmaddubsw(AS_BYTES(a), AS_BYTES(b)), (Shorts)1));
 }
 
-#elif QUAD_FORM == KHR
+#elif QUAD_ISA == KHR
 #ifndef __opencl_c_integer_dot_product_input_4x8bit  // compilers declare it only for later dialects
 int __attribute__((overloadable, const)) dot(uchar4, char4);
 #endif
-INLINE int dot_quads(int total, uint a, uint b) { return (uint)total + (uint)dot(as_uchar4(a), as_char4(b)); }
+INLINE int dot_quads(int acc, uint a, uint b) { return (uint)acc + (uint)dot(as_uchar4(a), as_char4(b)); }
 #define dot_small_quads dot_quads
 
-#elif QUAD_FORM
-INLINE IntTotals dot_quads(IntTotals total, Words a, Words b) {
-  Words sum = AS_WORDS(total);
+#elif QUAD_ISA
+INLINE IntAcc dot_quads(IntAcc acc, Words a, Words b) {
+  Words sum = AS_WORDS(acc);
   UNROLL for (uint shift = 0; shift < 32; shift += 8) {
-    sum += (a >> shift & 255) * AS_WORDS(AS_INT_TOTALS(b << (24 - shift)) >> 24);
+    sum += (a >> shift & 255) * AS_WORDS(AS_INT_ACC(b << (24 - shift)) >> 24);
   }
-  return AS_INT_TOTALS(sum);
+  return AS_INT_ACC(sum);
 }
 #define dot_small_quads dot_quads
 #endif
@@ -149,11 +149,11 @@ INLINE IntTotals dot_quads(IntTotals total, Words a, Words b) {
 // Rows of `memory`: two operands, and then a result for each function. It is run as a whole program.
 kernel void probe(global Words *memory) {
   const Words a = memory[0], b = memory[1];
-#if PAIR_FORM
-  memory[2] = AS_WORDS(dot_pairs(AS_FLOAT_TOTALS(memory[2]), a, b));
+#if PAIR_ISA
+  memory[2] = AS_WORDS(dot_pairs(AS_FLOAT_ACC(memory[2]), a, b));
 #else
-  memory[2] = AS_WORDS(dot_quads(AS_INT_TOTALS(memory[2]), a, b));
-  memory[3] = AS_WORDS(dot_small_quads(AS_INT_TOTALS(memory[3]), a & EACH_BYTE(127), b));
+  memory[2] = AS_WORDS(dot_quads(AS_INT_ACC(memory[2]), a, b));
+  memory[3] = AS_WORDS(dot_small_quads(AS_INT_ACC(memory[3]), a & EACH_BYTE(127), b));
   memory[4] = look_up_bytes((uint4)(0x33221100, 0x77665544, 0xbbaa9988, 0xffeeddcc), a & EACH_BYTE(15));
 #endif
 }

@@ -17,23 +17,23 @@ from custom_backend.runtime.discovery import DeviceInfo
 PORTABLE = "portable"
 
 
-class _Form(NamedTuple):
+class _Isa(NamedTuple):
     name: str  # for x86, also the processor's flag
     lanes: int
 
 
 # The fastest come first.
-_PAIR_FORMS = (_Form("avx512_bf16", 16),)
-_QUAD_FORMS = (
-    _Form("avx512_vnni", 16),
-    _Form("avx512bw", 16),
-    _Form("avx_vnni", 8),
-    _Form("avx2", 8),
-    _Form("khr", 1),
+_PAIR_ISAS = (_Isa("avx512_bf16", 16),)
+_QUAD_ISAS = (
+    _Isa("avx512_vnni", 16),
+    _Isa("avx512bw", 16),
+    _Isa("avx_vnni", 8),
+    _Isa("avx2", 8),
+    _Isa("khr", 1),
 )
 _SUB_GROUPS = {"xmx8": 8, "xmx16": 16}
-UNIT_FORMS = ("mma", "mfma", "wmma", *_SUB_GROUPS)
-_NAMES = (*(form.name for form in _PAIR_FORMS + _QUAD_FORMS), *UNIT_FORMS, PORTABLE)
+UNIT_ISAS = ("mma", "mfma", "wmma", *_SUB_GROUPS)
+_NAMES = (*(isa.name for isa in _PAIR_ISAS + _QUAD_ISAS), *UNIT_ISAS, PORTABLE)
 _UNIT_DTYPES = (FLOAT16, BFLOAT16)
 _SMALLEST_UNIT_GROUP = 64  # items, for a patch of group_tile.cl
 _PROBED_LENGTH = 41  # of k: more than one stage, and an odd end
@@ -42,35 +42,35 @@ _ULPS_A_TERM = 2
 _Floats = NDArray[numpy.float32]
 
 
-def pair_form(info: DeviceInfo, lanes: int) -> str | None:
+def pair_isa(info: DeviceInfo, lanes: int) -> str | None:
     """For bfloat16. Without an instruction, widening is faster than the portable form."""
-    is_asked_for = PORTABLE in _asked_for() and lanes > 1
-    return _best(info, lanes, _PAIR_FORMS) or (PORTABLE if is_asked_for else None)
+    is_asked_for = PORTABLE in _requested_isas() and lanes > 1
+    return _best(info, lanes, _PAIR_ISAS) or (PORTABLE if is_asked_for else None)
 
 
-def quad_form(info: DeviceInfo, lanes: int) -> str:
+def quad_isa(info: DeviceInfo, lanes: int) -> str:
     """For bytes."""
-    return _best(info, lanes, _QUAD_FORMS) or PORTABLE
+    return _best(info, lanes, _QUAD_ISAS) or PORTABLE
 
 
-def unit_form(info: DeviceInfo, dtype: DType, group: int) -> str | None:
+def unit_isa(info: DeviceInfo, dtype: DType, group: int) -> str | None:
     """For the gpu schedule. Without one, products take the portable form."""
     if dtype not in _UNIT_DTYPES or group < _SMALLEST_UNIT_GROUP:
         return None
-    form = _claimed_unit(info)
-    is_allowed = form in (_asked_for() or _NAMES)
-    return form if form and is_allowed and _unit_works(info, form, dtype, group) else None
+    isa = _claimed_unit(info)
+    is_allowed = isa in (_requested_isas() or _NAMES)
+    return isa if isa and is_allowed and _unit_works(info, isa, dtype, group) else None
 
 
 def sub_group(info: DeviceInfo, group: int) -> int:
     """The width that Intel's matrix units ask for, if they work. Otherwise 0."""
     width = _SUB_GROUPS.get(_claimed_unit(info) or "", 0)
-    return width if width and unit_form(info, FLOAT16, group) else 0
+    return width if width and unit_isa(info, FLOAT16, group) else 0
 
 
 def self_tests(info: DeviceInfo, group: int) -> dict[str, bool]:
     """Whether each form that the device claims has passed. Matrix units are tried for each dtype."""
-    forms = (one for one in _PAIR_FORMS + _QUAD_FORMS if _is_claimed(info, one))
+    forms = (one for one in _PAIR_ISAS + _QUAD_ISAS if _is_claimed(info, one))
     passed = {one.name: _works(info, one) for one in forms}
     if unit := _claimed_unit(info):
         group = max(group, _SMALLEST_UNIT_GROUP)
@@ -79,7 +79,7 @@ def self_tests(info: DeviceInfo, group: int) -> dict[str, bool]:
 
 
 @cache
-def _asked_for() -> list[str]:
+def _requested_isas() -> list[str]:
     """Read once, since no plan's key holds it."""
     words = os.environ.get("TORCH_CUSTOM_DOTS", "").lower().replace(",", " ").split()
     for word in words:
@@ -88,16 +88,16 @@ def _asked_for() -> list[str]:
     return words
 
 
-def _best(info: DeviceInfo, lanes: int, forms: tuple[_Form, ...]) -> str | None:
-    allowed = _asked_for() or _NAMES
+def _best(info: DeviceInfo, lanes: int, forms: tuple[_Isa, ...]) -> str | None:
+    allowed = _requested_isas() or _NAMES
     fitting = (one for one in forms if one.lanes == lanes and one.name in allowed)
     return next((one.name for one in fitting if _is_claimed(info, one) and _works(info, one)), None)
 
 
-def _is_claimed(info: DeviceInfo, form: _Form) -> bool:
-    if form.name == "khr":
+def _is_claimed(info: DeviceInfo, isa: _Isa) -> bool:
+    if isa.name == "khr":
         return "cl_khr_integer_dot_product" in info.handle.extensions.split()
-    return info.is_native_cpu and form.name in processor.features().split()
+    return info.is_native_cpu and isa.name in processor.features().split()
 
 
 @cache
@@ -118,12 +118,12 @@ def _source(file: str, macros: Macros) -> str:
 
 
 @cache
-def _unit_works(info: DeviceInfo, form: str, dtype: DType, group: int) -> bool:
+def _unit_works(info: DeviceInfo, isa: str, dtype: DType, group: int) -> bool:
     rows, columns = group // 2, 64
     macros: Macros = {
         "T": dtype, "IS_BFLOAT16": dtype is BFLOAT16, "GROUP": group, "LANES": 1, "VECTORS": 1,
         "TILE_ROWS": rows, "TILE_COLUMNS": columns, "DEPTH": 16, "LENGTH": _PROBED_LENGTH,
-        "SUB_GROUP": _SUB_GROUPS.get(form, 0),
+        "SUB_GROUP": _SUB_GROUPS.get(isa, 0),
     }  # fmt: skip
     lines = _lines(rows + columns, dtype)
     memory = bytes(4 * rows * columns) + _encoded(lines, dtype)
@@ -133,7 +133,7 @@ def _unit_works(info: DeviceInfo, form: str, dtype: DType, group: int) -> bool:
             info, _source("matmul/unit_probe.cl", macros | chosen), memory, group
         )
 
-    found = result(PACK=2, UNIT_FORM=form.upper())
+    found = result(PACK=2, UNIT_ISA=isa.upper())
     if found in (b"", memory):
         return False
     portable = result(PACK=1)
@@ -168,11 +168,11 @@ def _encoded(values: _Floats, dtype: DType) -> bytes:
 
 
 @cache
-def _works(info: DeviceInfo, form: _Form) -> bool:
-    kind, example = ("PAIR", _pairs) if form in _PAIR_FORMS else ("QUAD", _quads)
-    macros: Macros = {"IS_DOT_PROBE": 1, "LANES": form.lanes, f"{kind}_FORM": form.name.upper()}
+def _works(info: DeviceInfo, isa: _Isa) -> bool:
+    kind, example = ("PAIR", _pairs) if isa in _PAIR_ISAS else ("QUAD", _quads)
+    macros: Macros = {"IS_DOT_PROBE": 1, "LANES": isa.lanes, f"{kind}_ISA": isa.name.upper()}
     source = _source("matmul/dot.cl", macros)
-    operands, before, after = example(form.lanes)
+    operands, before, after = example(isa.lanes)
     return probe.result_of(info, source, operands + before) == operands + after
 
 

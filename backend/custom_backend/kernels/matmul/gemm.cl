@@ -7,7 +7,7 @@
 //
 // They are called only within range. In the kernel, declare GEMM_WORKSPACE(workspace), and have
 // every item of a work-group call multiply_tile. The cpu schedule calls the three in vectorised
-// loops; where that is too slow, define OWN_PACK_A, OWN_PACK_B or OWN_STORE_ROW and supply that
+// loops; where that is too slow, define CUSTOM_PACK_A, CUSTOM_PACK_B or CUSTOM_STORE_ROW and supply that
 // function after the include. PREFETCH_A(problem, m, k) and PREFETCH_B(problem, k, n), if defined,
 // ask for an element ahead of time, and may be given one that is out of range. So may
 // ADDRESS_OF_B(problem, k, n) and ADDRESS_OF_C(problem, m, n), which are for operands whose lines are contiguous.
@@ -15,7 +15,7 @@
 //
 // Where PACK is above 1, values are packed one by one and then paired, unless LOADS_WORDS is defined.
 // Then load_a_word and load_b_word, which also take a count of elements, fill the panels or the stage.
-#include "matmul/portion.cl"
+#include "matmul/launch_chunk.cl"
 #include "matmul/register_tile.cl"
 
 typedef struct {
@@ -47,7 +47,7 @@ typedef struct {
 typedef struct {
   Value a[A_BLOCK * DEPTH] ALIGNED;
   Value b[TILE_COLUMNS / PANEL][DEPTH * PANEL] ALIGNED;
-  Value totals[TILE_ROWS * TILE_COLUMNS] ALIGNED;  // between one block of k and the next
+  Value accs[TILE_ROWS * TILE_COLUMNS] ALIGNED;  // between one block of k and the next
 } Workspace;
 #define GEMM_WORKSPACE(name) Workspace name
 
@@ -56,9 +56,9 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
 // panels[j / PANEL][d * PANEL + j % PANEL] = B[k + d * STEP, n + j]. The columns beyond are already zero.
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
                    int columns);
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals);
+INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs);
 
-#ifndef OWN_PACK_A
+#ifndef CUSTOM_PACK_A
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
 #if A_ALONG_K
   for (int r = 0; r < rows; r++) {
@@ -76,7 +76,7 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
 }
 #endif
 
-#ifndef OWN_PACK_B
+#ifndef CUSTOM_PACK_B
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
                    int columns) {
 #if B_ALONG_K
@@ -123,9 +123,9 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
 }
 #endif
 
-#ifndef OWN_STORE_ROW
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *totals) {
-  VECTOR_LOOP for (int i = 0; i < width; i++) store_c(problem, m, n + i, totals[i]);
+#ifndef CUSTOM_STORE_ROW
+INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs) {
+  VECTOR_LOOP for (int i = 0; i < width; i++) store_c(problem, m, n + i, accs[i]);
 }
 #endif
 
@@ -187,17 +187,17 @@ INLINE void plan_fetch(Fetch *fetch, const Problem *problem, Tile tile, long k, 
 #define plan_fetch(fetch, problem, tile, k, length)
 #endif
 
-// STREAMS_C says that C takes the totals as they are, and is too large for any cache. Where k is short,
+// NONTEMPORAL_C says that C takes the totals as they are, and is too large for any cache. Where k is short,
 // writing it is most of the work, and stores that bypass the cache need not read it first.
-#if STREAMS_C && NATIVE_CPU && defined(__clang__)
+#if NONTEMPORAL_C && NATIVE_CPU && defined(__clang__)
 INLINE bool bypasses_cache(const Problem *problem, Tile tile) {
   const size_t addresses = (size_t)ADDRESS_OF_C(problem, tile.m, tile.n) | (size_t)ADDRESS_OF_C(problem, tile.m + 1, tile.n);
   return tile.k_end - tile.k_begin <= 24 * PACK && (addresses | tile.columns * sizeof(Value)) % CACHE_LINE == 0;
 }
 
-INLINE void stream_row(const Problem *problem, long m, long n, int width, const Value *totals) {
+INLINE void stream_row(const Problem *problem, long m, long n, int width, const Value *accs) {
   for (int j = 0; j < width; j += LANES) {
-    __builtin_nontemporal_store(LOAD_VECTOR(totals + j), (global Vector *)ADDRESS_OF_C(problem, m, n + j));
+    __builtin_nontemporal_store(LOAD_VECTOR(accs + j), (global Vector *)ADDRESS_OF_C(problem, m, n + j));
   }
 }
 #define FINISH_STREAMING() __sync_synchronize()
@@ -236,10 +236,10 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
       stage_a(problem, workspace->a, tile.m + top, rows, k, length);
       for (int r = 0; r < rows; r += ROWS) {
         for (int j = 0; j < tile.columns; j += PANEL) {
-          Value *totals = workspace->totals + (top + r) * TILE_COLUMNS + j;
+          Value *accs = workspace->accs + (top + r) * TILE_COLUMNS + j;
           const Panels panels = {
               workspace->a + r * A_ROW, A_ROW, A_STEP, workspace->b[j / PANEL], PANEL,
-              is_first ? 0 : totals, TILE_COLUMNS, is_last ? finished + j : totals, TILE_COLUMNS,
+              is_first ? 0 : accs, TILE_COLUMNS, is_last ? finished + j : accs, TILE_COLUMNS,
               IS_THIN(tile) ? &fetch : 0};
 #ifdef ADDRESS_OF_C
           for (int i = 0; is_last && !streams && i < ROWS; i++) {
@@ -281,9 +281,9 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspac
 #else
 #define IS_ROUNDED false
 #endif
-#define FOR_EACH_TOTAL(i) FOR_EACH_HELD(i, TILE_ROWS, TILE_COLUMNS)
+#define FOR_EACH_ACC(i) FOR_EACH_ACC_OF(i, TILE_ROWS, TILE_COLUMNS)
 #define GEMM_WORKSPACE(name) local Stage name
-DEFINE_GROUP_PRODUCT(multiply_stage, TILE_ROWS, TILE_COLUMNS)
+DEFINE_GROUP_GEMM(multiply_stage, TILE_ROWS, TILE_COLUMNS)
 
 #if PACK > STEP
 #undef load_a_word
@@ -308,11 +308,11 @@ INLINE Value word_of_b(const Problem *problem, Tile tile, int c, long k, int fir
 
 INLINE void multiply_tile(const Problem *problem, Tile tile, local Stage *stage) {
   local Value *b = stage->words, *a = b + TILE_COLUMNS * PITCH;
-  Value totals[HELD(TILE_ROWS, TILE_COLUMNS)], partial[HELD(TILE_ROWS, TILE_COLUMNS)];
-  FOR_EACH_TOTAL(i) totals[i] = partial[i] = 0;
+  Value accs[ACC_COUNT(TILE_ROWS, TILE_COLUMNS)], partial[ACC_COUNT(TILE_ROWS, TILE_COLUMNS)];
+  FOR_EACH_ACC(i) accs[i] = partial[i] = 0;
 #if HAS_EXCESS
   Value excess[TILE_COLUMNS / PATCH_COLUMNS];
-  FOR_EACH_HELD(i, PATCH_ROWS, TILE_COLUMNS) excess[i] = 0;
+  FOR_EACH_ACC_OF(i, PATCH_ROWS, TILE_COLUMNS) excess[i] = 0;
 #endif
   int step = 0;
   for (long k = tile.k_begin; k < tile.k_end; k += DEPTH * PACK) {
@@ -323,23 +323,23 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, local Stage *stage)
     FOR_EACH_STAGED(c, d, TILE_COLUMNS, tile.columns, words, B_ALONG_K,
                     b[c * PITCH + d] = word_of_b(problem, tile, c, k, d * PACK, length))
     barrier(CLK_LOCAL_MEM_FENCE);
-    const int depth = takes_part(tile.rows, tile.columns) ? words : 0;
+    const int depth = is_active(tile.rows, tile.columns) ? words : 0;
     multiply_stage(partial, a, PITCH, stage, depth);
 #if HAS_EXCESS
-    for (int d = 0; d < depth; d++) FOR_EACH_HELD(i, PATCH_ROWS, TILE_COLUMNS) {
-      excess[i] = ADD_EXCESS(AT_HELD(b + d, i, TILE_COLUMNS, 0, PITCH), excess[i]);
+    for (int d = 0; d < depth; d++) FOR_EACH_ACC_OF(i, PATCH_ROWS, TILE_COLUMNS) {
+      excess[i] = ADD_EXCESS(AT_ACC(b + d, i, TILE_COLUMNS, 0, PITCH), excess[i]);
     }
 #endif
     if (IS_ROUNDED && ++step == STEPS_PER_SUM) {
-      FOR_EACH_TOTAL(i) totals[i] = add(totals[i], partial[i]), partial[i] = 0;
+      FOR_EACH_ACC(i) accs[i] = add(accs[i], partial[i]), partial[i] = 0;
       step = 0;
     }
   }
-  FOR_EACH_TOTAL(i) totals[i] = add(totals[i], partial[i]);
+  FOR_EACH_ACC(i) accs[i] = add(accs[i], partial[i]);
 #if HAS_EXCESS
-  FOR_EACH_TOTAL(i) totals[i] = add(totals[i], negate(excess[i % HELD(PATCH_ROWS, TILE_COLUMNS)]));
+  FOR_EACH_ACC(i) accs[i] = add(accs[i], negate(excess[i % ACC_COUNT(PATCH_ROWS, TILE_COLUMNS)]));
 #endif
-  FOR_EACH_FINISHED(r, c, total, totals, TILE_ROWS, TILE_COLUMNS, tile.rows, tile.columns, stage,
-                    store_c(problem, tile.m + r, tile.n + c, total))
+  FOR_EACH_OUTPUT(r, c, acc, accs, TILE_ROWS, TILE_COLUMNS, tile.rows, tile.columns, stage,
+                    store_c(problem, tile.m + r, tile.n + c, acc))
 }
 #endif

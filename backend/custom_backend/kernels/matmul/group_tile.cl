@@ -24,13 +24,13 @@ typedef struct {
 } Stage;
 
 // An item's totals, in a tile of that many columns.
-#define HELD(rows, columns) ((rows) * (columns) / GROUP)
-#define FOR_EACH_HELD(i, rows, columns) UNROLL for (int i = 0; i < HELD(rows, columns); i++)
+#define ACC_COUNT(rows, columns) ((rows) * (columns) / GROUP)
+#define FOR_EACH_ACC_OF(i, rows, columns) UNROLL for (int i = 0; i < ACC_COUNT(rows, columns); i++)
 // An array's element for total i. It is a constant away from the first's, so one register finds them all.
-#define AT_HELD(array, i, columns, row_pitch, column_pitch)                                               \
+#define AT_ACC(array, i, columns, row_pitch, column_pitch)                                               \
   ((array) + ((WAVE_ROW + LANE_ROW) * (row_pitch) + (WAVE_COLUMN + LANE_COLUMN) * (column_pitch)))        \
-      [((i) / UNIT_HELD / ((columns) / PATCH_COLUMNS) * PATCH_ROWS + ROWS_ON((i) % UNIT_HELD)) * (row_pitch) + \
-       ((i) / UNIT_HELD % ((columns) / PATCH_COLUMNS) * PATCH_COLUMNS + COLUMNS_ON((i) % UNIT_HELD)) * (column_pitch)]
+      [((i) / UNIT_ACCS / ((columns) / PATCH_COLUMNS) * PATCH_ROWS + ACC_ROW((i) % UNIT_ACCS)) * (row_pitch) + \
+       ((i) / UNIT_ACCS % ((columns) / PATCH_COLUMNS) * PATCH_COLUMNS + ACC_COLUMN((i) % UNIT_ACCS)) * (column_pitch)]
 
 // This item's share of at least `depth` words of the first `used` of `count` lines. Neighbouring items
 // take neighbours in memory. A few loads are under way at once, if no branch parts them. The loop's end
@@ -58,12 +58,12 @@ typedef struct {
 #endif
 
 // Whether this item has to multiply, in a tile of which only so much is wanted. A unit needs all its lanes.
-INLINE bool takes_part(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < rows && WAVE_COLUMN < columns); }
+INLINE bool is_active(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < rows && WAVE_COLUMN < columns); }
 
 // Adds the products of the first `depth` words of each line. Zeros must follow those, up to a whole unit.
 // Compilers load each fragment of B once. Mesa 25's llvmpipe gets an array of them wrong.
-#define DEFINE_GROUP_PRODUCT(name, rows, columns)                                                     \
-  INLINE void name(Value *totals, local const Value *a, int a_pitch, local Stage *stage, int depth) { \
+#define DEFINE_GROUP_GEMM(name, rows, columns)                                                     \
+  INLINE void name(Value *accs, local const Value *a, int a_pitch, local Stage *stage, int depth) { \
     local const Value *b = stage->words + WAVE_COLUMN * PITCH;                                        \
     a += WAVE_ROW * a_pitch;                                                                          \
     NO_UNROLL for (int d = 0; d < depth; d += UNIT_DEPTH) {                                           \
@@ -71,7 +71,7 @@ INLINE bool takes_part(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < r
         const FragmentOfA of_a = fragment_of_a(a + d + r * PATCH_ROWS * a_pitch, a_pitch);            \
         UNROLL for (int c = 0; c < (columns) / PATCH_COLUMNS; c++) {                                  \
           const FragmentOfB of_b = fragment_of_b(b + d + c * PATCH_COLUMNS * PITCH, PITCH);           \
-          multiply_fragments(totals + (r * ((columns) / PATCH_COLUMNS) + c) * UNIT_HELD, of_a, of_b); \
+          multiply_fragments(accs + (r * ((columns) / PATCH_COLUMNS) + c) * UNIT_ACCS, of_a, of_b); \
         }                                                                                             \
       }                                                                                               \
     }                                                                                                 \
@@ -79,21 +79,21 @@ INLINE bool takes_part(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < r
 
 // Runs `statement` for each total in the first `count` rows and `width` columns. They pass through
 // the stage, a row of patches at a time, so that neighbouring items get neighbours.
-#define FOR_EACH_FINISHED(r, c, total, totals, rows, columns, count, width, stage, statement)       \
+#define FOR_EACH_OUTPUT(r, c, acc, accs, rows, columns, count, width, stage, statement)       \
   FOR_EACH_STEP(int, top, 0, count, PATCH_ROWS) {                                                   \
     barrier(CLK_LOCAL_MEM_FENCE);                                                                   \
-    FOR_EACH_HELD(i, PATCH_ROWS, columns) {                                                         \
-      Value chosen = (totals)[i];                                                                   \
+    FOR_EACH_ACC_OF(i, PATCH_ROWS, columns) {                                                         \
+      Value chosen = (accs)[i];                                                                   \
       UNROLL for (int row = PATCH_ROWS; row < (rows); row += PATCH_ROWS) {                          \
-        const Value other = (totals)[HELD(row, columns) + i];                                       \
+        const Value other = (accs)[ACC_COUNT(row, columns) + i];                                       \
         chosen = row == top ? other : chosen;                                                       \
       }                                                                                             \
-      AT_HELD((stage)->words, i, columns, columns, 1) = chosen;                                     \
+      AT_ACC((stage)->words, i, columns, columns, 1) = chosen;                                     \
     }                                                                                               \
     barrier(CLK_LOCAL_MEM_FENCE);                                                                   \
     NO_UNROLL for (uint at = get_local_id(0); at < min((count) - top, PATCH_ROWS) * (columns); at += GROUP) { \
       const int r = top + at / (columns), c = at % (columns);                                       \
-      const Value total = (stage)->words[at];                                                       \
+      const Value acc = (stage)->words[at];                                                       \
       if (c < (width)) statement;                                                                   \
     }                                                                                               \
   }

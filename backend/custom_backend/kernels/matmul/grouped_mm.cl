@@ -3,7 +3,7 @@
 // grouped_scaled.cl, which define OPERAND_PARAMETERS and PROBLEM_OF(group).
 // A launch has a portion of the tiles, or with RAGGED_K the same portion of each group's.
 #include "core/status.cl"
-#include "matmul/portion.cl"
+#include "matmul/launch_chunk.cl"
 
 #define RAGGED_M 0
 #define RAGGED_N 1
@@ -13,31 +13,31 @@ typedef struct {
   long m, n, k;
   long tile_rows, tile_columns;
   long groups, ends_offset, ends_stride;
-} Plan;
+} GroupedGemmParams;
 
 #define GROUPED_PARAMETERS \
-  Plan plan, OPERAND_PARAMETERS, global const int *ends, global long *lengths, global Status *status, \
-      Portion portion
+  GroupedGemmParams params, OPERAND_PARAMETERS, global const int *ends, global long *lengths, global Status *status, \
+      LaunchChunk chunk
 
-INLINE long ragged_size(const Plan *plan) {
-  return RAGGED == RAGGED_M ? plan->m : RAGGED == RAGGED_N ? plan->n : plan->k;
+INLINE long ragged_size(const GroupedGemmParams *params) {
+  return RAGGED == RAGGED_M ? params->m : RAGGED == RAGGED_N ? params->n : params->k;
 }
 
 // Where a group ends. Group -1 ends at 0, and the one after the last holds what is left over.
-INLINE long end_of(const Plan *plan, global const int *ends, long group, bool valid) {
-  if (group == plan->groups) return ragged_size(plan);
-  return group < 0 || !valid ? 0 : ends[plan->ends_offset + group * plan->ends_stride];
+INLINE long end_of(const GroupedGemmParams *params, global const int *ends, long group, bool valid) {
+  if (group == params->groups) return ragged_size(params);
+  return group < 0 || !valid ? 0 : ends[params->ends_offset + group * params->ends_stride];
 }
 
 // Each work-group decides for itself, which saves a launch. The first leaves the groups' lengths
 // for the error message.
-INLINE bool check_ends(const Plan *plan, global const int *ends, global long *lengths, global Status *status,
+INLINE bool check_ends(const GroupedGemmParams *params, global const int *ends, global long *lengths, global Status *status,
                        local int *faults) {
   if (get_local_id(0) == 0) *faults = 0;
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (long group = get_local_id(0); group < plan->groups; group += GROUP) {
-    const long end = end_of(plan, ends, group, true), length = end - end_of(plan, ends, group - 1, true);
-    if (length < 0 || end > ragged_size(plan)) atomic_or(faults, 1);
+  for (long group = get_local_id(0); group < params->groups; group += GROUP) {
+    const long end = end_of(params, ends, group, true), length = end - end_of(params, ends, group - 1, true);
+    if (length < 0 || end > ragged_size(params)) atomic_or(faults, 1);
     if (get_group_id(0) == 0) lengths[group] = length;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -49,32 +49,32 @@ INLINE bool check_ends(const Plan *plan, global const int *ends, global long *le
 // The reference: one dot product for each element.
 KERNEL simple(GROUPED_PARAMETERS) {
   local int faults;
-  const bool valid = check_ends(&plan, ends, lengths, status, &faults);
-  const long count = portion.end - portion.first;
-  FOR_EACH_TASK(task, (RAGGED == RAGGED_K ? plan.groups : 1) * count) {
-    const long element = portion.first + task % count, n = element % plan.n, m = element / plan.n;
-    long group = task / count, k_begin = 0, k_end = plan.k;
+  const bool valid = check_ends(&params, ends, lengths, status, &faults);
+  const long count = chunk.end - chunk.first;
+  FOR_EACH_TASK(task, (RAGGED == RAGGED_K ? params.groups : 1) * count) {
+    const long element = chunk.first + task % count, n = element % params.n, m = element / params.n;
+    long group = task / count, k_begin = 0, k_end = params.k;
     if (RAGGED == RAGGED_K) {
-      k_begin = end_of(&plan, ends, group - 1, valid);
-      k_end = end_of(&plan, ends, group, valid);
+      k_begin = end_of(&params, ends, group - 1, valid);
+      k_end = end_of(&params, ends, group, valid);
     } else {
-      for (long last = plan.groups; group < last;) {
+      for (long last = params.groups; group < last;) {
         const long middle = (group + last) / 2;
-        if (end_of(&plan, ends, middle, valid) > (RAGGED == RAGGED_M ? m : n)) last = middle;
+        if (end_of(&params, ends, middle, valid) > (RAGGED == RAGGED_M ? m : n)) last = middle;
         else group = middle + 1;
       }
-      if (group == plan.groups) k_end = 0;
+      if (group == params.groups) k_end = 0;
     }
     const Problem problem = PROBLEM_OF(group);
-    Value total = 0;
+    Value acc = 0;
     for (long first = k_begin; first < k_end; first += 64) {  // short partial sums are accurate
       Value partial = 0;
       for (long k = first; k < min(first + 64, k_end); k++) {
         partial = fma(load_a(&problem, m, k), load_b(&problem, k, n), partial);
       }
-      total += partial;
+      acc += partial;
     }
-    store_c(&problem, m, n, total);
+    store_c(&problem, m, n, acc);
   }
 }
 #endif
@@ -100,21 +100,21 @@ KERNEL tiled(GROUPED_PARAMETERS) {
   MATVEC_WORKSPACE(small_workspace);
 #endif
   local int faults;
-  const bool valid = check_ends(&plan, ends, lengths, status, &faults);
-  long number = portion.first + first_tile(), last = portion.end;  // counted from the group's first tile
-  for (long group = 0; group < plan.groups + (RAGGED != RAGGED_K); group++) {
-    const long begin = end_of(&plan, ends, group - 1, valid), end = end_of(&plan, ends, group, valid);
-    const long m = RAGGED == RAGGED_M ? begin : 0, rows = RAGGED == RAGGED_M ? end - begin : plan.m;
-    const long n = RAGGED == RAGGED_N ? begin : 0, columns = RAGGED == RAGGED_N ? end - begin : plan.n;
-    const long down = (rows + plan.tile_rows - 1) / plan.tile_rows;
-    const long tiles = down * ((columns + plan.tile_columns - 1) / plan.tile_columns);
+  const bool valid = check_ends(&params, ends, lengths, status, &faults);
+  long number = chunk.first + first_tile(), last = chunk.end;  // counted from the group's first tile
+  for (long group = 0; group < params.groups + (RAGGED != RAGGED_K); group++) {
+    const long begin = end_of(&params, ends, group - 1, valid), end = end_of(&params, ends, group, valid);
+    const long m = RAGGED == RAGGED_M ? begin : 0, rows = RAGGED == RAGGED_M ? end - begin : params.m;
+    const long n = RAGGED == RAGGED_N ? begin : 0, columns = RAGGED == RAGGED_N ? end - begin : params.n;
+    const long down = (rows + params.tile_rows - 1) / params.tile_rows;
+    const long tiles = down * ((columns + params.tile_columns - 1) / params.tile_columns);
     const Problem problem = PROBLEM_OF(group);
     for (; number < min(tiles, last); number += get_num_groups(0)) {
       const long height = (rows + down - 1) / down;  // even shares, with no sliver at the end
-      const long top = number % down * height, left = number / down * plan.tile_columns;
-      const Tile tile = {m + top, n + left, min(height, rows - top), min(plan.tile_columns, columns - left),
+      const long top = number % down * height, left = number / down * params.tile_columns;
+      const Tile tile = {m + top, n + left, min(height, rows - top), min(params.tile_columns, columns - left),
                          RAGGED == RAGGED_K ? begin : 0,
-                         RAGGED == RAGGED_K ? end : group == plan.groups ? 0 : plan.k};
+                         RAGGED == RAGGED_K ? end : group == params.groups ? 0 : params.k};
 #if FEW_ROWS
       if (tile.rows <= FEW_ROWS && tile.k_end) {
         multiply_few_rows(&problem, tile, small_workspace);
@@ -123,7 +123,7 @@ KERNEL tiled(GROUPED_PARAMETERS) {
 #endif
       multiply_tile(&problem, tile, &workspace);
     }
-    if (RAGGED == RAGGED_K) number -= portion.end - portion.first;
+    if (RAGGED == RAGGED_K) number -= chunk.end - chunk.first;
     else number -= tiles, last -= tiles;
   }
 }

@@ -10,7 +10,7 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.kernels.matmul.layouts import matrix
 from custom_backend.kernels.matmul.matmul import ROW_DOTS_ROWS, layout_macros, suits_row_dots
-from custom_backend.kernels.matmul.portions import UNTILED_COST, portions
+from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
@@ -19,7 +19,7 @@ from custom_backend.view import View, scratch
 STRATEGIES = ("auto", "simple", "tiled")
 Ragged = Literal["m", "n", "k"]
 
-_PLAN = block("matmul/grouped_mm.cl", "Plan")
+_PARAMS = block("matmul/grouped_mm.cl", "GroupedGemmParams")
 _LAYOUTS = block("matmul/grouped_strided.cl", "Layouts")
 _LARGER_THAN_CACHES = 32 << 20  # bytes
 _OUT_OF_RANGE = ErrorSpec(
@@ -71,7 +71,7 @@ def grouped_matmul(
     if ragged == "m" and suits_row_dots(tiles, a, b):
         macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
     if ragged == "k" and out.dtype is FLOAT32 and out.strides[2] == 1 < out.sizes[2]:
-        macros["STREAMS_C"] = out.numel * out.dtype.size >= _LARGER_THAN_CACHES
+        macros["NONTEMPORAL_C"] = out.numel * out.dtype.size >= _LARGER_THAN_CACHES
     operands = Operands("matmul/grouped_strided.cl", tiles, macros, arguments, out, a)
     launch_groups(check, operands, ends, ragged, strategy)
 
@@ -95,11 +95,11 @@ def launch_groups(
         rows = tiles.rows  # a group far above the usual size should not be cut into slivers
     macros = tiles.macros | operands.macros | {"RAGGED": f"RAGGED_{ragged.upper()}"}
     program = kernel(device, f"{operands.header} matmul/grouped_mm.cl", name, **macros)
-    plan = _PLAN.pack(
+    params = _PARAMS.pack(
         **sizes, tile_rows=rows, tile_columns=columns,
         groups=groups, ends_offset=ends.offset, ends_stride=ends.strides[0],
     )  # fmt: skip
-    arguments = (plan, *operands.arguments, ends.buffer, lengths.buffer, check.flag)
+    arguments = (params, *operands.arguments, ends.buffer, lengths.buffer, check.flag)
     schedule, m, n, k = tiles.schedule, *sizes.values()
     repeats = groups if ragged == "k" else 1
     if name == "tiled":
@@ -107,10 +107,10 @@ def launch_groups(
         # Each group may add a tile that is not full.
         down = ceil_div(m, rows) + groups * (ragged == "m")
         across = ceil_div(n, columns) + groups * (ragged == "n")
-        for count, portion in portions(schedule, down * across, rows * columns * k, a.dtype):
+        for count, chunk in launch_chunks(schedule, down * across, rows * columns * k, a.dtype):
             items = tiles.items(max(min(count * repeats, expected), 1))
-            device.launch(program, items, *arguments, portion)
+            device.launch(program, items, *arguments, chunk)
     else:
-        for count, portion in portions(schedule, m * n, UNTILED_COST * k, a.dtype, schedule.group):
+        for count, chunk in launch_chunks(schedule, m * n, UNTILED_COST * k, a.dtype, schedule.group):
             work = count * repeats * (usual["k"] if schedule.is_cpu else 1)
-            device.launch(program, work_items(schedule, max(work, 1)), *arguments, portion)
+            device.launch(program, work_items(schedule, max(work, 1)), *arguments, chunk)

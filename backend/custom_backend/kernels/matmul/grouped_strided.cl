@@ -1,5 +1,5 @@
 // The operands of grouped_mm.cl, as plain strided matrices.
-#include "matmul/strided_product.cl"
+#include "matmul/strided_gemm.cl"
 
 typedef struct {
   Matrix a, b, out;  // `batch` is the stride between groups, and 0 for the operands that are cut

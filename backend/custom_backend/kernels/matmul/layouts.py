@@ -5,7 +5,7 @@ from custom_backend.runtime.variables import Packed
 from custom_backend.view import View
 
 ALL = slice(None)
-BY_ROW, BY_COLUMN, NEITHER = range(3)  # as in strided_product.cl
+BY_ROW, BY_COLUMN, NEITHER = range(3)  # as in strided_gemm.cl
 _MATRIX = block("matmul/matrix.cl", "Matrix")
 
 

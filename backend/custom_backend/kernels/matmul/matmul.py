@@ -8,7 +8,7 @@ from custom_backend.dtypes import INT32, UINT8, DType
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.matmul import complex_product
+from custom_backend.kernels.matmul import complex_matmul
 from custom_backend.kernels.matmul.layouts import (
     BY_COLUMN,
     BY_ROW,
@@ -17,7 +17,7 @@ from custom_backend.kernels.matmul.layouts import (
     transposed,
     unit_stride,
 )
-from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
+from custom_backend.kernels.matmul.partition import UNTILED_COST, reduce_splits, split_length, launch_chunks
 from custom_backend.kernels.matmul.tiles import Tiling, byte_tiling, dot_tiling
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
@@ -26,16 +26,16 @@ FEW_ROWS = 4  # up to this many rows, matvec.cl beats packing
 ROW_DOTS_ROWS = 12  # and up to this many, row_dots.cl does
 _CPU_MATVEC_BLOCK = 4096
 _LONGEST_MATVEC_PART = 8192  # keeps its running totals accurate
-_SHORTEST_PART = 2048
+_MIN_SPLIT_LENGTH = 2048
 _SMALLEST_MATVEC_TASK = 1 << 15
-_PLAN = block("matmul/matmul.cl", "Plan")
+_PARAMS = block("matmul/matmul.cl", "GemmParams")
 
 
 class _Cut(NamedTuple):
     rows: int
     columns: int
-    part_length: int
-    parts: int
+    split_length: int
+    splits: int
 
 
 def _arithmetic(out: View, b: View) -> DType:
@@ -48,7 +48,7 @@ def suits_row_dots(tiles: Tiling, a: View, b: View) -> bool:
 
 
 def layout_macros(out: View, a: View, b: View) -> Macros:
-    """What strided_product.cl needs."""
+    """What strided_gemm.cl needs."""
     return {
         "T": _arithmetic(out, b),
         "A": a.dtype,
@@ -80,9 +80,9 @@ def matmul(
     batch, m, n = out.sizes
     if not batch * m * n:
         return
-    if complex_product.pays(out, a):
+    if complex_matmul.pays(out, a):
         scales = (cast(bytes, each or one(out.dtype)) for each in (alpha, beta))  # never variables
-        return complex_product.through_reals(matmul, out, a, b, bias, *scales)
+        return complex_matmul.through_reals(matmul, out, a, b, bias, *scales)
     takes_sides = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
     is_better_turned = min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not takes_sides
     if n <= FEW_ROWS < m or is_better_turned:
@@ -101,23 +101,23 @@ def matmul(
         macros |= {"FEW_ROWS": FEW_ROWS, "MATVEC_BLOCK": widest}
     else:
         name, cut = "matmul", _cut_many_rows(tiles, batch, m, n, k)
-    target = out if cut.parts == 1 else scratch(device, (cut.parts * batch, m, n), dtype.widened)
+    target = out if cut.splits == 1 else scratch(device, (cut.splits * batch, m, n), dtype.widened)
     if bias:
         macros["BIAS_UNIT"] = BY_COLUMN if unit_stride(bias) == BY_COLUMN else NEITHER
     program = kernel(device, "matmul/matmul.cl", name, **macros, **layout_macros(target, a, b))
-    plan = _PLAN.pack(
+    params = _PARAMS.pack(
         a=matrix(a), b=matrix(b), out=matrix(target), bias=matrix(bias or b),
         batch=batch, m=m, n=n, k=k,
-        tile_rows=cut.rows, tile_columns=cut.columns, part_length=cut.part_length,
+        tile_rows=cut.rows, tile_columns=cut.columns, split_length=cut.split_length,
     )  # fmt: skip
     buffers = (view.buffer for view in (a, b, target, bias or b))
-    arguments = (plan, *buffers, alpha or one(dtype), beta or one(dtype))
-    tasks = cut.parts * batch * ceil_div(m, cut.rows) * ceil_div(n, cut.columns)
-    cost = max(cut.rows, UNTILED_COST) * cut.columns * cut.part_length
-    for count, portion in portions(device.schedule, tasks, cost, dtype):
-        device.launch(program, tiles.items(count), *arguments, portion)
+    arguments = (params, *buffers, alpha or one(dtype), beta or one(dtype))
+    tasks = cut.splits * batch * ceil_div(m, cut.rows) * ceil_div(n, cut.columns)
+    cost = max(cut.rows, UNTILED_COST) * cut.columns * cut.split_length
+    for count, chunk in launch_chunks(device.schedule, tasks, cost, dtype):
+        device.launch(program, tiles.items(count), *arguments, chunk)
     if target is not out:
-        add_parts(out, target)
+        reduce_splits(out, target)
 
 
 def _matvec_block(tiles: Tiling, b_along_k: bool) -> int:
@@ -134,12 +134,12 @@ def _cut_few_rows(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: int
         tasks = min(tiles.schedule.units, ceil_div(batch * n * k + 1, _SMALLEST_MATVEC_TASK))
         across = ceil_div(max(ceil_div(n, widest), ceil_div(tasks, batch)), tasks) * tasks
         columns = min(ceil_div(ceil_div(n, across), 16) * 16, widest)
-    parts = max(ceil_div(k, _LONGEST_MATVEC_PART), 1)
+    splits = max(ceil_div(k, _LONGEST_MATVEC_PART), 1)
     if not tiles.schedule.is_cpu:  # the items of a group already share out k
         slices = tiles.schedule.group // columns
-        steps = part_length(tiles.schedule, batch * ceil_div(n, columns), ceil_div(k, slices))
-        parts = max(parts, ceil_div(k, steps * slices))
-    return _Cut(m, columns, ceil_div(k, parts), parts)
+        steps = split_length(tiles.schedule, batch * ceil_div(n, columns), ceil_div(k, slices))
+        splits = max(splits, ceil_div(k, steps * slices))
+    return _Cut(m, columns, ceil_div(k, splits), splits)
 
 
 @lru_cache(maxsize=1024)
@@ -147,9 +147,9 @@ def _cut_many_rows(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Cut:
     """A small result of a long k, such as a weight's gradient, is shared out along k."""
     whole_tiles = batch * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
     if not tiles.schedule.is_cpu:
-        length = part_length(tiles.schedule, whole_tiles, k)
+        length = split_length(tiles.schedule, whole_tiles, k)
         return _Cut(tiles.rows, tiles.columns, length, max(ceil_div(k, length), 1))
-    parts = 1
+    splits = 1
     if whole_tiles < tiles.schedule.units:
-        parts = max(min(k // _SHORTEST_PART, 8 * tiles.schedule.units // whole_tiles), 1)
-    return _Cut(*tiles.cut(batch * parts, m, n, k // parts), ceil_div(k, parts), parts)
+        splits = max(min(k // _MIN_SPLIT_LENGTH, 8 * tiles.schedule.units // whole_tiles), 1)
+    return _Cut(*tiles.cut(batch * splits, m, n, k // splits), ceil_div(k, splits), splits)

@@ -1,13 +1,13 @@
 // The smallest product that the gpu schedule takes in one step, in a portable form and in one for
-// each vendor's matrix units. dots.py picks UNIT_FORM among those that pass their probe.
+// each vendor's matrix units. dots.py picks UNIT_ISA among those that pass their probe.
 //
 // A wave of WAVE items multiplies UNIT_ROWS lines of A by UNIT_COLUMNS lines of B, each UNIT_DEPTH
 // words long. In a vendor's form a word has two narrow floats, the first in its low bits. A form has
 //
 //   fragment_of_a(lines, pitch), fragment_of_b     this item's part of the lines, `pitch` words apart
-//   multiply_fragments(totals, a, b)               adds to this item's UNIT_HELD totals
+//   multiply_fragments(totals, a, b)               adds to this item's UNIT_ACCS totals
 //   LANE_ROW, LANE_COLUMN                          where the first of those lies
-//   ROWS_ON(i), COLUMNS_ON(i)                      and how far from it total i does
+//   ACC_ROW(i), ACC_COLUMN(i)                      and how far from it total i does
 //   WAVES_ACROSS                                   how many waves lie side by side in a work-group
 #include "matmul/register_tile.cl"
 
@@ -17,7 +17,7 @@
 #define XMX8 4
 #define XMX16 5
 
-#if UNIT_FORM == XMX8 || UNIT_FORM == XMX16
+#if UNIT_ISA == XMX8 || UNIT_ISA == XMX16
 // OpenCL leaves it to the driver which items make up a sub-group.
 #define LANE ((int)get_sub_group_local_id())
 #define WAVE_NUMBER ((int)get_sub_group_id())
@@ -32,9 +32,9 @@
   kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), intel_reqd_sub_group_size(SUB_GROUP), \
                         annotate("num-thread-per-eu 4"))) void
 #endif
-#define UNIT_HELD (UNIT_ROWS * UNIT_COLUMNS / WAVE)
+#define UNIT_ACCS (UNIT_ROWS * UNIT_COLUMNS / WAVE)
 
-#if UNIT_FORM
+#if UNIT_ISA
 #define UNIT_DEPTH 8
 #define FOUR(first, step) (first)[0], (first)[step], (first)[2 * (step)], (first)[3 * (step)]
 #define EIGHT(first, step) FOUR(first, step), FOUR((first) + 4 * (step), step)
@@ -42,7 +42,7 @@
 #define SET_EIGHT(to, eight) SET_FOUR(to, (eight).lo), SET_FOUR((to) + 4, (eight).hi)
 #endif
 
-#if UNIT_FORM == MMA
+#if UNIT_ISA == MMA
 // NVIDIA, from compute capability 8.0. Each four lanes share out a line.
 #define WAVE 32
 #define WAVES_ACROSS 2
@@ -50,8 +50,8 @@
 #define UNIT_COLUMNS 8
 #define LANE_ROW (LANE / 4)
 #define LANE_COLUMN (LANE % 4 * 2)
-#define ROWS_ON(i) ((i) / 2 * 8)
-#define COLUMNS_ON(i) ((i) % 2)
+#define ACC_ROW(i) ((i) / 2 * 8)
+#define ACC_COLUMN(i) ((i) % 2)
 #if IS_BFLOAT16
 #define MMA_TYPES "f32.bf16.bf16.f32"
 #else
@@ -70,14 +70,14 @@ INLINE FragmentOfB fragment_of_b(local const Value *lines, int pitch) {
   return as_uint2((float2)(line[0], line[4]));
 }
 
-INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
+INLINE void multiply_fragments(Value *accs, FragmentOfA a, FragmentOfB b) {
   __asm__ volatile("mma.sync.aligned.m16n8k16.row.col." MMA_TYPES
                    " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                   : "+f"(totals[0]), "+f"(totals[1]), "+f"(totals[2]), "+f"(totals[3])
+                   : "+f"(accs[0]), "+f"(accs[1]), "+f"(accs[2]), "+f"(accs[3])
                    : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-#elif UNIT_FORM == MFMA
+#elif UNIT_ISA == MFMA
 // AMD's CDNA. Each sixteen lanes take a quarter of every line.
 #define WAVE 64
 #define WAVES_ACROSS 1
@@ -85,8 +85,8 @@ INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
 #define UNIT_COLUMNS 16
 #define LANE_ROW (LANE / 16 * 4)
 #define LANE_COLUMN (LANE % 16)
-#define ROWS_ON(i) (i)
-#define COLUMNS_ON(i) 0
+#define ACC_ROW(i) (i)
+#define ACC_COLUMN(i) 0
 #if IS_BFLOAT16
 #define MFMA_OF(a, b, c) __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as_short4(a), as_short4(b), c, 0, 0, 0)
 #else
@@ -101,12 +101,12 @@ INLINE FragmentOfA fragment_of_a(local const Value *lines, int pitch) {
 }
 #define fragment_of_b fragment_of_a
 
-INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
-  const float4 sums = MFMA_OF(a, b, (float4)(FOUR(totals, 1)));
-  SET_FOUR(totals, sums);
+INLINE void multiply_fragments(Value *accs, FragmentOfA a, FragmentOfB b) {
+  const float4 sums = MFMA_OF(a, b, (float4)(FOUR(accs, 1)));
+  SET_FOUR(accs, sums);
 }
 
-#elif UNIT_FORM == WMMA
+#elif UNIT_ISA == WMMA
 // AMD's RDNA 3. Both halves of a wave hold every line whole.
 #define WAVE 32
 #define WAVES_ACROSS 2
@@ -114,8 +114,8 @@ INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
 #define UNIT_COLUMNS 16
 #define LANE_ROW (LANE / 16)
 #define LANE_COLUMN (LANE % 16)
-#define ROWS_ON(i) (2 * (i))
-#define COLUMNS_ON(i) 0
+#define ACC_ROW(i) (2 * (i))
+#define ACC_COLUMN(i) 0
 #if IS_BFLOAT16
 #define WMMA_OF(a, b, c) __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(as_short16(a), as_short16(b), c)
 #else
@@ -129,12 +129,12 @@ INLINE FragmentOfA fragment_of_a(local const Value *lines, int pitch) {
 }
 #define fragment_of_b fragment_of_a
 
-INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
-  const float8 sums = WMMA_OF(a, b, (float8)(EIGHT(totals, 1)));
-  SET_EIGHT(totals, sums);
+INLINE void multiply_fragments(Value *accs, FragmentOfA a, FragmentOfB b) {
+  const float8 sums = WMMA_OF(a, b, (float8)(EIGHT(accs, 1)));
+  SET_EIGHT(accs, sums);
 }
 
-#elif UNIT_FORM
+#elif UNIT_ISA
 // Intel, in the smallest sub-groups that the device has. A lane holds a piece of every line of A,
 // and one line of B.
 #define WAVE SUB_GROUP
@@ -143,8 +143,8 @@ INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
 #define UNIT_COLUMNS WAVE
 #define LANE_ROW 0
 #define LANE_COLUMN LANE
-#define ROWS_ON(i) (i)
-#define COLUMNS_ON(i) 0
+#define ACC_ROW(i) (i)
+#define ACC_COLUMN(i) 0
 #if IS_BFLOAT16
 #define XMX_OF intel_sub_group_bf16_bf16_matrix_mad_k16
 #else
@@ -152,7 +152,7 @@ INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
 #endif
 typedef int8 FragmentOfB;
 
-#if UNIT_FORM == XMX8
+#if UNIT_ISA == XMX8
 typedef int8 FragmentOfA;
 INLINE FragmentOfA fragment_of_a(local const Value *lines, int pitch) {
   return as_int8((float8)(EIGHT(lines + LANE, pitch)));
@@ -172,9 +172,9 @@ INLINE FragmentOfB fragment_of_b(local const Value *lines, int pitch) {
   return as_int8((float8)(EIGHT(lines + LANE * pitch, 1)));
 }
 
-INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
-  const float8 sums = XMX_OF(a, b, (float8)(EIGHT(totals, 1)));
-  SET_EIGHT(totals, sums);
+INLINE void multiply_fragments(Value *accs, FragmentOfA a, FragmentOfB b) {
+  const float8 sums = XMX_OF(a, b, (float8)(EIGHT(accs, 1)));
+  SET_EIGHT(accs, sums);
 }
 
 #else
@@ -186,8 +186,8 @@ INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
 #define UNIT_DEPTH (PACK == 4 ? 1 : WORDS_AT_ONCE)  // more bytes than that are too long to unroll
 #define LANE_ROW 0
 #define LANE_COLUMN 0
-#define ROWS_ON(i) 0
-#define COLUMNS_ON(i) 0
+#define ACC_ROW(i) 0
+#define ACC_COLUMN(i) 0
 typedef struct {
   Value words[UNIT_DEPTH];
 } FragmentOfA, FragmentOfB;
@@ -199,7 +199,7 @@ INLINE FragmentOfA fragment_of_a(local const Value *lines, int pitch) {
 }
 #define fragment_of_b fragment_of_a
 
-INLINE void multiply_fragments(Value *totals, FragmentOfA a, FragmentOfB b) {
-  UNROLL for (int d = 0; d < UNIT_DEPTH; d++) *totals = MULTIPLY_ADD(a.words[d], b.words[d], *totals);
+INLINE void multiply_fragments(Value *accs, FragmentOfA a, FragmentOfB b) {
+  UNROLL for (int d = 0; d < UNIT_DEPTH; d++) *accs = MULTIPLY_ADD(a.words[d], b.words[d], *accs);
 }
 #endif

@@ -13,25 +13,25 @@
 #if LANES == 1
 typedef Value Vector;
 #elif T_IS_INT
-typedef IntTotals Vector;
+typedef IntAcc Vector;
 #elif T_BYTES == 8
 typedef LANES_OF(double) Vector;
 #else
-typedef FloatTotals Vector;
+typedef FloatAcc Vector;
 #endif
 // Only for ALIGNED private arrays, at multiples of LANES.
 #define LOAD_VECTOR(pointer) (*(const Vector *)(pointer))
 #define STORE_VECTOR(vector, pointer) (*(Vector *)(pointer) = (vector))
 
 #if LANES == 1
-#define MULTIPLY_VALUES(a, b, total) add_scaled(total, a, b)
+#define MULTIPLY_VALUES(a, b, acc) add_scaled(acc, a, b)
 #else
-#define MULTIPLY_VALUES(a, b, total) fma((Vector)(a), b, total)
+#define MULTIPLY_VALUES(a, b, acc) fma((Vector)(a), b, acc)
 #endif
 #if PACK == 4
-#define MULTIPLY_ADD(a, b, total) dot_quads(total, AS_WORDS((Vector)(a)), AS_WORDS(b))
+#define MULTIPLY_ADD(a, b, acc) dot_quads(acc, AS_WORDS((Vector)(a)), AS_WORDS(b))
 #elif PACK == 2
-#define MULTIPLY_ADD(a, b, total) dot_pairs(total, AS_WORDS((Vector)(a)), AS_WORDS(b))
+#define MULTIPLY_ADD(a, b, acc) dot_pairs(acc, AS_WORDS((Vector)(a)), AS_WORDS(b))
 #else
 #define MULTIPLY_ADD MULTIPLY_VALUES
 #endif
@@ -39,7 +39,7 @@ typedef FloatTotals Vector;
 #if LANES > 1 && T_IS_FLOAT
 INLINE Vector read_vector(global const STORAGE(T) *from) {
 #if IS_BFLOAT16
-  return AS_FLOAT_TOTALS(LANES_OF(convert_uint)(LANES_OF(vload)(0, from)) << 16);
+  return AS_FLOAT_ACC(LANES_OF(convert_uint)(LANES_OF(vload)(0, from)) << 16);
 #elif T_BYTES == 2
   return LANES_OF(vload_half)(0, (global const half *)from);
 #elif T_BYTES == 1
@@ -54,9 +54,9 @@ INLINE Vector read_vector(global const STORAGE(T) *from) {
 
 // As a panel would hold it.
 #if PACK == 4
-#define vector_at(from) AS_INT_TOTALS(load_words(from))
+#define vector_at(from) AS_INT_ACC(load_words(from))
 #elif PACK == 2
-#define vector_at(from) AS_FLOAT_TOTALS(load_words(from))
+#define vector_at(from) AS_FLOAT_ACC(load_words(from))
 #else
 #define vector_at read_vector
 #endif
@@ -80,7 +80,7 @@ INLINE Value sum_of_lanes(Vector vector) {
 
 #if LANES > 1
 // Leaves the sum of each of `count` vectors, at most ROWS * 4, in order, in the lanes of the first ones.
-INLINE void sum_each(Vector *vectors, int count) {
+INLINE void horizontal_sums(Vector *vectors, int count) {
   UNROLL for (int width = LANES; width > 1; width /= 2, count = (count + 1) / 2) {
     UNROLL for (int i = 0; i < ROWS * 4 / 2; i++) {
       if (2 * i >= count) continue;
@@ -129,8 +129,8 @@ typedef struct {
 
 INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors, const bool in_words,
                              const bool fetches) {
-  Vector total[ROWS][VECTORS];
-  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) total[r][v] = 0;
+  Vector acc[ROWS][VECTORS];
+  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) acc[r][v] = 0;
   const Value *a = panels->a, *b = panels->b;
   Fetch fetch = {0};
   if (fetches) fetch = *panels->fetch;
@@ -143,20 +143,20 @@ INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors,
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
       if (v >= vectors) continue;
 #if PACK == 2
-      if (!in_words) total[r][v] = MULTIPLY_VALUES(a[r * panels->a_row], column[v], total[r][v]);
+      if (!in_words) acc[r][v] = MULTIPLY_VALUES(a[r * panels->a_row], column[v], acc[r][v]);
       else
 #endif
-        total[r][v] = MULTIPLY_ADD(a[r * panels->a_row], column[v], total[r][v]);
+        acc[r][v] = MULTIPLY_ADD(a[r * panels->a_row], column[v], acc[r][v]);
     }
   }
   if (fetches) *panels->fetch = fetch;
   if (panels->addend) {
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
-      if (v < vectors) total[r][v] += LOAD_VECTOR(panels->addend + r * panels->addend_row + v * LANES);
+      if (v < vectors) acc[r][v] += LOAD_VECTOR(panels->addend + r * panels->addend_row + v * LANES);
     }
   }
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
-    if (v < vectors) STORE_VECTOR(total[r][v], panels->result + r * panels->result_row + v * LANES);
+    if (v < vectors) STORE_VECTOR(acc[r][v], panels->result + r * panels->result_row + v * LANES);
   }
 }
 
@@ -195,7 +195,7 @@ INLINE void transpose_square(const Value *from, int from_row, Value *to, int to_
 #if PACK == 2
 // Words from values that were widened from bfloat16. An odd count ends with a zero.
 INLINE Vector paired(Vector first, Vector second) {
-  return AS_FLOAT_TOTALS(AS_WORDS(first) >> 16 | (AS_WORDS(second) & 0xffff0000));
+  return AS_FLOAT_ACC(AS_WORDS(first) >> 16 | (AS_WORDS(second) & 0xffff0000));
 }
 
 // Row i becomes the pairs of rows 2i and 2i + 1.

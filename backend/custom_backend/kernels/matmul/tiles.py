@@ -12,7 +12,7 @@ from custom_backend.runtime.schedule import Schedule
 
 REGISTER_ROWS = 6  # ROWS in register_tile.cl
 _GROUPS_PER_UNIT = 64
-_SMALLEST_TASK = 1 << 19  # fewer multiplications are not worth waking another core for
+_MIN_TASK_SIZE = 1 << 19  # fewer multiplications are not worth waking another core for
 _PACKING_ROWS = 24  # packing a column of B costs about as much as multiplying it by this many rows
 _PACKING_COLUMNS = 16  # likewise for a row of A
 
@@ -29,16 +29,16 @@ class Tiling(NamedTuple):
     local_bytes: int = 0
     is_bfloat16: bool = False
     pack: int = 1  # elements of k that a lane multiplies at once
-    form: str = ""  # of the instruction that does so
+    isa: str = ""  # of the instruction that does so
     sub_group: int = 0  # items, where the kernel asks for a width
 
     @property
     def macros(self) -> Macros:
-        pairs = "PAIR_FORM" if self.schedule.is_cpu else "UNIT_FORM"
-        form: Macros = {pairs if self.pack == 2 else "QUAD_FORM": self.form.upper() or 0}
+        pairs = "PAIR_ISA" if self.schedule.is_cpu else "UNIT_ISA"
+        isa: Macros = {pairs if self.pack == 2 else "QUAD_ISA": self.isa.upper() or 0}
         if self.sub_group:
-            form["SUB_GROUP"] = self.sub_group
-        return form | {
+            isa["SUB_GROUP"] = self.sub_group
+        return isa | {
             "PACK": self.pack,
             "IS_BFLOAT16": self.is_bfloat16,
             "LANES": self.lanes,
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
         """For a kernel that multiplies no tile, and so has no use for a GPU's matrix units."""
         if self.schedule.is_cpu:
             return self
-        plain = self._replace(pack=1, form="") if self.pack == 2 else self
+        plain = self._replace(pack=1, isa="") if self.pack == 2 else self
         return plain._replace(sub_group=0)
 
     def items(self, tiles: int) -> int:
@@ -72,20 +72,20 @@ def tiling(device: Device, dtype: DType) -> Tiling:
     return tiles._replace(is_bfloat16=True) if dtype is BFLOAT16 else tiles
 
 
-def dot_tiling(device: Device, dtype: DType, may_pair: bool = True) -> Tiling:
+def dot_tiling(device: Device, dtype: DType, allow_pairs: bool = True) -> Tiling:
     """The same, but narrow floats go in pairs where the device has an instruction for them."""
-    tiles, form = _with_sub_group(device, tiling(device, dtype)), None
-    if may_pair and not device.schedule.is_cpu:
-        form = dots.unit_form(device.info, dtype, device.schedule.group)
-    elif may_pair and dtype is BFLOAT16:
-        form = dots.pair_form(device.info, tiles.lanes)
-    return tiles._replace(pack=2, form=form) if form else tiles
+    tiles, isa = _with_sub_group(device, tiling(device, dtype)), None
+    if allow_pairs and not device.schedule.is_cpu:
+        isa = dots.unit_isa(device.info, dtype, device.schedule.group)
+    elif allow_pairs and dtype is BFLOAT16:
+        isa = dots.pair_isa(device.info, tiles.lanes)
+    return tiles._replace(pack=2, isa=isa) if isa else tiles
 
 
 def byte_tiling(device: Device) -> Tiling:
     """For bytes that go in fours, into int32 totals."""
     tiles = _with_sub_group(device, _tiling(device, device.schedule, INT32, True))
-    return tiles._replace(pack=4, form=dots.quad_form(device.info, tiles.lanes))
+    return tiles._replace(pack=4, isa=dots.quad_isa(device.info, tiles.lanes))
 
 
 def _with_sub_group(device: Device, tiles: Tiling) -> Tiling:
@@ -113,7 +113,7 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool)
 @lru_cache(maxsize=4096)
 def _cut(tiling: Tiling, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
     """The even cut that the slowest core would finish soonest."""
-    units = min(tiling.schedule.units, max(batch * m * n * k // _SMALLEST_TASK, 1))
+    units = min(tiling.schedule.units, max(batch * m * n * k // _MIN_TASK_SIZE, 1))
 
     def sizes(total: int, largest: int, multiple: int) -> set[int]:
         fewest = ceil_div(total, largest)

@@ -10,7 +10,7 @@ typedef struct {
 #define B_ALONG_K 1
 #define load_a(problem, m, k) DECODE(T, (problem)->a[(m) * LENGTH + (k)])
 #define load_b(problem, k, n) DECODE(T, (problem)->b[(n) * LENGTH + (k)])
-#define store_c(problem, m, n, total) ((problem)->c[(m) * TILE_COLUMNS + (n)] = (total))
+#define store_c(problem, m, n, acc) ((problem)->c[(m) * TILE_COLUMNS + (n)] = (acc))
 #include "matmul/gemm.cl"
 
 KERNEL probe(global Value *memory) {

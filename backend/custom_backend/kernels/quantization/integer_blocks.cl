@@ -20,7 +20,7 @@ typedef struct {
 } Plan;
 
 #define INTEGER_PARAMETERS                                                                            \
-  Plan plan, global Stored *out, global const Stored *bias, global const uchar *elements, \
+  Plan params, global Stored *out, global const Stored *bias, global const uchar *elements, \
       global const uchar *scales
 
 INLINE void quantize_block(Activations *block, global const Stored *x) {
@@ -63,11 +63,11 @@ INLINE Words weight_bytes(Words codes, int part) { return codes ^ EACH_BYTE(128)
 #endif
 
 // From E8M0 bytes that lie in the exponent field. The last step turns infinity into NaN.
-INLINE FloatTotals weight_scales(Words exponents) {
-  const FloatTotals powers = AS_FLOAT_TOTALS(max(exponents, (Words)0x400000));
-  return fma(powers, (FloatTotals)0, powers);
+INLINE FloatAcc weight_scales(Words exponents) {
+  const FloatAcc powers = AS_FLOAT_ACC(max(exponents, (Words)0x400000));
+  return fma(powers, (FloatAcc)0, powers);
 }
 
-INLINE void store_result(const Plan *plan, global Stored *out, global const Stored *bias, long m, long n, float total) {
-  out[plan->out + m * plan->n + n] = ENCODE(T, plan->bias < 0 ? total : total + DECODE(T, bias[plan->bias + n]));
+INLINE void store_result(const Plan *params, global Stored *out, global const Stored *bias, long m, long n, float acc) {
+  out[params->out + m * params->n + n] = ENCODE(T, params->bias < 0 ? acc : acc + DECODE(T, bias[params->bias + n]));
 }

@@ -1,18 +1,18 @@
 // x w^T from integer dot products, for any number of rows. `quantize_activations` runs first.
-#include "matmul/portion.cl"
+#include "matmul/launch_chunk.cl"
 #include "quantization/integer_blocks.cl"
 
 #ifdef BUILD_quantize_activations
-KERNEL quantize_activations(Plan plan, global const Stored *x, global Activations *blocks) {
+KERNEL quantize_activations(Plan params, global const Stored *x, global Activations *blocks) {
 #if CPU_SCHEDULE
-  FOR_EACH_TASK(m, plan.m) for (long b = 0; b < plan.blocks; b++) {
+  FOR_EACH_TASK(m, params.m) for (long b = 0; b < params.blocks; b++) {
 #else
-  FOR_EACH_TASK(task, plan.m * plan.blocks) {
-    const long m = task / plan.blocks, b = task % plan.blocks;
+  FOR_EACH_TASK(task, params.m * params.blocks) {
+    const long m = task / params.blocks, b = task % params.blocks;
 #endif
     Activations block;
-    quantize_block(&block, x + plan.x + m * plan.x_row + b * BLOCK);
-    blocks[m * plan.blocks + b] = block;
+    quantize_block(&block, x + params.x + m * params.x_row + b * BLOCK);
+    blocks[m * params.blocks + b] = block;
   }
 }
 #endif
@@ -28,22 +28,22 @@ KERNEL quantize_activations(Plan plan, global const Stored *x, global Activation
 
 typedef struct {
   Words bytes[8][TILE_VECTORS];
-  FloatTotals scales[TILE_VECTORS];
+  FloatAcc scales[TILE_VECTORS];
 } Weights;
 
 // Turns `count` blocks of a strip of rows round, so that each row has a lane. They fill a vector at least.
-INLINE void stage_weights(Weights *staged, const Plan *plan, global const uchar *elements, global const uchar *scales,
+INLINE void stage_weights(Weights *staged, const Plan *params, global const uchar *elements, global const uchar *scales,
                           long n, long first, int count) {
   for (int v = 0; v < TILE_VECTORS; v++) {
     long rows[LANES];
-    for (int lane = 0; lane < LANES; lane++) rows[lane] = min(n + v * LANES + lane, plan->n - 1) * plan->blocks + first;
+    for (int lane = 0; lane < LANES; lane++) rows[lane] = min(n + v * LANES + lane, params->n - 1) * params->blocks + first;
     for (int next = 0; next < count * BLOCK_WORDS; next += LANES) {
       const int word = min(next, count * BLOCK_WORDS - LANES);
       float square[LANES * LANES] ALIGNED;
       UNROLL for (int lane = 0; lane < LANES; lane++) {
         global const uchar *codes = elements + rows[lane] * BLOCK_BYTES + 4 * word;
-        PREFETCH(codes + LANES * plan->blocks * BLOCK_BYTES);
-        STORE_VECTOR(AS_FLOAT_TOTALS(load_words(codes)), square + lane * LANES);
+        PREFETCH(codes + LANES * params->blocks * BLOCK_BYTES);
+        STORE_VECTOR(AS_FLOAT_ACC(load_words(codes)), square + lane * LANES);
       }
       transpose_square(square, LANES, square, LANES);
       Weights *block = staged + word / BLOCK_WORDS;
@@ -52,25 +52,25 @@ INLINE void stage_weights(Weights *staged, const Plan *plan, global const uchar 
       }
     }
     for (int lane = 0; lane < LANES; lane++) {
-      PREFETCH(scales + rows[lane] + LANES * plan->blocks);
+      PREFETCH(scales + rows[lane] + LANES * params->blocks);
       for (int b = 0; b < count; b++) ((uint *)&staged[b].scales[v])[lane] = (uint)scales[rows[lane] + b] << 23;
     }
     for (int b = 0; b < count; b++) staged[b].scales[v] = weight_scales(AS_WORDS(staged[b].scales[v]));
   }
 }
 
-INLINE void multiply_blocks(float *totals, bool is_first, global const Activations *x, long x_row, int rows,
+INLINE void multiply_blocks(float *accs, bool is_first, global const Activations *x, long x_row, int rows,
                             const Weights *weights, int count) {
-  FloatTotals total[TILE_HEIGHT][TILE_VECTORS];
+  FloatAcc acc[TILE_HEIGHT][TILE_VECTORS];
   global const Activations *line[TILE_HEIGHT];
   UNROLL for (int r = 0; r < TILE_HEIGHT; r++) {
     line[r] = x + min(r, rows - 1) * x_row;
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-      total[r][v] = is_first ? (FloatTotals)0 : LOAD_VECTOR(totals + r * STRIP + v * LANES);
+      acc[r][v] = is_first ? (FloatAcc)0 : LOAD_VECTOR(accs + r * STRIP + v * LANES);
     }
   }
   for (int b = 0; b < count; b++) {
-    IntTotals sums[TILE_HEIGHT][TILE_VECTORS];
+    IntAcc sums[TILE_HEIGHT][TILE_VECTORS];
     UNROLL for (int r = 0; r < TILE_HEIGHT; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = line[r][b].start;
     UNROLL for (int i = 0; i < 8; i++) UNROLL for (int r = 0; r < TILE_HEIGHT; r++) {
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
@@ -78,31 +78,31 @@ INLINE void multiply_blocks(float *totals, bool is_first, global const Activatio
       }
     }
     UNROLL for (int r = 0; r < TILE_HEIGHT; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-      total[r][v] = fma(TO_FLOAT_TOTALS(sums[r][v]), weights[b].scales[v] * line[r][b].scale, total[r][v]);
+      acc[r][v] = fma(TO_FLOAT_ACC(sums[r][v]), weights[b].scales[v] * line[r][b].scale, acc[r][v]);
     }
   }
   UNROLL for (int r = 0; r < TILE_HEIGHT; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-    STORE_VECTOR(total[r][v], totals + r * STRIP + v * LANES);
+    STORE_VECTOR(acc[r][v], accs + r * STRIP + v * LANES);
   }
 }
 
 KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
   Weights staged[MOST_BLOCKS];
-  float totals[(MOST_ROWS + TILE_HEIGHT) * STRIP] ALIGNED;
-  const long across = (plan.n + plan.tile_columns - 1) / plan.tile_columns;
-  const long top = get_global_id(0) / across * plan.tile_rows, left = get_global_id(0) % across * plan.tile_columns;
-  const int rows = min(plan.m - top, plan.tile_rows);
-  const long parts = (plan.blocks + MOST_BLOCKS - 1) / MOST_BLOCKS;
-  for (long n = left; n < min(left + plan.tile_columns, plan.n); n += STRIP) for (long part = 0; part < parts; part++) {
-    const long first = part * plan.blocks / parts;
-    const int count = (part + 1) * plan.blocks / parts - first, width = min(plan.n - n, (long)STRIP);
-    stage_weights(staged, &plan, elements + plan.elements, scales + plan.scales, n, first, count);
+  float accs[(MOST_ROWS + TILE_HEIGHT) * STRIP] ALIGNED;
+  const long across = (params.n + params.tile_columns - 1) / params.tile_columns;
+  const long top = get_global_id(0) / across * params.tile_rows, left = get_global_id(0) % across * params.tile_columns;
+  const int rows = min(params.m - top, params.tile_rows);
+  const long parts = (params.blocks + MOST_BLOCKS - 1) / MOST_BLOCKS;
+  for (long n = left; n < min(left + params.tile_columns, params.n); n += STRIP) for (long part = 0; part < parts; part++) {
+    const long first = part * params.blocks / parts;
+    const int count = (part + 1) * params.blocks / parts - first, width = min(params.n - n, (long)STRIP);
+    stage_weights(staged, &params, elements + params.elements, scales + params.scales, n, first, count);
     for (int r = 0; r < rows; r += TILE_HEIGHT) {
       const int height = min(rows - r, TILE_HEIGHT);
-      for (int i = 0; i < height; i++) prefetch_row(out + plan.out + (top + r + i) * plan.n + n, STRIP * T_BYTES);
-      multiply_blocks(totals + r * STRIP, !part, x + (top + r) * plan.blocks + first, plan.blocks, height, staged, count);
+      for (int i = 0; i < height; i++) prefetch_row(out + params.out + (top + r + i) * params.n + n, STRIP * T_BYTES);
+      multiply_blocks(accs + r * STRIP, !part, x + (top + r) * params.blocks + first, params.blocks, height, staged, count);
       for (int i = r; part == parts - 1 && i < r + height; i++) {
-        VECTOR_LOOP for (int j = 0; j < width; j++) store_result(&plan, out, bias, top + i, n + j, totals[i * STRIP + j]);
+        VECTOR_LOOP for (int j = 0; j < width; j++) store_result(&params, out, bias, top + i, n + j, accs[i * STRIP + j]);
       }
     }
   }
@@ -112,35 +112,35 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
 // SLICES neighbouring items share out the blocks of a row of w, for MOST_ROWS rows of x.
 #define SLICES (GROUP < 16 ? GROUP : 16)
 
-KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, Portion portion) {
+KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, LaunchChunk chunk) {
   local float partial[MOST_ROWS][GROUP];
-  const int me = get_local_id(0), slice = me % SLICES;
-  const long down = (plan.m + MOST_ROWS - 1) / MOST_ROWS;
-  FOR_EACH_TILE(tile, portion) {
-    const long top = tile % down * MOST_ROWS, n = tile / down * (GROUP / SLICES) + me / SLICES;
-    const int rows = n < plan.n ? min(plan.m - top, (long)MOST_ROWS) : 0;
-    float total[MOST_ROWS] = {0};
-    for (long b = slice; rows && b < plan.blocks; b += SLICES) {
-      const long at = n * plan.blocks + b;
-      const float scale = weight_scales((uint)scales[plan.scales + at] << 23);
+  const int lid = get_local_id(0), slice = lid % SLICES;
+  const long down = (params.m + MOST_ROWS - 1) / MOST_ROWS;
+  FOR_EACH_TILE(tile, chunk) {
+    const long top = tile % down * MOST_ROWS, n = tile / down * (GROUP / SLICES) + lid / SLICES;
+    const int rows = n < params.n ? min(params.m - top, (long)MOST_ROWS) : 0;
+    float acc[MOST_ROWS] = {0};
+    for (long b = slice; rows && b < params.blocks; b += SLICES) {
+      const long at = n * params.blocks + b;
+      const float scale = weight_scales((uint)scales[params.scales + at] << 23);
       uint bytes[8];
       UNROLL for (int i = 0; i < 8; i++) {
-        bytes[i] = weight_bytes(load_words(elements + plan.elements + at * BLOCK_BYTES + i % BLOCK_WORDS * 4), i / BLOCK_WORDS);
+        bytes[i] = weight_bytes(load_words(elements + params.elements + at * BLOCK_BYTES + i % BLOCK_WORDS * 4), i / BLOCK_WORDS);
       }
       UNROLL for (int r = 0; r < MOST_ROWS; r++) {
         if (r >= rows) continue;
-        global const Activations *block = x + (top + r) * plan.blocks + b;
+        global const Activations *block = x + (top + r) * params.blocks + b;
         int sum = block->start;
         UNROLL for (int i = 0; i < 8; i++) sum = DOT_WEIGHTS(sum, bytes[i], block->words[i]);
-        total[r] = fma((float)sum, scale * block->scale, total[r]);
+        acc[r] = fma((float)sum, scale * block->scale, acc[r]);
       }
     }
-    UNROLL for (int r = 0; r < MOST_ROWS; r++) partial[r][me] = total[r];
+    UNROLL for (int r = 0; r < MOST_ROWS; r++) partial[r][lid] = acc[r];
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int r = slice; r < rows; r += SLICES) {
       float sum = 0;
-      for (int other = 0; other < SLICES; other++) sum += partial[r][me - slice + other];
-      store_result(&plan, out, bias, top + r, n, sum);
+      for (int other = 0; other < SLICES; other++) sum += partial[r][lid - slice + other];
+      store_result(&params, out, bias, top + r, n, sum);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }

@@ -8,21 +8,21 @@ from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.kernels.matmul import dots
-from custom_backend.kernels.matmul.portions import UNTILED_COST, portions
+from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks
 from custom_backend.kernels.matmul.tiles import tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.kernels.quantization.scaled_matmul import with_unit_step
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View, scratch
 
-_PLAN = block("quantization/integer_blocks.cl", "Plan")
+_PARAMS = block("quantization/integer_blocks.cl", "Plan")
 _ACTIVATIONS = block("quantization/integer_blocks.cl", "Activations")
 _BLOCK = 32
 _WIDEST_VECTOR = 64  # bytes, of which a row of codes has one at least
 _FEW_ROWS, _MOST_STEPS = 4, 768  # of integer_matvec.cl
 _MOST_ROWS, _MOST_BLOCKS, _STRIP = 258, 128, 32  # of a cpu tile
 _GPU_ROWS, _GPU_SLICES = 8, 16
-_SMALLEST_TASK = 1 << 17  # fewer bytes of weights are not worth waking another core for
+_MIN_TASK_SIZE = 1 << 17  # fewer bytes of weights are not worth waking another core for
 _TASKS_PER_UNIT = 4
 
 
@@ -52,7 +52,7 @@ def _weight_macros(format: Format) -> Macros:
 def _cpu_cut(schedule: Schedule, m: int, n: int, row_bytes: int) -> tuple[int, int]:
     """The rows and columns of each work-item's tile."""
     down = ceil_div(m, _MOST_ROWS)
-    worthwhile = ceil_div(ceil_div(m, 4) * n * row_bytes, _SMALLEST_TASK)
+    worthwhile = ceil_div(ceil_div(m, 4) * n * row_bytes, _MIN_TASK_SIZE)
     tasks = min(worthwhile, schedule.units * _TASKS_PER_UNIT) if schedule.units > 1 else 1
     return ceil_div(m, down), ceil_div(ceil_div(n, ceil_div(tasks, down)), _STRIP) * _STRIP
 
@@ -67,7 +67,7 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     tiles = tiling(device, x.dtype)
     lanes = max(tiles.lanes, 8) if schedule.is_cpu else 1
     macros: Macros = {
-        **tiles._replace(lanes=lanes, form=dots.quad_form(device.info, lanes)).macros,
+        **tiles._replace(lanes=lanes, isa=dots.quad_isa(device.info, lanes)).macros,
         **w.macros(),
         **_weight_macros(w.format),
         "T": x.dtype,
@@ -83,12 +83,12 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     else:
         rows, columns = _GPU_ROWS, max(schedule.group // _GPU_SLICES, 1)
     tasks = ceil_div(m, rows) * ceil_div(n, columns)
-    plan = _PLAN.pack(
+    params = _PARAMS.pack(
         m=m, n=n, blocks=blocks, x=x.offset, x_row=x.strides[0], out=out.offset,
         bias=bias.offset if bias else -1, elements=w.elements.offset, scales=w.scales.offset,
         tile_rows=rows, tile_columns=columns,
     )  # fmt: skip
-    operands = (plan, out.buffer, (bias or x).buffer, w.elements.buffer, w.scales.buffer)
+    operands = (params, out.buffer, (bias or x).buffer, w.elements.buffer, w.scales.buffer)
     if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MOST_STEPS:
         program = kernel(device, "quantization/integer_matvec.cl", "integer_matvec", **macros)
         device.launch(program, tasks, *operands, x.buffer)
@@ -97,10 +97,10 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     quantized = scratch(device, (m, blocks, _ACTIVATIONS.size), UINT8)
     sharers = work_items(schedule, x.numel if schedule.is_cpu else m * blocks)
     program = kernel(device, file, "quantize_activations", **macros)
-    device.launch(program, sharers, plan, x.buffer, quantized.buffer)
+    device.launch(program, sharers, params, x.buffer, quantized.buffer)
     program = kernel(device, file, "integer_matmul", **macros)
     if schedule.is_cpu:
         device.launch(program, tasks, *operands, quantized.buffer)
         return
-    for count, portion in portions(schedule, tasks, UNTILED_COST * columns * x.sizes[1], x.dtype):
-        device.launch(program, tiles.items(count), *operands, quantized.buffer, portion)
+    for count, chunk in launch_chunks(schedule, tasks, UNTILED_COST * columns * x.sizes[1], x.dtype):
+        device.launch(program, tiles.items(count), *operands, quantized.buffer, chunk)

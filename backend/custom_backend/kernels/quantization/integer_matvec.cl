@@ -1,27 +1,27 @@
 // A few rows of x w^T on the cpu schedule, in one launch: each work-item quantizes x for itself.
-// A step takes one vector of codes from each of STREAMS rows of w. The last step ends with the
+// A step takes one vector of codes from each of B_LINES rows of w. The last step ends with the
 // rows, and so may overlap the one before.
 #include "quantization/integer_blocks.cl"
 
-#define STREAMS 4
+#define B_LINES 4
 #define STEP_BYTES (4 * LANES)
 #define STEP_BLOCKS (STEP_BYTES / BLOCK_BYTES)
 #define BLOCK_LANES (LANES / STEP_BLOCKS)
-#define SHARE (LANES / STREAMS)  // lanes of a stream, once the streams' sums are joined
+#define SHARE (LANES / B_LINES)  // lanes of a stream, once the streams' sums are joined
 #define STRIP 64                 // results that are stored together
 #define AHEAD 4096               // bytes
 
 typedef struct {
   Words codes[WEIGHT_PARTS];
-  IntTotals start;  // these two are for joined sums
-  FloatTotals scale;
+  IntAcc start;  // these two are for joined sums
+  FloatAcc scale;
 } Step;
 
-#define FOLDED(a, b) ((IntTotals)((a).even, (b).even) + (IntTotals)((a).odd, (b).odd))
+#define FOLDED(a, b) ((IntAcc)((a).even, (b).even) + (IntAcc)((a).odd, (b).odd))
 
 // Adds up each four lanes, which lie in one block, and puts the streams side by side.
-INLINE IntTotals joined(IntTotals a, IntTotals b, IntTotals c, IntTotals d) {
-  const IntTotals first = FOLDED(a, b), second = FOLDED(c, d);
+INLINE IntAcc joined(IntAcc a, IntAcc b, IntAcc c, IntAcc d) {
+  const IntAcc first = FOLDED(a, b), second = FOLDED(c, d);
   return FOLDED(first, second);
 }
 
@@ -34,7 +34,7 @@ INLINE void fill_step(Step *step, global const Stored *row, long first_block, lo
     UNROLL for (int i = 0; i < 8; i++) words[i / BLOCK_LANES][b * BLOCK_LANES + i % BLOCK_LANES] = block.words[i];
     UNROLL for (int i = 0; i < BLOCK_LANES / 4; i++) factors[b * BLOCK_LANES / 4 + i] = b < overlap ? 0 : block.scale;
   }
-  IntTotals excess = 0;
+  IntAcc excess = 0;
   UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
     step->codes[part] = *(const Words *)words[part];
     excess = DOT_WEIGHTS(excess, EACH_BYTE(WEIGHT_OFFSET), step->codes[part]);
@@ -61,55 +61,55 @@ INLINE Words step_scales(global const uchar *scales, const long *rows) {
 #endif
 }
 
-INLINE FloatTotals multiply_streams(const Step *steps, long blocks, global const uchar *elements,
+INLINE FloatAcc multiply_streams(const Step *steps, long blocks, global const uchar *elements,
                                     global const uchar *scales, int streams) {
-  long rows[STREAMS];  // in blocks
-  UNROLL for (int s = 0; s < STREAMS; s++) rows[s] = min(s, streams - 1) * blocks;
+  long rows[B_LINES];  // in blocks
+  UNROLL for (int s = 0; s < B_LINES; s++) rows[s] = min(s, streams - 1) * blocks;
   // The next rows follow these in memory, so they are fetched as one stream.
-  const long ahead = max(STREAMS * blocks, (long)AHEAD / BLOCK_BYTES);
-  FloatTotals total = 0;
+  const long ahead = max(B_LINES * blocks, (long)AHEAD / BLOCK_BYTES);
+  FloatAcc acc = 0;
   for (long next = 0; next < blocks; next += STEP_BLOCKS, steps++) {
     const long first = min(next, blocks - STEP_BLOCKS);
-    IntTotals sums[STREAMS];
-    PREFETCH(scales + 4 * ahead + STREAMS * first);
-    UNROLL for (int s = 0; s < STREAMS; s++) {
-      PREFETCH(elements + (ahead + STREAMS * first) * BLOCK_BYTES + s * STEP_BYTES);
+    IntAcc sums[B_LINES];
+    PREFETCH(scales + 4 * ahead + B_LINES * first);
+    UNROLL for (int s = 0; s < B_LINES; s++) {
+      PREFETCH(elements + (ahead + B_LINES * first) * BLOCK_BYTES + s * STEP_BYTES);
       const Words codes = load_words(elements + (rows[s] + first) * BLOCK_BYTES);
       sums[s] = 0;
       UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
         sums[s] = DOT_WEIGHTS(sums[s], weight_bytes(codes, part), steps->codes[part]);
       }
     }
-    const FloatTotals factor = weight_scales(step_scales(scales + first, rows) << 23) * steps->scale;
-    total = fma(TO_FLOAT_TOTALS(joined(sums[0], sums[1], sums[2], sums[3]) + steps->start), factor, total);
+    const FloatAcc factor = weight_scales(step_scales(scales + first, rows) << 23) * steps->scale;
+    acc = fma(TO_FLOAT_ACC(joined(sums[0], sums[1], sums[2], sums[3]) + steps->start), factor, acc);
   }
-  return total;
+  return acc;
 }
 
 KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {
   Step steps[MOST_STEPS];
   float shares[FEW_ROWS][STRIP * SHARE] ALIGNED;
-  const long count = (plan.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
-  const long left = get_global_id(0) * plan.tile_columns, right = min(left + plan.tile_columns, plan.n);
-  elements += plan.elements;
-  scales += plan.scales;
-  for (int line = 0; line < AHEAD; line += CACHE_LINE) PREFETCH(elements + left * plan.blocks * BLOCK_BYTES + line);
-  for (int line = 0; line < 4 * AHEAD / BLOCK_BYTES; line += CACHE_LINE) PREFETCH(scales + left * plan.blocks + line);
-  for (long m = 0; m < plan.m; m++) for (long i = 0; i < count; i++) {
-    const long first = min(i * STEP_BLOCKS, plan.blocks - STEP_BLOCKS);
-    fill_step(steps + m * count + i, x + plan.x + m * plan.x_row, first, i * STEP_BLOCKS - first);
+  const long count = (params.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
+  const long left = get_global_id(0) * params.tile_columns, right = min(left + params.tile_columns, params.n);
+  elements += params.elements;
+  scales += params.scales;
+  for (int line = 0; line < AHEAD; line += CACHE_LINE) PREFETCH(elements + left * params.blocks * BLOCK_BYTES + line);
+  for (int line = 0; line < 4 * AHEAD / BLOCK_BYTES; line += CACHE_LINE) PREFETCH(scales + left * params.blocks + line);
+  for (long m = 0; m < params.m; m++) for (long i = 0; i < count; i++) {
+    const long first = min(i * STEP_BLOCKS, params.blocks - STEP_BLOCKS);
+    fill_step(steps + m * count + i, x + params.x + m * params.x_row, first, i * STEP_BLOCKS - first);
   }
   for (long n = left; n < right; n += STRIP) {
     const int width = min(right - n, (long)STRIP);
-    for (int j = 0; j < width; j += STREAMS) for (long m = 0; m < plan.m; m++) {
-      const long at = (n + j) * plan.blocks;
-      STORE_VECTOR(multiply_streams(steps + m * count, plan.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
+    for (int j = 0; j < width; j += B_LINES) for (long m = 0; m < params.m; m++) {
+      const long at = (n + j) * params.blocks;
+      STORE_VECTOR(multiply_streams(steps + m * count, params.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
                    shares[m] + j * SHARE);
     }
-    for (long m = 0; m < plan.m; m++) VECTOR_LOOP for (int j = 0; j < width; j++) {
-      float total = 0;
-      UNROLL for (int i = 0; i < SHARE; i++) total += shares[m][j * SHARE + i];
-      store_result(&plan, out, bias, m, n + j, total);
+    for (long m = 0; m < params.m; m++) VECTOR_LOOP for (int j = 0; j < width; j++) {
+      float acc = 0;
+      UNROLL for (int i = 0; i < SHARE; i++) acc += shares[m][j * SHARE + i];
+      store_result(&params, out, bias, m, n + j, acc);
     }
   }
 }

@@ -121,10 +121,10 @@ def _plan_for(values: View, scaled: Scaled) -> _Plan:
     return _plan(device, device.schedule, scaled.format, *layout)
 
 
-def _arguments(plan: _Plan, values: View, scaled: Scaled) -> tuple[Argument, ...]:
+def _arguments(params: _Plan, values: View, scaled: Scaled) -> tuple[Argument, ...]:
     return (
-        plan.outer.at(values.offset, scaled.elements.offset, scaled.scales.offset),
-        _BLOCKING.pack(**plan.blocking, tensor_scale_offset=scaled.tensor_scale_offset),
+        params.outer.at(values.offset, scaled.elements.offset, scaled.scales.offset),
+        _BLOCKING.pack(**params.blocking, tensor_scale_offset=scaled.tensor_scale_offset),
         values.buffer,
         *scaled.buffers(),
     )
@@ -147,20 +147,20 @@ def encode(out: Scaled, values: View, recipe: Recipe) -> None:
     if _is_transposed(values):
         _encode_transposed(out, values, recipe)
         return
-    plan = _plan_for(values, out)
+    params = _plan_for(values, out)
     program = kernel(
         values.device,
         "quantization/scaled_encode.cl",
-        "encode_rows" if plan.along_rows else "encode_columns",
+        "encode_rows" if params.along_rows else "encode_columns",
         T=values.dtype,
-        UNIT_STEP=plan.unit_step,
+        UNIT_STEP=params.unit_step,
         ROUNDS_TO_EVEN=recipe.rounding == "rint",
         **out.macros(),
-        **plan.outer.macros,
+        **params.outer.macros,
     )
-    per_block = out.format.block if plan.along_rows else 1
+    per_block = out.format.block if params.along_rows else 1
     items = _items(values, ceil_div(out.scales.numel * per_block, _GPU_SPAN))
-    arguments = _arguments(plan, values, out)
+    arguments = _arguments(params, values, out)
     values.device.launch(program, items, *arguments, _packed_recipe(out.format, recipe))
 
 
@@ -230,17 +230,17 @@ def decode(out: View, scaled: Scaled) -> None:
     if not out.numel:
         return
     out = out.shaped(out.sizes, contiguous_strides(out.sizes))
-    plan = _plan_for(out, scaled)
+    params = _plan_for(out, scaled)
     program = kernel(
         out.device,
         "quantization/scaled_decode.cl",
         "decode",
         T=out.dtype,
-        ALONG_ROWS=plan.along_rows,
+        ALONG_ROWS=params.along_rows,
         **scaled.macros(),
-        **plan.outer.macros,
+        **params.outer.macros,
     )
-    out.device.launch(program, items_for_rows(out), *_arguments(plan, out, scaled))
+    out.device.launch(program, items_for_rows(out), *_arguments(params, out, scaled))
 
 
 def find_tensor_scale(out: View, values: View) -> None:

@@ -83,17 +83,17 @@ KERNEL encode_rows(PARAMETERS) {
   local uint shared[GROUP];
   const bool whole = false;
   const float tensor_scale = tensor_scale_at(tensor_scales, shape.tensor_scale_offset);
-  const int me = get_local_id(0), member = me % TEAM, leader = me - member;
+  const int lid = get_local_id(0), member = lid % TEAM, leader = lid - member;
   const long block = BLOCK_SIZE(shape.block), count = outer.count * shape.blocks;
   for (long base = get_group_id(0) * (GROUP / TEAM); base < count; base += get_global_size(0) / TEAM) {
-    const long task = base + me / TEAM, b = task % shape.blocks;
+    const long task = base + lid / TEAM, b = task % shape.blocks;
     const Run run = element_at(&outer, min(task, count - 1) / shape.blocks);
     global const Stored *row = values + run.at[0];
     const long start = b * block + member * SPAN, end = task < count ? min((b + 1) * block, shape.length) : 0;
 
     Uints most = 0;
     for (long first = start; first < end; first += USUAL_BLOCK) most = max(most, magnitudes(LOAD(first)));
-    shared[me] = largest_lane(most);
+    shared[lid] = largest_lane(most);
     barrier(CLK_LOCAL_MEM_FENCE);
     uint largest = 0;
     for (int other = 0; other < TEAM; other++) largest = max(largest, shared[leader + other]);
@@ -105,7 +105,7 @@ KERNEL encode_rows(PARAMETERS) {
       word |= encode_run(LOAD(first), factor, &recipe, elements + run.at[1], first, shape.length - first);
     }
 #if HIF4
-    shared[me] = word;
+    shared[lid] = word;
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int other = 0; other < TEAM; other++) word |= shared[leader + other];
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -6,7 +6,7 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.quantization.scaled import Scaled, items_for_rows
 from custom_backend.view import View
 
-_PLAN = block("quantization/scaled_lookup.cl", "Plan")
+_PARAMS = block("quantization/scaled_lookup.cl", "Plan")
 
 
 def look_up(check: CheckedOp, out: View, table: Scaled, rule: BoundsCheck) -> None:
@@ -16,7 +16,7 @@ def look_up(check: CheckedOp, out: View, table: Scaled, rule: BoundsCheck) -> No
         return
     check.require(rule)
     macros = table.macros() | {"T": out.dtype, "INDEX": ids.dtype}
-    plan = _PLAN.pack(
+    params = _PARAMS.pack(
         count=ids.numel, rows=rows, length=length, block=table.block,
         row_bytes=table.elements.sizes[-1], row_scales=table.scales.sizes[-1],
         ids=ids.offset, out=out.offset, elements=table.elements.offset, scales=table.scales.offset,
@@ -24,4 +24,4 @@ def look_up(check: CheckedOp, out: View, table: Scaled, rule: BoundsCheck) -> No
     )  # fmt: skip
     program = kernel(device, "quantization/scaled_lookup.cl", "look_up", **macros)
     items = items_for_rows(out) if out.numel else 1
-    device.launch(program, items, plan, ids.buffer, out.buffer, *table.buffers(), check.flag)
+    device.launch(program, items, params, ids.buffer, out.buffer, *table.buffers(), check.flag)

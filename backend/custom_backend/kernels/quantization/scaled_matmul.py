@@ -5,17 +5,17 @@ from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.matmul.portions import UNTILED_COST, add_parts, part_length, portions
+from custom_backend.kernels.matmul.partition import UNTILED_COST, reduce_splits, split_length, launch_chunks
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View, scratch
 
-_PLAN = block("quantization/scaled_matmul.cl", "Plan")
+_PARAMS = block("quantization/scaled_matmul.cl", "Plan")
 _LAYOUTS = block("quantization/scaled_matmul.cl", "Layouts")
 _WEIGHTS = block("quantization/scaled_matmul.cl", "Weights")
-_SMALLEST_TASK = 1 << 17  # fewer weights are not worth waking another core for
+_MIN_TASK_SIZE = 1 << 17  # fewer weights are not worth waking another core for
 
 
 def few_rows(schedule: Schedule, as_stored: bool) -> int:
@@ -26,18 +26,18 @@ def few_rows(schedule: Schedule, as_stored: bool) -> int:
 def tiles_for(x: View, w: Scaled) -> Tiling:
     """bfloat16 holds a decoded weight exactly, unless a tensor scale is part of it."""
     is_exact = x.dtype is BFLOAT16 and not w.tensor_scale
-    return dot_tiling(x.device, x.dtype, may_pair=is_exact)
+    return dot_tiling(x.device, x.dtype, allow_pairs=is_exact)
 
 
 def _few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
     if not schedule.is_cpu:
         return max(schedule.group // 32, 1)
-    tasks = min(schedule.chunks, ceil_div(n * k + 1, _SMALLEST_TASK))
+    tasks = min(schedule.chunks, ceil_div(n * k + 1, _MIN_TASK_SIZE))
     return ceil_div(ceil_div(n, tasks), 16) * 16
 
 
 def product_arguments(out: View, x: View, w: Scaled, bias: View | None) -> tuple[Argument, ...]:
-    """The PRODUCT_PARAMETERS of scaled_product.cl."""
+    """The GEMM_PARAMETERS of scaled_gemm.cl."""
     weights = _WEIGHTS.pack(
         rows=w.sizes[-2],
         length=w.sizes[-1],
@@ -69,18 +69,18 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
     schedule, tiles = device.schedule, tiles_for(x, w)
     is_few = m <= few_rows(schedule, as_stored)
     tiles = tiles.untiled if is_few else tiles
-    rows, columns = (m, _few_rows_columns(schedule, n, k)) if is_few else tiles.cut(1, m, n, k)
+    rows, columns = (m, _few_rows_columns(schedule, n, k)) if is_few else tiles.tile_shape(1, m, n, k)
     tasks = ceil_div(m, rows) * ceil_div(n, columns)
-    length = max(k, 1) if schedule.is_cpu or is_few else part_length(schedule, tasks, k)
+    length = max(k, 1) if schedule.is_cpu or is_few else split_length(schedule, tasks, k)
     parts = max(ceil_div(k, length), 1)
     target = out if parts == 1 else scratch(device, (parts * m, n), out.dtype.widened)
     macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": is_few, **w.macros()}
     macros |= tiles.macros | ({} if parts == 1 else {"OUT": target.dtype})
     program = kernel(device, "quantization/scaled_matmul.cl", "scaled_matmul", **macros)
-    plan = _PLAN.pack(m=m, n=n, k=k, tile_rows=rows, tile_columns=columns, part_length=length)
+    params = _PARAMS.pack(m=m, n=n, k=k, tile_rows=rows, tile_columns=columns, split_length=length)
     arguments = product_arguments(target, x, w, bias)
     cost = max(rows, UNTILED_COST) * columns * length
-    for count, portion in portions(schedule, parts * tasks, cost, x.dtype):
-        device.launch(program, tiles.items(count), plan, *arguments, portion)
+    for count, chunk in launch_chunks(schedule, parts * tasks, cost, x.dtype):
+        device.launch(program, tiles.items(count), params, *arguments, chunk)
     if parts > 1:
-        add_parts(out, target)
+        reduce_splits(out, target)

@@ -1,5 +1,5 @@
 // A tile of few rows of x w^T, over the whole of k. Weights go from memory straight to registers.
-#include "quantization/scaled_product.cl"
+#include "quantization/scaled_gemm.cl"
 
 #define X_ROWS 4  // that share each decoded weight
 
@@ -18,10 +18,10 @@ INLINE float sum_of_span(Floats lanes) {
 }
 
 #if CPU_SCHEDULE
-#define STREAMS 4  // rows of w that are read side by side
+#define B_LINES 4  // rows of w that are read side by side
 #define STRIDE (2 * SPAN)
 
-// The value of each scale byte, for a kernel that has PRODUCT_PARAMETERS.
+// The value of each scale byte, for a kernel that has GEMM_PARAMETERS.
 #define MATVEC_WORKSPACE(name) \
   float name[256];             \
   fill_scale_table(name, SHARED_TENSOR_SCALE)
@@ -72,40 +72,40 @@ INLINE Stride weight_stride(global const uchar *codes, global const Scale *scale
 #endif
 }
 
-// `rows` x `streams` results. The loops cover `most_rows` x STREAMS, and repeat the last to fill up.
+// `rows` x `streams` results. The loops cover `most_rows` x B_LINES, and repeat the last to fill up.
 INLINE void multiply_strides(const Problem *problem, const float *scale_table, long m, int rows, long n,
                              int streams, const int most_rows) {
   const Floats code_table = element_values(LANE_NUMBERS);
   const long length = problem->w.length, whole = length / STRIDE * STRIDE;
-  global const uchar *codes[STREAMS];
-  global const Scale *scales[STREAMS];
-  Floats total[X_ROWS][STREAMS];
-  UNROLL for (int s = 0; s < STREAMS; s++) {
+  global const uchar *codes[B_LINES];
+  global const Scale *scales[B_LINES];
+  Floats acc[X_ROWS][B_LINES];
+  UNROLL for (int s = 0; s < B_LINES; s++) {
     codes[s] = codes_of(problem, n + min(s, streams - 1));
     scales[s] = scales_of(problem, n + min(s, streams - 1));
-    UNROLL for (int r = 0; r < X_ROWS; r++) total[r][s] = 0;
+    UNROLL for (int r = 0; r < X_ROWS; r++) acc[r][s] = 0;
   }
-  global const uchar *next_codes = codes_of(problem, n + STREAMS);
-  global const Scale *next_scales = scales_of(problem, n + STREAMS);
+  global const uchar *next_codes = codes_of(problem, n + B_LINES);
+  global const Scale *next_scales = scales_of(problem, n + B_LINES);
   for (ulong k = 0; k < whole; k += STRIDE) {
     // The next rows follow these in memory, so they are fetched as one stream.
-    prefetch_row(next_codes + STREAMS * BYTE_OF(k), STREAMS * BYTE_OF(STRIDE));
-    PREFETCH(next_scales + STREAMS * k / BLOCK_SIZE(problem->w.block));
-    Stride w[STREAMS];
-    UNROLL for (int s = 0; s < STREAMS; s++) {
+    prefetch_row(next_codes + B_LINES * BYTE_OF(k), B_LINES * BYTE_OF(STRIDE));
+    PREFETCH(next_scales + B_LINES * k / BLOCK_SIZE(problem->w.block));
+    Stride w[B_LINES];
+    UNROLL for (int s = 0; s < B_LINES; s++) {
       w[s] = weight_stride(codes[s], scales[s], scale_table, code_table, k, problem->w.block);
     }
     UNROLL for (int r = 0; r < X_ROWS; r++) {
       if (r >= most_rows) break;
       const Stride x = x_stride(problem, m + min(r, rows - 1), k);
-      UNROLL for (int s = 0; s < STREAMS; s++) {
-        total[r][s] = fma(x.second, w[s].second, fma(x.first, w[s].first, total[r][s]));
+      UNROLL for (int s = 0; s < B_LINES; s++) {
+        acc[r][s] = fma(x.second, w[s].second, fma(x.first, w[s].first, acc[r][s]));
       }
     }
   }
-  float sums[X_ROWS][STREAMS];
-  UNROLL for (int r = 0; r < X_ROWS; r++) UNROLL for (int s = 0; s < STREAMS; s++) {
-    if (r < most_rows) sums[r][s] = sum_of_span(total[r][s]);
+  float sums[X_ROWS][B_LINES];
+  UNROLL for (int r = 0; r < X_ROWS; r++) UNROLL for (int s = 0; s < B_LINES; s++) {
+    if (r < most_rows) sums[r][s] = sum_of_span(acc[r][s]);
   }
   for (int r = 0; r < rows; r++) for (int s = 0; s < streams; s++) {
     if (ROW_SCALES) sums[r][s] *= tensor_scale_of(problem, n + s);  // which the table leaves out
@@ -117,8 +117,8 @@ INLINE void multiply_strides(const Problem *problem, const float *scale_table, l
 }
 
 INLINE void multiply_few_rows(const Problem *problem, Tile tile, const float *scale_table) {
-  for (int j = 0; j < tile.columns; j += STREAMS) for (int i = 0; i < tile.rows; i += X_ROWS) {
-    const int rows = min(tile.rows - i, X_ROWS), streams = min(tile.columns - j, STREAMS);
+  for (int j = 0; j < tile.columns; j += B_LINES) for (int i = 0; i < tile.rows; i += X_ROWS) {
+    const int rows = min(tile.rows - i, X_ROWS), streams = min(tile.columns - j, B_LINES);
     if (rows == 1) multiply_strides(problem, scale_table, tile.m + i, 1, tile.n + j, streams, 1);
     else multiply_strides(problem, scale_table, tile.m + i, rows, tile.n + j, streams, X_ROWS);
   }
@@ -130,22 +130,22 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, const float *sc
 #define SLICES (GROUP < 32 ? GROUP : 32)
 
 INLINE void multiply_few_rows(const Problem *problem, Tile tile, local float *partial) {
-  const int me = get_local_id(0), slice = me % SLICES;
+  const int lid = get_local_id(0), slice = lid % SLICES;
   const long length = problem->w.length;
   for (int j = 0; j < tile.columns; j += GROUP / SLICES) for (int i = 0; i < tile.rows; i += X_ROWS) {
-    const int column = j + me / SLICES, rows = column < tile.columns ? min(tile.rows - i, X_ROWS) : 0;
-    float total[X_ROWS] = {0};
+    const int column = j + lid / SLICES, rows = column < tile.columns ? min(tile.rows - i, X_ROWS) : 0;
+    float acc[X_ROWS] = {0};
     for (long k = slice * SPAN; rows && k < length; k += SLICES * SPAN) {
       const Floats w = weights_from(problem, tile.n + column, k);
       UNROLL for (int r = 0; r < X_ROWS; r++) {
-        if (r < rows) total[r] += sum_of_span(x_from(problem, tile.m + i + r, k, length - k) * w);
+        if (r < rows) acc[r] += sum_of_span(x_from(problem, tile.m + i + r, k, length - k) * w);
       }
     }
-    UNROLL for (int r = 0; r < X_ROWS; r++) partial[r * GROUP + me] = total[r];
+    UNROLL for (int r = 0; r < X_ROWS; r++) partial[r * GROUP + lid] = acc[r];
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int r = slice; r < rows; r += SLICES) {
       float sum = 0;
-      for (int other = 0; other < SLICES; other++) sum += partial[r * GROUP + me - slice + other];
+      for (int other = 0; other < SLICES; other++) sum += partial[r * GROUP + lid - slice + other];
       store_c(problem, tile.m + i + r, tile.n + column, sum);
     }
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -80,16 +80,16 @@ INLINE Value load_b_word(const Problem *problem, long k, long n, int count) {
 #define PREFETCH_A(problem, m, k) PREFETCH((problem)->a + ELEMENT((problem)->a_layout, A_UNIT, m, k))
 #define PREFETCH_B(problem, k, n) PREFETCH((problem)->b + ELEMENT((problem)->b_layout, B_UNIT, k, n))
 
-INLINE void store_c(const Problem *problem, long m, long n, Value total) {
+INLINE void store_c(const Problem *problem, long m, long n, Value acc) {
 #if T_IS_COMPLEX
   if (!equal(problem->alpha, (Value)(1, 0)))  // a product with 1 would turn an infinity into NaN
 #endif
-    total = multiply(total, problem->alpha);
+    acc = multiply(acc, problem->alpha);
 #ifdef BIAS_UNIT
   if (problem->bias) {
     const Value bias = DECODE(T, problem->bias[ELEMENT(problem->bias_layout, BIAS_UNIT, m, n)]);
-    total = add_scaled(total, bias, problem->beta);
+    acc = add_scaled(acc, bias, problem->beta);
   }
 #endif
-  problem->out[ELEMENT(problem->out_layout, OUT_UNIT, m, n)] = ENCODE(OUT, total);
+  problem->out[ELEMENT(problem->out_layout, OUT_UNIT, m, n)] = ENCODE(OUT, acc);
 }

@@ -14,19 +14,19 @@ from custom_backend.view import View
 # or more, and this takes a quarter of one at a billion a second.
 _LONGEST_LAUNCH = 1 << 28
 _WIDE_COST = 16  # of a multiplication of float64 or int64, on cards that are not built for them
-_LONGEST_PART = 1 << 15  # steps of a sum, so that one tile is no more than a unit's launch
-_SHORTEST_PART = 32
-_SHORTEST_SPLIT = 128  # a shorter sum is done before a second launch could add up its parts
+_MAX_SPLIT_LENGTH = 1 << 15  # steps of a sum, so that one tile is no more than a unit's launch
+_MIN_SPLIT_LENGTH = 32
+_MIN_K_TO_SPLIT = 128  # a shorter sum is done before a second launch could add up its parts
 _GROUPS_PER_UNIT = 2  # that a split aims for
-_PORTION = block("matmul/portion.cl", "Portion")
+_LAUNCH_CHUNK = block("matmul/launch_chunk.cl", "LaunchChunk")
 
 UNTILED_COST = 16  # of a multiplication whose operands come from memory for it alone
 
 
-def portions(
+def launch_chunks(
     schedule: Schedule, tasks: int, cost: int, dtype: DType, per_group: int = 1
 ) -> Iterator[tuple[int, Packed]]:
-    """For each launch, its count of tasks and its Portion. A task is `cost` multiplications.
+    """For each launch, its count of tasks and its LaunchChunk. A task is `cost` multiplications.
 
     Tasks are independent, so the cut changes no result. A work-group takes `per_group` at once.
     """
@@ -35,20 +35,20 @@ def portions(
     launches = 1 if schedule.is_cpu else max(ceil_div(tasks, most), 1)
     for number in range(launches):
         first, end = number * tasks // launches, (number + 1) * tasks // launches
-        yield end - first, _PORTION.pack(first=first, end=end)
+        yield end - first, _LAUNCH_CHUNK.pack(first=first, end=end)
 
 
-def part_length(schedule: Schedule, tiles: int, length: int) -> int:
+def split_length(schedule: Schedule, tiles: int, length: int) -> int:
     """Where `tiles` sums of `length` steps are cut, so that their parts keep every unit busy."""
-    parts = ceil_div(length, _LONGEST_PART)
-    if tiles < schedule.units and length >= _SHORTEST_SPLIT:
-        parts = max(parts, ceil_div(_GROUPS_PER_UNIT * schedule.units, tiles))
-    if parts <= 1:
+    splits = ceil_div(length, _MAX_SPLIT_LENGTH)
+    if tiles < schedule.units and length >= _MIN_K_TO_SPLIT:
+        splits = max(splits, ceil_div(_GROUPS_PER_UNIT * schedule.units, tiles))
+    if splits <= 1:
         return max(length, 1)
-    return ceil_div(length, parts * _SHORTEST_PART) * _SHORTEST_PART
+    return ceil_div(length, splits * _MIN_SPLIT_LENGTH) * _MIN_SPLIT_LENGTH
 
 
-def add_parts(out: View, partials: View) -> None:
+def reduce_splits(out: View, partials: View) -> None:
     """In a fixed order. `partials` has the parts' results, each like `out`, one after another."""
     sizes, strides = (partials.numel // out.numel, *out.sizes), (out.numel, *partials.strides)
     whole = out.shaped((1, *out.sizes), (0, *out.strides))

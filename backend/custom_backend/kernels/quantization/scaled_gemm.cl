@@ -30,13 +30,13 @@ typedef struct {
   Weights w;
 } Problem;
 
-#define PRODUCT_PARAMETERS                                                                  \
+#define GEMM_PARAMETERS                                                                  \
   Layouts at, global const Stored *x, global STORAGE(OUT) *out, global const Stored *bias,  \
       global const uchar *elements, global const Scale *scales, global const float *tensor_scales
-#define PRODUCT_ARGUMENTS at, x, out, bias, elements, scales, tensor_scales
+#define GEMM_ARGUMENTS at, x, out, bias, elements, scales, tensor_scales
 #define SHARED_TENSOR_SCALE (ROW_SCALES ? 1 : tensor_scale_at(tensor_scales, at.tensor_scale))
 
-INLINE Problem problem_of(long matrix, PRODUCT_PARAMETERS) {
+INLINE Problem problem_of(long matrix, GEMM_PARAMETERS) {
   const long row = matrix * at.w.rows;
   return (Problem){x + at.x, out + at.out, at.bias < 0 ? 0 : bias + at.bias,
                    elements + at.elements + row * at.w.row_bytes, scales + at.scales + row * at.w.row_scales,
@@ -75,12 +75,12 @@ INLINE Value load_b(const Problem *problem, long k, long n) {
          scale_values((Uints)scale, (Uints)(uint)place, tensor_scale_of(problem, row)).s0;
 }
 
-INLINE void store_c(const Problem *problem, long m, long n, Value total) {
-  if (problem->bias) total += DECODE(T, problem->bias[n]);
-  problem->out[m * problem->out_row + n] = ENCODE(OUT, total);
+INLINE void store_c(const Problem *problem, long m, long n, Value acc) {
+  if (problem->bias) acc += DECODE(T, problem->bias[n]);
+  problem->out[m * problem->out_row + n] = ENCODE(OUT, acc);
 }
 
-#define OWN_PACK_B
+#define CUSTOM_PACK_B
 #include "matmul/gemm.cl"
 
 #if CPU_SCHEDULE

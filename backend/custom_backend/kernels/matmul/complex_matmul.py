@@ -115,7 +115,7 @@ def _by_parts(multiply: RealProduct, a: View, b: View) -> View:
 
 
 def _finish(out: View, product: View, bias: View | None, alpha: bytes, beta: bytes) -> None:
-    """As store_c in strided_product.cl."""
+    """As store_c in strided_gemm.cl."""
     dtype, total = out.dtype, "equal(b, (Value)(1, 0)) ? a : multiply(a, b)"
     inputs: list[View | Constant] = [product, Constant(alpha, dtype)]
     if bias:

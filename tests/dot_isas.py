@@ -9,26 +9,26 @@ from custom_backend.kernels.matmul import dots, tiles
 from custom_backend.runtime import devices, processor
 from custom_backend.runtime.discovery import DeviceInfo
 
-OTHER_FORMS = {"portable": None, "avx512bw": 16, "avx_vnni": 8, "avx2": 8}  # and their lanes
+OTHER_ISAS = {"portable": None, "avx512bw": 16, "avx_vnni": 8, "avx2": 8}  # and their lanes
 
 
-def ask_for(patch, names):
+def request_isas(patch, names):
     """As if the process had started with this TORCH_CUSTOM_DOTS, until `patch` is undone."""
     patch.setenv("TORCH_CUSTOM_DOTS", names)
-    patch.setattr(dots, "_asked_for", cache(dots._asked_for.__wrapped__))
+    patch.setattr(dots, "_requested_isas", cache(dots._requested_isas.__wrapped__))
 
 
 @contextmanager
-def only_form(name):
+def only_isa(name):
     device = devices.get(0)
-    lanes = OTHER_FORMS[name] or device.info.native_floats
-    if OTHER_FORMS[name] and not (device.schedule.is_cpu and name in processor.features().split()):
+    lanes = OTHER_ISAS[name] or device.info.native_floats
+    if OTHER_ISAS[name] and not (device.schedule.is_cpu and name in processor.features().split()):
         pytest.skip(f"needs {name}, on the cpu schedule")
     with pytest.MonkeyPatch.context() as patch:
-        ask_for(patch, name)
+        request_isas(patch, name)
         patch.setattr(DeviceInfo, "native_floats", lanes)
         patch.setattr(tiles, "_tiling", tiles._tiling.__wrapped__)
-        chosen = dots.quad_form(device.info, lanes)
+        chosen = dots.quad_isa(device.info, lanes)
         if name == "avx_vnni" != chosen:
             pytest.skip("the runtime compiles for an older processor than this")
         assert chosen == name
