@@ -51,7 +51,7 @@ def _mma_d(lane, i):
 
 def _xmx(lanes):
     each = 16 // lanes  # elements of every row of A in a lane
-    names = {one: f"intel_sub_group_{one}_{one}_matrix_mad_k16" for one in ("f16", "bf16")}
+    names = {dtype: f"intel_sub_group_{dtype}_{dtype}_matrix_mad_k16" for dtype in ("f16", "bf16")}
     return Unit(
         lanes,
         (8 * each, lambda lane, i: (i // each, lane * each + i % each)),
@@ -76,7 +76,7 @@ UNITS = {
         (16, lambda lane, i: (lane % 16, i)),
         (16, lambda lane, i: (i, lane % 16)),
         (8, lambda lane, i: (2 * i + lane // 16, lane % 16)),
-        {one: f"{_AMD}wmma_f32_16x16x16_{one}_w32" for one in ("f16", "bf16")},
+        {dtype: f"{_AMD}wmma_f32_16x16x16_{dtype}_w32" for dtype in ("f16", "bf16")},
     ),
     "xmx8": _xmx(8),
     "xmx16": _xmx(16),
@@ -119,16 +119,16 @@ INLINE float{accs} emulated(local uint *pool, const bool is_bfloat16, uint{a_wor
 
 
 def _instruction(unit):
-    (in_a, a), (in_b, b), (held, d) = unit.a, unit.b, unit.d
+    (in_a, a), (in_b, b), (accs, d) = unit.a, unit.b, unit.d
     lanes, both = range(unit.lanes), in_a + in_b
     # Where lanes hold copies, A is read from the last and B from the first.
     of_a = {a(lane, i): lane * both + i for lane in lanes for i in range(in_a)}
     of_b = {b(lane, i)[::-1]: lane * both + in_a + i for lane in lanes[::-1] for i in range(in_b)}
-    rows, columns = zip(*(d(lane, i) for lane in lanes for i in range(held)), strict=True)
+    rows, columns = zip(*(d(lane, i) for lane in lanes for i in range(accs)), strict=True)
     tables = {"d_rows": rows, "d_columns": columns}
     tables |= {"a_places": map(of_a.get, sorted(of_a)), "b_places": map(of_b.get, sorted(of_b))}
     text = _INSTRUCTION.format(
-        lanes=unit.lanes, held=held, a_words=in_a // 2, b_words=in_b // 2,
+        lanes=unit.lanes, accs=accs, a_words=in_a // 2, b_words=in_b // 2,
         **{name: ", ".join(map(str, values)) for name, values in tables.items()},
     )  # fmt: skip
     for dtype, name in unit.instructions.items():
@@ -145,7 +145,7 @@ def _as_call(assembly):
         [operands[int(number)] for number in re.findall(r"%(\d+)", group)]
         for group in re.findall(r"\{([^}]*)\}", assembly[0])
     )
-    a, b, c = (", ".join(one) for one in (a, b, c))
+    a, b, c = (", ".join(registers) for registers in (a, b, c))
     call = f"emulated(pool, MMA_TYPES[4] == 'b', (uint4)({a}), (uint2)({b}), (float4)({c}))"
     return f"const float4 d = {call};" + "".join(f"{to} = d.s{i};" for i, to in enumerate(d))
 

@@ -217,7 +217,7 @@ def overlapping_and_odd_tensors(me):
     assert all(truths.tolist()) and number.item() == me.size * (1 + 2j)
     uneven, objects = [ones(me, rank) for rank in range(me.size)], [None] * me.size
     dist.all_gather(uneven, ones(me, me.number) * me.number)
-    assert [one.tolist() for one in uneven] == [[rank] * rank for rank in range(me.size)]
+    assert [tensor.tolist() for tensor in uneven] == [[rank] * rank for rank in range(me.size)]
     dist.all_gather_object(objects, me.device)
     assert objects == [torch.device("custom", rank) for rank in range(me.size)]
 
@@ -250,7 +250,7 @@ def sharded_random_numbers(me):
     torch.manual_seed(0)
     with readback.strict():
         sharded, replicated = (
-            tensor.empty(6, 5, device_mesh=mesh, placements=[one]).uniform_()
-            for one in (tensor.Shard(0), tensor.Replicate())
+            tensor.empty(6, 5, device_mesh=mesh, placements=[placement]).uniform_()
+            for placement in (tensor.Shard(0), tensor.Replicate())
         )
     return sharded.full_tensor().cpu(), replicated.to_local().cpu()

@@ -26,8 +26,8 @@ class Format:
 
 
 FORMATS = {
-    one.name: one
-    for one in (
+    format.name: format
+    for format in (
         Format("mxfp8_e4m3", "mx", 8, 3, 7, 8, 448.0),
         Format("mxfp8_e5m2", "mx", 8, 2, 15, 15, 57344.0),
         Format("mxfp6_e2m3", "mx", 6, 3, 1, 2, 7.5),

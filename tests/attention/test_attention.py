@@ -16,7 +16,7 @@ def operands(queries, keys, width=8, value_width=8, heads=(2, 2), dtype=torch.fl
 
 def with_gradients(**options):
     def run(q, k, v, mask=None):
-        inputs = [one.detach().requires_grad_() for one in (q, k, v)]
+        inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
         out = attention(*inputs, mask, **options)
         return out, *torch.autograd.grad(
             out, inputs, noise(out.shape, out.dtype).to(out.device) / 3
@@ -62,7 +62,7 @@ def test_additive_masks_other_ranks_and_float64():
 
 
 def test_dropout_is_unbiased_and_its_gradients_use_the_same_mask():
-    q, k, _ = (one.to("custom").requires_grad_() for one in operands(40, 50))
+    q, k, _ = (tensor.to("custom").requires_grad_() for tensor in operands(40, 50))
     identity = torch.eye(50, device="custom").expand(2, 2, -1, -1).clone().requires_grad_()
     weights = attention(q, k, identity, dropout_p=0.25)  # with these values, the result shows them
     kept = weights.detach() != 0
@@ -126,7 +126,7 @@ def test_second_derivatives_and_a_masks_gradient():
 
 
 def test_inference_mode_is_fused_too():
-    q, k, v = (one.to("custom") for one in operands(5, 6))
+    q, k, v = (tensor.to("custom") for tensor in operands(5, 6))
     with torch.inference_mode(), readback.track() as seen:
         attention(q, k, v)
     assert seen.launches == 1
@@ -167,7 +167,7 @@ def test_a_weight_of_one_stays_one_in_the_gradient(queries):
 
 
 def test_few_queries_drop_the_weights_that_their_gradients_do():
-    q, k, _ = (one.to("custom") for one in operands(3, 80, 16))
+    q, k, _ = (tensor.to("custom") for tensor in operands(3, 80, 16))
     identity = torch.eye(80, device="custom").expand(2, 2, -1, -1).clone().requires_grad_()
     weights = attention(q, k, identity, dropout_p=0.5)
     assert 0.4 < (weights == 0).float().mean() < 0.6
@@ -187,7 +187,7 @@ def test_transformers_does_not_copy_a_cache_for_each_head():
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_the_op_that_is_named_for_the_cpu(is_causal):
     def run(q, k, v, mask):
-        inputs = [one.requires_grad_() for one in (q, k, v)]
+        inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
         op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         out, logsumexp = op(*inputs, is_causal=is_causal, attn_mask=mask)
         return out, logsumexp, *torch.autograd.grad(out.square().sum(), inputs)

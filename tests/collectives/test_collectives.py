@@ -138,7 +138,7 @@ def test_overlapping_and_odd_tensors(world):
 def test_shards_get_their_own_random_numbers_and_replicas_the_same(world):
     sharded, replicated = zip(*world.run(rank_programs.sharded_random_numbers), strict=True)
     assert torch.cat([sharded[0], replicated[0]]).unique().numel() == 60
-    assert all(one.equal(replicated[0]) for one in replicated)
+    assert all(replica.equal(replicated[0]) for replica in replicated)
 
 
 @with_three_ranks
@@ -174,8 +174,8 @@ def test_cpu_programs_work_as_before_and_open_no_device(tmp_path):
 def test_a_process_exits_although_a_receive_is_never_answered(tmp_path):
     code = f"""
         import os, torch.distributed as dist
-        from torch_custom.ops.collectives import lanes
-        lanes._GRACE_SECONDS = 0.2
+        from torch_custom.ops.collectives import queues
+        queues._GRACE_SECONDS = 0.2
         rank = int(os.fork() == 0)
         dist.init_process_group(store=dist.FileStore({str(tmp_path / "store")!r}), rank=rank, world_size=2)
         dist.irecv(torch.empty(1, device="custom"), 1 - rank)
@@ -190,8 +190,8 @@ def test_a_process_exits_although_a_receive_is_never_answered(tmp_path):
 def test_a_pending_collective_is_finished_before_a_rank_leaves(tmp_path, ending):
     code = f"""
         import os, time, torch.distributed as dist
-        from torch_custom.ops.collectives import lanes
-        lanes._GRACE_SECONDS = 0
+        from torch_custom.ops.collectives import queues
+        queues._GRACE_SECONDS = 0
         rank = int(os.fork() == 0)
         x = torch.ones(1, device="custom")
         dist.init_process_group(store=dist.FileStore({str(tmp_path / "store")!r}), rank=rank, world_size=2)
@@ -222,7 +222,7 @@ def test_the_example_trains_under_torchrun(tmp_path):
 def test_every_local_rank_has_a_device():
     def names(kinds, local_ranks):
         found = [SimpleNamespace(kind=kind[:3], name=kind) for kind in kinds.split()]
-        return " ".join(one.name for one in discovery.one_for_each(found, local_ranks))
+        return " ".join(info.name for info in discovery.one_for_each(found, local_ranks))
 
     assert names("cpu", 1) == "cpu" and names("cpu", 3) == "cpu cpu cpu"
     assert names("gpu0 gpu1 cpu", 2) == "gpu0 gpu1 cpu"

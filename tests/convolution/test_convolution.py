@@ -27,7 +27,7 @@ def check(
     """The output and all three gradients. `extra` is the output padding of a transposed one."""
     transposed = extra is not None
     numbers = [
-        [one] if isinstance(one, int) else one for one in (stride, padding, dilation, extra or 0)
+        [option] if isinstance(option, int) else option for option in (stride, padding, dilation, extra or 0)
     ]
     how = (*numbers[:3], transposed, numbers[3], groups)
     channels = filters[1] * groups if transposed else filters[0]
@@ -38,18 +38,18 @@ def check(
         return out, *aten.convolution_backward(gradient, x, weight, [channels], *how, [True] * 3)
 
     def in_float64(*operands):
-        return [one.to(dtype) for one in run(*(one.double().contiguous() for one in operands))]
+        return [result.to(dtype) for result in run(*(operand.double().contiguous() for operand in operands))]
 
     x, weight, bias = whole(*image), whole(*filters, seed=1), whole(channels, seed=2)
     layout = LAST[len(image)] if last else torch.contiguous_format
     operands = x.to(dtype, memory_format=layout), weight.to(dtype), bias.to(dtype)
     results = agree(run, *operands, oracle=in_float64, rtol=0, atol=0)
-    assert all(one.is_contiguous(memory_format=layout) for one in results[:3])
+    assert all(result.is_contiguous(memory_format=layout) for result in results[:3])
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("last", [False, True])
-def test_products(last):
+def test_gemm_path(last):
     check((2, 4, 5, 7), (6, 2, 3, 3), padding=1, groups=2, last=last)
 
 
@@ -144,7 +144,7 @@ def test_patches_are_never_stored():
 
 def test_an_empty_batch_gives_zero_gradients():
     def run(x, weight, bias):
-        operands = [one.requires_grad_() for one in (x, weight, bias)]
+        operands = [tensor.requires_grad_() for tensor in (x, weight, bias)]
         out = F.conv2d(*operands)
         return out, *torch.autograd.grad(out, operands, torch.empty_like(out))
 

@@ -20,7 +20,7 @@ GEOMETRIES = [
 
 def in_float64(function):
     """There the CPU takes its plain path, whatever the sizes."""
-    return lambda *operands: [one.float() for one in function(*(x.double() for x in operands))]
+    return lambda *operands: [result.float() for result in function(*(x.double() for x in operands))]
 
 
 @LAYOUTS
@@ -46,9 +46,9 @@ def test_a_value_that_is_not_finite_spreads_as_on_the_cpu(convolve, geometry, la
     operands = [x, weight, noise(forward(x, weight).shape, torch.float32, 2)]
     for which in range(3):
         for corner, value in ((0, math.inf), (-1, math.nan)):
-            spoiled = [one.clone(memory_format=layout) for one in operands]
-            spoiled[which][corner, corner, corner, corner] = value
-            agree(run, *spoiled, oracle=in_float64(run), rtol=1e-4, atol=1e-3)
+            poisoned = [operand.clone(memory_format=layout) for operand in operands]
+            poisoned[which][corner, corner, corner, corner] = value
+            agree(run, *poisoned, oracle=in_float64(run), rtol=1e-4, atol=1e-3)
 
 
 def masked_row(weight):

@@ -9,7 +9,7 @@ from torch import fft
 from agreement import WHOLE_FLOATS, agree, noise, tensors
 from custom_backend.kernels.fft import fft as launchers
 from custom_backend.kernels.fft import tables
-from custom_backend.kernels.fft.lines import Room
+from custom_backend.kernels.fft.lines import Capacity
 from torch_custom import readback
 
 
@@ -33,7 +33,7 @@ def test_each_radix(shape):
 @pytest.mark.kernels
 @pytest.mark.parametrize("length", [96, 67])  # the second is prime, and above the largest radix
 def test_lines_that_do_not_fit_in_one_launch(length, monkeypatch):
-    monkeypatch.setattr(launchers, "room_for", lambda view: Room(1, 16))
+    monkeypatch.setattr(launchers, "capacity_for", lambda view: Capacity(1, 16))
     monkeypatch.setattr(launchers, "_WHOLE_TWIDDLES", 50)
     assert max(errors((1, length))) < 3
 

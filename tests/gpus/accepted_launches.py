@@ -50,7 +50,7 @@ ACCEPTED = [
         "Each rotation or scaling needs the one before.",
     ),
     Accepted(
-        r" (apply_sweeps|exchange_rows|triangular_vectors)$",
+        r" (apply_sweeps|swap_rows|triangular_vectors)$",
         "^(inv|eigh?|svd|lstsq),",
         "Each row or column has a work-item, and its rotations, exchanges or substitutions go in order.",
     ),

@@ -19,7 +19,7 @@ from paper_gpu import PaperGpu
 
 _WITH_FLOAT64, _WITHOUT_FLOAT64 = ("gfx90a", "gfx1100", "sm_80"), ("dg2",)
 _ARC = TARGETS["dg2"].facts
-_NAMES_UNIT_FORM = re.compile("^#define UNIT_FORM ", re.M).search
+_NAMES_UNIT_ISA = re.compile("^#define UNIT_ISA ", re.M).search
 _NAMES_FLOAT64 = re.compile("float64|complex128").search
 
 
@@ -91,7 +91,7 @@ def faults_of(results, recorded=None):
             faults = [f"does not compile:\n{figures}"]
         else:
             faults = list(ratchet.broken_rules(program.kernel, use.call, figures, use.is_float64))
-            if _NAMES_UNIT_FORM(program.source) and not figures.uses_matrix_units:
+            if _NAMES_UNIT_ISA(program.source) and not figures.uses_matrix_units:
                 faults.append("has a form for matrix units, but none of their instructions")
             if recorded is not None:
                 limits = recorded.get(entry_name(program, use), {}).get(target)
@@ -125,7 +125,7 @@ def _planned_catalogue(gpu):
         sys.exit(
             f"other_calls.py must reach, or else list, exactly the kernels there are: {sorted(odd)}"
         )
-    for_units = {on for one in uses if _NAMES_UNIT_FORM(one.source) for on in uses[one].targets}
+    for_units = {on for one in uses if _NAMES_UNIT_ISA(one.source) for on in uses[one].targets}
     if idle := TARGETS.keys() - for_units:
         sys.exit(f"No program is planned for the matrix units of {sorted(idle)}.")
     return uses

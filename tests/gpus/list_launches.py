@@ -77,7 +77,7 @@ class _Products(TorchDispatchMode):
 def _multiplies(launch):
     """A kernel that only joins the parts of a split product has no tile, and no loop over k."""
     kernel = launch.program.kernel
-    return _MULTIPLIES(kernel) and not re.search(r" (mend|quantize_\w+|join\w*)$", kernel)
+    return _MULTIPLIES(kernel) and not re.search(r" (recompute_nans|quantize_\w+|combine_splits|join\w*)$", kernel)
 
 
 def _elements(launch, before):

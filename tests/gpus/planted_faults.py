@@ -9,7 +9,7 @@ import compile_kernels
 from benchmark_calls import on
 from compilers import TARGETS
 from custom_backend.kernels.indexing import segments
-from custom_backend.kernels.matmul import portions
+from custom_backend.kernels.matmul import partition
 from list_launches import offences
 from paper_gpu import PaperGpu, Program
 
@@ -56,13 +56,13 @@ def test_float64_in_a_float32_program_is_a_fault(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_form_without_its_instruction_is_a_fault(target):
-    assert "none of their instructions" in faults("\n#define UNIT_FORM MMA\nx[0] = n;", target)
+    assert "none of their instructions" in faults("\n#define UNIT_ISA MMA\nx[0] = n;", target)
 
 
 def test_a_product_in_one_launch_is_listed(gpu, monkeypatch):
     calls = {"mm": on(torch.mm, (8192, 8192), (8192, 8192))}
     assert offences(gpu, calls) == []
-    monkeypatch.setattr(portions, "_LONGEST_LAUNCH", 1 << 40)
+    monkeypatch.setattr(partition, "_LONGEST_LAUNCH", 1 << 40)
     assert [one.kind for one in offences(gpu, calls)] == ["too long"]
 
 

@@ -27,7 +27,7 @@ def too_large(name, a, fault=lambda *results: results, **options):
     op, residuals = getattr(linalg, name), residuals_of(f"linalg.{name}")
     with readback.strict():
         outcomes = op(a, **options), fault(*op(a.custom(), **options))
-    theirs, ours = (residuals([*map(widened, one)], widened(a), (), options) for one in outcomes)
+    theirs, ours = (residuals([*map(widened, outcome)], widened(a), (), options) for outcome in outcomes)
     assert max(theirs.values()) < 1e-4
     # The nth power of a value has n times its error.
     places = {key: 2 * (a.shape[-1] if "powers" in key else 1) for key in theirs}
@@ -74,8 +74,8 @@ def test_complex_panels(name, small_blocks):
 def test_square_tall_and_wide(name, more_rows, small_blocks):
     a = operand(name, "even", 9, more_rows=more_rows)
     options = {"svd": {"full_matrices": False}, "qr": {"mode": "complete"}, "lu": {}}[name]
-    for one in (a, a.mT):
-        assert not too_large(name, one) | too_large(name, one, **options)
+    for matrix in (a, a.mT):
+        assert not too_large(name, matrix) | too_large(name, matrix, **options)
 
 
 @pytest.mark.parametrize("name", ["svd", "eigh", "qr", "eig"])
@@ -95,8 +95,8 @@ def test_the_ends_of_the_range_and_special_patterns(name, order):
         graded.flip(0, 1),
         shift,
     ]
-    for number, one in enumerate(patterns):
-        assert not too_large(name, one), number
+    for number, pattern in enumerate(patterns):
+        assert not too_large(name, pattern), number
 
 
 def mixed(vectors):
@@ -130,7 +130,7 @@ def test_a_graded_band_keeps_its_small_values(order, flips):
 @pytest.mark.parametrize("dtype", WHOLE_FLOATS)
 def test_a_real_matrix_has_real_eigenpairs_or_conjugate_ones(dtype):
     a = noise((20, 20), dtype)
-    values, vectors = (one.cpu() for one in linalg.eig(a.custom()))
+    values, vectors = (result.cpu() for result in linalg.eig(a.custom()))
     is_real, upper = values.imag == 0, (values.imag > 0).nonzero()[:, 0]
     assert is_real.sum() == (linalg.eigvals(a).imag == 0).sum() == 20 - 2 * len(upper)
     assert not vectors[:, is_real].imag.any()

@@ -13,7 +13,7 @@ from custom_backend.kernels.linalg import schur, spectrum
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
 
-def with_second_spoilt(order, value):
+def with_bad_second_matrix(order, value):
     a = torch.eye(order).repeat(3, 1, 1) + 0.001
     a[1, -2, :], a[1, :, -2] = value, value
     return a
@@ -21,7 +21,7 @@ def with_second_spoilt(order, value):
 
 @pytest.mark.parametrize("order", [4, 70])
 def test_a_singular_matrix_is_named_in_the_cpus_words(order):
-    a = with_second_spoilt(order, 0)
+    a = with_bad_second_matrix(order, 0)
     for op in (linalg.cholesky, linalg.inv, linalg.lu_factor, torch.cholesky_inverse):
         assert "(Batch element 1)" in same_error(op, a)
         assert "Batch" not in same_error(op, a[1])
@@ -43,7 +43,7 @@ def test_the_first_minor_that_is_not_definite(value):
 
 @pytest.mark.parametrize("order", [4, 40])
 def test_matrices_that_are_not_finite(order):
-    nan, infinite = (with_second_spoilt(order, one) for one in (math.nan, math.inf))
+    nan, infinite = (with_bad_second_matrix(order, value) for value in (math.nan, math.inf))
     for op in (linalg.svd, linalg.svdvals, linalg.pinv):
         assert "(Batch element 1)" in same_error(op, nan)
     assert "(Batch element 1)" in str(agree(linalg.eigvalsh, nan, raises=True))
@@ -51,7 +51,7 @@ def test_matrices_that_are_not_finite(order):
         assert "(Batch element 1)" in str(agree(linalg.eig, a, raises=True))
         for op in (torch.matrix_exp, linalg.inv, linalg.det, lambda a: linalg.qr(a).R):
             found = op(a.custom()).cpu()
-            assert [bool(one.isfinite().all()) for one in found] == [True, False, True]
+            assert [bool(result.isfinite().all()) for result in found] == [True, False, True]
         assert linalg.ldl_factor_ex(a.custom()).pivots.abs().max() <= order
     for found in (*linalg.svd(infinite.custom()), *linalg.eigh(infinite.custom())):
         assert found[1].isnan().all() and found[::2].isfinite().all()
@@ -61,14 +61,14 @@ def test_matrices_that_are_not_finite(order):
 @pytest.mark.parametrize("order", [6, 40])
 def test_an_iteration_that_reaches_its_bound_raises(op, order, monkeypatch):
     for module in (spectrum, schur):
-        monkeypatch.setattr(module, "most_steps", lambda order: order)
+        monkeypatch.setattr(module, "max_steps", lambda order: order)
     a = torch.stack([torch.eye(order), noise((order, order), torch.float32)])
     with pytest.raises(linalg.LinAlgError, match=r"Batch element 1.*failed to converge"):
         op(a.custom())
 
 
 def test_a_deferred_failure_comes_later_and_leaves_out_alone():
-    a, out = with_second_spoilt(4, math.nan).custom(), torch.ones(3, 4, device="custom")
+    a, out = with_bad_second_matrix(4, math.nan).custom(), torch.ones(3, 4, device="custom")
     with pytest.raises(linalg.LinAlgError, match="Batch element 1"):  # noqa: SIM117
         with torch_custom.readback.track() as seen, torch.custom.bounds_check("deferred"):
             linalg.svdvals(a, out=out)

@@ -19,7 +19,7 @@ def well_conditioned(batches, size, dtype):
 @given(st.data(), st.booleans(), st.booleans(), st.booleans())
 def test_any_layout_and_broadcast(data, upper, left, unitriangular):
     dtype = data.draw(st.sampled_from([torch.float32, torch.complex64]))
-    size, columns = (data.draw(st.sampled_from(one)) for one in ([5, 1, 0, 9], [3, 1, 0, 19]))
+    size, columns = (data.draw(st.sampled_from(sizes)) for sizes in ([5, 1, 0, 9], [3, 1, 0, 19]))
     of_a, of_b = data.draw(st.sampled_from([((2,), ()), ((), ()), ((), (3,)), ((2, 1), (3,))]))
     a = data.draw(laid_out(well_conditioned(of_a, size, dtype)))
     b = data.draw(tensors((*of_b, *((size, columns) if left else (columns, size))), dtype, True))

@@ -172,7 +172,7 @@ def test_working_memory_is_within_three_times_the_operands(op, shape):
     torch.custom.empty_cache()  # or earlier tests' blocks, up to a quarter larger, would be counted
     torch.custom.reset_peak_memory_stats()
     before = torch.custom.memory_allocated()
-    results = sum(one.nbytes for one in tree_leaves(op(a)))
+    results = sum(leaf.nbytes for leaf in tree_leaves(op(a)))
     assert torch.custom.max_memory_allocated() - before - results <= 3 * (a.nbytes + results)
 
 

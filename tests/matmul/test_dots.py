@@ -32,17 +32,17 @@ def any_bytes(*shape, dtype=torch.int8):
 
 
 def in_float32(function):
-    return lambda *operands: function(*(one.float() for one in operands)).bfloat16()
+    return lambda *operands: function(*(operand.float() for operand in operands)).bfloat16()
 
 
 @pytest.mark.kernels
-def test_bfloat16_products(isa):
+def test_bfloat16_matmuls(isa):
     for m, k, n in [(1, 70, 5), (7, 101, 9), (13, 35, 18)]:
         agree(lambda x, w: x[:, 1:] @ w.T, small(m, k + 1), small(n, k, seed=1), **EXACT)
 
 
 @pytest.mark.kernels
-def test_byte_products(isa):
+def test_byte_matmuls(isa):
     for m, k, n in [(2, 9, 5), (7, 23, 18)]:
         a, b = any_bytes(m, k), any_bytes(k, n)
         agree(torch._int_mm, a, b, oracle=lambda a, b: a.int() @ b.int())
@@ -51,9 +51,9 @@ def test_byte_products(isa):
 @pytest.mark.parametrize("name", list(OTHER_ISAS)[1:])
 def test_the_other_instructions_of_this_processor(name):
     with only_isa(name):
-        test_byte_products(None)
+        test_byte_matmuls(None)
         if name == "avx2":  # with half as many lanes and registers
-            test_bfloat16_products(None)
+            test_bfloat16_matmuls(None)
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "spread"])
@@ -64,11 +64,11 @@ def test_words_come_from_any_layout_and_span_several_blocks(layout):
         return matrix.T.contiguous().T if layout == "columns" else matrix
 
     m, k, n = 53, 3303, 300
-    product = lambda a, b: arranged(a) @ arranged(b)  # noqa: E731
-    agree(product, small(m, k), small(k, n, seed=1), oracle=in_float32(torch.mm), **EXACT)
+    matmul = lambda a, b: arranged(a) @ arranged(b)  # noqa: E731
+    agree(matmul, small(m, k), small(k, n, seed=1), oracle=in_float32(torch.mm), **EXACT)
     a = any_bytes(m, k, dtype=torch.uint8 if layout == "rows" else torch.int8)
-    product = lambda a, b: torch._int_mm(arranged(a), arranged(b))  # noqa: E731
-    agree(product, a, any_bytes(k, n), oracle=lambda a, b: a.int() @ b.int())
+    matmul = lambda a, b: torch._int_mm(arranged(a), arranged(b))  # noqa: E731
+    agree(matmul, a, any_bytes(k, n), oracle=lambda a, b: a.int() @ b.int())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -123,11 +123,11 @@ def test_the_best_instructions_pass_their_probes():
     info = devices.describe(0)
     if info.runtime != "intel" or "avx512_bf16" not in processor.features().split():
         pytest.skip("needs Intel's runtime, on a processor with AVX-512 bfloat16")
-    forms = dots.pair_isa(info, 16), dots.quad_isa(info, 16), dots.quad_isa(info, 1)
-    assert forms == ("avx512_bf16", "avx512_vnni", "khr")
+    isas = dots.pair_isa(info, 16), dots.quad_isa(info, 16), dots.quad_isa(info, 1)
+    assert isas == ("avx512_bf16", "avx512_vnni", "khr")
 
 
-def test_a_form_that_fails_its_probe_is_not_used(monkeypatch):
+def test_an_isa_that_fails_its_probe_is_not_used(monkeypatch):
     info = devices.describe(0)
     monkeypatch.setattr(dots, "_works", dots._works.__wrapped__)
     monkeypatch.setattr(dots, "_is_claimed", lambda *_: True)
@@ -143,11 +143,11 @@ def test_a_probe_outlives_a_crash_and_is_made_once(monkeypatch, tmp_path):
     works = "kernel void probe(global uchar *memory) { memory[0] += 1; }"
     crashes = "kernel void probe(global uchar *memory) { __builtin_trap(); }"
     for _ in range(2):
-        assert [probe.result_of(info, one, b"ab") for one in (works, crashes)] == [b"bb", b""]
+        assert [probe.result_of(info, source, b"ab") for source in (works, crashes)] == [b"bb", b""]
         monkeypatch.setattr(probe, "subprocess", None)
 
 
-def test_an_unknown_form_is_refused(monkeypatch):
+def test_an_unknown_isa_is_refused(monkeypatch):
     request_isas(monkeypatch, "AVX2, sse")
     with pytest.raises(DeviceError, match="names 'sse'"):
         dots.quad_isa(devices.describe(0), 8)

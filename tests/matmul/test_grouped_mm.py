@@ -12,7 +12,7 @@ from torch_custom.grouped import matmul_nt, matmul_nt_backward
 def operands(rows, k=9, n=11, extra=0, device="cpu"):
     shapes = [(sum(rows) + extra, k), (len(rows), n, k), (sum(rows) + extra, n)]
     whole = [(noise(shape, torch.int8, seed) % 5).float() for seed, shape in enumerate(shapes)]
-    return [one.to(device) for one in (*whole, torch.tensor(rows).cumsum(0).int())]
+    return [tensor.to(device) for tensor in (*whole, torch.tensor(rows).cumsum(0).int())]
 
 
 def both_passes(x, w, grad, ends, strategy="auto"):
@@ -31,7 +31,7 @@ def test_autograd_gives_what_the_backward_function_does():
     x, w, grad, ends = operands([3, 0, 4], device="custom")
     expected = matmul_nt_backward(x, w, grad, ends)
     for wanted in ([0, 1], [0], [1]):
-        inputs = [one.detach().requires_grad_(n in wanted) for n, one in enumerate((x, w))]
+        inputs = [tensor.detach().requires_grad_(n in wanted) for n, tensor in enumerate((x, w))]
         matmul_nt(*inputs, ends).backward(grad)
         assert all(inputs[n].grad.equal(expected[n]) for n in wanted)
 

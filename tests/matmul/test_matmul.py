@@ -27,40 +27,40 @@ def in_layouts(function, *layouts):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("layouts", [("rows", "columns"), ("columns", "rows")])
-def test_products_of_every_size_class(layouts):
+def test_matmuls_of_every_size_class(layouts):
     for m, k, n in SIZES[1:]:
         operands = whole((m, k)), whole((k, n), seed=1), whole((n,), seed=2)
-        product = lambda a, b, bias: torch.addmm(bias, a, b, alpha=2, beta=-3)  # noqa: E731
-        agree(in_layouts(product, *layouts, "rows"), *operands, rtol=0, atol=0)
+        matmul = lambda a, b, bias: torch.addmm(bias, a, b, alpha=2, beta=-3)  # noqa: E731
+        agree(in_layouts(matmul, *layouts, "rows"), *operands, rtol=0, atol=0)
 
 
 @pytest.mark.kernels
 @pytest.mark.large
 @pytest.mark.parametrize("m, k, n", [(401, 800, 270), (9, 9001, 20), (2, 9001, 4200)])
-def test_products_of_several_tiles_and_parts(m, k, n):
+def test_matmuls_of_several_tiles_and_k_splits(m, k, n):
     operands = whole((m, k)), whole((k, n), seed=1), whole((n,), seed=2)
     for layouts in [("rows", "columns"), ("columns", "rows")]:
-        product = in_layouts(lambda a, b, bias: torch.addmm(bias, a, b), *layouts, "rows")
-        agree(product, *operands, rtol=0, atol=0)
+        matmul = in_layouts(lambda a, b, bias: torch.addmm(bias, a, b), *layouts, "rows")
+        agree(matmul, *operands, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64, torch.int8])
 def test_batches_in_other_dtypes_and_strides(dtype):
     for m, k, n in SIZES:
         a, b = whole((3, m, k), dtype), whole((1, k, n), dtype, 1)
-        product = in_layouts(lambda a, b: a.conj().bmm(b.expand(3, -1, -1)), "spread", "rows")
-        agree(product, a, b, rtol=0, atol=0)
+        matmul = in_layouts(lambda a, b: a.conj().bmm(b.expand(3, -1, -1)), "spread", "rows")
+        agree(matmul, a, b, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("m, k, n", [(19, 17, 41), (70, 31, 3), (2, 41, 66), (67, 65, 1)])
-def test_complex_products_through_real_ones(m, k, n):
+def test_complex_matmuls_through_real_ones(m, k, n):
     shapes = (2, m, k), (2, k, n), (2, m, n)
     a, b, c = (whole(shape, torch.complex64, seed) for seed, shape in enumerate(shapes))
     for layouts in itertools.product(("rows", "columns", "spread"), repeat=3):
         for alpha, beta in (2, -3), (1 - 2j, 3j):
             in_place = lambda a, b, c: c.baddbmm_(a, b, alpha=alpha, beta=beta)  # noqa: B023, E731
             agree(in_layouts(in_place, *layouts), a, b, c, rtol=0, atol=0)
-    a, b, c = (one.cdouble() for one in (a, b, c))
+    a, b, c = (tensor.cdouble() for tensor in (a, b, c))
     for row in 0, 1, 1, 0:  # a repeated call moves the operands of its plan
         agree(lambda a, b, c: c[row, 0].addmm(a[row], b[row]), a, b, c, rtol=0, atol=0)  # noqa: B023
     agree(lambda a, b: a[:1].mT.contiguous().mT.expand(2, -1, -1) @ b[:1], a, b, rtol=0, atol=0)

@@ -38,7 +38,7 @@ def small(dtype, *shape, seed=0):
 
 def with_gradients(function, count=2):
     def run(*operands):
-        inputs = [one.requires_grad_() for one in operands[:count]]
+        inputs = [operand.requires_grad_() for operand in operands[:count]]
         out = function(*inputs, *operands[count:])
         grad = small(out.dtype, *out.shape, seed=9).to(out.device)
         return out, *torch.autograd.grad(out, inputs, grad)
@@ -49,16 +49,16 @@ def with_gradients(function, count=2):
 def used_matrix_units(kernel):
     """Whether every build of it was for matrix units."""
     builds = [dict(key[4:]) for key in library._kernels if key[3] == kernel]
-    return bool(builds) and all("UNIT_ISA" in one for one in builds)
+    return bool(builds) and all("UNIT_ISA" in macros for macros in builds)
 
 
-def test_every_form_is_emulated():
+def test_every_isa_is_emulated():
     assert set(UNITS) == set(FAULTS) == set(dots.UNIT_ISAS)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("isa", UNITS)
-def test_a_form_passes_its_self_test(isa):
+def test_an_isa_passes_its_self_test(isa):
     with emulating(isa, prober=probed_here) as device:
         assert dots.unit_isa(device.info, FLOAT16, 64) == isa
 
@@ -77,7 +77,7 @@ def flushing_subnormals(a, b, least):
     return numpy.where(abs(a) < 2.0**least, 0, a) @ b.T
 
 
-def with_16_bit_totals(a, b, _):
+def with_16_bit_accumulator(a, b, _):
     return torch.from_numpy(a @ b.T).bfloat16().float().numpy()
 
 
@@ -85,10 +85,10 @@ def with_16_bit_totals(a, b, _):
 @pytest.mark.parametrize(
     "dtype, arithmetic, passes",
     [
-        (FLOAT16, rdna3.product, True),
-        (BFLOAT16, rdna3.product, True),
+        (FLOAT16, rdna3.matmul, True),
+        (BFLOAT16, rdna3.matmul, True),
         (FLOAT16, flushing_subnormals, False),
-        (BFLOAT16, with_16_bit_totals, False),
+        (BFLOAT16, with_16_bit_accumulator, False),
         (BFLOAT16, lambda a, b, _: a[:, :-1] @ b[:, :-1].T, False),
         (BFLOAT16, lambda a, b, _: a @ b.T * numpy.nan, False),
     ],
@@ -107,7 +107,7 @@ def test_the_self_test_allows_for_rounding_alone(monkeypatch, group, dtype, arit
 
 
 @pytest.mark.kernels
-def test_the_self_test_compares_with_a_true_product():
+def test_the_self_test_compares_with_a_true_matmul():
     lines = small(torch.half, 12, 5).custom()
     memory = torch.cat([torch.zeros(64, dtype=torch.half, device="custom"), lines.flatten()])
     with gpu_schedule(group=8, units=1) as device:
@@ -120,21 +120,21 @@ def test_the_self_test_compares_with_a_true_product():
 
 
 @pytest.mark.parametrize("isa", UNITS)
-def test_dense_products(isa):
+def test_dense_matmuls(isa):
     with emulating(isa, group=128):
         operands = small(torch.bfloat16, 70, 37), small(torch.bfloat16, 37, 67, seed=1)
         agree(torch.mm, *operands, **EXACT)
         assert used_matrix_units("matmul")
 
 
-def test_both_gradients_of_a_dense_product():
+def test_both_gradients_of_a_dense_matmul():
     operands = small(torch.bfloat16, 20, 37), small(torch.bfloat16, 37, 17, seed=1)
     with emulating("mma", group=128):
         agree(with_gradients(torch.mm), *operands, **EXACT)
         assert used_matrix_units("matmul")
 
 
-def test_grouped_products_and_their_gradients():
+def test_grouped_matmuls_and_their_gradients():
     operands = small(torch.half, 50, 35), small(torch.half, 3, 21, 35, seed=1)
     with emulating("mfma"):
         agree(with_gradients(matmul_nt), *operands, torch.tensor([3, 10, 47]).int(), **EXACT)
@@ -160,7 +160,7 @@ def test_attention(isa):
     shapes = [(1, 1, 70, 19), (1, 1, 69, 19), (1, 1, 69, 35)]
     operands = [noise(shape, torch.half, seed) / 3 for seed, shape in enumerate(shapes)]
     with emulating(isa):
-        oracle = lambda *all: [one.half() for one in run(*(one.float() for one in all))]  # noqa: E731
+        oracle = lambda *all: [result.half() for result in run(*(operand.float() for operand in all))]  # noqa: E731
         agree(run, *operands, oracle=oracle, rtol=2**-9, atol=2**-8)
         assert used_matrix_units("forward") and used_matrix_units("key_gradient") == (isa == "mfma")
 
@@ -176,7 +176,7 @@ def test_self_tests_run_in_a_child_where_a_missing_instruction_does_no_harm(monk
     assert dots.self_tests(info, 64) == {"mfma float16": False, "mfma bfloat16": False}
 
 
-def test_a_form_steps_aside(monkeypatch):
+def test_an_isa_steps_aside(monkeypatch):
     info = devices.describe(0)
     monkeypatch.setattr(dots, "_claimed_unit", lambda _: "wmma")
     monkeypatch.setattr(dots, "_unit_works", lambda *_: True)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from agreement import agree, noise
-from custom_backend.kernels.matmul import portions
+from custom_backend.kernels.matmul import partition
 from schedules import gpu_schedule
 from torch_custom import quant, readback
 from torch_custom._shim import library as shim
@@ -23,7 +23,7 @@ def numbers(*shapes):
 
 def with_gradients(function):
     def run(*operands):
-        inputs = [one.detach().requires_grad_() for one in operands]
+        inputs = [operand.detach().requires_grad_() for operand in operands]
         out = function(*inputs)
         return out, *torch.autograd.grad(out, inputs, out.detach())
 
@@ -62,11 +62,11 @@ LONG = {
 @pytest.mark.parametrize("name", LONG)
 def test_more_launches_give_the_same_bits(name, monkeypatch):
     function, *shapes = LONG[name]
-    operands = [one.custom() for one in numbers(*shapes)]
+    operands = [tensor.custom() for tensor in numbers(*shapes)]
 
     def run(longest):
         shim.reset_plans()
-        monkeypatch.setattr(portions, "_LONGEST_LAUNCH", longest)
+        monkeypatch.setattr(partition, "_LONGEST_LAUNCH", longest)
         with readback.track() as seen:
             results = function(*operands)
         # They are kept, so that the next call's results do not start out right.
@@ -79,13 +79,13 @@ def test_more_launches_give_the_same_bits(name, monkeypatch):
 
 
 def launches(function, *operands):
-    operands = [one.custom() for one in operands]
+    operands = [operand.custom() for operand in operands]
     with readback.track() as seen:
         function(*operands)
     return seen.launches
 
 
-def test_products_in_parts_add_their_bias_once():
+def test_matmuls_in_splits_add_their_bias_once():
     x, w, bias = numbers((9, 576), (7, 576), (7,))
     weight = quant.quantize(w.custom(), "mxfp8_e4m3")
     with gpu_schedule(units=128):
@@ -100,7 +100,7 @@ def test_products_in_parts_add_their_bias_once():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_convolutions_in_parts(layout):
+def test_convolutions_in_splits(layout):
     def transposed(x, w, bias):
         return functional.conv_transpose2d(x.to(memory_format=layout), w, bias, 2, groups=2)
 
@@ -114,7 +114,7 @@ def test_convolutions_in_parts(layout):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("queries", [2, 3])
-def test_attention_with_its_keys_in_parts(queries):
+def test_attention_with_its_keys_in_splits(queries):
     operands = numbers((1, 1, queries, 3), (1, 1, 140, 3), (1, 1, 140, 2))
     mask = noise((queries, 140), torch.bool)
     mask[0], mask[1, :128] = False, False  # no key at all, and none before the last part
@@ -123,7 +123,7 @@ def test_attention_with_its_keys_in_parts(queries):
         assert launches(attend, *operands, mask) == 2
 
 
-def test_parts_leave_what_the_gradients_need():
+def test_splits_leave_what_the_gradients_need():
     with gpu_schedule(units=128):
         for queries, is_causal in ((1, False), (150, True)):
             operands = numbers((1, 1, queries, 8), *[(1, 1, 300, 8)] * 2)

@@ -28,13 +28,13 @@ def check_layer(format, activations, m, n, k, dtype=torch.float32):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("format, k", [("mxfp4", 160), ("mxint8", 96)])
-def test_integer_products(format, k):
+def test_integer_matmuls(format, k):
     for m in (2, 7):
         check_layer(format, "int8", m, 9, k)
 
 
 @pytest.mark.parametrize("name", OTHER_ISAS)
-def test_integer_products_in_the_other_forms(name):
+def test_integer_matmuls_in_the_other_isas(name):
     with only_isa(name):
         for format in ["mxfp4", "mxint8"][: 1 + (name == "avx2")]:
             for m in (1, 5):
@@ -42,7 +42,7 @@ def test_integer_products_in_the_other_forms(name):
 
 
 @pytest.mark.parametrize("m, n, k", [(1, 700, 576), (270, 70, 4128), (3, 5, 40_000), (0, 4, 128)])
-def test_integer_products_of_many_tiles_or_none(m, n, k):
+def test_integer_matmuls_of_many_tiles_or_none(m, n, k):
     check_layer("mxfp4", "int8", m, n, k)
 
 
@@ -77,7 +77,7 @@ def test_what_the_activations_become(device, activations, expected):
         assert y[-1, :4].tolist() == expected and y[-1, 32].item() == pytest.approx(0.25)
 
 
-def test_values_that_are_not_finite_spoil_only_their_row_or_column():
+def test_values_that_are_not_finite_affect_only_their_row_or_column():
     layer, x = layer_of("mxfp4", "int8", 8, 160), noise((5, 160), torch.float32)
     x[0, 40], x[1, 159], x[2, :64] = torch.inf, torch.nan, 0
     layer.packed_weight.block_scales[3, 4] = 0xFF

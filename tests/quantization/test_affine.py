@@ -93,6 +93,6 @@ def test_views_of_qint_tensors(per_channel):
         else:
             q = torch.quantize_per_tensor(x, 0.25, 7, torch.quint8)
             found = [q[1], q.T, q.view(-1), q.T.reshape(-1), q[None].expand(2, -1, -1), q.flip(0)]
-        return [one.dequantize() for one in found]
+        return [tensor.dequantize() for tensor in found]
 
     agree(views, torch.arange(12.0).view(3, 4), torch.tensor([0.5, 1, 2]), torch.tensor([1, 0, 3]))

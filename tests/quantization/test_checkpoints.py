@@ -79,7 +79,7 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "text"),
+    ("corrupt", "text"),
     [
         (lambda parts, ours: parts.pop("w.block_scales"), "'w' .* lacks its part 'w.block_scales'"),
         (lambda parts, ours: parts.pop("w.tensor_scale"), "'w' .* needs a tensor_scale"),
@@ -96,13 +96,13 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
         (lambda parts, ours: parts["w.tensor_scale"].div_(0), "'w' .* tensor scale is inf"),
     ],
 )
-def test_an_inconsistent_file_names_the_tensor(tmp_path, spoil, text):
+def test_an_inconsistent_file_names_the_tensor(tmp_path, corrupt, text):
     path = tmp_path / "m.safetensors"
     quant.save({"w": quant.quantize(torch.ones(4, 64), "nvfp4")}, path)
     with safe_open(path, "pt") as file:
         ours = json.loads(file.metadata()["torch_custom.quant"])
     parts = {name: part.clone() for name, part in load_file(path).items()}
-    spoil(parts, ours)
+    corrupt(parts, ours)
     save_file(parts, path, {"torch_custom.quant": json.dumps(ours)})
     with pytest.raises(quant.CheckpointError, match=text):
         quant.load(path, "custom")
@@ -199,8 +199,8 @@ def command(*arguments):
 def test_the_command_converts_shards(tmp_path, capsys):
     tensors = sharded(tmp_path / "in put")
     assert command(tmp_path / "in put", tmp_path / "out") == 0
-    assert {one.name for one in (tmp_path / "out").iterdir()} == {
-        one.name for one in (tmp_path / "in put").iterdir()
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {
+        file.name for file in (tmp_path / "in put").iterdir()
     }
     stored, printed = quant.load(tmp_path / "out"), capsys.readouterr()
     assert_same(stored["wte.weight"], tensors["wte.weight"])
@@ -222,7 +222,7 @@ def test_the_command_converts_one_file(tmp_path):
         command(tmp_path / "in" / "a.safetensors", target, "--only", "w*", "--device", "cpu") == 0
     )
     assert [
-        name for name, one in quant.load(target).items() if isinstance(one, quant.ScaledTensor)
+        name for name, value in quant.load(target).items() if isinstance(value, quant.ScaledTensor)
     ] == ["wte.weight"]
 
 

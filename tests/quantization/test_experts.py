@@ -19,7 +19,7 @@ def weights_for(x):
 
 
 @pytest.mark.parametrize("strategy", ["simple", pytest.param("tiled", marks=pytest.mark.kernels)])
-def test_products_and_gradients(strategy):
+def test_matmuls_and_gradients(strategy):
     def function(x, gradient, ends):
         w = weights_for(x)
         y = grouped.matmul_nt(x.requires_grad_(), w, ends, strategy=strategy)
@@ -33,7 +33,7 @@ def test_products_and_gradients(strategy):
 def test_the_explicit_backward(device):
     x, gradient = noise((38, 45), torch.float32), noise((38, 9), torch.float32)
     expected = grouped.matmul_nt_backward(x, WEIGHTS.dequantize(), gradient, ENDS)
-    actual = grouped.matmul_nt_backward(*(one.to(device) for one in (x, WEIGHTS, gradient, ENDS)))
+    actual = grouped.matmul_nt_backward(*(tensor.to(device) for tensor in (x, WEIGHTS, gradient, ENDS)))
     for got, wanted in zip(actual, expected, strict=True):
         assert_same(got, wanted, rtol=2e-5, atol=2e-5)
 
@@ -60,7 +60,7 @@ def only_experts(layer, name):
 def test_an_expert_layer_runs_packed(family):
     plain = experts_of(tiny(family))
     packed = quant.quantize_(copy.deepcopy(plain), "mxfp4").to("custom")
-    assert all(one.dim() < 3 for one in packed.parameters())
+    assert all(parameter.dim() < 3 for parameter in packed.parameters())
     for weight in (plain.gate_up_proj, plain.down_proj):
         weight.data = quant.fake_quantize(weight.data, "mxfp4", axis=2 - plain.is_transposed)
 
@@ -112,4 +112,4 @@ def test_packed_experts_with_quantized_activations_are_traced_whole():
     with torch.no_grad():
         expected = layer(*inputs)
         compiled = torch.compile(layer.to("custom"), fullgraph=True, backend="aot_eager")
-        assert_same(compiled(*(one.custom() for one in inputs)), expected, rtol=1e-4, atol=1e-4)
+        assert_same(compiled(*(tensor.custom() for tensor in inputs)), expected, rtol=1e-4, atol=1e-4)

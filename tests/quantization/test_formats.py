@@ -26,7 +26,7 @@ def parts_and_values(format, **options):
 
 def assert_equal(actual, expected):
     layout = ("format", "shape", "axis", "block_size")
-    assert [getattr(actual, one) for one in layout] == [getattr(expected, one) for one in layout]
+    assert [getattr(actual, field) for field in layout] == [getattr(expected, field) for field in layout]
     assert_same(actual.elements, expected.elements.cpu())
     assert_same(actual.block_scales, expected.block_scales.cpu())
     assert_same(actual.dequantize(), expected.dequantize().cpu())
@@ -80,7 +80,7 @@ def test_any_axis_of_a_strided_tensor_takes_one_launch(axis):
 
 @pytest.mark.parametrize("format", quant.FORMATS)
 def test_the_reference_gives_the_worked_examples(format):
-    examples = [one for one in quantization.EXAMPLES if one.format == format]
+    examples = [example for example in quantization.EXAMPLES if example.format == format]
     assert examples
     for example in examples:
         x = torch.zeros(example.length)

@@ -11,7 +11,7 @@ from agreement import agree, assert_same, noise
 from torch_custom import quant, readback
 
 
-def product_and_gradients(weight):
+def linear_and_gradients(weight):
     def function(x, bias, gradient):
         x, bias = x[..., 1:].requires_grad_(), bias[::2].requires_grad_()
         if x.is_cpu:
@@ -25,35 +25,35 @@ def product_and_gradients(weight):
     return function
 
 
-def check_product(format, dtype, rows, n, k, **options):
+def check_linear(format, dtype, rows, n, k, **options):
     weight = quant.quantize(noise((n, k), torch.float32) / 30, format, **options)
     operands = [noise(shape, dtype, 1) for shape in ((*rows, k + 1), (2 * n,), (*rows, n))]
     tolerance = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}[dtype]
-    agree(product_and_gradients(weight), *operands, rtol=tolerance, atol=tolerance)
+    agree(linear_and_gradients(weight), *operands, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("rows", [(), (2, 3), (26,)])
-def test_products(rows):
-    check_product("mxfp4", torch.float32, rows, 19, 83)
+def test_matmuls(rows):
+    check_linear("mxfp4", torch.float32, rows, 19, 83)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp8_e4m3", torch.float16)]
 )
-def test_products_of_narrow_inputs(format, dtype):
-    check_product(format, dtype, (5,), 7, 70)
+def test_matmuls_of_narrow_inputs(format, dtype):
+    check_linear(format, dtype, (5,), 7, 70)
 
 
 @pytest.mark.parametrize(
     ("rows", "n", "k"), [(1, 700, 900), (400, 300, 800), (0, 4, 32), (3, 0, 32), (3, 4, 0)]
 )
-def test_products_of_many_tiles_or_none(rows, n, k):
-    check_product("mxfp4", torch.float32, (rows,), n, k)
+def test_matmuls_of_many_tiles_or_none(rows, n, k):
+    check_linear("mxfp4", torch.float32, (rows,), n, k)
 
 
-def test_invalid_products():
+def test_invalid_matmuls():
     weight, x = quant.quantize(torch.ones(4, 32), "mxfp4").to("custom"), torch.ones(32).to("custom")
     for error, text, call in [
         (RuntimeError, "cannot be multiplied", lambda: functional.linear(x[:31], weight)),
@@ -80,7 +80,7 @@ def test_a_layer_holds_no_decoded_copy(rows):
     with readback.strict():
         layer(x).backward(x.detach())
     assert torch.custom.max_memory_allocated() - before < 1024 * 1024
-    assert sum(one.nbytes for one in layer.state_dict().values()) == 1024 * (512 + 32 + 4)
+    assert sum(tensor.nbytes for tensor in layer.state_dict().values()) == 1024 * (512 + 32 + 4)
 
 
 def test_the_filter_picks_layers_and_hooks_survive():
@@ -177,7 +177,7 @@ def test_lora_trains_over_a_packed_gpt2():
     torch.testing.assert_close(packed(tokens).logits, plain(tokens).logits)
 
     model = peft.get_peft_model(packed, peft.LoraConfig(r=4, target_modules=["c_attn", "c_fc"]))
-    optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 0.02)
+    optimizer = torch.optim.Adam([parameter for parameter in model.parameters() if parameter.requires_grad], 0.02)
     losses = []
     for _ in range(10):
         losses.append(model(tokens, labels=tokens).loss)

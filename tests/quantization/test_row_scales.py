@@ -34,7 +34,7 @@ def test_decoding_slicing_and_pickling(device):
 
 
 @pytest.mark.kernels
-def test_products_and_gradients():
+def test_matmuls_and_gradients():
     def function(x, ends):
         w = PLAIN if x.is_cpu else PACKED.to(x.device)
         y = grouped.matmul_nt(x.requires_grad_(), w, ends)

@@ -25,5 +25,5 @@ def test_tensors_and_packed_models():
 
 def test_packed_experts():
     stored = torch.load(DATA / "pickled-experts-1.pt", weights_only=False)
-    result = stored["experts"](*(one.custom() for one in stored["inputs"]))
+    result = stored["experts"](*(tensor.custom() for tensor in stored["inputs"]))
     assert_same(result, stored["experts_give"], rtol=1e-5, atol=1e-6)

@@ -56,7 +56,7 @@ def test_a_model_comes_back(tmp_path, family, format, options):
     packed = quant.quantize_(tiny(family), format, **options)
     copy.deepcopy(packed).to("custom").save_pretrained(tmp_path / "first", max_shard_size="5KB")
     loaded = opened(tmp_path / "first", device_map="custom")
-    assert {one.device.type for one in loaded.state_dict().values()} == {"custom"}
+    assert {tensor.device.type for tensor in loaded.state_dict().values()} == {"custom"}
     loaded.tie_weights()
     loaded.save_pretrained(tmp_path / "second")
     assert_same_model(loaded, packed)
@@ -178,7 +178,7 @@ def test_folders_that_compressed_tensors_wrote(tmp_path, scheme):
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
     compressor.decompress_model(model)
-    ours, theirs = (one.model.layers[0].mlp.up_proj for one in (opened(tmp_path), model))
+    ours, theirs = (variant.model.layers[0].mlp.up_proj for variant in (opened(tmp_path), model))
     assert isinstance(ours, quant.QuantizedLinear)
     assert_same(ours.weight.dequantize(torch.bfloat16), theirs.weight, rtol=0, atol=0)
 
@@ -187,10 +187,10 @@ def test_a_damaged_or_ill_fitting_folder_names_the_tensor(tmp_path):
     packed, path = quant.quantize_(tiny("llama"), "mxfp4"), tmp_path / "model.safetensors"
 
     def drop(ending):
-        kept = {name: one for name, one in quant.load(path).items() if not name.endswith(ending)}
+        kept = {name: value for name, value in quant.load(path).items() if not name.endswith(ending)}
         quant.save(kept, path)
 
-    for spoil, text in (
+    for corrupt, text in (
         (lambda: path.write_bytes(path.read_bytes()[:-1]), "ends within 'model.layers.0"),
         (lambda: drop("up_proj.weight"), r"lacks 'model\.layers\.0\.mlp\.up_proj\.weight'"),
         (lambda: drop("model.norm.weight"), r"lacks 'model\.norm\.weight'"),
@@ -198,7 +198,7 @@ def test_a_damaged_or_ill_fitting_folder_names_the_tensor(tmp_path):
         (lambda: rewrite_config(tmp_path, num_hidden_layers=0), "no place for 'model.layers.0"),
     ):
         packed.save_pretrained(tmp_path)
-        spoil()
+        corrupt()
         with pytest.raises(quant.CheckpointError, match=text):
             opened(tmp_path)
 

@@ -32,7 +32,7 @@ FOREIGN = {
 def loaded(tensors, folder, strict):
     model = torch.nn.Sequential(torch.nn.Linear(32, 2, bias=False)).to("custom")
     before = model[0].weight.clone()
-    save_file({f"0.{key}": one for key, one in tensors.items()}, folder / "model.safetensors")
+    save_file({f"0.{key}": tensor for key, tensor in tensors.items()}, folder / "model.safetensors")
     try:
         return quant.load_(model, folder / "model.safetensors", strict=strict)[0].weight
     except quant.CheckpointError:

@@ -47,7 +47,7 @@ def _gradient_of_the_last_state(layer, x):
     layer.weight_hh_l0.requires_grad_(False)
     output, state = layer(x)
     output.mul_(2)
-    wanted = [one for one in layer.parameters() if one.requires_grad]
+    wanted = [parameter for parameter in layer.parameters() if parameter.requires_grad]
     return torch.autograd.grad(state[-1].sin().sum(), wanted)
 
 
@@ -76,7 +76,7 @@ def test_dropout_falls_between_layers_in_training_only():
     assert not torch.equal(layer.eval()(x)[0], layer(-x)[0])
 
 
-def test_a_step_makes_one_product_in_each_pass():
+def test_a_step_makes_one_matmul_in_each_pass():
     layer = torch.nn.LSTM(5, 6).to("custom")
 
     def launches(steps):

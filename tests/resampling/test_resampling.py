@@ -60,7 +60,7 @@ def test_two_axes_in_one_launch_round_as_two_launches_do(shape, monkeypatch):
             pooled = F.avg_pool2d(leaf, (2, 3), padding=1, count_include_pad=False)
             (grad,) = torch.autograd.grad(pooled, leaf, pooled.detach())
             found = pooled.detach(), grad, F.adaptive_avg_pool2d(x, (2, 3))
-        return seen.launches, [one.cpu() for one in found]
+        return seen.launches, [result.cpu() for result in found]
 
     monkeypatch.setattr(resample, "_FEW_READS", 10**6)
     few, fused = results()

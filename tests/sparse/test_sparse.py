@@ -50,7 +50,7 @@ def test_a_graph_convolution(convert):
 def test_a_bad_stored_index_raises_and_writes_nothing(bad):
     indices, dense = torch.tensor(bad, device="custom"), torch.ones(3, 3, device="custom")
     sparse = torch.sparse_coo_tensor(indices, dense[0, :2].clone(), (3, 3), check_invariants=False)
-    for use in (dense.add_, dense.sparse_mask, lambda one: one @ dense, torch.Tensor.to_dense):
+    for use in (dense.add_, dense.sparse_mask, lambda sparse: sparse @ dense, torch.Tensor.to_dense):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             use(sparse)
     assert_same(dense, torch.ones(3, 3))
@@ -65,9 +65,9 @@ def test_moving_copying_saving_and_printing(convert):
         ours = holder.to("custom").matrix
         torch.save(ours, file)
         file.seek(0)
-        for one in (ours.clone(), torch.load(file), ours.double().float()):
-            assert (one.device.type, one.layout) == ("custom", theirs.layout)
-            assert_same(one.cpu().to_dense(), theirs.to_dense())
+        for tensor in (ours.clone(), torch.load(file), ours.double().float()):
+            assert (tensor.device.type, tensor.layout) == ("custom", theirs.layout)
+            assert_same(tensor.cpu().to_dense(), theirs.to_dense())
         assert "device='custom:0'" in repr(ours) and f"nnz={theirs._nnz()}" in repr(ours)
 
 
@@ -80,7 +80,7 @@ def test_a_sparse_parameter_moves_with_its_module():
 @pytest.mark.parametrize("convert", LAYOUTS)
 def test_other_ops_are_counted_fallbacks(convert, monkeypatch):
     monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
-    ours, other = (convert(one).to("custom") for one in (MATRIX, MATRIX.flip(0)))
+    ours, other = (convert(matrix).to("custom") for matrix in (MATRIX, MATRIX.flip(0)))
     with readback.track() as seen:
         ours.mul_(other)
     assert seen.fallbacks == {"aten::mul.out": 1}
@@ -100,7 +100,7 @@ def test_an_op_that_takes_no_sparse_tensor_is_named():
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
-def test_a_product_that_reduces_its_rows_with_ties_and_an_empty_row(reduce):
+def test_a_matmul_that_reduces_its_rows_with_ties_and_an_empty_row(reduce):
     def layer(adjacency, x):
         sparse, x = adjacency.to_sparse_csr().requires_grad_(), x.clone().requires_grad_()
         y = torch.sparse.mm(sparse, x, reduce)
@@ -111,7 +111,7 @@ def test_a_product_that_reduces_its_rows_with_ties_and_an_empty_row(reduce):
     agree(layer, adjacency, noise((9, 20), torch.float32).round(), **CLOSE)
 
 
-def test_a_sampled_product_of_batches():
+def test_a_sampled_matmul_of_batches():
     def scores(pattern, a, b):
         return torch.sparse.sampled_addmm(pattern.to_sparse_csr(), a, b, beta=2, alpha=0.5).values()
 

@@ -110,10 +110,10 @@ def convert(
         except IndexError as error:
             raise ValueError(f"{name!r}: {error}") from None
 
-    sizes = {name: one.nbytes for shard in shards for name, one in shard.outlines.items()}
+    sizes = {name: outline.nbytes for shard in shards for name, outline in shard.outlines.items()}
     rows: list[Row] = []
     planned = [
-        {name: encoded(name, one) if name in axes else one for name, one in shard.outlines.items()}
+        {name: encoded(name, outline) if name in axes else outline for name, outline in shard.outlines.items()}
         for shard in shards
     ]
     progress = tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, desc=format)
@@ -198,6 +198,6 @@ def row_for(name: str, tensor: Tensor, scaled: ScaledTensor) -> Row:
             f"{name!r} holds infinities or NaNs, which would spoil whole blocks. Leave it out with --skip."
         )
     lost = scaled.dequantize().sub_(tensor).square_().sum().item()
-    whole = tensor.float().square().sum().item()
-    error = float((lost / whole) ** 0.5) if whole else 0.0
+    squared_norm = tensor.float().square().sum().item()
+    error = float((lost / squared_norm) ** 0.5) if squared_norm else 0.0
     return Row(name, tensor.shape, tensor.nbytes, scaled.nbytes, error)

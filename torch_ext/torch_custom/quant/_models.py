@@ -60,10 +60,10 @@ def quantize_(
 def _embeddings_with_heads(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
     groups = [group for group in untied_groups(model, slots) if any(s.is_embedding for s in group)]
     packable = {id(group[0].held) for group in groups}
-    products = {id(slot.held) for slot in slots if not slot.is_embedding}
+    multiplied = {id(slot.held) for slot in slots if not slot.is_embedding}
     for name, layer in model.named_modules():
         weight = id(layer._parameters.get("weight"))
-        if isinstance(layer, nn.Embedding) and weight in products - packable:
+        if isinstance(layer, nn.Embedding) and weight in multiplied - packable:
             warnings.warn(
                 f"{name} and its head stay as they are: tied= packs only plain Embedding and Linear "
                 "layers, without max_norm, whose weight nothing else uses.",

@@ -2,14 +2,14 @@
 // (or, for their gradients, of keys), held transposed so that each has a lane of a vector. The other
 // side streams past in staged blocks.
 #include "attention/attention_operands.cl"
-#include "matmul/register_tile.cl"
+#include "matmul/micro_kernel.cl"
 
-#define OWN PANEL
+#define BLOCK_M NR
 #define PITCH (WIDTH + 16)
 #define FOR_EACH_LANE(lane) VECTOR_LOOP for (int lane = 0; lane < block.lanes; lane++)
 
-// Register tiles run up to ROWS - 1 rows over, into padding.
-#define DECLARE_OWN(name) Value name[(WIDTH + 16) * OWN] ALIGNED; clear(name, WIDTH + 16)
+// Register tiles run up to MR - 1 rows over, into padding.
+#define DECLARE_PANEL(name) Value name[(WIDTH + 16) * BLOCK_M] ALIGNED; clear(name, WIDTH + 16)
 #define DECLARE_STAGE(name) \
   Value name[STAGE * PITCH] ALIGNED; \
   for (int i = 0; i < STAGE * PITCH; i++) name[i] = 0
@@ -21,38 +21,38 @@ typedef struct {
 } Block;
 
 INLINE Block block_of(long task, long heads, long rows) {
-  const long blocks = (rows + OWN - 1) / OWN, first = task % blocks * OWN;
-  const int count = clamp(rows - first, 0L, (long)OWN);
+  const long blocks = (rows + BLOCK_M - 1) / BLOCK_M, first = task % blocks * BLOCK_M;
+  const int count = clamp(rows - first, 0L, (long)BLOCK_M);
   return (Block){task / blocks / heads, task / blocks % heads, first, count, padded_width(count)};
 }
 
-#define FOR_EACH_OWN_BLOCK(task, heads, rows) \
-  for (long task = get_group_id(0); task < params.batch * (heads) * (((rows) + OWN - 1) / OWN); task += get_num_groups(0))
+#define FOR_EACH_ROW_BLOCK(task, heads, rows) \
+  for (long task = get_group_id(0); task < params.batch * (heads) * (((rows) + BLOCK_M - 1) / BLOCK_M); task += get_num_groups(0))
 
 // A lane's row. Padding lanes repeat the last, so that they read nothing out of range.
 INLINE long row_of(Block block, int lane) { return block.first + min(lane, block.count - 1); }
 
-INLINE void clear(Value *own, int rows) {
-  VECTOR_LOOP for (int i = 0; i < rows * OWN; i++) own[i] = 0;
+INLINE void clear(Value *panel, int rows) {
+  VECTOR_LOOP for (int i = 0; i < rows * BLOCK_M; i++) panel[i] = 0;
 }
 
-// own[d * OWN + lane] = rows[lane][d]
-INLINE void load_own(Value *own, Block block, global const STORAGE(T) *rows, long stride, int width) {
+// own[d * BLOCK_M + lane] = rows[lane][d]
+INLINE void load_panel(Value *panel, Block block, global const STORAGE(T) *rows, long stride, int width) {
   Value lines[LANES * WIDTH] ALIGNED;
   for (int first = 0; first < block.lanes; first += LANES) {
     for (int lane = 0; lane < LANES; lane++) {
       global const STORAGE(T) *row = rows + row_of(block, first + lane) * stride;
       VECTOR_LOOP for (int d = 0; d < width; d++) lines[lane * WIDTH + d] = DECODE(T, row[d]);
     }
-    for (int d = 0; d < width; d += LANES) transpose_square(lines + d, WIDTH, own + d * OWN + first, OWN);
+    for (int d = 0; d < width; d += LANES) transpose_square(lines + d, WIDTH, panel + d * BLOCK_M + first, BLOCK_M);
   }
 }
 
-INLINE void store_own(const Value *own, Block block, global STORAGE(T) *rows, long stride, int width,
+INLINE void store_panel(const Value *panel, Block block, global STORAGE(T) *rows, long stride, int width,
                       const Value *factors) {
   Value lines[LANES * WIDTH] ALIGNED;
   for (int first = 0; first < block.count; first += LANES) {
-    for (int d = 0; d < width; d += LANES) transpose_square(own + d * OWN + first, OWN, lines + d, WIDTH);
+    for (int d = 0; d < width; d += LANES) transpose_square(panel + d * BLOCK_M + first, BLOCK_M, lines + d, WIDTH);
     for (int lane = 0; lane < min(block.count - first, LANES); lane++) {
       global STORAGE(T) *row = rows + (block.first + first + lane) * stride;
       const Value factor = factors[first + lane];
@@ -69,33 +69,33 @@ INLINE void stage(Value *staged, global const STORAGE(T) *rows, long stride, int
 }
 
 // Readies rows that only `compare` will read.
-INLINE void pair_own(Value *own, int width, Block block) {
+INLINE void pair_panel(Value *panel, int width, Block block) {
 #if PACK == 2
-  pair_rows(own, OWN, width, block.lanes);
+  pair_rows(panel, BLOCK_M, width, block.lanes);
 #endif
 }
 
 // result[r][lane] (+)= the sum over i of staged[r * row + i * step] own[i][lane]
 INLINE void multiply_staged(Value *result, bool adds, const Value *staged, int row, int step, int rows,
-                            const Value *own, int depth, Block block) {
-  for (int r = 0; r < rows; r += ROWS) {
-    const Panels panels = {staged + r * row, row, step, own, OWN, adds ? result + r * OWN : 0, OWN,
-                           result + r * OWN, OWN};
+                            const Value *panel, int depth, Block block) {
+  for (int r = 0; r < rows; r += MR) {
+    const Panels panels = {staged + r * row, row, step, panel, BLOCK_M, adds ? result + r * BLOCK_M : 0, BLOCK_M,
+                           result + r * BLOCK_M, BLOCK_M};
     multiply_panels(&panels, depth, block.lanes);
   }
 }
 
 // Dot products of each staged row with each lane's.
-INLINE void compare(Value *scores, Value *staged, int count, const Value *own, int width, Block block) {
+INLINE void dot_rows(Value *scores, Value *staged, int count, const Value *panel, int width, Block block) {
 #if PACK == 2
-  Value words[ROWS * WIDTH / 2] ALIGNED;
-  for (int r = 0; r < count; r += ROWS) {
-    for (int i = 0; i < ROWS; i++) pair_line(words + i * WIDTH / 2, staged + (r + i) * PITCH, width);
-    const Panels panels = {words, WIDTH / 2, 1, own, OWN, 0, OWN, scores + r * OWN, OWN};
+  Value words[MR * WIDTH / 2] ALIGNED;
+  for (int r = 0; r < count; r += MR) {
+    for (int i = 0; i < MR; i++) pair_line(words + i * WIDTH / 2, staged + (r + i) * PITCH, width);
+    const Panels panels = {words, WIDTH / 2, 1, panel, BLOCK_M, 0, BLOCK_M, scores + r * BLOCK_M, BLOCK_M};
     multiply_word_panels(&panels, (width + 1) / 2, block.lanes);
   }
 #else
-  multiply_staged(scores, false, staged, PITCH, 1, count, own, width, block);
+  multiply_staged(scores, false, staged, PITCH, 1, count, panel, width, block);
 #endif
 }
 
@@ -115,8 +115,8 @@ INLINE int load_mask_line(Value *line, global const STORAGE(MASK) *from, long st
   return is_open;
 }
 
-// added[r * OWN + lane], for lanes that are queries and `count` keys from the kth.
-INLINE bool stage_mask_of_keys(Value *added, const Plan *params, global const STORAGE(MASK) *mask, Block block, long k,
+// added[r * BLOCK_M + lane], for lanes that are queries and `count` keys from the kth.
+INLINE bool stage_mask_of_keys(Value *added, const AttentionParams *params, global const STORAGE(MASK) *mask, Block block, long k,
                                int count) {
   Value lines[LANES * STAGE] ALIGNED;
   int is_open = 0;
@@ -125,23 +125,23 @@ INLINE bool stage_mask_of_keys(Value *added, const Plan *params, global const ST
       const long start = row_of(block, first + lane) * params->mask.row + k * params->mask_column;
       is_open |= load_mask_line(lines + lane * STAGE, mask + start, params->mask_column, count);
     }
-    for (int r = 0; r < count; r += LANES) transpose_square(lines + r, STAGE, added + r * OWN + first, OWN);
+    for (int r = 0; r < count; r += LANES) transpose_square(lines + r, STAGE, added + r * BLOCK_M + first, BLOCK_M);
   }
   return is_open;
 }
 
 // Likewise for lanes that are keys, and queries from the qth.
-INLINE bool stage_mask_of_queries(Value *added, const Plan *params, global const STORAGE(MASK) *mask, Block block, long q,
+INLINE bool stage_mask_of_queries(Value *added, const AttentionParams *params, global const STORAGE(MASK) *mask, Block block, long q,
                                   int count) {
   int is_open = 0;
   for (int r = 0; r < count; r++) {
     const long start = (q + r) * params->mask.row + block.first * params->mask_column;
-    is_open |= load_mask_line(added + r * OWN, mask + start, params->mask_column, block.count);
-    for (int lane = block.count; lane < block.lanes; lane++) added[r * OWN + lane] = 0;
+    is_open |= load_mask_line(added + r * BLOCK_M, mask + start, params->mask_column, block.count);
+    for (int lane = block.count; lane < block.lanes; lane++) added[r * BLOCK_M + lane] = 0;
   }
   return is_open;
 }
-#define DECLARE_MASK Value added[STAGE * OWN] ALIGNED
+#define DECLARE_MASK Value added[STAGE * BLOCK_M] ALIGNED
 #define MASKED(at, q, k, score) causal(&params, q, k, (score) + added[at])
 #else
 #define stage_mask_of_keys(added, params, mask, block, k, count) true
@@ -150,65 +150,65 @@ INLINE bool stage_mask_of_queries(Value *added, const Plan *params, global const
 #define MASKED(at, q, k, score) causal(&params, q, k, score)
 #endif
 
-INLINE long keys_seen_by(const Plan *params, Block block) {
-  return params->is_causal ? min(params->keys, min(block.first + OWN, params->queries)) : params->keys;
+INLINE long keys_seen_by(const AttentionParams *params, Block block) {
+  return params->is_causal ? min(params->keys, min(block.first + BLOCK_M, params->queries)) : params->keys;
 }
 
 // Loads a task's `queries`, and declares where they and their keys lie.
 #define TAKE_QUERIES(task)                                                                      \
   const Block block = block_of(task, params.heads, params.queries);                                 \
-  const long b = block.b, h = block.h, shared = h / params.heads_per_key;                         \
+  const long b = block.b, h = block.h, kv_head = h / params.heads_per_key;                         \
   const long head_row = (b * params.heads + h) * params.queries, keys = keys_seen_by(&params, block); \
-  global const STORAGE(MASK) *own_mask = ROW(mask, params.mask, b, h, 0);                         \
-  load_own(queries, block, ROW(query, params.query, b, h, 0), params.query.row, params.width);        \
-  pair_own(queries, params.width, block)
+  global const STORAGE(MASK) *head_mask = ROW(mask, params.mask, b, h, 0);                         \
+  load_panel(queries, block, ROW(query, params.query, b, h, 0), params.query.row, params.width);        \
+  pair_panel(queries, params.width, block)
 
 #ifdef BUILD_forward
 KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
   BEGIN;
   DECLARE_MASK;
   DECLARE_STAGE(staged);
-  DECLARE_OWN(queries);
-  DECLARE_OWN(accs);
-  Value weights[STAGE * OWN] ALIGNED, peak[OWN], sum[OWN], next_peak[OWN], part[OWN];
-  FOR_EACH_OWN_BLOCK(task, params.heads, params.queries) {
+  DECLARE_PANEL(queries);
+  DECLARE_PANEL(accs);
+  Value weights[STAGE * BLOCK_M] ALIGNED, running_max[BLOCK_M], sum[BLOCK_M], next_max[BLOCK_M], scratch[BLOCK_M];
+  FOR_EACH_ROW_BLOCK(task, params.heads, params.queries) {
     TAKE_QUERIES(task);
     clear(accs, params.value_width);
-    FOR_EACH_LANE(lane) peak[lane] = next_peak[lane] = -INFINITY, sum[lane] = 0;
+    FOR_EACH_LANE(lane) running_max[lane] = next_max[lane] = -INFINITY, sum[lane] = 0;
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
-      if (SKIPS(b, h, block.first, min(block.first + OWN, params.queries), k, k + count)) continue;
-      if (!stage_mask_of_keys(added, &params, own_mask, block, k, count)) continue;
-      stage(staged, ROW(key, params.key, b, shared, k), params.key.row, count, params.width);
-      compare(weights, staged, count, queries, params.width, block);
+      if (SKIPS(b, h, block.first, min(block.first + BLOCK_M, params.queries), k, k + count)) continue;
+      if (!stage_mask_of_keys(added, &params, head_mask, block, k, count)) continue;
+      stage(staged, ROW(key, params.key, b, kv_head, k), params.key.row, count, params.width);
+      dot_rows(weights, staged, count, queries, params.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
         const long q = row_of(block, lane);
-        const Value score = MASKED(r * OWN + lane, q, k + r, MODIFIED(b, h, q, k + r, weights[r * OWN + lane] * scale));
-        weights[r * OWN + lane] = score;
-        next_peak[lane] = score > next_peak[lane] ? score : next_peak[lane];
+        const Value score = MASKED(r * BLOCK_M + lane, q, k + r, MODIFIED(b, h, q, k + r, weights[r * BLOCK_M + lane] * scale));
+        weights[r * BLOCK_M + lane] = score;
+        next_max[lane] = score > next_max[lane] ? score : next_max[lane];
       }
-      FOR_EACH_LANE(lane) part[lane] = 0;
+      FOR_EACH_LANE(lane) scratch[lane] = 0;
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
-        const Value weight = exp_of(weights[r * OWN + lane] - origin_of(next_peak[lane]));
-        part[lane] += weight;
-        weights[r * OWN + lane] = weight * dropout_factor(&params, stream, head_row + block.first + lane, k + r, kept_scale);
+        const Value weight = exp_of(weights[r * BLOCK_M + lane] - finite_max(next_max[lane]));
+        scratch[lane] += weight;
+        weights[r * BLOCK_M + lane] = weight * dropout_factor(&params, philox_state, head_row + block.first + lane, k + r, dropout_scale);
       }
       FOR_EACH_LANE(lane) {  // what is summed so far shrinks to the new peak's scale
-        const Value shrink = exp_of(peak[lane] - origin_of(next_peak[lane]));
-        sum[lane] = sum[lane] * shrink + part[lane];
-        peak[lane] = next_peak[lane];
-        part[lane] = shrink;
+        const Value rescale = exp_of(running_max[lane] - finite_max(next_max[lane]));
+        sum[lane] = sum[lane] * rescale + scratch[lane];
+        running_max[lane] = next_max[lane];
+        scratch[lane] = rescale;
       }
-      for (int d = 0; k && d < params.value_width; d++) FOR_EACH_LANE(lane) accs[d * OWN + lane] *= part[lane];
-      stage(staged, ROW(value, params.value, b, shared, k), params.value.row, count, params.value_width);
+      for (int d = 0; k && d < params.value_width; d++) FOR_EACH_LANE(lane) accs[d * BLOCK_M + lane] *= scratch[lane];
+      stage(staged, ROW(value, params.value, b, kv_head, k), params.value.row, count, params.value_width);
       accumulate(accs, staged, count, weights, params.value_width, block);
     }
 
-    FOR_EACH_LANE(lane) part[lane] = share_of(sum[lane]);
-    store_own(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width, part);
+    FOR_EACH_LANE(lane) scratch[lane] = inverse_sum(sum[lane]);
+    store_panel(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width, scratch);
     for (int lane = 0; lane < block.count; lane++) {
-      norms[head_row + block.first + lane] = (Norm){origin_of(peak[lane]), part[lane]};
+      stats[head_row + block.first + lane] = (SoftmaxStats){finite_max(running_max[lane]), scratch[lane]};
     }
   }
   END;
@@ -216,113 +216,113 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
 #endif
 
 #ifdef BUILD_query_gradient
-// Also leaves `slopes`: for each query, the weighted mean of its weights' gradients. The dot product
+// Also leaves `deltas`: for each query, the weighted mean of its weights' gradients. The dot product
 // of the result and its gradient estimates that, too roughly where one weight is nearly 1 or the
 // result was rounded to a narrow float. So the estimate's error is summed as well, and taken off.
-KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global Value *slopes,
+KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global Value *deltas,
                       global STORAGE(T) *grad_query) {
   DECLARE_MASK;
   DECLARE_STAGE(staged);
-  DECLARE_OWN(queries);
-  DECLARE_OWN(grads);
-  DECLARE_OWN(accs);
-  DECLARE_OWN(mean_keys);
-  Value weights[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, origin[OWN], share[OWN], slope[OWN], error[OWN];
-  FOR_EACH_OWN_BLOCK(task, params.heads, params.queries) {
+  DECLARE_PANEL(queries);
+  DECLARE_PANEL(grads);
+  DECLARE_PANEL(accs);
+  DECLARE_PANEL(mean_keys);
+  Value weights[STAGE * BLOCK_M] ALIGNED, grad_scores[STAGE * BLOCK_M] ALIGNED, row_max[BLOCK_M], inv_sum[BLOCK_M], delta[BLOCK_M], error[BLOCK_M];
+  FOR_EACH_ROW_BLOCK(task, params.heads, params.queries) {
     TAKE_QUERIES(task);
-    load_own(grads, block, ROW(grad, params.grad, b, h, 0), params.grad.row, params.value_width);
-    load_own(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width);
+    load_panel(grads, block, ROW(grad, params.grad, b, h, 0), params.grad.row, params.value_width);
+    load_panel(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width);
     for (int lane = 0; lane < block.lanes; lane++) {
-      const Norm norm = norms[head_row + row_of(block, lane)];
-      origin[lane] = norm.origin, share[lane] = norm.share, slope[lane] = error[lane] = 0;
+      const SoftmaxStats row_stats = stats[head_row + row_of(block, lane)];
+      row_max[lane] = row_stats.row_max, inv_sum[lane] = row_stats.inv_sum, delta[lane] = error[lane] = 0;
     }
     for (int d = 0; d < params.value_width; d++) FOR_EACH_LANE(lane) {
-      slope[lane] = fma(accs[d * OWN + lane], grads[d * OWN + lane], slope[lane]);
+      delta[lane] = fma(accs[d * BLOCK_M + lane], grads[d * BLOCK_M + lane], delta[lane]);
     }
-    pair_own(grads, params.value_width, block);
+    pair_panel(grads, params.value_width, block);
     clear(accs, params.width);
     clear(mean_keys, params.width);
 
     for (long k = 0; k < keys; k += STAGE) {
       const int count = min(keys - k, (long)STAGE);
-      if (!stage_mask_of_keys(added, &params, own_mask, block, k, count)) continue;
-      stage(staged, ROW(value, params.value, b, shared, k), params.value.row, count, params.value_width);
-      compare(changes, staged, count, grads, params.value_width, block);
-      stage(staged, ROW(key, params.key, b, shared, k), params.key.row, count, params.width);
-      compare(weights, staged, count, queries, params.width, block);
+      if (!stage_mask_of_keys(added, &params, head_mask, block, k, count)) continue;
+      stage(staged, ROW(value, params.value, b, kv_head, k), params.value.row, count, params.value_width);
+      dot_rows(grad_scores, staged, count, grads, params.value_width, block);
+      stage(staged, ROW(key, params.key, b, kv_head, k), params.key.row, count, params.width);
+      dot_rows(weights, staged, count, queries, params.width, block);
       for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
-        const int at = r * OWN + lane;
+        const int at = r * BLOCK_M + lane;
         const Value score = MASKED(at, row_of(block, lane), k + r, weights[at] * scale);
-        const Value kept = dropout_factor(&params, stream, head_row + block.first + lane, k + r, kept_scale);
-        weights[at] = exp_of(score - origin[lane]) * share[lane];
-        changes[at] = weights[at] * (changes[at] * kept - slope[lane]);
-        error[lane] += changes[at];
+        const Value kept = dropout_factor(&params, philox_state, head_row + block.first + lane, k + r, dropout_scale);
+        weights[at] = exp_of(score - row_max[lane]) * inv_sum[lane];
+        grad_scores[at] = weights[at] * (grad_scores[at] * kept - delta[lane]);
+        error[lane] += grad_scores[at];
       }
-      accumulate(accs, staged, count, changes, params.width, block);
+      accumulate(accs, staged, count, grad_scores, params.width, block);
       accumulate(mean_keys, staged, count, weights, params.width, block);
     }
     for (int d = 0; d < params.width; d++) FOR_EACH_LANE(lane) {
-      accs[d * OWN + lane] -= error[lane] * mean_keys[d * OWN + lane];
+      accs[d * BLOCK_M + lane] -= error[lane] * mean_keys[d * BLOCK_M + lane];
     }
-    for (int lane = 0; lane < block.count; lane++) slopes[head_row + block.first + lane] = slope[lane] + error[lane];
-    FOR_EACH_LANE(lane) slope[lane] = scale;
-    store_own(accs, block, ROW(grad_query, params.grad_query, b, h, 0), params.grad_query.row, params.width, slope);
+    for (int lane = 0; lane < block.count; lane++) deltas[head_row + block.first + lane] = delta[lane] + error[lane];
+    FOR_EACH_LANE(lane) delta[lane] = scale;
+    store_panel(accs, block, ROW(grad_query, params.grad_query, b, h, 0), params.grad_query.row, params.width, delta);
   }
 }
 #endif
 
 #ifdef BUILD_key_gradient
 // The gradients of keys and values, summed over the query heads that share them.
-KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global const Value *slopes,
+KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global const Value *deltas,
                     global STORAGE(T) *grad_key, global STORAGE(T) *grad_value) {
   DECLARE_MASK;
   DECLARE_STAGE(queries);
   DECLARE_STAGE(grads);
-  DECLARE_OWN(keys);
-  DECLARE_OWN(values);
-  DECLARE_OWN(key_totals);
-  DECLARE_OWN(value_totals);
-  Value weights[STAGE * OWN] ALIGNED, changes[STAGE * OWN] ALIGNED, factor[OWN];
+  DECLARE_PANEL(keys);
+  DECLARE_PANEL(values);
+  DECLARE_PANEL(key_accs);
+  DECLARE_PANEL(value_accs);
+  Value weights[STAGE * BLOCK_M] ALIGNED, grad_scores[STAGE * BLOCK_M] ALIGNED, factor[BLOCK_M];
   const long key_heads = params.heads / params.heads_per_key;
-  FOR_EACH_OWN_BLOCK(task, key_heads, params.keys) {
+  FOR_EACH_ROW_BLOCK(task, key_heads, params.keys) {
     const Block block = block_of(task, key_heads, params.keys);
-    const long b = block.b, shared = block.h;
-    load_own(keys, block, ROW(key, params.key, b, shared, 0), params.key.row, params.width);
-    load_own(values, block, ROW(value, params.value, b, shared, 0), params.value.row, params.value_width);
-    pair_own(keys, params.width, block);
-    pair_own(values, params.value_width, block);
-    clear(key_totals, params.width);
-    clear(value_totals, params.value_width);
+    const long b = block.b, kv_head = block.h;
+    load_panel(keys, block, ROW(key, params.key, b, kv_head, 0), params.key.row, params.width);
+    load_panel(values, block, ROW(value, params.value, b, kv_head, 0), params.value.row, params.value_width);
+    pair_panel(keys, params.width, block);
+    pair_panel(values, params.value_width, block);
+    clear(key_accs, params.width);
+    clear(value_accs, params.value_width);
 
-    for (long h = shared * params.heads_per_key; h < (shared + 1) * params.heads_per_key; h++) {
-      global const STORAGE(MASK) *own_mask = ROW(mask, params.mask, b, h, 0);
+    for (long h = kv_head * params.heads_per_key; h < (kv_head + 1) * params.heads_per_key; h++) {
+      global const STORAGE(MASK) *head_mask = ROW(mask, params.mask, b, h, 0);
       for (long q = params.is_causal ? block.first : 0; q < params.queries; q += STAGE) {
         const int count = min(params.queries - q, (long)STAGE);
-        if (!stage_mask_of_queries(added, &params, own_mask, block, q, count)) continue;
+        if (!stage_mask_of_queries(added, &params, head_mask, block, q, count)) continue;
         stage(queries, ROW(query, params.query, b, h, q), params.query.row, count, params.width);
         stage(grads, ROW(grad, params.grad, b, h, q), params.grad.row, count, params.value_width);
-        compare(weights, queries, count, keys, params.width, block);
-        compare(changes, grads, count, values, params.value_width, block);
+        dot_rows(weights, queries, count, keys, params.width, block);
+        dot_rows(grad_scores, grads, count, values, params.value_width, block);
         for (int r = 0; r < count; r++) {
           const long row = (b * params.heads + h) * params.queries + q + r;
-          const Value origin = norms[row].origin, share = norms[row].share, slope = slopes[row];
+          const Value row_max = stats[row].row_max, inv_sum = stats[row].inv_sum, delta = deltas[row];
           FOR_EACH_LANE(lane) {
-            const int at = r * OWN + lane;
+            const int at = r * BLOCK_M + lane;
             const Value score = MASKED(at, q + r, row_of(block, lane), weights[at] * scale);
-            const Value weight = exp_of(score - origin) * share;
-            const Value kept = dropout_factor(&params, stream, row, block.first + lane, kept_scale);
+            const Value weight = exp_of(score - row_max) * inv_sum;
+            const Value kept = dropout_factor(&params, philox_state, row, block.first + lane, dropout_scale);
             weights[at] = weight * kept;
-            changes[at] = weight * (changes[at] * kept - slope);
+            grad_scores[at] = weight * (grad_scores[at] * kept - delta);
           }
         }
-        accumulate(key_totals, queries, count, changes, params.width, block);
-        accumulate(value_totals, grads, count, weights, params.value_width, block);
+        accumulate(key_accs, queries, count, grad_scores, params.width, block);
+        accumulate(value_accs, grads, count, weights, params.value_width, block);
       }
     }
     FOR_EACH_LANE(lane) factor[lane] = scale;
-    store_own(key_totals, block, ROW(grad_key, params.grad_key, b, shared, 0), params.grad_key.row, params.width, factor);
+    store_panel(key_accs, block, ROW(grad_key, params.grad_key, b, kv_head, 0), params.grad_key.row, params.width, factor);
     FOR_EACH_LANE(lane) factor[lane] = 1;
-    store_own(value_totals, block, ROW(grad_value, params.grad_value, b, shared, 0), params.grad_value.row,
+    store_panel(value_accs, block, ROW(grad_value, params.grad_value, b, kv_head, 0), params.grad_value.row,
               params.value_width, factor);
   }
 }

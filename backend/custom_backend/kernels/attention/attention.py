@@ -46,24 +46,24 @@ def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> 
         tiled.forward(build, problem, more)
 
 
-def backward(problem: Attention, grad: View, to_query: View, to_key: View, to_value: View) -> None:
+def backward(problem: Attention, grad: View, grad_query: View, grad_key: View, grad_value: View) -> None:
     if _suits_vectors(problem) or problem.query.sizes[2] <= _FEW_QUERIES:
-        # Those kernels add up a score in another order, so their norms do not fit these weights.
-        out, norms = (scratch(one.device, one.sizes, one.dtype) for one in (grad, problem.norms))
-        problem = problem._replace(out=out, norms=norms)
+        # Those kernels add up a score in another order, so their stats do not fit these weights.
+        out, stats = (scratch(like.device, like.sizes, like.dtype) for like in (grad, problem.stats))
+        problem = problem._replace(out=out, stats=stats)
         forward_with(problem.build, problem, [])
-    slopes = scratch(grad.device, problem.norms.sizes[:3], problem.norms.dtype)
-    grads = [grad, to_query, to_key, to_value]
-    for name, results in (("query_gradient", [to_query]), ("key_gradient", [to_key, to_value])):
-        more = [one.buffer for one in (grad, slopes, *results)]
+    deltas = scratch(grad.device, problem.stats.sizes[:3], problem.stats.dtype)
+    grads = [grad, grad_query, grad_key, grad_value]
+    for name, results in (("query_gradient", [grad_query]), ("key_gradient", [grad_key, grad_value])):
+        more = [view.buffer for view in (grad, deltas, *results)]
         if grad.device.schedule.is_cpu:
             _launch(problem.build, "attention", name, problem, _blocks(results[0]), more, grads)
         else:
             tiled.gradient(name, problem, results, more, grads)
 
 
-def _blocks(own: View) -> int:
-    tiles, (batch, heads, rows, _) = tiling(own.device, own.dtype), own.sizes
+def _blocks(operand: View) -> int:
+    tiles, (batch, heads, rows, _) = tiling(operand.device, operand.dtype), operand.sizes
     return batch * heads * ceil_div(rows, tiles.lanes * tiles.vectors)
 
 

@@ -1,7 +1,7 @@
 // Decoding on the cpu schedule, for rows of whole vectors. A work-item takes several queries that
 // share their keys, whatever their heads, so each key and value is read once for all of them.
 #include "attention/attention_operands.cl"
-#include "matmul/register_tile.cl"
+#include "matmul/micro_kernel.cl"
 
 #define QUERIES 4
 #define KEYS 4    // whose scores are summed together
@@ -25,28 +25,28 @@ INLINE void score_keys(Value (*scores)[CHUNK], const Value (*queries)[WIDTH], in
   }
 }
 
-INLINE void add_values(Value (*accs)[WIDTH], const Value *shrink, const Value (*weights)[CHUNK], int width,
+INLINE void add_values(Value (*accs)[WIDTH], const Value *rescale, const Value (*weights)[CHUNK], int width,
                        global const STORAGE(T) *values, long value_row, int count,
                        global const STORAGE(T) *ahead, long ahead_row) {
   for (int d = 0; d < width; d += VECTORS * LANES) {
-    Vector part[QUERIES][VECTORS];
-    UNROLL for (int q = 0; q < QUERIES; q++) UNROLL for (int v = 0; v < VECTORS; v++) part[q][v] = 0;
+    Vector chunk_accs[QUERIES][VECTORS];
+    UNROLL for (int q = 0; q < QUERIES; q++) UNROLL for (int v = 0; v < VECTORS; v++) chunk_accs[q][v] = 0;
     for (int k = 0; k < count; k++) UNROLL for (int v = 0; v < VECTORS; v++) {
       const int at = min(d + v * LANES, width - LANES);
       PREFETCH(ahead + k * ahead_row + at);
       const Vector value = read_vector(values + k * value_row + at);
-      UNROLL for (int q = 0; q < QUERIES; q++) part[q][v] = MULTIPLY_VALUES(weights[q][k], value, part[q][v]);
+      UNROLL for (int q = 0; q < QUERIES; q++) chunk_accs[q][v] = MULTIPLY_VALUES(weights[q][k], value, chunk_accs[q][v]);
     }
     UNROLL for (int q = 0; q < QUERIES; q++) UNROLL for (int v = 0; v < VECTORS; v++) {
       Value *acc = accs[q] + d + v * LANES;
-      if (d + v * LANES < width) STORE_VECTOR(LOAD_VECTOR(acc) * shrink[q] + part[q][v], acc);
+      if (d + v * LANES < width) STORE_VECTOR(LOAD_VECTOR(acc) * rescale[q] + chunk_accs[q][v], acc);
     }
   }
 }
 
 // NaN is passed over here. It spoils the sum all the same.
-INLINE Value peak_of(const Value *scores, Value peak) {
-  Vector most = peak;
+INLINE Value max_score(const Value *scores, Value running_max) {
+  Vector most = running_max;
   UNROLL for (int k = 0; k < CHUNK; k += LANES) most = select(most, LOAD_VECTOR(scores + k), LOAD_VECTOR(scores + k) > most);
   UNROLL for (int width = LANES; width > 1; width /= 2) {
     const Vector even = (Vector)(most.even, most.even), odd = (Vector)(most.odd, most.odd);
@@ -57,18 +57,18 @@ INLINE Value peak_of(const Value *scores, Value peak) {
 
 KERNEL few_queries(ATTENTION_PARAMETERS) {
   Value queries[QUERIES][WIDTH] ALIGNED, accs[QUERIES][WIDTH] ALIGNED, weights[QUERIES][CHUNK] ALIGNED;
-  const long sharers = params.heads_per_key * params.queries, sets = (sharers + QUERIES - 1) / QUERIES;
+  const long group_rows = params.heads_per_key * params.queries, sets = (group_rows + QUERIES - 1) / QUERIES;
   const long key_heads = params.heads / params.heads_per_key, keys = params.is_causal ? min(params.keys, params.queries) : params.keys;
   FOR_EACH_TASK(task, params.batch * key_heads * sets) {
-    const long first = task % sets * QUERIES, shared = task / sets % key_heads, b = task / sets / key_heads;
-    const long first_row = (b * key_heads + shared) * sharers + first;
-    const int rows = min(sharers - first, (long)QUERIES);
+    const long first = task % sets * QUERIES, kv_head = task / sets % key_heads, b = task / sets / key_heads;
+    const long first_row = (b * key_heads + kv_head) * group_rows + first;
+    const int rows = min(group_rows - first, (long)QUERIES);
     long head[QUERIES], place[QUERIES];
-    Value peak[QUERIES], sum[QUERIES], shrink[QUERIES];
+    Value running_max[QUERIES], sum[QUERIES], rescale[QUERIES];
     for (int q = 0; q < QUERIES; q++) {
-      const long sharer = first + min(q, rows - 1);
-      head[q] = shared * params.heads_per_key + sharer / params.queries, place[q] = sharer % params.queries;
-      peak[q] = -INFINITY, sum[q] = shrink[q] = 0;
+      const long group_row = first + min(q, rows - 1);
+      head[q] = kv_head * params.heads_per_key + group_row / params.queries, place[q] = group_row % params.queries;
+      running_max[q] = -INFINITY, sum[q] = rescale[q] = 0;
       for (int d = 0; d < params.width; d += LANES) {
         STORE_VECTOR(read_vector(ROW(query, params.query, b, head[q], place[q]) + d), queries[q] + d);
       }
@@ -77,33 +77,33 @@ KERNEL few_queries(ATTENTION_PARAMETERS) {
 
     for (long k = 0; k < keys; k += CHUNK) {
       const int count = min(keys - k, (long)CHUNK);
-      global const STORAGE(T) *values = ROW(value, params.value, b, shared, k);
-      score_keys(weights, queries, params.width, ROW(key, params.key, b, shared, k), params.key.row, count, values, params.value.row);
+      global const STORAGE(T) *values = ROW(value, params.value, b, kv_head, k);
+      score_keys(weights, queries, params.width, ROW(key, params.key, b, kv_head, k), params.key.row, count, values, params.value.row);
       for (int q = 0; q < rows; q++) {
-        global const STORAGE(MASK) *own_mask = ROW(mask, params.mask, b, head[q], 0);
-        Value *own = weights[q];
-#define MASK_SCORES VECTOR_LOOP for (int i = 0; i < count; i++) own[i] = masked(&params, own_mask, place[q], k + i, own[i] * scale)
+        global const STORAGE(MASK) *head_mask = ROW(mask, params.mask, b, head[q], 0);
+        Value *row_weights = weights[q];
+#define MASK_SCORES VECTOR_LOOP for (int i = 0; i < count; i++) row_weights[i] = masked(&params, head_mask, place[q], k + i, row_weights[i] * scale)
         if (params.mask_column == 1) MASK_SCORES;  // which then has no gathers
         else MASK_SCORES;
-        for (int i = count; i < CHUNK; i++) own[i] = -INFINITY;
-        const Value next_peak = peak_of(own, peak[q]), origin = origin_of(next_peak);
-        VECTOR_LOOP for (int i = 0; i < CHUNK; i++) own[i] = exp_of(own[i] - origin);
-        Vector added = 0;
-        UNROLL for (int i = 0; i < CHUNK; i += LANES) added += LOAD_VECTOR(own + i);
-        shrink[q] = exp_of(peak[q] - origin);
-        sum[q] = sum[q] * shrink[q] + sum_of_lanes(added);
-        peak[q] = next_peak;
-        for (int i = 0; HAS_DROPOUT && i < count; i++) own[i] *= dropout_factor(&params, stream, first_row + q, k + i, kept_scale);
+        for (int i = count; i < CHUNK; i++) row_weights[i] = -INFINITY;
+        const Value next_max = max_score(row_weights, running_max[q]), row_max = finite_max(next_max);
+        VECTOR_LOOP for (int i = 0; i < CHUNK; i++) row_weights[i] = exp_of(row_weights[i] - row_max);
+        Vector chunk_sum = 0;
+        UNROLL for (int i = 0; i < CHUNK; i += LANES) chunk_sum += LOAD_VECTOR(row_weights + i);
+        rescale[q] = exp_of(running_max[q] - row_max);
+        sum[q] = sum[q] * rescale[q] + sum_of_lanes(chunk_sum);
+        running_max[q] = next_max;
+        for (int i = 0; HAS_DROPOUT && i < count; i++) row_weights[i] *= dropout_factor(&params, philox_state, first_row + q, k + i, dropout_scale);
       }
-      add_values(accs, shrink, weights, params.value_width, values, params.value.row, count,
-                 ROW(key, params.key, b, shared, k + CHUNK), params.key.row);
+      add_values(accs, rescale, weights, params.value_width, values, params.value.row, count,
+                 ROW(key, params.key, b, kv_head, k + CHUNK), params.key.row);
     }
 
     for (int q = 0; q < rows; q++) {
       global STORAGE(T) *result = ROW(out, params.out, b, head[q], place[q]);
-      const Value share = share_of(sum[q]);
-      VECTOR_LOOP for (int d = 0; d < params.value_width; d++) result[d] = ENCODE(T, accs[q][d] * share);
-      norms[first_row + q] = (Norm){origin_of(peak[q]), share};
+      const Value inv_sum = inverse_sum(sum[q]);
+      VECTOR_LOOP for (int d = 0; d < params.value_width; d++) result[d] = ENCODE(T, accs[q][d] * inv_sum);
+      stats[first_row + q] = (SoftmaxStats){finite_max(running_max[q]), inv_sum};
     }
   }
 }

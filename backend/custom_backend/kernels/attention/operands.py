@@ -13,7 +13,7 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View
 
-_PARAMS = block("attention/attention_operands.cl", "Plan")
+_PARAMS = block("attention/attention_operands.cl", "AttentionParams")
 _ROWS = block("attention/attention_operands.cl", "Rows")
 
 Build = Callable[[str, str, Macros], cl.Kernel]  # from a file, a kernel's name and its macros
@@ -30,11 +30,11 @@ class Attention(NamedTuple):
     value: View
     mask: View | None
     out: View
-    norms: View  # contiguous [batch, head, query, 2], in the widened dtype
+    stats: View  # contiguous [batch, head, query, 2], in the widened dtype
     scale: float
     is_causal: bool
     dropout: float
-    stream: View | None  # dropout's Philox stream, which the backward pass reads again
+    philox_state: View | None  # dropout's Philox stream, which the backward pass reads again
 
     @property
     def width_class(self) -> int:
@@ -69,13 +69,13 @@ class Attention(NamedTuple):
 
     def arguments(self, grads: Sequence[View] = ()) -> list[Argument]:
         """The ATTENTION_PARAMETERS."""
-        query, key, value, mask, out, norms, scale, _, dropout, stream = self
+        query, key, value, mask, out, stats, scale, _, dropout, philox_state = self
         return [
             self.params(grads),
             real_argument(scale, query.dtype),
             real_argument(1 / (1 - dropout) if dropout < 1 else 0, query.dtype),
-            *(view.buffer for view in (query, key, value, mask or query, out, norms)),
-            stream.buffer if stream else query.device.placeholder,
+            *(view.buffer for view in (query, key, value, mask or query, out, stats)),
+            philox_state.buffer if philox_state else query.device.placeholder,
         ]
 
 

@@ -13,7 +13,7 @@ typedef uint Divisor;
 #endif
 
 #define BLOCK (CPU_SCHEDULE ? 512 / T_BYTES : 1)
-#define PIECE(rank) fetched(((rank) == me ? own : received + ((rank) - ((rank) > me)) * count) + first)
+#define PIECE(rank) fetched(((rank) == own_rank ? own : received + ((rank) - ((rank) > own_rank)) * count) + first)
 #define FOR_EACH_ELEMENT(i) VECTOR_LOOP for (long i = 0; i < length; i++)
 
 INLINE Piece fetched(Piece block) {
@@ -21,21 +21,21 @@ INLINE Piece fetched(Piece block) {
   return block;
 }
 
-INLINE Value joined(Value a, STORAGE(T) next) {
+INLINE Value combined(Value a, STORAGE(T) next) {
   const Value b = DECODE(T, next);
   return COMBINE;
 }
 
-INLINE STORAGE(T) finished(Value total, Divisor ranks) {
+INLINE STORAGE(T) finished(Value acc, Divisor ranks) {
 #if AVERAGES
-  total /= ranks;
+  acc /= ranks;
 #endif
-  return ENCODE(T, total);
+  return ENCODE(T, acc);
 }
 
 // Starting from the first piece needs no identity, and keeps the sign of a zero.
 KERNEL join(global STORAGE(T) *out, long out_offset, Piece own, long own_offset, Piece received,
-            long count, long me, long ranks) {
+            long count, long own_rank, long ranks) {
   own += own_offset;
   FOR_EACH_TASK(block, (count + BLOCK - 1) / BLOCK) {
     const long first = block * BLOCK, length = min((long)BLOCK, count - first);
@@ -43,16 +43,16 @@ KERNEL join(global STORAGE(T) *out, long out_offset, Piece own, long own_offset,
     const Piece start = PIECE(0), second = PIECE(1);
     fetched(to);
     if (ranks == 2) {
-      FOR_EACH_ELEMENT(i) to[i] = finished(joined(DECODE(T, start[i]), second[i]), 2);
+      FOR_EACH_ELEMENT(i) to[i] = finished(combined(DECODE(T, start[i]), second[i]), 2);
       continue;
     }
-    Value totals[BLOCK];
-    FOR_EACH_ELEMENT(i) totals[i] = joined(DECODE(T, start[i]), second[i]);
+    Value accs[BLOCK];
+    FOR_EACH_ELEMENT(i) accs[i] = combined(DECODE(T, start[i]), second[i]);
     for (long rank = 2; rank < ranks - 1; rank++) {
       const Piece middle = PIECE(rank);
-      FOR_EACH_ELEMENT(i) totals[i] = joined(totals[i], middle[i]);
+      FOR_EACH_ELEMENT(i) accs[i] = combined(accs[i], middle[i]);
     }
     const Piece end = PIECE(ranks - 1);
-    FOR_EACH_ELEMENT(i) to[i] = finished(joined(totals[i], end[i]), ranks);
+    FOR_EACH_ELEMENT(i) to[i] = finished(combined(accs[i], end[i]), ranks);
   }
 }

@@ -19,7 +19,7 @@ REDUCTIONS = {
 }
 
 
-def join(reduction: str, out: View, own: View, received: View, me: int, ranks: int) -> None:
+def join(reduction: str, out: View, own: View, received: View, own_rank: int, ranks: int) -> None:
     """All are contiguous, and `out` may be `own`. `received` is scratch: the other ranks' pieces."""
     if ranks == 1:
         copy(out, own)
@@ -41,5 +41,5 @@ def join(reduction: str, out: View, own: View, received: View, me: int, ranks: i
         own.buffer,
         *longs(own.offset),
         received.buffer,
-        *longs(out.numel, me, ranks),
+        *longs(out.numel, own_rank, ranks),
     )

@@ -12,7 +12,7 @@
 #endif
 
 typedef struct {
-  const Plan *params;
+  const ConvParams *params;
   global const STORAGE(T) *input, *bias;
   global STORAGE(DENSE) *dense;
   global STORAGE(WEIGHT) *weight;  // of the group
@@ -23,21 +23,21 @@ typedef struct {
 #endif
 } Problem;
 
-INLINE Value patch_of(const Problem *problem, long k, long pixel) {
-  const Plan *params = problem->params;
-  const Place tap = tap_of(params, k);
-  const long at = input_at(params, place_of(pixel, params->length), tap, problem->group * params->inputs + tap.outer);
+INLINE Value im2col_element(const Problem *problem, long k, long pixel) {
+  const ConvParams *params = problem->params;
+  const Coords tap = tap_of(params, k);
+  const long at = input_at(params, coords_of(pixel, params->length), tap, problem->group * params->inputs + tap.outer);
   const Value found = DECODE(T, problem->input[max(at, 0L)]);  // with no branch, so that loads overlap
   return at < 0 ? 0 : found;
 }
 
 INLINE global STORAGE(DENSE) *dense_of(const Problem *problem, long channel, long pixel) {
-  const Plan *params = problem->params;
-  return problem->dense + dense_at(params, place_of(pixel, params->length), problem->first_output + channel);
+  const ConvParams *params = problem->params;
+  return problem->dense + dense_at(params, coords_of(pixel, params->length), problem->first_output + channel);
 }
 
 INLINE global STORAGE(WEIGHT) *weight_of(const Problem *problem, long channel, long k) {
-  const Plan *params = problem->params;
+  const ConvParams *params = problem->params;
   return problem->weight + (WEIGHT_ALONG_K ? channel * params->weight_row + k : channel + k * params->weight_step);
 }
 
@@ -51,7 +51,7 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 #define A_ALONG_K 1
 #define B_ALONG_K WEIGHT_ALONG_K
 #define CUSTOM_PACK_A
-#define load_a(problem, m, k) patch_of(problem, k, m)
+#define load_a(problem, m, k) im2col_element(problem, k, m)
 #define load_b(problem, k, n) DECODE(T, *weight_of(problem, n, k))
 #define store_c(problem, m, n, acc) store_dense(problem, n, m, acc)
 #else
@@ -62,7 +62,7 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 #define CUSTOM_PACK_A
 #endif
 #define load_a(problem, m, k) DECODE(T, *weight_of(problem, m, k))
-#define load_b patch_of
+#define load_b im2col_element
 #define store_c store_dense
 #endif
 #else
@@ -71,7 +71,7 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 #define CUSTOM_PACK_A
 #define CUSTOM_PACK_B
 #define load_a(problem, m, k) DECODE(T, *dense_of(problem, m, k))
-#define load_b(problem, k, n) patch_of(problem, n, k)
+#define load_b(problem, k, n) im2col_element(problem, n, k)
 #define store_c(problem, m, n, acc) (*weight_of(problem, m, n) = ENCODE(WEIGHT, acc))
 #endif
 
@@ -85,20 +85,20 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
   for (int r = 0; r < rows; r++) {
     read_run(block + r * A_ROW, weight_of(problem, m + r, k), depth);
-    prefetch_run(weight_of(problem, m + r + ROWS, k), depth);
+    prefetch_run(weight_of(problem, m + r + MR, k), depth);
   }
 }
 #endif
 
-INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns) {
-  const Plan *params = problem->params;
-  Place tap = tap_of(params, k);
-  for (int d = 0; d < depth; d++, move_on(&tap, 1, params->extent)) {
+  const ConvParams *params = problem->params;
+  Coords tap = tap_of(params, k);
+  for (int d = 0; d < depth; d++, advance(&tap, 1, params->extent)) {
     const Line line = line_of(params, tap, problem->group * params->inputs);
     if (!tap.axis[2]) prefetch_line(problem->input, problem->pixels, line.at + LINES_AHEAD * params->input.channel);
     FOR_EACH_PATCH_VECTOR(params, problem->input, problem->pixels, line,
-                          STORE_VECTOR(patch, panels[(uint)v / VECTORS] + d * PANEL + (uint)v % VECTORS * LANES))
+                          STORE_VECTOR(patch, panels[(uint)v / VECTORS] + d * NR + (uint)v % VECTORS * LANES))
   }
 }
 
@@ -106,16 +106,16 @@ INLINE void store_row(const Problem *problem, long m, long n, int width, const V
   const long channel = problem->first_output + m;
   write_dense(problem->params, problem->dense, problem->pixels, channel, accs,
               bias_of(problem->params, problem->bias, channel));
-  prefetch_dense(problem->params, problem->dense, problem->pixels, channel + ROWS);
+  prefetch_dense(problem->params, problem->dense, problem->pixels, channel + MR);
 }
 
 #elif defined(BUILD_correlate)
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
-  const Plan *params = problem->params;
-  const Place tap = tap_of(params, k);
-  Place pixel = place_of(m, params->length);
-  for (int r = 0; r < rows; r++, move_on(&pixel, 1, params->length)) {
-    gather_patch(params, problem->input, problem->group, pixel, tap, block + r * A_ROW, depth);
+  const ConvParams *params = problem->params;
+  const Coords tap = tap_of(params, k);
+  Coords pixel = coords_of(m, params->length);
+  for (int r = 0; r < rows; r++, advance(&pixel, 1, params->length)) {
+    im2col_row(params, problem->input, problem->group, pixel, tap, block + r * A_ROW, depth);
   }
 }
 
@@ -128,19 +128,19 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
   for (int r = 0; r < rows; r++) {
     const long channel = problem->first_output + m + r;
     read_dense(problem->params, problem->dense, problem->pixels, channel, block + r * A_ROW);
-    prefetch_dense(problem->params, problem->dense, problem->pixels, channel + ROWS);
+    prefetch_dense(problem->params, problem->dense, problem->pixels, channel + MR);
   }
 }
 
 // Also finds the block's pixels for pack_a, which follows.
-INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns) {
-  const Plan *params = problem->params;
+  const ConvParams *params = problem->params;
   Value lines[LANES * DEPTH] ALIGNED;
-  Place tap = tap_of(params, n);
+  Coords tap = tap_of(params, n);
   locate_pixels(params, problem->pixels, k, depth);
   for (int j = 0; j < columns; j += LANES) {
-    for (int lane = 0; lane < LANES; lane++, move_on(&tap, 1, params->extent)) {
+    for (int lane = 0; lane < LANES; lane++, advance(&tap, 1, params->extent)) {
       Value *row = lines + lane * DEPTH;
       if (j + lane < columns) {
         const Line line = line_of(params, tap, problem->group * params->inputs);
@@ -151,31 +151,31 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
       }
     }
     for (int d = 0; d < depth; d += LANES) {
-      transpose_square(lines + d, DEPTH, panels[j / PANEL] + d * PANEL + j % PANEL, PANEL);
+      transpose_square(lines + d, DEPTH, panels[j / NR] + d * NR + j % NR, NR);
     }
   }
 }
 
 #else
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
-  const Plan *params = problem->params;
-  Place pixel = place_of(k, params->length);
-  for (int d = 0; d < depth; d++, move_on(&pixel, 1, params->length)) {
+  const ConvParams *params = problem->params;
+  Coords pixel = coords_of(k, params->length);
+  for (int d = 0; d < depth; d++, advance(&pixel, 1, params->length)) {
     global const STORAGE(T) *row = problem->dense + dense_at(params, pixel, problem->first_output + m);
     read_run(block + d * A_STEP, row, rows);
     prefetch_run(row + 2 * PIXELS_AHEAD * params->dense.axis[2], rows);
   }
 }
 
-INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns) {
-  const Plan *params = problem->params;
-  for (int j = 0; j < columns; j += PANEL) {
-    const Place tap = tap_of(params, n + j);
-    Place pixel = place_of(k, params->length);
-    for (int d = 0; d < depth; d++, move_on(&pixel, 1, params->length)) {
-      gather_patch(params, problem->input, problem->group, pixel, tap, panels[j / PANEL] + d * PANEL,
-                   min(columns - j, PANEL));
+  const ConvParams *params = problem->params;
+  for (int j = 0; j < columns; j += NR) {
+    const Coords tap = tap_of(params, n + j);
+    Coords pixel = coords_of(k, params->length);
+    for (int d = 0; d < depth; d++, advance(&pixel, 1, params->length)) {
+      im2col_row(params, problem->input, problem->group, pixel, tap, panels[j / NR] + d * NR,
+                   min(columns - j, NR));
     }
   }
 }
@@ -188,7 +188,7 @@ KERNEL correlate(
 #else
 KERNEL weight_gradient(
 #endif
-    Plan params, global const STORAGE(T) *input, global STORAGE(DENSE) *dense, global STORAGE(WEIGHT) *weight,
+    ConvParams params, global const STORAGE(T) *input, global STORAGE(DENSE) *dense, global STORAGE(WEIGHT) *weight,
     global const STORAGE(T) *bias, global const int *is_done, long may_be_done, LaunchChunk chunk) {
   GEMM_WORKSPACE(workspace);
   if (CPU_SCHEDULE && may_be_done && *is_done) return;
@@ -201,17 +201,17 @@ KERNEL weight_gradient(
   const long down = (rows + params.tile_rows - 1) / params.tile_rows;
   const long across = (columns + params.tile_columns - 1) / params.tile_columns;
   FOR_EACH_TILE(number, chunk) {
-    const long matrix = number / (down * across), part = matrix / params.groups, group = matrix % params.groups;
+    const long matrix = number / (down * across), split = matrix / params.groups, group = matrix % params.groups;
     const long m = number % down * params.tile_rows, n = number / down % across * params.tile_columns;
     const Tile tile = {m, n, min(params.tile_rows, rows - m), min(params.tile_columns, columns - n),
-                       part * params.split_length, min((part + 1) * params.split_length, depth)};
+                       split * params.split_length, min((split + 1) * params.split_length, depth)};
 #ifdef BUILD_correlate
-    const long own_dense = part * params.groups * params.outputs * params.pixels, own_weight = group * params.weight_group;
+    const long dense_offset = split * params.groups * params.outputs * params.pixels, weight_offset = group * params.weight_group;
 #else
-    const long own_dense = 0, own_weight = matrix * params.weight_group;
+    const long dense_offset = 0, weight_offset = matrix * params.weight_group;
 #endif
-    Problem problem = {&params, input, bias, dense + own_dense, weight + params.weight_at + own_weight,
-                       group, group * params.outputs, !part};
+    Problem problem = {&params, input, bias, dense + dense_offset, weight + params.weight_at + weight_offset,
+                       group, group * params.outputs, !split};
 #if PLANAR_CPU
     Pixels pixels;
     problem.pixels = &pixels;

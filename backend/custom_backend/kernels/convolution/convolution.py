@@ -9,7 +9,7 @@ from math import gcd, prod
 
 from custom_backend.dtypes import INT32
 from custom_backend.kernels.convolution import winograd
-from custom_backend.kernels.convolution.correlation import Correlation, Cut, Sweep, launch, tiles_of
+from custom_backend.kernels.convolution.correlation import Correlation, Config, ConvAxis, launch, tiles_of
 from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div, dims_of, merged, work_items
@@ -23,72 +23,72 @@ _DEPTHWISE_BLOCK = 256  # BLOCK in depthwise.cl
 
 
 def convolve(
-    out: View, source: View, weight: View, bias: View | None, sweeps: Sequence[Sweep], groups: int,
+    out: View, source: View, weight: View, bias: View | None, conv_axes: Sequence[ConvAxis], groups: int,
     channels_last: bool,
 ) -> None:  # fmt: skip
     source, bias = _arranged(source, channels_last), _packed(bias)
-    problem = Correlation(source, out, weight.sizes[2:], sweeps, groups, channels_last, bias)
+    problem = Correlation(source, out, weight.sizes[2:], conv_axes, groups, channels_last, bias)
     _correlate(problem, _grouped(weight, groups))
 
 
 def convolve_transposed(
-    out: View, source: View, weight: View, bias: View | None, sweeps: Sequence[Sweep], groups: int,
+    out: View, source: View, weight: View, bias: View | None, conv_axes: Sequence[ConvAxis], groups: int,
     channels_last: bool,
 ) -> None:  # fmt: skip
     """The transpose of `convolve`. Outputs that the same taps reach form a correlation of their own."""
     source, bias = _arranged(source, channels_last), _packed(bias)
-    weight = _permuted(_grouped(weight, groups), (0, 2, 1, *range(3, len(sweeps) + 3)))
-    phases = list(map(_phases, out.sizes[2:], weight.sizes[3:], sweeps))
-    axes = zip(phases, sweeps, out.sizes[2:], strict=True)
-    if any(len(found) < min(sweep.step, size) for found, sweep, size in axes):
+    weight = _permuted(_grouped(weight, groups), (0, 2, 1, *range(3, len(conv_axes) + 3)))
+    phases = list(map(_phases, out.sizes[2:], weight.sizes[3:], conv_axes))
+    axes = zip(phases, conv_axes, out.sizes[2:], strict=True)
+    if any(len(found) < min(axis.step, size) for found, axis, size in axes):
         if bias:
-            copy(out, bias.shaped((*bias.sizes, *[1] * len(sweeps)), (1, *[0] * len(sweeps))))
+            copy(out, bias.shaped((*bias.sizes, *[1] * len(conv_axes)), (1, *[0] * len(conv_axes))))
         else:
             fill_zero(out)
     is_needed = None
     for phase in product(*phases):
-        places, taps, phase_sweeps = zip(*phase, strict=True)
-        dense, part = _sliced(out, places), _sliced(weight, taps)
+        places, taps, phase_axes = zip(*phase, strict=True)
+        dense, phase_weight = _sliced(out, places), _sliced(weight, taps)
         problem = Correlation(
-            source, dense, part.sizes[3:], phase_sweeps, groups, channels_last, bias
+            source, dense, phase_weight.sizes[3:], phase_axes, groups, channels_last, bias
         )
-        _correlate(problem, part)
-        if weight.dtype.kind == "float" and _has_absent_inputs(problem):
+        _correlate(problem, phase_weight)
+        if weight.dtype.kind == "float" and _reads_padding(problem):
             is_needed = is_needed or _is_any_not_finite(weight)
-            _mend(problem, part, is_needed)
+            _recompute_nans(problem, phase_weight, is_needed)
 
 
-def _has_absent_inputs(problem: Correlation) -> bool:
+def _reads_padding(problem: Correlation) -> bool:
     axes = zip(
-        problem.sweeps,
+        problem.conv_axes,
         problem.extents,
         problem.dense.sizes[2:],
         problem.source.sizes[2:],
         strict=True,
     )
     return any(
-        sweep.start + (extent - 1) * sweep.dilation < 0 or sweep.start + length > size
-        for sweep, extent, length, size in axes
+        axis.start + (extent - 1) * axis.dilation < 0 or axis.start + length > size
+        for axis, extent, length, size in axes
     )
 
 
 def _is_any_not_finite(weight: View) -> View:
     flag = scratch(weight.device, (), INT32)
-    fold = ReductionSpec("amax", INT32, (weight.dtype,), "a - a != 0")
-    run_reduction(fold, flag, [weight], tuple(range(len(weight.sizes))))
+    spec = ReductionSpec("amax", INT32, (weight.dtype,), "a - a != 0")
+    run_reduction(spec, flag, [weight], tuple(range(len(weight.sizes))))
     return flag
 
 
-def _mend(problem: Correlation, weight: View, is_needed: View) -> None:
-    device, spare = weight.device, 3 - len(problem.sweeps)
+def _recompute_nans(problem: Correlation, weight: View, is_needed: View) -> None:
+    device, spare = weight.device, 3 - len(problem.conv_axes)
     group, row, step, *taps = weight.strides
-    cut, more = Cut(group, row, step), (is_needed.buffer, *longs(*[0] * spare, *taps))
-    for count, chunk in _untiled_portions(problem, problem.dense.numel, problem.patch):
-        items, file = work_items(device.schedule, count), "convolution/absent_inputs.cl"
-        launch(file, "mend", problem, weight, cut, items, {}, *more, chunk)
+    config, more = Config(group, row, step), (is_needed.buffer, *longs(*[0] * spare, *taps))
+    for count, chunk in _untiled_chunks(problem, problem.dense.numel, problem.patch):
+        items, file = work_items(device.schedule, count), "convolution/nonfinite_weights.cl"
+        launch(file, "recompute_nans", problem, weight, config, items, {}, *more, chunk)
 
 
-def _untiled_portions(problem: Correlation, tasks: int, steps: int) -> Iterator[tuple[int, Packed]]:
+def _untiled_chunks(problem: Correlation, tasks: int, steps: int) -> Iterator[tuple[int, Packed]]:
     schedule, dtype = problem.source.device.schedule, problem.source.dtype
     return launch_chunks(schedule, tasks, UNTILED_COST * steps, dtype, schedule.group)
 
@@ -97,18 +97,18 @@ def weight_gradient(
     out: View,
     source: View,
     gradient: View,
-    sweeps: Sequence[Sweep],
+    conv_axes: Sequence[ConvAxis],
     groups: int,
     channels_last: bool,
 ) -> None:
     """`gradient` is that of `convolve(source)`."""
     source, gradient = (_arranged(view, channels_last) for view in (source, gradient))
-    problem = Correlation(source, gradient, out.sizes[2:], sweeps, groups, channels_last)
+    problem = Correlation(source, gradient, out.sizes[2:], conv_axes, groups, channels_last)
     device, wide = out.device, out.dtype.widened
     channels, patch, pixels = out.sizes[0], problem.patch, problem.pixels
     whole = out.shaped((1, channels, patch), (0, patch, 1))
     if problem.is_depthwise:
-        block, length = _depthwise_cut(problem, sums_pixels=True)
+        block, length = _depthwise_task_shape(problem, sums_pixels=True)
         partials = scratch(device, (ceil_div(pixels, length), channels, patch), wide)
         if channels_last:
             partials = partials.shaped(partials.sizes, (channels * patch, 1, channels))
@@ -117,27 +117,27 @@ def weight_gradient(
         tiles, outputs = tiles_of(problem), problem.outputs
         count = groups * ceil_div(outputs, tiles.rows) * ceil_div(patch, tiles.columns)
         if device.schedule.is_cpu:
-            parts = max(min(pixels // _MIN_SPLIT_LENGTH, 8 * device.schedule.units // count), 1)
-            length = ceil_div(pixels, parts)
+            splits = max(min(pixels // _MIN_SPLIT_LENGTH, 8 * device.schedule.units // count), 1)
+            length = ceil_div(pixels, splits)
         else:
             length = split_length(device.schedule, count, pixels)
-        parts = ceil_div(pixels, length)
-        partials = whole if parts == 1 else scratch(device, (parts, channels, patch), wide)
-        matrices = partials.shaped((parts * groups, outputs, patch), (outputs * patch, patch, 1))
-        _launch_product("weight_gradient", problem, matrices, (outputs, patch, pixels), length)
+        splits = ceil_div(pixels, length)
+        partials = whole if splits == 1 else scratch(device, (splits, channels, patch), wide)
+        matrices = partials.shaped((splits * groups, outputs, patch), (outputs * patch, patch, 1))
+        _launch_gemm("weight_gradient", problem, matrices, (outputs, patch, pixels), length)
     if partials is not whole:
         reduce_splits(whole, partials)
 
 
-def _phases(size: int, extent: int, sweep: Sweep) -> list[tuple[range, range, Sweep]]:
+def _phases(size: int, extent: int, axis: ConvAxis) -> list[tuple[range, range, ConvAxis]]:
     """Each set of outputs along an axis, with the taps that reach it and the inputs that they read."""
-    step, dilation, start = sweep
+    step, dilation, start = axis
     shared, found = gcd(step, dilation), []
     for tap in range(min(extent, step // shared)):
         back, place = divmod(tap * dilation + start, step)
         if place < size:
             taps = range(tap, extent, step // shared)
-            found.append((range(place, size, step), taps, Sweep(1, -dilation // shared, -back)))
+            found.append((range(place, size, step), taps, ConvAxis(1, -dilation // shared, -back)))
     return found
 
 
@@ -146,8 +146,8 @@ def _sliced(view: View, last: Sequence[range]) -> View:
     pairs = list(zip(last, view.strides[kept:], strict=True))
     return view.shaped(
         (*view.sizes[:kept], *map(len, last)),
-        (*view.strides[:kept], *(one.step * stride for one, stride in pairs)),
-        sum(one.start * stride for one, stride in pairs),
+        (*view.strides[:kept], *(picked.step * stride for picked, stride in pairs)),
+        sum(picked.start * stride for picked, stride in pairs),
     )
 
 
@@ -186,7 +186,7 @@ def _correlate(problem: Correlation, weight: View) -> None:
         weight = _permuted(weight, (*along_k, 0, 1) if problem.channels_last else (0, 1, *along_k))
         if _stride_as_one(weight.sizes, weight.strides) != 1:
             weight = contiguous_copy(weight)
-        block, length = _depthwise_cut(problem, sums_pixels=False)
+        block, length = _depthwise_task_shape(problem, sums_pixels=False)
         _launch_depthwise("correlate", problem, weight, block, length)
         return
     is_done = winograd.correlate(problem, weight) if winograd.suits(problem) else None
@@ -206,13 +206,13 @@ def _correlate(problem: Correlation, weight: View) -> None:
         count = problem.groups * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
         length = split_length(tiles.schedule, count, problem.patch)
     if length >= problem.patch:
-        _launch_product("correlate", problem, matrices, (m, n, problem.patch), length, is_done)
+        _launch_gemm("correlate", problem, matrices, (m, n, problem.patch), length, is_done)
         return
     # The parts lie one after another, as more images would.
     images = ceil_div(problem.patch, length) * dense.sizes[0]
     partials = _fresh((images, *dense.sizes[1:]), dense, problem.channels_last)
     first = problem._replace(dense=partials.shaped(dense.sizes, partials.strides))
-    _launch_product("correlate", first, matrices, (m, n, problem.patch), length)
+    _launch_gemm("correlate", first, matrices, (m, n, problem.patch), length)
     reduce_splits(dense, partials)
 
 
@@ -234,20 +234,20 @@ def _stride_as_one(sizes: Ints, strides: Ints) -> int | None:
     return None if len(dims) > 1 else dims[0].strides[0] if dims else 1
 
 
-def _launch_product(
+def _launch_gemm(
     name: str, problem: Correlation, weight: View, sizes: Ints, length: int,
     is_done: View | None = None,
 ) -> None:  # fmt: skip
     (m, n, k), tiles = sizes, tiles_of(problem)
-    parts = ceil_div(k, length)
-    rows, columns = tiles.tile_shape(parts * problem.groups, m, n, length)
-    tasks = parts * problem.groups * ceil_div(m, rows) * ceil_div(n, columns)
+    splits = ceil_div(k, length)
+    rows, columns = tiles.tile_shape(splits * problem.groups, m, n, length)
+    tasks = splits * problem.groups * ceil_div(m, rows) * ceil_div(n, columns)
     macros: Macros = {"WEIGHT": weight.dtype, "WEIGHT_ALONG_K": weight.strides[2] == 1}
     if problem.dense.dtype is not problem.source.dtype:
         macros["DENSE"] = problem.dense.dtype
     flag = ((is_done or weight).buffer, *longs(is_done is not None))
     group, row, step = weight.strides
-    cut = Cut(group, row, step, rows, columns, length, parts)
+    config = Config(group, row, step, rows, columns, length, splits)
     file, dtype = "convolution/convolution.cl", problem.source.dtype
     for count, chunk in launch_chunks(tiles.schedule, tasks, rows * columns * length, dtype):
         launch(
@@ -255,7 +255,7 @@ def _launch_product(
             name,
             problem,
             weight,
-            cut,
+            config,
             tiles.items(count),
             macros | tiles.macros,
             *flag,
@@ -263,7 +263,7 @@ def _launch_product(
         )
 
 
-def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
+def _depthwise_task_shape(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
     """The channels and pixels of a task."""
     device = problem.source.device
     if not device.schedule.is_cpu:
@@ -280,13 +280,13 @@ def _depthwise_cut(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:
 def _launch_depthwise(
     name: str, problem: Correlation, weight: View, block: int, length: int
 ) -> None:
-    schedule, parts = weight.device.schedule, ceil_div(problem.pixels, length)
-    tasks, steps = parts * ceil_div(problem.dense.sizes[1], block), length * problem.patch
+    schedule, splits = weight.device.schedule, ceil_div(problem.pixels, length)
+    tasks, steps = splits * ceil_div(problem.dense.sizes[1], block), length * problem.patch
     if name == "weight_gradient" and not schedule.is_cpu:  # a task for each weight
         tasks, steps = tasks * problem.patch, length
     macros: Macros = {"ONE_TO_ONE": problem.inputs == problem.outputs == 1}
-    cut = Cut(tile_rows=block, split_length=length, parts=parts)
-    for count, chunk in _untiled_portions(problem, tasks, steps):
+    config = Config(tile_rows=block, split_length=length, splits=splits)
+    for count, chunk in _untiled_chunks(problem, tasks, steps):
         work = problem.dense.numel * problem.patch if schedule.is_cpu else count
         items = min(work_items(schedule, work), count)
-        launch("convolution/depthwise.cl", name, problem, weight, cut, items, macros, chunk)
+        launch("convolution/depthwise.cl", name, problem, weight, config, items, macros, chunk)

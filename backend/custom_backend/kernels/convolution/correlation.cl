@@ -5,7 +5,7 @@
 //
 // A pixel counts (image, p). With CHANNELS_LAST, k counts (tap, c). Patches are never stored whole.
 #include "matmul/launch_chunk.cl"
-#include "matmul/register_tile.cl"
+#include "matmul/micro_kernel.cl"
 
 typedef struct {
   long at, image, channel, axis[3];  // an offset, and strides
@@ -20,18 +20,18 @@ typedef struct {
   long input_end;
   long weight_at, bias_at;  // no bias: -1
   long weight_group, weight_row, weight_step;
-  long tile_rows, tile_columns, split_length, parts;
-} Plan;
+  long tile_rows, tile_columns, split_length, splits;
+} ConvParams;
 
 #define FIRST_AXIS (3 - AXES)
 #define FOR_EACH_AXIS(a) UNROLL for (int a = FIRST_AXIS; a < 3; a++)
 #define CHANNEL_STRIDE(strides) (CHANNELS_LAST ? 1 : (strides).channel)
 
 // A pixel or a tap. `outer` is the image or the channel.
-typedef struct { int outer, axis[3]; } Place;
+typedef struct { int outer, axis[3]; } Coords;
 
-INLINE Place place_of(uint number, const long *counts) {
-  Place place = {0};
+INLINE Coords coords_of(uint number, const long *counts) {
+  Coords place = {0};
   UNROLL for (int a = 2; a >= FIRST_AXIS; a--) {
     place.axis[a] = number % (uint)counts[a];
     number /= (uint)counts[a];
@@ -41,7 +41,7 @@ INLINE Place place_of(uint number, const long *counts) {
 }
 
 // Moves on by `count`, which stays within a row or reaches its end.
-INLINE void move_on(Place *place, int count, const long *counts) {
+INLINE void advance(Coords *place, int count, const long *counts) {
   place->axis[2] += count;
   UNROLL for (int a = 2; a >= FIRST_AXIS; a--) {
     if (place->axis[a] < counts[a]) return;
@@ -51,21 +51,21 @@ INLINE void move_on(Place *place, int count, const long *counts) {
   place->outer++;
 }
 
-INLINE Place tap_of(const Plan *params, uint k) {
-  if (!CHANNELS_LAST) return place_of(k, params->extent);
-  Place tap = place_of(k / (uint)params->inputs, params->extent);
+INLINE Coords tap_of(const ConvParams *params, uint k) {
+  if (!CHANNELS_LAST) return coords_of(k, params->extent);
+  Coords tap = coords_of(k / (uint)params->inputs, params->extent);
   tap.outer = k % (uint)params->inputs;
   return tap;
 }
 
-INLINE long dense_at(const Plan *params, Place pixel, long channel) {
+INLINE long dense_at(const ConvParams *params, Coords pixel, long channel) {
   long at = params->dense.at + pixel.outer * params->dense.image + channel * CHANNEL_STRIDE(params->dense);
   FOR_EACH_AXIS(a) at += pixel.axis[a] * params->dense.axis[a];
   return at;
 }
 
 // Where the tap of a pixel lies in an input channel, or -1 in the padding.
-INLINE long input_at(const Plan *params, Place pixel, Place tap, long channel) {
+INLINE long input_at(const ConvParams *params, Coords pixel, Coords tap, long channel) {
   long at = params->input.at + pixel.outer * params->input.image + channel * CHANNEL_STRIDE(params->input);
   bool inside = true;
   FOR_EACH_AXIS(a) {
@@ -77,7 +77,7 @@ INLINE long input_at(const Plan *params, Place pixel, Place tap, long channel) {
   return inside ? at : -1;
 }
 
-INLINE Value bias_of(const Plan *params, global const STORAGE(T) *bias, long channel) {
+INLINE Value bias_of(const ConvParams *params, global const STORAGE(T) *bias, long channel) {
   return params->bias_at < 0 ? 0 : DECODE(T, bias[params->bias_at + channel]);
 }
 
@@ -129,7 +129,7 @@ INLINE void prefetch_run(global const STORAGE(T) *start, long count) {
 #if CHANNELS_LAST
 #define PIXELS_AHEAD 12
 
-INLINE void write_channels(const Plan *params, global STORAGE(T) *to, const Value *from,
+INLINE void write_channels(const ConvParams *params, global STORAGE(T) *to, const Value *from,
                            global const STORAGE(T) *bias, long first, int count) {
   prefetch_run(to + PIXELS_AHEAD * params->dense.axis[2], count);
   if (params->bias_at < 0) {
@@ -141,8 +141,8 @@ INLINE void write_channels(const Plan *params, global STORAGE(T) *to, const Valu
 }
 
 // line[i] = patch[k + i, pixel], where `tap` is k's place.
-INLINE void gather_patch(const Plan *params, global const STORAGE(T) *input, long group, Place pixel,
-                         Place tap, Value *line, int count) {
+INLINE void im2col_row(const ConvParams *params, global const STORAGE(T) *input, long group, Coords pixel,
+                         Coords tap, Value *line, int count) {
   // A row of taps that lies inside is one run, which matters where channels are few.
   const int left = pixel.axis[2] * params->step[2] + params->start[2];
   const bool whole_rows = params->dilation[2] * params->input.axis[2] == params->inputs && params->groups == 1 &&
@@ -158,12 +158,12 @@ INLINE void gather_patch(const Plan *params, global const STORAGE(T) *input, lon
       VECTOR_LOOP for (int i = 0; i < run; i++) line[done + i] = 0;
     }
     done += run;
-    move_on(&tap, taps, params->extent);
+    advance(&tap, taps, params->extent);
   }
 }
 
 #else
-#define MOST_PIXELS (DEPTH > TILE_COLUMNS ? DEPTH : TILE_COLUMNS)
+#define MAX_PIXELS (DEPTH > TILE_COLUMNS ? DEPTH : TILE_COLUMNS)
 #define FAR_OUTSIDE (-1 << 30)
 
 // The lanes of one vector of pixels whose inputs lie evenly spaced: one load serves them, for any
@@ -174,24 +174,24 @@ typedef struct {
 
 // Consecutive pixels, worked out once for all channels and taps.
 typedef struct {
-  Piece pieces[MOST_PIXELS];
-  long piece_at[MOST_PIXELS];  // of lane 0
-  int pieces_end[MOST_PIXELS / LANES];  // for each vector
+  Piece pieces[MAX_PIXELS];
+  long piece_at[MAX_PIXELS];  // of lane 0
+  int pieces_end[MAX_PIXELS / LANES];  // for each vector
   long lowest, highest;  // of piece_at
   int vectors, runs;
-  struct { long at; int first, count; } run[MOST_PIXELS];  // evenly spaced in the dense operand
+  struct { long at; int first, count; } run[MAX_PIXELS];  // evenly spaced in the dense operand
 } Pixels;
 
-INLINE long lane_step(const Plan *params) {
+INLINE long lane_step(const ConvParams *params) {
   return LANE_STEP ? LANE_STEP : params->step[2] * params->input.axis[2];
 }
 
-INLINE void locate_pixels(const Plan *params, Pixels *pixels, long first, int count) {
-  Place pixel = place_of(first, params->length);
+INLINE void locate_pixels(const ConvParams *params, Pixels *pixels, long first, int count) {
+  Coords pixel = coords_of(first, params->length);
   int pieces = 0, runs = 0;
   pixels->lowest = LONG_MAX;
   pixels->highest = LONG_MIN;
-  for (int done = 0, length; done < count; done += length, move_on(&pixel, length, params->length)) {
+  for (int done = 0, length; done < count; done += length, advance(&pixel, length, params->length)) {
     const int lane = done % LANES;
     length = min(min(count - done, LANES - lane), (int)params->length[2] - pixel.axis[2]);
     int place[3];
@@ -233,7 +233,7 @@ typedef struct {
   int shift[3];
 } Line;
 
-INLINE Line line_of(const Plan *params, Place tap, long first_channel) {
+INLINE Line line_of(const ConvParams *params, Coords tap, long first_channel) {
   Line line = {(first_channel + tap.outer) * params->input.channel};
   FOR_EACH_AXIS(a) {
     line.shift[a] = tap.axis[a] * params->dilation[a];
@@ -251,12 +251,12 @@ static __attribute__((noinline)) void gather_lanes(global const STORAGE(T) *inpu
 }
 
 // Whether whole vectors of the line at `at` stay within the input.
-INLINE bool has_margins(const Plan *params, const Pixels *pixels, long at) {
+INLINE bool has_margins(const ConvParams *params, const Pixels *pixels, long at) {
   return LANES > 1 && LANE_STEP && at + pixels->lowest >= params->input.at &&
          at + pixels->highest + LANES * LANE_STEP <= params->input_end;
 }
 
-INLINE Ints lanes_inside(const Plan *params, const Pixels *pixels, Line line, int piece) {
+INLINE Ints lanes_inside(const ConvParams *params, const Pixels *pixels, Line line, int piece) {
   Ints inside = -1;
   FOR_EACH_AXIS(a) {
     inside &= AS_UINTS(pixels->pieces[piece].place[a - FIRST_AXIS] + line.shift[a]) < (uint)params->size[a];
@@ -265,7 +265,7 @@ INLINE Ints lanes_inside(const Plan *params, const Pixels *pixels, Line line, in
 }
 
 // `so_far`, with the lanes that are inside read from the input.
-INLINE Vector with_lanes(const Plan *params, global const STORAGE(T) *input, long at, Ints inside,
+INLINE Vector with_lanes(const ConvParams *params, global const STORAGE(T) *input, long at, Ints inside,
                          bool reads_whole, Vector so_far) {
 #if LANES > 1
   if (reads_whole) {
@@ -284,7 +284,7 @@ INLINE Vector with_lanes(const Plan *params, global const STORAGE(T) *input, lon
   return LOAD_VECTOR(lanes);
 }
 
-INLINE Vector with_piece(const Plan *params, global const STORAGE(T) *input, const Pixels *pixels,
+INLINE Vector with_piece(const ConvParams *params, global const STORAGE(T) *input, const Pixels *pixels,
                          Line line, bool reads_whole, int piece, Vector so_far) {
   const Ints inside = lanes_inside(params, pixels, line, piece);
   return with_lanes(params, input, line.at + pixels->piece_at[piece], inside, reads_whole, so_far);
@@ -313,7 +313,7 @@ INLINE void prefetch_line(global const STORAGE(T) *input, const Pixels *pixels, 
   }
 }
 
-INLINE void prefetch_dense(const Plan *params, global const STORAGE(T) *dense, const Pixels *pixels,
+INLINE void prefetch_dense(const ConvParams *params, global const STORAGE(T) *dense, const Pixels *pixels,
                            long channel) {
   for (int r = 0; r < pixels->runs; r++) {
     prefetch_run(dense + pixels->run[r].at + channel * params->dense.channel,
@@ -321,7 +321,7 @@ INLINE void prefetch_dense(const Plan *params, global const STORAGE(T) *dense, c
   }
 }
 
-INLINE void read_dense(const Plan *params, global const STORAGE(T) *dense, const Pixels *pixels,
+INLINE void read_dense(const ConvParams *params, global const STORAGE(T) *dense, const Pixels *pixels,
                        long channel, Value *line) {
   for (int r = 0; r < pixels->runs; r++) {
     read_run(line + pixels->run[r].first, dense + pixels->run[r].at + channel * params->dense.channel,
@@ -329,7 +329,7 @@ INLINE void read_dense(const Plan *params, global const STORAGE(T) *dense, const
   }
 }
 
-INLINE void write_dense(const Plan *params, global STORAGE(T) *dense, const Pixels *pixels, long channel,
+INLINE void write_dense(const ConvParams *params, global STORAGE(T) *dense, const Pixels *pixels, long channel,
                         const Value *line, Value bias) {
   for (int r = 0; r < pixels->runs; r++) {
     write_run(dense + pixels->run[r].at + channel * params->dense.channel, params->dense.axis[2],

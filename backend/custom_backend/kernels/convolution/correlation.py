@@ -12,14 +12,14 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, span
 
-_PARAMS = block("convolution/correlation.cl", "Plan")
+_PARAMS = block("convolution/correlation.cl", "ConvParams")
 _STRIDES = block("convolution/correlation.cl", "Strides")
-_LARGEST_COUNT = 2**31 - 1
-_LARGEST_COORDINATE = 2**29
+_MAX_COUNT = 2**31 - 1
+_MAX_COORDINATE = 2**29
 _FEW_CHANNEL_PAIRS = 4  # up to this many in a group, a direct kernel beats a matrix product
 
 
-class Sweep(NamedTuple):
+class ConvAxis(NamedTuple):
     """Along one axis, a tap reads the input at `place * step + tap * dilation + start`."""
 
     step: int
@@ -33,7 +33,7 @@ class Correlation(NamedTuple):
     source: View
     dense: View
     extents: Ints
-    sweeps: Sequence[Sweep]
+    conv_axes: Sequence[ConvAxis]
     groups: int
     channels_last: bool
     bias: View | None = None
@@ -59,7 +59,7 @@ class Correlation(NamedTuple):
         return self.inputs * self.outputs <= _FEW_CHANNEL_PAIRS
 
 
-class Cut(NamedTuple):
+class Config(NamedTuple):
     """The strides of the weights, and how a kernel divides its work."""
 
     weight_group: int = 0
@@ -68,7 +68,7 @@ class Cut(NamedTuple):
     tile_rows: int = 0
     tile_columns: int = 0
     split_length: int = 0
-    parts: int = 0
+    splits: int = 0
 
 
 def tiles_of(problem: Correlation) -> Tiling:
@@ -80,11 +80,11 @@ def tiles_of(problem: Correlation) -> Tiling:
 
 
 def shared_macros(problem: Correlation) -> Macros:
-    source, step = problem.source, problem.sweeps[-1].step
+    source, step = problem.source, problem.conv_axes[-1].step
     planar_cpu = source.device.schedule.is_cpu and not problem.channels_last
     return {
         "T": source.dtype,
-        "AXES": max(len(problem.sweeps), 2),
+        "AXES": max(len(problem.conv_axes), 2),
         "CHANNELS_LAST": problem.channels_last,
         "LANE_STEP": step if planar_cpu and step <= 2 else 0,
         **tiles_of(problem).untiled.macros,
@@ -92,13 +92,13 @@ def shared_macros(problem: Correlation) -> Macros:
 
 
 def launch(
-    file: str, name: str, problem: Correlation, weight: View, cut: Cut, items: int,
+    file: str, name: str, problem: Correlation, weight: View, config: Config, items: int,
     macros: Macros, *more: Argument,
 ) -> None:  # fmt: skip
-    source, dense, extents, sweeps, groups, _, bias = problem
+    source, dense, extents, conv_axes, groups, _, bias = problem
     _check_limits(problem)
-    device, spare = source.device, 3 - len(sweeps)
-    steps, dilations, starts = zip(*[Sweep(1, 1, 0)] * spare, *sweeps, strict=True)
+    device, spare = source.device, 3 - len(conv_axes)
+    steps, dilations, starts = zip(*[ConvAxis(1, 1, 0)] * spare, *conv_axes, strict=True)
     length, size, extent = (
         (1,) * spare + tuple(sizes) for sizes in (dense.sizes[2:], source.sizes[2:], extents)
     )
@@ -108,7 +108,7 @@ def launch(
         step=steps, dilation=dilations, start=starts,
         input=_strides(source), input_end=source.offset + span(source.sizes, source.strides),
         dense=_strides(dense), weight_at=weight.offset, bias_at=bias.offset if bias else -1,
-        **cut._asdict(),
+        **config._asdict(),
     )  # fmt: skip
     program = kernel(device, file, name, **shared_macros(problem) | macros)
     buffers = (view.buffer for view in (source, dense, weight, bias or source))
@@ -121,11 +121,11 @@ def _strides(view: View) -> Packed:
 
 
 def _check_limits(problem: Correlation) -> None:
-    axes = zip(problem.sweeps, problem.dense.sizes[2:], problem.extents, strict=True)
+    axes = zip(problem.conv_axes, problem.dense.sizes[2:], problem.extents, strict=True)
     reach = max(size * s.step + extent * abs(s.dilation) + abs(s.start) for s, size, extent in axes)
-    if max(reach, *problem.source.sizes[2:]) > _LARGEST_COORDINATE:
+    if max(reach, *problem.source.sizes[2:]) > _MAX_COORDINATE:
         raise UnsupportedError("A convolution's padded axes must be shorter than 2^29.")
-    if max(problem.pixels, problem.patch) > _LARGEST_COUNT:
+    if max(problem.pixels, problem.patch) > _MAX_COUNT:
         raise UnsupportedError(
             "A convolution must have fewer than 2^31 positions in its batch and weights in a filter."
         )

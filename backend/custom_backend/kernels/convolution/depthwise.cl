@@ -12,10 +12,10 @@
 // A GPU has them all again for each weight of a filter, when it sums their gradients.
 #define FOR_EACH_BLOCK                                                                       \
   for (long blocks = (CHANNELS + params.tile_rows - 1) / params.tile_rows,                       \
-            task = chunk.first + get_global_id(0), part, first, count, low, channels;      \
-       part = (CHANNELS_LAST ? task / blocks : task) % params.parts,                           \
-       low = (CHANNELS_LAST ? task : task / params.parts) % blocks * params.tile_rows,           \
-       first = part * params.split_length, count = min(params.split_length, params.pixels - first),  \
+            task = chunk.first + get_global_id(0), split, first, count, low, channels;      \
+       split = (CHANNELS_LAST ? task / blocks : task) % params.splits,                           \
+       low = (CHANNELS_LAST ? task : task / params.splits) % blocks * params.tile_rows,           \
+       first = split * params.split_length, count = min(params.split_length, params.pixels - first),  \
        channels = min(params.tile_rows, CHANNELS - low), task < chunk.end;                   \
        task += get_global_size(0))
 
@@ -27,8 +27,8 @@
 #define FOR_EACH_MEMBER(c) UNROLL for (int c = 0; c < TOGETHER; c++)
 #define MEMBER(c) (top + min((long)(c), members - 1))
 #define FOR_EACH_TAP \
-  Place tap = {0};   \
-  for (long k = 0; k < PATCH; k++, move_on(&tap, 1, params.extent))
+  Coords tap = {0};   \
+  for (long k = 0; k < PATCH; k++, advance(&tap, 1, params.extent))
 
 #define WITH_MARGINS(has_margins, statement)                                                  \
   for (int v = 0, piece = 0, vectors = pixels.vectors; v < vectors; v++) {                    \
@@ -61,9 +61,9 @@
 // A strip of pixels in one row stays in registers, a vector of channels at a time.
 #define STRIP 8
 #define FOR_EACH_STRIP_VECTOR                                                                  \
-  Place pixel = place_of(first, params.length);                                                  \
+  Coords pixel = coords_of(first, params.length);                                                  \
   for (int done = 0, width; width = min(min((int)count - done, STRIP), (int)params.length[2] - pixel.axis[2]), \
-       done < count; done += width, move_on(&pixel, width, params.length))                       \
+       done < count; done += width, advance(&pixel, width, params.length))                       \
     for (long channel = low; channel < low + channels; channel += LANES)
 #define FOR_EACH_OF_STRIP(p) UNROLL for (int p = 0; p < STRIP; p++)
 
@@ -94,7 +94,7 @@
   }
 
 // The start of the input row that a pixel's taps (d, h) read, or -1 in the padding.
-INLINE long row_at(const Plan *params, Place pixel, int d, int h, long channel) {
+INLINE long row_at(const ConvParams *params, Coords pixel, int d, int h, long channel) {
   long at = params->input.at + pixel.outer * params->input.image + channel;
   UNROLL for (int a = FIRST_AXIS; a < 2; a++) {
     const int place = pixel.axis[a] * params->step[a] + (a ? h : d) * params->dilation[a] + params->start[a];
@@ -106,13 +106,13 @@ INLINE long row_at(const Plan *params, Place pixel, int d, int h, long channel) 
 #endif
 
 #ifdef BUILD_correlate
-KERNEL correlate(Plan params, global const STORAGE(T) *input, global STORAGE(T) *dense,
+KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORAGE(T) *dense,
                  global const STORAGE(T) *weight, global const STORAGE(T) *bias, LaunchChunk chunk) {
   weight += params.weight_at;
   FOR_EACH_BLOCK {
 #if CPU_SCHEDULE && !CHANNELS_LAST
     Pixels pixels;
-    Vector acc[TOGETHER][MOST_PIXELS / LANES + 1];
+    Vector acc[TOGETHER][MAX_PIXELS / LANES + 1];
     locate_pixels(&params, &pixels, first, count);
     FOR_EACH_BUNDLE {
       FOR_EACH_MEMBER(c) for (int v = 0; v < pixels.vectors; v++) acc[c][v] = 0;
@@ -146,12 +146,12 @@ KERNEL correlate(Plan params, global const STORAGE(T) *input, global STORAGE(T) 
     }
 #endif
     const int lanes = CPU_SCHEDULE ? channels : 1;
-    Place pixel = place_of(first, params.length);
-    for (long p = 0; p < count; p++, move_on(&pixel, 1, params.length)) {
+    Coords pixel = coords_of(first, params.length);
+    for (long p = 0; p < count; p++, advance(&pixel, 1, params.length)) {
       Value acc[BLOCK];
       VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) acc[lane] = 0;
-      Place tap = {0};
-      for (long t = 0; t < params.taps; t++, move_on(&tap, 1, params.extent)) {
+      Coords tap = {0};
+      for (long t = 0; t < params.taps; t++, advance(&tap, 1, params.extent)) {
         const long at = input_at(&params, pixel, tap, 0);
         for (long c = 0; at >= 0 && c < (ONE_TO_ONE ? 1 : params.inputs); c++) {
           const long k = CHANNELS_LAST ? t * params.inputs + c : c * params.taps + t;
@@ -175,13 +175,13 @@ KERNEL correlate(Plan params, global const STORAGE(T) *input, global STORAGE(T) 
 
 #ifdef BUILD_weight_gradient
 // Each part of the pixels gives a gradient of its own.
-KERNEL weight_gradient(Plan params, global const STORAGE(T) *input, global const STORAGE(T) *dense,
+KERNEL weight_gradient(ConvParams params, global const STORAGE(T) *input, global const STORAGE(T) *dense,
                        global Value *partials, global const STORAGE(T) *unused, LaunchChunk chunk) {
   FOR_EACH_BLOCK {
-    global Value *out = partials + part * CHANNELS * PATCH;
+    global Value *out = partials + split * CHANNELS * PATCH;
 #if CPU_SCHEDULE && !CHANNELS_LAST
     Pixels pixels;
-    Vector gradient[TOGETHER][MOST_PIXELS / LANES + 1];
+    Vector gradient[TOGETHER][MAX_PIXELS / LANES + 1];
     locate_pixels(&params, &pixels, first, count);
     FOR_EACH_BUNDLE {
       for (int c = 0; c < TOGETHER; c++) {
@@ -220,15 +220,15 @@ KERNEL weight_gradient(Plan params, global const STORAGE(T) *input, global const
     // A gpu's neighbouring items take neighbouring pixels, unless they take neighbouring channels.
     const bool interleaved = !CPU_SCHEDULE && !CHANNELS_LAST;
     const int lanes = CPU_SCHEDULE ? channels : 1;
-    const long own = CPU_SCHEDULE ? 0 : task / (blocks * params.parts);
-    for (long k = own; k < (CPU_SCHEDULE ? PATCH : own + 1); k++) {
-      const Place tap = tap_of(&params, k);
+    const long first_k = CPU_SCHEDULE ? 0 : task / (blocks * params.splits);
+    for (long k = first_k; k < (CPU_SCHEDULE ? PATCH : first_k + 1); k++) {
+      const Coords tap = tap_of(&params, k);
       Value acc[BLOCK];
       VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) acc[lane] = 0;
-      Place pixel = place_of(first, params.length);
-      for (long p = interleaved ? part : first; p < (interleaved ? params.pixels : first + count);
-           p += interleaved ? params.parts : 1, move_on(&pixel, 1, params.length)) {
-        if (interleaved) pixel = place_of(p, params.length);
+      Coords pixel = coords_of(first, params.length);
+      for (long p = interleaved ? split : first; p < (interleaved ? params.pixels : first + count);
+           p += interleaved ? params.splits : 1, advance(&pixel, 1, params.length)) {
+        if (interleaved) pixel = coords_of(p, params.length);
         const long at = input_at(&params, pixel, tap, tap.outer), row = dense_at(&params, pixel, low);
         if (at >= 0) VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
           const long from = at + FIRST_INPUT(low + lane) * CHANNEL_STRIDE(params.input);

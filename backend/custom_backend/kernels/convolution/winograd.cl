@@ -8,11 +8,11 @@
 
 #define POINTS 16
 #define BLOCK 64  // input channels that are transformed at once
-#define MOST_OUTPUTS 256
+#define MAX_OUTPUTS 256
 
 #ifdef BUILD_transform_weights
 // One of the four values that three weights give along an axis.
-INLINE Vector spread(int point, Vector a, Vector b, Vector c) {
+INLINE Vector transform_taps(int point, Vector a, Vector b, Vector c) {
   return point == 0 ? a : point == 1 ? (a + c + b) / 2 : point == 2 ? (a + c - b) / 2 : c;
 }
 
@@ -61,11 +61,11 @@ KERNEL transform_weights(global Value *out, global const STORAGE(T) *weight, glo
       for (int r = 0; r < rows; r++) UNROLL for (int h = 0; h < 4; h++) {
         Vector row[3];
         UNROLL for (int w = 0; w < 3; w++) {
-          row[w] = spread(h, LOAD_VECTOR(taps[r][0][w]), LOAD_VECTOR(taps[r][1][w]), LOAD_VECTOR(taps[r][2][w]));
+          row[w] = transform_taps(h, LOAD_VECTOR(taps[r][0][w]), LOAD_VECTOR(taps[r][1][w]), LOAD_VECTOR(taps[r][2][w]));
         }
         UNROLL for (int w = 0; w < 4; w++) {
           global Value *to = out + (4 * h + w) * point_stride + (top + r) * row_stride + left;
-          STORE_ANYWHERE(spread(w, row[0], row[1], row[2]), to);
+          STORE_ANYWHERE(transform_taps(w, row[0], row[1], row[2]), to);
           PREFETCH(to + LANES);
         }
       }
@@ -90,7 +90,7 @@ INLINE void store_points(Vector taps[4][4], Value *points, int apart) {
 }
 
 // The products at the points, which lie `apart`, to one row of their square.
-INLINE void square_row(const Value *points, int apart, int h, Vector *left, Vector *right) {
+INLINE void output_row(const Value *points, int apart, int h, Vector *left, Vector *right) {
   Vector sum[4];
   UNROLL for (int w = 0; w < 4; w++) {
     const Vector a = LOAD_VECTOR(points + (4 * h + w) * apart), b = LOAD_VECTOR(points + (4 * h + 4 + w) * apart);
@@ -115,7 +115,7 @@ INLINE void copy_vectors(Value *to, global const Value *from, int count) {
 #define ROW_STRIDE(params) ((params)->dense.axis[1] / 2)
 
 #if !CHANNELS_LAST
-#define APART (BLOCK * PANEL + LANES)  // a power of two would put all the points in one cache set
+#define APART (BLOCK * NR + LANES)  // a power of two would put all the points in one cache set
 
 INLINE Vector zip_halves(Vector left, Vector right, const int high) {
   Vector both;
@@ -124,82 +124,82 @@ INLINE Vector zip_halves(Vector left, Vector right, const int high) {
   return both;
 }
 
-INLINE void transform_inputs(const Plan *params, global const STORAGE(T) *input, const Pixels *squares,
+INLINE void transform_inputs(const ConvParams *params, global const STORAGE(T) *input, const Pixels *output_tiles,
                              long channel, Value *points) {
   Vector taps[VECTORS][4][4];
   for (int h = 0; h < 4; h++) {
-    prefetch_line(input, squares, line_of(params, (Place){2, {0, h, 0}}, channel).at);
+    prefetch_line(input, output_tiles, line_of(params, (Coords){2, {0, h, 0}}, channel).at);
     for (int w = 0; w < 4; w++) {
-      const Line line = line_of(params, (Place){0, {0, h, w}}, channel);
-      FOR_EACH_PATCH_VECTOR(params, input, squares, line, taps[v][h][w] = patch)
+      const Line line = line_of(params, (Coords){0, {0, h, w}}, channel);
+      FOR_EACH_PATCH_VECTOR(params, input, output_tiles, line, taps[v][h][w] = patch)
     }
   }
   for (int v = 0; v < VECTORS; v++) {
-    if (v < squares->vectors) store_points(taps[v], points + v * LANES, APART);
+    if (v < output_tiles->vectors) store_points(taps[v], points + v * LANES, APART);
     else for (int point = 0; point < POINTS; point++) STORE_VECTOR((Vector)0, points + v * LANES + point * APART);
   }
 }
 
 // Returns NaN in some lane if a result is not finite.
-INLINE Vector multiply_squares(const Plan *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
+INLINE Vector multiply_tiles(const ConvParams *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
                                global const Value *weight, global const STORAGE(T) *bias, long m,
                                int outputs, long first, int count, int height, int width) {
-  Value points[POINTS * APART] ALIGNED, factors[ROWS * BLOCK] ALIGNED;
-  Value products[ROWS][POINTS * PANEL + LANES] ALIGNED;
-  Vector accs[MOST_OUTPUTS][2][2 * VECTORS], spoiled = 0;
-  Pixels squares;
-  locate_pixels(params, &squares, first, count);
+  Value points[POINTS * APART] ALIGNED, factors[MR * BLOCK] ALIGNED;
+  Value products[MR][POINTS * NR + LANES] ALIGNED;
+  Vector accs[MAX_OUTPUTS][2][2 * VECTORS], nonfinite = 0;
+  Pixels output_tiles;
+  locate_pixels(params, &output_tiles, first, count);
   FOR_EACH_INPUT_BLOCK(params, low, depth) {
-    for (int c = 0; c < depth; c++) transform_inputs(params, input, &squares, low + c, points + c * PANEL);
-    for (int top = 0; top < outputs; top += ROWS) {
-      const int rows = min(outputs - top, ROWS);
+    for (int c = 0; c < depth; c++) transform_inputs(params, input, &output_tiles, low + c, points + c * NR);
+    for (int top = 0; top < outputs; top += MR) {
+      const int rows = min(outputs - top, MR);
       for (int point = 0; point < POINTS; point++) {
-        for (int r = 0; r < ROWS; r++) {
+        for (int r = 0; r < MR; r++) {
           const long row = m + top + min(r, rows - 1);
           global const Value *from = weight + point * params->weight_group + row * params->weight_row + low;
           copy_vectors(factors + r * BLOCK, from, depth);
-          from += point < POINTS - 1 ? params->weight_group : ROWS * params->weight_row - point * params->weight_group;
+          from += point < POINTS - 1 ? params->weight_group : MR * params->weight_row - point * params->weight_group;
           for (int c = 0; c < depth; c += CACHE_LINE / sizeof(Value)) PREFETCH(from + c);
         }
-        const Panels panels = {factors, BLOCK, 1, points + point * APART, PANEL, 0, 0,
-                               products[0] + point * PANEL, POINTS * PANEL + LANES};
+        const Panels panels = {factors, BLOCK, 1, points + point * APART, NR, 0, 0,
+                               products[0] + point * NR, POINTS * NR + LANES};
         multiply_panels(&panels, depth, count);
       }
       for (int r = 0; r < rows; r++) {
-        for (int v = 0; v < squares.vectors; v++) UNROLL for (int h = 0; h < 2; h++) {
+        for (int v = 0; v < output_tiles.vectors; v++) UNROLL for (int h = 0; h < 2; h++) {
           Vector left, right, *acc = accs[top + r][h] + 2 * v;
-          square_row(products[r] + v * LANES, PANEL, h, &left, &right);
-          spoiled += (left + right) * 0;
+          output_row(products[r] + v * LANES, NR, h, &left, &right);
+          nonfinite += (left + right) * 0;
           UNROLL for (int i = 0; i < 2; i++) acc[i] = (block ? acc[i] : (Vector)0) + zip_halves(left, right, i);
         }
         if (block < blocks - 1) continue;
         const Value offset = bias_of(params, bias, m + top + r);
-        Place square = place_of(first, params->length);
-        for (int done = 0, run; done < count; done += run, move_on(&square, run, params->length)) {
-          run = min(count - done, (int)params->length[2] - square.axis[2]);
-          for (int h = 0; h < 2 && 2 * square.axis[1] + h < height; h++) {
-            global STORAGE(T) *row = dense + dense_at(params, square, m + top + r) + h * ROW_STRIDE(params);
+        Coords output_tile = coords_of(first, params->length);
+        for (int done = 0, run; done < count; done += run, advance(&output_tile, run, params->length)) {
+          run = min(count - done, (int)params->length[2] - output_tile.axis[2]);
+          for (int h = 0; h < 2 && 2 * output_tile.axis[1] + h < height; h++) {
+            global STORAGE(T) *row = dense + dense_at(params, output_tile, m + top + r) + h * ROW_STRIDE(params);
             write_run(row, 1, (const Value *)accs[top + r][h] + 2 * done, offset,
-                      min(2 * run, width - 2 * square.axis[2]));
-            for (int i = 0; i <= 2 * run; i += LANES) PREFETCH(row + ROWS * params->dense.channel + i);
+                      min(2 * run, width - 2 * output_tile.axis[2]));
+            for (int i = 0; i <= 2 * run; i += LANES) PREFETCH(row + MR * params->dense.channel + i);
           }
         }
       }
     }
   }
-  return spoiled;
+  return nonfinite;
 }
 
 #else
-#define SQUARES (6 * ROWS)
-#define APART (SQUARES * BLOCK + LANES)
+#define TILES (6 * MR)
+#define APART (TILES * BLOCK + LANES)
 
 // Channels go a vector at a time, and the last vector overlaps the one before it.
-INLINE void transform_inputs(const Plan *params, global const STORAGE(T) *input, Place square, long low,
+INLINE void transform_inputs(const ConvParams *params, global const STORAGE(T) *input, Coords output_tile, long low,
                              int depth, Value *points) {
   long at[4][4];
   UNROLL for (int h = 0; h < 4; h++) UNROLL for (int w = 0; w < 4; w++) {
-    at[h][w] = input_at(params, square, (Place){0, {0, h, w}}, low);
+    at[h][w] = input_at(params, output_tile, (Coords){0, {0, h, w}}, low);
   }
   for (int c = 0; c < depth; c += LANES) {
     const int start = min(c, depth - LANES);
@@ -216,36 +216,36 @@ INLINE void transform_inputs(const Plan *params, global const STORAGE(T) *input,
 }
 
 // Returns NaN in some lane if a result is not finite.
-INLINE Vector multiply_squares(const Plan *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
+INLINE Vector multiply_tiles(const ConvParams *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
                                global const Value *weight, global const STORAGE(T) *bias, long m,
                                int outputs, long first, int count, int height, int width) {
-  Value points[POINTS * APART] ALIGNED, factors[BLOCK * PANEL] ALIGNED;
-  Value products[SQUARES][POINTS * PANEL + LANES] ALIGNED;
-  Vector accs[SQUARES][2][2][MOST_OUTPUTS / LANES], spoiled = 0;
-  for (int i = 0; i < BLOCK * PANEL; i += LANES) STORE_VECTOR((Vector)0, factors + i);
+  Value points[POINTS * APART] ALIGNED, factors[BLOCK * NR] ALIGNED;
+  Value products[TILES][POINTS * NR + LANES] ALIGNED;
+  Vector accs[TILES][2][2][MAX_OUTPUTS / LANES], nonfinite = 0;
+  for (int i = 0; i < BLOCK * NR; i += LANES) STORE_VECTOR((Vector)0, factors + i);
   FOR_EACH_INPUT_BLOCK(params, low, depth) {
-    for (int s = 0; s < (count + ROWS - 1) / ROWS * ROWS; s++) {
-      transform_inputs(params, input, place_of(first + min(s, count - 1), params->length), low, depth, points + s * BLOCK);
+    for (int s = 0; s < (count + MR - 1) / MR * MR; s++) {
+      transform_inputs(params, input, coords_of(first + min(s, count - 1), params->length), low, depth, points + s * BLOCK);
     }
-    for (int j = 0; j < outputs; j += PANEL) {
-      const int columns = min(outputs - j, PANEL);
+    for (int j = 0; j < outputs; j += NR) {
+      const int columns = min(outputs - j, NR);
       for (int point = 0; point < POINTS; point++) {
         for (int c = 0; c < depth; c++) {
           global const Value *from = weight + point * params->weight_group + (low + c) * params->weight_row + m + j;
-          if (columns >= LANES) copy_vectors(factors + c * PANEL, from, columns);
-          else for (int i = 0; i < columns; i++) factors[c * PANEL + i] = from[i];
+          if (columns >= LANES) copy_vectors(factors + c * NR, from, columns);
+          else for (int i = 0; i < columns; i++) factors[c * NR + i] = from[i];
           UNROLL for (int v = 0; v < VECTORS; v++) PREFETCH(from + params->weight_group + v * LANES);
         }
-        for (int s = 0; s < count; s += ROWS) {
-          const Panels panels = {points + point * APART + s * BLOCK, BLOCK, 1, factors, PANEL, 0, 0,
-                                 products[s] + point * PANEL, POINTS * PANEL + LANES};
+        for (int s = 0; s < count; s += MR) {
+          const Panels panels = {points + point * APART + s * BLOCK, BLOCK, 1, factors, NR, 0, 0,
+                                 products[s] + point * NR, POINTS * NR + LANES};
           multiply_panels(&panels, depth, columns);
         }
       }
       for (int s = 0; s < count; s++) for (int i = 0; i < columns; i += LANES) UNROLL for (int h = 0; h < 2; h++) {
         Vector sides[2];
-        square_row(products[s] + i, PANEL, h, sides, sides + 1);
-        spoiled += (sides[0] + sides[1]) * 0;
+        output_row(products[s] + i, NR, h, sides, sides + 1);
+        nonfinite += (sides[0] + sides[1]) * 0;
         UNROLL for (int w = 0; w < 2; w++) {
           Vector *acc = accs[s][h][w] + (j + i) / LANES;
           *acc = (block ? *acc : (Vector)0) + sides[w];
@@ -254,19 +254,19 @@ INLINE Vector multiply_squares(const Plan *params, global const STORAGE(T) *inpu
     }
   }
   for (int s = 0; s < count; s++) {
-    const Place square = place_of(first + s, params->length);
-    for (int h = 0; h < 2 && 2 * square.axis[1] + h < height; h++) {
-      for (int w = 0; w < 2 && 2 * square.axis[2] + w < width; w++) {
-        const long at = dense_at(params, square, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / 2);
+    const Coords output_tile = coords_of(first + s, params->length);
+    for (int h = 0; h < 2 && 2 * output_tile.axis[1] + h < height; h++) {
+      for (int w = 0; w < 2 && 2 * output_tile.axis[2] + w < width; w++) {
+        const long at = dense_at(params, output_tile, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / 2);
         write_channels(params, dense + at, (const Value *)accs[s][h][w], bias, m, outputs);
       }
     }
   }
-  return spoiled;
+  return nonfinite;
 }
 #endif
 
-KERNEL correlate(Plan params, global const STORAGE(T) *input, global STORAGE(T) *dense,
+KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORAGE(T) *dense,
                  global const Value *weight, global const STORAGE(T) *bias, global int *is_done, long height,
                  long width) {
   if (!atomic_or(is_done, 0)) return;
@@ -274,9 +274,9 @@ KERNEL correlate(Plan params, global const STORAGE(T) *input, global STORAGE(T) 
   for (long task = get_global_id(0), first; first = task / down * params.tile_columns, first < params.pixels;
        task += get_global_size(0)) {
     const long m = task % down * params.tile_rows;
-    const Vector spoiled = multiply_squares(&params, input, dense, weight, bias, m, min(params.tile_rows, params.outputs - m),
+    const Vector nonfinite = multiply_tiles(&params, input, dense, weight, bias, m, min(params.tile_rows, params.outputs - m),
                                             first, min(params.tile_columns, params.pixels - first), height, width);
-    if (sum_of_lanes(spoiled) != 0) atomic_and(is_done, 0);
+    if (sum_of_lanes(nonfinite) != 0) atomic_and(is_done, 0);
   }
 }
 #endif

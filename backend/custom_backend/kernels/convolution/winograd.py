@@ -3,8 +3,8 @@
 from custom_backend.dtypes import FLOAT32, INT32
 from custom_backend.kernels.convolution.correlation import (
     Correlation,
-    Cut,
-    Sweep,
+    Config,
+    ConvAxis,
     launch,
     shared_macros,
     tiles_of,
@@ -12,12 +12,12 @@ from custom_backend.kernels.convolution.correlation import (
 from custom_backend.kernels.copy.copy import fill
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import ceil_div, work_items
-from custom_backend.kernels.matmul.tiles import REGISTER_ROWS
+from custom_backend.kernels.matmul.tiles import MR
 from custom_backend.view import View, scratch
 
-_POINTS, _MOST_OUTPUTS, _SQUARES = 16, 256, 6 * REGISTER_ROWS  # as in winograd.cl
-_FEWEST_CHANNELS = 32
-_FEWEST_PIXELS = 512
+_POINTS, _MAX_OUTPUTS, _TILES = 16, 256, 6 * MR  # as in winograd.cl
+_MIN_CHANNELS = 32
+_MIN_PIXELS = 512
 
 
 def suits(problem: Correlation) -> bool:
@@ -28,11 +28,11 @@ def suits(problem: Correlation) -> bool:
         and device.info.is_native_cpu
         and dense.dtype.widened is FLOAT32
         and problem.groups == 1
-        and all(sweep.step == abs(sweep.dilation) == 1 for sweep in problem.sweeps)
+        and all(axis.step == abs(axis.dilation) == 1 for axis in problem.conv_axes)
         and (problem.channels_last or dense.strides[3] == 1)
-        and min(problem.inputs, problem.outputs) >= _FEWEST_CHANNELS
+        and min(problem.inputs, problem.outputs) >= _MIN_CHANNELS
         and min(dense.sizes[2:]) >= 4
-        and problem.pixels >= _FEWEST_PIXELS
+        and problem.pixels >= _MIN_PIXELS
     )
 
 
@@ -41,10 +41,10 @@ def correlate(problem: Correlation, weight: View) -> View:
     dense, device = problem.dense, weight.device
     (batch, outputs, height, width), (image, channel, row, column) = dense.sizes, dense.strides
     sizes = (batch, outputs, ceil_div(height, 2), ceil_div(width, 2))
-    squares = problem._replace(
+    output_tiles = problem._replace(
         dense=dense.shaped(sizes, (image, channel, 2 * row, 2 * column)),
         extents=(4, 4),
-        sweeps=[Sweep(2, 1, one.start + one.dilation - 1) for one in problem.sweeps],
+        conv_axes=[ConvAxis(2, 1, axis.start + axis.dilation - 1) for axis in problem.conv_axes],
     )
     is_done = scratch(device, (), INT32)
     fill(is_done, (1).to_bytes(4, "little"))
@@ -52,20 +52,20 @@ def correlate(problem: Correlation, weight: View) -> View:
 
     tiles = tiles_of(problem)
     panel = tiles.lanes * tiles.vectors
-    columns, multiple = (_SQUARES, panel) if problem.channels_last else (panel, REGISTER_ROWS)
-    across = ceil_div(squares.pixels, columns)
-    fewest = ceil_div(outputs, _MOST_OUTPUTS)
+    columns, multiple = (_TILES, panel) if problem.channels_last else (panel, MR)
+    across = ceil_div(output_tiles.pixels, columns)
+    fewest = ceil_div(outputs, _MAX_OUTPUTS)
     down = max(fewest, min(ceil_div(4 * device.schedule.units, across), ceil_div(outputs, 128)))
-    rows = min(ceil_div(ceil_div(outputs, down), multiple) * multiple, _MOST_OUTPUTS)
+    rows = min(ceil_div(ceil_div(outputs, down), multiple) * multiple, _MAX_OUTPUTS)
     items = tiles.items(across * ceil_div(outputs, rows))
     group, row, step = points.strides
-    cut = Cut(group, row, step, rows, columns)
+    config = Config(group, row, step, rows, columns)
     launch(
         "convolution/winograd.cl",
         "correlate",
-        squares,
+        output_tiles,
         points,
-        cut,
+        config,
         items,
         {},
         is_done.buffer,
@@ -81,7 +81,7 @@ def _transformed(problem: Correlation, weight: View, is_done: View) -> View:
     rows, row = weight.sizes[outer] | 1, (ceil_div(weight.sizes[inner], 16) | 1) * 16
     points = scratch(device, (_POINTS, rows, row), FLOAT32)
     # A gradient's taps run backwards.
-    down, across = (s.dilation * weight.strides[3 + a] for a, s in enumerate(problem.sweeps))
+    down, across = (s.dilation * weight.strides[3 + a] for a, s in enumerate(problem.conv_axes))
     first = weight.offset - 2 * (min(down, 0) + min(across, 0))
     strides = weight.strides[outer], weight.strides[inner], down, across
     device.launch(

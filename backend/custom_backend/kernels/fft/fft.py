@@ -13,7 +13,7 @@ from custom_backend.kernels.fft import tables
 from custom_backend.kernels.fft.lines import (
     complex_dtype,
     radices,
-    room_for,
+    capacity_for,
     transform_short,
     untangle,
 )
@@ -22,7 +22,7 @@ from custom_backend.view import Constant, Ints, View, scratch
 
 _LONGEST = 1 << 30
 _WHOLE_TWIDDLES = 1 << 16  # more are kept as the product of two small tables
-_PIECE_POINTS = 1 << 16  # of the lines that are padded or widened at once
+_CHUNK_POINTS = 1 << 16  # of the lines that are padded or widened at once
 
 
 def transform(out: View, source: View, is_forward: bool, scale: float = 1) -> None:
@@ -35,12 +35,12 @@ def transform(out: View, source: View, is_forward: bool, scale: float = 1) -> No
     elif length % 2 == 0 and _is_short(out, length // 2):
         transform_short(out, source, is_forward, scale)
     else:
-        for out_piece, piece in _pieces(out, source):
-            (_odd_real if length % 2 else _long_real)(out_piece, piece, is_forward, scale)
+        for out_chunk, chunk in _batch_chunks(out, source):
+            (_odd_real if length % 2 else _long_real)(out_chunk, chunk, is_forward, scale)
 
 
 def _is_short(view: View, length: int) -> bool:
-    return length <= room_for(view).longest and radices(length) is not None
+    return length <= capacity_for(view).longest and radices(length) is not None
 
 
 def _span(view: View, start: int, count: int, step: int = 1) -> View:
@@ -66,23 +66,23 @@ def _lines_like(view: View, length: int) -> View:
     return scratch(view.device, (*view.sizes[:-1], length), complex_dtype(view.dtype))
 
 
-def _pieces(out: View, source: View) -> Iterator[tuple[View, ...]]:
+def _batch_chunks(out: View, source: View) -> Iterator[tuple[View, ...]]:
     """Up to eight parts of the batch, which bounds the scratch memory."""
     batch = out.sizes[:-1]
-    if not batch or out.numel <= 2 * _PIECE_POINTS:
+    if not batch or out.numel <= 2 * _CHUNK_POINTS:
         yield out, source
         return
     dim = batch.index(max(batch))
-    each = -(-batch[dim] // min(out.numel // _PIECE_POINTS, 8))
+    each = -(-batch[dim] // min(out.numel // _CHUNK_POINTS, 8))
     for first in range(0, batch[dim], each):
         count = min(each, batch[dim] - first)
         yield tuple(
-            one.shaped(
-                (*one.sizes[:dim], count, *one.sizes[dim + 1 :]),
-                one.strides,
-                first * one.strides[dim],
+            view.shaped(
+                (*view.sizes[:dim], count, *view.sizes[dim + 1 :]),
+                view.strides,
+                first * view.strides[dim],
             )
-            for one in (out, source)
+            for view in (out, source)
         )
 
 
@@ -91,10 +91,10 @@ def _factors(length: int, longest: int) -> Ints:
     """Lengths that each fit, as even as may be. Multiples of 16 fill the vectors best."""
     if length <= longest:
         return (length,)
-    divisors = [one for one in range(2, longest + 1) if length % one == 0]
+    divisors = [divisor for divisor in range(2, longest + 1) if length % divisor == 0]
     first = min(
         divisors,
-        key=lambda one: (length // one > longest, (one + length // one) * (2 if one % 16 else 1)),
+        key=lambda divisor: (length // divisor > longest, (divisor + length // divisor) * (2 if divisor % 16 else 1)),
     )
     return first, *_factors(length // first, longest)
 
@@ -118,7 +118,7 @@ def _twiddle(grid: View, is_forward: bool) -> None:
 
     if rows * columns <= _WHOLE_TWIDDLES:
         return _multiply(grid, grid, table(columns, 1))
-    near = next(one for one in range(isqrt(columns), columns + 1) if columns % one == 0)
+    near = next(divisor for divisor in range(isqrt(columns), columns + 1) if columns % divisor == 0)
     far = columns // near
     cube, coarse, fine = _grid(grid, far), _grid(table(far, near), far), _grid(table(near, 1), 1)
     _multiply(cube, cube, coarse, fine)
@@ -129,15 +129,15 @@ def _complex(out: View, source: View, is_forward: bool, scale: float) -> None:
     if _is_short(out, length):
         transform_short(out, source, is_forward, scale)
     elif radices(length) is None:
-        for out_piece, piece in _pieces(out, source):
-            _by_convolution(
-                out_piece, piece, _lines_like(piece, _padded_length(length)), is_forward, scale
+        for out_chunk, chunk in _batch_chunks(out, source):
+            _bluestein(
+                out_chunk, chunk, _lines_like(chunk, _padded_length(length)), is_forward, scale
             )
     elif source is out:
-        for piece, _ in _pieces(out, out):
-            _complex(piece, contiguous_copy(piece), is_forward, scale)
+        for chunk, _ in _batch_chunks(out, out):
+            _complex(chunk, contiguous_copy(chunk), is_forward, scale)
     else:  # the columns of a grid become rows, and then the new columns are transformed
-        first = _factors(length, room_for(out).longest)[0]
+        first = _factors(length, capacity_for(out).longest)[0]
         grid = _grid(out, length // first)
         transform_short(grid, _columns(_grid(source, first)), is_forward)
         _twiddle(grid, is_forward)
@@ -151,10 +151,10 @@ def _padded_length(length: int) -> int:
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
 
 
-def _by_convolution(out: View, source: View, padded: View, is_forward: bool, scale: float) -> None:
+def _bluestein(out: View, source: View, padded: View, is_forward: bool, scale: float) -> None:
     """Bluestein's method: any length, from a convolution with a chirp, of a length that suits."""
     device, dtype, length = out.device, out.dtype, out.sizes[-1]
-    factors = _factors(padded.sizes[-1], room_for(out).longest)
+    factors = _factors(padded.sizes[-1], capacity_for(out).longest)
     chirp = tables.table(device, dtype, tables.chirp, length, is_forward)
     _multiply(_span(padded, 0, length), source, chirp)
     fill_zero(_span(padded, length, padded.sizes[-1] - length))
@@ -180,7 +180,7 @@ def _convolve(lines: View, response: View, level: int = 0) -> None:
 
 def _parts(lines: View, like: View) -> View:
     """Fresh complex lines, as real ones of twice the length."""
-    strides = (*(2 * one for one in lines.strides[:-1]), 1)
+    strides = (*(2 * stride for stride in lines.strides[:-1]), 1)
     return lines.shaped((*lines.sizes[:-1], 2 * lines.sizes[-1]), strides).typed(like.dtype)
 
 
@@ -205,8 +205,8 @@ def _odd_real(out: View, source: View, is_forward: bool, scale: float) -> None:
         half.sizes[-1],
         radices(signal.sizes[-1]) is None,
     )
-    room = _lines_like(out, _padded_length(length) if needs_padding else length)
-    whole, dtype = _span(room, 0, length), room.dtype
+    workspace = _lines_like(out, _padded_length(length) if needs_padding else length)
+    whole, dtype = _span(workspace, 0, length), workspace.dtype
     first_imaginary_part = _span(_parts(whole, signal), 1, 1)
     if is_forward:
         copy(whole, signal)
@@ -217,7 +217,7 @@ def _odd_real(out: View, source: View, is_forward: bool, scale: float) -> None:
         apply(doubled, _span(whole, 1, kept - 1), [_span(half, 1, kept - 1)])
         fill_zero(first_imaginary_part)
     if needs_padding:
-        _by_convolution(whole, whole, room, is_forward, scale)
+        _bluestein(whole, whole, workspace, is_forward, scale)
     else:
         _complex(whole, whole, is_forward, scale)
     if is_forward:

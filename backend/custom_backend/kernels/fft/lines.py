@@ -15,37 +15,37 @@ from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View
 
-_LARGEST_RADIX = 61  # a pass costs its radix for each point
-_MOST_PASSES, _MOST_LINES = 12, 64  # as in fft.cl
+_MAX_RADIX = 61  # a pass costs its radix for each point
+_MAX_PASSES, _MAX_LINES = 12, 64  # as in fft.cl
 _CACHED_BYTES = 1 << 18  # for each of a core's two copies of a bundle
-_SPACING, _TRANSFORM = block("fft/fft.cl", "Spacing"), block("fft/fft.cl", "Transform")
+_SPACING, _PARAMS = block("fft/fft.cl", "Spacing"), block("fft/fft.cl", "FftParams")
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     lanes: int
     longest: int  # complex points of a line
 
 
-def room_for(view: View) -> Room:
-    return _room(view.device, view.device.schedule, view.dtype.needs_float64)
+def capacity_for(view: View) -> Capacity:
+    return _capacity(view.device, view.device.schedule, view.dtype.needs_float64)
 
 
 @lru_cache(maxsize=64)
-def _room(device: Device, schedule: Schedule, is_double: bool) -> Room:
+def _capacity(device: Device, schedule: Schedule, is_double: bool) -> Capacity:
     point_bytes = 16 if is_double else 8
     if schedule.is_cpu and device.info.is_native_cpu:
         lanes = max(device.info.native_floats * 8 // point_bytes, 2)
-        return Room(lanes, _CACHED_BYTES // (lanes * point_bytes))
+        return Capacity(lanes, _CACHED_BYTES // (lanes * point_bytes))
     # Two copies take at most half of the local memory, so that two groups share a processor.
     fitting = min(device.info.handle.local_mem_size, 1 << 16) // (4 * point_bytes)
-    return Room(1, 1 << fitting.bit_length() - 1)
+    return Capacity(1, 1 << fitting.bit_length() - 1)
 
 
 @lru_cache(maxsize=1024)
 def radices(length: int) -> Ints | None:
     """The passes for a transform. None if its length has a large prime factor."""
     found = []
-    for radix in (8, 4, *range(2, _LARGEST_RADIX + 1)):
+    for radix in (8, 4, *range(2, _MAX_RADIX + 1)):
         while length % radix == 0:
             found.append(radix)
             length //= radix
@@ -70,25 +70,25 @@ def _spacing(view: View) -> Packed:
 
 
 def transform_short(out: View, source: View, is_forward: bool, scale: float = 1) -> None:
-    """Lines that fit in `room_for`, in one launch. A real side has an even length."""
-    device, room, is_real = out.device, room_for(out), out.dtype is not source.dtype
+    """Lines that fit in `capacity_for`, in one launch. A real side has an even length."""
+    device, limits, is_real = out.device, capacity_for(out), out.dtype is not source.dtype
     order = (source if is_forward else out).sizes[-1]
-    length, (walk, macros) = order >> is_real, _walk(out, source, room.lanes)
-    passes, capacity = radices(length) or (), room.longest + _MOST_LINES
+    length, (walk, macros) = order >> is_real, _walk(out, source, limits.lanes)
+    passes, capacity = radices(length) or (), limits.longest + _MAX_LINES
     if device.schedule.is_cpu:
         bundle = 1
         items = items_for(
-            device.schedule, ceil_div(walk.count, room.lanes), 4 * length * room.lanes
+            device.schedule, ceil_div(walk.count, limits.lanes), 4 * length * limits.lanes
         )
     else:
-        bundle = min(room.longest // length, _MOST_LINES, walk.count)
+        bundle = min(limits.longest // length, _MAX_LINES, walk.count)
         items = ceil_div(walk.count, bundle) * device.schedule.group
     roots = tables.table(device, complex_dtype(out.dtype), tables.roots, order, order, is_forward)
     device.launch(
         kernel(device, "fft/fft.cl", "fourier_lines", CAPACITY=capacity, **macros),
         items,
         walk.at(out.offset, source.offset),
-        _TRANSFORM.pack(
+        _PARAMS.pack(
             out=_spacing(out),
             source=_spacing(source),
             length=length,
@@ -96,7 +96,7 @@ def transform_short(out: View, source: View, is_forward: bool, scale: float = 1)
             is_forward=is_forward,
             is_real=is_real,
             passes=len(passes),
-            radices=passes + (0,) * (_MOST_PASSES - len(passes)),
+            radices=passes + (0,) * (_MAX_PASSES - len(passes)),
         ),
         out.buffer,
         source.buffer,

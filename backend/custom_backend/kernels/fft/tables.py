@@ -13,7 +13,7 @@ from custom_backend.runtime import devices
 from custom_backend.runtime.device import Device
 from custom_backend.view import Ints, View, contiguous_strides
 
-_KEPT_BYTES, _MOST_KEPT = 64 << 20, 1024
+_KEPT_BYTES, _MAX_KEPT = 64 << 20, 1024
 _lock = threading.Lock()
 _tables: OrderedDict[tuple[object, ...], View] = OrderedDict()
 devices.keep_in_forked_child(_tables)
@@ -33,7 +33,7 @@ def table(device: Device, dtype: DType, make: Callable[..., Any], *arguments: An
     with _lock:
         _tables[key] = made
         while len(_tables) > 1 and (
-            len(_tables) > _MOST_KEPT
+            len(_tables) > _MAX_KEPT
             or sum(view.buffer.nbytes for view in _tables.values()) > _KEPT_BYTES
         ):
             _tables.popitem(last=False)
@@ -44,7 +44,7 @@ def _powers(real: Any, exponents: Any, order: int, is_forward: bool) -> Any:
     """Of the first root of unity. Whole quarter turns are taken out first, so symmetries hold exactly."""
     quarters, rest = numpy.divmod(4 * (exponents % order), order)
     right_angle = 2 * numpy.arctan(real(1))
-    cosines, sines = (numpy.sin(right_angle * one / order) for one in (order - rest, rest))
+    cosines, sines = (numpy.sin(right_angle * angle / order) for angle in (order - rest, rest))
     found = (cosines + 1j * sines) * numpy.array([1, 1j, -1, -1j])[quarters]
     return found.conj() if is_forward else found
 

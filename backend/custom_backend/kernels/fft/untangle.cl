@@ -5,14 +5,14 @@
 
 #define PIECE (CPU_SCHEDULE ? 1024 : 1)
 
-KERNEL untangle_lines(Walk walk, global Point *out, global const Point *in, global const Root *roots, long out_step,
+KERNEL untangle_lines(Walk walk, global Complex *out, global const Complex *in, global const Root *roots, long out_step,
                       long in_step, long length, long is_forward) {
   const long pairs = length / 2 + 1, pieces = (pairs + PIECE - 1) / PIECE;
   FOR_EACH_TASK(task, walk.count * pieces) {
     const Run line = element_at(&walk, task / pieces);
     const Value scale = is_forward ? 0.5f : 1;
     for (long k = task % pieces * PIECE, end = min(k + PIECE, pairs); k < end; k++) {
-      Point low = in[line.at[1] + k * in_step], high = in[line.at[1] + (k || !is_forward ? length - k : 0) * in_step];
+      Complex low = in[line.at[1] + k * in_step], high = in[line.at[1] + (k || !is_forward ? length - k : 0) * in_step];
       if (k) untangle(&low, &high, roots[k], is_forward);
       else untangle_ends(&low, &high, is_forward);
       out[line.at[0] + k * out_step] = scaled(low, scale);

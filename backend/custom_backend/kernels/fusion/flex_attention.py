@@ -16,11 +16,11 @@ def forward(problem: Attention, source: str, captured: Sequence[View], has_bad_i
     """`source` takes each captured view as a pointer, its offset, its sizes and its strides."""
 
     def build(file: str, name: str, macros: Macros) -> cl.Kernel:
-        includes = (f'#include "{one}"' for one in ("fusion/flex_attention.cl", file))
+        includes = (f'#include "{path}"' for path in ("fusion/flex_attention.cl", file))
         text = "\n".join([source, *definitions(macros), *includes])
         return generated(problem.query.device, text, name, with_sections)
 
     arguments: list[Argument] = []
-    for one in captured:
-        arguments += [one.buffer, *longs(one.offset, *one.sizes, *one.strides)]
+    for view in captured:
+        arguments += [view.buffer, *longs(view.offset, *view.sizes, *view.strides)]
     attention.forward_with(build, problem, [*arguments, has_bad_index.buffer])

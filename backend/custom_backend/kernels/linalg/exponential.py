@@ -2,7 +2,7 @@
 
 from custom_backend.dtypes import DType
 from custom_backend.kernels.linalg.matrices import workspace
-from custom_backend.kernels.linalg.team import by_tasks
+from custom_backend.kernels.linalg.team import launch_tasks
 from custom_backend.view import View
 
 
@@ -14,4 +14,4 @@ def taylor_degree(dtype: DType) -> int:
 def exponential(out: View, a: View) -> None:
     (count, order, _), degree = a.sizes, taylor_degree(a.dtype)
     spare = workspace(a, order, 2 * order)
-    by_tasks("exponential exponential", count, 4 * degree * order**3, out, a, spare, degree)
+    launch_tasks("exponential exponential", count, 4 * degree * order**3, out, a, spare, degree)

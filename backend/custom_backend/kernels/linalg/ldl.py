@@ -2,17 +2,17 @@
 
 from custom_backend.dtypes import INT32
 from custom_backend.kernels.copy.copy import fill_zero
-from custom_backend.kernels.linalg.lu import exchange_rows
+from custom_backend.kernels.linalg.lu import swap_rows
 from custom_backend.kernels.linalg.matrices import (
     after,
     conjugated,
     copy_triangle,
-    subtract_product,
+    subtract_matmul,
     workspace,
 )
-from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
+from custom_backend.kernels.linalg.team import blocking, launch_tasks, launch_teams
 from custom_backend.kernels.linalg.triangular import solve_triangular
-from custom_backend.kernels.matmul.layouts import part, transposed
+from custom_backend.kernels.matmul.layouts import submatrix, transposed
 from custom_backend.view import View
 
 
@@ -28,11 +28,11 @@ def factorise(packed: View, pivots: View, info: View, source: View, hermitian: b
         if end < order:
             fill_zero(p)
             fill_zero(q)
-        by_teams(
+        launch_teams(
             "ldl ldl", packed, pivots, info, next_column, p, q, pair, not first, end, hermitian
         )
         rest = after(end)
-        subtract_product(part(packed, rest, rest), part(p, rest), transposed(part(q, rest)))
+        subtract_matmul(submatrix(packed, rest, rest), submatrix(p, rest), transposed(submatrix(q, rest)))
 
 
 def solve_factorised(x: View, packed: View, pivots: View, hermitian: bool) -> None:
@@ -40,12 +40,12 @@ def solve_factorised(x: View, packed: View, pivots: View, hermitian: bool) -> No
     count, order, columns = x.sizes
     distinct = count if packed.strides[0] or pivots.strides[0] else 1  # one may serve them all
     first = packed.shaped((distinct, order, order), packed.strides)
-    lower, exchanges = workspace(first, order, order), workspace(first, order, dtype=INT32)
-    by_tasks("ldl ldl_unpack", distinct * order, 8 * order, lower, exchanges, packed, pivots)
+    lower, swaps = workspace(first, order, order), workspace(first, order, dtype=INT32)
+    launch_tasks("ldl ldl_unpack", distinct * order, 8 * order, lower, swaps, packed, pivots)
     mirrored = transposed(conjugated(lower) if hermitian else lower).expanded(packed.sizes)
-    exchanges = exchanges.expanded((count, order, 1))
-    exchange_rows(x, exchanges)
+    swaps = swaps.expanded((count, order, 1))
+    swap_rows(x, swaps)
     solve_triangular(x, lower.expanded(packed.sizes), upper=False, unit_diagonal=True)
-    by_tasks("ldl solve_blocks", count * columns, 16 * order, x, packed, pivots, hermitian)
+    launch_tasks("ldl solve_blocks", count * columns, 16 * order, x, packed, pivots, hermitian)
     solve_triangular(x, mirrored, upper=True, unit_diagonal=True)
-    exchange_rows(x, exchanges, undoes=True)
+    swap_rows(x, swaps, undoes=True)

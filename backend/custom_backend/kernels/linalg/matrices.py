@@ -43,7 +43,7 @@ def copy_triangle(target: View, source: View, upper: bool) -> None:
     apply(formula, target, [source, Position(0, steps)])
 
 
-def subtract_product(target: View, a: View, b: View) -> None:
+def subtract_matmul(target: View, a: View, b: View) -> None:
     if a.sizes[2]:
         minus_one = number(-1, "d" if a.dtype.needs_float64 else "f")
         assert isinstance(minus_one, bytes)

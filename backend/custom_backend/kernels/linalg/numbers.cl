@@ -9,9 +9,9 @@ INLINE Value conjugate(Value a) { return (Value)(a.x, -a.y); }
 INLINE Real squared(Value a) { return fma(a.x, a.x, a.y * a.y); }
 INLINE Real modulus(Value a) { return hypot(a.x, a.y); }
 // Within a factor of the modulus, and cheaper. LAPACK picks its pivots by it.
-INLINE Real magnitude(Value a) { return fabs(a.x) + fabs(a.y); }
-INLINE Value plus_product(Value total, Value a, Value b) {
-  return (Value)(fma(a.x, b.x, fma(-a.y, b.y, total.x)), fma(a.x, b.y, fma(a.y, b.x, total.y)));
+INLINE Real abs1(Value a) { return fabs(a.x) + fabs(a.y); }
+INLINE Value plus_product(Value acc, Value a, Value b) {
+  return (Value)(fma(a.x, b.x, fma(-a.y, b.y, acc.x)), fma(a.x, b.y, fma(a.y, b.x, acc.y)));
 }
 #else
 typedef Value Real;
@@ -21,12 +21,12 @@ INLINE Real imaginary_part(Value a) { return 0; }
 INLINE Value conjugate(Value a) { return a; }
 INLINE Real squared(Value a) { return a * a; }
 INLINE Real modulus(Value a) { return fabs(a); }
-INLINE Real magnitude(Value a) { return fabs(a); }
-INLINE Value plus_product(Value total, Value a, Value b) { return fma(a, b, total); }
+INLINE Real abs1(Value a) { return fabs(a); }
+INLINE Value plus_product(Value acc, Value a, Value b) { return fma(a, b, acc); }
 #endif
 
-INLINE Value minus_product(Value total, Value a, Value b) { return plus_product(total, -a, b); }
-INLINE bool is_zero(Value a) { return magnitude(a) == 0; }
+INLINE Value minus_product(Value acc, Value a, Value b) { return plus_product(acc, -a, b); }
+INLINE bool is_zero(Value a) { return abs1(a) == 0; }
 INLINE Real larger(Real a, Real b) { return b > a ? b : a; }
 
 // unit_scale is the power of two that brings a size nearest to [1, 2). Products with it are exact.
@@ -43,17 +43,17 @@ INLINE Real unit_scale(Real size) { return as_float((254 - min(max(as_int(size) 
 #endif
 #define NEGLIGIBLE (SMALLEST / EPSILON)  // beside a matrix whose size is 1
 
-// A vector of neighbouring numbers. plus_multiples rounds as plus_product does.
-typedef REALS(16) Numbers;
-#define NUMBERS (int)(sizeof(Numbers) / sizeof(Value))
-#define NUMBERS_AT(place) vload16(0, (global const Real *)(place))
-#define PUT_NUMBERS(place, numbers) vstore16(numbers, 0, (global Real *)(place))
+// A vector of neighbouring numbers. packet_fma rounds as plus_product does.
+typedef REALS(16) Packet;
+#define PACKET_SIZE (int)(sizeof(Packet) / sizeof(Value))
+#define LOAD_PACKET(place) vload16(0, (global const Real *)(place))
+#define STORE_PACKET(place, numbers) vstore16(numbers, 0, (global Real *)(place))
 #define SWAPPED_PARTS(numbers) (numbers).s1032547698badcfe
 
-INLINE Numbers plus_multiples(Numbers total, Value a, Numbers b) {
+INLINE Packet packet_fma(Packet acc, Value a, Packet b) {
 #if T_IS_COMPLEX
   const Value of_swapped = (Value)(-a.y, a.y);
-  total = fma(of_swapped.s0101010101010101, SWAPPED_PARTS(b), total);
+  acc = fma(of_swapped.s0101010101010101, SWAPPED_PARTS(b), acc);
 #endif
-  return fma((Numbers)real_part(a), b, total);
+  return fma((Packet)real_part(a), b, acc);
 }

@@ -7,19 +7,19 @@ KERNEL qr(long count, long rows, long columns, BATCH(Value, a), BATCH(Value, sou
           BATCH(Value, q), long q_columns, BATCH(Value, r), long r_rows) {
   FORM_TEAM(team);
   FOR_EACH_MATRIX(number, count) {
-    const Grid a = COLUMNS(a);
+    const MatrixRef a = COLUMNS(a);
     const int rank = min(rows, columns);
-    load(a, GRID(source), rows, columns);
+    load(a, MATRIX(source), rows, columns);
     for (int j = 0; j < rank; j++) {
-      const Value tau = clear_column(team, from_cell(a, j, j), rows - j, columns - j);
+      const Value tau = clear_column(team, submatrix(a, j, j), rows - j, columns - j);
       if (IS_LEADER) START(taus)[j] = tau;
     }
     SYNC;
-    SHARE(j, 0, columns) {
-      for (int i = 0; i < r_rows; i++) CELL(COLUMNS(r), i, j) = i <= j ? CELL(a, i, j) : (Value)0;
+    TEAM_FOR(j, 0, columns) {
+      for (int i = 0; i < r_rows; i++) ELEM(COLUMNS(r), i, j) = i <= j ? ELEM(a, i, j) : (Value)0;
     }
-    SHARE(j, 0, q_columns) {
-      const Grid x = from_cell(COLUMNS(q), 0, j);
+    TEAM_FOR(j, 0, q_columns) {
+      const MatrixRef x = submatrix(COLUMNS(q), 0, j);
       set_unit(x, j, rows);
       reflect_by_all(x, a, START(taus), min(j + 1, rank), rows, false);
     }
@@ -32,7 +32,7 @@ KERNEL reflect(long count, long rows, long columns, BATCH(Value, x), BATCH(Value
                long reflectors, long adjoint) {
   FOR_EACH_TASK(task, count * columns) {
     const long number = task / columns;
-    reflect_by_all(from_cell(GRID(x), 0, task % columns), GRID(packed), START(taus), reflectors, rows, adjoint);
+    reflect_by_all(submatrix(MATRIX(x), 0, task % columns), MATRIX(packed), START(taus), reflectors, rows, adjoint);
   }
 }
 #endif
@@ -46,12 +46,12 @@ KERNEL unpack_reflectors(long count, long rows, long columns, BATCH(Value, v), B
   const long pieces = (rows + PIECE - 1) / PIECE;
   FOR_EACH_TASK(task, count * columns * pieces) {
     const long number = task / (columns * pieces), j = task / pieces % columns, first = task % pieces * PIECE;
-    const Grid v = COLUMNS(v), w = COLUMNS(w), packed = GRID(packed);
+    const MatrixRef v = COLUMNS(v), w = COLUMNS(w), packed = MATRIX(packed);
     const Value tau = adjoint ? conjugate(START(taus)[j]) : START(taus)[j];
     const int end = min(first + PIECE, rows), stored = min(max(first, j + 1), (long)end);
-    for (int i = first; i < stored; i++) CELL(v, i, j) = from_real(i == j);
-    for (int i = stored; i < end; i++) CELL(v, i, j) = CELL(packed, i, j);
-    ALONG(i, first, end) CELL(w, i, j) = multiply(tau, conjugate(CELL(v, i, j)));
+    for (int i = first; i < stored; i++) ELEM(v, i, j) = from_real(i == j);
+    for (int i = stored; i < end; i++) ELEM(v, i, j) = ELEM(packed, i, j);
+    INNER_FOR(i, first, end) ELEM(w, i, j) = multiply(tau, conjugate(ELEM(v, i, j)));
   }
 }
 #endif

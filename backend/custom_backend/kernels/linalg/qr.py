@@ -5,12 +5,12 @@ from custom_backend.kernels.linalg.matrices import (
     after,
     copy_triangle,
     set_identity,
-    subtract_product,
+    subtract_matmul,
     workspace,
 )
-from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
+from custom_backend.kernels.linalg.team import blocking, launch_tasks, launch_teams
 from custom_backend.kernels.linalg.triangular import solve_triangular
-from custom_backend.kernels.matmul.layouts import ALL, part, transposed
+from custom_backend.kernels.matmul.layouts import ALL, submatrix, transposed
 from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 
@@ -18,14 +18,14 @@ from custom_backend.view import View
 def factorise(packed: View, taus: View, source: View) -> None:
     """`packed` has contiguous columns, and may be `source`."""
     if blocking(packed).is_small(packed):
-        return by_teams("qr qr", packed, source, taus, packed, 0, packed, 0)
+        return launch_teams("qr qr", packed, source, taus, packed, 0, packed, 0)
     if source is not packed:
         copy(packed, source)
-    for own in _panels(packed, taus):
-        rest = after(own.start)
-        panel, own_taus = part(packed, rest, own), part(taus, own)
-        by_teams("qr qr", panel, panel, own_taus, panel, 0, panel, 0)
-        _reflect_by_panel(part(packed, rest, after(own.stop)), panel, own_taus, adjoint=True)
+    for columns_of_panel in _panels(packed, taus):
+        rest = after(columns_of_panel.start)
+        panel, panel_taus = submatrix(packed, rest, columns_of_panel), submatrix(taus, columns_of_panel)
+        launch_teams("qr qr", panel, panel, panel_taus, panel, 0, panel, 0)
+        _reflect_by_panel(submatrix(packed, rest, after(columns_of_panel.stop)), panel, panel_taus, adjoint=True)
 
 
 def decompose(q: View | None, r: View, source: View) -> None:
@@ -33,11 +33,11 @@ def decompose(q: View | None, r: View, source: View) -> None:
     _, rows, columns = source.sizes
     packed, taus = workspace(source, rows, columns), workspace(source, min(rows, columns))
     if _is_short(packed):
-        return by_teams(
+        return launch_teams(
             "qr qr", packed, source, taus, q or r, q.sizes[2] if q else 0, r, r.sizes[1]
         )
     factorise(packed, taus, source)
-    copy_triangle(r, part(packed, slice(r.sizes[1])), upper=True)
+    copy_triangle(r, submatrix(packed, slice(r.sizes[1])), upper=True)
     if q:
         form_q(q, packed, taus)
 
@@ -57,15 +57,15 @@ def reflect(
         return
     if _is_short(packed):
         arguments = packed, taus, reflectors, adjoint
-        return by_tasks("qr reflect", count * columns, 4 * rows * reflectors, x, *arguments)
-    for own in _panels(packed, taus)[:: 1 if adjoint else -1]:
-        rest = after(own.start)
-        changed = part(x, rest, rest if is_identity else ALL)
-        _reflect_by_panel(changed, part(packed, rest, own), part(taus, own), adjoint)
+        return launch_tasks("qr reflect", count * columns, 4 * rows * reflectors, x, *arguments)
+    for columns_of_panel in _panels(packed, taus)[:: 1 if adjoint else -1]:
+        rest = after(columns_of_panel.start)
+        changed = submatrix(x, rest, rest if is_identity else ALL)
+        _reflect_by_panel(changed, submatrix(packed, rest, columns_of_panel), submatrix(taus, columns_of_panel), adjoint)
 
 
 def _is_short(packed: View) -> bool:
-    return packed.sizes[1] <= blocking(packed).whole and blocking(packed).holds(packed)
+    return packed.sizes[1] <= blocking(packed).unblocked and blocking(packed).fits_in_cache(packed)
 
 
 def _panels(packed: View, taus: View) -> list[slice]:
@@ -79,9 +79,9 @@ def _reflect_by_panel(x: View, panel: View, taus: View, adjoint: bool) -> None:
         return
     _, rows, width = panel.sizes
     v, w = workspace(x, rows, width), workspace(x, rows, width)
-    by_tasks("qr unpack_reflectors", v.numel, 1, v, w, panel, taus, adjoint)
+    launch_tasks("qr unpack_reflectors", v.numel, 1, v, w, panel, taus, adjoint)
     overlaps, multiples = workspace(x, width, width), transposed(workspace(x, x.sizes[2], width))
     matmul(overlaps, transposed(w), v)
     matmul(multiples, transposed(w), x)
     solve_triangular(multiples, overlaps, upper=not adjoint, unit_diagonal=True)
-    subtract_product(x, v, multiples)
+    subtract_matmul(x, v, multiples)

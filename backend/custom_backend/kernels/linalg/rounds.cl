@@ -24,7 +24,7 @@ INLINE void begin_sweep(Vectors *vectors, int start, int direction, int steps) {
   vectors->next += steps + 1;
 }
 
-INLINE void turn(Vectors *vectors, int side, int k, Rotation by) {
+INLINE void apply_rotation(Vectors *vectors, int side, int k, Rotation by) {
   record(vectors, side, vectors->sweep + k, by.cosine, by.sine);
 }
 
@@ -33,15 +33,15 @@ INLINE void turn(Vectors *vectors, int side, int k, Rotation by) {
 
 // The columns of `band` are d and e. Once a matrix has converged, its later rounds log nothing.
 KERNEL log_sweeps(long count, long order, long columns, BATCH(Real, band), BATCH(int, progress), BATCH(Logged, logs),
-                  long sides, long room, long is_first, BATCH(Logged, scales), BATCH(int, info)) {
+                  long sides, long budget, long is_first, BATCH(Logged, scales), BATCH(int, info)) {
   FOR_EACH_TASK(number, count) {
     global Progress *kept = (global Progress *)START(progress);
     Progress progress = is_first ? no_progress(order) : *kept;
     Vectors vectors = {START(logs), logs_layout.column, 0, 0, sides};
-    iterate(&vectors, &progress, START(band), START(band) + order, room);
+    iterate(&vectors, &progress, START(band), START(band) + order, budget);
     begin_sweep(&vectors, 0, 1, 0);  // ends the log
     *kept = progress;
-    *START(info) = verdict(*START(scales), progress.end == 0);
+    *START(info) = info_code(*START(scales), progress.end == 0);
   }
 }
 #endif
@@ -67,9 +67,9 @@ KERNEL apply_sweeps(long count, long length, long sides, BATCH(Real, strips), BA
   const long per_side = NATIVE_CPU ? (order + STRIP - 1) / STRIP : order;
   FOR_EACH_TASK(task, count * sides * per_side) {
     const long number = task / (sides * per_side), side = task / per_side % sides, row = task % per_side * OWN_ROWS;
-    global Real *strip = &CELL(COLUMNS(strips), row / STRIP * STRIP * order + row % STRIP, side);
-    global const Real *entry = &CELL(COLUMNS(logs), 0, side);
-    for (int j = 0; j < order && is_first; j++) ALONG(i, 0, OWN_ROWS) strip[j * STRIP + i] = row + i == j;
+    global Real *strip = &ELEM(COLUMNS(strips), row / STRIP * STRIP * order + row % STRIP, side);
+    global const Real *entry = &ELEM(COLUMNS(logs), 0, side);
+    for (int j = 0; j < order && is_first; j++) INNER_FOR(i, 0, OWN_ROWS) strip[j * STRIP + i] = row + i == j;
     for (; entry[1] != 0; entry += 2) {
       const int steps = fabs(entry[1]), stride = entry[1] > 0 ? STRIP : -STRIP;
       global Real *column = strip + (long)entry[0] * STRIP;

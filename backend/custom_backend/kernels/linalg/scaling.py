@@ -2,7 +2,7 @@
 
 from custom_backend.kernels.core.lines import parts_of_rows
 from custom_backend.kernels.linalg.matrices import workspace
-from custom_backend.kernels.linalg.team import by_groups, by_teams
+from custom_backend.kernels.linalg.team import launch_groups, launch_teams
 from custom_backend.view import View
 
 
@@ -11,9 +11,9 @@ def load_scaled(a: View, source: View, scales: View, hermitian: bool) -> None:
     count, rows, columns = a.sizes
     parts = min(parts_of_rows(a.device.schedule, count, rows * columns), columns)
     if parts == 1:
-        return by_teams("scaling scale", a, source, scales, HERMITIAN=hermitian)
+        return launch_teams("scaling scale", a, source, scales, HERMITIAN=hermitian)
     arguments = source, scales, workspace(a, 2 * parts, dtype=scales.dtype), parts
     for measures in (True, False):
-        by_groups(
+        launch_groups(
             "scaling scale_in_parts", count * parts, a, *arguments, measures, HERMITIAN=hermitian
         )

@@ -7,11 +7,11 @@
 #define BALANCING_PASSES 8
 
 // Whether row i has only zeros beside the diagonal, in the columns before `end`.
-INLINE bool is_isolated(Grid a, int i, int end) {
+INLINE bool is_isolated(MatrixRef a, int i, int end) {
   // Its neighbours settle it at once for most rows of a triangle.
-  if ((i > 0 && !is_zero(CELL(a, i, i - 1))) || (i + 1 < end && !is_zero(CELL(a, i, i + 1)))) return false;
+  if ((i > 0 && !is_zero(ELEM(a, i, i - 1))) || (i + 1 < end && !is_zero(ELEM(a, i, i + 1)))) return false;
   int j = 0;
-  while (j < end && (j == i || is_zero(CELL(a, i, j)))) j++;
+  while (j < end && (j == i || is_zero(ELEM(a, i, j)))) j++;
   return j == end;
 }
 
@@ -20,18 +20,18 @@ INLINE bool is_isolated(Grid a, int i, int end) {
 KERNEL balance(long count, long order, long columns, BATCH(Value, a), BATCH(int, origins), BATCH(Real, weights)) {
   FORM_TEAM(team);
   FOR_EACH_MATRIX(number, count) {
-    const Grid a = COLUMNS(a);
+    const MatrixRef a = COLUMNS(a);
     global int *origins = START(origins);
-    SHARE(i, 0, order) origins[i] = i, START(weights)[i] = 1;
+    TEAM_FOR(i, 0, order) origins[i] = i, START(weights)[i] = 1;
     int end = order;
     for (bool moves = true; moves && end > 1; end -= moves) {
       Real last = 0;
-      SHARE(back, 0, end) last = last == 0 && is_isolated(a, end - 1 - back, end) ? end - back : last;
+      TEAM_FOR(back, 0, end) last = last == 0 && is_isolated(a, end - 1 - back, end) ? end - back : last;
       const int found = (int)team_maximum(team, last) - 1, row = found < 0 ? end - 1 : found;
       moves = found >= 0;
-      SHARE(j, 0, order) exchange(&CELL(a, row, j), &CELL(a, end - 1, j));
+      TEAM_FOR(j, 0, order) swap(&ELEM(a, row, j), &ELEM(a, end - 1, j));
       SYNC;
-      SHARE(i, 0, order) exchange(&CELL(a, i, row), &CELL(a, i, end - 1));
+      TEAM_FOR(i, 0, order) swap(&ELEM(a, i, row), &ELEM(a, i, end - 1));
       if (IS_LEADER) {
         const int origin = origins[row];
         origins[row] = origins[end - 1];
@@ -42,12 +42,12 @@ KERNEL balance(long count, long order, long columns, BATCH(Value, a), BATCH(int,
     for (int step = 0; step < BALANCING_PASSES * end; step++) {
       const int j = step % end;
       Real down = 0, across = 0;
-      SHARE(i, 0, end) down += magnitude(CELL(a, i, j)), across += magnitude(CELL(a, j, i));
+      TEAM_FOR(i, 0, end) down += abs1(ELEM(a, i, j)), across += abs1(ELEM(a, j, i));
       down = team_sum(team, down), across = team_sum(team, across);
       Real weight = down > NEGLIGIBLE && across > NEGLIGIBLE ? unit_scale(sqrt(2 * down / across)) : 1;
       if (down * weight + across / weight >= 0.95f * (down + across)) weight = 1;
-      SHARE(i, 0, weight == 1 ? 0 : order) {
-        if (i != j) CELL(a, i, j) *= weight, CELL(a, j, i) /= weight;
+      TEAM_FOR(i, 0, weight == 1 ? 0 : order) {
+        if (i != j) ELEM(a, i, j) *= weight, ELEM(a, j, i) /= weight;
         else START(weights)[j] *= weight;
       }
       SYNC;
@@ -62,11 +62,11 @@ KERNEL hessenberg(long count, long order, long columns, BATCH(Value, a), BATCH(V
                   long begin) {
   FORM_TEAM(team);
   FOR_EACH_MATRIX(number, count) {
-    const Grid a = COLUMNS(a);
+    const MatrixRef a = COLUMNS(a);
     for (int j = begin; j + 1 < order; j++) {
-      const Grid v = from_cell(a, j + 1, j);
+      const MatrixRef v = submatrix(a, j + 1, j);
       const Value tau = clear_column(team, v, order - j - 1, order - j);
-      reflect_rows(from_cell(a, 0, j + 1), v, tau, false, order, order - j - 1, START(spare));
+      reflect_rows(submatrix(a, 0, j + 1), v, tau, false, order, order - j - 1, START(spare));
       if (IS_LEADER) START(taus)[j] = tau;
     }
   }
@@ -74,7 +74,7 @@ KERNEL hessenberg(long count, long order, long columns, BATCH(Value, a), BATCH(V
 #endif
 
 #ifdef BUILD_schur_sweeps
-#define PATIENCE 10  // sweeps without a new eigenvalue, after which other shifts are tried
+#define EXCEPTIONAL_SHIFT_PERIOD 10  // sweeps without a new eigenvalue, after which other shifts are tried
 
 INLINE Value square_root(Value a) {
   const Real larger_part = sqrt((modulus(a) + fabs(a.x)) / 2);
@@ -87,9 +87,9 @@ typedef struct {
   Value first, second, first_minus_d;
 } Pair;
 
-INLINE Pair eigenvalues_of(Grid block) {
-  const Value a = CELL(block, 0, 0), b = CELL(block, 0, 1), c = CELL(block, 1, 0), d = CELL(block, 1, 1);
-  const Real scale = unit_scale(larger(magnitude(a - d), sqrt(magnitude(b)) * sqrt(magnitude(c))));
+INLINE Pair eigenvalues_of(MatrixRef block) {
+  const Value a = ELEM(block, 0, 0), b = ELEM(block, 0, 1), c = ELEM(block, 1, 0), d = ELEM(block, 1, 1);
+  const Real scale = unit_scale(larger(abs1(a - d), sqrt(abs1(b)) * sqrt(abs1(c))));
   const Value gap = (a - d) / 2 * scale, product = multiply(b * scale, c * scale);
   Value root = square_root(multiply(gap, gap) + product);
   if (gap.x * root.x + gap.y * root.y < 0) root = -root;
@@ -99,10 +99,10 @@ INLINE Pair eigenvalues_of(Grid block) {
   return (Pair){first, is_zero(reach) ? a : d - divide(product, gap + root) / scale, reach};
 }
 
-INLINE bool splits(Grid a, int i, int high) {
-  Real beside = magnitude(CELL(a, i - 1, i - 1)) + magnitude(CELL(a, i, i));
-  if (beside == 0) beside = (i > 1 ? magnitude(CELL(a, i - 1, i - 2)) : 0) + (i < high ? magnitude(CELL(a, i + 1, i)) : 0);
-  return magnitude(CELL(a, i, i - 1)) <= EPSILON / 2 * beside + NEGLIGIBLE;
+INLINE bool deflates(MatrixRef a, int i, int high) {
+  Real beside = abs1(ELEM(a, i - 1, i - 1)) + abs1(ELEM(a, i, i));
+  if (beside == 0) beside = (i > 1 ? abs1(ELEM(a, i - 1, i - 2)) : 0) + (i < high ? abs1(ELEM(a, i + 1, i)) : 0);
+  return abs1(ELEM(a, i, i - 1)) <= EPSILON / 2 * beside + NEGLIGIBLE;
 }
 
 typedef struct {
@@ -110,18 +110,18 @@ typedef struct {
 } Triple;
 
 // The first column of (a - first)(a - second), up to a factor.
-INLINE Triple shifted_column(Grid a, Pair shifts) {
-  const Value top = CELL(a, 0, 0);
-  const Real scale = unit_scale(magnitude(top - shifts.second) + magnitude(CELL(a, 1, 0)));
-  const Value below = CELL(a, 1, 0) * scale;
-  return (Triple){multiply(top - shifts.first, (top - shifts.second) * scale) + multiply(CELL(a, 0, 1), below),
-                  multiply(below, (top - shifts.first) + (CELL(a, 1, 1) - shifts.second)),
-                  multiply(below, CELL(a, 2, 1))};
+INLINE Triple shifted_column(MatrixRef a, Pair shifts) {
+  const Value top = ELEM(a, 0, 0);
+  const Real scale = unit_scale(abs1(top - shifts.second) + abs1(ELEM(a, 1, 0)));
+  const Value below = ELEM(a, 1, 0) * scale;
+  return (Triple){multiply(top - shifts.first, (top - shifts.second) * scale) + multiply(ELEM(a, 0, 1), below),
+                  multiply(below, (top - shifts.first) + (ELEM(a, 1, 1) - shifts.second)),
+                  multiply(below, ELEM(a, 2, 1))};
 }
 
 // As make_reflector, with tau in x.
 INLINE Triple reflector_of(Triple of, Value *image) {
-  const Real scale = unit_scale(magnitude(of.x) + magnitude(of.y) + magnitude(of.z));
+  const Real scale = unit_scale(abs1(of.x) + abs1(of.y) + abs1(of.z));
   const Value x = of.x * scale, y = of.y * scale, z = of.z * scale;
   const Real norm = sqrt(squared(x) + squared(y) + squared(z)), length = x.x < 0 ? norm : -norm;
   const Value divisor = x - from_real(length);
@@ -130,32 +130,32 @@ INLINE Triple reflector_of(Triple of, Value *image) {
   return is_identity ? (Triple){(Value)0, (Value)0, (Value)0} : (Triple){-divisor / length, divide(y, divisor), divide(z, divisor)};
 }
 
-INLINE void reflect_numbers(Numbers *x, Numbers *y, Numbers *z, Triple by) {
+INLINE void reflect_packets(Packet *x, Packet *y, Packet *z, Triple by) {
   if (by.x.y == 0 && by.y.y == 0 && by.z.y == 0) {  // as in a real matrix, which then takes half the steps
-    const Numbers along = by.x.x * fma((Numbers)by.z.x, *z, fma((Numbers)by.y.x, *y, *x));
-    *x -= along, *y = fma((Numbers)-by.y.x, along, *y), *z = fma((Numbers)-by.z.x, along, *z);
+    const Packet along = by.x.x * fma((Packet)by.z.x, *z, fma((Packet)by.y.x, *y, *x));
+    *x -= along, *y = fma((Packet)-by.y.x, along, *y), *z = fma((Packet)-by.z.x, along, *z);
     return;
   }
-  const Numbers sum = plus_multiples(plus_multiples(*x, conjugate(by.y), *y), conjugate(by.z), *z);
-  const Numbers along = plus_multiples(0, conjugate(by.x), sum);
-  *x -= along, *y = plus_multiples(*y, -by.y, along), *z = plus_multiples(*z, -by.z, along);
+  const Packet sum = packet_fma(packet_fma(*x, conjugate(by.y), *y), conjugate(by.z), *z);
+  const Packet along = packet_fma(0, conjugate(by.x), sum);
+  *x -= along, *y = packet_fma(*y, -by.y, along), *z = packet_fma(*z, -by.z, along);
 }
 
 // Reflects the first two or three rows of some columns.
-INLINE void reflect_lines(Grid a, Triple by, bool has_third, int begin, int end) {
-  BY_NUMBERS(begin, end, a.column == 1 && has_third) {
+INLINE void reflect_lines(MatrixRef a, Triple by, bool has_third, int begin, int end) {
+  FOR_EACH_PACKET(begin, end, a.column == 1 && has_third) {
     global Value *top = a.at + begin, *middle = top + a.row, *bottom = middle + a.row;
-    Numbers x = NUMBERS_AT(top), y = NUMBERS_AT(middle), z = NUMBERS_AT(bottom);
-    reflect_numbers(&x, &y, &z, by);
-    PUT_NUMBERS(top, x), PUT_NUMBERS(middle, y), PUT_NUMBERS(bottom, z);
+    Packet x = LOAD_PACKET(top), y = LOAD_PACKET(middle), z = LOAD_PACKET(bottom);
+    reflect_packets(&x, &y, &z, by);
+    STORE_PACKET(top, x), STORE_PACKET(middle, y), STORE_PACKET(bottom, z);
   }
-  SHARE(j, begin, end) {
-    Value along = plus_product(CELL(a, 0, j), conjugate(by.y), CELL(a, 1, j));
-    if (has_third) along = plus_product(along, conjugate(by.z), CELL(a, 2, j));
+  TEAM_FOR(j, begin, end) {
+    Value along = plus_product(ELEM(a, 0, j), conjugate(by.y), ELEM(a, 1, j));
+    if (has_third) along = plus_product(along, conjugate(by.z), ELEM(a, 2, j));
     along = multiply(conjugate(by.x), along);
-    CELL(a, 0, j) -= along;
-    CELL(a, 1, j) = minus_product(CELL(a, 1, j), by.y, along);
-    if (has_third) CELL(a, 2, j) = minus_product(CELL(a, 2, j), by.z, along);
+    ELEM(a, 0, j) -= along;
+    ELEM(a, 1, j) = minus_product(ELEM(a, 1, j), by.y, along);
+    if (has_third) ELEM(a, 2, j) = minus_product(ELEM(a, 2, j), by.z, along);
   }
 }
 
@@ -164,15 +164,15 @@ INLINE void reflect_lines(Grid a, Triple by, bool has_third, int begin, int end)
 #if NATIVE_CPU && !TINY
 #define RUN 16
 
-INLINE void reflect_in_a_run(Grid a, const Triple *by, int begin, int end) {
-  for (int first = begin; first < end; first += NUMBERS) {
+INLINE void reflect_in_a_run(MatrixRef a, const Triple *by, int begin, int end) {
+  for (int first = begin; first < end; first += PACKET_SIZE) {
     union {
-      Numbers rows[RUN + 2];
-      Value cells[RUN + 2][NUMBERS];
+      Packet rows[RUN + 2];
+      Value cells[RUN + 2][PACKET_SIZE];
     } tile;
-    UNROLL for (int j = 0; j < NUMBERS; j++) UNROLL for (int i = 0; i < RUN + 2; i++) tile.cells[i][j] = CELL(a, i, first + j);
-    for (int i = 0; i < RUN; i++) reflect_numbers(tile.rows + i, tile.rows + i + 1, tile.rows + i + 2, by[i]);
-    UNROLL for (int j = 0; j < NUMBERS; j++) UNROLL for (int i = 0; i < RUN + 2; i++) CELL(a, i, first + j) = tile.cells[i][j];
+    UNROLL for (int j = 0; j < PACKET_SIZE; j++) UNROLL for (int i = 0; i < RUN + 2; i++) tile.cells[i][j] = ELEM(a, i, first + j);
+    for (int i = 0; i < RUN; i++) reflect_packets(tile.rows + i, tile.rows + i + 1, tile.rows + i + 2, by[i]);
+    UNROLL for (int j = 0; j < PACKET_SIZE; j++) UNROLL for (int i = 0; i < RUN + 2; i++) ELEM(a, i, first + j) = tile.cells[i][j];
   }
 }
 #endif
@@ -180,23 +180,23 @@ INLINE void reflect_in_a_run(Grid a, const Triple *by, int begin, int end) {
 // One round of Francis's iteration: it begins no sweep after `room` steps. `progress` holds the last
 // unfinished row, and the sweeps since that changed. A block of two is finished by a sweep of one step.
 KERNEL schur_sweeps(long count, long order, long columns, BATCH(Value, a), BATCH(Value, z), long has_vectors,
-                    BATCH(int, progress), long room, long is_first, BATCH(Real, scales), BATCH(int, info)) {
+                    BATCH(int, progress), long budget, long is_first, BATCH(Real, scales), BATCH(int, info)) {
   FOR_EACH_MATRIX(number, count) {
-    const Grid a = COLUMNS(a), z = COLUMNS(z);
+    const MatrixRef a = COLUMNS(a), z = COLUMNS(z);
     int high = is_first ? order - 1 : START(progress)[0], tries = is_first ? 0 : START(progress)[1];
-    for (long left = room; high > 0 && left > 0;) {
+    for (long left = budget; high > 0 && left > 0;) {
       int low = high;
-      while (low > 0 && !splits(a, low, high)) low--;
+      while (low > 0 && !deflates(a, low, high)) low--;
       const int steps = high - low;
-      Pair pair = eigenvalues_of(from_cell(a, high - 1, high - 1));
+      Pair pair = eigenvalues_of(submatrix(a, high - 1, high - 1));
       tries = steps > 1 ? tries + 1 : 0;
-      if (steps > 1 && tries % PATIENCE == 0) {
-        const Real size = magnitude(CELL(a, high, high - 1)) + magnitude(CELL(a, high - 1, high - 2));
-        pair.first = CELL(a, high, high) + size * (Value)(0.75f, 0.625f);
-        pair.second = CELL(a, high, high) + size * (Value)(0.75f, -0.625f);
+      if (steps > 1 && tries % EXCEPTIONAL_SHIFT_PERIOD == 0) {
+        const Real size = abs1(ELEM(a, high, high - 1)) + abs1(ELEM(a, high - 1, high - 2));
+        pair.first = ELEM(a, high, high) + size * (Value)(0.75f, 0.625f);
+        pair.second = ELEM(a, high, high) + size * (Value)(0.75f, -0.625f);
       }
-      Triple column = {pair.first_minus_d, CELL(a, high, high - 1), (Value)0};
-      if (steps > 1) column = shifted_column(from_cell(a, low, low), pair);
+      Triple column = {pair.first_minus_d, ELEM(a, high, high - 1), (Value)0};
+      if (steps > 1) column = shifted_column(submatrix(a, low, low), pair);
       SYNC;
       const int end = has_vectors ? order : high + 1;
 #ifdef RUN
@@ -206,24 +206,24 @@ KERNEL schur_sweeps(long count, long order, long columns, BATCH(Value, a), BATCH
         const bool has_third = k + 2 <= high;
 #ifdef RUN
         const int step = (k - low) % RUN;
-        if (step == 0) ahead = k + RUN + 1 > high ? end : end - (end - k - RUN - 2) / NUMBERS * NUMBERS;
+        if (step == 0) ahead = k + RUN + 1 > high ? end : end - (end - k - RUN - 2) / PACKET_SIZE * PACKET_SIZE;
 #endif
-        if (k > low) column = (Triple){CELL(a, k, k - 1), CELL(a, k + 1, k - 1), has_third ? CELL(a, k + 2, k - 1) : (Value)0};
+        if (k > low) column = (Triple){ELEM(a, k, k - 1), ELEM(a, k + 1, k - 1), has_third ? ELEM(a, k + 2, k - 1) : (Value)0};
         Value image;
         const Triple by = reflector_of(column, &image), mirrored = {conjugate(by.x), conjugate(by.y), conjugate(by.z)};
-        reflect_lines(from_cell(a, k, 0), by, has_third, k, ahead);
+        reflect_lines(submatrix(a, k, 0), by, has_third, k, ahead);
 #ifdef RUN
         run[step] = by;
-        if (step == RUN - 1) reflect_in_a_run(from_cell(a, k - step, 0), run, ahead, end);
+        if (step == RUN - 1) reflect_in_a_run(submatrix(a, k - step, 0), run, ahead, end);
 #endif
         SYNC;
-        SHARE(i, 0, k > low ? 2 + has_third : 0) CELL(a, k + i, k - 1) = i ? (Value)0 : image;
-        reflect_lines(transposed(from_cell(a, 0, k)), mirrored, has_third, has_vectors ? 0 : low, min(k + 3, high) + 1);
-        reflect_lines(transposed(from_cell(z, 0, k)), mirrored, has_third, 0, has_vectors ? order : 0);
+        TEAM_FOR(i, 0, k > low ? 2 + has_third : 0) ELEM(a, k + i, k - 1) = i ? (Value)0 : image;
+        reflect_lines(transposed(submatrix(a, 0, k)), mirrored, has_third, has_vectors ? 0 : low, min(k + 3, high) + 1);
+        reflect_lines(transposed(submatrix(z, 0, k)), mirrored, has_third, 0, has_vectors ? order : 0);
         SYNC;
       }
-      if (IS_LEADER && low) CELL(a, low, low - 1) = 0;
-      if (IS_LEADER && steps == 1) CELL(a, low, low) = pair.first, CELL(a, high, high) = pair.second, CELL(a, high, low) = 0;
+      if (IS_LEADER && low) ELEM(a, low, low - 1) = 0;
+      if (IS_LEADER && steps == 1) ELEM(a, low, low) = pair.first, ELEM(a, high, high) = pair.second, ELEM(a, high, low) = 0;
       SYNC;
       if (steps < 2) high = low - 1;
       left -= steps;
@@ -231,7 +231,7 @@ KERNEL schur_sweeps(long count, long order, long columns, BATCH(Value, a), BATCH
     SYNC;
     if (IS_LEADER) {
       START(progress)[0] = high, START(progress)[1] = tries;
-      *START(info) = verdict(*START(scales), high <= 0);
+      *START(info) = info_code(*START(scales), high <= 0);
     }
   }
 }
@@ -242,19 +242,19 @@ KERNEL schur_sweeps(long count, long order, long columns, BATCH(Value, a), BATCH
 KERNEL triangular_vectors(long count, long order, long columns, BATCH(Value, x), BATCH(Value, a)) {
   FOR_EACH_TASK(task, count * order) {
     const long number = task / order, j = task % order;
-    const Grid a = COLUMNS(a);
-    global Value *x = &CELL(COLUMNS(x), 0, j);
-    const Value value = CELL(a, j, j);
-    const Real least_gap = larger(EPSILON * magnitude(value), sqrt(NEGLIGIBLE));  // for a repeated eigenvalue
-    for (int i = 0; i < order; i++) x[i] = i < j ? -CELL(a, i, j) : from_real(i == j);
+    const MatrixRef a = COLUMNS(a);
+    global Value *x = &ELEM(COLUMNS(x), 0, j);
+    const Value value = ELEM(a, j, j);
+    const Real least_gap = larger(EPSILON * abs1(value), sqrt(NEGLIGIBLE));  // for a repeated eigenvalue
+    for (int i = 0; i < order; i++) x[i] = i < j ? -ELEM(a, i, j) : from_real(i == j);
     for (int k = j - 1; k >= 0; k--) {
-      const Value gap = CELL(a, k, k) - value;
-      x[k] = divide(x[k], magnitude(gap) < least_gap ? from_real(least_gap) : gap);
-      if (magnitude(x[k]) > 1024) {  // before it can overflow
-        const Real scale = unit_scale(magnitude(x[k]));
+      const Value gap = ELEM(a, k, k) - value;
+      x[k] = divide(x[k], abs1(gap) < least_gap ? from_real(least_gap) : gap);
+      if (abs1(x[k]) > 1024) {  // before it can overflow
+        const Real scale = unit_scale(abs1(x[k]));
         for (int i = 0; i <= j; i++) x[i] *= scale;
       }
-      add_multiple(column_of(x), -x[k], from_cell(a, 0, k), 0, k);
+      axpy(column_of(x), -x[k], submatrix(a, 0, k), 0, k);
     }
   }
 }
@@ -268,16 +268,16 @@ KERNEL eigenpairs(long count, long order, long columns, BATCH(Value, a), BATCH(V
                   BATCH(Real, scales), long is_real) {
   FOR_EACH_TASK(task, count * order) {
     const long number = task / order, j = task % order;
-    const Grid a = COLUMNS(a);
+    const MatrixRef a = COLUMNS(a);
     int before = 0;  // pairs are neighbours, so an odd run of them before this value makes it a second
-    while (is_real && before < j && CELL(a, j - before - 1, j - before - 1).y != 0) before++;
+    while (is_real && before < j && ELEM(a, j - before - 1, j - before - 1).y != 0) before++;
     const bool is_second = before % 2;
-    const Value own = CELL(a, j - is_second, j - is_second);
+    const Value own = ELEM(a, j - is_second, j - is_second);
     const bool mirrors = is_real && own.y != 0 && (own.y < 0) != is_second;
     START(values)[j] = ((mirrors ? conjugate(own) : own) + (Value)0) / *START(scales);
     if (!has_vectors) continue;
 
-    global const Value *x = &CELL(COLUMNS(balanced), 0, j - is_second);
+    global const Value *x = &ELEM(COLUMNS(balanced), 0, j - is_second);
     global const Real *weights = START(weights);
     Largest top = {0, 0};
     for (int i = 0; i < order; i++) {
@@ -291,7 +291,7 @@ KERNEL eigenpairs(long count, long order, long columns, BATCH(Value, a), BATCH(V
     for (int i = 0; i < order; i++) sum += squared(multiply(x[i], phase) * weights[i] * scale * kept);
     for (int i = 0; i < order; i++) {
       const Value element = multiply(x[i], phase) * weights[i] * scale * kept / sqrt(sum);
-      CELL(COLUMNS(vectors), START(origins)[i], j) = i == top.index ? from_real(element.x) : element + (Value)0;
+      ELEM(COLUMNS(vectors), START(origins)[i], j) = i == top.index ? from_real(element.x) : element + (Value)0;
     }
   }
 }

@@ -12,16 +12,16 @@ from custom_backend.kernels.linalg.matrices import (
     workspace,
 )
 from custom_backend.kernels.linalg.scaling import load_scaled
-from custom_backend.kernels.linalg.team import blocking, by_tasks, by_teams
-from custom_backend.kernels.matmul.layouts import part
+from custom_backend.kernels.linalg.team import blocking, launch_tasks, launch_teams
+from custom_backend.kernels.matmul.layouts import submatrix
 from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 
-_LARGEST_ORDER = 4096  # one team does all of a matrix's sweeps
+_MAX_ORDER = 4096  # one team does all of a matrix's sweeps
 _PASSES = 512  # over a row, for each step that a launch may take
 
 
-def most_steps(order: int) -> int:
+def max_steps(order: int) -> int:
     """The bound on the iteration. It usually takes about order^2."""
     return 10 * order**2 + 300 * order
 
@@ -29,27 +29,27 @@ def most_steps(order: int) -> int:
 def decompose(values: View, vectors: View | None, info: View, source: View) -> None:
     """The results are complex, and the columns of `vectors` are contiguous. `source` is not empty."""
     count, order, _ = source.sizes
-    require_order("eig", order, _LARGEST_ORDER)
+    require_order("eig", order, _MAX_ORDER)
     a, real = workspace(source, order, order, values.dtype), real_dtype(values.dtype)
     scales, weights = workspace(a, 1, dtype=real), workspace(a, order, dtype=real)
     origins, progress = workspace(a, order, dtype=INT32), workspace(a, 2, dtype=INT32)
     copy(a, source)
     load_scaled(a, a, scales, hermitian=False)
-    by_teams("schur balance", a, origins, weights)
+    launch_teams("schur balance", a, origins, weights)
 
-    room = max(blocking(a).steps * _PASSES // order, 1)
+    budget = max(blocking(a).steps * _PASSES // order, 1)
     z = workspace(a, order, order) if vectors else None
     _to_hessenberg(a, z)
-    for spent in range(0, most_steps(order), room):
-        steps = min(room, most_steps(order))
-        by_teams("schur schur_sweeps", a, z or a, bool(z), progress, steps, not spent, scales, info)
+    for spent in range(0, max_steps(order), budget):
+        steps = min(budget, max_steps(order))
+        launch_teams("schur schur_sweeps", a, z or a, bool(z), progress, steps, not spent, scales, info)
 
     balanced = a
     if vectors and z:
-        by_tasks("schur triangular_vectors", count * order, order**2, vectors, a)
+        launch_tasks("schur triangular_vectors", count * order, order**2, vectors, a)
         balanced = workspace(a, order, order)
         matmul(balanced, z, vectors)
-    by_tasks(
+    launch_tasks(
         "schur eigenpairs", count * order, 64 * order, a, values, vectors or a, balanced,
         bool(vectors), origins, weights, scales, source.dtype.kind == "float",
     )  # fmt: skip
@@ -61,5 +61,5 @@ def _to_hessenberg(a: View, z: View | None) -> None:
     reduce_to_hessenberg(a, taus)
     if z:
         set_identity(z)
-        qr.reflect(part(z, below, below), part(a, below), taus, is_identity=True)
-    copy_triangle(part(a, below), part(a, below), upper=True)
+        qr.reflect(submatrix(z, below, below), submatrix(a, below), taus, is_identity=True)
+    copy_triangle(submatrix(a, below), submatrix(a, below), upper=True)

@@ -14,7 +14,7 @@ INLINE bool precedes(Real a, Real b) { return HERMITIAN ? a < b : fabs(a) > fabs
 
 #ifdef BUILD_small_spectrum
 typedef struct {
-  Grid left, right;
+  MatrixRef left, right;
   int rows, start, direction;
 } Vectors;
 
@@ -22,12 +22,12 @@ INLINE void begin_sweep(Vectors *vectors, int start, int direction, int steps) {
   vectors->start = start, vectors->direction = direction;
 }
 
-INLINE void turn(Vectors *vectors, int side, int k, Rotation by) {
-  const Grid z = from_cell(side ? vectors->right : vectors->left, 0, vectors->start + k * vectors->direction);
+INLINE void apply_rotation(Vectors *vectors, int side, int k, Rotation by) {
+  const MatrixRef z = submatrix(side ? vectors->right : vectors->left, 0, vectors->start + k * vectors->direction);
   for (int i = 0; i < vectors->rows; i++) {
-    const Value x = CELL(z, i, 0), y = CELL(z, i, vectors->direction);
-    CELL(z, i, 0) = by.cosine * x + by.sine * y;
-    CELL(z, i, vectors->direction) = by.cosine * y - by.sine * x;
+    const Value x = ELEM(z, i, 0), y = ELEM(z, i, vectors->direction);
+    ELEM(z, i, 0) = by.cosine * x + by.sine * y;
+    ELEM(z, i, vectors->direction) = by.cosine * y - by.sine * x;
   }
 }
 
@@ -37,22 +37,22 @@ INLINE void turn(Vectors *vectors, int side, int k, Rotation by) {
 // All the steps for a matrix in one work-item. `wanted` is the number of columns of `left`, or 0 for no vectors.
 KERNEL small_spectrum(long count, long rows, long order, BATCH(Value, a), BATCH(Value, source), BATCH(Real, values),
                       BATCH(Value, left), BATCH(Value, right), long wanted, BATCH(int, info), BATCH(Value, taus),
-                      BATCH(Real, band), long room) {
+                      BATCH(Real, band), long budget) {
   FORM_TEAM(team);
   FOR_EACH_MATRIX(number, count) {
-    const Grid a = COLUMNS(a), left = GRID(left), right = GRID(right), taus = COLUMNS(taus);
+    const MatrixRef a = COLUMNS(a), left = MATRIX(left), right = MATRIX(right), taus = COLUMNS(taus);
     global Real *d = START(band);
-    const Real scale = load_scaled(team, a, GRID(source), rows, order);
+    const Real scale = load_scaled(team, a, MATRIX(source), rows, order);
     reduce_to_band(team, a, rows, order, taus, (global Value *)d);
-    for (int i = 0; i < order; i++) d[i] = real_part(CELL(a, i, i));
-    for (int i = 1; i < order; i++) d[order + i - 1] = real_part(HERMITIAN ? CELL(a, i, i - 1) : CELL(a, i - 1, i));
+    for (int i = 0; i < order; i++) d[i] = real_part(ELEM(a, i, i));
+    for (int i = 1; i < order; i++) d[order + i - 1] = real_part(HERMITIAN ? ELEM(a, i, i - 1) : ELEM(a, i - 1, i));
 
     Vectors vectors = {left, right, wanted ? order : 0};
-    for (int j = 0; j < wanted; j++) set_unit(from_cell(left, 0, j), j, rows);
-    for (int j = 0; j < vectors.rows && !HERMITIAN; j++) set_unit(from_cell(right, 0, j), j, order);
+    for (int j = 0; j < wanted; j++) set_unit(submatrix(left, 0, j), j, rows);
+    for (int j = 0; j < vectors.rows && !HERMITIAN; j++) set_unit(submatrix(right, 0, j), j, order);
     Progress progress = no_progress(order);
-    iterate(&vectors, &progress, d, d + order, room);
-    *START(info) = verdict(scale, progress.end == 0);
+    iterate(&vectors, &progress, d, d + order, budget);
+    *START(info) = info_code(scale, progress.end == 0);
 
     for (int j = 0; j < order; j++) {
       int next = j;
@@ -61,18 +61,18 @@ KERNEL small_spectrum(long count, long rows, long order, BATCH(Value, a), BATCH(
       d[next] = d[j];
       START(values)[j] = reported(value, scale);
       for (int i = 0; i < vectors.rows; i++) {
-        exchange(&CELL(left, i, j), &CELL(left, i, next));
-        if (!HERMITIAN) exchange(&CELL(right, i, j), &CELL(right, i, next));
-        CELL(left, i, j) *= sign_of(0, value, scale);
-        if (!HERMITIAN) CELL(right, i, j) *= sign_of(1, value, scale);
+        swap(&ELEM(left, i, j), &ELEM(left, i, next));
+        if (!HERMITIAN) swap(&ELEM(right, i, j), &ELEM(right, i, next));
+        ELEM(left, i, j) *= sign_of(0, value, scale);
+        if (!HERMITIAN) ELEM(right, i, j) *= sign_of(1, value, scale);
       }
     }
     for (int j = 0; j < wanted; j++) {
       const int top = HERMITIAN;
-      reflect_by_all(from_cell(left, top, j), from_cell(a, top, 0), taus.at, order - top, rows - top, false);
+      reflect_by_all(submatrix(left, top, j), submatrix(a, top, 0), taus.at, order - top, rows - top, false);
     }
     for (int j = 0; j < vectors.rows && !HERMITIAN; j++) {
-      reflect_by_all(from_cell(right, 1, j), from_cell(transposed(a), 1, 0), &CELL(taus, 0, 1), order - 1, order - 1, false);
+      reflect_by_all(submatrix(right, 1, j), submatrix(transposed(a), 1, 0), &ELEM(taus, 0, 1), order - 1, order - 1, false);
     }
   }
 }
@@ -87,23 +87,23 @@ KERNEL arrange(long count, long rows, long columns, BATCH(Value, left), BATCH(Va
     const long number = task / order, j = task % order;
     global const Real *d = START(band);
     int place = 0;
-    SHARE_ALONG(k, 0, j) place += !precedes(d[j], d[k]);
-    SHARE_ALONG(k, j + 1, order) place += precedes(d[k], d[j]);
+    TEAM_FOR_INNER(k, 0, j) place += !precedes(d[j], d[k]);
+    TEAM_FOR_INNER(k, j + 1, order) place += precedes(d[k], d[j]);
     place = team_sum(team, place);  // exact, at any order that is allowed
     if (IS_LEADER) START(values)[place] = reported(d[j], *START(scales));
     for (int side = 0; side < SIDES && has_vectors; side++) {
-      const Grid target = from_cell(side ? GRID(right) : GRID(left), 0, place);
+      const MatrixRef target = submatrix(side ? MATRIX(right) : MATRIX(left), 0, place);
       global const Real *column = START(strips) + side * strips_layout.column + j * STRIP;
       // The cosine of a small angle rounds up to 1, so many such rotations lengthen a vector.
       Real square = 0;
-      SHARE(strip, 0, (order + STRIP - 1) / STRIP) {
+      TEAM_FOR(strip, 0, (order + STRIP - 1) / STRIP) {
         const int top = strip * STRIP;
         Real sum = 0;
         for (int i = 0; i < min(order - top, (long)STRIP); i++) sum = fma(column[top * order + i], column[top * order + i], sum);
         square += sum;
       }
       const Real factor = sign_of(side, d[j], *START(scales)) / sqrt(team_sum(team, square));
-      SHARE(i, 0, order) CELL(target, i, 0) = from_real(factor * column[(uint)i / STRIP * STRIP * order + (uint)i % STRIP]);
+      TEAM_FOR(i, 0, order) ELEM(target, i, 0) = from_real(factor * column[(uint)i / STRIP * STRIP * order + (uint)i % STRIP]);
     }
   }
 }

@@ -20,12 +20,12 @@ from custom_backend.kernels.linalg.matrices import (
     workspace,
 )
 from custom_backend.kernels.linalg.scaling import load_scaled
-from custom_backend.kernels.linalg.team import blocking, by_groups, by_tasks, is_tiny
-from custom_backend.kernels.matmul.layouts import ALL, part, transposed
+from custom_backend.kernels.linalg.team import blocking, launch_groups, launch_tasks, is_tiny
+from custom_backend.kernels.matmul.layouts import ALL, submatrix, transposed
 from custom_backend.view import View
 
 _STRIP = 32  # rows of the vectors that a core rotates at once
-_LARGEST_ORDER = 1 << 14
+_MAX_ORDER = 1 << 14
 
 
 class Spectrum(NamedTuple):
@@ -37,7 +37,7 @@ class Spectrum(NamedTuple):
     right: View | None = None  # a Hermitian matrix has only `left`
 
 
-def most_steps(order: int) -> int:
+def max_steps(order: int) -> int:
     """The bound on the iteration. It usually takes under 1.5 order^2."""
     return 6 * order**2 + 32 * order
 
@@ -48,14 +48,14 @@ def decompose(found: Spectrum, source: View, hermitian: bool) -> None:
     if rows < order:
         swapped = found._replace(left=found.right, right=found.left)
         return decompose(swapped, transposed(source), hermitian)
-    require_order("eigh" if hermitian else "svd", order, _LARGEST_ORDER)
+    require_order("eigh" if hermitian else "svd", order, _MAX_ORDER)
     a, left = workspace(source, rows, order), found.left
     if is_tiny(a) or (a.device.schedule.is_cpu and rows <= blocking(a).panel):
         band = workspace(a, 2 * rows, dtype=found.values.dtype)
-        return by_tasks(
+        return launch_tasks(
             "spectrum small_spectrum", count, 64 * rows * order, a, source, found.values, left or a,
             found.right or a, left.sizes[2] if left else 0, found.info, workspace(a, order, 2), band,
-            most_steps(order), HERMITIAN=hermitian,
+            max_steps(order), HERMITIAN=hermitian,
         )  # fmt: skip
     scales = workspace(a, 1, dtype=found.values.dtype)
     load_scaled(a, source, scales, hermitian)
@@ -66,8 +66,8 @@ def decompose(found: Spectrum, source: View, hermitian: bool) -> None:
     # A tall matrix has the values of its R, which products find sooner.
     taus, square, top = workspace(a, order), workspace(a, order, order), slice(order)
     qr.factorise(a, taus, a)
-    copy_triangle(square, part(a, top), upper=True)
-    _decompose_scaled(found._replace(left=left and part(left, top, top)), square, scales, hermitian)
+    copy_triangle(square, submatrix(a, top), upper=True)
+    _decompose_scaled(found._replace(left=left and submatrix(left, top, top)), square, scales, hermitian)
     if left:
         qr.reflect(left, a, taus)
 
@@ -78,11 +78,11 @@ def _decompose_scaled(found: Spectrum, a: View, scales: View, hermitian: bool) -
     reduce_to_band(a, taus, hermitian)
     _diagonalise(found, a, scales, hermitian)
     if found.left and hermitian:
-        qr.reflect(part(found.left, below), part(a, below), part(taus, slice(order - 1)))
+        qr.reflect(submatrix(found.left, below), submatrix(a, below), submatrix(taus, slice(order - 1)))
     elif found.left and found.right:
         qr.reflect(found.left, a, taus)
-        of_rows = part(part(taus, ALL, below), slice(order - 1))
-        qr.reflect(part(found.right, below), part(transposed(a), below), of_rows)
+        of_rows = submatrix(submatrix(taus, ALL, below), slice(order - 1))
+        qr.reflect(submatrix(found.right, below), submatrix(transposed(a), below), of_rows)
 
 
 def _band_of(a: View, dtype: DType, hermitian: bool) -> View:
@@ -91,7 +91,7 @@ def _band_of(a: View, dtype: DType, hermitian: bool) -> View:
     band = workspace(a, order, 2, dtype)
     for side, shift in enumerate((0, row if hermitian else column)):
         line = a.shaped((count, order - side, 1), (batch, row + column, 0), shift)
-        copy(part(band, slice(order - side), slice(side, side + 1)), line)
+        copy(submatrix(band, slice(order - side), slice(side, side + 1)), line)
     return band
 
 
@@ -99,26 +99,26 @@ def _diagonalise(found: Spectrum, a: View, scales: View, hermitian: bool) -> Non
     (count, _, order), real = a.sizes, scales.dtype
     sides = bool(found.left) + bool(found.right)
     usable = max(min(order**2 // (3 * max(sides, 1)), blocking(a).steps), order)
-    room = usable + order  # a round may end a whole sweep short of it
+    budget = usable + order  # a round may end a whole sweep short of it
     band, progress = _band_of(a, roomier(a.device, real), hermitian), workspace(a, 4, dtype=INT32)
-    logs = workspace(a, 2 * (room + 1), sides, real)
+    logs = workspace(a, 2 * (budget + 1), sides, real)
     strips = workspace(a, ceil_div(order, _STRIP) * _STRIP * order, sides, real)
-    for spent in range(0, most_steps(order), usable):
-        by_tasks(
-            "rounds log_sweeps", count, 64 * room, band, progress, logs, sides, room, not spent,
+    for spent in range(0, max_steps(order), usable):
+        launch_tasks(
+            "rounds log_sweeps", count, 64 * budget, band, progress, logs, sides, budget, not spent,
             scales, found.info, HERMITIAN=hermitian, LOGGED=real,
         )  # fmt: skip
         rows = count * sides * order
-        by_tasks(
-            "rounds apply_sweeps", rows, room // 8, strips, logs, order, not spent, STRIP=_STRIP
+        launch_tasks(
+            "rounds apply_sweeps", rows, budget // 8, strips, logs, order, not spent, STRIP=_STRIP
         )
-    values = contiguous_copy(part(band, ALL, slice(1)), real)
+    values = contiguous_copy(submatrix(band, ALL, slice(1)), real)
     left, rest = (
         found.left or a,
         (found.right or a, found.values, values, strips, scales, order, bool(sides)),
     )
     macros = {"HERMITIAN": hermitian, "STRIP": _STRIP}
-    if a.device.schedule.is_cpu or order <= blocking(a).whole:
-        by_tasks("spectrum arrange", count * order, 8 * order, left, *rest, **macros)
+    if a.device.schedule.is_cpu or order <= blocking(a).unblocked:
+        launch_tasks("spectrum arrange", count * order, 8 * order, left, *rest, **macros)
     else:
-        by_groups("spectrum arrange", count * order, left, *rest, **macros)
+        launch_groups("spectrum arrange", count * order, left, *rest, **macros)

@@ -3,7 +3,7 @@
 // define the PRECISION that is wanted, and `Vectors`, which receives the rotations through
 //
 //   void begin_sweep(Vectors *, int start, int direction, int steps)
-//   void turn(Vectors *, int side, int k, Rotation)     on the columns start + k direction, and the next
+//   void apply_rotation(Vectors *, int side, int k, Rotation)     on the columns start + k direction, and the next
 //
 // Side 0 is the eigenvectors or the left singular vectors, and side 1 the right ones.
 #include "linalg/rotation.cl"
@@ -20,7 +20,7 @@ INLINE Progress no_progress(int order) { return (Progress){order - 1, order, -1,
 #define E(k) e[(k) * direction]
 
 #if HERMITIAN
-INLINE bool splits(Real off, Real before, Real after) {
+INLINE bool deflates(Real off, Real before, Real after) {
   return off * off <= PRECISION * PRECISION / 4 * fabs(before * after) + SMALLEST;
 }
 
@@ -37,20 +37,20 @@ INLINE void sweep(Vectors *vectors, global Real *d, global Real *e, int directio
     moved = by.sine * mixed;
     D(k) = diagonal + moved;
     lead = fma(by.cosine, mixed, -off);
-    turn(vectors, 0, k, by);
+    apply_rotation(vectors, 0, k, by);
   }
   D(steps) -= moved;
   E(steps - 1) = lead;
 }
 #else
-INLINE bool splits(Real off, Real before, Real after) {
+INLINE bool deflates(Real off, Real before, Real after) {
   return fabs(off) <= PRECISION * (fabs(before) + fabs(after)) + NEGLIGIBLE;
 }
 
 // Upwards, a sweep works on the transpose.
-INLINE void turn_both(Vectors *vectors, int direction, int k, Rotation of_rows, Rotation of_columns) {
-  turn(vectors, direction < 0, k, of_rows);
-  turn(vectors, direction > 0, k, of_columns);
+INLINE void apply_rotations(Vectors *vectors, int direction, int k, Rotation of_rows, Rotation of_columns) {
+  apply_rotation(vectors, direction < 0, k, of_rows);
+  apply_rotation(vectors, direction > 0, k, of_columns);
 }
 
 // Demmel and Kahan's. It subtracts nothing, so small values stay accurate, and it moves a zero to the end.
@@ -61,7 +61,7 @@ INLINE void sweep_unshifted(Vectors *vectors, global Real *d, global Real *e, in
     if (k) E(k - 1) = left.sine * right.length;
     left = rotation_of(left.cosine * right.length, D(k + 1) * right.sine);
     D(k) = left.length;
-    turn_both(vectors, direction, k, left, right);
+    apply_rotations(vectors, direction, k, left, right);
   }
   const Real last = D(steps) * right.cosine;
   D(steps) = last * left.cosine;
@@ -93,7 +93,7 @@ INLINE void sweep(Vectors *vectors, global Real *d, global Real *e, int directio
     diagonal = fma(left.cosine, below, -left.sine * above);
     bulge = left.sine * next;
     off = left.cosine * next;
-    turn_both(vectors, direction, k, left, right);
+    apply_rotations(vectors, direction, k, left, right);
   }
   D(steps) = diagonal;
   E(steps - 1) = lead;
@@ -101,18 +101,18 @@ INLINE void sweep(Vectors *vectors, global Real *d, global Real *e, int directio
 #endif
 
 // Stops when all is finished, or before a sweep for which there is no `room`: one for each step, and one more.
-INLINE void iterate(Vectors *vectors, Progress *at, global Real *d, global Real *e, long room) {
+INLINE void iterate(Vectors *vectors, Progress *at, global Real *d, global Real *e, long budget) {
   while (at->end > 0) {
     const int high = at->end;
     int low = high;
-    while (low > 0 && !splits(e[low - 1], d[low - 1], d[low])) low--;
+    while (low > 0 && !deflates(e[low - 1], d[low - 1], d[low])) low--;
     if (low) e[low - 1] = 0;
     if (low == high) {
       at->end--;
       continue;
     }
-    room -= high - low + 1;
-    if (room < 0) return;
+    budget -= high - low + 1;
+    if (budget < 0) return;
     // A graded block keeps its small values only if it is swept from its large end.
     if (low > at->high || high < at->low) at->direction = fabs(d[low]) >= fabs(d[high]) ? 1 : -1;
     at->low = low, at->high = high;

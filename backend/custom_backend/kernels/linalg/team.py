@@ -14,7 +14,7 @@ _TINY = 12  # rows and columns: too few for a vector, or for a work-group
 
 
 class Blocking(NamedTuple):
-    whole: int  # the largest order that is factorised or solved without products
+    unblocked: int  # the largest order that is factorised or solved without products
     panel: int  # columns between one product and the next
     cached_bytes: int  # the most that one team should pass over again and again
     steps: int  # rotations in one launch, which keeps it short
@@ -24,11 +24,11 @@ class Blocking(NamedTuple):
         fitting = self.cached_bytes // (max(a.sizes[1], 1) * a.dtype.size)
         return max(min(self.panel, max(fitting, isqrt(fitting * self.panel))), 1)
 
-    def holds(self, a: View) -> bool:
+    def fits_in_cache(self, a: View) -> bool:
         return a.sizes[1] * a.sizes[2] * a.dtype.size <= self.cached_bytes
 
     def is_small(self, a: View) -> bool:
-        return min(a.sizes[1:]) <= self.whole and self.holds(a)
+        return min(a.sizes[1:]) <= self.unblocked and self.fits_in_cache(a)
 
 
 BLOCKING = {"cpu": Blocking(64, 32, 1 << 20, 1 << 20), "gpu": Blocking(64, 32, 1 << 17, 1 << 17)}
@@ -42,26 +42,26 @@ def is_tiny(a: View) -> bool:
     return max(a.sizes[1:]) <= _TINY
 
 
-def by_teams(name: str, a: View, *arguments: View | int, **macros: int | DType) -> None:
+def launch_teams(name: str, a: View, *arguments: View | int, **macros: int | DType) -> None:
     """Give each matrix of `a` a team. `name` is a file's stem, and then a kernel's name.
 
     The kernel takes the three sizes of `a`, then `a` and the arguments, with each view as a BATCH.
     """
     schedule, (count, rows, columns) = a.device.schedule, a.sizes
     if schedule.is_cpu or is_tiny(a):
-        by_tasks(name, count, rows * columns * min(rows, columns), a, *arguments, **macros)
+        launch_tasks(name, count, rows * columns * min(rows, columns), a, *arguments, **macros)
     else:
-        by_groups(name, count, a, *arguments, **macros)
+        launch_groups(name, count, a, *arguments, **macros)
 
 
-def by_groups(
+def launch_groups(
     name: str, tasks: int, a: View, *arguments: View | int, **macros: int | DType
 ) -> None:
     """Likewise with a work-group for each task, on the gpu schedule."""
     _launch(name, tasks * a.device.schedule.group, a, arguments, SOLO=False, **macros)
 
 
-def by_tasks(
+def launch_tasks(
     name: str, tasks: int, cost: int, a: View, *arguments: View | int, **macros: int | DType
 ) -> None:
     """Likewise for a kernel whose work-items work alone, each task costing about `cost` steps."""
@@ -76,8 +76,8 @@ def _launch(
     if not items:
         return
     packed: list[Argument] = [*longs(*a.sizes)]
-    for one in (a, *arguments):
-        packed += (one.buffer, matrix(_as_matrices(one))) if isinstance(one, View) else longs(one)
+    for argument in (a, *arguments):
+        packed += (argument.buffer, matrix(_as_matrices(argument))) if isinstance(argument, View) else longs(argument)
     stem, function = name.split()
     program = kernel(a.device, f"linalg/{stem}.cl", function, T=a.dtype, **macros)
     a.device.launch(program, items, *packed)

@@ -12,7 +12,7 @@ from custom_backend.kernels.matmul.layouts import (
     ALL,
     BY_COLUMN,
     BY_ROW,
-    part,
+    submatrix,
     transposed,
     unit_stride,
 )
@@ -20,47 +20,47 @@ from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.runtime.variables import in_halves
 from custom_backend.view import Constant, View, scratch
 
-_LEAST_WORK = 2048  # multiplications in each product
-_FEWEST_COLUMNS = 32  # fill a register tile
+_MIN_WORK = 2048  # multiplications in each product
+_MIN_COLUMNS = 32  # fill a register tile
 _LOPSIDED = 4  # times as many rows as columns, from which the larger operand is never copied
 
-RealProduct = Callable[..., None]  # as `matmul`
+RealMatmul = Callable[..., None]  # as `matmul`
 
 
-def pays(out: View, a: View) -> bool:
-    is_large = a.sizes[2] * out.sizes[1] * out.sizes[2] >= _LEAST_WORK
+def suits(out: View, a: View) -> bool:
+    is_large = a.sizes[2] * out.sizes[1] * out.sizes[2] >= _MIN_WORK
     return out.dtype in (COMPLEX64, COMPLEX128) and out.device.schedule.is_cpu and is_large
 
 
 def through_reals(
-    multiply: RealProduct, out: View, a: View, b: View, bias: View | None, alpha: bytes, beta: bytes
+    multiply: RealMatmul, out: View, a: View, b: View, bias: View | None, alpha: bytes, beta: bytes
 ) -> None:
     _, m, n = out.sizes
     is_lopsided = max(m, n) >= _LOPSIDED * min(m, n)
     if m < n if is_lopsided else unit_stride(out) == BY_ROW:
         out, a, b, bias = transposed(out), transposed(b), transposed(a), bias and transposed(bias)
     if is_lopsided and unit_stride(a) == BY_ROW:
-        product = transposed(_by_parts(multiply, transposed(b), transposed(a)))
-        return _finish(out, product, bias, alpha, beta)
+        result = transposed(_by_real_and_imaginary(multiply, transposed(b), transposed(a)))
+        return _epilogue(out, result, bias, alpha, beta)
     a = a if _has_rows(a) else _copied(a)
     (_, m, n), k = out.sizes, a.sizes[2]
     # So that the rewritten columns take half the memory of `a` or of `out`.
-    width = max(m * max(k, n) // (4 * k) // _FEWEST_COLUMNS, 1) * _FEWEST_COLUMNS
+    width = max(m * max(k, n) // (4 * k) // _MIN_COLUMNS, 1) * _MIN_COLUMNS
     for first in range(0, n, width):
-        own = slice(first, first + width)
-        target, addend = part(out, ALL, own), bias and part(bias, ALL, own)
-        _multiply_piece(multiply, target, a, part(b, ALL, own), addend, alpha, beta)
+        columns = slice(first, first + width)
+        target, addend = submatrix(out, ALL, columns), bias and submatrix(bias, ALL, columns)
+        _multiply_piece(multiply, target, a, submatrix(b, ALL, columns), addend, alpha, beta)
 
 
 def _multiply_piece(
-    multiply: RealProduct, out: View, a: View, b: View, bias: View | None, alpha: bytes, beta: bytes
+    multiply: RealMatmul, out: View, a: View, b: View, bias: View | None, alpha: bytes, beta: bytes
 ) -> None:
     operands, half = (_reals(a), _with_multiples_of_i(b)), len(alpha) // 2
     if _has_rows(out) and _has_rows(bias or out) and not any(alpha[half:] + beta[half:]):
         return multiply(_reals(out), *operands, bias and _reals(bias), alpha[:half], beta[:half])
-    product = scratch(out.device, out.sizes, out.dtype)
-    multiply(_reals(product), *operands)
-    _finish(out, product, bias, alpha, beta)
+    result = scratch(out.device, out.sizes, out.dtype)
+    multiply(_reals(result), *operands)
+    _epilogue(out, result, bias, alpha, beta)
 
 
 def _has_rows(view: View) -> bool:
@@ -102,7 +102,7 @@ def _with_multiples_of_i(b: View) -> View:
     return transposed(_reals(columns))
 
 
-def _by_parts(multiply: RealProduct, a: View, b: View) -> View:
+def _by_real_and_imaginary(multiply: RealMatmul, a: View, b: View) -> View:
     """The real and the imaginary part of each row of `a` multiply `b`, whose rows are contiguous."""
     (batch, m, _), n, dtype = a.sizes, b.sizes[2], a.dtype
     parts = _two_rows_of_each(a, Formula("b ? a.y : a.x", (dtype, INT64), dtype, real_dtype(dtype)))
@@ -114,10 +114,10 @@ def _by_parts(multiply: RealProduct, a: View, b: View) -> View:
     return first
 
 
-def _finish(out: View, product: View, bias: View | None, alpha: bytes, beta: bytes) -> None:
+def _epilogue(out: View, result: View, bias: View | None, alpha: bytes, beta: bytes) -> None:
     """As store_c in strided_gemm.cl."""
-    dtype, total = out.dtype, "equal(b, (Value)(1, 0)) ? a : multiply(a, b)"
-    inputs: list[View | Constant] = [product, Constant(alpha, dtype)]
+    dtype, expression = out.dtype, "equal(b, (Value)(1, 0)) ? a : multiply(a, b)"
+    inputs: list[View | Constant] = [result, Constant(alpha, dtype)]
     if bias:
-        total, inputs = f"add_scaled({total}, c, d)", [*inputs, bias, Constant(beta, dtype)]
-    apply(Formula(total, (dtype,) * len(inputs), dtype, dtype), out, inputs)
+        expression, inputs = f"add_scaled({expression}, c, d)", [*inputs, bias, Constant(beta, dtype)]
+    apply(Formula(expression, (dtype,) * len(inputs), dtype, dtype), out, inputs)

@@ -35,7 +35,7 @@ _SUB_GROUPS = {"xmx8": 8, "xmx16": 16}
 UNIT_ISAS = ("mma", "mfma", "wmma", *_SUB_GROUPS)
 _NAMES = (*(isa.name for isa in _PAIR_ISAS + _QUAD_ISAS), *UNIT_ISAS, PORTABLE)
 _UNIT_DTYPES = (FLOAT16, BFLOAT16)
-_SMALLEST_UNIT_GROUP = 64  # items, for a patch of group_tile.cl
+_MIN_UNIT_GROUP = 64  # items, for a patch of group_tile.cl
 _PROBED_LENGTH = 41  # of k: more than one stage, and an odd end
 # Matrix units truncate as they align their terms. RDNA 3's are inexact even on small integers.
 _ULPS_A_TERM = 2
@@ -55,7 +55,7 @@ def quad_isa(info: DeviceInfo, lanes: int) -> str:
 
 def unit_isa(info: DeviceInfo, dtype: DType, group: int) -> str | None:
     """For the gpu schedule. Without one, products take the portable form."""
-    if dtype not in _UNIT_DTYPES or group < _SMALLEST_UNIT_GROUP:
+    if dtype not in _UNIT_DTYPES or group < _MIN_UNIT_GROUP:
         return None
     isa = _claimed_unit(info)
     is_allowed = isa in (_requested_isas() or _NAMES)
@@ -70,11 +70,11 @@ def sub_group(info: DeviceInfo, group: int) -> int:
 
 def self_tests(info: DeviceInfo, group: int) -> dict[str, bool]:
     """Whether each form that the device claims has passed. Matrix units are tried for each dtype."""
-    forms = (one for one in _PAIR_ISAS + _QUAD_ISAS if _is_claimed(info, one))
-    passed = {one.name: _works(info, one) for one in forms}
+    isas = (isa for isa in _PAIR_ISAS + _QUAD_ISAS if _is_claimed(info, isa))
+    passed = {isa.name: _works(info, isa) for isa in isas}
     if unit := _claimed_unit(info):
-        group = max(group, _SMALLEST_UNIT_GROUP)
-        passed |= {f"{unit} {one}": _unit_works(info, unit, one, group) for one in _UNIT_DTYPES}
+        group = max(group, _MIN_UNIT_GROUP)
+        passed |= {f"{unit} {dtype}": _unit_works(info, unit, dtype, group) for dtype in _UNIT_DTYPES}
     return passed
 
 
@@ -88,10 +88,10 @@ def _requested_isas() -> list[str]:
     return words
 
 
-def _best(info: DeviceInfo, lanes: int, forms: tuple[_Isa, ...]) -> str | None:
+def _best(info: DeviceInfo, lanes: int, isas: tuple[_Isa, ...]) -> str | None:
     allowed = _requested_isas() or _NAMES
-    fitting = (one for one in forms if one.lanes == lanes and one.name in allowed)
-    return next((one.name for one in fitting if _is_claimed(info, one) and _works(info, one)), None)
+    fitting = (isa for isa in isas if isa.lanes == lanes and isa.name in allowed)
+    return next((isa.name for isa in fitting if _is_claimed(info, isa) and _works(info, isa)), None)
 
 
 def _is_claimed(info: DeviceInfo, isa: _Isa) -> bool:
@@ -179,19 +179,19 @@ def _works(info: DeviceInfo, isa: _Isa) -> bool:
 def _pairs(lanes: int) -> tuple[bytes, bytes, bytes]:
     """The operands, and the rest of the probe's memory before and after."""
     a, b = (numpy.arange(4 * lanes, dtype=numpy.float32) * 37 % 101 - 50).reshape(2, lanes, 2)
-    total = numpy.arange(lanes, dtype=numpy.float32)
+    acc = numpy.arange(lanes, dtype=numpy.float32)
     return (
         _encoded(numpy.stack([a, b]), BFLOAT16),
-        total.tobytes(),
-        (total + (a * b).sum(1)).tobytes(),
+        acc.tobytes(),
+        (acc + (a * b).sum(1)).tobytes(),
     )
 
 
 def _quads(lanes: int) -> tuple[bytes, bytes, bytes]:
     a, b = (numpy.arange(8 * lanes) * 73 % 256).reshape(2, lanes, 4)
     a[0], b[0] = (255, 255, 254, 129), (128, 128, 127, 3)  # these would saturate 16 bits
-    totals = numpy.arange(3 * lanes, dtype=numpy.int32).reshape(3, lanes) - 7
+    accs = numpy.arange(3 * lanes, dtype=numpy.int32).reshape(3, lanes) - 7
     signed = b.astype(numpy.int8)
-    sums = totals[:2] + (numpy.stack([a, a % 128]) * signed).sum(2)
+    sums = accs[:2] + (numpy.stack([a, a % 128]) * signed).sum(2)
     after = sums.astype(numpy.int32).tobytes() + (a % 16 * 17).astype(numpy.uint8).tobytes()
-    return numpy.stack([a, b]).astype(numpy.uint8).tobytes(), totals.tobytes(), after
+    return numpy.stack([a, b]).astype(numpy.uint8).tobytes(), accs.tobytes(), after

@@ -16,7 +16,7 @@
 // Where PACK is above 1, values are packed one by one and then paired, unless LOADS_WORDS is defined.
 // Then load_a_word and load_b_word, which also take a count of elements, fill the panels or the stage.
 #include "matmul/launch_chunk.cl"
-#include "matmul/register_tile.cl"
+#include "matmul/micro_kernel.cl"
 
 typedef struct {
   long m, n;  // the first row and column
@@ -32,29 +32,29 @@ typedef struct {
 #define load_b_word(problem, k, n, count) load_b(problem, k, n)
 #endif
 // A signed byte of A is loaded with 128 added, so a total is too large by 128 times its column of B.
-#define HAS_EXCESS (PACK == 4 && A_IS_INT)
-#define ADD_EXCESS(b, excess) dot_quads(excess, EACH_BYTE(128), AS_WORDS(b))
+#define HAS_COMPENSATION (PACK == 4 && A_IS_INT)
+#define ADD_COMPENSATION(b, compensation) dot_quads(compensation, EACH_BYTE(128), AS_WORDS(b))
 
 #if CPU_SCHEDULE
 #ifndef PREFETCH_A
 #define PREFETCH_A(problem, m, k)
 #define PREFETCH_B(problem, k, n)
 #endif
-#define A_BLOCK (A_ALONG_K ? ROWS : 48)  // rows packed at once: whole vectors where they lie along m
+#define A_BLOCK (A_ALONG_K ? MR : 48)  // rows packed at once: whole vectors where they lie along m
 #define A_ROW (A_ALONG_K ? DEPTH : 1)
 #define A_STEP (A_ALONG_K ? 1 : A_BLOCK)
 
 typedef struct {
   Value a[A_BLOCK * DEPTH] ALIGNED;
-  Value b[TILE_COLUMNS / PANEL][DEPTH * PANEL] ALIGNED;
+  Value b[TILE_COLUMNS / NR][DEPTH * NR] ALIGNED;
   Value accs[TILE_ROWS * TILE_COLUMNS] ALIGNED;  // between one block of k and the next
 } Workspace;
 #define GEMM_WORKSPACE(name) Workspace name
 
 // block[r * A_ROW + d * A_STEP] = A[m + r, k + d * STEP]
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth);
-// panels[j / PANEL][d * PANEL + j % PANEL] = B[k + d * STEP, n + j]. The columns beyond are already zero.
-INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+// panels[j / NR][d * NR + j % NR] = B[k + d * STEP, n + j]. The columns beyond are already zero.
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns);
 INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs);
 
@@ -62,7 +62,7 @@ INLINE void store_row(const Problem *problem, long m, long n, int width, const V
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
 #if A_ALONG_K
   for (int r = 0; r < rows; r++) {
-    for (int d = 0; d < depth; d += 16) PREFETCH_A(problem, m + ROWS + r, k + d * STEP);
+    for (int d = 0; d < depth; d += 16) PREFETCH_A(problem, m + MR + r, k + d * STEP);
     VECTOR_LOOP for (int d = 0; d < depth; d++) block[r * A_ROW + d] = load_a_word(problem, m + r, k + d * STEP, STEP);
   }
 #else
@@ -77,7 +77,7 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
 #endif
 
 #ifndef CUSTOM_PACK_B
-INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns) {
 #if B_ALONG_K
   Value lines[LANES * DEPTH] ALIGNED;
@@ -90,7 +90,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
           PREFETCH_B(problem, k + d * STEP, n + j + lane + LANES);
           STORE_VECTOR(VECTOR_OF_B(problem, k + d * STEP, n + j + lane), lines + lane * LANES);
         }
-        transpose_square(lines, LANES, panels[j / PANEL] + d * PANEL + j % PANEL, PANEL);
+        transpose_square(lines, LANES, panels[j / NR] + d * NR + j % NR, NR);
       }
       continue;
     }
@@ -105,16 +105,16 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
       }
     }
     for (int d = 0; d < depth; d += LANES) {
-      transpose_square(lines + d, DEPTH, panels[j / PANEL] + d * PANEL + j % PANEL, PANEL);
+      transpose_square(lines + d, DEPTH, panels[j / NR] + d * NR + j % NR, NR);
     }
   }
 #else
   for (int d = 0; d < depth; d++) {
-    for (int j = 0; j < columns; j += PANEL) {
-      Value *row = panels[j / PANEL] + d * PANEL;
-      const int width = min(columns - j, PANEL);
+    for (int j = 0; j < columns; j += NR) {
+      Value *row = panels[j / NR] + d * NR;
+      const int width = min(columns - j, NR);
       UNROLL for (int line = 0; line < STEP; line++) {
-        for (int i = 0; i < PANEL; i += 16 * STEP) PREFETCH_B(problem, k + (d + 4) * STEP + line, n + j + i);
+        for (int i = 0; i < NR; i += 16 * STEP) PREFETCH_B(problem, k + (d + 4) * STEP + line, n + j + i);
       }
       VECTOR_LOOP for (int i = 0; i < width; i++) row[i] = load_b_word(problem, k + d * STEP, n + j + i, STEP);
     }
@@ -130,10 +130,10 @@ INLINE void store_row(const Problem *problem, long m, long n, int width, const V
 #endif
 
 // Padding is never stored, but leftover subnormal numbers in it would be slow.
-INLINE void clear_last_panel(Value (*panels)[DEPTH * PANEL], int depth, int columns) {
-  const int width = columns % PANEL;
+INLINE void clear_last_panel(Value (*panels)[DEPTH * NR], int depth, int columns) {
+  const int width = columns % NR;
   for (int j = width / LANES * LANES; width && j < padded_width(width); j += LANES) {
-    for (int d = 0; d < depth; d++) STORE_VECTOR((Vector)0, panels[columns / PANEL] + d * PANEL + j);
+    for (int d = 0; d < depth; d++) STORE_VECTOR((Vector)0, panels[columns / NR] + d * NR + j);
   }
 }
 
@@ -144,7 +144,7 @@ INLINE void stage_a(const Problem *problem, Value *block, long m, int rows, long
   for (int r = 0; whole < depth && r < rows; r++) {
     block[r * A_ROW + whole * A_STEP] = load_a_word(problem, m + r, k + whole * STEP, length % STEP);
   }
-  for (int r = rows; r % ROWS; r++) {
+  for (int r = rows; r % MR; r++) {
     for (int d = 0; d < depth; d++) block[r * A_ROW + d * A_STEP] = 0;
   }
 #if PACK > STEP && A_ALONG_K
@@ -154,37 +154,37 @@ INLINE void stage_a(const Problem *problem, Value *block, long m, int rows, long
 #endif
 }
 
-INLINE void stage_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int length, long n,
+INLINE void stage_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int length, long n,
                     int columns) {
   const int whole = length / STEP, depth = (length + STEP - 1) / STEP;
   clear_last_panel(panels, depth, columns);
   pack_b(problem, panels, k, whole, n, columns);
   for (int j = 0; whole < depth && j < columns; j++) {
-    panels[j / PANEL][whole * PANEL + j % PANEL] = load_b_word(problem, k + whole * STEP, n + j, length % STEP);
+    panels[j / NR][whole * NR + j % NR] = load_b_word(problem, k + whole * STEP, n + j, length % STEP);
   }
 #if PACK > STEP
-  for (int j = 0; j < columns; j += PANEL) pair_rows(panels[j / PANEL], PANEL, length, padded_width(columns - j));
+  for (int j = 0; j < columns; j += NR) pair_rows(panels[j / NR], NR, length, padded_width(columns - j));
 #endif
 }
 
 // A tile of so few rows would spend much of its time waiting for B. It takes B in small blocks, and
 // fetches each while it multiplies the one before.
 #if defined(ADDRESS_OF_B) && NATIVE_CPU
-#define IS_THIN(tile) ((tile).rows <= 12 * ROWS)
+#define IS_THIN(tile) ((tile).rows <= 12 * MR)
 
-INLINE void plan_fetch(Fetch *fetch, const Problem *problem, Tile tile, long k, int length) {
+INLINE void aim_prefetcher(Prefetcher *prefetcher, const Problem *problem, Tile tile, long k, int length) {
   const bool is_last = k + length == tile.k_end;
   const long next_k = is_last ? tile.k_begin : k + length, n = is_last ? tile.n + tile.columns : tile.n;
   const long line = ADDRESS_OF_B(problem, !B_ALONG_K, B_ALONG_K) - ADDRESS_OF_B(problem, 0, 0);
-  const int passes = (tile.rows + ROWS - 1) / ROWS, step_bytes = PANEL * PACK * B_BYTES;
-  fetch->next = (global const char *)ADDRESS_OF_B(problem, next_k, n);
-  fetch->left = fetch->run = (B_ALONG_K ? length : tile.columns) * B_BYTES;
-  fetch->gap = line * B_BYTES - fetch->run;
-  fetch->pace = min((step_bytes + passes - 1) / passes, 2 * CACHE_LINE);
+  const int passes = (tile.rows + MR - 1) / MR, step_bytes = NR * PACK * B_BYTES;
+  prefetcher->next = (global const char *)ADDRESS_OF_B(problem, next_k, n);
+  prefetcher->left = prefetcher->run = (B_ALONG_K ? length : tile.columns) * B_BYTES;
+  prefetcher->gap = line * B_BYTES - prefetcher->run;
+  prefetcher->pace = min((step_bytes + passes - 1) / passes, 2 * CACHE_LINE);
 }
 #else
 #define IS_THIN(tile) false
-#define plan_fetch(fetch, problem, tile, k, length)
+#define aim_prefetcher(prefetcher, problem, tile, k, length)
 #endif
 
 // NONTEMPORAL_C says that C takes the totals as they are, and is too large for any cache. Where k is short,
@@ -195,16 +195,16 @@ INLINE bool bypasses_cache(const Problem *problem, Tile tile) {
   return tile.k_end - tile.k_begin <= 24 * PACK && (addresses | tile.columns * sizeof(Value)) % CACHE_LINE == 0;
 }
 
-INLINE void stream_row(const Problem *problem, long m, long n, int width, const Value *accs) {
+INLINE void store_row_nontemporal(const Problem *problem, long m, long n, int width, const Value *accs) {
   for (int j = 0; j < width; j += LANES) {
     __builtin_nontemporal_store(LOAD_VECTOR(accs + j), (global Vector *)ADDRESS_OF_C(problem, m, n + j));
   }
 }
-#define FINISH_STREAMING() __sync_synchronize()
+#define NONTEMPORAL_FENCE() __sync_synchronize()
 #else
 #define bypasses_cache(problem, tile) false
-#define stream_row store_row
-#define FINISH_STREAMING()
+#define store_row_nontemporal store_row
+#define NONTEMPORAL_FENCE()
 #endif
 
 INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspace) {
@@ -212,59 +212,59 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
   // Blocks of k are even, and start at multiples of DEPTH_UNIT from k_begin.
   const long whole = tile.k_end - tile.k_begin, blocks = max((whole + most - 1) / most, 1L);
   const int usual = ((whole + blocks - 1) / blocks + DEPTH_UNIT - 1) / DEPTH_UNIT * DEPTH_UNIT;
-  const bool streams = bypasses_cache(problem, tile);
-  Value finished[ROWS * TILE_COLUMNS] ALIGNED;
+  const bool nontemporal = bypasses_cache(problem, tile);
+  Value finished[MR * TILE_COLUMNS] ALIGNED;
   long k = tile.k_begin;
-#if HAS_EXCESS
-  Value excess[TILE_COLUMNS] ALIGNED = {0};
+#if HAS_COMPENSATION
+  Value compensation[TILE_COLUMNS] ALIGNED = {0};
 #endif
   do {
     const int length = min((long)usual, tile.k_end - k), depth = (length + PACK - 1) / PACK;
     const bool is_first = k == tile.k_begin, is_last = k + length == tile.k_end;
     stage_b(problem, workspace->b, k, length, tile.n, tile.columns);
-    Fetch fetch;
-    plan_fetch(&fetch, problem, tile, k, length);
-#if HAS_EXCESS
+    Prefetcher prefetcher;
+    aim_prefetcher(&prefetcher, problem, tile, k, length);
+#if HAS_COMPENSATION
     for (int j = 0; j < tile.columns; j += LANES) {
-      Vector sum = LOAD_VECTOR(excess + j);
-      for (int d = 0; d < depth; d++) sum = ADD_EXCESS(LOAD_VECTOR(workspace->b[j / PANEL] + d * PANEL + j % PANEL), sum);
-      STORE_VECTOR(sum, excess + j);
+      Vector sum = LOAD_VECTOR(compensation + j);
+      for (int d = 0; d < depth; d++) sum = ADD_COMPENSATION(LOAD_VECTOR(workspace->b[j / NR] + d * NR + j % NR), sum);
+      STORE_VECTOR(sum, compensation + j);
     }
 #endif
     for (int top = 0; top < tile.rows; top += A_BLOCK) {
       const int rows = min(tile.rows - top, A_BLOCK);
       stage_a(problem, workspace->a, tile.m + top, rows, k, length);
-      for (int r = 0; r < rows; r += ROWS) {
-        for (int j = 0; j < tile.columns; j += PANEL) {
+      for (int r = 0; r < rows; r += MR) {
+        for (int j = 0; j < tile.columns; j += NR) {
           Value *accs = workspace->accs + (top + r) * TILE_COLUMNS + j;
           const Panels panels = {
-              workspace->a + r * A_ROW, A_ROW, A_STEP, workspace->b[j / PANEL], PANEL,
+              workspace->a + r * A_ROW, A_ROW, A_STEP, workspace->b[j / NR], NR,
               is_first ? 0 : accs, TILE_COLUMNS, is_last ? finished + j : accs, TILE_COLUMNS,
-              IS_THIN(tile) ? &fetch : 0};
+              IS_THIN(tile) ? &prefetcher : 0};
 #ifdef ADDRESS_OF_C
-          for (int i = 0; is_last && !streams && i < ROWS; i++) {
-            prefetch_row(ADDRESS_OF_C(problem, tile.m + top + r + ROWS + i, tile.n + j), PANEL * OUT_BYTES);
+          for (int i = 0; is_last && !nontemporal && i < MR; i++) {
+            prefetch_row(ADDRESS_OF_C(problem, tile.m + top + r + MR + i, tile.n + j), NR * OUT_BYTES);
           }
 #endif
           multiply_word_panels(&panels, depth, tile.columns - j);
         }
-        for (int i = 0; is_last && i < min(rows - r, ROWS); i++) {
+        for (int i = 0; is_last && i < min(rows - r, MR); i++) {
           Value *row = finished + i * TILE_COLUMNS;
-#if HAS_EXCESS
-          VECTOR_LOOP for (int j = 0; j < tile.columns; j++) row[j] = add(row[j], negate(excess[j]));
+#if HAS_COMPENSATION
+          VECTOR_LOOP for (int j = 0; j < tile.columns; j++) row[j] = add(row[j], negate(compensation[j]));
 #endif
-          if (streams) stream_row(problem, tile.m + top + r + i, tile.n, tile.columns, row);
+          if (nontemporal) store_row_nontemporal(problem, tile.m + top + r + i, tile.n, tile.columns, row);
           else store_row(problem, tile.m + top + r + i, tile.n, tile.columns, row);
         }
       }
     }
     k += length;
   } while (k < tile.k_end);
-  if (streams) FINISH_STREAMING();
+  if (nontemporal) NONTEMPORAL_FENCE();
 }
 
 INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspace) {
-  const int width = IS_THIN(tile) && B_ALONG_K ? 2 * PANEL : TILE_COLUMNS;
+  const int width = IS_THIN(tile) && B_ALONG_K ? 2 * NR : TILE_COLUMNS;
   for (int left = 0; left < tile.columns; left += width) {
     const Tile strip = {tile.m, tile.n + left, tile.rows, min(tile.columns - left, width), tile.k_begin, tile.k_end};
     multiply_strip(problem, strip, workspace);
@@ -310,9 +310,9 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, local Stage *stage)
   local Value *b = stage->words, *a = b + TILE_COLUMNS * PITCH;
   Value accs[ACC_COUNT(TILE_ROWS, TILE_COLUMNS)], partial[ACC_COUNT(TILE_ROWS, TILE_COLUMNS)];
   FOR_EACH_ACC(i) accs[i] = partial[i] = 0;
-#if HAS_EXCESS
-  Value excess[TILE_COLUMNS / PATCH_COLUMNS];
-  FOR_EACH_ACC_OF(i, PATCH_ROWS, TILE_COLUMNS) excess[i] = 0;
+#if HAS_COMPENSATION
+  Value compensation[TILE_COLUMNS / PATCH_COLUMNS];
+  FOR_EACH_ACC_OF(i, PATCH_ROWS, TILE_COLUMNS) compensation[i] = 0;
 #endif
   int step = 0;
   for (long k = tile.k_begin; k < tile.k_end; k += DEPTH * PACK) {
@@ -325,9 +325,9 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, local Stage *stage)
     barrier(CLK_LOCAL_MEM_FENCE);
     const int depth = is_active(tile.rows, tile.columns) ? words : 0;
     multiply_stage(partial, a, PITCH, stage, depth);
-#if HAS_EXCESS
+#if HAS_COMPENSATION
     for (int d = 0; d < depth; d++) FOR_EACH_ACC_OF(i, PATCH_ROWS, TILE_COLUMNS) {
-      excess[i] = ADD_EXCESS(AT_ACC(b + d, i, TILE_COLUMNS, 0, PITCH), excess[i]);
+      compensation[i] = ADD_COMPENSATION(AT_ACC(b + d, i, TILE_COLUMNS, 0, PITCH), compensation[i]);
     }
 #endif
     if (IS_ROUNDED && ++step == STEPS_PER_SUM) {
@@ -336,8 +336,8 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, local Stage *stage)
     }
   }
   FOR_EACH_ACC(i) accs[i] = add(accs[i], partial[i]);
-#if HAS_EXCESS
-  FOR_EACH_ACC(i) accs[i] = add(accs[i], negate(excess[i % ACC_COUNT(PATCH_ROWS, TILE_COLUMNS)]));
+#if HAS_COMPENSATION
+  FOR_EACH_ACC(i) accs[i] = add(accs[i], negate(compensation[i % ACC_COUNT(PATCH_ROWS, TILE_COLUMNS)]));
 #endif
   FOR_EACH_OUTPUT(r, c, acc, accs, TILE_ROWS, TILE_COLUMNS, tile.rows, tile.columns, stage,
                     store_c(problem, tile.m + r, tile.n + c, acc))

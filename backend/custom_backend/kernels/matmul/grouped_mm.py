@@ -89,8 +89,8 @@ def launch_groups(
     if groups:
         check.require(in_range, BoundsCheck(lengths, 0, 2**32, _DECREASING))
 
-    usual = sizes | {ragged: ceil_div(sizes[ragged], max(groups, 1))}
-    rows, columns = tiles.cut(max(groups, 1), *usual.values())
+    average = sizes | {ragged: ceil_div(sizes[ragged], max(groups, 1))}
+    rows, columns = tiles.tile_shape(max(groups, 1), *average.values())
     if tiles.schedule.is_cpu and ragged == "m" and groups >= tiles.schedule.units:
         rows = tiles.rows  # a group far above the usual size should not be cut into slivers
     macros = tiles.macros | operands.macros | {"RAGGED": f"RAGGED_{ragged.upper()}"}
@@ -103,7 +103,7 @@ def launch_groups(
     schedule, m, n, k = tiles.schedule, *sizes.values()
     repeats = groups if ragged == "k" else 1
     if name == "tiled":
-        expected = groups * ceil_div(usual["m"], rows) * ceil_div(usual["n"], columns)
+        expected = groups * ceil_div(average["m"], rows) * ceil_div(average["n"], columns)
         # Each group may add a tile that is not full.
         down = ceil_div(m, rows) + groups * (ragged == "m")
         across = ceil_div(n, columns) + groups * (ragged == "n")
@@ -112,5 +112,5 @@ def launch_groups(
             device.launch(program, items, *arguments, chunk)
     else:
         for count, chunk in launch_chunks(schedule, m * n, UNTILED_COST * k, a.dtype, schedule.group):
-            work = count * repeats * (usual["k"] if schedule.is_cpu else 1)
+            work = count * repeats * (average["k"] if schedule.is_cpu else 1)
             device.launch(program, work_items(schedule, max(work, 1)), *arguments, chunk)

@@ -9,7 +9,7 @@ BY_ROW, BY_COLUMN, NEITHER = range(3)  # as in strided_gemm.cl
 _MATRIX = block("matmul/matrix.cl", "Matrix")
 
 
-def part(view: View, *ranges: slice) -> View:
+def submatrix(view: View, *ranges: slice) -> View:
     """`view[:, *ranges]`."""
     sizes, shift = list(view.sizes), 0
     for dim, wanted in enumerate(ranges, 1):

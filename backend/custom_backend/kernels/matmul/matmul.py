@@ -25,20 +25,20 @@ from custom_backend.view import View, scratch
 FEW_ROWS = 4  # up to this many rows, matvec.cl beats packing
 ROW_DOTS_ROWS = 12  # and up to this many, row_dots.cl does
 _CPU_MATVEC_BLOCK = 4096
-_LONGEST_MATVEC_PART = 8192  # keeps its running totals accurate
+_MAX_MATVEC_SPLIT_LENGTH = 8192  # keeps its running totals accurate
 _MIN_SPLIT_LENGTH = 2048
-_SMALLEST_MATVEC_TASK = 1 << 15
+_MIN_MATVEC_TASK_SIZE = 1 << 15
 _PARAMS = block("matmul/matmul.cl", "GemmParams")
 
 
-class _Cut(NamedTuple):
+class _Config(NamedTuple):
     rows: int
     columns: int
     split_length: int
     splits: int
 
 
-def _arithmetic(out: View, b: View) -> DType:
+def _compute_dtype(out: View, b: View) -> DType:
     return INT32 if out.dtype is INT32 else b.dtype
 
 
@@ -50,7 +50,7 @@ def suits_row_dots(tiles: Tiling, a: View, b: View) -> bool:
 def layout_macros(out: View, a: View, b: View) -> Macros:
     """What strided_gemm.cl needs."""
     return {
-        "T": _arithmetic(out, b),
+        "T": _compute_dtype(out, b),
         "A": a.dtype,
         "B": b.dtype,
         "OUT": out.dtype,
@@ -60,7 +60,7 @@ def layout_macros(out: View, a: View, b: View) -> Macros:
     }
 
 
-def one(dtype: DType) -> Packed:
+def packed_one(dtype: DType) -> Packed:
     """The number 1 in the widened dtype."""
     wide = dtype.widened
     if wide.kind not in ("float", "complex"):
@@ -80,40 +80,40 @@ def matmul(
     batch, m, n = out.sizes
     if not batch * m * n:
         return
-    if complex_matmul.pays(out, a):
-        scales = (cast(bytes, each or one(out.dtype)) for each in (alpha, beta))  # never variables
+    if complex_matmul.suits(out, a):
+        scales = (cast(bytes, scale or packed_one(out.dtype)) for scale in (alpha, beta))  # never variables
         return complex_matmul.through_reals(matmul, out, a, b, bias, *scales)
-    takes_sides = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
-    is_better_turned = min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not takes_sides
-    if n <= FEW_ROWS < m or is_better_turned:
+    has_mixed_signs = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
+    is_better_transposed = min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not has_mixed_signs
+    if n <= FEW_ROWS < m or is_better_transposed:
         out, a, b = transposed(out), transposed(b), transposed(a)
         bias, m, n = bias and transposed(bias), n, m
-    device, k, dtype = out.device, a.sizes[2], _arithmetic(out, b)
+    device, k, dtype = out.device, a.sizes[2], _compute_dtype(out, b)
     tiles = dot_tiling(device, dtype) if dtype is b.dtype else byte_tiling(device)
     tiles = tiles.untiled if m <= FEW_ROWS else tiles
     macros = tiles.macros
     if m <= ROW_DOTS_ROWS and suits_row_dots(tiles, a, b) and k >= min(m, 8) * tiles.lanes // 2:
-        name, cut = "matvec", _cut_few_rows(tiles, batch, m, n, k, _CPU_MATVEC_BLOCK)
+        name, config = "matvec", _few_rows_config(tiles, batch, m, n, k, _CPU_MATVEC_BLOCK)
         macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
     elif m <= FEW_ROWS:
         widest = _matvec_block(tiles, unit_stride(b) == BY_ROW)
-        name, cut = "matvec", _cut_few_rows(tiles, batch, m, n, k, widest)
+        name, config = "matvec", _few_rows_config(tiles, batch, m, n, k, widest)
         macros |= {"FEW_ROWS": FEW_ROWS, "MATVEC_BLOCK": widest}
     else:
-        name, cut = "matmul", _cut_many_rows(tiles, batch, m, n, k)
-    target = out if cut.splits == 1 else scratch(device, (cut.splits * batch, m, n), dtype.widened)
+        name, config = "matmul", _many_rows_config(tiles, batch, m, n, k)
+    target = out if config.splits == 1 else scratch(device, (config.splits * batch, m, n), dtype.widened)
     if bias:
         macros["BIAS_UNIT"] = BY_COLUMN if unit_stride(bias) == BY_COLUMN else NEITHER
     program = kernel(device, "matmul/matmul.cl", name, **macros, **layout_macros(target, a, b))
     params = _PARAMS.pack(
         a=matrix(a), b=matrix(b), out=matrix(target), bias=matrix(bias or b),
         batch=batch, m=m, n=n, k=k,
-        tile_rows=cut.rows, tile_columns=cut.columns, split_length=cut.split_length,
+        tile_rows=config.rows, tile_columns=config.columns, split_length=config.split_length,
     )  # fmt: skip
     buffers = (view.buffer for view in (a, b, target, bias or b))
-    arguments = (params, *buffers, alpha or one(dtype), beta or one(dtype))
-    tasks = cut.splits * batch * ceil_div(m, cut.rows) * ceil_div(n, cut.columns)
-    cost = max(cut.rows, UNTILED_COST) * cut.columns * cut.split_length
+    arguments = (params, *buffers, alpha or packed_one(dtype), beta or packed_one(dtype))
+    tasks = config.splits * batch * ceil_div(m, config.rows) * ceil_div(n, config.columns)
+    cost = max(config.rows, UNTILED_COST) * config.columns * config.split_length
     for count, chunk in launch_chunks(device.schedule, tasks, cost, dtype):
         device.launch(program, tiles.items(count), *arguments, chunk)
     if target is not out:
@@ -128,28 +128,28 @@ def _matvec_block(tiles: Tiling, b_along_k: bool) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _cut_few_rows(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: int) -> _Cut:
+def _few_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: int) -> _Config:
     columns = widest
     if tiles.schedule.is_cpu:
-        tasks = min(tiles.schedule.units, ceil_div(batch * n * k + 1, _SMALLEST_MATVEC_TASK))
+        tasks = min(tiles.schedule.units, ceil_div(batch * n * k + 1, _MIN_MATVEC_TASK_SIZE))
         across = ceil_div(max(ceil_div(n, widest), ceil_div(tasks, batch)), tasks) * tasks
         columns = min(ceil_div(ceil_div(n, across), 16) * 16, widest)
-    splits = max(ceil_div(k, _LONGEST_MATVEC_PART), 1)
+    splits = max(ceil_div(k, _MAX_MATVEC_SPLIT_LENGTH), 1)
     if not tiles.schedule.is_cpu:  # the items of a group already share out k
         slices = tiles.schedule.group // columns
         steps = split_length(tiles.schedule, batch * ceil_div(n, columns), ceil_div(k, slices))
         splits = max(splits, ceil_div(k, steps * slices))
-    return _Cut(m, columns, ceil_div(k, splits), splits)
+    return _Config(m, columns, ceil_div(k, splits), splits)
 
 
 @lru_cache(maxsize=1024)
-def _cut_many_rows(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Cut:
+def _many_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Config:
     """A small result of a long k, such as a weight's gradient, is shared out along k."""
     whole_tiles = batch * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
     if not tiles.schedule.is_cpu:
         length = split_length(tiles.schedule, whole_tiles, k)
-        return _Cut(tiles.rows, tiles.columns, length, max(ceil_div(k, length), 1))
+        return _Config(tiles.rows, tiles.columns, length, max(ceil_div(k, length), 1))
     splits = 1
     if whole_tiles < tiles.schedule.units:
         splits = max(min(k // _MIN_SPLIT_LENGTH, 8 * tiles.schedule.units // whole_tiles), 1)
-    return _Cut(*tiles.cut(batch * splits, m, n, k // splits), ceil_div(k, splits), splits)
+    return _Config(*tiles.config(batch * splits, m, n, k // splits), ceil_div(k, splits), splits)

@@ -9,7 +9,7 @@
 //   LANE_ROW, LANE_COLUMN                          where the first of those lies
 //   ACC_ROW(i), ACC_COLUMN(i)                      and how far from it total i does
 //   WAVES_ACROSS                                   how many waves lie side by side in a work-group
-#include "matmul/register_tile.cl"
+#include "matmul/micro_kernel.cl"
 
 #define MMA 1
 #define MFMA 2

@@ -52,5 +52,5 @@ def reduce_splits(out: View, partials: View) -> None:
     """In a fixed order. `partials` has the parts' results, each like `out`, one after another."""
     sizes, strides = (partials.numel // out.numel, *out.sizes), (out.numel, *partials.strides)
     whole = out.shaped((1, *out.sizes), (0, *out.strides))
-    fold = ReductionSpec("sum", partials.dtype, (partials.dtype,))
-    run_reduction(fold, whole, [partials.shaped(sizes, strides)], (0,))
+    spec = ReductionSpec("sum", partials.dtype, (partials.dtype,))
+    run_reduction(spec, whole, [partials.shaped(sizes, strides)], (0,))

@@ -10,7 +10,7 @@ from custom_backend.kernels.matmul import dots
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 
-REGISTER_ROWS = 6  # ROWS in register_tile.cl
+MR = 6  # MR in micro_kernel.cl
 _GROUPS_PER_UNIT = 64
 _MIN_TASK_SIZE = 1 << 19  # fewer multiplications are not worth waking another core for
 _PACKING_ROWS = 24  # packing a column of B costs about as much as multiplying it by this many rows
@@ -61,9 +61,9 @@ class Tiling(NamedTuple):
         """The launch size for FOR_EACH_TILE."""
         return min(tiles, self.schedule.units * _GROUPS_PER_UNIT) * self.schedule.group
 
-    def cut(self, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
+    def tile_shape(self, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
         """The rows and columns of a tile, for `batch` products of m x k by k x n."""
-        return _cut(self, batch, m, n, k) if self.schedule.is_cpu else (self.rows, self.columns)
+        return _cpu_tile_shape(self, batch, m, n, k) if self.schedule.is_cpu else (self.rows, self.columns)
 
 
 def tiling(device: Device, dtype: DType) -> Tiling:
@@ -111,20 +111,20 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool)
 
 
 @lru_cache(maxsize=4096)
-def _cut(tiling: Tiling, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
+def _cpu_tile_shape(tiling: Tiling, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
     """The even cut that the slowest core would finish soonest."""
     units = min(tiling.schedule.units, max(batch * m * n * k // _MIN_TASK_SIZE, 1))
 
-    def sizes(total: int, largest: int, multiple: int) -> set[int]:
-        fewest = ceil_div(total, largest)
+    def sizes(length: int, largest: int, multiple: int) -> set[int]:
+        fewest = ceil_div(length, largest)
         counts = {fewest + 1, *(fewest << doubling for doubling in range(units.bit_length() + 1))}
-        return {ceil_div(ceil_div(total, count), multiple) * multiple for count in counts}
+        return {ceil_div(ceil_div(length, count), multiple) * multiple for count in counts}
 
     def cost(tile: tuple[int, int]) -> tuple[int, int]:
         rows, columns = tile
         rounds = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), units)
         return rounds * (rows + _PACKING_ROWS) * (min(columns, n) + _PACKING_COLUMNS), -columns
 
-    heights = sizes(max(m, 1), tiling.rows, REGISTER_ROWS)
+    heights = sizes(max(m, 1), tiling.rows, MR)
     widths = sizes(max(n, 1), tiling.columns, tiling.lanes * tiling.vectors)
     return min(((rows, columns) for rows in heights for columns in widths), key=cost)

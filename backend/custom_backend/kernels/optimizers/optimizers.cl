@@ -23,13 +23,13 @@ typedef struct {
 } Scalars;
 
 KERNEL update(Walk walk, Settings given, Scalars at, global STORAGE(T) *parameters, global STORAGE(T) *grads,
-              global STORAGE(T) *states, global STORAGE(T) *squares, global STORAGE(T) *peaks,
+              global STORAGE(T) *states, global STORAGE(T) *squares, global STORAGE(T) *max_squares,
               global const float *steps, global const float *rates, global const float *scales,
               global const float *overflows) {
   if (at.overflow >= 0 && overflows[at.overflow] == 1) return;
   const Value step = at.step < 0 ? 1 : steps[at.step], lr = at.lr < 0 ? given.lr : rates[at.lr];
   const Value scale = at.scale < 0 ? 1 : scales[at.scale];
-  const Value stride = RULE == ADAM ? lr / -expm1(step * given.first_log) : lr / (1 + (step - 1) * given.lr_decay);
+  const Value step_size = RULE == ADAM ? lr / -expm1(step * given.first_log) : lr / (1 + (step - 1) * given.lr_decay);
   const Value correction = sqrt(-expm1(step * given.second_log));
   FOR_EACH_RUN(walk, run) FOR_EACH_BLOCK(run, first, last) {
     PREFETCH_AHEAD(run, 0, parameters, first, last);
@@ -47,8 +47,8 @@ KERNEL update(Walk walk, Settings given, Scalars at, global STORAGE(T) *paramete
       WRITE(states, 2, mean);
       WRITE(squares, 3, square);
 #if OPERANDS == 5
-      square = maximum(square, READ(peaks, 4));
-      WRITE(peaks, 4, square);
+      square = maximum(square, READ(max_squares, 4));
+      WRITE(max_squares, 4, square);
 #endif
       const Value change = mean / (sqrt(square) / correction + given.eps);
 #elif RULE == ADAGRAD
@@ -62,7 +62,7 @@ KERNEL update(Walk walk, Settings given, Scalars at, global STORAGE(T) *paramete
 #else
       const Value change = grad;
 #endif
-      WRITE(parameters, 0, fma(-stride, change, parameter * (1 - lr * given.decoupled_decay)));
+      WRITE(parameters, 0, fma(-step_size, change, parameter * (1 - lr * given.decoupled_decay)));
     }
   }
 }

@@ -9,7 +9,7 @@ from custom_backend.kernels.core.walk import in_memory_order
 from custom_backend.view import View
 
 _SCALARS = block("optimizers/optimizers.cl", "Scalars")
-_MOST_ARRAYS = 5
+_MAX_ARRAYS = 5
 
 
 def update(
@@ -39,7 +39,7 @@ def update(
         declared.pack(**dict.fromkeys(declared.spans, 0) | settings),
         _SCALARS.pack(step=step, lr=lr, scale=scale, overflow=overflow),
         *(array.buffer for array in arrays),
-        *[device.placeholder] * (_MOST_ARRAYS - len(arrays)),
+        *[device.placeholder] * (_MAX_ARRAYS - len(arrays)),
         *(scalar.buffer if scalar else device.placeholder for scalar in scalars),
     )
 

@@ -13,14 +13,14 @@ INLINE Value saturated(Value level, Value low, Value high) { return level > high
 INLINE bool is_within(Value level, Value low, Value high) { return level >= low && level <= high; }
 
 // Adding zero gives -0 the sign that a trip through an integer would.
-INLINE Value snapped(Value level, float scale, Value zero, Value low, Value high) {
+INLINE Value fake_quantized(Value level, float scale, Value zero, Value low, Value high) {
   return (saturated(level, low, high) - zero + 0) * scale;
 }
 
-INLINE Value scale_slope(Value x, float scale, Value zero, Value low, Value high) {
+INLINE Value scale_gradient(Value x, float scale, Value zero, Value low, Value high) {
   const Value level = level_of(x, scale, zero, true);
   if (!is_within(level, low, high)) return saturated(level, low, high) - zero;
-  return (snapped(level, scale, zero, low, high) - x) * QUOTIENT(1, scale);
+  return (fake_quantized(level, scale, zero, low, high) - x) * QUOTIENT(1, scale);
 }
 
 // A qint code. The CPU's paths differ in how they add the zero point, and in their code for NaN.

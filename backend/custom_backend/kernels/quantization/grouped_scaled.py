@@ -6,7 +6,7 @@ from custom_backend.kernels.matmul.grouped_mm import Operands, launch_groups
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.kernels.quantization.scaled_matmul import (
     few_rows,
-    product_arguments,
+    gemm_arguments,
     tiles_for,
     with_unit_step,
 )
@@ -18,8 +18,8 @@ def grouped_scaled_matmul(
 ) -> None:
     """As `scaled_matmul`, with a matrix of `w` for each group of the rows of `x`."""
     x = with_unit_step(x)
-    most_rows = few_rows(out.device.schedule, as_stored)
-    macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": most_rows, **w.macros()}
-    tiles, arguments = tiles_for(x, w), product_arguments(out, x, w, None)
+    max_rows = few_rows(out.device.schedule, as_stored)
+    macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": max_rows, **w.macros()}
+    tiles, arguments = tiles_for(x, w), gemm_arguments(out, x, w, None)
     operands = Operands("quantization/grouped_scaled.cl", tiles, macros, arguments, out, x)
     launch_groups(check, operands, ends, "m", strategy)

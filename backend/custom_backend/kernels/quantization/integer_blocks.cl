@@ -1,7 +1,7 @@
 // What the integer products share: blocks of activations as signed bytes, and weights as unsigned
 // ones. A weight's byte is its value in steps of WEIGHT_STEP, plus WEIGHT_OFFSET.
 #include "quantization/scaled_rules.cl"
-#include "matmul/register_tile.cl"
+#include "matmul/micro_kernel.cl"
 
 #define BLOCK 32
 #define BLOCK_BYTES BYTE_OF(BLOCK)  // of weights
@@ -17,10 +17,10 @@ typedef struct {
   long m, n, blocks;
   long x, x_row, out, bias, elements, scales;  // offsets, of which an absent bias's is negative
   long tile_rows, tile_columns;
-} Plan;
+} IntegerGemmParams;
 
 #define INTEGER_PARAMETERS                                                                            \
-  Plan params, global Stored *out, global const Stored *bias, global const uchar *elements, \
+  IntegerGemmParams params, global Stored *out, global const Stored *bias, global const uchar *elements, \
       global const uchar *scales
 
 INLINE void quantize_block(Activations *block, global const Stored *x) {
@@ -49,15 +49,15 @@ INLINE void quantize_block(Activations *block, global const Stored *x) {
   vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.even, high.even) : low), 0, block->words);
   vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.odd, high.odd) : high), 1, block->words);
   block->scale = largest < INFINITE_BITS ? step * WEIGHT_STEP : NAN;
-  block->start = -WEIGHT_OFFSET * (int)total_of_lanes(AS_UINTS(sums));
+  block->start = -WEIGHT_OFFSET * (int)sum_of_uints(AS_UINTS(sums));
 }
 
 #if CODE_BITS == 4
-#define WEIGHT_PARTS 2  // words of bytes in a word of codes
+#define WORDS_PER_CODE_WORD 2  // words of bytes in a word of codes
 #define DOT_WEIGHTS dot_small_quads
 INLINE Words weight_bytes(Words codes, int part) { return look_up_bytes(WEIGHT_TABLE, codes >> 4 * part & EACH_BYTE(15)); }
 #else
-#define WEIGHT_PARTS 1
+#define WORDS_PER_CODE_WORD 1
 #define DOT_WEIGHTS dot_quads
 INLINE Words weight_bytes(Words codes, int part) { return codes ^ EACH_BYTE(128); }
 #endif
@@ -68,6 +68,6 @@ INLINE FloatAcc weight_scales(Words exponents) {
   return fma(powers, (FloatAcc)0, powers);
 }
 
-INLINE void store_result(const Plan *params, global Stored *out, global const Stored *bias, long m, long n, float acc) {
+INLINE void store_result(const IntegerGemmParams *params, global Stored *out, global const Stored *bias, long m, long n, float acc) {
   out[params->out + m * params->n + n] = ENCODE(T, params->bias < 0 ? acc : acc + DECODE(T, bias[params->bias + n]));
 }

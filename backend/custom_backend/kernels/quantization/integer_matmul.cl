@@ -3,7 +3,7 @@
 #include "quantization/integer_blocks.cl"
 
 #ifdef BUILD_quantize_activations
-KERNEL quantize_activations(Plan params, global const Stored *x, global Activations *blocks) {
+KERNEL quantize_activations(IntegerGemmParams params, global const Stored *x, global Activations *blocks) {
 #if CPU_SCHEDULE
   FOR_EACH_TASK(m, params.m) for (long b = 0; b < params.blocks; b++) {
 #else
@@ -32,7 +32,7 @@ typedef struct {
 } Weights;
 
 // Turns `count` blocks of a strip of rows round, so that each row has a lane. They fill a vector at least.
-INLINE void stage_weights(Weights *staged, const Plan *params, global const uchar *elements, global const uchar *scales,
+INLINE void stage_weights(Weights *staged, const IntegerGemmParams *params, global const uchar *elements, global const uchar *scales,
                           long n, long first, int count) {
   for (int v = 0; v < TILE_VECTORS; v++) {
     long rows[LANES];
@@ -47,7 +47,7 @@ INLINE void stage_weights(Weights *staged, const Plan *params, global const ucha
       }
       transpose_square(square, LANES, square, LANES);
       Weights *block = staged + word / BLOCK_WORDS;
-      UNROLL for (int i = 0; i < LANES; i++) UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
+      UNROLL for (int i = 0; i < LANES; i++) UNROLL for (int part = 0; part < WORDS_PER_CODE_WORD; part++) {
         block[i / BLOCK_WORDS].bytes[part * 4 + i % BLOCK_WORDS][v] = weight_bytes(AS_WORDS(LOAD_VECTOR(square + i * LANES)), part);
       }
     }
@@ -87,12 +87,12 @@ INLINE void multiply_blocks(float *accs, bool is_first, global const Activations
 }
 
 KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
-  Weights staged[MOST_BLOCKS];
-  float accs[(MOST_ROWS + TILE_HEIGHT) * STRIP] ALIGNED;
+  Weights staged[MAX_BLOCKS];
+  float accs[(MAX_ROWS + TILE_HEIGHT) * STRIP] ALIGNED;
   const long across = (params.n + params.tile_columns - 1) / params.tile_columns;
   const long top = get_global_id(0) / across * params.tile_rows, left = get_global_id(0) % across * params.tile_columns;
   const int rows = min(params.m - top, params.tile_rows);
-  const long parts = (params.blocks + MOST_BLOCKS - 1) / MOST_BLOCKS;
+  const long parts = (params.blocks + MAX_BLOCKS - 1) / MAX_BLOCKS;
   for (long n = left; n < min(left + params.tile_columns, params.n); n += STRIP) for (long part = 0; part < parts; part++) {
     const long first = part * params.blocks / parts;
     const int count = (part + 1) * params.blocks / parts - first, width = min(params.n - n, (long)STRIP);
@@ -109,17 +109,17 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
 }
 
 #else
-// SLICES neighbouring items share out the blocks of a row of w, for MOST_ROWS rows of x.
+// SLICES neighbouring items share out the blocks of a row of w, for MAX_ROWS rows of x.
 #define SLICES (GROUP < 16 ? GROUP : 16)
 
 KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, LaunchChunk chunk) {
-  local float partial[MOST_ROWS][GROUP];
+  local float partial[MAX_ROWS][GROUP];
   const int lid = get_local_id(0), slice = lid % SLICES;
-  const long down = (params.m + MOST_ROWS - 1) / MOST_ROWS;
+  const long down = (params.m + MAX_ROWS - 1) / MAX_ROWS;
   FOR_EACH_TILE(tile, chunk) {
-    const long top = tile % down * MOST_ROWS, n = tile / down * (GROUP / SLICES) + lid / SLICES;
-    const int rows = n < params.n ? min(params.m - top, (long)MOST_ROWS) : 0;
-    float acc[MOST_ROWS] = {0};
+    const long top = tile % down * MAX_ROWS, n = tile / down * (GROUP / SLICES) + lid / SLICES;
+    const int rows = n < params.n ? min(params.m - top, (long)MAX_ROWS) : 0;
+    float acc[MAX_ROWS] = {0};
     for (long b = slice; rows && b < params.blocks; b += SLICES) {
       const long at = n * params.blocks + b;
       const float scale = weight_scales((uint)scales[params.scales + at] << 23);
@@ -127,7 +127,7 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, LaunchChu
       UNROLL for (int i = 0; i < 8; i++) {
         bytes[i] = weight_bytes(load_words(elements + params.elements + at * BLOCK_BYTES + i % BLOCK_WORDS * 4), i / BLOCK_WORDS);
       }
-      UNROLL for (int r = 0; r < MOST_ROWS; r++) {
+      UNROLL for (int r = 0; r < MAX_ROWS; r++) {
         if (r >= rows) continue;
         global const Activations *block = x + (top + r) * params.blocks + b;
         int sum = block->start;
@@ -135,7 +135,7 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, LaunchChu
         acc[r] = fma((float)sum, scale * block->scale, acc[r]);
       }
     }
-    UNROLL for (int r = 0; r < MOST_ROWS; r++) partial[r][lid] = acc[r];
+    UNROLL for (int r = 0; r < MAX_ROWS; r++) partial[r][lid] = acc[r];
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int r = slice; r < rows; r += SLICES) {
       float sum = 0;

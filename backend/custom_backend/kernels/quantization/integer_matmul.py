@@ -15,12 +15,12 @@ from custom_backend.kernels.quantization.scaled_matmul import with_unit_step
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View, scratch
 
-_PARAMS = block("quantization/integer_blocks.cl", "Plan")
+_PARAMS = block("quantization/integer_blocks.cl", "IntegerGemmParams")
 _ACTIVATIONS = block("quantization/integer_blocks.cl", "Activations")
 _BLOCK = 32
 _WIDEST_VECTOR = 64  # bytes, of which a row of codes has one at least
-_FEW_ROWS, _MOST_STEPS = 4, 768  # of integer_matvec.cl
-_MOST_ROWS, _MOST_BLOCKS, _STRIP = 258, 128, 32  # of a cpu tile
+_FEW_ROWS, _MAX_STEPS = 4, 768  # of integer_matvec.cl
+_MAX_ROWS, _MAX_BLOCKS, _STRIP = 258, 128, 32  # of a cpu tile
 _GPU_ROWS, _GPU_SLICES = 8, 16
 _MIN_TASK_SIZE = 1 << 17  # fewer bytes of weights are not worth waking another core for
 _TASKS_PER_UNIT = 4
@@ -49,9 +49,9 @@ def _weight_macros(format: Format) -> Macros:
     return macros | {"WEIGHT_OFFSET": steps[-1], "WEIGHT_TABLE": f"as_uint4((uchar16)({table}))"}
 
 
-def _cpu_cut(schedule: Schedule, m: int, n: int, row_bytes: int) -> tuple[int, int]:
+def _cpu_tile_shape(schedule: Schedule, m: int, n: int, row_bytes: int) -> tuple[int, int]:
     """The rows and columns of each work-item's tile."""
-    down = ceil_div(m, _MOST_ROWS)
+    down = ceil_div(m, _MAX_ROWS)
     worthwhile = ceil_div(ceil_div(m, 4) * n * row_bytes, _MIN_TASK_SIZE)
     tasks = min(worthwhile, schedule.units * _TASKS_PER_UNIT) if schedule.units > 1 else 1
     return ceil_div(m, down), ceil_div(ceil_div(n, ceil_div(tasks, down)), _STRIP) * _STRIP
@@ -74,12 +74,12 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
         "ROUNDS_TO_EVEN": True,
         "MX_ACTIVATIONS": activations == "mxint8",
         "FEW_ROWS": _FEW_ROWS,
-        "MOST_STEPS": _MOST_STEPS,
-        "MOST_ROWS": _MOST_ROWS if schedule.is_cpu else _GPU_ROWS,
-        "MOST_BLOCKS": _MOST_BLOCKS,
+        "MAX_STEPS": _MAX_STEPS,
+        "MAX_ROWS": _MAX_ROWS if schedule.is_cpu else _GPU_ROWS,
+        "MAX_BLOCKS": _MAX_BLOCKS,
     }
     if schedule.is_cpu:
-        rows, columns = _cpu_cut(schedule, m, n, row_bytes)
+        rows, columns = _cpu_tile_shape(schedule, m, n, row_bytes)
     else:
         rows, columns = _GPU_ROWS, max(schedule.group // _GPU_SLICES, 1)
     tasks = ceil_div(m, rows) * ceil_div(n, columns)
@@ -89,15 +89,15 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
         tile_rows=rows, tile_columns=columns,
     )  # fmt: skip
     operands = (params, out.buffer, (bias or x).buffer, w.elements.buffer, w.scales.buffer)
-    if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MOST_STEPS:
+    if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MAX_STEPS:
         program = kernel(device, "quantization/integer_matvec.cl", "integer_matvec", **macros)
         device.launch(program, tasks, *operands, x.buffer)
         return
     file = "quantization/integer_matmul.cl"
     quantized = scratch(device, (m, blocks, _ACTIVATIONS.size), UINT8)
-    sharers = work_items(schedule, x.numel if schedule.is_cpu else m * blocks)
+    items = work_items(schedule, x.numel if schedule.is_cpu else m * blocks)
     program = kernel(device, file, "quantize_activations", **macros)
-    device.launch(program, sharers, params, x.buffer, quantized.buffer)
+    device.launch(program, items, params, x.buffer, quantized.buffer)
     program = kernel(device, file, "integer_matmul", **macros)
     if schedule.is_cpu:
         device.launch(program, tasks, *operands, quantized.buffer)

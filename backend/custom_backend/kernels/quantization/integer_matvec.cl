@@ -12,21 +12,21 @@
 #define AHEAD 4096               // bytes
 
 typedef struct {
-  Words codes[WEIGHT_PARTS];
+  Words codes[WORDS_PER_CODE_WORD];
   IntAcc start;  // these two are for joined sums
   FloatAcc scale;
 } Step;
 
-#define FOLDED(a, b) ((IntAcc)((a).even, (b).even) + (IntAcc)((a).odd, (b).odd))
+#define PAIRWISE_SUMS(a, b) ((IntAcc)((a).even, (b).even) + (IntAcc)((a).odd, (b).odd))
 
 // Adds up each four lanes, which lie in one block, and puts the streams side by side.
 INLINE IntAcc joined(IntAcc a, IntAcc b, IntAcc c, IntAcc d) {
-  const IntAcc first = FOLDED(a, b), second = FOLDED(c, d);
-  return FOLDED(first, second);
+  const IntAcc first = PAIRWISE_SUMS(a, b), second = PAIRWISE_SUMS(c, d);
+  return PAIRWISE_SUMS(first, second);
 }
 
 INLINE void fill_step(Step *step, global const Stored *row, long first_block, long overlap) {
-  uint words[WEIGHT_PARTS][LANES] ALIGNED;
+  uint words[WORDS_PER_CODE_WORD][LANES] ALIGNED;
   float factors[SHARE];
   UNROLL for (int b = 0; b < STEP_BLOCKS; b++) {
     Activations block;
@@ -34,12 +34,12 @@ INLINE void fill_step(Step *step, global const Stored *row, long first_block, lo
     UNROLL for (int i = 0; i < 8; i++) words[i / BLOCK_LANES][b * BLOCK_LANES + i % BLOCK_LANES] = block.words[i];
     UNROLL for (int i = 0; i < BLOCK_LANES / 4; i++) factors[b * BLOCK_LANES / 4 + i] = b < overlap ? 0 : block.scale;
   }
-  IntAcc excess = 0;
-  UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
+  IntAcc compensation = 0;
+  UNROLL for (int part = 0; part < WORDS_PER_CODE_WORD; part++) {
     step->codes[part] = *(const Words *)words[part];
-    excess = DOT_WEIGHTS(excess, EACH_BYTE(WEIGHT_OFFSET), step->codes[part]);
+    compensation = DOT_WEIGHTS(compensation, EACH_BYTE(WEIGHT_OFFSET), step->codes[part]);
   }
-  step->start = -joined(excess, excess, excess, excess);
+  step->start = -joined(compensation, compensation, compensation, compensation);
   UNROLL for (int lane = 0; lane < LANES; lane++) ((float *)&step->scale)[lane] = factors[lane % SHARE];
 }
 
@@ -61,10 +61,10 @@ INLINE Words step_scales(global const uchar *scales, const long *rows) {
 #endif
 }
 
-INLINE FloatAcc multiply_streams(const Step *steps, long blocks, global const uchar *elements,
-                                    global const uchar *scales, int streams) {
+INLINE FloatAcc multiply_lines(const Step *steps, long blocks, global const uchar *elements,
+                                    global const uchar *scales, int lines) {
   long rows[B_LINES];  // in blocks
-  UNROLL for (int s = 0; s < B_LINES; s++) rows[s] = min(s, streams - 1) * blocks;
+  UNROLL for (int s = 0; s < B_LINES; s++) rows[s] = min(s, lines - 1) * blocks;
   // The next rows follow these in memory, so they are fetched as one stream.
   const long ahead = max(B_LINES * blocks, (long)AHEAD / BLOCK_BYTES);
   FloatAcc acc = 0;
@@ -76,7 +76,7 @@ INLINE FloatAcc multiply_streams(const Step *steps, long blocks, global const uc
       PREFETCH(elements + (ahead + B_LINES * first) * BLOCK_BYTES + s * STEP_BYTES);
       const Words codes = load_words(elements + (rows[s] + first) * BLOCK_BYTES);
       sums[s] = 0;
-      UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) {
+      UNROLL for (int part = 0; part < WORDS_PER_CODE_WORD; part++) {
         sums[s] = DOT_WEIGHTS(sums[s], weight_bytes(codes, part), steps->codes[part]);
       }
     }
@@ -87,8 +87,8 @@ INLINE FloatAcc multiply_streams(const Step *steps, long blocks, global const uc
 }
 
 KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {
-  Step steps[MOST_STEPS];
-  float shares[FEW_ROWS][STRIP * SHARE] ALIGNED;
+  Step steps[MAX_STEPS];
+  float lane_sums[FEW_ROWS][STRIP * SHARE] ALIGNED;
   const long count = (params.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
   const long left = get_global_id(0) * params.tile_columns, right = min(left + params.tile_columns, params.n);
   elements += params.elements;
@@ -103,12 +103,12 @@ KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {
     const int width = min(right - n, (long)STRIP);
     for (int j = 0; j < width; j += B_LINES) for (long m = 0; m < params.m; m++) {
       const long at = (n + j) * params.blocks;
-      STORE_VECTOR(multiply_streams(steps + m * count, params.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
-                   shares[m] + j * SHARE);
+      STORE_VECTOR(multiply_lines(steps + m * count, params.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
+                   lane_sums[m] + j * SHARE);
     }
     for (long m = 0; m < params.m; m++) VECTOR_LOOP for (int j = 0; j < width; j++) {
       float acc = 0;
-      UNROLL for (int i = 0; i < SHARE; i++) acc += shares[m][j * SHARE + i];
+      UNROLL for (int i = 0; i < SHARE; i++) acc += lane_sums[m][j * SHARE + i];
       store_result(&params, out, bias, m, n + j, acc);
     }
   }

@@ -20,7 +20,7 @@ from custom_backend.view import Ints, View, contiguous_strides, scratch
 _BLOCKING = parameters.block("quantization/scaled.cl", "Blocking")
 _RECIPE = parameters.block("quantization/scaled_rules.cl", "Recipe")
 _GPU_SPAN = 8  # as in scaled.cl
-_LEAST_TRANSPOSED = 32
+_MIN_TRANSPOSED = 32
 _FRACTION = 0x7FFFFF
 _TENSOR_SCALE = Formula("a / 2688 == 0 ? 1 : a / 2688", (FLOAT32,), FLOAT32, FLOAT32)
 
@@ -42,8 +42,8 @@ class Scaled(NamedTuple):
         return _macros(self.format, self.block == self.format.block, has_row_scales)
 
     def buffers(self) -> tuple[Argument, Argument, Argument]:
-        whole = self.tensor_scale or self.scales  # the stand-in is never read
-        return self.elements.buffer, self.scales.buffer, whole.buffer
+        tensor_scale = self.tensor_scale or self.scales  # the stand-in is never read
+        return self.elements.buffer, self.scales.buffer, tensor_scale.buffer
 
     @property
     def tensor_scale_offset(self) -> int:
@@ -67,7 +67,7 @@ def _macros(format: Format, usual_block: bool, has_row_scales: bool) -> Macros:
     }
 
 
-class _Plan(NamedTuple):
+class _Config(NamedTuple):
     outer: Walk
     blocking: dict[str, int]  # of Blocking, all but the tensor scale's offset
     along_rows: bool
@@ -75,9 +75,9 @@ class _Plan(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _plan(
+def _config(
     device: Device, _: Schedule, format: Format, sizes: Ints, strides: Ints, axis: int, block: int
-) -> _Plan:
+) -> _Config:
     sizes, strides, axis = _with_longer_rows(format, sizes, strides, axis, block)
     parts = (format.element_sizes(sizes), scale_sizes(sizes, axis, block))
     steps = (strides, *map(contiguous_strides, parts))
@@ -95,7 +95,7 @@ def _plan(
     }
     outer = Walk(device, dims_of(others, *steps), 3)
     outer.macros["STEPS"] = 0  # only whole rows are looked up
-    return _Plan(outer, blocking, axis == last, strides[-1] == 1)
+    return _Config(outer, blocking, axis == last, strides[-1] == 1)
 
 
 def _with_longer_rows(
@@ -115,16 +115,16 @@ def _with_longer_rows(
     return sizes, strides, axis
 
 
-def _plan_for(values: View, scaled: Scaled) -> _Plan:
+def _config_for(values: View, scaled: Scaled) -> _Config:
     device = values.device
     layout = (values.sizes, values.strides, scaled.axis, scaled.block)
-    return _plan(device, device.schedule, scaled.format, *layout)
+    return _config(device, device.schedule, scaled.format, *layout)
 
 
-def _arguments(params: _Plan, values: View, scaled: Scaled) -> tuple[Argument, ...]:
+def _arguments(config: _Config, values: View, scaled: Scaled) -> tuple[Argument, ...]:
     return (
-        params.outer.at(values.offset, scaled.elements.offset, scaled.scales.offset),
-        _BLOCKING.pack(**params.blocking, tensor_scale_offset=scaled.tensor_scale_offset),
+        config.outer.at(values.offset, scaled.elements.offset, scaled.scales.offset),
+        _BLOCKING.pack(**config.blocking, tensor_scale_offset=scaled.tensor_scale_offset),
         values.buffer,
         *scaled.buffers(),
     )
@@ -147,26 +147,26 @@ def encode(out: Scaled, values: View, recipe: Recipe) -> None:
     if _is_transposed(values):
         _encode_transposed(out, values, recipe)
         return
-    params = _plan_for(values, out)
+    config = _config_for(values, out)
     program = kernel(
         values.device,
         "quantization/scaled_encode.cl",
-        "encode_rows" if params.along_rows else "encode_columns",
+        "encode_rows" if config.along_rows else "encode_columns",
         T=values.dtype,
-        UNIT_STEP=params.unit_step,
+        UNIT_STEP=config.unit_step,
         ROUNDS_TO_EVEN=recipe.rounding == "rint",
         **out.macros(),
-        **params.outer.macros,
+        **config.outer.macros,
     )
-    per_block = out.format.block if params.along_rows else 1
+    per_block = out.format.block if config.along_rows else 1
     items = _items(values, ceil_div(out.scales.numel * per_block, _GPU_SPAN))
-    arguments = _arguments(params, values, out)
+    arguments = _arguments(config, values, out)
     values.device.launch(program, items, *arguments, _packed_recipe(out.format, recipe))
 
 
 def _is_transposed(values: View) -> bool:
     sizes, strides = values.sizes[-2:], values.strides[-2:]
-    return len(sizes) == 2 and min(sizes) >= _LEAST_TRANSPOSED and strides[0] == 1 < strides[1]
+    return len(sizes) == 2 and min(sizes) >= _MIN_TRANSPOSED and strides[0] == 1 < strides[1]
 
 
 def _swapped(numbers: Ints) -> Ints:
@@ -176,19 +176,19 @@ def _swapped(numbers: Ints) -> Ints:
 def _encode_transposed(out: Scaled, values: View, recipe: Recipe) -> None:
     """Reads the values in the order of their memory, and turns only the narrow results round."""
     device, sizes, last = values.device, _swapped(out.sizes), len(out.sizes) - 1
-    turned = out._replace(
+    transposed = out._replace(
         sizes=sizes,
         axis={last: last - 1, last - 1: last}.get(out.axis, out.axis),
         elements=scratch(device, out.format.element_sizes(sizes), UINT8),
         scales=scratch(device, _swapped(out.scales.sizes), out.scales.dtype),
     )
-    encode(turned, values.shaped(sizes, _swapped(values.strides)), recipe)
-    copy(out.scales, turned.scales.shaped(out.scales.sizes, _swapped(turned.scales.strides)))
+    encode(transposed, values.shaped(sizes, _swapped(values.strides)), recipe)
+    copy(out.scales, transposed.scales.shaped(out.scales.sizes, _swapped(transposed.scales.strides)))
     macros = _any_of(out.format.bits)
     device.launch(
         kernel(device, "quantization/scaled_transpose.cl", "transpose_codes", **macros),
         _items(values, ceil_div(values.numel, _GPU_SPAN**2)),
-        turned.elements.buffer,
+        transposed.elements.buffer,
         out.elements.buffer,
         *longs(out.elements.offset, prod(sizes[:-2]), *sizes[-2:]),
     )
@@ -230,17 +230,17 @@ def decode(out: View, scaled: Scaled) -> None:
     if not out.numel:
         return
     out = out.shaped(out.sizes, contiguous_strides(out.sizes))
-    params = _plan_for(out, scaled)
+    config = _config_for(out, scaled)
     program = kernel(
         out.device,
         "quantization/scaled_decode.cl",
         "decode",
         T=out.dtype,
-        ALONG_ROWS=params.along_rows,
+        ALONG_ROWS=config.along_rows,
         **scaled.macros(),
-        **params.outer.macros,
+        **config.outer.macros,
     )
-    out.device.launch(program, items_for_rows(out), *_arguments(params, out, scaled))
+    out.device.launch(program, items_for_rows(out), *_arguments(config, out, scaled))
 
 
 def find_tensor_scale(out: View, values: View) -> None:
@@ -252,7 +252,7 @@ def find_tensor_scale(out: View, values: View) -> None:
         walk = in_memory_order(values)
         macros = _any_of(4) | walk.macros
         program = kernel(
-            device, "quantization/scaled_largest.cl", "find_largest", T=values.dtype, **macros
+            device, "quantization/scaled_amax.cl", "find_largest", T=values.dtype, **macros
         )
         device.launch(program, walk.items, walk.at(values.offset), values.buffer, largest.buffer)
     apply(_TENSOR_SCALE, out, [largest])

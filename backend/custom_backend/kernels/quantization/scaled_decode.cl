@@ -14,13 +14,13 @@ KERNEL decode(Walk outer, Blocking shape, global Stored *values, global const uc
     const Run run = element_at(&outer, line / rows);
     global Stored *to = values + run.at[0] + row * shape.value_step;
     global const uchar *codes = elements + run.at[1] + row * shape.element_step;
-    global const Scale *own = scales + run.at[2] + row / BLOCK_SIZE(shape.block) * shape.scale_step;
+    global const Scale *row_scales = scales + run.at[2] + row / BLOCK_SIZE(shape.block) * shape.scale_step;
 #if ALONG_ROWS
-#define DECODED(first, count) row_values(codes, own, tensor_scale, first, count, shape.block)
+#define DECODED(first, count) row_values(codes, row_scales, tensor_scale, first, count, shape.block)
 #else
 #define DECODED(first, count)                                  \
   element_values(load_codes(codes + BYTE_OF(first), count)) * \
-      scale_values(load_scales(own + first, count), (Uints)(uint)row, tensor_scale)
+      scale_values(load_scales(row_scales + first, count), (Uints)(uint)row, tensor_scale)
 #endif
     const long end = min(start + STRIP, width);
     long first = start;

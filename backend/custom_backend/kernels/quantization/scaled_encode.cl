@@ -41,8 +41,8 @@ INLINE void encode_batch(global const Stored *row, global uchar *codes, global S
   }
   UNROLL for (int count = SPAN / 2; count > 0; count /= 2) {
     UNROLL for (int b = 0; b < count; b++) {
-      const Uints one = largest[2 * b], other = largest[2 * b + 1];
-      largest[b] = max((Uints)(one.even, other.even), (Uints)(one.odd, other.odd));
+      const Uints first = largest[2 * b], second = largest[2 * b + 1];
+      largest[b] = max((Uints)(first.even, second.even), (Uints)(first.odd, second.odd));
     }
   }
 
@@ -96,7 +96,7 @@ KERNEL encode_rows(PARAMETERS) {
     shared[lid] = largest_lane(most);
     barrier(CLK_LOCAL_MEM_FENCE);
     uint largest = 0;
-    for (int other = 0; other < TEAM; other++) largest = max(largest, shared[leader + other]);
+    for (int second = 0; second < TEAM; second++) largest = max(largest, shared[leader + second]);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     Floats factor;
@@ -107,7 +107,7 @@ KERNEL encode_rows(PARAMETERS) {
 #if HIF4
     shared[lid] = word;
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int other = 0; other < TEAM; other++) word |= shared[leader + other];
+    for (int second = 0; second < TEAM; second++) word |= shared[leader + second];
     barrier(CLK_LOCAL_MEM_FENCE);
 #endif
     if (member == 0 && task < count) scales[run.at[2] + b] = word;
@@ -176,11 +176,11 @@ KERNEL encode_columns(PARAMETERS) {
     global const Stored *from = values + run.at[0] + b * block * shape.value_step + column * COLUMN_STEP;
     global const Stored *next = from + (column + width < shape.width ? width : block * shape.value_step - column);
     global uchar *to = elements + run.at[1] + b * block * shape.element_step + BYTE_OF(column);
-    global Scale *own = scales + run.at[2] + b * shape.scale_step + column;
+    global Scale *strip_scales = scales + run.at[2] + b * shape.scale_step + column;
     if (CPU_SCHEDULE && UNIT_STEP && width % SPAN == 0) {
-      encode_strip(from, next, to, own, shape, &recipe, tensor_scale, rows, width, true);
+      encode_strip(from, next, to, strip_scales, shape, &recipe, tensor_scale, rows, width, true);
     } else {
-      encode_strip(from, next, to, own, shape, &recipe, tensor_scale, rows, width, false);
+      encode_strip(from, next, to, strip_scales, shape, &recipe, tensor_scale, rows, width, false);
     }
   }
 }

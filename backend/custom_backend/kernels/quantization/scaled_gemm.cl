@@ -85,14 +85,14 @@ INLINE void store_c(const Problem *problem, long m, long n, Value acc) {
 
 #if CPU_SCHEDULE
 // Tiles and blocks of k start at multiples of SPAN, and panels are a multiple of it wide.
-INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long k, int depth, long n,
+INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns) {
 #if AS_STORED
   for (int d = 0; d < depth; d++) {
     prefetch_row(codes_of(problem, k + d + 8) + BYTE_OF(n), BYTE_OF(columns));
     PREFETCH(scales_of(problem, k + d + 8) + n / BLOCK_SIZE(problem->w.block));
     for (int j = 0; j < columns; j += SPAN) {
-      WIDE(vstore)(weights_from(problem, k + d, n + j), 0, panels[j / PANEL] + d * PANEL + j % PANEL);
+      WIDE(vstore)(weights_from(problem, k + d, n + j), 0, panels[j / NR] + d * NR + j % NR);
     }
   }
 #else
@@ -105,7 +105,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * PANEL], long 
       for (int d = 0; d < depth; d += SPAN) WIDE(vstore)(weights_from(problem, row, k + d), 0, lines + lane * DEPTH + d);
     }
     for (int d = 0; d < depth; d += LANES) {
-      transpose_square(lines + d, DEPTH, panels[j / PANEL] + d * PANEL + j % PANEL, PANEL);
+      transpose_square(lines + d, DEPTH, panels[j / NR] + d * NR + j % NR, NR);
     }
   }
 #endif

@@ -5,11 +5,11 @@
 typedef struct {
   long count, rows, length, block, row_bytes, row_scales;
   long ids, out, elements, scales, tensor_scale;  // offsets
-} Plan;
+} LookupParams;
 
 #define STRIP (CPU_SCHEDULE ? 4096 : SPAN)
 
-KERNEL look_up(Plan params, global const STORAGE(INDEX) *ids, global Stored *out, global const uchar *elements,
+KERNEL look_up(LookupParams params, global const STORAGE(INDEX) *ids, global Stored *out, global const uchar *elements,
                global const Scale *scales, global const float *tensor_scales, global Status *status) {
   const long strips = max((params.length + STRIP - 1) / STRIP, 1L);
   FOR_EACH_TASK(task, params.count * strips) {

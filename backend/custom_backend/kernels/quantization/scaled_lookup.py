@@ -6,15 +6,15 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.quantization.scaled import Scaled, items_for_rows
 from custom_backend.view import View
 
-_PARAMS = block("quantization/scaled_lookup.cl", "Plan")
+_PARAMS = block("quantization/scaled_lookup.cl", "LookupParams")
 
 
-def look_up(check: CheckedOp, out: View, table: Scaled, rule: BoundsCheck) -> None:
+def look_up(check: CheckedOp, out: View, table: Scaled, bounds: BoundsCheck) -> None:
     """The rule's values are the ids. They and `out` are contiguous, and `out` is fresh."""
-    device, ids, (rows, length) = out.device, rule.values, table.sizes
+    device, ids, (rows, length) = out.device, bounds.values, table.sizes
     if not ids.numel:
         return
-    check.require(rule)
+    check.require(bounds)
     macros = table.macros() | {"T": out.dtype, "INDEX": ids.dtype}
     params = _PARAMS.pack(
         count=ids.numel, rows=rows, length=length, block=table.block,

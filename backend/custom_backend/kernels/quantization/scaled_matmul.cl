@@ -4,9 +4,9 @@
 
 typedef struct {
   long m, n, k, tile_rows, tile_columns, split_length;
-} Plan;
+} ScaledGemmParams;
 
-KERNEL scaled_matmul(Plan params, GEMM_PARAMETERS, LaunchChunk chunk) {
+KERNEL scaled_matmul(ScaledGemmParams params, GEMM_PARAMETERS, LaunchChunk chunk) {
 #if FEW_ROWS
   MATVEC_WORKSPACE(workspace);
 #else
@@ -16,11 +16,11 @@ KERNEL scaled_matmul(Plan params, GEMM_PARAMETERS, LaunchChunk chunk) {
   const long across = (params.n + params.tile_columns - 1) / params.tile_columns;
   FOR_EACH_TILE(number, chunk) {
     const long m = number % down * params.tile_rows, n = number / down % across * params.tile_columns;
-    const long part = CPU_SCHEDULE ? 0 : number / down / across;
+    const long split = CPU_SCHEDULE ? 0 : number / down / across;
     Problem problem = problem_of(0, GEMM_ARGUMENTS);
-    if (part) problem.out += part * params.m * params.n, problem.bias = 0;
+    if (split) problem.out += split * params.m * params.n, problem.bias = 0;
     const Tile tile = {m, n, min(params.tile_rows, params.m - m), min(params.tile_columns, params.n - n),
-                       part * params.split_length, min((part + 1) * params.split_length, params.k)};
+                       split * params.split_length, min((split + 1) * params.split_length, params.k)};
 #if FEW_ROWS
     multiply_few_rows(&problem, tile, workspace);
 #else

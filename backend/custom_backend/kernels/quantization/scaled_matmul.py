@@ -12,7 +12,7 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View, scratch
 
-_PARAMS = block("quantization/scaled_matmul.cl", "Plan")
+_PARAMS = block("quantization/scaled_matmul.cl", "ScaledGemmParams")
 _LAYOUTS = block("quantization/scaled_matmul.cl", "Layouts")
 _WEIGHTS = block("quantization/scaled_matmul.cl", "Weights")
 _MIN_TASK_SIZE = 1 << 17  # fewer weights are not worth waking another core for
@@ -36,7 +36,7 @@ def _few_rows_columns(schedule: Schedule, n: int, k: int) -> int:
     return ceil_div(ceil_div(n, tasks), 16) * 16
 
 
-def product_arguments(out: View, x: View, w: Scaled, bias: View | None) -> tuple[Argument, ...]:
+def gemm_arguments(out: View, x: View, w: Scaled, bias: View | None) -> tuple[Argument, ...]:
     """The GEMM_PARAMETERS of scaled_gemm.cl."""
     weights = _WEIGHTS.pack(
         rows=w.sizes[-2],
@@ -72,15 +72,15 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
     rows, columns = (m, _few_rows_columns(schedule, n, k)) if is_few else tiles.tile_shape(1, m, n, k)
     tasks = ceil_div(m, rows) * ceil_div(n, columns)
     length = max(k, 1) if schedule.is_cpu or is_few else split_length(schedule, tasks, k)
-    parts = max(ceil_div(k, length), 1)
-    target = out if parts == 1 else scratch(device, (parts * m, n), out.dtype.widened)
+    splits = max(ceil_div(k, length), 1)
+    target = out if splits == 1 else scratch(device, (splits * m, n), out.dtype.widened)
     macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": is_few, **w.macros()}
-    macros |= tiles.macros | ({} if parts == 1 else {"OUT": target.dtype})
+    macros |= tiles.macros | ({} if splits == 1 else {"OUT": target.dtype})
     program = kernel(device, "quantization/scaled_matmul.cl", "scaled_matmul", **macros)
     params = _PARAMS.pack(m=m, n=n, k=k, tile_rows=rows, tile_columns=columns, split_length=length)
-    arguments = product_arguments(target, x, w, bias)
+    arguments = gemm_arguments(target, x, w, bias)
     cost = max(rows, UNTILED_COST) * columns * length
-    for count, chunk in launch_chunks(schedule, parts * tasks, cost, x.dtype):
+    for count, chunk in launch_chunks(schedule, splits * tasks, cost, x.dtype):
         device.launch(program, tiles.items(count), params, *arguments, chunk)
-    if parts > 1:
+    if splits > 1:
         reduce_splits(out, target)

@@ -19,7 +19,7 @@ INLINE float sum_of_span(Floats lanes) {
 
 #if CPU_SCHEDULE
 #define B_LINES 4  // rows of w that are read side by side
-#define STRIDE (2 * SPAN)
+#define STEP_LENGTH (2 * SPAN)
 
 // The value of each scale byte, for a kernel that has GEMM_PARAMETERS.
 #define MATVEC_WORKSPACE(name) \
@@ -38,18 +38,18 @@ INLINE void fill_scale_table(float *table, float tensor_scale) {
 #define LOOK_UP(table, codes) __builtin_shufflevector(table, codes)
 #endif
 
-// STRIDE elements. Where codes are packed, the even ones come first, which saves interleaving them.
+// STEP_LENGTH elements. Where codes are packed, the even ones come first, which saves interleaving them.
 typedef struct {
   Floats first, second;
-} Stride;
+} Step;
 
-INLINE Stride x_stride(const Problem *problem, long m, long k) {
+INLINE Step x_step(const Problem *problem, long m, long k) {
   const Floats low = x_from(problem, m, k, SPAN), high = x_from(problem, m, k + SPAN, SPAN);
-  if (CODE_BITS != 4) return (Stride){low, high};
-  return (Stride){(Floats)(low.even, high.even), (Floats)(low.odd, high.odd)};
+  if (CODE_BITS != 4) return (Step){low, high};
+  return (Step){(Floats)(low.even, high.even), (Floats)(low.odd, high.odd)};
 }
 
-INLINE Stride weight_stride(global const uchar *codes, global const Scale *scales, const float *scale_table,
+INLINE Step weight_step(global const uchar *codes, global const Scale *scales, const float *scale_table,
                             Floats code_table, ulong k, uint block) {
   const ulong b = k / BLOCK_SIZE(block);
 #if HIF4
@@ -61,43 +61,43 @@ INLINE Stride weight_stride(global const uchar *codes, global const Scale *scale
 #endif
   const Uints bytes = TO_UINTS(vload16(0, codes + BYTE_OF(k)));
 #if CODE_BITS != 4
-  return (Stride){element_values(bytes) * scale, element_values(TO_UINTS(vload16(1, codes + k))) * scale};
+  return (Step){element_values(bytes) * scale, element_values(TO_UINTS(vload16(1, codes + k))) * scale};
 #elif !defined(LOOKS_UP)
-  return (Stride){element_values(bytes & 15) * scale, element_values(bytes >> 4) * scale};
+  return (Step){element_values(bytes & 15) * scale, element_values(bytes >> 4) * scale};
 #elif HIF4 || NVFP4
-  return (Stride){LOOK_UP(code_table, bytes) * scale, LOOK_UP(code_table, bytes >> 4) * scale};
+  return (Step){LOOK_UP(code_table, bytes) * scale, LOOK_UP(code_table, bytes >> 4) * scale};
 #else
   const Floats table = code_table * scale;
-  return (Stride){LOOK_UP(table, bytes), LOOK_UP(table, bytes >> 4)};
+  return (Step){LOOK_UP(table, bytes), LOOK_UP(table, bytes >> 4)};
 #endif
 }
 
-// `rows` x `streams` results. The loops cover `most_rows` x B_LINES, and repeat the last to fill up.
-INLINE void multiply_strides(const Problem *problem, const float *scale_table, long m, int rows, long n,
-                             int streams, const int most_rows) {
+// `rows` x `streams` results. The loops cover `max_rows` x B_LINES, and repeat the last to fill up.
+INLINE void multiply_lines(const Problem *problem, const float *scale_table, long m, int rows, long n,
+                             int lines, const int max_rows) {
   const Floats code_table = element_values(LANE_NUMBERS);
-  const long length = problem->w.length, whole = length / STRIDE * STRIDE;
+  const long length = problem->w.length, whole = length / STEP_LENGTH * STEP_LENGTH;
   global const uchar *codes[B_LINES];
   global const Scale *scales[B_LINES];
   Floats acc[X_ROWS][B_LINES];
   UNROLL for (int s = 0; s < B_LINES; s++) {
-    codes[s] = codes_of(problem, n + min(s, streams - 1));
-    scales[s] = scales_of(problem, n + min(s, streams - 1));
+    codes[s] = codes_of(problem, n + min(s, lines - 1));
+    scales[s] = scales_of(problem, n + min(s, lines - 1));
     UNROLL for (int r = 0; r < X_ROWS; r++) acc[r][s] = 0;
   }
   global const uchar *next_codes = codes_of(problem, n + B_LINES);
   global const Scale *next_scales = scales_of(problem, n + B_LINES);
-  for (ulong k = 0; k < whole; k += STRIDE) {
+  for (ulong k = 0; k < whole; k += STEP_LENGTH) {
     // The next rows follow these in memory, so they are fetched as one stream.
-    prefetch_row(next_codes + B_LINES * BYTE_OF(k), B_LINES * BYTE_OF(STRIDE));
+    prefetch_row(next_codes + B_LINES * BYTE_OF(k), B_LINES * BYTE_OF(STEP_LENGTH));
     PREFETCH(next_scales + B_LINES * k / BLOCK_SIZE(problem->w.block));
-    Stride w[B_LINES];
+    Step w[B_LINES];
     UNROLL for (int s = 0; s < B_LINES; s++) {
-      w[s] = weight_stride(codes[s], scales[s], scale_table, code_table, k, problem->w.block);
+      w[s] = weight_step(codes[s], scales[s], scale_table, code_table, k, problem->w.block);
     }
     UNROLL for (int r = 0; r < X_ROWS; r++) {
-      if (r >= most_rows) break;
-      const Stride x = x_stride(problem, m + min(r, rows - 1), k);
+      if (r >= max_rows) break;
+      const Step x = x_step(problem, m + min(r, rows - 1), k);
       UNROLL for (int s = 0; s < B_LINES; s++) {
         acc[r][s] = fma(x.second, w[s].second, fma(x.first, w[s].first, acc[r][s]));
       }
@@ -105,9 +105,9 @@ INLINE void multiply_strides(const Problem *problem, const float *scale_table, l
   }
   float sums[X_ROWS][B_LINES];
   UNROLL for (int r = 0; r < X_ROWS; r++) UNROLL for (int s = 0; s < B_LINES; s++) {
-    if (r < most_rows) sums[r][s] = sum_of_span(acc[r][s]);
+    if (r < max_rows) sums[r][s] = sum_of_span(acc[r][s]);
   }
-  for (int r = 0; r < rows; r++) for (int s = 0; s < streams; s++) {
+  for (int r = 0; r < rows; r++) for (int s = 0; s < lines; s++) {
     if (ROW_SCALES) sums[r][s] *= tensor_scale_of(problem, n + s);  // which the table leaves out
     for (long k = whole; k < length; k += SPAN) {
       sums[r][s] += sum_of_span(x_from(problem, m + r, k, length - k) * weights_from(problem, n + s, k));
@@ -118,9 +118,9 @@ INLINE void multiply_strides(const Problem *problem, const float *scale_table, l
 
 INLINE void multiply_few_rows(const Problem *problem, Tile tile, const float *scale_table) {
   for (int j = 0; j < tile.columns; j += B_LINES) for (int i = 0; i < tile.rows; i += X_ROWS) {
-    const int rows = min(tile.rows - i, X_ROWS), streams = min(tile.columns - j, B_LINES);
-    if (rows == 1) multiply_strides(problem, scale_table, tile.m + i, 1, tile.n + j, streams, 1);
-    else multiply_strides(problem, scale_table, tile.m + i, rows, tile.n + j, streams, X_ROWS);
+    const int rows = min(tile.rows - i, X_ROWS), lines = min(tile.columns - j, B_LINES);
+    if (rows == 1) multiply_lines(problem, scale_table, tile.m + i, 1, tile.n + j, lines, 1);
+    else multiply_lines(problem, scale_table, tile.m + i, rows, tile.n + j, lines, X_ROWS);
   }
 }
 

@@ -20,28 +20,28 @@ typedef struct {
 INLINE Uints magnitudes(Floats values) { return AS_UINTS(values) & 0x7fffffff; }
 
 #if CPU_SCHEDULE
-#define FOLD_TO_8(operation, lanes) operation((lanes).lo, (lanes).hi)
+#define REDUCE_TO_8(operation, lanes) operation((lanes).lo, (lanes).hi)
 #define SWAP_1(lanes) (lanes).s1032547698badcfe
 #define SWAP_2(lanes) (lanes).s23016745ab89efcd
 #define SWAP_4(lanes) (lanes).s45670123cdef89ab
 #else
-#define FOLD_TO_8(operation, lanes) (lanes)
+#define REDUCE_TO_8(operation, lanes) (lanes)
 #define SWAP_1(lanes) (lanes).s10325476
 #define SWAP_2(lanes) (lanes).s23016745
 #define SWAP_4(lanes) (lanes).s45670123
 #endif
-#define DEFINE_FOLD(name, operation)                     \
+#define DEFINE_LANE_REDUCTION(name, operation)                     \
   INLINE uint name(Uints lanes) {                        \
-    const uint8 eight = FOLD_TO_8(operation, lanes);     \
+    const uint8 eight = REDUCE_TO_8(operation, lanes);     \
     const uint4 four = operation(eight.lo, eight.hi);    \
     const uint2 two = operation(four.lo, four.hi);       \
     return operation(two.lo, two.hi);                    \
   }
 #define EITHER(a, b) ((a) | (b))
-DEFINE_FOLD(largest_lane, max)
-DEFINE_FOLD(bits_of_any_lane, EITHER)
+DEFINE_LANE_REDUCTION(largest_lane, max)
+DEFINE_LANE_REDUCTION(bits_of_any_lane, EITHER)
 #define BOTH(a, b) ((a) + (b))
-DEFINE_FOLD(total_of_lanes, BOTH)
+DEFINE_LANE_REDUCTION(sum_of_uints, BOTH)
 
 // HiF4 is defined on bfloat16.
 INLINE Floats as_input(Floats values) { return HIF4 ? AS_FLOATS(bfloat16_bits(values) << 16) : values; }

@@ -22,28 +22,28 @@ KERNEL lstm(long rows, long width, IN(input), IN(hidden), IN(cell), IN(input_bia
             OUT(next_cell), OUT(gates)) {
 #define GATE(n) (BIASED(input, input_bias, 4, n) + BIASED(hidden, hidden_bias, 4, n))
   FOR_EACH_UNIT(row, j) {
-    const Value admit = sigmoid_of(GATE(0)), keep = sigmoid_of(GATE(1));
-    const Value candidate = tanh_of(GATE(2)), emit = sigmoid_of(GATE(3));
-    const Value state = keep * GET(cell, 1, 0) + admit * candidate;
-    PUT(next_hidden, 1, 0, emit * tanh_of(state));
+    const Value input_gate = sigmoid_of(GATE(0)), forget_gate = sigmoid_of(GATE(1));
+    const Value cell_gate = tanh_of(GATE(2)), output_gate = sigmoid_of(GATE(3));
+    const Value state = forget_gate * GET(cell, 1, 0) + input_gate * cell_gate;
+    PUT(next_hidden, 1, 0, output_gate * tanh_of(state));
     PUT(next_cell, 1, 0, state);
-    PUT(gates, 4, 0, admit), PUT(gates, 4, 1, keep), PUT(gates, 4, 2, candidate), PUT(gates, 4, 3, emit);
+    PUT(gates, 4, 0, input_gate), PUT(gates, 4, 1, forget_gate), PUT(gates, 4, 2, cell_gate), PUT(gates, 4, 3, output_gate);
   }
 }
 #endif
 
 #ifdef BUILD_lstm_backward
-KERNEL lstm_backward(long rows, long width, IN(by_hidden), IN(by_cell), IN(cell), IN(next_cell), IN(gates),
-                     OUT(to_gates), OUT(to_cell)) {
+KERNEL lstm_backward(long rows, long width, IN(grad_hy), IN(grad_cy), IN(cell), IN(next_cell), IN(gates),
+                     OUT(grad_gates), OUT(grad_cx)) {
   FOR_EACH_UNIT(row, j) {
-    const Value admit = GET(gates, 4, 0), keep = GET(gates, 4, 1), candidate = GET(gates, 4, 2), emit = GET(gates, 4, 3);
-    const Value squashed = tanh_of(GET(next_cell, 1, 0)), grad = GET(by_hidden, 1, 0);
-    const Value state = grad * emit * fma(-squashed, squashed, 1) + GET(by_cell, 1, 0);
-    PUT(to_gates, 4, 0, state * candidate * (1 - admit) * admit);
-    PUT(to_gates, 4, 1, state * GET(cell, 1, 0) * (1 - keep) * keep);
-    PUT(to_gates, 4, 2, state * admit * fma(-candidate, candidate, 1));
-    PUT(to_gates, 4, 3, grad * squashed * (1 - emit) * emit);
-    PUT(to_cell, 1, 0, state * keep);
+    const Value input_gate = GET(gates, 4, 0), forget_gate = GET(gates, 4, 1), cell_gate = GET(gates, 4, 2), output_gate = GET(gates, 4, 3);
+    const Value squashed = tanh_of(GET(next_cell, 1, 0)), grad = GET(grad_hy, 1, 0);
+    const Value state = grad * output_gate * fma(-squashed, squashed, 1) + GET(grad_cy, 1, 0);
+    PUT(grad_gates, 4, 0, state * cell_gate * (1 - input_gate) * input_gate);
+    PUT(grad_gates, 4, 1, state * GET(cell, 1, 0) * (1 - forget_gate) * forget_gate);
+    PUT(grad_gates, 4, 2, state * input_gate * fma(-cell_gate, cell_gate, 1));
+    PUT(grad_gates, 4, 3, grad * squashed * (1 - output_gate) * output_gate);
+    PUT(grad_cx, 1, 0, state * forget_gate);
   }
 }
 #endif
@@ -53,26 +53,26 @@ KERNEL gru(long rows, long width, IN(input), IN(hidden), IN(state), IN(input_bia
            OUT(saved)) {
 #define GATE(n) (BIASED(input, input_bias, 3, n) + BIASED(hidden, hidden_bias, 3, n))
   FOR_EACH_UNIT(row, j) {
-    const Value reset = sigmoid_of(GATE(0)), keep = sigmoid_of(GATE(1));
-    const Value recalled = BIASED(hidden, hidden_bias, 3, 2), old = GET(state, 1, 0);
-    const Value candidate = tanh_of(BIASED(input, input_bias, 3, 2) + reset * recalled);
-    PUT(next_state, 1, 0, candidate + keep * (old - candidate));
-    PUT(saved, 5, 0, reset), PUT(saved, 5, 1, keep), PUT(saved, 5, 2, candidate);
-    PUT(saved, 5, 3, old), PUT(saved, 5, 4, recalled);
+    const Value reset_gate = sigmoid_of(GATE(0)), update_gate = sigmoid_of(GATE(1));
+    const Value hidden_new = BIASED(hidden, hidden_bias, 3, 2), old = GET(state, 1, 0);
+    const Value new_gate = tanh_of(BIASED(input, input_bias, 3, 2) + reset_gate * hidden_new);
+    PUT(next_state, 1, 0, new_gate + update_gate * (old - new_gate));
+    PUT(saved, 5, 0, reset_gate), PUT(saved, 5, 1, update_gate), PUT(saved, 5, 2, new_gate);
+    PUT(saved, 5, 3, old), PUT(saved, 5, 4, hidden_new);
   }
 }
 #endif
 
 #ifdef BUILD_gru_backward
-KERNEL gru_backward(long rows, long width, IN(by_state), IN(saved), OUT(to_input), OUT(to_hidden), OUT(to_state)) {
+KERNEL gru_backward(long rows, long width, IN(grad_hy), IN(saved), OUT(grad_input_gates), OUT(grad_hidden_gates), OUT(grad_hx)) {
   FOR_EACH_UNIT(row, j) {
-    const Value reset = GET(saved, 5, 0), keep = GET(saved, 5, 1), candidate = GET(saved, 5, 2);
-    const Value grad = GET(by_state, 1, 0), to_candidate = grad * (1 - keep) * fma(-candidate, candidate, 1);
-    const Value to_reset = to_candidate * GET(saved, 5, 4) * (1 - reset) * reset;
-    const Value to_keep = grad * (GET(saved, 5, 3) - candidate) * (1 - keep) * keep;
-    PUT(to_input, 3, 0, to_reset), PUT(to_input, 3, 1, to_keep), PUT(to_input, 3, 2, to_candidate);
-    PUT(to_hidden, 3, 0, to_reset), PUT(to_hidden, 3, 1, to_keep), PUT(to_hidden, 3, 2, to_candidate * reset);
-    PUT(to_state, 1, 0, grad * keep);
+    const Value reset_gate = GET(saved, 5, 0), update_gate = GET(saved, 5, 1), new_gate = GET(saved, 5, 2);
+    const Value grad = GET(grad_hy, 1, 0), grad_new = grad * (1 - update_gate) * fma(-new_gate, new_gate, 1);
+    const Value grad_reset = grad_new * GET(saved, 5, 4) * (1 - reset_gate) * reset_gate;
+    const Value grad_update = grad * (GET(saved, 5, 3) - new_gate) * (1 - update_gate) * update_gate;
+    PUT(grad_input_gates, 3, 0, grad_reset), PUT(grad_input_gates, 3, 1, grad_update), PUT(grad_input_gates, 3, 2, grad_new);
+    PUT(grad_hidden_gates, 3, 0, grad_reset), PUT(grad_hidden_gates, 3, 1, grad_update), PUT(grad_hidden_gates, 3, 2, grad_new * reset_gate);
+    PUT(grad_hx, 1, 0, grad * update_gate);
   }
 }
 #endif

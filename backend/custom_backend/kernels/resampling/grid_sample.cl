@@ -13,29 +13,29 @@ typedef struct {
   long grid_at, other_at;  // the grid and the other arrays are contiguous
 } Layout;
 
-typedef struct { long place[TAPS]; Value weight[TAPS], slope[TAPS]; } Taps;  // place is -1 outside
+typedef struct { long place[TAPS]; Value weight[TAPS], derivative[TAPS]; } Taps;  // place is -1 outside
 
 // Moves a coordinate inside as the padding mode says, and scales its derivative to match.
-INLINE Value padded(Value at, long size, const Layout *layout, Value *slope) {
+INLINE Value padded(Value at, long size, const Layout *layout, Value *derivative) {
   if (layout->padding == ZEROS) return at;
   if (layout->padding == REFLECTION) {
     const Value low = layout->align_corners ? 0 : -0.5f, period = 2 * (size - layout->align_corners);
     const Value away = fabs(at - low), rest = period != 0 ? fmod(away, period) : 0;
-    if ((at < low) != (rest > period - rest)) *slope = -*slope;
+    if ((at < low) != (rest > period - rest)) *derivative = -*derivative;
     at = fmin(rest, period - rest) + low;
   }
-  if (!(at > 0 && at < size - 1)) *slope = 0;
+  if (!(at > 0 && at < size - 1)) *derivative = 0;
   return fmin(fmax(at, (Value)0), (Value)(size - 1));
 }
 
 INLINE long place_of(Value at, long size) { return at >= 0 && at < size ? min((long)at, size - 1) : -1; }
 
 INLINE Taps taps_at(Value given, long size, const Layout *layout) {
-  Value slope = (Value)(size - layout->align_corners) / 2;
+  Value derivative = (Value)(size - layout->align_corners) / 2;
   const Value shift = layout->align_corners ? 0 : -0.5f;
   // The CPU fuses this for images only.
-  Value at = AXES == 2 ? fma(given + 1, slope, shift) : (given + 1) * slope + shift;
-  if (TAPS < 4) at = padded(at, size, layout, &slope);
+  Value at = AXES == 2 ? fma(given + 1, derivative, shift) : (given + 1) * derivative + shift;
+  if (TAPS < 4) at = padded(at, size, layout, &derivative);
   const Value whole = TAPS == 1 ? rint(at) : floor(at), part = at - whole;
   Taps taps;
   UNROLL for (int tap = 0; tap < TAPS; tap++) {
@@ -46,28 +46,28 @@ INLINE Taps taps_at(Value given, long size, const Layout *layout) {
     taps.place[tap] = place_of(padded(whole + (tap - 1), size, layout, &unused), size);
     taps.weight[tap] = is_near ? fma(fma(a + 2, d, -a - 3) * d, d, (Value)1)
                                : ((a * d - 5 * a) * d + 8 * a) * d - 4 * a;
-    taps.slope[tap] = (tap < 2 ? slope : -slope) *
+    taps.derivative[tap] = (tap < 2 ? derivative : -derivative) *
                       (is_near ? (3 * (a + 2) * d - 2 * (a + 3)) * d : (3 * a * d - 10 * a) * d + 8 * a);
 #else
     taps.place[tap] = place_of(whole + tap, size);
     taps.weight[tap] = TAPS == 1 ? 1 : tap ? part : 1 - part;
-    taps.slope[tap] = TAPS == 1 ? 0 : tap ? slope : -slope;
+    taps.derivative[tap] = TAPS == 1 ? 0 : tap ? derivative : -derivative;
 #endif
   }
   return taps;
 }
 
-typedef struct { long at; Value weight, slope[AXES]; } Corner;  // at is -1 outside
+typedef struct { long at; Value weight, derivative[AXES]; } Corner;  // at is -1 outside
 
 INLINE Corner corner_of(const Taps *taps, int number, const Layout *layout) {
   Corner corner = {0, 1};
-  UNROLL for (int b = 0; b < AXES; b++) corner.slope[b] = 1;
+  UNROLL for (int b = 0; b < AXES; b++) corner.derivative[b] = 1;
   UNROLL for (int a = 0; a < AXES; a++, number /= TAPS) {
     const int tap = number % TAPS;
     const long place = taps[a].place[tap];
     corner.at = place < 0 || corner.at < 0 ? -1 : corner.at + place * layout->stride[a];
     corner.weight *= taps[a].weight[tap];
-    UNROLL for (int b = 0; b < AXES; b++) corner.slope[b] *= a == b ? taps[a].slope[tap] : taps[a].weight[tap];
+    UNROLL for (int b = 0; b < AXES; b++) corner.derivative[b] *= a == b ? taps[a].derivative[tap] : taps[a].weight[tap];
   }
   return corner;
 }
@@ -109,12 +109,12 @@ KERNEL sample(Layout layout, global const STORAGE(T) *grid, global const STORAGE
     FOR_EACH_CORNER_OF_LANES(at[k][lane] = corner.at; weight[k][lane] = corner.weight;)
     for (long channel = 0; channel < layout.channels; channel++) {
       VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-        Value total = 0;
+        Value acc = 0;
         UNROLL for (int k = 0; k < CORNERS; k++) {
           // The CPU lets a coordinate that is not finite spoil a point of an image, not of a volume.
-          if (AXES == 2 || at[k][lane] >= 0) total += LOAD(at[k][lane]) * weight[k][lane];
+          if (AXES == 2 || at[k][lane] >= 0) acc += LOAD(at[k][lane]) * weight[k][lane];
         }
-        out[ROW + lane] = ENCODE(T, total);
+        out[ROW + lane] = ENCODE(T, acc);
       }
     }
   }
@@ -126,10 +126,10 @@ KERNEL grid_gradient(Layout layout, global const STORAGE(T) *grid, global const 
                      global const STORAGE(T) *gradient, global STORAGE(T) *out) {
   FOR_EACH_BLOCK_OF_POINTS {
     long at[CORNERS][LANES];
-    Value slope[AXES][CORNERS][LANES], total[AXES][LANES];
+    Value derivative[AXES][CORNERS][LANES], acc[AXES][LANES];
     FOR_EACH_CORNER_OF_LANES(at[k][lane] = corner.at; UNROLL for (int a = 0; a < AXES; a++) {
-      slope[a][k][lane] = corner.slope[a];
-      total[a][lane] = 0;
+      derivative[a][k][lane] = corner.derivative[a];
+      acc[a][lane] = 0;
     })
     for (long channel = 0; channel < layout.channels; channel++) {
       VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
@@ -141,16 +141,16 @@ KERNEL grid_gradient(Layout layout, global const STORAGE(T) *grid, global const 
           UNROLL for (int k = 0; k < CORNERS; k++) {
             const int base = k - k / apart % TAPS * apart;
             if (k != base && (AXES == 2 || at[k][lane] >= 0 || at[base][lane] >= 0)) {
-              change[a] += (value[k] - value[base]) * slope[a][k][lane];
+              change[a] += (value[k] - value[base]) * derivative[a][k][lane];
             }
           }
         }
         const Value scale = DECODE(T, gradient[ROW + lane]);
-        UNROLL for (int a = 0; a < AXES; a++) total[a][lane] += change[a] * scale;
+        UNROLL for (int a = 0; a < AXES; a++) acc[a][lane] += change[a] * scale;
       }
     }
     for (int lane = 0; lane < lanes; lane++) UNROLL for (int a = 0; a < AXES; a++) {
-      out[(image * layout.points + first + lane) * AXES + a] = ENCODE(T, total[a][lane]);
+      out[(image * layout.points + first + lane) * AXES + a] = ENCODE(T, acc[a][lane]);
     }
   }
 }

@@ -43,16 +43,16 @@ def source_gradient(out: View, gradient: View, grid: View, how: Sampling) -> Non
 
     sums = out if out.dtype is wide else scratch(device, out.sizes, wide)
     fill_zero(sums)
-    shares = scratch(device, (batch, channels, points), wide)
-    table = sums.shaped(shares.sizes, (channels * plane, plane, 0))
+    contributions = scratch(device, (batch, channels, points), wide)
+    table = sums.shaped(contributions.sizes, (channels * plane, plane, 0))
     for corner in range(corners):
         slot, weight = (
-            one.shaped(shares.sizes, (points, 0, 1), corner * batch * points)
-            for one in (slots, weights)
+            view.shaped(contributions.sizes, (points, 0, 1), corner * batch * points)
+            for view in (slots, weights)
         )
-        factors = [gradient.shaped(shares.sizes, shares.strides), weight]
-        apply(Formula("a * b", (wide, wide), wide, wide), shares, factors)
-        scatter(table, Slots(slot, plane, 1), shares, Combine("sum"), unguarded(device))
+        factors = [gradient.shaped(contributions.sizes, contributions.strides), weight]
+        apply(Formula("a * b", (wide, wide), wide, wide), contributions, factors)
+        scatter(table, Slots(slot, plane, 1), contributions, Combine("sum"), unguarded(device))
     if sums is not out:
         copy(out, sums)
 

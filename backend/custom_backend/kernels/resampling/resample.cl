@@ -7,21 +7,21 @@
 typedef VALUE(WEIGHT) Weight;
 
 #if WEIGHTS_DIVIDE
-#define ADD_TAP(total, weight, at) ((total) + DECODE(INPUT, input[at]) / (weight))
+#define ADD_TAP(acc, weight, at) ((acc) + DECODE(INPUT, input[at]) / (weight))
 #elif T_IS_FLOAT || T_IS_COMPLEX || FIXED_POINT
-#define ADD_TAP(total, weight, at) ((total) + (weight) * DECODE(INPUT, input[at]))
+#define ADD_TAP(acc, weight, at) ((acc) + (weight) * DECODE(INPUT, input[at]))
 #else
-#define ADD_TAP(total, weight, at) add(total, DECODE(INPUT, input[at]))
+#define ADD_TAP(acc, weight, at) add(acc, DECODE(INPUT, input[at]))
 #endif
 
-INLINE STORAGE(OUT) finished(Value total, Weight divisor) {
+INLINE STORAGE(OUT) finished(Value acc, Weight divisor) {
 #if FIXED_POINT
-  const int rounded = (total + (1 << divisor >> 1)) >> divisor;
+  const int rounded = (acc + (1 << divisor >> 1)) >> divisor;
   return rounded < 0 ? 0 : rounded > 255 ? 255 : rounded;
 #elif T_IS_FLOAT || T_IS_COMPLEX
-  return ENCODE(OUT, total / divisor);
+  return ENCODE(OUT, acc / divisor);
 #else
-  return total;
+  return acc;
 #endif
 }
 
@@ -36,28 +36,28 @@ KERNEL resample(Walk walk, global STORAGE(OUT) *out, global const STORAGE(INPUT)
     const long place = run.at[2];
     FOR_EACH_BLOCK(run, first, last) {
       const int lanes = last - first;
-      Value total[BLOCK];
-      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) total[lane] = 0;
+      Value acc[BLOCK];
+      VECTOR_LOOP for (int lane = 0; lane < BLOCK; lane++) acc[lane] = 0;
       for (long tap = begin[place]; tap < end[place]; tap++) {
         const long row = sources[tap] * stride;
         const Weight weight = weights[tap];
         VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-          total[lane] = ADD_TAP(total[lane], weight, row + AT(walk, run, 1, first + lane));
+          acc[lane] = ADD_TAP(acc[lane], weight, row + AT(walk, run, 1, first + lane));
         }
       }
       const Weight divisor = divisors[place];
       VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-        out[AT(walk, run, 0, first + lane)] = finished(total[lane], divisor);
+        out[AT(walk, run, 0, first + lane)] = finished(acc[lane], divisor);
       }
     }
 #else
     for (long i = 0; i < run.length; i++) {
       const long place = AT(walk, run, 2, i), row = AT(walk, run, 1, i), stop = end[place];
-      Value total = 0;
+      Value acc = 0;
       _Pragma("nounroll") for (long tap = begin[place]; tap < stop; tap++) {
-        total = ADD_TAP(total, weights[tap], row + sources[tap] * stride);
+        acc = ADD_TAP(acc, weights[tap], row + sources[tap] * stride);
       }
-      out[AT(walk, run, 0, i)] = finished(total, divisors[place]);
+      out[AT(walk, run, 0, i)] = finished(acc, divisors[place]);
     }
 #endif
   }
@@ -101,16 +101,16 @@ KERNEL resample_pair(Walk walk, global STORAGE(OUT) *out, global const STORAGE(I
   const Table outer = table_of(outer_sources, outer_weights, outer_axis);
   FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i += HAS_LANES ? 16 : 1) {
     const long near = AT(walk, run, 2, i), far = AT(walk, run, 3, i);
-    Outputs total = 0;
+    Outputs acc = 0;
     _Pragma("nounroll") for (long step = outer.begin[far]; step < outer.end[far]; step++) {
       const long row = AT(walk, run, 1, i) + outer.sources[step] * outer.stride;
       Outputs part = 0;
       _Pragma("nounroll") for (long tap = inner.begin[near]; tap < inner.end[near]; tap++) {
         part += WEIGHED(LOAD(row + inner.sources[tap] * inner.stride), inner.weights[tap]);
       }
-      total += WEIGHED(part / inner.divisors[near], outer.weights[step]);
+      acc += WEIGHED(part / inner.divisors[near], outer.weights[step]);
     }
-    STORE(total / outer.divisors[far], AT(walk, run, 0, i));
+    STORE(acc / outer.divisors[far], AT(walk, run, 0, i));
   }
 }
 #endif

@@ -88,7 +88,7 @@ def _with_a_fixed_filter(input: Tensor, weight: Tensor, *_: Any) -> Any:
     return NotImplemented
 
 
-@own(op_named("_torch_custom::new_stream"))
+@own(op_named("_torch_custom::new_philox_state"))
 def _stream_from_a_seed(beside: Tensor) -> Tensor:
     """For attention's dropout. A checkpoint can draw Inductor's numbers again, but not the generator's."""
     return torch.randint(2**62, (2,), device=beside.device)

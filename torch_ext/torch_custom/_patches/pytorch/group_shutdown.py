@@ -14,13 +14,13 @@ from torch_custom.ops import collectives
 def install() -> None:
     if not collectives.IS_AVAILABLE:
         return
-    from torch_custom.ops.collectives import lanes
+    from torch_custom.ops.collectives import queues
 
     shut_down = distributed.ProcessGroup.shutdown
 
     @wraps(shut_down)
     def after_pending_work(group: Any) -> None:
-        lanes.wait_for_collectives(group)
+        queues.wait_for_collectives(group)
         shut_down(group)
 
     distributed.ProcessGroup.shutdown = after_pending_work  # type: ignore[method-assign, assignment]

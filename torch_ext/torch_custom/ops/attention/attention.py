@@ -20,15 +20,15 @@ from torch_custom.ops.core.dtypes import FLOATS
 from torch_custom.ops.core.transforms import gradients_with_graph
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask"
-_SETTINGS = "float scale, bool is_causal, float dropout, Tensor? stream"
+_SETTINGS = "float scale, bool is_causal, float dropout, Tensor? philox_state"
 
 _attention = define(f"_torch_custom::attention({_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor)")
 _attention_backward = define(
-    "_torch_custom::attention_backward(Tensor grad, Tensor out, Tensor norms, "
+    "_torch_custom::attention_backward(Tensor grad, Tensor out, Tensor stats, "
     f"{_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
 )
-_new_stream = define(
-    "_torch_custom::new_stream(Tensor beside) -> Tensor", torch.Tag.nondeterministic_seeded
+_new_philox_state = define(
+    "_torch_custom::new_philox_state(Tensor beside) -> Tensor", torch.Tag.nondeterministic_seeded
 )
 _reshaped = torch.ops.aten._unsafe_view.default  # users may change it in place, unlike a view
 
@@ -47,29 +47,29 @@ def results_for(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Ten
     return _rows_like(query, value.shape[3]), query.new_empty(*query.shape[:3], 2, dtype=wide)
 
 
-def _gradients(grad: Tensor, out: Tensor, norms: Tensor, *operands: Any) -> tuple[Tensor, ...]:
-    return tuple(_rows_like(one, one.shape[3]) for one in operands[:3])
+def _gradients(grad: Tensor, out: Tensor, stats: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(_rows_like(operand, operand.shape[3]) for operand in operands[:3])
 
 
 def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
-def problem_of(out: Tensor, norms: Tensor, *arguments: Any) -> Attention:
-    *operands, mask, scale, is_causal, dropout, stream = arguments
-    query, key, value, result = (view_of(_with_contiguous_rows(one)) for one in (*operands, out))
+def problem_of(out: Tensor, stats: Tensor, *arguments: Any) -> Attention:
+    *operands, mask, scale, is_causal, dropout, philox_state = arguments
+    query, key, value, result = (view_of(_with_contiguous_rows(tensor)) for tensor in (*operands, out))
     mask = None if mask is None else view_of(mask).expanded((*query.sizes[:3], key.sizes[2]))
-    sums, stream = view_of(norms.contiguous()), None if stream is None else view_of(stream)
-    return Attention(query, key, value, mask, result, sums, scale, is_causal, dropout, stream)
+    stats_view, philox_state = view_of(stats.contiguous()), None if philox_state is None else view_of(philox_state)
+    return Attention(query, key, value, mask, result, stats_view, scale, is_causal, dropout, philox_state)
 
 
-@kernel(_new_stream.name())
-def _draw_stream(beside: Tensor) -> Tensor:
+@kernel(_new_philox_state.name())
+def _draw_philox_state(beside: Tensor) -> Tensor:
     """On the device, so that each replay of a plan or a graph gets a new one."""
-    stream = beside.new_empty(2, dtype=torch.int64)
-    whole = view_of(stream).shaped((), ()).typed(BITS[16])
+    philox_state = beside.new_empty(2, dtype=torch.int64)
+    whole = view_of(philox_state).shaped((), ()).typed(BITS[16])
     fill(whole, reserve(beside.device).argument())
-    return stream
+    return philox_state
 
 
 @kernel(_attention.name())
@@ -82,12 +82,12 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 @kernel(_attention_backward.name())
 def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gradients = _gradients(grad, *arguments)
-    views = (view_of(one) for one in (_with_contiguous_rows(grad), *gradients))
+    views = (view_of(tensor) for tensor in (_with_contiguous_rows(grad), *gradients))
     attention.backward(problem_of(*arguments), *views)
     return gradients
 
 
-implement(_new_stream.name(), "Meta", lambda beside: beside.new_empty(2, dtype=torch.int64))
+implement(_new_philox_state.name(), "Meta", lambda beside: beside.new_empty(2, dtype=torch.int64))
 implement(_attention.name(), "Meta", results_for)
 implement(_attention_backward.name(), "Meta", _gradients)
 
@@ -95,8 +95,8 @@ implement(_attention_backward.name(), "Meta", _gradients)
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        out, norms = _attention(*arguments)
-        context.save_for_backward(out, norms, *arguments[:4])
+        out, stats = _attention(*arguments)
+        context.save_for_backward(out, stats, *arguments[:4])
         context.settings = arguments[4:]
         return out
 
@@ -197,21 +197,21 @@ def scaled_dot_product_attention(
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout_p}")
     if 2 <= key.dim() == value.dim() < query.dim():
-        key, value = (one[(None,) * (query.dim() - one.dim())] for one in (key, value))
+        key, value = (tensor[(None,) * (query.dim() - tensor.dim())] for tensor in (key, value))
     batch = fused_batch(query, key, value, attn_mask, enable_gqa)
     if batch is None:
         return _composite(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     outer = batch[:-1]
-    stream = _new_stream(query.detach()) if dropout_p else None
+    philox_state = _new_philox_state(query.detach()) if dropout_p else None
     arguments = (
-        *(_as_4d(one, outer) for one in (query, key, value)),
+        *(_as_4d(tensor, outer) for tensor in (query, key, value)),
         None if attn_mask is None else _as_4d(unexpanded(attn_mask), outer),
         query.shape[-1] ** -0.5 if scale is None else scale,
         is_causal,
         dropout_p,
-        stream,
+        philox_state,
     )
-    if ambient.read("grad_mode") and any(one.requires_grad for one in (query, key, value)):
+    if ambient.read("grad_mode") and any(tensor.requires_grad for tensor in (query, key, value)):
         out = _Attention.apply(*arguments)
     else:
         out = _attention(*arguments)[0]

@@ -39,9 +39,9 @@ def _forward(
 ) -> Any:
     if not (arguments := _arguments(query, key, value, dropout_p, is_causal, **options)):
         return NotImplemented
-    out, norms = _ours.attention(*arguments)
-    origin, share = norms.unbind(3)
-    logsumexp = (origin - share.log()).masked_fill_(share == 0, 0)
+    out, stats = _ours.attention(*arguments)
+    row_max, inv_sum = stats.unbind(3)
+    logsumexp = (row_max - inv_sum.log()).masked_fill_(inv_sum == 0, 0)
     return torch.empty_like(query).copy_(out), logsumexp.mT.contiguous().mT
 
 
@@ -55,6 +55,6 @@ def _backward(grad: Tensor, *given: Any, **options: Any) -> Any:
     wide = torch.promote_types(query.dtype, torch.float32)
     if not grad.dtype == out.dtype == query.dtype or logsumexp.dtype != wide:
         raise RuntimeError("grad_out, out and logsumexp must have the forward pass's dtypes")
-    norms = torch.stack((logsumexp, torch.ones_like(logsumexp)), 3)
-    gradients = _ours.attention_backward(grad, out, norms, *arguments)
-    return tuple(one.transpose(1, 2).contiguous().transpose(1, 2) for one in gradients)
+    stats = torch.stack((logsumexp, torch.ones_like(logsumexp)), 3)
+    gradients = _ours.attention_backward(grad, out, stats, *arguments)
+    return tuple(gradient.transpose(1, 2).contiguous().transpose(1, 2) for gradient in gradients)

@@ -31,9 +31,9 @@ def multi_head_attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    parts = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
+    splits = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
     q, k, v = (
-        functional.linear(*part).unflatten(2, (num_head, -1)).transpose(1, 2) for part in parts
+        functional.linear(*part).unflatten(2, (num_head, -1)).transpose(1, 2) for part in splits
     )
     if mask is not None:  # as on the CPU, whatever is not zero hides a key
         mask = (mask[:, None, None] if mask_type == _PADDING_MASK else mask).logical_not()

@@ -39,8 +39,8 @@ def agree(
     balance = sum(_digest(link.rank, peer, text) for peer, text in sent.items())
     balance -= sum(_digest(peer, link.rank, text) for peer, text in expected.items())
     own = (refused, balance % 2**64, _digest(call), call.encode())
-    rooms = {peer: host_buffer(_TERMS.size) for peer in sorted(link.peers)}
-    posted = [link.receive(room, peer) for peer, room in rooms.items()]
+    buffers = {peer: host_buffer(_TERMS.size) for peer in sorted(link.peers)}
+    posted = [link.receive(buffer, peer) for peer, buffer in buffers.items()]
     for peer in link.peers:
         terms = _TERMS.pack(*own, sent.get(peer, "nothing").encode())
         posted.append(link.send(message_of(terms), peer))
@@ -48,7 +48,7 @@ def agree(
     if refused:
         return
 
-    others = {peer: _TERMS.unpack(host_bytes(room)) for peer, room in rooms.items()}
+    others = {peer: _TERMS.unpack(host_bytes(buffer)) for peer, buffer in buffers.items()}
     for peer, (has_refused, _, digest, text, _) in others.items():
         if has_refused:
             raise Mismatch(f"{call} failed on rank {peer} of the group. {_text(text)}")
@@ -59,10 +59,10 @@ def agree(
             )
     if (balance + sum(other[1] for other in others.values())) % 2**64 == 0:
         return
-    for peer, (*_, form) in others.items():
+    for peer, (*_, signature) in others.items():
         wanted = expected.get(peer, "nothing")
-        if _text(form) != wanted[:_TEXT_BYTES]:
-            raise _tensor_mismatch(call, peer, _text(form), link.rank, wanted)
+        if _text(signature) != wanted[:_TEXT_BYTES]:
+            raise _tensor_mismatch(call, peer, _text(signature), link.rank, wanted)
     raise Mismatch(f"The tensors of {call} do not match on another rank, whose error says how.")
 
 
@@ -76,9 +76,9 @@ def _tensor_mismatch(call: str, sender: int, sent: str, receiver: int, expected:
 def offer(link: Link, peer: int, user_tag: int, sent: str) -> None:
     """The sender's side of a send. Returns once the receiver has accepted."""
     offer_tag, answer_tag, _ = tags_of(user_tag)
-    room, terms = host_buffer(_OFFER.size), message_of(_OFFER.pack(_digest(sent), sent.encode()))
-    link.wait_for_peer(link.receive(room, peer, answer_tag), link.send(terms, peer, offer_tag))
-    digest, expected = _OFFER.unpack(host_bytes(room))
+    buffer, terms = host_buffer(_OFFER.size), message_of(_OFFER.pack(_digest(sent), sent.encode()))
+    link.wait_for_peer(link.receive(buffer, peer, answer_tag), link.send(terms, peer, offer_tag))
+    digest, expected = _OFFER.unpack(host_bytes(buffer))
     if digest != _digest(sent):
         raise _tensor_mismatch("send", link.rank, sent, peer, _text(expected))
 
@@ -86,12 +86,12 @@ def offer(link: Link, peer: int, user_tag: int, sent: str) -> None:
 def accept(link: Link, peer: int | None, user_tag: int, expected: str) -> int:
     """The receiver's side. Returns the sender's rank."""
     offer_tag, answer_tag, _ = tags_of(user_tag)
-    room = host_buffer(_OFFER.size)
-    link.wait_for_peer(arrival := link.receive(room, peer, offer_tag))
+    buffer = host_buffer(_OFFER.size)
+    link.wait_for_peer(arrival := link.receive(buffer, peer, offer_tag))
     sender = arrival._source_rank() if peer is None else peer
     answer = message_of(_OFFER.pack(_digest(expected), expected.encode()))
     link.wait(link.send(answer, sender, answer_tag))
-    digest, sent = _OFFER.unpack(host_bytes(room))
+    digest, sent = _OFFER.unpack(host_bytes(buffer))
     if digest != _digest(expected):
         raise _tensor_mismatch("recv", sender, _text(sent), link.rank, expected)
     return sender

@@ -28,16 +28,16 @@ class _Staging:
     def __init__(self, memory: Tensor) -> None:
         self._free = memory
 
-    def room_for(self, piece: View) -> Tensor:
+    def buffer_for(self, piece: View) -> Tensor:
         nbytes = piece.numel * piece.dtype.size
-        room, self._free = self._free.split_with_sizes([nbytes, len(self._free) - nbytes])
-        return room
+        buffer, self._free = self._free.split_with_sizes([nbytes, len(self._free) - nbytes])
+        return buffer
 
     def download(self, piece: View) -> Tensor:
         """Leaves deferred bounds errors alone: by now they belong to later ops of the program."""
-        room, start = self.room_for(piece), piece.offset * piece.dtype.size
-        piece.device.download(host_bytes(room), piece.buffer, start, "communication")
-        return room
+        buffer, start = self.buffer_for(piece), piece.offset * piece.dtype.size
+        piece.device.download(host_bytes(buffer), piece.buffer, start, "communication")
+        return buffer
 
 
 @contextmanager
@@ -68,8 +68,8 @@ def _swap(
     tag: int = COLLECTIVE_TAG,
 ) -> None:
     with _staging() as staging:
-        rooms = {peer: staging.room_for(one) for peer, one in incoming.items() if one.numel}
-        arrivals = {peer: link.receive(room, peer, tag) for peer, room in rooms.items()}
+        buffers = {peer: staging.buffer_for(piece) for peer, piece in incoming.items() if piece.numel}
+        arrivals = {peer: link.receive(buffer, peer, tag) for peer, buffer in buffers.items()}
         staged: dict[tuple[int, int, int], Tensor] = {}  # one download serves all who get a piece
         sent = []
         for peer, piece in outgoing.items():
@@ -80,7 +80,7 @@ def _swap(
                 sent.append(link.send(staged[key], peer, tag))
         for peer, arrival in arrivals.items():
             link.wait(arrival)
-            transfers.upload(incoming[peer], host_bytes(rooms[peer]))
+            transfers.upload(incoming[peer], host_bytes(buffers[peer]))
         link.wait(*sent)
 
 
@@ -96,10 +96,10 @@ def exchange(
         return _piece_length(array, len(link.peers) if tag == COLLECTIVE_TAG else 1)
 
     def pieces(arrays: Mapping[int, View], number: int) -> dict[int, View]:
-        return {peer: part(one, number * length(one), length(one)) for peer, one in arrays.items()}
+        return {peer: part(array, number * length(array), length(array)) for peer, array in arrays.items()}
 
     arrays = (*outgoing.values(), *incoming.values())
-    for number in range(max((ceil_div(one.numel, length(one)) for one in arrays), default=0)):
+    for number in range(max((ceil_div(array.numel, length(array)) for array in arrays), default=0)):
         _swap(link, pieces(outgoing, number), pieces(incoming, number), tag)
 
 
@@ -115,27 +115,27 @@ def broadcast(link: Link, array: View, root: int) -> None:
             _swap(link, {after: piece}, {})
             continue
         with _staging() as staging:
-            room = staging.room_for(piece)
-            link.wait(link.receive(room, before))
-            sent = [] if after == root else [link.send(room, after)]
-            transfers.upload(piece, host_bytes(room))
+            buffer = staging.buffer_for(piece)
+            link.wait(link.receive(buffer, before))
+            sent = [] if after == root else [link.send(buffer, after)]
+            transfers.upload(piece, host_bytes(buffer))
             link.wait(*sent)
 
 
 def _reduce_pieces(link: Link, reduction: str, pieces: Sequence[View], out: View) -> None:
     """Rank r gets everyone's piece r, and joins them."""
-    count, me = out.numel, link.rank
+    count, own_rank = out.numel, link.rank
     received = scratch(out.device, [count * len(link.peers)], out.dtype)
-    slots = {peer: part(received, (peer - (peer > me)) * count, count) for peer in link.peers}
+    slots = {peer: part(received, (peer - (peer > own_rank)) * count, count) for peer in link.peers}
     _swap(link, {peer: pieces[peer] for peer in link.peers}, slots)
     if count:
-        join(reduction, out, pieces[me], received, me, link.size)
+        join(reduction, out, pieces[own_rank], received, own_rank, link.size)
 
 
 def reduce_scatter(link: Link, reduction: str, inputs: Sequence[View], out: View) -> None:
     length = _piece_length(out, len(link.peers))
-    for start in range(0, max(one.numel for one in inputs), length):
-        pieces = [part(one, start, length) for one in inputs]
+    for start in range(0, max(array.numel for array in inputs), length):
+        pieces = [part(array, start, length) for array in inputs]
         _reduce_pieces(link, reduction, pieces, part(out, start, length))
 
 

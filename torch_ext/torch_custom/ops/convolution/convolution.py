@@ -10,7 +10,7 @@ from custom_backend.kernels.convolution.convolution import (
     convolve_transposed,
     weight_gradient,
 )
-from custom_backend.kernels.convolution.correlation import Sweep
+from custom_backend.kernels.convolution.correlation import ConvAxis
 from custom_backend.kernels.resampling.max_pool import Window
 from custom_backend.view import Ints
 from torch_custom._device.memory import view_of
@@ -39,20 +39,20 @@ def _output_channels(input: Tensor, weight: Tensor, transposed: bool, groups: in
             f"Given groups={groups}, expected weight to be at least {groups} and divisible by "
             f"{groups} at dimension 0, but got weight of size {sizes} instead"
         )
-    taken, made = (sizes[0], sizes[1] * groups)[:: 1 if transposed else -1]
-    if input.shape[1] != taken:
+    in_channels, out_channels = (sizes[0], sizes[1] * groups)[:: 1 if transposed else -1]
+    if input.shape[1] != in_channels:
         raise RuntimeError(
             f"Given {'transposed=1' if transposed else f'groups={groups}'}, weight of size {sizes}, "
-            f"expected input{list(input.shape)} to have {taken} channels, but got "
+            f"expected input{list(input.shape)} to have {in_channels} channels, but got "
             f"{input.shape[1]} channels instead"
         )
-    return made
+    return out_channels
 
 
 def _geometry(
     input: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool,
     output_padding: Sizes, groups: int,
-) -> tuple[list[Sweep], Ints]:  # fmt: skip
+) -> tuple[list[ConvAxis], Ints]:  # fmt: skip
     """The checked sweeps, and the shape of the output."""
     same_device(input, weight)
     channels, axes = _output_channels(input, weight, transposed, groups), weight.dim() - 2
@@ -94,8 +94,8 @@ def _geometry(
         )
     _check_type("weight", weight, input)
     require_dtype("convolution", input.dtype, REALS)
-    sweeps = [Sweep(window.step, window.dilation, -window.padding) for window in windows]
-    return sweeps, (input.shape[0], channels if input.shape[1] else 0, *sizes)
+    conv_axes = [ConvAxis(window.step, window.dilation, -window.padding) for window in windows]
+    return conv_axes, (input.shape[0], channels if input.shape[1] else 0, *sizes)
 
 
 def _by(sizes: Sizes) -> str:
@@ -114,7 +114,7 @@ def convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes,
     dilation: Sizes, transposed: bool, output_padding: Sizes, groups: int, *_cudnn_flags: Any,
 ) -> Tensor:  # fmt: skip
-    sweeps, shape = _geometry(
+    conv_axes, shape = _geometry(
         input, weight, stride, padding, dilation, transposed, output_padding, groups
     )
     if bias is not None:
@@ -131,7 +131,7 @@ def convolution(
     if out.numel():
         run = convolve_transposed if transposed else convolve
         offsets = None if bias is None else view_of(bias)
-        run(view_of(out), view_of(input), view_of(weight), offsets, sweeps, groups, channels_last)
+        run(view_of(out), view_of(input), view_of(weight), offsets, conv_axes, groups, channels_last)
     return out
 
 
@@ -141,30 +141,30 @@ def convolution_backward(
     padding: Sizes, dilation: Sizes, transposed: bool, output_padding: Sizes, groups: int,
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    sweeps, shape = _geometry(
+    conv_axes, shape = _geometry(
         input, weight, stride, padding, dilation, transposed, output_padding, groups
     )
     check_gradient("convolution_backward", grad_output, shape, input)
     channels_last = is_channels_last(input) or is_channels_last(weight)
-    of_input, of_weight = (
+    grad_input, grad_weight = (
         result_like(like, like.shape, channels_last=channels_last) if wanted else None
         for like, wanted in zip((input, weight), output_mask, strict=False)
     )
     if not grad_output.numel():
         channels = _output_channels(input, weight, transposed, groups)
-        of_bias = input.new_empty(channels) if output_mask[2] else None
-        for one in (of_input, of_weight, of_bias):
-            if one is not None:
-                one.zero_()
-        return of_input, of_weight, of_bias
-    gradient, how = view_of(grad_output), (sweeps, groups, channels_last)
-    if of_input is not None:
+        grad_bias = input.new_empty(channels) if output_mask[2] else None
+        for result in (grad_input, grad_weight, grad_bias):
+            if result is not None:
+                result.zero_()
+        return grad_input, grad_weight, grad_bias
+    gradient, how = view_of(grad_output), (conv_axes, groups, channels_last)
+    if grad_input is not None:
         run = convolve if transposed else convolve_transposed
-        run(view_of(of_input), gradient, view_of(weight), None, *how)
-    if of_weight is not None:
+        run(view_of(grad_input), gradient, view_of(weight), None, *how)
+    if grad_weight is not None:
         source, dense = (gradient, view_of(input))[:: 1 if transposed else -1]
-        weight_gradient(view_of(of_weight), source, dense, *how)
-    of_bias = None
+        weight_gradient(view_of(grad_weight), source, dense, *how)
+    grad_bias = None
     if output_mask[2]:
-        of_bias = grad_output.sum([0, *range(2, input.dim())], dtype=input.dtype)
-    return of_input, of_weight, of_bias
+        grad_bias = grad_output.sum([0, *range(2, input.dim())], dtype=input.dtype)
+    return grad_input, grad_weight, grad_bias

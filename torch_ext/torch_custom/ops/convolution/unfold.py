@@ -25,7 +25,7 @@ def _windows(
     op: str, sizes: Sizes, extent: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
 ) -> tuple[list[Window], list[int]]:
     """The checked windows, and how many fit along each axis."""
-    if any(len(one) != 2 for one in (sizes, extent, dilation, padding, stride)):
+    if any(len(values) != 2 for values in (sizes, extent, dilation, padding, stride)):
         raise RuntimeError(
             f"{op}: It is expected that sizes, dilation, padding and stride have 2 elements"
         )

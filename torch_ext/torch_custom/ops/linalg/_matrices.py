@@ -44,7 +44,7 @@ def out_form_of(
     """An `out=` that must be resized takes the result's layout. If it `casts`, it may be wider."""
 
     def into(*args: Any, **kwargs: Any) -> Any:
-        targets = [kwargs.pop(one) for one in outs.split()]
+        targets = [kwargs.pop(name) for name in outs.split()]
         results = function(*args, **kwargs)
         pairs = list(zip([results] if len(targets) == 1 else results, targets, strict=True))
         for result, out in pairs:
@@ -123,7 +123,7 @@ def check_same_dtype(name: str, first: Tensor, *others: Tensor) -> None:
             )
 
 
-def by_columns(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+def empty_column_major(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """Fresh matrices, laid out as LAPACK's."""
     return like.new_empty((*shape[:-2], shape[-1], shape[-2]), dtype=dtype).mT
 
@@ -137,7 +137,7 @@ def integers(like: Tensor, *lengths: int) -> Tensor:
 def right_sides(a: Tensor, b: Tensor) -> Tensor:
     """A copy of `b` for each system, by columns, to be solved in place."""
     batch = checks.broadcast_shapes(tuple(a.shape[:-2]), tuple(b.shape[:-2]))
-    return by_columns(a, *batch, *b.shape[-2:]).copy_(b)
+    return empty_column_major(a, *batch, *b.shape[-2:]).copy_(b)
 
 
 def is_vector(a: Tensor, b: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch_custom.ops.core.dtypes import INTEGERS
 from torch_custom.ops.linalg import failures
 from torch_custom.ops.linalg._matrices import (
     batched,
-    by_columns,
+    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
@@ -34,7 +34,7 @@ def cholesky_ex(
 ) -> tuple[Tensor, Tensor]:
     check_matrices("linalg.cholesky", self, square=True)
     check_dtype("linalg.cholesky", self)
-    lower, info = by_columns(self, *self.shape), integers(self)
+    lower, info = empty_column_major(self, *self.shape), integers(self)
     if self.numel():
         launchers.cholesky(batched(lower), batched(info, 0), batched(self.mT if upper else self))
     if check_errors:
@@ -74,7 +74,7 @@ def cholesky_inverse(self: Tensor, upper: bool = False) -> Tensor:
     check_matrices("cholesky_inverse", self, square=True)
     check_dtype("cholesky_inverse", self, floats_first=False)
     failures.check_diagonal("cholesky_inverse", self)
-    inverse = by_columns(self, *self.shape).zero_()
+    inverse = empty_column_major(self, *self.shape).zero_()
     inverse.diagonal(0, -2, -1).fill_(1)
     _solve_in_place(inverse, self, upper).mul_(0.5)
     return torch.add(inverse, inverse.mH, out=torch.empty_like(inverse))  # exactly Hermitian
@@ -87,7 +87,7 @@ def ldl_factor_ex(
     name = "torch.linalg.ldl_factor_ex"
     check_matrices(name, self, square=True)
     check_dtype(name, self)
-    packed = by_columns(self, *self.shape)
+    packed = empty_column_major(self, *self.shape)
     pivots, info = integers(self, self.shape[-1]), integers(self)
     if self.numel():
         ldl.factorise(batched(packed), listed(pivots), batched(info, 0), batched(self), hermitian)

@@ -30,15 +30,15 @@ _NOT_CONVERGED = "The algorithm failed to converge because the input matrix is i
 _HAS_INFINITY, _HAS_NAN = -1, 1  # as in scaling.cl
 
 
-def require_within(name: str, *rules: BoundsCheck) -> None:
+def require_within(name: str, *all_bounds: BoundsCheck) -> None:
     """One download for them all. The earliest takes the blame."""
-    device = rules[0].values.device
+    device = all_bounds[0].values.device
     with device.lock, CheckedOp(device, name) as check:
-        for rule in rules:
-            run_bounds_check(check, rule)
+        for bounds in all_bounds:
+            run_bounds_check(check, bounds)
 
 
-def _rule(
+def _info_bounds(
     name: str, info: Tensor, allowed: range, error: type[Exception], cause: str
 ) -> BoundsCheck:
     element = "(Batch element {position}): " if info.dim() else ""
@@ -50,23 +50,23 @@ def _rule(
 def check_errors(info: Tensor, api_name: str, *, is_matrix: bool = False) -> None:
     if info.dtype != torch.int32:
         raise RuntimeError(f"{api_name}: info must be int32, not {info.dtype}")
-    cause = next((_CAUSES[one] for one in _CAUSES if one in api_name), "Error code {value}.")
+    cause = next((_CAUSES[fragment] for fragment in _CAUSES if fragment in api_name), "Error code {value}.")
     error = RuntimeError if "_factor" in api_name else LinAlgError
     name = api_name.replace("{", "{{").replace("}", "}}")
     info = info.reshape(()) if is_matrix and info.numel() == 1 else info
-    require_within(name, _rule(name, info, range(1), error, cause))
+    require_within(name, _info_bounds(name, info, range(1), error, cause))
 
 
 def check_iteration(name: str, info: Tensor, refused: str = "nan") -> None:
     """`refused` is "nan", "non-finite" or nothing. Otherwise such a matrix has results of NaN."""
     finished = range(_HAS_INFINITY, _HAS_NAN + 1)
-    rules = [_rule(name, info, finished, LinAlgError, _NOT_CONVERGED)]
+    all_bounds = [_info_bounds(name, info, finished, LinAlgError, _NOT_CONVERGED)]
     if refused == "nan":
-        rules.append(_rule(name, info, finished[:-1], LinAlgError, _NOT_FINITE))
+        all_bounds.append(_info_bounds(name, info, finished[:-1], LinAlgError, _NOT_FINITE))
     elif refused:
         cause = "input tensor should not contain infs or NaNs."
-        rules.append(_rule(name, info, range(1), RuntimeError, cause))
-    require_within(name, *rules)
+        all_bounds.append(_info_bounds(name, info, range(1), RuntimeError, cause))
+    require_within(name, *all_bounds)
 
 
 def check_diagonal(name: str, triangle: Tensor, spared: Tensor | None = None) -> None:

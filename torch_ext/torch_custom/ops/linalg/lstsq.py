@@ -12,7 +12,7 @@ from torch_custom._device.memory import view_of
 from torch_custom.ops.core import checks
 from torch_custom.ops.linalg._matrices import (
     batched,
-    by_columns,
+    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
@@ -61,7 +61,7 @@ def _has_full_rank(factor: Tensor, rcond: float) -> bool:
     """True only if that is sure for every upper triangle, by a bound on its condition number."""
     if factor.shape[-1] <= _FEW_UNKNOWNS or not factor.numel() or is_current_stream_capturing():
         return False
-    work = by_columns(factor, *factor.shape).copy_(factor).triu_()
+    work = empty_column_major(factor, *factor.shape).copy_(factor).triu_()
     size = linalg.vector_norm(work, math.inf, (-2, -1), keepdim=True)
     work /= size
     # The fourth powers of all singular values bound the largest more closely than their squares do.
@@ -98,7 +98,7 @@ def lstsq(
         _reflect(x, packed, taus, adjoint=True)
     else:
         batch = checks.broadcast_shapes(tuple(self.shape[:-2]), tuple(sides.shape[:-2]))
-        x = by_columns(self, *batch, columns, sides.shape[-1]).zero_()
+        x = empty_column_major(self, *batch, columns, sides.shape[-1]).zero_()
         x[..., :rank, :] = sides
     real = self.dtype.to_real()
     ranks, values = self.new_empty(0, dtype=torch.int64), self.new_empty(0, dtype=real)

@@ -13,7 +13,7 @@ from torch_custom.ops.linalg import failures
 from torch_custom.ops.linalg._matrices import (
     FACTORISED,
     batched,
-    by_columns,
+    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
@@ -28,15 +28,15 @@ from torch_custom.ops.linalg._matrices import (
 _Triple = tuple[Tensor, Tensor, Tensor]
 
 
-def _room_for_factors(a: Tensor) -> _Triple:
-    return by_columns(a, *a.shape), integers(a, min(a.shape[-2:])), integers(a)
+def _empty_factors(a: Tensor) -> _Triple:
+    return empty_column_major(a, *a.shape), integers(a, min(a.shape[-2:])), integers(a)
 
 
 @serves("linalg_lu_factor_ex", outs="LU pivots info")
 def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> _Triple:
     check_matrices("torch.lu_factor", A)
     check_dtype("torch.lu_factor", A, floats_first=False)
-    lu, pivots, info = _room_for_factors(A)
+    lu, pivots, info = _empty_factors(A)
     if A.numel():
         launchers.factorise(batched(lu), listed(pivots), batched(info, 0), batched(A), pivot)
     if check_errors:
@@ -62,14 +62,14 @@ def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
     dtype = lu.dtype if lu.dtype in FACTORISED else torch.float32
     result = lu.new_empty((*lu.shape[:-1], lu.shape[-2]), dtype=dtype)
     set_identity(batched(result))
-    launchers.exchange_rows(batched(result), listed(pivots), undoes=True)
+    launchers.swap_rows(batched(result), listed(pivots), undoes=True)
     return result.to(lu.dtype)
 
 
 def _triangles(lu: Tensor) -> tuple[Tensor, Tensor]:
     rank = min(lu.shape[-2:])
     parts = lu[..., :rank], lu[..., :rank, :]
-    lower, upper = (lu.new_empty(one.shape) for one in parts)
+    lower, upper = (lu.new_empty(triangle.shape) for triangle in parts)
     copy_triangle(batched(lower), batched(parts[0]), upper=False)
     copy_triangle(batched(upper), batched(parts[1]), upper=True)
     lower.diagonal(0, -2, -1).fill_(1)
@@ -119,7 +119,7 @@ def lu_solve(
 
 def _factorise_and_solve(a: Tensor, b: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For a `b` of the same batch, or else the identity."""
-    x, (lu, pivots, info) = by_columns(a, *(a if b is None else b).shape), _room_for_factors(a)
+    x, (lu, pivots, info) = empty_column_major(a, *(a if b is None else b).shape), _empty_factors(a)
     if a.numel():
         sides = None if b is None else batched(b)
         launchers.solve(
@@ -169,7 +169,7 @@ def _determinant(name: str, a: Tensor, takes_logarithm: bool) -> tuple[Tensor, .
     lu, pivots, _ = lu_factor_ex(a.mT if a.is_contiguous() and not a.is_complex() else a)
     dtypes = (a.dtype, a.dtype.to_real())[: 1 + takes_logarithm]
     results = [a.new_empty(a.shape[:-2], dtype=dtype) for dtype in dtypes]
-    launchers.determinant(batched(lu), listed(pivots), *(batched(one, 0) for one in results))
+    launchers.determinant(batched(lu), listed(pivots), *(batched(result, 0) for result in results))
     return *results, lu, pivots
 
 

@@ -27,7 +27,7 @@ def _series(a: Tensor) -> Tensor:
     return total
 
 
-def _by_products(a: Tensor) -> Tensor:
+def _by_matmuls(a: Tensor) -> Tensor:
     norms = a.abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     squarings = norms.log2().floor().clamp(min=0).nan_to_num(0, 0)
     total = _series(a * (torch.exp2(-squarings) + norms * 0))  # all NaN, unless it is finite
@@ -47,7 +47,7 @@ def matrix_exp(self: Tensor) -> Tensor:
         return self.exp()
     a = batched(self)
     if not is_tiny(a):
-        return _by_products(self).contiguous()
+        return _by_matmuls(self).contiguous()
     result = self.new_empty(self.shape)
     exponential(batched(result), a)
     return result

@@ -5,7 +5,7 @@ from torch import Tensor
 from custom_backend.kernels.linalg import qr as launchers
 from torch_custom.ops.linalg._matrices import (
     batched,
-    by_columns,
+    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
@@ -24,8 +24,8 @@ def qr(A: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
         )
     *batch, rows, columns = A.shape
     inner = rows if mode == "complete" else min(rows, columns)
-    q = A.new_empty(0) if mode == "r" else by_columns(A, *batch, rows, inner)
-    r = by_columns(A, *batch, inner, columns)
+    q = A.new_empty(0) if mode == "r" else empty_column_major(A, *batch, rows, inner)
+    r = empty_column_major(A, *batch, inner, columns)
     if q.numel() or r.numel():
         launchers.decompose(None if mode == "r" else batched(q), batched(r), batched(A))
     return q, r
@@ -35,7 +35,7 @@ def qr(A: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
 def geqrf(self: Tensor) -> tuple[Tensor, Tensor]:
     check_matrices("torch.geqrf", self, "input")
     check_dtype("torch.geqrf", self, floats_first=False)
-    packed = by_columns(self, *self.shape)
+    packed = empty_column_major(self, *self.shape)
     taus = self.new_empty((*self.shape[:-2], min(self.shape[-2:])))
     if self.numel():
         launchers.factorise(batched(packed), listed(taus), batched(self))
@@ -65,7 +65,7 @@ def householder_product(input: Tensor, tau: Tensor) -> Tensor:
         raise RuntimeError(
             f"{name}: input.shape[-2] must be greater than or equal to input.shape[-1]"
         )
-    q = by_columns(input, *input.shape)
+    q = empty_column_major(input, *input.shape)
     launchers.form_q(batched(q), batched(input), listed(tau))
     return q
 
@@ -83,7 +83,7 @@ def ormqr(
             f"{name}: other must have the batch dimensions of input, and other.shape[{side}] must be "
             f"equal to input.shape[-2], but got shapes {list(input3.shape)} and {list(self.shape)}"
         )
-    result = by_columns(self, *input3.shape).copy_(input3)
+    result = empty_column_major(self, *input3.shape).copy_(input3)
     # X Q is the transpose of conj(Q)^H X^T.
     x, packed, taus = (result, self, input2) if left else (result.mT, self.conj(), input2.conj())
     launchers.reflect(batched(x), batched(packed), listed(taus), adjoint=transpose == left)

@@ -8,7 +8,7 @@ from torch_custom._dispatch.placement import no_overlap, same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.linalg._matrices import (
     batched,
-    by_columns,
+    empty_column_major,
     check_dtype,
     check_same_dtype,
     check_system,
@@ -61,4 +61,4 @@ def triangular_solve(
     check_dtype("triangular_solve", A, floats_first=False)
     x = right_sides(A, self)
     solve_in_place(x, A.mT if transpose else A, upper != transpose, unitriangular)
-    return x, by_columns(A, *x.shape[:-2], *A.shape[-2:]).copy_(A)
+    return x, empty_column_major(A, *x.shape[:-2], *A.shape[-2:]).copy_(A)

@@ -9,7 +9,7 @@ from custom_backend.kernels.linalg.spectrum import Spectrum, decompose
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.linalg._matrices import (
     batched,
-    by_columns,
+    empty_column_major,
     check_dtype,
     check_matrices,
     integers,
@@ -31,7 +31,7 @@ def eigh(A: Tensor, UPLO: str = "L", compute_v: bool = True) -> tuple[Tensor, Te
         raise RuntimeError(f"Expected UPLO argument to be 'L' or 'U', but got {UPLO}")
     check_dtype("linalg.eigh", A, floats_first=False)
     values, info = _real_values(A), integers(A)
-    vectors = by_columns(A, *A.shape) if compute_v else A.new_empty(0)
+    vectors = empty_column_major(A, *A.shape) if compute_v else A.new_empty(0)
     if A.numel():
         found = Spectrum(listed(values), batched(info, 0), batched(vectors) if compute_v else None)
         decompose(found, batched(A if UPLO.upper() == "L" else A.mH), hermitian=True)
@@ -54,8 +54,8 @@ def svd(
     values, info, u, vh = _real_values(A), integers(A), A.new_empty(0), A.new_empty(0)
     found = Spectrum(listed(values), batched(info, 0), None)
     if compute_uv:
-        u = by_columns(A, *batch, rows, rows if full_matrices else min(rows, columns))
-        vh = by_columns(A, *batch, columns if full_matrices else min(rows, columns), columns)
+        u = empty_column_major(A, *batch, rows, rows if full_matrices else min(rows, columns))
+        vh = empty_column_major(A, *batch, columns if full_matrices else min(rows, columns), columns)
         found = found._replace(left=batched(u), right=batched(vh.mT))
     if A.numel():
         decompose(found, batched(A), hermitian=False)
@@ -72,7 +72,7 @@ def eig(self: Tensor, has_vectors: bool = True) -> tuple[Tensor, Tensor]:
     check_dtype("linalg.eig", self)
     dtype, info = self.dtype.to_complex(), integers(self)
     values = self.new_empty(self.shape[:-1], dtype=dtype)
-    vectors = by_columns(self, *self.shape if has_vectors else (0, 0), dtype=dtype)
+    vectors = empty_column_major(self, *self.shape if has_vectors else (0, 0), dtype=dtype)
     if self.numel():
         wanted = batched(vectors) if has_vectors else None
         schur.decompose(listed(values), wanted, batched(info, 0), batched(self))

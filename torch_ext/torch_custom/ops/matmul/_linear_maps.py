@@ -17,10 +17,10 @@ def multilinear(
 
         @staticmethod
         def setup_context(context: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
-            tensors = [one if isinstance(one, Tensor) else None for one in arguments]
+            tensors = [argument if isinstance(argument, Tensor) else None for argument in arguments]
             context.save_for_backward(*tensors)
             context.save_for_forward(*tensors)
-            context.others = [None if isinstance(one, Tensor) else one for one in arguments]
+            context.others = [None if isinstance(argument, Tensor) else argument for argument in arguments]
 
         @staticmethod
         def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -44,7 +44,7 @@ def multilinear(
         def vmap(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
             pairs = list(zip(arguments, dims, strict=True))
             samples = (
-                [one.select(dim, n) if isinstance(dim, int) else one for one, dim in pairs]
+                [argument.select(dim, n) if isinstance(dim, int) else argument for argument, dim in pairs]
                 for n in range(info.batch_size)
             )
             return torch.stack([Multilinear.apply(*sample) for sample in samples]), 0

@@ -41,10 +41,10 @@ def _is_left_by_autocast(first: Tensor, second: Tensor) -> bool:
     that has only met the CPU's then multiplies what it saved in both dtypes.
     """
     pair = {first.dtype, second.dtype}
-    return ambient.read("backward_pass") and any(pair == {one, torch.float32} for one in HALVES)
+    return ambient.read("backward_pass") and any(pair == {half, torch.float32} for half in HALVES)
 
 
-def _product(
+def _gemm(
     name: str,
     first: Tensor,
     second: Tensor,
@@ -76,7 +76,7 @@ def _product(
     if bias is not None:
         _check_bias(name, bias, shape, out)
     alpha = alpha if first.shape[-1] else 0  # an empty sum stays zero
-    scales = [element_bytes(one, wide) for one in (alpha, beta)]
+    scales = [element_bytes(scale, wide) for scale in (alpha, beta)]
     a, b = as_batch(first), as_batch(second)
     if alpha == 0:  # as in BLAS, the operands are then not read, so their NaNs do not spread
         a = a.shaped((*a.sizes[:2], 0), a.strides)
@@ -102,7 +102,7 @@ def _check_matrices(first: Tensor, second: Tensor) -> None:
         if matrix.dim() != 2:
             raise RuntimeError(f"{name} must be a matrix, got {matrix.dim()}-D tensor")
     if first.shape[1] != second.shape[0]:
-        shapes = ("x".join(map(str, one.shape)) for one in (first, second))
+        shapes = ("x".join(map(str, matrix.shape)) for matrix in (first, second))
         raise RuntimeError(f"mat1 and mat2 shapes cannot be multiplied ({' and '.join(shapes)})")
 
 
@@ -122,7 +122,7 @@ def mm(
     self: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     _check_matrices(self, mat2)
-    return _product("mm", self, mat2, out, out_dtype=out_dtype)
+    return _gemm("mm", self, mat2, out, out_dtype=out_dtype)
 
 
 @kernel("addmm", "addmm.out", in_place=("addmm_",))
@@ -130,7 +130,7 @@ def addmm(
     self: Tensor, mat1: Tensor, mat2: Tensor, *, out: Tensor | None = None, **scales: Any
 ) -> Tensor:
     _check_matrices(mat1, mat2)
-    return _product("addmm", mat1, mat2, out, self, **scales)
+    return _gemm("addmm", mat1, mat2, out, self, **scales)
 
 
 @kernel("_addmm_activation.out")
@@ -152,7 +152,7 @@ def bmm(
     self: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     _check_batches(self, mat2)
-    return _product("bmm", self, mat2, out, out_dtype=out_dtype)
+    return _gemm("bmm", self, mat2, out, out_dtype=out_dtype)
 
 
 @kernel("baddbmm", "baddbmm.out", in_place=("baddbmm_",))
@@ -160,7 +160,7 @@ def baddbmm(
     self: Tensor, batch1: Tensor, batch2: Tensor, *, out: Tensor | None = None, **scales: Any
 ) -> Tensor:
     _check_batches(batch1, batch2)
-    return _product("baddbmm", batch1, batch2, out, self, **scales)
+    return _gemm("baddbmm", batch1, batch2, out, self, **scales)
 
 
 @kernel("addbmm", "addbmm.out", in_place=("addbmm_",))
@@ -170,7 +170,7 @@ def addbmm(
     _check_batches(batch1, batch2)
     side_by_side = batch1.transpose(0, 1).flatten(1)
     bias = self.clone() if out is self else self  # this in-place form may resize its tensor
-    return _product("addbmm", side_by_side, batch2.flatten(0, 1), out, bias, **scales)
+    return _gemm("addbmm", side_by_side, batch2.flatten(0, 1), out, bias, **scales)
 
 
 @kernel("addmv.out")
@@ -190,7 +190,7 @@ def addmv(
         element_bytes(scale, out.dtype)  # refuses one that it cannot hold
     row = output(out, (len(mat),), out.dtype, out.device)[None]
     bias = row if self.is_set_to(out) else self
-    _product("addmv", vec[None], mat.t(), row, bias, alpha, beta)
+    _gemm("addmv", vec[None], mat.t(), row, bias, alpha, beta)
     return out
 
 
@@ -206,7 +206,7 @@ def dot(self: Tensor, tensor: Tensor) -> Tensor:
             "have the same number of elements"
         )
     result = self.new_empty(())
-    _product("dot", self[None], tensor[:, None], result.view(1, 1))
+    _gemm("dot", self[None], tensor[:, None], result.view(1, 1))
     return result
 
 
@@ -261,5 +261,5 @@ def cross(self: Tensor, other: Tensor, *, dim: int = -1, out: Tensor) -> Tensor:
     if self.dtype != other.dtype:
         raise RuntimeError(f"linalg.cross: expected one dtype, got {self.dtype} and {other.dtype}")
     check_out(out, self.dtype, self, other)
-    a, b = ([one.roll(shift, dim) for shift in (-1, 1)] for one in (self, other))
+    a, b = ([operand.roll(shift, dim) for shift in (-1, 1)] for operand in (self, other))
     return torch.sub(a[0] * b[1], a[1] * b[0], out=out)

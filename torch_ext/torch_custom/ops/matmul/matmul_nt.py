@@ -29,7 +29,7 @@ backward_op = define(
 def multiply(x: Tensor, w: Tensor, ends: Tensor, strategy: str) -> Tensor:
     check_arguments(x, w, ends, strategy)
     if ambient.are_transforms_active():
-        return _product(x, w, ends, strategy)
+        return _transformable(x, w, ends, strategy)
     if ambient.read("grad_mode") and (x.requires_grad or w.requires_grad):
         return _MatmulNT.apply(x, w, ends, strategy)
     return _forward_op(x, w, ends, strategy)
@@ -55,18 +55,18 @@ def _outer_sums(grad: Tensor, x: Tensor, ends: Tensor, strategy: str) -> Tensor:
     return backward_op(x, unread, grad, ends, strategy, [False, True])[1].to(x.dtype)
 
 
-_product: Callable[..., Tensor] = multilinear(
+_transformable: Callable[..., Tensor] = multilinear(
     lambda *arguments: _forward_op(*arguments),
     [
-        lambda grad, x, w, *rest: _product(grad, w.mT, *rest),
+        lambda grad, x, w, *rest: _transformable(grad, w.mT, *rest),
         lambda grad, x, w, *rest: _weight_gradient(grad, x, *rest),
     ],
 )
 _weight_gradient: Callable[..., Tensor] = multilinear(
     _outer_sums,
     [
-        lambda dw, grad, x, *rest: _product(x, dw, *rest),
-        lambda dw, grad, x, *rest: _product(grad, dw.mT, *rest),
+        lambda dw, grad, x, *rest: _transformable(x, dw, *rest),
+        lambda dw, grad, x, *rest: _transformable(grad, dw.mT, *rest),
     ],
 )
 
@@ -87,7 +87,7 @@ def _new_result(x: Tensor, w: Tensor, *_: Any) -> Tensor:
 
 
 def _new_gradients(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    shapes = [one.shape if wanted else (0,) for one, wanted in zip((x, w), rest[-1], strict=True)]
+    shapes = [operand.shape if wanted else (0,) for operand, wanted in zip((x, w), rest[-1], strict=True)]
     return x.new_empty(shapes[0]), w.new_empty(shapes[1], dtype=torch.float32)
 
 
@@ -106,12 +106,12 @@ def _backward(
     x: Tensor, w: Tensor, grad: Tensor, ends: Tensor, strategy: str, wanted: list[bool]
 ) -> tuple[Tensor, Tensor]:
     dx, dw = _new_gradients(x, w, wanted)
-    grads, cuts = as_batch(grad), view_of(ends)
+    grads, group_ends = as_batch(grad), view_of(ends)
     with grads.device.lock, CheckedOp(grads.device, "matmul_nt_backward") as check:
         if wanted[0]:
-            grouped_matmul(check, as_batch(dx), grads, as_batch(w), cuts, "m", strategy)
+            grouped_matmul(check, as_batch(dx), grads, as_batch(w), group_ends, "m", strategy)
         if wanted[1]:
-            grouped_matmul(check, as_batch(dw), transposed(grads), as_batch(x), cuts, "k", strategy)
+            grouped_matmul(check, as_batch(dw), transposed(grads), as_batch(x), group_ends, "k", strategy)
     return dx, dw
 
 
@@ -125,7 +125,7 @@ def _forward_on_cpu(x: Tensor, w: Tensor, ends: Tensor, _: str) -> Tensor:
 def _backward_on_cpu(
     x: Tensor, w: Tensor, grad: Tensor, ends: Tensor, _: str, wanted: list[bool]
 ) -> tuple[Tensor, Tensor]:
-    dx, dw = (one.zero_() for one in _new_gradients(x, w, wanted))
+    dx, dw = (gradient.zero_() for gradient in _new_gradients(x, w, wanted))
     for expert, rows in groups_on_cpu(ends, len(x)):
         if wanted[0]:
             dx[rows] = grad[rows].float() @ w[expert].float()

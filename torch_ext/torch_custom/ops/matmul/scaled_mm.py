@@ -39,7 +39,7 @@ def _scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> int:
         "Invalid scaling configuration. The matrices must be float8, and their float32 scales single "
         f"or of shapes ({m}, 1) and (1, {n}). Got {a.dtype} and {b.dtype}, with {scale_a.dtype} "
         f"{tuple(scale_a.shape)} and {scale_b.dtype} {tuple(scale_b.shape)}.",
-        lambda one: private.scaled_mm(one[None], one[None], one, one),
+        lambda ones: private.scaled_mm(ones[None], ones[None], ones, ones),
         torch.float32,
     )
 
@@ -78,11 +78,11 @@ def _scaled_mm(
         writable(out, scale_a, scale_b, bias)
 
     a, b = view_of(self), view_of(mat2)
-    product = scratch(a.device, shape, FLOAT32)
-    matmul(_as_batch(product), _as_batch(a), _as_batch(b))
+    unscaled = scratch(a.device, shape, FLOAT32)
+    matmul(_as_batch(unscaled), _as_batch(a), _as_batch(b))
     terms = [
-        product,
-        *(view_of(one.reshape(()) if is_single else one) for one in (scale_a, scale_b)),
+        unscaled,
+        *(view_of(scale.reshape(()) if is_single else scale) for scale in (scale_a, scale_b)),
     ]
     if bias is not None:
         terms.append(view_of(bias.reshape(-1)))

@@ -17,14 +17,14 @@ def evaluate(
 ) -> Tensor:
     """Fill `out` from a formula that may use affine.cl. Python integers arrive there as int64."""
     inputs: list[View | Constant] = []
-    for one in operands:
-        if isinstance(one, Tensor):
-            same_device(out, one)
-            inputs.append(view_of(one))
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            same_device(out, operand)
+            inputs.append(view_of(operand))
         else:
-            dtype = torch.int64 if isinstance(one, int) else torch.float32
-            inputs.append(Constant(element_bytes(one, dtype), DTYPES[dtype]))
-    dtypes = tuple(one.dtype for one in inputs)
+            dtype = torch.int64 if isinstance(operand, int) else torch.float32
+            inputs.append(Constant(element_bytes(operand, dtype), DTYPES[dtype]))
+    dtypes = tuple(operand.dtype for operand in inputs)
     formula = Formula(
         expression, dtypes, DTYPES[compute], DTYPES[out.dtype], "quantization/affine.cl"
     )

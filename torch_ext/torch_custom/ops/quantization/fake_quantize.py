@@ -27,7 +27,7 @@ def _single(parameter: Tensor, like: Tensor) -> Tensor:
     return parameter.reshape(()).to(like.device)
 
 
-def _snapped(
+def _fake_quantize(
     x: Tensor,
     scale: Tensor | float,
     zero: Tensor | int,
@@ -42,7 +42,7 @@ def _snapped(
     values, mask = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
     operands = (x, scale, zero, low, high, enabled)
     narrowed = "" if isinstance(scale, Tensor) and scale.dim() else "(float)"  # as on the CPU
-    evaluate(values, f"(int)f ? {narrowed}snapped({level}, b, c, d, e) : a", x.dtype, *operands)
+    evaluate(values, f"(int)f ? {narrowed}fake_quantized({level}, b, c, d, e) : a", x.dtype, *operands)
     evaluate(mask, f"!(int)f || is_within({level}, d, e)", x.dtype, *operands)
     return values, mask
 
@@ -54,15 +54,15 @@ def per_tensor(
     _check_levels(low, high)
     if not low <= zero_point <= high:
         raise RuntimeError(_BAD_ZERO_POINT)
-    return _snapped(self, scale, zero_point, low, high)
+    return _fake_quantize(self, scale, zero_point, low, high)
 
 
 @kernel("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
 def per_tensor_from_tensors(
     self: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor, low: int, high: int
 ) -> tuple[Tensor, Tensor]:
-    scale, zero_point, enabled = (_single(one, self) for one in (scale, zero_point, enabled))
-    return _snapped(self, scale, zero_point.int(), low, high, enabled)
+    scale, zero_point, enabled = (_single(parameter, self) for parameter in (scale, zero_point, enabled))
+    return _fake_quantize(self, scale, zero_point.int(), low, high, enabled)
 
 
 def _channel_parameters(
@@ -93,7 +93,7 @@ def per_channel(
     parameters = _channel_parameters(self, scale, zero_point, axis)
     if not zero_point.is_floating_point():
         require_between("fake_quantize_per_channel_affine", zero_point, low, high, _BAD_ZERO_POINT)
-    return _snapped(self, *parameters, low, high)
+    return _fake_quantize(self, *parameters, low, high)
 
 
 def _learned_zero(zero_point: Tensor, low: int, high: int) -> Tensor:
@@ -110,7 +110,7 @@ def learnable_per_tensor(
     self: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, grad_factor: float = 1.0
 ) -> Tensor:
     zero = _learned_zero(_first(zero_point, self), low, high)
-    return _snapped(self, _first(scale, self), zero, low, high)[0]
+    return _fake_quantize(self, _first(scale, self), zero, low, high)[0]
 
 
 @kernel("_fake_quantize_learnable_per_channel_affine")
@@ -124,13 +124,13 @@ def learnable_per_channel(
     grad_factor: float = 1.0,
 ) -> Tensor:
     zero = _learned_zero(zero_point, low, high)
-    return _snapped(self, *_channel_parameters(self, scale, zero, axis), low, high)[0]
+    return _fake_quantize(self, *_channel_parameters(self, scale, zero, axis), low, high)[0]
 
 
 def _learnable_gradients(
     grad: Tensor, x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int, factor: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if any(one.dtype not in (torch.float32, torch.bfloat16) for one in (grad, x, scale)):
+    if any(tensor.dtype not in (torch.float32, torch.bfloat16) for tensor in (grad, x, scale)):
         raise RuntimeError("The gradients of a learnable fake quantizer need float32 or bfloat16.")
     if grad.shape != x.shape:
         raise RuntimeError("`X` and `dY` are not the same size")
@@ -140,16 +140,16 @@ def _learnable_gradients(
         )
     inside = "is_within(level_of(b, c, d, true), e, f)"
     operands = (grad, x, scale, zero, low, high, float(factor))
-    of_x, of_scale, of_zero = (
+    grad_x, grad_scale, grad_zero = (
         evaluate(torch.empty_like(x, dtype=torch.float32), expression, torch.float32, *operands)
         for expression in (
             f"a * {inside}",
-            "a * scale_slope(b, c, d, e, f) * g",
+            "a * scale_gradient(b, c, d, e, f) * g",
             f"{inside} ? 0 : -a * c * g",
         )
     )
-    of_scale, of_zero = (one.sum_to_size(scale.shape).reshape(-1) for one in (of_scale, of_zero))
-    return of_x, of_scale, of_zero
+    grad_scale, grad_zero = (gradient.sum_to_size(scale.shape).reshape(-1) for gradient in (grad_scale, grad_zero))
+    return grad_x, grad_scale, grad_zero
 
 
 @kernel("_fake_quantize_learnable_per_tensor_affine_backward")
@@ -204,21 +204,21 @@ def observe_and_fake_quantize(
         raise RuntimeError(
             f"ch_axis must be below the rank, and 0 for per-row parameters, not {ch_axis}"
         )
-    if any(one.dtype != torch.float32 for one in (self, running_min, running_max)):
+    if any(tensor.dtype != torch.float32 for tensor in (self, running_min, running_max)):
         raise RuntimeError("The fused observer needs its input and running range in float32.")
     if low >= high:
         raise RuntimeError("In ChooseQuantizationParams, qmin should be less than qmax")
     rows = len(self) if per_row_fake_quant else 1
     extremes = self.reshape(rows, -1).aminmax(dim=1)
     if per_row_fake_quant and not running_min.numel():
-        for one, start in zip(state, (math.inf, -math.inf, 1, 0), strict=True):
-            one.resize_(rows).fill_(start)
-    if any(one.numel() != rows or one.dim() > 1 for one in state):
+        for tensor, start in zip(state, (math.inf, -math.inf, 1, 0), strict=True):
+            tensor.resize_(rows).fill_(start)
+    if any(tensor.numel() != rows or tensor.dim() > 1 for tensor in state):
         raise RuntimeError(
             f"The observer's range, scale and zero point must each have {rows} elements."
         )
 
-    least, most, scale, zero_point = (one.view(rows) for one in state)
+    least, most, scale, zero_point = (tensor.view(rows) for tensor in state)
     for running, seen in zip((least, most), extremes, strict=True):
         averaged = "!(int)c ? a : isinf(a) ? b : a + d * (b - a)"
         evaluate(running, averaged, torch.float32, running, seen, observes, float(averaging_const))
@@ -227,4 +227,4 @@ def observe_and_fake_quantize(
         evaluate(parameter, f"(int)b ? {choose}(c, d, e, f, g) : a", widest_float(self), *operands)
     if not per_row_fake_quant:
         zero_point = zero_point.int()
-    return _snapped(self, along(0, self, scale), along(0, self, zero_point), low, high, enabled)
+    return _fake_quantize(self, along(0, self, scale), along(0, self, zero_point), low, high, enabled)

@@ -111,7 +111,7 @@ def _like(self: Tensor, codes: Tensor) -> Tensor:
     if self.qscheme() == torch.per_tensor_affine:
         return _shim_ops.qint_per_tensor(codes, self.dtype, self.q_scale(), self.q_zero_point())
     parameters = (self.q_per_channel_scales(), self.q_per_channel_zero_points())
-    moved = (one.to(codes.device) for one in parameters)
+    moved = (parameter.to(codes.device) for parameter in parameters)
     return _shim_ops.qint_per_channel(codes, self.dtype, *moved, self.q_per_channel_axis())
 
 

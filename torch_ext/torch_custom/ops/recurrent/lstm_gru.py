@@ -28,9 +28,9 @@ def _run(
         raise RuntimeError(f"{name}: expected a 2-D state, but got {state.dim()}-D")
     rows, width = state.shape
     wanted: list[tuple[Tensor, tuple[int, ...]]] = [
-        (one, (rows, parts * width)) for one, parts in inputs
+        (tensor, (rows, parts * width)) for tensor, parts in inputs
     ]
-    has_bias, gates = any(one is not None for one in biases), inputs[0][1] * width
+    has_bias, gates = any(bias is not None for bias in biases), inputs[0][1] * width
     for bias in biases if has_bias else ():
         wanted.append((state.new_zeros(gates) if bias is None else bias, (gates,)))
     for tensor, shape in wanted:
@@ -42,9 +42,9 @@ def _run(
             )
     operands = [tensor.contiguous() for tensor, _ in wanted]
     operands += [] if has_bias else [state] * len(biases)  # never read
-    fresh = tuple(state.new_empty(rows, parts * width) for parts in results)
-    run_cell(name, (rows, width), [view_of(one) for one in (*operands, *fresh)], has_bias)
-    return fresh
+    outputs = tuple(state.new_empty(rows, parts * width) for parts in results)
+    run_cell(name, (rows, width), [view_of(tensor) for tensor in (*operands, *outputs)], has_bias)
+    return outputs
 
 
 @kernel("_thnn_fused_lstm_cell")
@@ -68,11 +68,11 @@ def lstm_cell_backward(
     workspace: Tensor,
     has_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    grads = [(torch.zeros_like(cx) if one is None else one, 1) for one in (grad_hy, grad_cy)]
-    to_gates, to_cell = _run(
+    grads = [(torch.zeros_like(cx) if grad is None else grad, 1) for grad in (grad_hy, grad_cy)]
+    grad_gates, grad_cx = _run(
         "lstm_backward", cx, [*grads, (cx, 1), (cy, 1), (workspace, 4)], (4, 1)
     )
-    return to_gates, to_cell, to_gates.sum(0) if has_bias else None
+    return grad_gates, grad_cx, grad_gates.sum(0) if has_bias else None
 
 
 @kernel("_thnn_fused_gru_cell")
@@ -92,7 +92,7 @@ def gru_cell_backward(
     grad_hy: Tensor, workspace: Tensor, has_bias: bool
 ) -> tuple[Tensor | None, ...]:
     grads = _run("gru_backward", grad_hy, [(grad_hy, 1), (workspace, 5)], (3, 3, 1))
-    return *grads, *(one.sum(0) if has_bias else None for one in grads[:2])
+    return *grads, *(grad.sum(0) if has_bias else None for grad in grads[:2])
 
 
 # The fused ops have no forward derivative and no batching rule, so under a transform the cells are
@@ -106,9 +106,9 @@ def whole_lstm_cell(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     if not ambient.are_transforms_active() or len(hx) != 2:
         return private.call_cpp_composite(op_named("lstm_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
-    admit, forget, news, show = (linear(input, w_ih, b_ih) + linear(hx[0], w_hh, b_hh)).chunk(4, -1)
-    cell = forget.sigmoid() * hx[1] + admit.sigmoid() * news.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+    input_gate, forget_gate, candidate, output_gate = (linear(input, w_ih, b_ih) + linear(hx[0], w_hh, b_hh)).chunk(4, -1)
+    cell = forget_gate.sigmoid() * hx[1] + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
 @composite("gru_cell")
@@ -118,7 +118,7 @@ def whole_gru_cell(
 ) -> Tensor:  # fmt: skip
     if not ambient.are_transforms_active():
         return private.call_cpp_composite(op_named("gru_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
-    fresh, old = linear(input, w_ih, b_ih).chunk(3, -1), linear(hx, w_hh, b_hh).chunk(3, -1)
-    reset, keep = ((fresh[gate] + old[gate]).sigmoid() for gate in (0, 1))
-    news = (fresh[2] + reset * old[2]).tanh()
-    return news + keep * (hx - news)
+    input_gates, hidden_gates = linear(input, w_ih, b_ih).chunk(3, -1), linear(hx, w_hh, b_hh).chunk(3, -1)
+    reset, update = ((input_gates[gate] + hidden_gates[gate]).sigmoid() for gate in (0, 1))
+    candidate = (input_gates[2] + reset * hidden_gates[2]).tanh()
+    return candidate + update * (hx - candidate)

@@ -31,15 +31,15 @@ class _Cell(NamedTuple):
 
 def _lstm_backward(grads: _State, before: _State, after: _State, workspace: Tensor) -> Any:
     step = aten._thnn_fused_lstm_cell_backward_impl.default
-    to_gates, to_cell, _ = step(*grads, before[1], after[1], workspace, False)
-    return to_gates, to_gates, [None, to_cell]
+    grad_gates, grad_cx, _ = step(*grads, before[1], after[1], workspace, False)
+    return grad_gates, grad_gates, [None, grad_cx]
 
 
 def _gru_backward(grads: _State, before: _State, after: _State, workspace: Tensor) -> Any:
-    to_input, to_hidden, to_state, *_ = aten._thnn_fused_gru_cell_backward.default(
+    grad_input_gates, grad_hidden_gates, grad_hx, *_ = aten._thnn_fused_gru_cell_backward.default(
         grads[0], workspace, False
     )
-    return to_input, to_hidden, [to_state]
+    return grad_input_gates, grad_hidden_gates, [grad_hx]
 
 
 _LSTM = _Cell(aten._thnn_fused_lstm_cell.default, _lstm_backward)
@@ -63,7 +63,7 @@ def _results(steps: Iterator[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
     hidden = []
     for step in steps:
         hidden.append(step[0])
-    return torch.stack(hidden), *(one.clone() for one in step[1:-1])
+    return torch.stack(hidden), *(state.clone() for state in step[1:-1])
 
 
 def _plainly(cell: _Cell, *operands: Any) -> tuple[Tensor, ...]:
@@ -75,7 +75,7 @@ class _Recurrence(torch.autograd.Function):
     def forward(context: Any, cell: _Cell, *operands: Any) -> tuple[Tensor, ...]:
         steps = list(_steps(cell, *operands))
         context.cell, context.operands = cell, len(operands)
-        context.save_for_backward(*operands, *(one for step in steps for one in step))
+        context.save_for_backward(*operands, *(tensor for step in steps for tensor in step))
         return _results(iter(steps))
 
     @staticmethod
@@ -89,22 +89,22 @@ class _Recurrence(torch.autograd.Function):
         _, weight, bias, *first = operands
         width = len(first) + 1
         states = [first, *(history[at : at + width - 1] for at in range(0, len(history), width))]
-        grads, to_inputs, to_hiddens = [torch.zeros_like(first[0]), *of_rest], [], []
+        grads, input_gate_grads, hidden_gate_grads = [torch.zeros_like(first[0]), *of_rest], [], []
         for time, own in reversed(list(enumerate(of_hidden.unbind()))):
             grads[0] = grads[0] + own
-            to_input, to_hidden, grads = cell.backward(
+            grad_input_gates, grad_hidden_gates, grads = cell.backward(
                 grads, states[time], states[time + 1], history[width * time + width - 1]
             )
             direct = grads[0]
-            grads[0] = to_hidden @ weight if direct is None else direct.addmm(to_hidden, weight)
-            to_inputs.append(to_input)
-            to_hiddens.append(to_hidden)
-        to_gates = torch.stack(to_inputs[::-1])
-        rows = (to_gates if cell is _LSTM else torch.stack(to_hiddens[::-1])).flatten(0, 1)
-        to_weight = None
+            grads[0] = grad_hidden_gates @ weight if direct is None else direct.addmm(grad_hidden_gates, weight)
+            input_gate_grads.append(grad_input_gates)
+            hidden_gate_grads.append(grad_hidden_gates)
+        grad_gates = torch.stack(input_gate_grads[::-1])
+        rows = (grad_gates if cell is _LSTM else torch.stack(hidden_gate_grads[::-1])).flatten(0, 1)
+        grad_weight = None
         if context.needs_input_grad[2]:
-            to_weight = rows.T @ torch.cat([state[0] for state in states[:-1]])
-        return None, to_gates, to_weight, None if bias is None else rows.sum(0), *grads
+            grad_weight = rows.T @ torch.cat([state[0] for state in states[:-1]])
+        return None, grad_gates, grad_weight, None if bias is None else rows.sum(0), *grads
 
 
 def _one_direction(
@@ -132,8 +132,8 @@ def _layers(
         or ambient.read("autocast")
         or len(params) != each * layers * directions  # as with projections
         or len(state) != 1 + (cell is _LSTM)
-        or any(one.dim() != 3 or not one.numel() for one in (input, *state))
-        or any(len(one) != layers * directions for one in state)
+        or any(tensor.dim() != 3 or not tensor.numel() for tensor in (input, *state))
+        or any(len(tensor) != layers * directions for tensor in state)
     ):
         return private.call_cpp_composite(op_named(name), input, hx, params, *rest)
     input, last_states = input.transpose(0, 1) if batch_first else input, []
@@ -143,7 +143,7 @@ def _layers(
         for is_reversed in range(directions):
             at = layer * directions + is_reversed
             sequence, weights = input.flip(0) if is_reversed else input, params[each * at :][:each]
-            hidden, last = _one_direction(cell, sequence, [one[at] for one in state], weights)
+            hidden, last = _one_direction(cell, sequence, [tensor[at] for tensor in state], weights)
             outputs.append(hidden.flip(0) if is_reversed else hidden)
             last_states.append(last)
         input = torch.cat(outputs, 2) if bidirectional else outputs[0]

@@ -35,7 +35,7 @@ def sliding_windows(
     pairs = zip(windows, self.shape[-axes:], strict=True)
     shape = (*self.shape[:-axes], *(window.places(size, ceil_mode) for window, size in pairs))
     if min(shape[-axes:]) < 1:
-        given, found = ("x".join(map(str, one[-axes - 1 :])) for one in (self.shape, shape))
+        given, found = ("x".join(map(str, sizes[-axes - 1 :])) for sizes in (self.shape, shape))
         raise RuntimeError(
             f"Given input size: ({given}). Calculated output size: ({found}). Output size is too small"
         )

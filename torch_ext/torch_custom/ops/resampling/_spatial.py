@@ -10,7 +10,7 @@ from torch_custom._dispatch.outputs import check_out, output
 from torch_custom._dispatch.placement import same_device
 from torch_custom.ops.core.memory_formats import is_channels_last, strides_for
 
-_LARGEST_ARGUMENT = 2**31 - 1
+_MAX_ARGUMENT = 2**31 - 1
 
 
 def check_planes(op: str, tensor: Tensor, axes: int) -> None:
@@ -41,9 +41,9 @@ def per_axis(op: str, name: str, values: Sequence[int], axes: int, least: int) -
     if min(values) < least:
         bound = "greater than zero" if least else "non-negative"
         raise RuntimeError(f"{op}: {name} must be {bound}, but got {list(values)}")
-    if max(values) > _LARGEST_ARGUMENT:
+    if max(values) > _MAX_ARGUMENT:
         raise RuntimeError(
-            f"{op}: {name} must be at most {_LARGEST_ARGUMENT}, but got {list(values)}"
+            f"{op}: {name} must be at most {_MAX_ARGUMENT}, but got {list(values)}"
         )
     return tuple(values) * (axes // len(values))
 

@@ -43,7 +43,7 @@ def _checked(
         raise RuntimeError("grid_sampler(): bicubic interpolation only supports 4D input")
     require_dtype(f"grid_sampler_{axes}d", input.dtype, FLOATS)
     if grid.dtype != input.dtype:
-        wanted, found = (checks.type_name(one.dtype) for one in (input, grid))
+        wanted, found = (checks.type_name(tensor.dtype) for tensor in (input, grid))
         raise RuntimeError(f"expected scalar type {wanted} but found {found}")
     return Sampling(_TAPS[mode], padding, align_corners), (*input.shape[:2], *grid.shape[1:-1])
 
@@ -67,12 +67,12 @@ def _sample_backward(
     if not grad_output.numel():
         return input.new_zeros(input.shape) if output_mask[0] else None, grid.new_zeros(grid.shape)
     gradient, points = view_of(grad_output.contiguous()), view_of(grid.contiguous())
-    of_input, of_grid = None, grid.new_empty(grid.shape)
+    grad_input, grad_grid = None, grid.new_empty(grid.shape)
     if output_mask[0]:
-        of_input = input.new_empty(input.shape)
-        source_gradient(view_of(of_input), gradient, points, how)
-    grid_gradient(view_of(of_grid), gradient, view_of(input), points, how)
-    return of_input, of_grid
+        grad_input = input.new_empty(input.shape)
+        source_gradient(view_of(grad_input), gradient, points, how)
+    grid_gradient(view_of(grad_grid), gradient, view_of(input), points, how)
+    return grad_input, grad_grid
 
 
 for _axes in (2, 3):

@@ -57,9 +57,9 @@ def _changing(
     """The axes to work on, last first, as the CPU nests them."""
     skips_equal = bytes_ or mode.rule in (taps.linear, taps.antialiased)
     return [
-        (dim, one)
-        for dim, one in reversed(list(enumerate(scalings, 2)))
-        if not (skips_equal and one.size == one.length)
+        (dim, scaling)
+        for dim, scaling in reversed(list(enumerate(scalings, 2)))
+        if not (skips_equal and scaling.size == scaling.length)
     ]
 
 
@@ -74,20 +74,20 @@ def _upsample(
         is_small = mode.axes == 2 and sum(output_size) <= 128
         trusts_sizes = is_small or (is_channels_last(self) and self.shape[1] > 3)
         axes = [
-            Axis(dim, taps.nearest, (one, *mode.arguments, trusts_sizes))
-            for dim, one in enumerate(scalings, 2)
+            Axis(dim, taps.nearest, (scaling, *mode.arguments, trusts_sizes))
+            for dim, scaling in enumerate(scalings, 2)
         ]
         pick(target, view_of(self), axes)
         return out
     if self.dtype == torch.uint8:
         axes = [
-            Axis(dim, taps.fixed_point, (mode.rule, one._replace(real=np.float64), *mode.arguments))
-            for dim, one in _changing(mode, scalings, True)
+            Axis(dim, taps.fixed_point, (mode.rule, scaling._replace(real=np.float64), *mode.arguments))
+            for dim, scaling in _changing(mode, scalings, True)
         ]
     else:
         axes = [
-            Axis(dim, mode.rule, (one, *mode.arguments))
-            for dim, one in _changing(mode, scalings, False)
+            Axis(dim, mode.rule, (scaling, *mode.arguments))
+            for dim, scaling in _changing(mode, scalings, False)
         ]
     resample(target, view_of(self), axes)
     return out
@@ -107,8 +107,8 @@ def _upsample_backward(
     require_dtype(op, grad_output.dtype, FLOATS)
     arguments = (*mode.arguments, True) if mode.is_nearest else mode.arguments
     axes = [
-        Axis(dim, mode.rule, (one, *arguments), backward=True)
-        for dim, one in _changing(mode, scalings, False)
+        Axis(dim, mode.rule, (scaling, *arguments), backward=True)
+        for dim, scaling in _changing(mode, scalings, False)
     ]
     resample(view_of(result_like(grad_output, input_size, grad_input)), view_of(grad_output), axes)
     return grad_input
@@ -134,7 +134,7 @@ for _mode in (
 def _inter_area(self: Tensor, output_size: Sequence[int], *factors: Any, out: Tensor) -> Tensor:
     mode = _Mode("_upsample_inter_area2d", 2, taps.areas)
     scalings = _scalings(mode, self.shape, output_size, torch.float64, False, *factors)
-    mode = mode._replace(arguments=(all(one.step >= 1 for one in scalings),))
+    mode = mode._replace(arguments=(all(scaling.step >= 1 for scaling in scalings),))
     return _upsample(mode, self, output_size, False, *factors, out=out)
 
 

@@ -80,7 +80,7 @@ def _max_pool(
     ):
         strides = strides_for((1, *shape), True)[1:]
         out, indices = (
-            self.new_empty_strided(shape, strides, dtype=one) for one in (None, torch.int64)
+            self.new_empty_strided(shape, strides, dtype=dtype) for dtype in (None, torch.int64)
         )
     return _maxima(self, shape, windows, out, indices)
 
@@ -138,7 +138,7 @@ def _spread(
     check_out(out, values.dtype, values, indices)
     result = result_like(values, shape, None, None, channels_last).zero_()
     planes = result.view(*shape[:-axes], prod(shape[-axes:]))
-    positions, flat = (view_of(one.flatten(-axes)) for one in (indices, values))
+    positions, flat = (view_of(tensor.flatten(-axes)) for tensor in (indices, values))
     change = _access.Update(
         f"aten::{op}",
         planes.dim() - 1,

@@ -45,7 +45,7 @@ def _on_host(*args: Any, **kwargs: Any) -> Any:
 
 def _as_pytorch_does(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     op = op_named(name)
-    types = (str(one.type) for one in private.schema_of(op).arguments)
+    types = (str(argument.type) for argument in private.schema_of(op).arguments)
     try:
         return op.redispatch(keys, *map(with_wrapped_number, args, types), **kwargs)
     except RuntimeError as error:  # some conversions need a helper that only C++ can register

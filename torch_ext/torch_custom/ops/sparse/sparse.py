@@ -15,7 +15,7 @@ from torch_custom.ops.core.dtypes import FLOATS, INEXACT
 from torch_custom.ops.core.scalars import Number
 from torch_custom.ops.pointwise._elementwise import Operand
 from torch_custom.ops.sparse._routes import route_the_rest
-from torch_custom.ops.sparse.csr_products import pieces
+from torch_custom.ops.sparse.csr_matmul import chunks
 
 aten = torch.ops.aten
 
@@ -26,12 +26,12 @@ def coo(indices: Tensor, values: Tensor, shape: Any, is_coalesced: bool) -> Tens
     )._coalesced_(is_coalesced)
 
 
-def _is_dense(one: Operand) -> bool:
-    return isinstance(one, Tensor) and one.layout == torch.strided
+def _is_dense(operand: Operand) -> bool:
+    return isinstance(operand, Tensor) and operand.layout == torch.strided
 
 
-def _is_coo(one: Operand) -> bool:
-    return isinstance(one, Tensor) and one.is_sparse and one.sparse_dim() > 0
+def _is_coo(operand: Operand) -> bool:
+    return isinstance(operand, Tensor) and operand.is_sparse and operand.sparse_dim() > 0
 
 
 @kernel("_to_sparse.sparse_dim")
@@ -75,11 +75,11 @@ def rows_and_columns(
     out: Tensor,
 ) -> Tensor:
     *batch, count = columns.shape
-    places = torch.arange(count, device=columns.device).expand(columns.shape).contiguous()
-    rows = torch.searchsorted(starts[..., 1:].contiguous(), places, right=True)
-    pair = [one.reshape(-1).to(out.dtype) for one in (rows, columns)]
-    owners = torch.ones_like(columns).nonzero().T[:-1].to(out.dtype) if batch else ()
-    return deliver(torch.stack([*owners, *(pair[::-1] if transpose else pair)]), out)
+    positions = torch.arange(count, device=columns.device).expand(columns.shape).contiguous()
+    rows = torch.searchsorted(starts[..., 1:].contiguous(), positions, right=True)
+    pair = [index.reshape(-1).to(out.dtype) for index in (rows, columns)]
+    batch_indices = torch.ones_like(columns).nonzero().T[:-1].to(out.dtype) if batch else ()
+    return deliver(torch.stack([*batch_indices, *(pair[::-1] if transpose else pair)]), out)
 
 
 @kernel("_coalesce", on=(COO,))
@@ -88,8 +88,8 @@ def coalesce(self: Tensor) -> Any:
         return NotImplemented
     indices, values = self._indices(), self._values()
     steps = contiguous_strides(tuple(self.shape[: len(indices)]))
-    places = sum((row * step for row, step in zip(indices[:-1], steps, strict=False)), indices[-1])
-    distinct, slots = places.unique(return_inverse=True)
+    positions = sum((row * step for row, step in zip(indices[:-1], steps, strict=False)), indices[-1])
+    distinct, slots = positions.unique(return_inverse=True)
     sums = values.new_zeros(len(distinct), *values.shape[1:]).index_add_(0, slots, values)
     kept = indices.new_empty(len(indices), len(distinct)).index_copy_(1, slots, indices)
     return coo(kept, sums, self.shape, True)
@@ -142,7 +142,7 @@ def sparse_mask(self: Tensor, mask: Tensor) -> Any:
     return coo(indices, self[tuple(indices)], self.shape, mask.is_coalesced())
 
 
-def _product(sparse: Tensor, dense: Tensor) -> Tensor:
+def _spmm(sparse: Tensor, dense: Tensor) -> Tensor:
     if sparse.layout == torch.sparse_csr and dense.dtype in FLOATS and dense.numel():
         columns, starts = sparse.col_indices(), sparse.crow_indices()
         return aten._embedding_bag(dense, columns, starts, False, 0, False, sparse.values(), True)[
@@ -151,7 +151,7 @@ def _product(sparse: Tensor, dense: Tensor) -> Tensor:
     sparse = sparse if sparse.is_sparse else sparse.to_sparse_coo()
     (rows, columns), values = sparse._indices(), sparse._values()
     total = dense.new_zeros(len(sparse), dense.shape[1])
-    for at in pieces(len(values), dense.shape[1]):
+    for at in chunks(len(values), dense.shape[1]):
         total.index_add_(0, rows[at], dense.index_select(0, columns[at]).mul_(values[at, None]))
     return total
 
@@ -178,7 +178,7 @@ def addmm(
     ):
         return NotImplemented
     same_device(self, mat1, mat2, out)
-    result = _product(mat1, mat2) if sparse is mat1 else _product(mat2.t(), mat1.T).T.contiguous()
+    result = _spmm(mat1, mat2) if sparse is mat1 else _spmm(mat2.t(), mat1.T).T.contiguous()
     result = result if alpha == 1 else result.mul_(alpha)
     return deliver(result.add_(self, alpha=beta) if beta else result, out)
 

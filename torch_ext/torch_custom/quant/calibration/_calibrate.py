@@ -27,23 +27,23 @@ def calibrated(
     for slot, *_ in groups:
         if not slot.plain().isfinite().all():
             raise ValueError(f"{slot.name} holds infinities or NaNs, so it cannot be calibrated.")
-    shares, results = list(_shares(groups)), []
-    steps = len(shares) * len(batches) + len(groups)
+    passes, results = list(_passes(groups)), []
+    steps = len(passes) * len(batches) + len(groups)
     with torch.no_grad(), tqdm(total=steps, desc="calibrating", unit="step") as progress:
-        for share in shares:
+        for members in passes:
             moments = _Moments()
             with ExitStack() as undo:
-                _watch(model, {number: groups[number] for number in share}, moments, undo)
+                _watch(model, {number: groups[number] for number in members}, moments, undo)
                 for batch in batches:
                     _run(model, batch, rounded[0].device)
                     progress.update()
-            for number in share:
-                slot, own = groups[number][0], moments.sums.pop(number, None)
-                if own is not None and not own.isfinite().all():
+            for number in members:
+                slot, sums = groups[number][0], moments.sums.pop(number, None)
+                if sums is not None and not sums.isfinite().all():
                     raise ValueError(f"The inputs of {slot.name} are not finite on these batches.")
                 with torch.autocast(rounded[number].device.type, enabled=False):
                     weight, plain = slot.plain(), rounded[number]
-                    results.append(refined(weight, plain, own) if weight.numel() else plain)
+                    results.append(refined(weight, plain, sums) if weight.numel() else plain)
                 progress.update()
     return results
 
@@ -61,19 +61,19 @@ def _listed(batches: Iterable[Any]) -> list[Any]:
     return listed
 
 
-def _shares(groups: list[list[Slot]]) -> Iterator[list[int]]:
-    share: list[int] = []
+def _passes(groups: list[list[Slot]]) -> Iterator[list[int]]:
+    members: list[int] = []
     held = 0
     for number, (slot, *_) in enumerate(groups):
         *experts, _, inputs = slot.plain().shape
         needed = 4 * prod(experts) * inputs**2
-        if share and held + needed > _BYTES_AT_ONCE:
-            yield share
-            share, held = [], 0
-        share.append(number)
+        if members and held + needed > _BYTES_AT_ONCE:
+            yield members
+            members, held = [], 0
+        members.append(number)
         held += needed
-    if share:
-        yield share
+    if members:
+        yield members
 
 
 class _Moments:

@@ -64,32 +64,32 @@ def refined(weight: Tensor, rounded: ScaledTensor, moments: Tensor | None) -> Sc
     if weight.dim() == 2:
         return ScaledTensor._of(_refined(weight.float(), parts, moments), rounded.dtype)
     experts = [
-        _refined(one.float(), _slicing.sliced(parts, e), None if moments is None else moments[e])
-        for e, one in enumerate(weight)
+        _refined(matrix.float(), _slicing.sliced(parts, e), None if moments is None else moments[e])
+        for e, matrix in enumerate(weight)
     ]
-    elements = torch.stack([one.elements for one in experts])
-    scales = torch.stack([one.block_scales for one in experts])
+    elements = torch.stack([expert.elements for expert in experts])
+    scales = torch.stack([expert.block_scales for expert in experts])
     return ScaledTensor._of(parts._replace(elements=elements, block_scales=scales), rounded.dtype)
 
 
 def _refined(weight: Tensor, like: Parts, moments: Tensor | None) -> Parts:
     grid = _Grid(like.format, weight.device)
     if moments is None or not moments.any():
-        moments, energy = None, weight.new_ones(weight.shape[1])
+        moments, hessian_diagonal = None, weight.new_ones(weight.shape[1])
     else:
         moments = moments / moments.diagonal().mean()
         moments.diagonal().add_(_DAMPING)
-        energy = moments.diagonal()
-    scales = _best_scales(weight.contiguous(), like, grid, energy)
+        hessian_diagonal = moments.diagonal()
+    scales = _best_scales(weight.contiguous(), like, grid, hessian_diagonal)
     factors = grid.factors(like, scales)
     if moments is not None:
         weight = _compensated(weight, factors, grid, moments)
     return like._replace(elements=grid.elements(weight, factors), block_scales=scales)
 
 
-def _best_scales(weight: Tensor, like: Parts, grid: _Grid, energy: Tensor) -> Tensor:
+def _best_scales(weight: Tensor, like: Parts, grid: _Grid, hessian_diagonal: Tensor) -> Tensor:
     def loss_under(scales: Tensor) -> Tensor:
-        lost = (grid.nearest(weight, grid.factors(like, scales)) - weight).square_() * energy
+        lost = (grid.nearest(weight, grid.factors(like, scales)) - weight).square_() * hessian_diagonal
         return padded(lost, -1, like.block).unflatten(-1, (-1, like.block)).sum(-1)
 
     best, least = like.block_scales, loss_under(like.block_scales)
@@ -109,14 +109,14 @@ def _compensated(weight: Tensor, factors: Tensor, grid: _Grid, moments: Tensor) 
     # This is the upper Cholesky factor of the inverse, without the inverse itself.
     factor = torch.linalg.cholesky(moments[backwards][:, backwards]).flip(0, 1)
     identity = torch.eye(len(order), dtype=torch.float32, device=order.device)
-    shares = torch.linalg.solve_triangular(factor, identity, upper=True)
-    shares = (shares / shares.diagonal()[:, None]).triu(1).contiguous()
+    updates = torch.linalg.solve_triangular(factor, identity, upper=True)
+    updates = (updates / updates.diagonal()[:, None]).triu(1).contiguous()
     columns, factors = weight.T[order].contiguous(), factors.T[order].contiguous()
     for first in range(0, len(order), _BATCH):
         batch, rest = slice(first, first + _BATCH), slice(first + _BATCH, None)
-        own, errors = columns[batch], []
-        for column, step, share in zip(own, factors[batch], shares[batch, batch], strict=True):
+        block, errors = columns[batch], []
+        for column, step, update in zip(block, factors[batch], updates[batch, batch], strict=True):
             errors.append(column - grid.nearest(column, step))
-            own.addcmul_(share[:, None], errors[-1], value=-1)
-        columns[rest].addmm_(shares[batch, rest].T, torch.stack(errors), alpha=-1)
+            block.addcmul_(update[:, None], errors[-1], value=-1)
+        columns[rest].addmm_(updates[batch, rest].T, torch.stack(errors), alpha=-1)
     return columns[order.argsort()].T

@@ -88,15 +88,15 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
     """And the bytes that follow it."""
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        room = os.fstat(file.fileno()).st_size - 8 - length
-        if room < 0 or length > _LONGEST_HEADER:
+        data_bytes = os.fstat(file.fileno()).st_size - 8 - length
+        if data_bytes < 0 or length > _LONGEST_HEADER:
             raise CheckpointError(f"{path} is not a safetensors file, or ends within its header.")
-        return parsed_json(file.read(length), f"The header of {path}"), room
+        return parsed_json(file.read(length), f"The header of {path}"), data_bytes
 
 
 def _checked_header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Each tensor as a meta tensor, and the metadata. The library's own errors name no tensor."""
-    header, room = _header(path)
+    header, data_bytes = _header(path)
     metadata = header.pop("__metadata__", None) or {}
     outlines, cut_off = {}, []
     for name, entry in header.items():
@@ -116,7 +116,7 @@ def _checked_header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             raise CheckpointError(
                 f"{name!r} in {path} has {end - start} bytes, which is wrong for {dtype} of shape {shape}."
             )
-        if end > room:
+        if end > data_bytes:
             cut_off.append((start, name))
     if cut_off:
         raise CheckpointError(f"{path} is truncated: it ends within {min(cut_off)[1]!r}.")
@@ -146,7 +146,7 @@ def main_file(path: Path) -> Path:
         return path
     found = sorted(path.glob(f"*{INDEX_SUFFIX}")) or sorted(path.glob("*.safetensors"))
     if len(found) != 1:
-        names = ", ".join(one.name for one in found) or "none"
+        names = ", ".join(file.name for file in found) or "none"
         raise CheckpointError(f"{path} must hold one safetensors file or index, but has {names}.")
     single = found[0].with_name(found[0].name.removesuffix(".index.json"))
     return max(found[0], single, key=_precedence) if single != found[0] else single

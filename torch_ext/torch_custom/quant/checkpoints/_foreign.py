@@ -102,8 +102,8 @@ def _from_buffers(
         block = (fitting or [block])[0]
     if bits is not None and bits.dtype != torch.int32:
         raise TypeError(f"Its tensor_scale_bits are {bits.dtype}.")
-    whole = None if bits is None else bits.view(torch.float32)
-    return ScaledTensor(elements, scales, format, tensor_scale=whole, block_size=block)
+    tensor_scale = None if bits is None else bits.view(torch.float32)
+    return ScaledTensor(elements, scales, format, tensor_scale=tensor_scale, block_size=block)
 
 
 def _gpt_oss(blocks: Tensor, scales: Tensor) -> ScaledTensor:
@@ -112,8 +112,8 @@ def _gpt_oss(blocks: Tensor, scales: Tensor) -> ScaledTensor:
     return ScaledTensor(blocks.flatten(-2), scales, "mxfp4")
 
 
-def _modelopt(weight: Tensor, scales: Tensor, whole: Tensor) -> ScaledTensor:
-    return ScaledTensor(weight, scales, "nvfp4", tensor_scale=whole)
+def _modelopt(weight: Tensor, scales: Tensor, tensor_scale: Tensor) -> ScaledTensor:
+    return ScaledTensor(weight, scales, "nvfp4", tensor_scale=tensor_scale)
 
 
 def _compressed_tensors(

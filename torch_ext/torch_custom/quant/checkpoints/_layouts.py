@@ -173,19 +173,19 @@ class Checkpoint:
 
 
 def _our_own(
-    fields: dict[str, Any], elements: Tensor, scales: Tensor, whole: Tensor | None = None
+    fields: dict[str, Any], elements: Tensor, scales: Tensor, tensor_scale: Tensor | None = None
 ) -> ScaledTensor:
     layout = {field: fields[field] for field in ("shape", "axis", "block_size")}
-    tensor = ScaledTensor(elements, scales, fields["format"], tensor_scale=whole, **layout)
+    tensor = ScaledTensor(elements, scales, fields["format"], tensor_scale=tensor_scale, **layout)
     return ScaledTensor._of(tensor._parts, _DTYPES[fields["dtype"]])
 
 
 def _check_tensor_scale(value: ScaledTensor, is_ours: bool) -> None:
-    whole = value.tensor_scale
-    if whole is None or whole.is_meta:
+    tensor_scale = value.tensor_scale
+    if tensor_scale is None or tensor_scale.is_meta:
         return
     # `quantize` gives a tensor with a NaN or an infinity such a scale, and codes that are all zero.
-    may_be_nan = is_ours and not whole.isfinite().all() and not (value.elements & 0x77).any()
-    wrong = whole[(whole <= 0) | ~(whole.isfinite() | may_be_nan)]
+    may_be_nan = is_ours and not tensor_scale.isfinite().all() and not (value.elements & 0x77).any()
+    wrong = tensor_scale[(tensor_scale <= 0) | ~(tensor_scale.isfinite() | may_be_nan)]
     if len(wrong):
         raise ValueError(f"Its tensor scale is {wrong[0].item()}.")

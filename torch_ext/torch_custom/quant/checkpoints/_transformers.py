@@ -53,9 +53,9 @@ class PackedQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: nn.Module) -> Any:
         """Plain tensors keep all their names, since transformers drops the tied ones itself."""
         state = _save_load.state_of(model)
-        packed = {name: one for name, one in state.items() if isinstance(one, PackedWeight)}
+        packed = {name: value for name, value in state.items() if isinstance(value, PackedWeight)}
         values, aliases, activations = _save_load.to_store(packed)
-        plain = {name: one.detach() for name, one in state.items() if isinstance(one, Tensor)}
+        plain = {name: value.detach() for name, value in state.items() if isinstance(value, Tensor)}
         return _save_load.parts_of(plain | values), metadata_for(values, aliases, activations)
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:

@@ -69,7 +69,7 @@ def _on_device(
         bias = None if bias is None else bias.float()
         return _on_device(rounded(x, activations), w, bias, as_stored, None).to(x.dtype)
     out, rows = _empty(x, w, bias, as_stored), prod(x.shape[:-1])
-    target, source = (view_of(one.reshape(rows, one.shape[-1])) for one in (out, x))
+    target, source = (view_of(tensor.reshape(rows, tensor.shape[-1])) for tensor in (out, x))
     addend = None if bias is None else view_of(bias)
     if activations:
         integer_matmul(target, source, weight, addend, activations)

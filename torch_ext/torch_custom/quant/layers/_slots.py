@@ -68,8 +68,8 @@ def untied_groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
     groups = defaultdict(list)
     for slot in slots:
         groups[id(slot.held)].append(slot)
-    uses = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
-    uses.update(id(one) for _, one in model.named_modules(remove_duplicate=False))
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    uses.update(id(module) for _, module in model.named_modules(remove_duplicate=False))
     return [
         group
         for held, group in groups.items()

@@ -34,21 +34,21 @@ def rearranged(
     first = parts[0]
     elements = all_rows([part.elements for part in parts])
     scales = all_rows([part.block_scales for part in parts])
-    wholes = [
+    tensor_scales = [
         part.tensor_scale.expand(*part.shape[:-1], 1)
         for part in parts
         if part.tensor_scale is not None
     ]
 
     def picked(rows: Tensor) -> ScaledTensor:
-        whole = all_rows(wholes)[rows] if wholes else None
-        if whole is not None and len(distinct := whole.unique()) == 1:
-            whole = distinct
+        tensor_scale = all_rows(tensor_scales)[rows] if tensor_scales else None
+        if tensor_scale is not None and len(distinct := tensor_scale.unique()) == 1:
+            tensor_scale = distinct
         return ScaledTensor(
             elements[rows],
             scales[rows],
             first.format,
-            tensor_scale=whole,
+            tensor_scale=tensor_scale,
             shape=(*rows.shape, first.shape[-1]),
             block_size=first.block_size,
         )

@@ -32,8 +32,8 @@ class Parts(NamedTuple):
     @property
     def row_scales(self) -> Tensor | None:
         """The tensor scale, if each row has its own."""
-        whole = self.tensor_scale
-        return whole if whole is not None and whole.dim() else None
+        tensor_scale = self.tensor_scale
+        return tensor_scale if tensor_scale is not None and tensor_scale.dim() else None
 
     def along_rows(self) -> tuple[Any, ...]:
         """As the ops take a weight whose blocks run along its last axis."""
@@ -41,8 +41,8 @@ class Parts(NamedTuple):
 
     def on_device(self) -> kernels.Scaled:
         elements, scales = (view_of(part.contiguous()) for part in self[:2])
-        whole = None if self.tensor_scale is None else view_of(self.tensor_scale.contiguous())
-        return kernels.Scaled(*self[3:], elements, scales, whole)
+        tensor_scale = None if self.tensor_scale is None else view_of(self.tensor_scale.contiguous())
+        return kernels.Scaled(*self[3:], elements, scales, tensor_scale)
 
 
 def checked_parts(

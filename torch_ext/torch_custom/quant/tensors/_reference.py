@@ -126,8 +126,8 @@ def _values(format: Format, codes: Tensor) -> Tensor:
 
 def _rounded(values: Tensor, rounding: str) -> Tensor:
     if rounding == "round":
-        whole = values.trunc()
-        return whole + values.sign() * ((values - whole).abs() >= 0.5)
+        integral = values.trunc()
+        return integral + values.sign() * ((values - integral).abs() >= 0.5)
     return {"rint": torch.round, "floor": torch.floor, "truncate": torch.trunc}[rounding](values)
 
 

@@ -65,13 +65,13 @@ class ScaledTensor:
         axis, block = _rules.checked_axis(axis, len(shape)), _rules.checked_block(known, block_size)
         plain = scale_sizes(tuple(shape), axis, block)
         block_scales = _packing.plain_scales(scale_layout, block_scales, plain, axis)
-        whole: Tensor | None
+        checked_scale: Tensor | None
         if isinstance(tensor_scale, Tensor) and tensor_scale.numel() != 1:
-            whole = _rules.row_scales_on(elements.device, tensor_scale, shape, axis)
+            checked_scale = _rules.row_scales_on(elements.device, tensor_scale, shape, axis)
         else:
-            whole = _rules.tensor_scale_on(elements.device, tensor_scale)
+            checked_scale = _rules.tensor_scale_on(elements.device, tensor_scale)
         self._parts = _ops.checked_parts(
-            elements.contiguous(), block_scales.contiguous(), whole, format, shape, axis, block
+            elements.contiguous(), block_scales.contiguous(), checked_scale, format, shape, axis, block
         )
         self._dtype = torch.float32
         if not elements.is_meta:
@@ -96,8 +96,8 @@ class ScaledTensor:
     @property
     def tensor_scale(self) -> Tensor | None:
         """For nvfp4, a float32: 0-dim, or of the tensor's shape with 1 along the axis."""
-        whole = self._parts.tensor_scale
-        return None if whole is None else whole.detach()
+        tensor_scale = self._parts.tensor_scale
+        return None if tensor_scale is None else tensor_scale.detach()
 
     @property
     def block_size(self) -> int:
@@ -157,9 +157,9 @@ class ScaledTensor:
             raise TypeError(
                 "ScaledTensor.to takes a device. Use dequantize(dtype) or astype(format)."
             )
-        elements, scales, whole = self._parts[:3]
-        whole = None if whole is None else whole.to(device)
-        moved = Parts(elements.to(device), scales.to(device), whole, *self._parts[3:])
+        elements, scales, tensor_scale = self._parts[:3]
+        tensor_scale = None if tensor_scale is None else tensor_scale.to(device)
+        moved = Parts(elements.to(device), scales.to(device), tensor_scale, *self._parts[3:])
         return self._of(moved, self._dtype)
 
     def cpu(self) -> "ScaledTensor":
@@ -251,16 +251,16 @@ def quantize(
         raise TypeError(f"Only a tensor can be quantized, not {type(x).__name__}.")
     x = x.detach()
     axis, block = _rules.checked_axis(axis, x.dim()), _rules.checked_block(known, block_size)
-    whole = _rules.tensor_scale_on(x.device, tensor_scale)
-    if whole is not None:
-        whole = whole.clone()  # the caller's may go on being calibrated
+    checked_scale = _rules.tensor_scale_on(x.device, tensor_scale)
+    if checked_scale is not None:
+        checked_scale = checked_scale.clone()  # the caller's may go on being calibrated
     elif known.family == "nvfp4":
-        whole = _ops.find_tensor_scale(x)
+        checked_scale = _ops.find_tensor_scale(x)
     elements, scales = _ops.quantize(
-        x, format, axis, block, scale, rounding, lower_bound, target_max, whole
+        x, format, axis, block, scale, rounding, lower_bound, target_max, checked_scale
     )
     return ScaledTensor._of(
-        Parts(elements, scales, whole, known, tuple(x.shape), axis, block), x.dtype
+        Parts(elements, scales, checked_scale, known, tuple(x.shape), axis, block), x.dtype
     )
 
 

@@ -16,28 +16,28 @@ from torch_custom.ops.core.scalars import Number
 _REDUCTIONS = {
     "max": "amax",
     "min": "amin",
-    **{one: one for one in ("sum", "mean", "amax", "amin")},
+    **{name: name for name in ("sum", "mean", "amax", "amin")},
 }
 
 
-def pieces(entries: int, width: int) -> Iterator[slice]:
+def chunks(entries: int, width: int) -> Iterator[slice]:
     """Ranges of entries, which bound the memory of their terms."""
-    piece = math.ceil(2**22 / max(width, 1))
-    return (slice(first, first + piece) for first in range(0, entries, piece))
+    chunk = math.ceil(2**22 / max(width, 1))
+    return (slice(first, first + chunk) for first in range(0, entries, chunk))
 
 
 def _rows_and_columns(matrix: Tensor) -> tuple[Tensor, Tensor]:
     columns, ends = matrix.col_indices(), matrix.crow_indices()[..., 1:].contiguous()
-    places = torch.arange(columns.shape[-1], device=columns.device, dtype=ends.dtype)
-    rows = torch.searchsorted(ends, places.expand(columns.shape).contiguous(), right=True)
+    positions = torch.arange(columns.shape[-1], device=columns.device, dtype=ends.dtype)
+    rows = torch.searchsorted(ends, positions.expand(columns.shape).contiguous(), right=True)
     return rows, columns.long()
 
 
 def _with_values(pattern: Tensor, values: Tensor) -> Tensor:
     batch = values.shape[:-1]
     starts, columns = (
-        one.expand(*batch, -1).clone(memory_format=torch.contiguous_format)
-        for one in (pattern.crow_indices(), pattern.col_indices())
+        indices.expand(*batch, -1).clone(memory_format=torch.contiguous_format)
+        for indices in (pattern.crow_indices(), pattern.col_indices())
     )
     shape = (*batch, *pattern.shape[-2:])
     return torch.sparse_csr_tensor(
@@ -45,12 +45,12 @@ def _with_values(pattern: Tensor, values: Tensor) -> Tensor:
     )
 
 
-def _sampled_product(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def _sddmm(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """For each entry, the product of its row of `left` and its column's row of `right`."""
     batch, width = left.shape[:-2], left.shape[-1]
-    indices = [one.expand(*batch, -1) for one in _rows_and_columns(pattern)]
+    indices = [index.expand(*batch, -1) for index in _rows_and_columns(pattern)]
     products = left.new_empty(indices[0].shape)
-    for at in pieces(products.shape[-1], math.prod(batch) * width):
+    for at in chunks(products.shape[-1], math.prod(batch) * width):
         a, b = (
             operand.gather(-2, index[..., at, None].expand(*batch, -1, width))
             for operand, index in zip((left, right), indices, strict=True)
@@ -63,11 +63,11 @@ def _check(name: str, matrix: Tensor, *dense: Tensor) -> None:
     same_device(matrix, *dense)
     if matrix.layout != torch.sparse_csr or matrix.dense_dim():
         raise RuntimeError(f"{name}: Expected self to be a CSR tensor without dense dimensions")
-    for one in dense:
-        if one.layout != torch.strided or one.dim() < 2 or one.dtype != matrix.dtype:
+    for tensor in dense:
+        if tensor.layout != torch.strided or tensor.dim() < 2 or tensor.dtype != matrix.dtype:
             raise RuntimeError(
-                f"{name}: Expected strided matrices of {matrix.dtype}, but got a {one.dim()}-D "
-                f"tensor of {one.layout} and {one.dtype}"
+                f"{name}: Expected strided matrices of {matrix.dtype}, but got a {tensor.dim()}-D "
+                f"tensor of {tensor.layout} and {tensor.dtype}"
             )
 
 
@@ -95,7 +95,7 @@ def sampled_addmm(
     if out is not None and (out.layout, out.dtype) != (self.layout, self.dtype):
         raise RuntimeError(f"sampled_addmm: Expected out to be a CSR tensor of {self.dtype}")
     same_device(self, out)
-    values = _sampled_product(self, mat1, mat2.mT).mul_(alpha).add_(self.values(), alpha=beta)
+    values = _sddmm(self, mat1, mat2.mT).mul_(alpha).add_(self.values(), alpha=beta)
     result = _with_values(self, values)
     return result if out is None else overwrite_sparse(out, result)
 
@@ -109,8 +109,8 @@ def sparse_mask(self: Tensor, mask: Tensor) -> Any:
     same_device(self, mask)
     rows, columns = _rows_and_columns(mask)
     count = math.prod(self.shape[:-2])
-    owners = torch.arange(count, device=self.device).view(*self.shape[:-2], 1)
-    return _with_values(mask, self.reshape(count, *self.shape[-2:])[owners, rows, columns])
+    batch_indices = torch.arange(count, device=self.device).view(*self.shape[:-2], 1)
+    return _with_values(mask, self.reshape(count, *self.shape[-2:])[batch_indices, rows, columns])
 
 
 def _reduction(self: Tensor, other: Tensor, reduce: str) -> str:
@@ -127,8 +127,8 @@ def _reduction(self: Tensor, other: Tensor, reduce: str) -> str:
     return _REDUCTIONS[reduce]
 
 
-def _widened(one: Tensor) -> Tensor:
-    return one.float() if one.dtype in HALVES else one
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def _row_lengths(matrix: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ def mm_reduce(self: Tensor, other: Tensor, reduce: str) -> tuple[Tensor, Tensor]
     count, shape = len(values), (len(self), other.shape[1])
 
     def terms() -> Iterator[tuple[slice, Tensor, Tensor]]:
-        for at in pieces(count, shape[1]):
+        for at in chunks(count, shape[1]):
             found = dense.index_select(0, columns[at]).mul_(values[at, None])
             yield at, rows[at, None].expand(found.shape), found
 
@@ -176,17 +176,17 @@ def mm_reduce_backward(
     reduce = _reduction(self, weight, reduce)
     (rows, columns), values, grad = _rows_and_columns(self), self.values(), _widened(grad_out)
     grad = grad / _row_lengths(self).clamp(min=1) if reduce == "mean" else grad
-    of_values, of_weight = grad.new_empty(values.shape), grad.new_zeros(weight.shape)
+    grad_values, grad_weight = grad.new_empty(values.shape), grad.new_zeros(weight.shape)
     entries = torch.arange(len(values), device=self.device)
-    for at in pieces(len(values), weight.shape[1]):
-        shares = grad.index_select(0, rows[at])
-        terms = [shares * weight.index_select(0, columns[at]), shares.mul_(values[at, None])]
+    for at in chunks(len(values), weight.shape[1]):
+        row_grads = grad.index_select(0, rows[at])
+        terms = [row_grads * weight.index_select(0, columns[at]), row_grads.mul_(values[at, None])]
         if reduce in ("amax", "amin"):
             has_lost = arg_out.index_select(0, rows[at]) != entries[at, None]
-            terms = [one.masked_fill_(has_lost, 0) for one in terms]
-        of_values[at] = terms[0].sum(1)
-        of_weight.index_add_(0, columns[at], terms[1])
+            terms = [term.masked_fill_(has_lost, 0) for term in terms]
+        grad_values[at] = terms[0].sum(1)
+        grad_weight.index_add_(0, columns[at], terms[1])
     return (
-        _with_values(self, of_values.to(self.dtype)) if output_mask[0] else None,
-        of_weight.to(weight.dtype) if output_mask[1] else None,
+        _with_values(self, grad_values.to(self.dtype)) if output_mask[0] else None,
+        grad_weight.to(weight.dtype) if output_mask[1] else None,
     )

@@ -3,20 +3,20 @@
 #include "convolution/correlation.cl"
 
 // The weights' strides are the plan's weight_step between input channels, and the last three between taps.
-KERNEL mend(Plan params, global const STORAGE(T) *input, global STORAGE(T) *dense, global const STORAGE(T) *weight,
+KERNEL recompute_nans(ConvParams params, global const STORAGE(T) *input, global STORAGE(T) *dense, global const STORAGE(T) *weight,
             global const STORAGE(T) *bias, global const int *is_needed, long deep, long down, long across,
             LaunchChunk chunk) {
   if (!*is_needed) return;
   FOR_EACH_TASK(number, chunk.end - chunk.first) {
     const long task = chunk.first + number, channel = task / params.pixels, group = channel / params.outputs;
-    const Place pixel = place_of(task % params.pixels, params.length);
+    const Coords pixel = coords_of(task % params.pixels, params.length);
     global STORAGE(T) *result = dense + dense_at(&params, pixel, channel);
     if (!isnan(DECODE(T, *result))) continue;
     global const STORAGE(T) *filter =
         weight + params.weight_at + group * params.weight_group + channel % params.outputs * params.weight_row;
     Value acc = bias_of(&params, bias, channel);
     for (long k = 0; k < params.inputs * params.taps && acc == acc; k++) {
-      const Place tap = place_of(k, params.extent);
+      const Coords tap = coords_of(k, params.extent);
       const long at = input_at(&params, pixel, tap, group * params.inputs + tap.outer);
       const long place = tap.outer * params.weight_step + tap.axis[0] * deep + tap.axis[1] * down + tap.axis[2] * across;
       if (at >= 0) acc += DECODE(T, input[at]) * DECODE(T, filter[place]);

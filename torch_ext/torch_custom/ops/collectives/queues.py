@@ -32,7 +32,7 @@ class _Job(NamedTuple):
     has_run: threading.Event
 
 
-class _Lane:
+class _Queue:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.jobs: deque[_Job] = deque()
@@ -40,7 +40,7 @@ class _Lane:
 
 
 _lock = threading.Lock()
-_lanes: dict[tuple[object, ...], _Lane] = {}
+_queues: dict[tuple[object, ...], _Queue] = {}
 _threads: list[threading.Thread] = []
 
 
@@ -64,31 +64,31 @@ def submit(
     job = _Job(action, work, accounting.origin_of(op), has_run)
     key = (link.group, *name)
     with _lock:
-        is_free = key not in _lanes
-        lane = _lanes.setdefault(key, _Lane(link))
+        is_free = key not in _queues
+        queue = _queues.setdefault(key, _Queue(link))
         # A future's callback runs on the lane's thread, and may wait for a collective of its own.
-        is_nested = not is_free and lane.thread is threading.current_thread()
+        is_nested = not is_free and queue.thread is threading.current_thread()
         if not (is_nested or (is_free and waits)):
-            lane.jobs.append(job)
+            queue.jobs.append(job)
             if is_free:
-                _start(key, lane)
+                _start(key, queue)
             return job.work
     try:
         _perform(job, raises=waits)
     finally:
         if is_free:
             with _lock:
-                if lane.jobs:
-                    _start(key, lane)
+                if queue.jobs:
+                    _start(key, queue)
                 else:
-                    del _lanes[key]
+                    del _queues[key]
     return job.work
 
 
 def after_collectives(group: Any, action: Action) -> Any:
     """A boxed Work that runs `action` after the group's pending collectives. None if it has none."""
-    lane = _lanes.get((group, *COLLECTIVES))
-    return lane and submit(lane.link, COLLECTIVES, "c10d::barrier", action, [], waits=False)
+    queue = _queues.get((group, *COLLECTIVES))
+    return queue and submit(queue.link, COLLECTIVES, "c10d::barrier", action, [], waits=False)
 
 
 def wait_for_collectives(group: Any) -> None:
@@ -96,19 +96,19 @@ def wait_for_collectives(group: Any) -> None:
         torch.distributed.Work.unbox(last).wait()
 
 
-def _start(key: tuple[object, ...], lane: _Lane) -> None:
-    lane.thread = threading.Thread(target=_serve, args=(key, lane), name="collectives", daemon=True)
-    lane.thread.start()
-    _threads[:] = [*(thread for thread in _threads if thread.is_alive()), lane.thread]
+def _start(key: tuple[object, ...], queue: _Queue) -> None:
+    queue.thread = threading.Thread(target=_serve, args=(key, queue), name="collectives", daemon=True)
+    queue.thread.start()
+    _threads[:] = [*(thread for thread in _threads if thread.is_alive()), queue.thread]
 
 
-def _serve(key: tuple[object, ...], lane: _Lane) -> None:
+def _serve(key: tuple[object, ...], queue: _Queue) -> None:
     while True:
         with _lock:
-            if not lane.jobs:
-                del _lanes[key]
+            if not queue.jobs:
+                del _queues[key]
                 return
-        _perform(lane.jobs.popleft(), raises=False)
+        _perform(queue.jobs.popleft(), raises=False)
 
 
 def _perform(job: _Job, raises: bool) -> None:
@@ -128,7 +128,7 @@ def _perform(job: _Job, raises: bool) -> None:
 def finish_collectives() -> None:
     """At exit, since the other ranks need this one's part. After a crash they are left to fail."""
     if not hasattr(sys, "last_value"):
-        for group in {key[0] for key in list(_lanes)}:
+        for group in {key[0] for key in list(_queues)}:
             wait_for_collectives(group)
 
 
@@ -138,8 +138,8 @@ def drain() -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     for thread in list(_threads):
         thread.join(max(deadline - time.monotonic(), 0))
-    for lane in list(_lanes.values()):
-        lane.link.sever()
+    for queue in list(_queues.values()):
+        queue.link.sever()
     for thread in list(_threads):
         thread.join(_GRACE_SECONDS)
 
@@ -148,10 +148,10 @@ def _forget() -> None:
     """A forked child has the parent's sockets, and must not close them for it."""
     global _lock
     _lock = threading.Lock()
-    _inherited.extend(_lanes.values())
-    _lanes.clear()
+    _inherited.extend(_queues.values())
+    _queues.clear()
     _threads.clear()
 
 
-_inherited: list[_Lane] = []
+_inherited: list[_Queue] = []
 os.register_at_fork(after_in_child=_forget)

@@ -6,8 +6,8 @@
 #include "core/arithmetic.cl"
 #include "matmul/dot.cl"
 
-#define ROWS 6
-#define PANEL (VECTORS * LANES)  // columns of a register tile
+#define MR 6
+#define NR (VECTORS * LANES)  // columns of a register tile
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
 
 #if LANES == 1
@@ -79,13 +79,13 @@ INLINE Value sum_of_lanes(Vector vector) {
 }
 
 #if LANES > 1
-// Leaves the sum of each of `count` vectors, at most ROWS * 4, in order, in the lanes of the first ones.
+// Leaves the sum of each of `count` vectors, at most MR * 4, in order, in the lanes of the first ones.
 INLINE void horizontal_sums(Vector *vectors, int count) {
   UNROLL for (int width = LANES; width > 1; width /= 2, count = (count + 1) / 2) {
-    UNROLL for (int i = 0; i < ROWS * 4 / 2; i++) {
+    UNROLL for (int i = 0; i < MR * 4 / 2; i++) {
       if (2 * i >= count) continue;
-      const Vector one = vectors[2 * i], other = vectors[min(2 * i + 1, count - 1)];
-      vectors[i] = (Vector)(one.even, other.even) + (Vector)(one.odd, other.odd);
+      const Vector first = vectors[2 * i], second = vectors[min(2 * i + 1, count - 1)];
+      vectors[i] = (Vector)(first.even, second.even) + (Vector)(first.odd, second.odd);
     }
   }
 }
@@ -104,43 +104,43 @@ typedef struct {
   int left, run;  // bytes of this run, and of each
   long gap;       // from the end of one to the start of the next
   int pace;       // bytes for each call, up to two cache lines
-} Fetch;
+} Prefetcher;
 
-INLINE void fetch_more(Fetch *fetch) {
-  PREFETCH_FAR(fetch->next);
-  PREFETCH_FAR(fetch->next + (fetch->pace >> 1));
-  fetch->left -= fetch->pace;
-  fetch->next += fetch->pace + (fetch->left > 0 ? 0 : fetch->gap);
-  fetch->left += fetch->left > 0 ? 0 : fetch->run;
+INLINE void prefetch_more(Prefetcher *prefetcher) {
+  PREFETCH_FAR(prefetcher->next);
+  PREFETCH_FAR(prefetcher->next + (prefetcher->pace >> 1));
+  prefetcher->left -= prefetcher->pace;
+  prefetcher->next += prefetcher->pace + (prefetcher->left > 0 ? 0 : prefetcher->gap);
+  prefetcher->left += prefetcher->left > 0 ? 0 : prefetcher->run;
 }
 
 // Where a register tile comes from and goes. All strides count elements.
 typedef struct {
-  const Value *a;  // ROWS x depth
+  const Value *a;  // MR x depth
   int a_row, a_step;
-  const Value *b;  // depth x PANEL
+  const Value *b;  // depth x NR
   int b_step;
-  const Value *addend;  // ROWS x PANEL, or null
+  const Value *addend;  // MR x NR, or null
   int addend_row;
   Value *result;  // may be the addend
   int result_row;
-  Fetch *fetch;  // or null. It is called for each step of k
+  Prefetcher *prefetcher;  // or null. It is called for each step of k
 } Panels;
 
-INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors, const bool in_words,
-                             const bool fetches) {
-  Vector acc[ROWS][VECTORS];
-  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) acc[r][v] = 0;
+INLINE void micro_kernel(const Panels *panels, int depth, const int vectors, const bool in_words,
+                             const bool prefetches) {
+  Vector acc[MR][VECTORS];
+  UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) acc[r][v] = 0;
   const Value *a = panels->a, *b = panels->b;
-  Fetch fetch = {0};
-  if (fetches) fetch = *panels->fetch;
+  Prefetcher prefetcher = {0};
+  if (prefetches) prefetcher = *panels->prefetcher;
   for (int k = 0; k < depth; k++, a += panels->a_step, b += panels->b_step) {
-    if (fetches) fetch_more(&fetch);
+    if (prefetches) prefetch_more(&prefetcher);
     Vector column[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
       if (v < vectors) column[v] = LOAD_VECTOR(b + v * LANES);
     }
-    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
+    UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
       if (v >= vectors) continue;
 #if PACK == 2
       if (!in_words) acc[r][v] = MULTIPLY_VALUES(a[r * panels->a_row], column[v], acc[r][v]);
@@ -149,30 +149,30 @@ INLINE void multiply_vectors(const Panels *panels, int depth, const int vectors,
         acc[r][v] = MULTIPLY_ADD(a[r * panels->a_row], column[v], acc[r][v]);
     }
   }
-  if (fetches) *panels->fetch = fetch;
+  if (prefetches) *panels->prefetcher = prefetcher;
   if (panels->addend) {
-    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
+    UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
       if (v < vectors) acc[r][v] += LOAD_VECTOR(panels->addend + r * panels->addend_row + v * LANES);
     }
   }
-  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
+  UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
     if (v < vectors) STORE_VECTOR(acc[r][v], panels->result + r * panels->result_row + v * LANES);
   }
 }
 
 // result = addend + a b, in the first `width` columns, rounded up to whole vectors.
 INLINE void multiply_panels_of(const Panels *panels, int depth, int width, const bool in_words) {
-  if (LANES > 1 && width <= LANES) multiply_vectors(panels, depth, 1, in_words, false);
-  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) multiply_vectors(panels, depth, 2, in_words, false);
-  else if (panels->fetch) multiply_vectors(panels, depth, VECTORS, in_words, true);
-  else multiply_vectors(panels, depth, VECTORS, in_words, false);
+  if (LANES > 1 && width <= LANES) micro_kernel(panels, depth, 1, in_words, false);
+  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) micro_kernel(panels, depth, 2, in_words, false);
+  else if (panels->prefetcher) micro_kernel(panels, depth, VECTORS, in_words, true);
+  else micro_kernel(panels, depth, VECTORS, in_words, false);
 }
 #define multiply_panels(panels, depth, width) multiply_panels_of(panels, depth, width, false)
 #define multiply_word_panels(panels, depth, width) multiply_panels_of(panels, depth, width, true)
 
 // The columns that multiply_panels reads for this width, so those that a panel must hold.
 INLINE int padded_width(int width) {
-  return LANES > 1 && width <= LANES ? LANES : LANES > 1 && width <= 2 * LANES ? 2 * LANES : PANEL;
+  return LANES > 1 && width <= LANES ? LANES : LANES > 1 && width <= 2 * LANES ? 2 * LANES : NR;
 }
 
 // Transposes a square of LANES x LANES between private arrays.

@@ -21,12 +21,12 @@ from torch_custom.ops.collectives.link import Link
 _Piece = tuple[View, str]  # flat, with the form that the two ranks must agree on
 
 
-def form_of(tensor: Tensor) -> str:
+def signature_of(tensor: Tensor) -> str:
     """As with Gloo and NCCL, the ranks' shapes may differ if their counts of elements do not."""
     return f"{str(tensor.dtype).removeprefix('torch.')}[{tensor.numel()}]"
 
 
-class Plan:
+class Collective:
     """One call. The coalesced forms add several collectives to one plan."""
 
     def __init__(self, link: Link, name: str) -> None:
@@ -48,7 +48,7 @@ class Plan:
     def source(self, tensor: Tensor) -> _Piece:
         view = self._view(tensor)
         view = view if tensor.is_contiguous() else contiguous_copy(view)
-        return view.shaped((view.numel,), (1,)), form_of(tensor)
+        return view.shaped((view.numel,), (1,)), signature_of(tensor)
 
     def target(self, tensor: Tensor, is_read: bool = False) -> _Piece:
         writable(tensor)
@@ -59,7 +59,7 @@ class Plan:
             )
             self._copies_back.append((view, staged))
             view = staged
-        return view.shaped((view.numel,), (1,)), form_of(tensor)
+        return view.shaped((view.numel,), (1,)), signature_of(tensor)
 
     def _view(self, tensor: Tensor) -> View:
         if self._first is None:
@@ -82,13 +82,13 @@ class Plan:
 
     def shares(self, whole: _Piece, like: Tensor) -> list[_Piece]:
         """Equal parts of `whole`, each of which stands for a tensor such as `like`."""
-        (flat, form), count = whole, like.numel()
+        (flat, signature), count = whole, like.numel()
         if flat.numel != count * self.link.size or flat.dtype is not view_of(like).dtype:
             raise ValueError(
-                f"{self.call} needs a tensor that holds {self.link.size} times {form_of(like)}, "
-                f"not {form}."
+                f"{self.call} needs a tensor that holds {self.link.size} times {signature_of(like)}, "
+                f"not {signature}."
             )
-        return [(part(flat, rank * count, count), form_of(like)) for rank in range(self.link.size)]
+        return [(part(flat, rank * count, count), signature_of(like)) for rank in range(self.link.size)]
 
     def split(self, whole: _Piece, shape: Sequence[int], rows: Sequence[int]) -> list[_Piece]:
         """Parts of `whole` with that many rows each, or else equal ones."""
@@ -114,28 +114,28 @@ class Plan:
         return self.link.rank == root
 
     def _declare(self, outgoing: Mapping[int, _Piece], incoming: Mapping[int, _Piece]) -> None:
-        me = self.link.rank
-        if me in outgoing and outgoing[me][1] != incoming[me][1]:
+        own_rank = self.link.rank
+        if own_rank in outgoing and outgoing[own_rank][1] != incoming[own_rank][1]:
             raise ValueError(
-                f"{self.call} cannot put this rank's own {outgoing[me][1]} into {incoming[me][1]}."
+                f"{self.call} cannot put this rank's own {outgoing[own_rank][1]} into {incoming[own_rank][1]}."
             )
-        for forms, pieces in ((self.sent, outgoing), (self.expected, incoming)):
-            for peer, (_, form) in pieces.items():
-                forms[peer] = f"{forms[peer]} and {form}" if peer in forms else form
+        for signatures, pieces in ((self.sent, outgoing), (self.expected, incoming)):
+            for peer, (_, signature) in pieces.items():
+                signatures[peer] = f"{signatures[peer]} and {signature}" if peer in signatures else signature
 
     def exchange(self, outgoing: Mapping[int, _Piece], incoming: Mapping[int, _Piece]) -> None:
         """Keys are ranks, and this one is in both mappings or in neither."""
         self._declare(outgoing, incoming)
-        link, me = self.link, self.link.rank
+        link, own_rank = self.link, self.link.rank
         sources = {rank: view for rank, (view, _) in outgoing.items()}
         targets = {rank: view for rank, (view, _) in incoming.items()}
-        if me in sources and _coincide(sources[me], targets[me]):
-            del sources[me], targets[me]
+        if own_rank in sources and _coincide(sources[own_rank], targets[own_rank]):
+            del sources[own_rank], targets[own_rank]
         sources = {rank: _apart(view, targets.values()) for rank, view in sources.items()}
 
         def run() -> None:
-            if me in sources:
-                copy(targets.pop(me), sources.pop(me))
+            if own_rank in sources:
+                copy(targets.pop(own_rank), sources.pop(own_rank))
             in_turn = {peer: sources[peer] for peer in link.peers if peer in sources}
             exchanges.exchange(link, in_turn, targets)
 
@@ -147,8 +147,8 @@ class Plan:
         )
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        flat, form = self.source(tensor) if self.rooted(root) else self.target(tensor)
-        self.call += f" of {form}"
+        flat, signature = self.source(tensor) if self.rooted(root) else self.target(tensor)
+        self.call += f" of {signature}"
         self._steps.append(lambda: exchanges.broadcast(self.link, flat, root))
 
     def reduce(self, tensor: Tensor, reduction: str, root: int | None = None) -> None:
@@ -156,19 +156,19 @@ class Plan:
         is_written = root is None or self.rooted(root)
         flat, _ = self.target(real, is_read=True) if is_written else self.source(real)
         self._name_reduction(reduction, flat)
-        self.call += f" of {form_of(tensor)}"
+        self.call += f" of {signature_of(tensor)}"
         own = self._premultiplied(flat, in_place=is_written)
         self._steps.append(lambda: exchanges.reduce(self.link, reduction, own, root))
 
     def reduce_scatter(self, out: Tensor, pieces: Sequence[_Piece], reduction: str) -> None:
         target = self.target(out)
-        flat, me = target[0], self.link.rank
+        flat, own_rank = target[0], self.link.rank
         self._name_reduction(reduction, flat)
         self._declare(dict(enumerate(pieces)), dict.fromkeys(range(self.link.size), target))
         if any(view.dtype is not flat.dtype for view, _ in pieces):
             raise ValueError(f"{self.call} needs tensors of one dtype.")
         inputs = [
-            view if rank == me and _coincide(view, flat) else _apart(view, [flat])
+            view if rank == own_rank and _coincide(view, flat) else _apart(view, [flat])
             for rank, (view, _) in enumerate(pieces)
         ]
         inputs = [self._premultiplied(view, in_place=False) for view in inputs]
