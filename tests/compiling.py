@@ -16,7 +16,7 @@ def compiled(function, **options):
 
 
 def on_device(*values):
-    return tree_map_only(torch.Tensor, lambda one: one.to("custom"), values)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to("custom"), values)
 
 
 def tracked(function, *arguments):
@@ -63,10 +63,12 @@ def with_gradients(function):
     """A function that returns its result, and the gradients of its float arguments."""
 
     def both(*arguments):
-        leaves = [one.detach().requires_grad_(one.is_floating_point()) for one in arguments]
+        leaves = [
+            argument.detach().requires_grad_(argument.is_floating_point()) for argument in arguments
+        ]
         result = function(*leaves)
         weights = torch.arange(result.numel(), device=result.device).view(result.shape) % 5 - 2
-        wanted = [one for one in leaves if one.requires_grad]
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
         return result, torch.autograd.grad(result, wanted, weights.to(result.dtype))
 
     return both

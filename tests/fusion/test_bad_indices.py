@@ -28,7 +28,7 @@ def ids(last=5):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(one, marks=[pytest.mark.kernels] * (one in ON_EACH_RUNTIME)) for one in USES],
+    [pytest.param(use, marks=[pytest.mark.kernels] * (use in ON_EACH_RUNTIME)) for use in USES],
 )
 def test_each_op_raises_what_it_does_in_eager_mode(name):
     function, bad = USES[name]

@@ -37,7 +37,7 @@ def test_compiled_models_give_the_eager_results(backend):
     for length in (5, 7):  # the second makes the shapes symbolic
         ids = (noise((3, length), torch.int64) % 10).to("custom")
         with readback.strict():
-            losses = [one(ids) for one in (fused, model)]
+            losses = [module(ids) for module in (fused, model)]
             results = [
                 (loss, *torch.autograd.grad(loss, list(model.parameters()))) for loss in losses
             ]
@@ -84,17 +84,17 @@ def test_replays_draw_anew_and_take_dynamic_shapes():
 def test_an_optimizer_step_fuses(options):
     models = [nn.Linear(30, 20).to("custom")]
     models.append(copy.deepcopy(models[0]))
-    optimizers = [torch.optim.AdamW(one.parameters(), 0.1, **options) for one in models]
+    optimizers = [torch.optim.AdamW(module.parameters(), 0.1, **options) for module in models]
     steps = optimizers[0].step, compiled(optimizers[1].step, fullgraph=False)
     for seed in range(3):
         for model, step in zip(models, steps, strict=True):
-            for one in model.parameters():
-                one.grad = noise(one.shape, one.dtype, seed).to("custom")
+            for parameter in model.parameters():
+                parameter.grad = noise(parameter.shape, parameter.dtype, seed).to("custom")
             seen = tracked(step)
     # Later versions of Dynamo move the counts to the device themselves.
     counts_on_cpu = all(state["step"].is_cpu for state in optimizers[1].state.values())
     assert seen.launches <= (2 if counts_on_cpu else 4) and not seen.downloads and not seen.misses
-    torch.testing.assert_close(*(one.state_dict() for one in models), **CLOSE)
+    torch.testing.assert_close(*(module.state_dict() for module in models), **CLOSE)
 
 
 def test_a_graph_may_mix_the_cpu_and_the_device():
@@ -169,7 +169,7 @@ def test_inductor_still_finds_its_lowering_of_each_op():
     from torch._inductor.lowering import lowerings
 
     compiled(lambda x: -x)(torch.ones(1, device="custom"))
-    for op in [one for one in lowerings if isinstance(one, torch._ops.OpOverload)]:
+    for op in [op for op in lowerings if isinstance(op, torch._ops.OpOverload)]:
         assert getattr(op.overloadpacket, op._overloadname) is op
 
 
@@ -217,7 +217,9 @@ def test_packed_layers_and_grouped_products_need_no_graph_break():
 
     x = noise((5, 32), torch.float32).to("custom")
     with readback.strict():
-        found, expected = (with_gradients(one)(x, weights) for one in (compiled(experts), experts))
+        found, expected = (
+            with_gradients(function)(x, weights) for function in (compiled(experts), experts)
+        )
     torch.testing.assert_close(found, expected, **CLOSE)
 
 

@@ -38,10 +38,17 @@ def test_pointwise_results_are_the_eager_kernels_bit_for_bit(dtype):
 
 def test_every_dtype():
     def each(values, narrow):
-        totals = [(torch.where(one > 0, one, one * one), one.amax(1), one.any(0)) for one in values]
-        return totals, [(one.float() * 2).to(one.dtype) for one in narrow]
+        totals = [
+            (torch.where(value > 0, value, value * value), value.amax(1), value.any(0))
+            for value in values
+        ]
+        return totals, [(dtype.float() * 2).to(dtype.dtype) for dtype in narrow]
 
-    fuses(each, [noise((9, 19), one) for one in REALS], [noise((19,), one) for one in FLOAT8[:4]])
+    fuses(
+        each,
+        [noise((9, 19), dtype) for dtype in REALS],
+        [noise((19,), dtype) for dtype in FLOAT8[:4]],
+    )
 
 
 @kernels
@@ -90,7 +97,7 @@ def test_long_reductions_are_split_and_stay_accurate():
 
     def in_float64(x, tall):
         results = totals(x.double(), tall.double())
-        return [one.float() if one.is_floating_point() else one for one in results]
+        return [result.float() if result.is_floating_point() else result for result in results]
 
     x, tall = floats(1_000_003) + 10, floats(70_001, 19) + 10
     agree(compiled(totals), x, tall, oracle=in_float64, rtol=3e-6, atol=0)
@@ -135,7 +142,7 @@ def test_random_ops_fuse_follow_the_seed_and_have_their_distributions():
     results = []
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
-        results.append([one.cpu().float() for one in fused(x)])
+        results.append([result.cpu().float() for result in fused(x)])
     assert all(map(torch.equal, results[0], results[1]))
     assert not any(map(torch.equal, results[0], results[2]))
     moments = [(0.5, 12**-0.5), (0, 1), (5.5, 1.708), (1, 3**-0.5)]

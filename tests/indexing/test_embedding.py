@@ -15,12 +15,14 @@ ROWS = 7
 def with_gradients(function):
     def run(*arguments):
         leaves = [
-            one.detach().requires_grad_() if one is not None and one.is_floating_point() else one
-            for one in arguments
+            argument.detach().requires_grad_()
+            if argument is not None and argument.is_floating_point()
+            else argument
+            for argument in arguments
         ]
         result = function(*leaves)
         weights = noise(result.shape, result.dtype, 5).to(result.device)
-        wanted = [one for one in leaves if one is not None and one.requires_grad]
+        wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
         return result, torch.autograd.grad(result, wanted, weights)
 
     return run

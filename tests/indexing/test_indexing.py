@@ -45,7 +45,7 @@ def agree_in_form(data, form, name, x, *arguments, result_shape=None, tolerance=
         return getattr(torch, name)(x, *arguments, **options, **extra)
 
     out = data.draw(tensors(x.shape if result_shape is None else result_shape, x.base.dtype))
-    on_device, oracle = (lambda *a: call(lambda one: one, *a)), (lambda *a: call(packed, *a))
+    on_device, oracle = (lambda *a: call(lambda tensor: tensor, *a)), (lambda *a: call(packed, *a))
     agree(on_device, x, out, *arguments, oracle=oracle, **(tolerance or {}))
 
 
@@ -56,7 +56,7 @@ def index_lists(draw, shape):
     result, dim, has_mask = [], 0, False
     while dim < len(shape):
         kind = draw(st.sampled_from(["index", "index", "all", "mask", "stop"]))
-        if kind == "mask" and all(one is None for one in result):
+        if kind == "mask" and all(item is None for item in result):
             rank = draw(st.integers(1, len(shape) - dim))
             result.append(draw(tensors(shape[dim : dim + rank], torch.bool)))
             picked, has_mask, dim = draw(st.sampled_from([(), (2, 1)])), True, dim + rank
@@ -67,7 +67,7 @@ def index_lists(draw, shape):
             use = kind == "index" and shape[dim] > 0
             result.append(draw(indices(own, shape[dim], wraps=True)) if use else None)
             dim += 1
-    assume(any(one is not None for one in result))
+    assume(any(item is not None for item in result))
     return result
 
 
@@ -86,7 +86,7 @@ def test_index(data, shape, dtype, has_out):
 def test_index_put(data, shape, dtype, accumulate):
     x, index = data.draw(tensors(shape, dtype)), data.draw(index_lists(shape))
     target = torch.ops.aten.index(
-        x.within(x.base), [one and one.within(one.base) for one in index]
+        x.within(x.base), [entry and entry.within(entry.base) for entry in index]
     ).shape
     value_shape = tuple(data.draw(st.sampled_from([size, size, 1])) for size in target)
     values = data.draw(tensors(value_shape[data.draw(st.integers(0, len(target))) :], dtype, True))
@@ -109,8 +109,8 @@ def test_gather(data, shape, dtype, form):
     dim = data.draw(st.integers(0, max(len(shape) - 1, 0)))
     assume(0 not in shape)
     picked = tuple(
-        data.draw(st.integers(0, 20) if each == dim else st.integers(1, size))
-        for each, size in enumerate(shape)
+        data.draw(st.integers(0, 20) if d == dim else st.integers(1, size))
+        for d, size in enumerate(shape)
     )
     index = data.draw(indices(picked, shape[dim] if shape else 1))
     agree_in_form(
@@ -127,7 +127,7 @@ def test_gather(data, shape, dtype, form):
 def scatter_operands(data, shape, dtype):
     dim = data.draw(st.integers(0, max(len(shape) - 1, 0)))
     picked = tuple(
-        data.draw(st.integers(1, 20 if each == dim else size)) for each, size in enumerate(shape)
+        data.draw(st.integers(1, 20 if d == dim else size)) for d, size in enumerate(shape)
     )
     source = data.draw(
         tensors(tuple(size + data.draw(st.integers(0, 1)) for size in picked), dtype, True)
@@ -197,7 +197,7 @@ def test_index_select(data, shape, dtype, form):
 @given(
     st.data(),
     shapes(),
-    st.sampled_from([one for one in COMMON if one not in HALVES]),
+    st.sampled_from([dtype for dtype in COMMON if dtype not in HALVES]),
     forms,
     st.sampled_from([1, 1, 3]),
 )

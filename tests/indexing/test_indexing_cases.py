@@ -139,7 +139,9 @@ def test_results_keep_the_cpus_strides():
     x = noise((2, 3, 4, 5), torch.float32).contiguous(memory_format=torch.channels_last)
     i = torch.tensor([[1, 0], [0, 0]])
     agree(
-        lambda x, i: [one.stride() for one in (x[i[0]], x[:, i[0]], x[..., i.t()], x.nonzero())],
+        lambda x, i: [
+            result.stride() for result in (x[i[0]], x[:, i[0]], x[..., i.t()], x.nonzero())
+        ],
         x,
         i,
     )

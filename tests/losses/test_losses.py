@@ -49,13 +49,13 @@ def test_nll_loss_with_nothing_to_count():
 
 @pytest.mark.parametrize("bad", [5, -1, 2**40])
 def test_bad_class_raises_and_writes_nothing(bad):
-    def forward(x, target, one):
+    def forward(x, target, scalars):
         return torch.ops.aten.nll_loss_forward.output(
-            x, target, None, 1, -100, output=one[0], total_weight=one[1]
+            x, target, None, 1, -100, output=scalars[0], total_weight=scalars[1]
         )
 
-    def backward(x, target, one):
-        return torch.ops.aten.nll_loss_backward(one[0], x, target, None, 1, -100, one[1])
+    def backward(x, target, scalars):
+        return torch.ops.aten.nll_loss_backward(scalars[0], x, target, None, 1, -100, scalars[1])
 
     arguments = noise((3, 5), torch.float32), torch.tensor([-100, bad, 7]), torch.ones(2)
     for function in (forward, backward):
@@ -97,8 +97,8 @@ def test_a_deferred_bad_target_leaves_out_alone(write):
 
 @pytest.mark.parametrize("target", [-100, 0])
 def test_a_gradient_with_no_classes(target):
-    def gradient(x, target, one):
-        return aten.nll_loss_backward(one, x, target, None, 2, -100, one)
+    def gradient(x, target, scalar):
+        return aten.nll_loss_backward(scalar, x, target, None, 2, -100, scalar)
 
     arguments = torch.ones(2, 0), torch.tensor([target] * 2), torch.ones(())
     agree(gradient, *arguments, raises=target == 0)
@@ -185,7 +185,7 @@ def test_alignments_give_the_likelihood_from_either_end(backward):
     x, labels = noise((9, 1, 4), torch.float32).log_softmax(2), torch.tensor([0, 1, 0, 1, 0, 2, 0])
     skips = torch.tensor([[0, 0, 0, 0, 0, 1, 0]]).bool()
     arrays = torch.full((1, 9, 7), -torch.inf), x[:, 0, labels][None].contiguous(), skips
-    arrays = [one.to("custom") for one in (*arrays, torch.tensor([[9, 3]]))]
+    arrays = [array.to("custom") for array in (*arrays, torch.tensor([[9, 3]]))]
     align(*map(view_of, arrays), backward)
     paths = arrays[0].cpu()[0]
     ends = paths[0, :2] if backward else paths[-1, -2:]

@@ -30,7 +30,7 @@ def test_batch_norm_is_accurate_far_from_zero(layout):
         return torch.batch_norm_update_stats(x, None, None, 0.1)
 
     def in_float64(x):
-        return [one.float() for one in statistics(x.double())]
+        return [statistic.float() for statistic in statistics(x.double())]
 
     agree(statistics, x, oracle=in_float64, rtol=1e-6, atol=0)
 
@@ -71,9 +71,10 @@ def test_the_stages_of_sync_batch_norm_make_batch_norm():
 
     def in_stages(x, gradient, weight, bias, mean, var):
         shares = x.split([2, 3])
-        counts = torch.tensor([one[:, 0].numel() for one in shares], device=x.device)
+        counts = torch.tensor([share[:, 0].numel() for share in shares], device=x.device)
         rows = map(
-            torch.stack, zip(*(torch.batch_norm_stats(one, 1e-5) for one in shares), strict=True)
+            torch.stack,
+            zip(*(torch.batch_norm_stats(share, 1e-5) for share in shares), strict=True),
         )
         joint = torch.batch_norm_gather_stats_with_counts(x, *rows, mean, var, 0.3, 1e-5, counts)
         sums = torch.batch_norm_backward_reduce(gradient, x, *joint, weight, True, True, True)

@@ -11,7 +11,7 @@ CLOSE = {"rtol": 2e-5, "atol": 2e-5}
 
 def with_gradients(function):
     def run(*inputs):
-        inputs = [one.detach().requires_grad_() for one in inputs]
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
         result = function(*inputs)
         grad = noise(result.shape, torch.float32, 9).to(result)
         return result, torch.autograd.grad(result, inputs, grad)

@@ -23,8 +23,8 @@ POINTS = torch.cat(
 
 def exact(function, *operands):
     with mpmath.workprec(100):
-        points = zip(*(one.tolist() for one in operands), strict=True)
-        return torch.tensor([float(function(*one)) for one in points], dtype=torch.float64)
+        points = zip(*(operand.tolist() for operand in operands), strict=True)
+        return torch.tensor([float(function(*point)) for point in points], dtype=torch.float64)
 
 
 def within(found, true, sizes, places):

@@ -345,7 +345,7 @@ def test_a_deferred_check_downloads_nothing_and_guards_the_write():
 def test_a_cpu_generator_names_the_stream():
     first, second = (torch.Generator().manual_seed(1) for _ in range(2))
     state = torch.custom.get_rng_state()
-    draws = [empty(9).normal_(generator=one).cpu() for one in (first, second, first)]
+    draws = [empty(9).normal_(generator=generator).cpu() for generator in (first, second, first)]
     assert draws[0].equal(draws[1]) and not draws[0].equal(draws[2])
     assert torch.custom.get_rng_state().equal(state)
 

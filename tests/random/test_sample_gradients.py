@@ -19,7 +19,7 @@ def with_slope(quantile_of, shapes):
 
 
 def assert_near(op, operands, true, dtype):
-    found = op(*(one.to(dtype).custom() for one in operands)).cpu().double()
+    found = op(*(operand.to(dtype).custom() for operand in operands)).cpu().double()
     torch.testing.assert_close(found, true, rtol=2e-5 if dtype == torch.float64 else 2e-3, atol=0)
 
 
@@ -50,5 +50,5 @@ def test_the_gradient_of_a_samples_mean_is_that_of_the_mean(family):
     with readback.strict():
         distribution = family(*parameters)
         means = distribution.rsample((20_000,)).mean(), distribution.mean
-        found, true = (torch.autograd.grad(one, parameters, retain_graph=True) for one in means)
+        found, true = (torch.autograd.grad(mean, parameters, retain_graph=True) for mean in means)
     torch.testing.assert_close(found, true, rtol=0.03, atol=0)

@@ -26,7 +26,8 @@ def holds(function, x, scales=SCALES):
             results = function((x * scale).custom())
         wanted = function((x * scale).to(torch.promote_types(x.dtype, torch.float64)))
         for got, exact in zip(
-            *(one if isinstance(one, tuple) else [one] for one in (results, wanted)), strict=True
+            *(value if isinstance(value, tuple) else [value] for value in (results, wanted)),
+            strict=True,
         ):
             if (peak := exact.abs().max().item()) < LARGEST:
                 compared += 1

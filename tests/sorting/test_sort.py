@@ -8,7 +8,7 @@ from samples import with_ties
 
 
 def first_of_stable_sort(k, descending):
-    return lambda x: [one[..., :k] for one in x.sort(stable=True, descending=descending)]
+    return lambda x: [result[..., :k] for result in x.sort(stable=True, descending=descending)]
 
 
 @pytest.mark.kernels

@@ -61,7 +61,7 @@ class _PassBetweenCpuTensors(_Pass):
     """For a graph that uses the device only on its way."""
 
     def __call__(self, module: torch.fx.GraphModule) -> None:
-        has_run = any(one.type == "custom" for one in get_all_devices(module))
+        has_run = any(device.type == "custom" for device in get_all_devices(module))
         if not has_run and any(map(is_on_device, module.graph.nodes)):
             super().__call__(module)
 

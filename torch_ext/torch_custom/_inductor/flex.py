@@ -58,7 +58,7 @@ def flex_attention(
             changed = score_mod(score, b, h, q, k, *tensors[len(blocks) : split])
         return torch.where(is_seen, changed.to(score.dtype), -math.inf)
 
-    key, value = (one.expand(query.shape[0], -1, -1, -1) for one in (key, value))
+    key, value = (tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
     scoring = _Scoring(function, scale)
     try:
         _require_kernel(query, key, value)
@@ -90,7 +90,7 @@ def _require_kernel(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise NotImplementedError(
             f"the kernel takes only floats, in heads up to {WIDEST_HEAD} wide"
         )
-    if not all(statically_known_true(one.numel() > 0) for one in (query, key, value)):
+    if not all(statically_known_true(tensor.numel() > 0) for tensor in (query, key, value)):
         raise NotImplementedError("an operand may be empty")
 
 
@@ -119,11 +119,11 @@ def _in_plain_ops(
     scoring: _Scoring, query: Tensor, key: Tensor, value: Tensor, *captured: Tensor
 ) -> tuple[Tensor, ...]:
     wide, shared = _wide(query), query.shape[1] // key.shape[1]
-    key, value = (one.to(wide).repeat_interleave(shared, 1) for one in (key, value))
+    key, value = (tensor.to(wide).repeat_interleave(shared, 1) for tensor in (key, value))
     scores = query.to(wide) @ key.transpose(2, 3) * scoring.scale
     function = scoring.function
     for dim in reversed(range(4)):
-        coordinates = [0 if each == dim else None for each in range(4)]
+        coordinates = [0 if d == dim else None for d in range(4)]
         function = torch.vmap(function, (0, *coordinates, *[None] * len(captured)))
     places = [torch.arange(size, dtype=torch.int32, device=query.device) for size in scores.shape]
     scores = function(scores, *places, *captured)
@@ -132,7 +132,9 @@ def _in_plain_ops(
     weights = (scores - peak.masked_fill(is_empty, 0)).exp()
     total = weights.sum(3, keepdim=True).masked_fill(is_empty, 1)
     out = (weights @ value / total).to(query.dtype)
-    return out, *((one / math.log(2)).squeeze(3) for one in (peak + total.log(), peak))
+    return out, *(
+        (natural_log / math.log(2)).squeeze(3) for natural_log in (peak + total.log(), peak)
+    )
 
 
 class _Fused(torch.autograd.Function):
@@ -141,8 +143,8 @@ class _Fused(torch.autograd.Function):
         out, norms = modified_attention(*operands[:3], scoring.scale, scoring.source, operands[3:])
         origin, share = norms.unbind(3)
         logarithms = [
-            (one / math.log(2)).masked_fill(share == 0, -math.inf)
-            for one in (origin - share.log(), origin)
+            (natural_log / math.log(2)).masked_fill(share == 0, -math.inf)
+            for natural_log in (origin - share.log(), origin)
         ]
         context.scoring = scoring
         context.save_for_backward(*operands)
@@ -153,16 +155,19 @@ class _Fused(torch.autograd.Function):
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needs = context.needs_input_grad[1:]
         operands = [
-            one.detach().requires_grad_(need)
-            for one, need in zip(context.saved_tensors, needs, strict=True)
+            tensor.detach().requires_grad_(need)
+            for tensor, need in zip(context.saved_tensors, needs, strict=True)
         ]
         with torch.enable_grad():
             results = _in_plain_ops(context.scoring, *operands)
         pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
-        wanted = [one for one in operands if one.requires_grad]
+        wanted = [operand for operand in operands if operand.requires_grad]
         found = iter(
             torch.autograd.grad(
-                [one for one, _ in pairs], wanted, [one for _, one in pairs], allow_unused=True
+                [result for result, _ in pairs],
+                wanted,
+                [grad for _, grad in pairs],
+                allow_unused=True,
             )
         )
         return None, *(next(found) if need else None for need in needs)

@@ -49,7 +49,7 @@ def _quotient(a: Any, b: Any, rounding_mode: str | None = None) -> _Choice:
 
 def _clamp(a: Tensor, low: Any = None, high: Any = None) -> _Choice:
     row = arithmetic.CLAMPS.get((low is not None, high is not None))
-    return row, [one for one in (a, low, high) if one is not None]
+    return row, [operand for operand in (a, low, high) if operand is not None]
 
 
 # The ops whose kernel is a function that picks a row, with their arguments in the schema's order.
@@ -84,11 +84,14 @@ class Call(NamedTuple):
 def call_of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
     """None unless the op is one formula that needs no check on the device. The tensors need hold no data."""
     name, arguments = op.overloadpacket.__name__, private.schema_of(op).arguments
-    if op.namespace != "aten" or any(one.is_write for one in arguments):
+    if op.namespace != "aten" or any(argument.is_write for argument in arguments):
         return None
     if name not in _CHOICES and name not in POINTWISE_SPECS:
         return None
-    given = [*args, *(kwargs.get(one.name, one.default_value) for one in arguments[len(args) :])]
+    given = [
+        *args,
+        *(kwargs.get(argument.name, argument.default_value) for argument in arguments[len(args) :]),
+    ]
     try:
         row, operands = (
             _CHOICES[name](*given) if name in _CHOICES else (POINTWISE_SPECS[name], given)
@@ -125,8 +128,8 @@ def _may_be_zero(divisor: Any, dtype: torch.dtype) -> bool:
 
 def _checked(name: str, row: PointwiseSpec, operands: list[Any]) -> Call | None:
     pairs = zip(row.roles, operands, strict=False)
-    operands = [0 if role == "ignored" else one for role, one in pairs]
-    plain = [_SYMBOLIC.get(type(one), one) for one in operands]
+    operands = [0 if role == "ignored" else operand for role, operand in pairs]
+    plain = [_SYMBOLIC.get(type(operand), operand) for operand in operands]
     types = tuple(map(type_of, plain))
     if any(dtype.is_complex or DTYPES[dtype].kind == "opaque" for dtype, _ in types):
         return None
@@ -181,7 +184,7 @@ def formula_of_step(name: str, dtypes: Sequence[DType]) -> Formula:
     row = _STEPS.get(name) or POINTWISE_SPECS.get(name)
     if row is None or row.header != _FUSED_HEADER:
         raise NotImplementedError(f"torch-custom cannot generate Inductor's step {name}.")
-    types = tuple((TORCH_DTYPES[one], 2) for one in dtypes)
+    types = tuple((TORCH_DTYPES[dtype], 2) for dtype in dtypes)
     return formula_for(name, row, types, None, torch.float32, False)[0]
 
 
@@ -192,5 +195,5 @@ def as_text(call: Call) -> str:
 
 def from_text(text: str) -> tuple[str, Formula]:
     name, expression, inputs, compute, result, *rest = json.loads(text)
-    dtypes = tuple(BY_NAME[one] for one in inputs)
+    dtypes = tuple(BY_NAME[dtype_name] for dtype_name in inputs)
     return name, Formula(expression, dtypes, BY_NAME[compute], BY_NAME[result], *rest)

@@ -61,19 +61,19 @@ class Kernel:
                 node._body(*self._nest.variables_of(node))
 
     def _lasting_stores(self) -> list[Store]:
-        loaded = {one.buffer for one in self._steps.loads}
+        loaded = {load.buffer for load in self._steps.loads}
         for name, place, _ in self._steps.stores:
             if (
                 place.buffer not in loaded
                 and V.graph.scheduler.can_buffer_be_removed_through_fusion(name, self._names)
             ):
                 V.graph.removed_buffers.add(name)
-        return [one for one in self._steps.stores if one.name not in V.graph.removed_buffers]
+        return [store for store in self._steps.stores if store.name not in V.graph.removed_buffers]
 
     def _inputs_to_reuse(self) -> dict[str, str]:
         """Writing a result over an input that is not needed again spares the caches a second array."""
         scheduler, found = V.graph.scheduler, {}
-        written = {one.place.buffer for one in self._stores}
+        written = {store.place.buffer for store in self._stores}
         inputs = [
             name for name in self._steps.pointers if name not in written and self._is_last_use(name)
         ]
@@ -88,9 +88,9 @@ class Kernel:
             ):
                 continue
             for buffer in inputs:
-                loads = [one for one in self._steps.loads if one.buffer == buffer]
+                loads = [load for load in self._steps.loads if load.buffer == buffer]
                 if (
-                    all(one.index == place.index and one.turn <= place.turn for one in loads)
+                    all(load.index == place.index and load.turn <= place.turn for load in loads)
                     and V.graph.get_dtype(buffer) == result.get_dtype()
                     and can_match_buffer_size(scheduler.name_to_buf[buffer].node, result)
                     and self._redo_without(buffer, store)
@@ -154,12 +154,12 @@ class Kernel:
         passes = self._steps.passes
         longest = max(
             passes,
-            key=lambda one: (
+            key=lambda loop_pass: (
                 sum(
-                    1 + _STEPS_PER_COST * each.is_costly
-                    for each in needed_by(one.effects, lambda _: False)
+                    1 + _STEPS_PER_COST * value.is_costly
+                    for value in needed_by(loop_pass.effects, lambda _: False)
                 )
-                * bool(one.totals)
+                * bool(loop_pass.totals)
             ),
         )
         for turn, current in enumerate(passes):
@@ -170,9 +170,9 @@ class Kernel:
 
     def _prefetches(self, turn: int, distance: int) -> list[Value]:
         """For the large operands that are first touched in this pass."""
-        written = [one.place for one in self._stores if one.name not in self._takes_over]
+        written = [store.place for store in self._stores if store.name not in self._takes_over]
         first: dict[str, Access] = {}
-        for access in sorted([*self._steps.loads, *written], key=lambda one: one.turn):
+        for access in sorted([*self._steps.loads, *written], key=lambda access: access.turn):
             first.setdefault(access.buffer, access)
         hints = []
         for buffer, index, when in first.values():
@@ -194,7 +194,8 @@ class Kernel:
                 self._effect_of(store)
             )
         needed = needed_by(
-            [*last, *(one for each in steps.passes for one in each.effects)], lambda _: False
+            [*last, *(effect for loop_pass in steps.passes for effect in loop_pass.effects)],
+            lambda _: False,
         )
         if self._streams and nest.form == "rows":
             self._prefetch_rows()
@@ -223,7 +224,7 @@ class Kernel:
                 else _SPAN // 4
             )
         ends_with_pass = bool(steps.passes) and not steps.passes[-1].totals
-        mutates = any(one.name != one.place.buffer for one in self._stores)
+        mutates = any(store.name != store.place.buffer for store in self._stores)
         may_split = not row and not (mutates and len(steps.passes) > 1)
         kernel = Generated(
             name,
@@ -233,15 +234,17 @@ class Kernel:
             span=width if nest.across or nest.form == "columns" else _SPAN,
             cost=1
             + len(needed) // _STEPS_PER_COST
-            + _CALL_COST * sum(one.is_costly and one.varies & LANE for one in needed),
+            + _CALL_COST * sum(value.is_costly and value.varies & LANE for value in needed),
             numbers="".join(
                 _NUMBER_CODES.get(dtype, "q") for _, dtype in steps.addresses.numbers.values()
             ),
-            totals=sum(len(total.fields) for one in steps.passes for total in one.totals),
+            totals=sum(
+                len(total.fields) for loop_pass in steps.passes for total in loop_pass.totals
+            ),
             stages=len(steps.passes) + (not ends_with_pass) if may_split else 1,
             ends_with_pass=ends_with_pass,
             guarded="is_clear" in body,
-            is_dynamic=not all(one.size.is_Integer for one in nest.kept + nest.reduced),
+            is_dynamic=not all(loop.size.is_Integer for loop in nest.kept + nest.reduced),
         )
         return Launch(kernel, arguments)
 
@@ -250,11 +253,15 @@ class Kernel:
         steps, python = self._steps, V.graph.wrapper_code.codegen_python_sizevar
         result_in = {buffer: name for name, buffer in self._takes_over.items()}
         written = list(
-            dict.fromkeys(self._takes_over.get(one.name, one.place.buffer) for one in self._stores)
+            dict.fromkeys(
+                self._takes_over.get(store.name, store.place.buffer) for store in self._stores
+            )
         )
         used = set(re.findall(r"\bdata\d+\b", body))
         read = [
-            one for one, pointer in steps.pointers.items() if pointer in used and one not in written
+            buffer
+            for buffer, pointer in steps.pointers.items()
+            if pointer in used and buffer not in written
         ]
         parameters, prologue = [], []
         for buffer in written + read:
@@ -272,12 +279,18 @@ class Kernel:
         extent = [
             size
             for loops in (self._nest.kept, self._nest.reduced)
-            for size in (sympy.prod(one.size for one in loops[:-1]), loops[-1].size if loops else 1)
+            for size in (
+                sympy.prod(loop.size for loop in loops[:-1]),
+                loops[-1].size if loops else 1,
+            )
         ]
         lists = (
-            [result_in.get(one, one) for one in written],
+            [result_in.get(buffer, buffer) for buffer in written],
             read,
-            [python(sympy.sympify(one)) for one in (*extent, *steps.addresses.sizes)],
-            [one if isinstance(one, str) else python(one) for one in steps.addresses.numbers],
+            [python(sympy.sympify(size)) for size in (*extent, *steps.addresses.sizes)],
+            [
+                number if isinstance(number, str) else python(number)
+                for number in steps.addresses.numbers
+            ],
         )
-        return parameters, prologue, ", ".join(f"[{', '.join(one)}]" for one in lists)
+        return parameters, prologue, ", ".join(f"[{', '.join(group)}]" for group in lists)

@@ -26,7 +26,7 @@ class Lowered:
         self.__name__ = f"{function.__name__}_{getattr(op, 'overloadpacket', op).__name__}"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_fake = any(isinstance(one, torch.Tensor) for one in flatten((args, kwargs))[0])
+        is_fake = any(isinstance(leaf, torch.Tensor) for leaf in flatten((args, kwargs))[0])
         return (self._op if is_fake or isinstance(V.graph, NullHandler) else self._lower)(
             *args, **kwargs
         )
@@ -51,9 +51,9 @@ def inductors(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def cat(parts: list[Any], dim: int = 0) -> Any:
     """Inductor would join the parts by masks, and a vector's lanes would then compute every part."""
-    bodies = [getattr(one.data, "data", None) for one in parts]
-    steps = [one.inner_fn_opcount().num_ops for one in bodies if isinstance(one, ir.Pointwise)]
-    are_alike = len({(one.get_dtype(), len(one.get_size())) for one in parts}) == 1
+    bodies = [getattr(part.data, "data", None) for part in parts]
+    steps = [body.inner_fn_opcount().num_ops for body in bodies if isinstance(body, ir.Pointwise)]
+    are_alike = len({(part.get_dtype(), len(part.get_size())) for part in parts}) == 1
     if are_alike and sum(steps) > _MOST_MASKED_STEPS:
         return ir.TensorBox(ir.ConcatKernel.create(parts, dim % len(parts[0].get_size())))
     return lowering.lowerings[torch.ops.aten.cat.default](parts, dim)
@@ -63,21 +63,24 @@ def pointwise(call: Call, device: torch.device, /, *args: Any, **kwargs: Any) ->
     """The call's operands are given, or are `Argument`s."""
     leaves = flatten((args, kwargs))[0]
     operands = tuple(
-        leaves[one.position] if isinstance(one, Argument) else one for one in call.operands
+        leaves[operand.position] if isinstance(operand, Argument) else operand
+        for operand in call.operands
     )
-    tensors = [one for one in operands if isinstance(one, ir.TensorBox)]
+    tensors = [operand for operand in operands if isinstance(operand, ir.TensorBox)]
     broadcast = iter(lowering.broadcast_tensors(*tensors))
-    operands = tuple(next(broadcast) if isinstance(one, ir.TensorBox) else one for one in operands)
+    operands = tuple(
+        next(broadcast) if isinstance(operand, ir.TensorBox) else operand for operand in operands
+    )
     loaders = [
-        _loader(one, TORCH_DTYPES[wanted])
-        for one, wanted in zip(operands, call.formula.inputs, strict=True)
+        _loader(operand, TORCH_DTYPES[wanted])
+        for operand, wanted in zip(operands, call.formula.inputs, strict=True)
     ]
     dtype, text = TORCH_DTYPES[call.formula.result], as_text(call)
 
     def inner_fn(index: Any) -> Any:
         return ops.inline_asm_elementwise(*(load(index) for load in loaders), asm=text, dtype=dtype)
 
-    ranges = next(one.get_size() for one in operands if isinstance(one, ir.TensorBox))
+    ranges = next(operand.get_size() for operand in operands if isinstance(operand, ir.TensorBox))
     return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=inner_fn, ranges=ranges)
 
 

@@ -36,7 +36,9 @@ def _quotient(multiple: Expr, divisor: Expr) -> Expr | None:
 
 
 def _fits(cut: Expr, cuts: Iterable[Expr]) -> bool:
-    return all(_quotient(cut, one) is not None or _quotient(one, cut) is not None for one in cuts)
+    return all(
+        _quotient(cut, other) is not None or _quotient(other, cut) is not None for other in cuts
+    )
 
 
 def _dimensions(node: SchedulerNode, reduced: Expr) -> list[tuple[Expr, Expr]]:
@@ -82,7 +84,9 @@ class Nest:
         self._cuts = list(dict.fromkeys([ONE, reduced, kept * reduced]))
         for cut in self._wanted_cuts():
             if cut not in self._cuts and _fits(cut, self._cuts):
-                self._cuts.insert(sum(_quotient(cut, one) is not None for one in self._cuts), cut)
+                self._cuts.insert(
+                    sum(_quotient(cut, other) is not None for other in self._cuts), cut
+                )
         self._make_loops()
         self.form = self._best_form()
         while len(side := self.reduced if self.form == "rows" else self.kept) > 1:
@@ -101,7 +105,9 @@ class Nest:
 
     def variables_of(self, node: SchedulerNode) -> tuple[list[Expr], list[Expr]]:
         """The node's own loop variables, in terms of these loops."""
-        found = [self._digit(*one) for one in _dimensions_in(node, self._kept, self._reduced)]
+        found = [
+            self._digit(*dimension) for dimension in _dimensions_in(node, self._kept, self._reduced)
+        ]
         count = len(node.get_ranges()[0])
         return found[:count], found[count:]
 
@@ -120,25 +126,25 @@ class Nest:
     def stride_across(self, index: Expr) -> Expr | None:
         """Between lanes, for an address that is contiguous in the loop `across` and not in them."""
         lanes = self.lanes.variable
-        terms = [one for one in sympy.Add.make_args(index) if one.has(lanes)]
+        terms = [term for term in sympy.Add.make_args(index) if term.has(lanes)]
         if not self.across or len(terms) != 1 or not is_contiguous(index, self.across.variable):
             return None
         stride = terms[0] / lanes
-        return None if stride == 1 or stride.has(*(one.variable for one in self.kept)) else stride
+        return None if stride == 1 or stride.has(*(loop.variable for loop in self.kept)) else stride
 
     def _follow_stores(self) -> None:
         """Without a reduction, the loops may run in any order."""
         stores = self._addresses("STORE")
-        long = [one for one in self.kept[:-1] if hint(one.size) >= _FEWEST_LANES]
+        long = [loop for loop in self.kept[:-1] if hint(loop.size) >= _FEWEST_LANES]
         best = max(
             [self.lanes, *long],
-            key=lambda loop: sum(is_contiguous(one, loop.variable) for one in stores),
+            key=lambda loop: sum(is_contiguous(address, loop.variable) for address in stores),
         )
-        self.kept = [*(one for one in self.kept if one != best), best]
+        self.kept = [*(loop for loop in self.kept if loop != best), best]
 
     def _find_across(self) -> None:
         loads = self._addresses("LOAD")
-        for loop in [one for one in self.kept[:-1] if hint(one.size) >= _BAND]:
+        for loop in [loop for loop in self.kept[:-1] if hint(loop.size) >= _BAND]:
             self.across = loop
             if any(map(self.stride_across, loads)):
                 return
@@ -167,8 +173,10 @@ class Nest:
     def _digit(self, cut: Expr, size: Expr) -> Expr:
         if size == 1:
             return sympy.Integer(0)
-        low = max(n for n, one in enumerate(self._cuts) if _quotient(cut, one) is not None)
-        above = (n for n, one in enumerate(self._cuts) if _quotient(one, cut * size) is not None)
+        low = max(n for n, other in enumerate(self._cuts) if _quotient(cut, other) is not None)
+        above = (
+            n for n, other in enumerate(self._cuts) if _quotient(other, cut * size) is not None
+        )
         high = min(above, default=len(self._cuts) - 1)
         loops = self._inner_first
         position = sum(
@@ -194,9 +202,9 @@ class Nest:
         if not self.reduced:
             return "map"
         steps = [loop.variable for loop in self.reduced]
-        addresses = [one for one in self._addresses("LOAD", "STORE") if one.has(*steps)]
+        addresses = [address for address in self._addresses("LOAD", "STORE") if address.has(*steps)]
         along_rows, along_columns = (
-            sum(is_contiguous(one, side[-1].variable) for one in addresses)
+            sum(is_contiguous(address, side[-1].variable) for address in addresses)
             for side in (self.reduced, self.kept)
         )
         return "columns" if along_columns > along_rows else "rows"

@@ -25,7 +25,10 @@ def _can_fold(pad: Any) -> bool:
     _, widths, *value = pad.args
     if pad.meta["val"].device.type != "custom" or any(value) or pad.kwargs or not pad.users:
         return False
-    if not all(type(one) is int and one >= 0 for one in widths) or widths[::2] != widths[1::2]:
+    if (
+        not all(type(width) is int and width >= 0 for width in widths)
+        or widths[::2] != widths[1::2]
+    ):
         return False
     is_spatial = len(widths) <= 2 * (pad.meta["val"].dim() - 2)
     return is_spatial and all(_takes_padding(user, pad) for user in pad.users)
@@ -35,22 +38,26 @@ def _takes_padding(user: Any, pad: Any) -> bool:
     if user.target not in _PLACES:
         return False
     input, padding, transposed = _PLACES[user.target]
-    crop = [-one for one in pad.args[1]]
+    crop = [-width for width in pad.args[1]]
     return (
-        [one is pad for one in user.args].count(True) == 1
+        [arg is pad for arg in user.args].count(True) == 1
         and user.args[input] is pad
-        and all(type(one) is int for one in user.args[padding])
+        and all(type(width) is int for width in user.args[padding])
         and not user.args[transposed]
         and all(
-            one.target is aten.constant_pad_nd.default and list(one.args[1]) == crop
+            consumer.target is aten.constant_pad_nd.default and list(consumer.args[1]) == crop
             for gradient in _input_gradients(user)
-            for one in gradient.users
+            for consumer in gradient.users
         )
     )
 
 
 def _input_gradients(user: Any) -> list[Any]:
-    return [one for one in user.users if one.target is operator.getitem and one.args[1] == 0]
+    return [
+        consumer
+        for consumer in user.users
+        if consumer.target is operator.getitem and consumer.args[1] == 0
+    ]
 
 
 def _fold(pad: Any) -> None:

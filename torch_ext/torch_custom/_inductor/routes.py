@@ -75,7 +75,9 @@ _SCATTERS = {
         "scatter_add",
         "scatter_reduce",
     )
-    for op in (getattr(getattr(aten, name), one) for one in getattr(aten, name).overloads())
+    for op in (
+        getattr(getattr(aten, name), overload) for overload in getattr(aten, name).overloads()
+    )
     if private.is_dispatched(op.name().replace(name, f"{name}_"))
 }
 _SCATTERS[aten._unsafe_index_put.default] = _SCATTERS[aten.index_put.default]
@@ -108,7 +110,7 @@ def place_checks(graph: Graph) -> None:
 
 
 def _call_of(node: Node) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda one: one.meta["val"])
+    args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
     call = call_of(node.target, args, kwargs) if isinstance(node.target, OpOverload) else None
     return call if call and node.meta["val"].device.type == "custom" else None
 
@@ -161,7 +163,7 @@ def may_fail(node: Node) -> bool:
     ):
         return False
     has_indices = any(
-        one.dtype in (torch.int32, torch.int64) for one in tensors_of(node.args, node.kwargs)
+        tensor.dtype in (torch.int32, torch.int64) for tensor in tensors_of(node.args, node.kwargs)
     )
     return has_indices or name_of(node) in _CHECKS_FLOATS
 
@@ -261,11 +263,11 @@ def _has_same_elements(view: Node) -> bool:
 def _use_formula(node: Any, call: Any) -> None:
     leaves = private.flatten((node.args, node.kwargs))[0]
     places = {
-        id(one.meta["val"]): lowerings.Argument(n)
-        for n, one in enumerate(leaves)
-        if isinstance(one, Node)
+        id(leaf.meta["val"]): lowerings.Argument(n)
+        for n, leaf in enumerate(leaves)
+        if isinstance(leaf, Node)
     }
-    call = call._replace(operands=[places.get(id(one), one) for one in call.operands])
+    call = call._replace(operands=[places.get(id(operand), operand) for operand in call.operands])
     node.target = Lowered(node.target, lowerings.pointwise, call, node.meta["val"].device)
 
 

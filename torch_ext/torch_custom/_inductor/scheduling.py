@@ -31,17 +31,19 @@ class Scheduling(BaseScheduling):
         return tuple(V.graph.sizevars.simplify(sympy.sympify(sympy.prod(part))) for part in sizes)
 
     def can_fuse_vertical(self, node1: BaseSchedulerNode, node2: BaseSchedulerNode) -> bool:
-        leader, other = sorted((node1, node2), key=lambda one: not one.is_reduction())
+        leader, other = sorted((node1, node2), key=lambda node: not node.is_reduction())
         kept, reduced = _extent_of(leader)
         fitting = [(kept, reduced)] if other.is_reduction() else [(kept, 1), (kept * reduced, 1)]
         nodes: Any = [*node1.get_nodes(), *node2.get_nodes()]
         return (
             any(
-                all(sympy.expand(a - b) == 0 for a, b in zip(one, _extent_of(other), strict=True))
-                for one in fitting
+                all(
+                    sympy.expand(a - b) == 0 for a, b in zip(extent, _extent_of(other), strict=True)
+                )
+                for extent in fitting
             )
             and len(node1.used_buffer_names() | node2.used_buffer_names()) <= _MOST_BUFFERS
-            and sum(one.is_reduction() for one in nodes) <= _MOST_REDUCTIONS
+            and sum(node.is_reduction() for node in nodes) <= _MOST_REDUCTIONS
             and share_loops(nodes, kept, reduced)
             and all(_writes_in_step(node, nodes) for node in nodes)
         )
@@ -50,10 +52,10 @@ class Scheduling(BaseScheduling):
 
     def codegen_node(self, node: BaseSchedulerNode) -> None:
         nodes: Any = node.get_nodes()
-        leader = max(nodes, key=lambda one: one.is_reduction())
+        leader = max(nodes, key=lambda member: member.is_reduction())
         kernel, arguments = Kernel(nodes, *_extent_of(leader)).launch(_name_of(nodes))
-        for one in nodes:
-            one.mark_run()
+        for member in nodes:
+            member.mark_run()
         V.graph.wrapper_code.writeline(f"{_defined(kernel)}({arguments})")
         metrics.generated_kernel_count += 1
         V.graph.scheduler.free_buffers()
@@ -104,9 +106,9 @@ def _name_of(nodes: Sequence[Any]) -> str:
     )
     ops = sorted(
         {
-            re.sub(r"\W", "", one.overloadpacket.__name__, flags=re.A).strip("_")
-            for one in sources
-            if hasattr(one, "overloadpacket")
+            re.sub(r"\W", "", source.overloadpacket.__name__, flags=re.A).strip("_")
+            for source in sources
+            if hasattr(source, "overloadpacket")
         }
     )
     return "_".join(["fused", *ops[:_NAMED_OPS]])

@@ -57,25 +57,27 @@ def source_of(
             )
             for name in "bhqk"
         ]
-        for number, one in enumerate(captured):
+        for number, tensor in enumerate(captured):
             part = _Part(
                 f"data{number}",
                 values.named(f"data{number}_offset", INT64),
-                tuple(range(one.dim())),
+                tuple(range(tensor.dim())),
             )
             inputs.append(
-                tracer.input(torch.empty(one.shape, dtype=one.dtype, device="meta"), part)
+                tracer.input(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), part)
             )
         with tracer:
             result = values.cast(tracer.value_of(function(*inputs)), DTYPES[wide])
 
     parameters = [
-        pair for number, one in enumerate(captured) for pair in _parameters(f"data{number}", one)
+        pair
+        for number, tensor in enumerate(captured)
+        for pair in _parameters(f"data{number}", tensor)
     ]
     lines = [
-        ("" if one.kind is Kind.EFFECT else f"const {one.type} {one.name} = ")
-        + one.written(lambda each: each.name)
-        for one in needed_by([*tracer.checks, result], lambda _: False)
+        ("" if value.kind is Kind.EFFECT else f"const {value.type} {value.name} = ")
+        + value.written(lambda operand: operand.name)
+        for value in needed_by([*tracer.checks, result], lambda _: False)
     ]
     real = scalar_name(DTYPES[wide])
     return "\n".join(
@@ -100,7 +102,7 @@ def _parameters(pointer: str, tensor: Tensor) -> list[tuple[str, str]]:
     ]
     return [
         (f"global const STORAGE({DTYPES[tensor.dtype]}) *", pointer),
-        *(("long ", f"{pointer}_{one}") for one in fields),
+        *(("long ", f"{pointer}_{field}") for field in fields),
     ]
 
 
@@ -162,7 +164,7 @@ class _Tracer(TorchDispatchMode):
     def _result(
         self, op: Any, args: Any, kwargs: Any, value_in: Callable[[DType], Value]
     ) -> Tensor:
-        args = tree_map_only(Tensor, lambda one: torch.empty_like(one, device="meta"), args)
+        args = tree_map_only(Tensor, lambda tensor: torch.empty_like(tensor, device="meta"), args)
         result = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         if result.dim() or result.is_complex():
             raise NotImplementedError(f"{op} makes more than a single real number")

@@ -34,8 +34,8 @@ class Body:
             self._write_spans(last)
 
     def _write_rows(self, last: Sequence[Value]) -> None:
-        with self._tile([(one.name, self._size(size)) for one, size in self._nest.kept]):
-            for value in sorted(self._kept, key=lambda one: one.serial):
+        with self._tile([(variable.name, self._size(size)) for variable, size in self._nest.kept]):
+            for value in sorted(self._kept, key=lambda value: value.serial):
                 self._line(f"{value.type} {value.name}_row[{self._row}];")
             self._passes()
             self._single(last)
@@ -45,7 +45,7 @@ class Body:
 
     def _write_spans(self, last: Sequence[Value]) -> None:
         (*outer, lanes), across = self._nest.kept, self._nest.across
-        digits = [(one.variable.name, self._size(one.size)) for one in outer if one != across]
+        digits = [(loop.variable.name, self._size(loop.size)) for loop in outer if loop != across]
         digits.append(("span", f"SPANS({self._size(lanes.size)})"))
         blocks = f"FOR_EACH_BLOCK(span, {self._size(lanes.size)})"
         if across:
@@ -60,7 +60,12 @@ class Body:
                     self._lanes(last)
             return
         with self._tile(digits):
-            self._single([*last, *(one for each in self._steps.passes for one in each.effects)])
+            self._single(
+                [
+                    *last,
+                    *(effect for loop_pass in self._steps.passes for effect in loop_pass.effects),
+                ]
+            )
             with self._scope(blocks):
                 self._passes()
                 if self._steps.passes:
@@ -77,7 +82,7 @@ class Body:
 
     def _decode(self, whole: str, digits: Sequence[tuple[str, str]]) -> None:
         for n, (name, size) in enumerate(digits):
-            inside = " * ".join(one for _, one in digits[n + 1 :])
+            inside = " * ".join(inner_size for _, inner_size in digits[n + 1 :])
             value = f"{whole} / ({inside})" if inside else whole
             self._line(f"const Index {name} = {value}{f' % ({size})' if n else ''};")
 
@@ -87,16 +92,24 @@ class Body:
         for turn, current in enumerate(self._steps.passes):
             self._single(current.effects)
             if self._nest.form == "columns":
-                stepping = [one for one in self._needed(current.effects) if one.varies & STEP]
+                stepping = [value for value in self._needed(current.effects) if value.varies & STEP]
                 self._lanes(
-                    [], [one for each in stepping for one in each.inputs() if one.varies == LANE]
+                    [],
+                    [
+                        operand
+                        for value in stepping
+                        for operand in value.inputs()
+                        if operand.varies == LANE
+                    ],
                 )
             for total in current.totals:
                 self._declare(total)
             with self._scope(f"if (RUNS({turn}))"):
                 self._step_through(current.effects)
             self._known |= {
-                one: self._in_row(one) for one in self._needed(current.effects) if one in self._kept
+                value: self._in_row(value)
+                for value in self._needed(current.effects)
+                if value in self._kept
             }
             if current.redone:
                 self._redo_if_lost(current)
@@ -136,7 +149,7 @@ class Body:
                 self._each_lane = "FOR_EACH_LANE("
 
     def _step_through(self, effects: Sequence[Value]) -> None:
-        digits = [(one.name, self._size(size)) for one, size in self._nest.reduced]
+        digits = [(variable.name, self._size(size)) for variable, size in self._nest.reduced]
         is_row = self._nest.form == "rows"
         length = digits[-1][1]
         if is_row:
@@ -160,9 +173,11 @@ class Body:
         self._line("#if SPLIT")
         with self._scope(f"if (stage > {turn}) FOR_EACH_PART"):
             for total in current.totals:
-                own = [f"{one.name}[{lane}]" for one in total.fields]
+                own = [f"{field.name}[{lane}]" for field in total.fields]
                 self._line(
-                    each.format(total.join(own, [partial(one, "other") for one in total.fields]))
+                    each.format(
+                        total.join(own, [partial(field, "other") for field in total.fields])
+                    )
                 )
         self._line("#endif")
         if is_row:
@@ -177,7 +192,7 @@ class Body:
 
     def _fold(self, current: Pass) -> None:
         fields = self._fields(current)
-        self._line(" ".join(f"SHARE({one.name});" for one in fields))
+        self._line(" ".join(f"SHARE({field.name});" for field in fields))
         for total in current.totals:
             first = total.fields[0]
             if total.plain_join and not total.quick:
@@ -190,7 +205,9 @@ class Body:
 
     @staticmethod
     def _fields(*passes: Pass) -> list[Field]:
-        return [field for one in passes for total in one.totals for field in total.fields]
+        return [
+            field for loop_pass in passes for total in loop_pass.totals for field in total.fields
+        ]
 
     def _worth_keeping(self) -> set[Value]:
         computed: set[Value] = set()
@@ -199,15 +216,17 @@ class Body:
         for current in self._steps.passes:
             again = computed & costly
             needed = needed_by(current.effects, again.__contains__)
-            kept |= {one for value in needed for one in value.inputs() if one in again}
+            kept |= {operand for value in needed for operand in value.inputs() if operand in again}
             for value in needed:
                 if (
                     value.is_costly
                     or value.kind is Kind.DRAW
-                    or not costly.isdisjoint(one for one in value.inputs() if one.varies & LANE)
+                    or not costly.isdisjoint(
+                        operand for operand in value.inputs() if operand.varies & LANE
+                    )
                 ):
                     costly.add(value)
-            computed |= {one for one in needed if one.varies & LANE}
+            computed |= {value for value in needed if value.varies & LANE}
         return kept
 
     def _in_row(self, value: Value) -> str:
@@ -239,10 +258,10 @@ class Body:
             elif value in in_arrays:
                 self._line(f"ARRAY({value.type}, {value.name});")
         for number in range(max(loop_of.values(), default=-1) + 1):
-            here = [one for one in needed if loop_of.get(one) == number]
-            if plain := [one for one in here if one.kind not in _BETWEEN_LOOPS]:
+            here = [value for value in needed if loop_of.get(value) == number]
+            if plain := [value for value in here if value.kind not in _BETWEEN_LOOPS]:
                 self._lane_loop(plain, in_arrays)
-            self._known |= {one: f"{one.name}[lane]" for one in here if one in in_arrays}
+            self._known |= {value: f"{value.name}[lane]" for value in here if value in in_arrays}
             for value in here:
                 if value.kind is Kind.DRAW:
                     self._line(self._text(value).format(value.name))
@@ -254,7 +273,7 @@ class Body:
     def _lane_loop(self, values: Sequence[Value], in_arrays: set[Value]) -> None:
         """Writes come last, since one may go to the memory that an input came from."""
         with self._scope(self._each_lane, ")"):
-            for value in sorted(values, key=lambda one: one.kind is Kind.EFFECT):
+            for value in sorted(values, key=lambda value: value.kind is Kind.EFFECT):
                 if value.kind is Kind.EFFECT:
                     self._line(self._text(value))
                     continue
@@ -267,9 +286,11 @@ class Body:
                     self._line(f"{self._in_row(value)} = {name};")
 
     def _on_vectors(self, value: Value) -> None:
-        arrays = [one for one in value.inputs() if one.varies & LANE]
-        call = value.written(lambda one: one.name if one in arrays else self._known[one])
-        pads = "".join(f"PAD({one.name}); " for one in arrays)
+        arrays = [operand for operand in value.inputs() if operand.varies & LANE]
+        call = value.written(
+            lambda operand: operand.name if operand in arrays else self._known[operand]
+        )
+        pads = "".join(f"PAD({array.name}); " for array in arrays)
         self._line(f"{pads}FOR_EACH_VECTOR PUT({value.name}, {call});")
 
     # Text.
@@ -293,24 +314,26 @@ def _loops_of(needed: Sequence[Value], exports: set[Value]) -> tuple[dict[Value,
 
     Calls on vectors are made as early as they can be and all else as late, which leaves few arrays.
     """
-    needed = [one for one in needed if one.kind is not Kind.HINT]
+    needed = [value for value in needed if value.kind is not Kind.HINT]
     ready: dict[Value, int] = {}
     for value in needed:
-        ready[value] = max((ready.get(one, 0) for one in value.inputs()), default=0) + (
+        ready[value] = max((ready.get(operand, 0) for operand in value.inputs()), default=0) + (
             value.kind in _BETWEEN_LOOPS
         )
     last = max(ready.values(), default=0)
-    loop_of = {one: ready[one] - 1 if one.kind in _BETWEEN_LOOPS else last for one in needed}
+    loop_of = {
+        value: ready[value] - 1 if value.kind in _BETWEEN_LOOPS else last for value in needed
+    }
     for value in reversed(needed):
-        for one in value.inputs():
-            if one in loop_of and one.kind not in _BETWEEN_LOOPS:
-                loop_of[one] = min(loop_of[one], loop_of[value])
-    in_arrays = {one for one in needed if one.kind in _BETWEEN_LOOPS or one in exports}
+        for operand in value.inputs():
+            if operand in loop_of and operand.kind not in _BETWEEN_LOOPS:
+                loop_of[operand] = min(loop_of[operand], loop_of[value])
+    in_arrays = {value for value in needed if value.kind in _BETWEEN_LOOPS or value in exports}
     for value in needed:
         crosses = value.kind in _BETWEEN_LOOPS
         in_arrays |= {
-            one
-            for one in value.inputs()
-            if one in loop_of and (crosses or loop_of[one] != loop_of[value])
+            operand
+            for operand in value.inputs()
+            if operand in loop_of and (crosses or loop_of[operand] != loop_of[value])
         }
     return loop_of, in_arrays

@@ -95,11 +95,11 @@ class Steps:
     def some_rows_on(self, address: Value) -> Value:
         """The address as it will be a few turns later, of the innermost loop that its indices follow."""
         indices = needed_by(address.inputs(), lambda _: False)
-        used = {one for value in indices for one in value.leaves()}
+        used = {leaf for value in indices for leaf in value.leaves()}
         loops = [
-            one
-            for one in self._nest.kept + self._nest.reduced
-            if self.addresses.variables[one.variable] in used
+            loop
+            for loop in self._nest.kept + self._nest.reduced
+            if self.addresses.variables[loop.variable] in used
         ]
         if not loops:
             return address
@@ -122,12 +122,14 @@ class Steps:
     # Arithmetic.
 
     def _arithmetic(self, name: str, *operands: Any) -> Value:
-        known = [one.dtype for one in operands if isinstance(one, Value)]
+        known = [operand.dtype for operand in operands if isinstance(operand, Value)]
         given = [
-            one if isinstance(one, Value) else self._values.constant(one, known[-1])
-            for one in operands
+            operand if isinstance(operand, Value) else self._values.constant(operand, known[-1])
+            for operand in operands
         ]
-        return self._values.apply(name, formula_of_step(name, [one.dtype for one in given]), given)
+        return self._values.apply(
+            name, formula_of_step(name, [operand.dtype for operand in given]), given
+        )
 
     def inline_asm_elementwise(self, *operands: Value, asm: str, **_: Any) -> Value:
         name, formula = from_text(asm)
@@ -195,7 +197,7 @@ class Steps:
             return self.addresses.argument(
                 f"reinterpret_tensor({access.buffer}, (), (), {place}).item()", dtype
             )
-        earlier = [one for one in self.stores if one.place.buffer == access.buffer]
+        earlier = [store for store in self.stores if store.place.buffer == access.buffer]
         if earlier and (self._keeps_rows or earlier[-1].place.turn in (self.turn, AT_THE_END)):
             self.forwarded.add(earlier[-1].value)
             return earlier[-1].value
@@ -258,7 +260,7 @@ class Steps:
         values, is_search = self._values, reduction.startswith("arg")
         count = sympy.prod(loop.size for loop in self._nest.reduced)
         position = INT32 if count.is_Integer and count < 2**31 else INT64
-        number = sum(len(total.fields) for one in self.passes for total in one.totals)
+        number = sum(len(total.fields) for loop_pass in self.passes for total in loop_pass.totals)
         held = values.held_as(source if is_search else result).widened
         total = total_of(values, reduction, number, held, position)
         terms = [values.cast(values.stored(value, value.dtype) if is_search else value, held)]

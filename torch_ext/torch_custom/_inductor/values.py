@@ -54,23 +54,27 @@ class Value:
     def inputs(self) -> list["Value"]:
         """The operands that need a variable."""
         return [
-            one
+            value
             for operand in self.operands
-            for one in (operand.inputs() if operand.kind is Kind.INLINE else [operand])
+            for value in (operand.inputs() if operand.kind is Kind.INLINE else [operand])
         ]
 
     def leaves(self) -> list["Value"]:
         """The variables of loops, and the constants, that its own code names."""
-        inline = [one for one in self.operands if one.kind is Kind.INLINE]
-        return [leaf for one in inline for leaf in (one.leaves() if one.operands else [one])]
+        inline = [operand for operand in self.operands if operand.kind is Kind.INLINE]
+        return [
+            leaf
+            for operand in inline
+            for leaf in (operand.leaves() if operand.operands else [operand])
+        ]
 
     def written(self, spell: Callable[["Value"], str]) -> str:
         """`spell` names the inputs."""
 
-        def text(one: Value) -> str:
-            if one.kind is not Kind.INLINE:
-                return spell(one)
-            inner = one.written(spell)
+        def text(operand: Value) -> str:
+            if operand.kind is not Kind.INLINE:
+                return spell(operand)
+            inner = operand.written(spell)
             return inner if re.fullmatch(r"[\w.]+(\[\w+\])?", inner) else f"({inner})"
 
         return self.code.format(*map(text, self.operands))
@@ -85,7 +89,7 @@ def needed_by(roots: Iterable[Value], is_known: Callable[[Value], bool]) -> list
         if value not in found and not is_known(value):
             found.add(value)
             waiting += value.inputs()
-    return sorted(found, key=lambda one: one.serial)
+    return sorted(found, key=lambda value: value.serial)
 
 
 class Values:
@@ -110,14 +114,14 @@ class Values:
         """Equal values are one, unless they differ in `edition`."""
         key = (code, *operands, dtype, kind, varies, edition)
         if key not in self._made:
-            varies = reduce(or_, (one.varies for one in operands), varies)
+            varies = reduce(or_, (operand.varies for operand in operands), varies)
             serial = len(self._made)
             self._made[key] = Value(code, tuple(operands), dtype, kind, varies, serial)
         return self._made[key]
 
     def replaced(self, value: Value, changes: dict[Value, Value]) -> Value:
         if value not in changes:
-            operands = tuple(self.replaced(one, changes) for one in value.operands)
+            operands = tuple(self.replaced(operand, changes) for operand in value.operands)
             is_same = operands == value.operands
             changes[value] = (
                 value if is_same else self.make(value.code, operands, value.dtype, value.kind)
@@ -159,10 +163,12 @@ class Values:
         inputs = [self.cast(*pair) for pair in zip(operands, formula.inputs, strict=True)]
         places = [f"{{{n}}}" for n in range(len(inputs))]
         is_slow = formula.on_vectors and bool(_SLOW_CALL.search(formula.expression))
-        on_lanes = is_slow and self._may_use_vectors and any(one.varies & LANE for one in inputs)
-        for n, one in enumerate(inputs):
-            if on_lanes and one.varies & LANE:  # a copy of its own is sure to be in an array
-                inputs[n] = self.make("{0}", [one], one.dtype, edition=(formula, *operands))
+        on_lanes = (
+            is_slow and self._may_use_vectors and any(operand.varies & LANE for operand in inputs)
+        )
+        for n, operand in enumerate(inputs):
+            if on_lanes and operand.varies & LANE:  # a copy of its own is sure to be in an array
+                inputs[n] = self.make("{0}", [operand], operand.dtype, edition=(formula, *operands))
                 places[n] = f"GET({places[n]})"
         code = f"{self.function(name, formula, on_lanes)}({', '.join(places)})"
         value = self.make(code, inputs, formula.result, Kind.VECTOR if on_lanes else Kind.PLAIN)
@@ -187,7 +193,7 @@ class Values:
 
 def _definition(name: str, formula: Formula, on_lanes: bool) -> str:
     result, *inputs = (
-        "Lanes" if on_lanes else scalar_name(one) for one in (formula.result, *formula.inputs)
+        "Lanes" if on_lanes else scalar_name(dtype) for dtype in (formula.result, *formula.inputs)
     )
     parameters = ", ".join(
         f"{kind} {letter}" for kind, letter in zip(inputs, ascii_lowercase, strict=False)

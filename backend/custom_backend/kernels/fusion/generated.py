@@ -70,7 +70,7 @@ def launch(
     width, length = (kernel.width, kernel.span) if schedule.is_cpu else (1, 1)
     tiles, team, parts = _divided(kernel, extent, schedule, width, length)
     may_split = parts > 1 or (kernel.is_dynamic and kernel.stages > 1)
-    reach = max(prod(extent), *(span(one.sizes, one.strides) for one in operands))
+    reach = max(prod(extent), *(span(operand.sizes, operand.strides) for operand in operands))
     program = generated(
         device, kernel.source, kernel.name, with_sections,
         INDEX=INT32 if reach < _NARROW_INDEX_LIMIT else INT64,
@@ -78,8 +78,8 @@ def launch(
     )  # fmt: skip
 
     arguments: list[Argument] = []
-    for one in operands:
-        arguments += [one.buffer, *longs(one.offset)]
+    for operand in operands:
+        arguments += [operand.buffer, *longs(operand.offset)]
     arguments += [*longs(*sizes), *map(number, numbers, kernel.numbers)]
     if kernel.guarded:
         arguments.append(flag_of(device))

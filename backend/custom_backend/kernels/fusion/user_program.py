@@ -58,7 +58,7 @@ class UserProgram:
 
 def _parameter(kernel: cl.Kernel, position: int) -> Parameter:
     fields = _INFO.NAME, _INFO.TYPE_NAME, _INFO.ADDRESS_QUALIFIER, _INFO.TYPE_QUALIFIER
-    found: Any = [kernel.get_arg_info(position, one) for one in fields]
+    found: Any = [kernel.get_arg_info(position, field) for field in fields]
     name, kind, space, qualifiers = found
     is_written = space == _SPACES.GLOBAL and not qualifiers & cl.kernel_arg_type_qualifier.CONST
     place = {_SPACES.PRIVATE: "private", _SPACES.LOCAL: "local"}.get(space, "global")

@@ -88,7 +88,7 @@ def _combine(check: CheckedOp, digits: list[_Digit], skipped: int) -> Slots:
 
     # A dimension along which no index changes needs only one slot.
     varying = zip(shape, *(digit.rule.values.strides for digit in digits), strict=True)
-    sizes = [size if any(each) else 1 for size, *each in varying]
+    sizes = [size if any(index_strides) else 1 for size, *index_strides in varying]
     slots = scratch_like(digits[0].rule.values, sizes, slot_dtype(count))
     for number, (digit, weight) in enumerate(zip(digits, weights, strict=True)):
         rule = digit.rule

@@ -27,7 +27,9 @@ def scatter_sorted(
     column_dims.sort(key=lambda dim: -dim.strides[0])
     keys, entries, skipped_key = _sorted_entries(slots, entry_dims)
 
-    pairs = [[Dim(dim.size, dim.strides[:2]) for dim in each] for each in (entry_dims, column_dims)]
+    pairs = [
+        [Dim(dim.size, dim.strides[:2]) for dim in group] for group in (entry_dims, column_dims)
+    ]
     entry_walk, columns = walk_pair(device, *pairs)
     program = kernel(
         device,

@@ -12,6 +12,6 @@ def align(paths: View, emissions: View, skips: View, lengths: View, backward: bo
     device.launch(
         kernel(device, "losses/ctc_loss.cl", "align", T=paths.dtype),
         samples * device.schedule.group,
-        *[one.buffer for one in (paths, emissions, skips, lengths)],
+        *[view.buffer for view in (paths, emissions, skips, lengths)],
         *longs(steps, states, -1 if backward else 1),
     )

@@ -104,5 +104,5 @@ def _launch(
         walk.at(classes.offset, scores.offset, other.offset),
         layout,
         targets.guard,
-        *[one.buffer for one in (weight, classes, scores, other, extra, *more)],
+        *[view.buffer for view in (weight, classes, scores, other, extra, *more)],
     )

@@ -103,7 +103,7 @@ def normalize(
     )
     macros += (("WIDE", roomier(out.device, out.dtype)),)
     source = packed(source)
-    affine = [packed(one) if one else source for one in (weight, bias)]
+    affine = [packed(view) if view else source for view in (weight, bias)]
     arrays = [out, mean or rstd, rstd, source, *affine]
     _launch(
         "normalization/layer_norm.cl",
@@ -127,7 +127,7 @@ def normalize_backward(
 ) -> None:
     """Fill the contiguous `out` with the gradient of the source."""
     macros = _variant(rows, out, mean, rstd, weight, weight)
-    arrays = [packed(one) for one in (out, grad, source, mean or rstd, rstd, weight or rstd)]
+    arrays = [packed(view) for view in (out, grad, source, mean or rstd, rstd, weight or rstd)]
     _launch("normalization/layer_norm.cl", "normalize_backward", 2, macros, rows, arrays)
 
 
@@ -156,7 +156,7 @@ def _launch(
     program, items, parts = _prepare(
         device, device.schedule, file, name, macros, rows, arrays[0].dtype
     )
-    offsets = [one.offset for one in arrays] + [0] * (_ARRAYS - len(arrays))
+    offsets = [view.offset for view in arrays] + [0] * (_ARRAYS - len(arrays))
     layout = _ROWS.pack(
         count=rows.number,
         length=rows.length,
@@ -164,7 +164,7 @@ def _launch(
         groups=rows.groups,
         offset=offsets,
     )
-    arguments = (layout, *[one.buffer for one in arrays], *rest)
+    arguments = (layout, *[view.buffer for view in arrays], *rest)
     if parts == 1:
         return device.launch(program, items, *arguments)
     totals = scratch(device, (rows.number, _JOINS, parts), arrays[0].dtype.widened)

@@ -50,17 +50,17 @@ def apply(
     layouts: list[_Layout] = []
     offsets = [out.offset]
     arguments: list[Argument] = [out.buffer]
-    for one in inputs:
-        if isinstance(one, View):
-            layouts.append((one.dtype, one.sizes, one.strides))
-            offsets.append(one.offset)
-            arguments.append(one.buffer)
-        elif isinstance(one, Position):
-            layouts.append((INT64, one.steps))
-            offsets.append(one.start)
+    for operand in inputs:
+        if isinstance(operand, View):
+            layouts.append((operand.dtype, operand.sizes, operand.strides))
+            offsets.append(operand.offset)
+            arguments.append(operand.buffer)
+        elif isinstance(operand, Position):
+            layouts.append((INT64, operand.steps))
+            offsets.append(operand.start)
         else:
-            layouts.append((one.dtype,))
-            arguments.append(one.data)
+            layouts.append((operand.dtype,))
+            arguments.append(operand.data)
     if guard is not None:
         arguments.append(guard)
     device = out.buffer.device

@@ -49,15 +49,23 @@ def draw(
         return
     strides = out.strides if is_dense(out.sizes, out.strides) else contiguous_strides(out.sizes)
     outputs = [out] if side is None else [out, side]
-    targets = [one if _follows(one, strides) else _staging(one, strides) for one in outputs]
+    targets = [
+        output if _follows(output, strides) else _staging(output, strides) for output in outputs
+    ]
     operands = [
-        one if isinstance(one, Constant) else _in_step(one.expanded(out.sizes), strides, targets)
-        for one in inputs
+        operand
+        if isinstance(operand, Constant)
+        else _in_step(operand.expanded(out.sizes), strides, targets)
+        for operand in inputs
     ]
     arguments: list[Argument] = []
-    for one in (*targets, *operands):
-        arguments += [one.data] if isinstance(one, Constant) else [one.buffer, *longs(one.offset)]
-    kinds = tuple([(one.dtype, isinstance(one, View)) for one in operands])
+    for operand in (*targets, *operands):
+        arguments += (
+            [operand.data]
+            if isinstance(operand, Constant)
+            else [operand.buffer, *longs(operand.offset)]
+        )
+    kinds = tuple([(operand.dtype, isinstance(operand, View)) for operand in operands])
     program = _prepare(device, device.schedule, recipe, out.dtype, side and side.dtype, kinds)
     if device.schedule.is_cpu:
         work = count * _REJECTION_COST if recipe.variate == "rejection" else count

@@ -55,7 +55,7 @@ class Distributions:
                 kernel(device, "random/multinomial.cl", "tally", T=dtype), items, *arguments
             )
         program = kernel(device, "random/multinomial.cl", "tally", T=dtype, SPLIT=True)
-        tops, sums = (scratch(device, [rows, parts], one) for one in (dtype.widened, INT64))
+        tops, sums = (scratch(device, [rows, parts], element) for element in (dtype.widened, INT64))
         for stage in range(_STAGES):
             device.launch(
                 program, items, *arguments, *longs(stage, parts), tops.buffer, sums.buffer

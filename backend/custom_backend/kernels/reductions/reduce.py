@@ -83,18 +83,18 @@ def run_reduction(
     try:
         plan = _plan(device, device.schedule, fold, out.dtype, out.strides, _layouts(sources), dims)
     except TooManyDimensionsError:
-        sources = [_regrouped(one.expanded(sources[0].sizes), dims) for one in sources]
+        sources = [_regrouped(source.expanded(sources[0].sizes), dims) for source in sources]
         plan = _plan(device, device.schedule, fold, out.dtype, out.strides, _layouts(sources), dims)
     target = scratch(device, plan.partial_sizes, plan.wide) if plan.partial_sizes else out
     device.launch(
         plan.program,
         plan.items,
-        plan.outputs.at(target.offset, *[one.offset for one in sources], *plan.positions),
+        plan.outputs.at(target.offset, *[source.offset for source in sources], *plan.positions),
         *plan.arguments,
         real_argument(p, plan.wide),
         real_argument(q, plan.wide),
         target.buffer,
-        *[one.buffer for one in sources],
+        *[source.buffer for source in sources],
     )
     if plan.partial_sizes:
         if len(out.sizes) == len(sources[0].sizes):
@@ -104,7 +104,7 @@ def run_reduction(
 
 
 def _layouts(sources: Sequence[View]) -> tuple[tuple[DType, Ints, Ints], ...]:
-    return tuple([(one.dtype, one.sizes, one.strides) for one in sources])
+    return tuple([(source.dtype, source.sizes, source.strides) for source in sources])
 
 
 def _regrouped(source: View, dims: Ints) -> View:
@@ -178,7 +178,10 @@ def _walks(
     kept: list[Dim] = []
     joined: list[Dim] = []
     for dim, size in enumerate(sizes):
-        steps = (0 if dim in dims else next(remaining), *(each[dim] for each in strides))
+        steps = (
+            0 if dim in dims else next(remaining),
+            *(source_strides[dim] for source_strides in strides),
+        )
         if size > 1:
             (joined if dim in dims else kept).append(Dim(size, steps))
     for group in (kept, joined):

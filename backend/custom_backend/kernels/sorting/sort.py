@@ -70,22 +70,22 @@ def order(values: View, indices: View, source: View, dim: int, descending: bool)
         kept_length = length // width * kept + min(length % width, kept)
         earlier, pairs = (
             pairs,
-            [scratch(device, [walk.count * kept_length], one) for one in (key, place)],
+            [scratch(device, [walk.count * kept_length], dtype) for dtype in (key, place)],
         )
         tiles = ceil_div(walk.count * ceil_div(length, width) * width, _TILE)
         device.launch(
             program("order_tiles", AGAIN=bool(earlier)),
             items_for(schedule, tiles * schedule.group, 1),
-            lines, line_of(length), (earlier or views)[0].buffer, *[one.buffer for one in pairs],
-            *longs(width, kept, kept_length), *[one.buffer for one in earlier or pairs],
+            lines, line_of(length), (earlier or views)[0].buffer, *[array.buffer for array in pairs],
+            *longs(width, kept, kept_length), *[array.buffer for array in earlier or pairs],
         )  # fmt: skip
         length = kept_length
         if length == wanted or kept == width:
             break
     count, line = walk.count * length, line_of(length)
-    spare = [scratch(device, [count], one.dtype) for one in pairs if width < length]
+    spare = [scratch(device, [count], array.dtype) for array in pairs if width < length]
     while width < length:
-        arguments = (line, *longs(count), *[one.buffer for one in pairs + spare], *longs(width))
+        arguments = (line, *longs(count), *[array.buffer for array in pairs + spare], *longs(width))
         device.launch(program("merge_runs"), items_for(schedule, count, 1), *arguments)
         pairs, spare, width = spare, pairs, 2 * width
     items = items_for(schedule, walk.count * wanted, 1)

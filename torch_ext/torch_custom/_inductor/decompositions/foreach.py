@@ -29,9 +29,9 @@ def for_each(op: OpOverload) -> Callable[..., Any] | None:
     def one_by_one(*args: Any, **kwargs: Any) -> Any:
         if name.startswith("addc") and len(args) == 4 and isinstance(args[3], Tensor):
             return NotImplemented
-        count = next(len(one) for one in args if isinstance(one, list | tuple))
+        count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
         rows = zip(
-            *(one if isinstance(one, list | tuple) else [one] * count for one in args), strict=True
+            *(arg if isinstance(arg, list | tuple) else [arg] * count for arg in args), strict=True
         )
         if name.startswith("addc") and len(args) == 4:
             return [single(*row[:3], value=row[3]) for row in rows]

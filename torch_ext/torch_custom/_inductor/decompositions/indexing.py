@@ -15,18 +15,18 @@ aten = torch.ops.aten
 
 def _marked(op: str, table: Tensor, picks: Sequence[Tensor | None], dim: int | None = None) -> Any:
     """None if the eager kernel must do it. An error names `dim`, or else the index's own number."""
-    given = [(n, one) for n, one in enumerate(picks) if one is not None]
+    given = [(n, index) for n, index in enumerate(picks) if index is not None]
     if table.is_cpu or len(picks) > table.dim() or not given:
         return None
-    for n, one in given:
-        if one.dtype not in (torch.int32, torch.int64) or not statically_known_true(
+    for n, index in given:
+        if index.dtype not in (torch.int32, torch.int64) or not statically_known_true(
             table.shape[n] > 0
         ):
             return None
     marked = list(picks)
-    for number, (n, one) in enumerate(given):
+    for number, (n, index) in enumerate(given):
         marked[n] = checked(
-            one.to(table.device), table.shape[n], op, number if dim is None else dim
+            index.to(table.device), table.shape[n], op, number if dim is None else dim
         )
     return marked
 
@@ -64,17 +64,14 @@ def gathered(op: str, self: Tensor, dim: int, index: Tensor) -> Any:
         return NotImplemented
     dim %= self.dim()
     shape = index.shape
-    for each in range(index.dim()):  # what an expanded index repeats is checked once
-        if statically_known_true(index.stride(each) == 0) and statically_known_true(
-            shape[each] > 0
-        ):
-            index = index.narrow(each, 0, 1)
+    for d in range(index.dim()):  # what an expanded index repeats is checked once
+        if statically_known_true(index.stride(d) == 0) and statically_known_true(shape[d] > 0):
+            index = index.narrow(d, 0, 1)
     marked = _marked(op, self, [*[None] * dim, index], dim)
     if marked is None:
         return NotImplemented
     picks = [
-        along(torch.arange(size, device=self.device), each, self.dim())
-        for each, size in enumerate(shape)
+        along(torch.arange(size, device=self.device), d, self.dim()) for d, size in enumerate(shape)
     ]
     picks[dim] = marked[dim].expand(shape)
     return aten._unsafe_index(self, picks).contiguous()
@@ -91,7 +88,7 @@ def _gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 
 def _is_one_position(picks: Sequence[Tensor | None]) -> bool:
     """Then nothing is written twice, and the write can be generated."""
-    return all(one is None or statically_known_true(one.numel() == 1) for one in picks)
+    return all(index is None or statically_known_true(index.numel() == 1) for index in picks)
 
 
 @own(aten.index_put.default)

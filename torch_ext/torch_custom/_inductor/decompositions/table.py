@@ -105,8 +105,10 @@ def _is_open_to_choice(op: OpOverload) -> bool:
 def _by_device(op: OpOverload, theirs: Function, ours: Function) -> Function:
     @wraps(theirs)
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        places = (getattr(one, "device", one) for one in private.flatten((args, kwargs))[0])
-        is_ours = any(isinstance(one, torch.device) and one.type == "custom" for one in places)
+        places = (getattr(leaf, "device", leaf) for leaf in private.flatten((args, kwargs))[0])
+        is_ours = any(
+            isinstance(place, torch.device) and place.type == "custom" for place in places
+        )
         if not is_ours:
             return theirs(*args, **kwargs)
         return _apart_from(op, (args, kwargs), ours(*args, **kwargs))
@@ -138,7 +140,7 @@ def _whole(*_: Any, **__: Any) -> Any:
 def _unless_complex(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Inductor generates nothing for complex numbers, so the parts would be slower than the whole."""
     is_complex = any(
-        isinstance(one, Tensor) and one.is_complex() for one in private.flatten(args)[0]
+        isinstance(leaf, Tensor) and leaf.is_complex() for leaf in private.flatten(args)[0]
     )
     return NotImplemented if is_complex else function(*args, **kwargs)
 
@@ -158,7 +160,7 @@ def _choice_for(op: OpOverload, theirs: Function, has_kernel: set[str]) -> Funct
 
 def _with_unused_statistics_empty(op: OpOverload, theirs: Function, /, *args: Any) -> Any:
     """As the eager kernel leaves them, and the CPU's."""
-    names = [one.name for one in private.schema_of(op).arguments]
+    names = [argument.name for argument in private.schema_of(op).arguments]
     results = theirs(*args)
     if args[names.index("training")] if "training" in names else "with_update" in op.name():
         return results

@@ -128,7 +128,7 @@ def arange(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tens
     _check_steps(start, end, step)
     require_dtype("a range", out.dtype, _REAL_DTYPES)
     if out.dtype == torch.int64 and installed_cpu.counts_int64_ranges_in_integers():
-        start, end, step = (int(one.real) for one in (start, end, step))
+        start, end, step = (int(limit.real) for limit in (start, end, step))
         if step == 0:
             raise ValueError("step must be nonzero")
     return _fill_steps(out, _count(start.real, end.real, step.real), start, step)
@@ -150,7 +150,7 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
     dtype, part = _widest(target), _widest_float(target)
     if steps > 1:  # the CPU first converts the ends
         start, end = (
-            torch.full((), one, dtype=out.dtype, device="cpu").item() for one in (start, end)
+            torch.full((), limit, dtype=out.dtype, device="cpu").item() for limit in (start, end)
         )
     expression, header = _SPACED.replace("PART", f"VALUE({part})"), ""
     step = (end - start) / (steps - 1) if steps > 1 else 0

@@ -20,7 +20,9 @@ def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
     if not tensors:
         raise ValueError("torch.cat(): expected a non-empty list of Tensors")
     device = same_device(*tensors, out)
-    if not torch.can_cast(reduce(torch.promote_types, (one.dtype for one in tensors)), out.dtype):
+    if not torch.can_cast(
+        reduce(torch.promote_types, (tensor.dtype for tensor in tensors)), out.dtype
+    ):
         name = checks.type_name(out.dtype)
         raise TypeError(f"torch.cat(): input types can't be cast to the desired output type {name}")
     for position, tensor in enumerate(tensors):
@@ -28,14 +30,16 @@ def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
             raise RuntimeError(
                 f"zero-dimensional tensor (at position {position}) cannot be concatenated"
             )
-    parts = [one for one in tensors if one.shape != (0,)]  # such a tensor may join any shape
+    parts = [
+        tensor for tensor in tensors if tensor.shape != (0,)
+    ]  # such a tensor may join any shape
     if not parts:
         return output(out, (0,), out.dtype, device)
 
     shape, dim = list(parts[0].shape), checks.wrap_dim(dim, parts[0].dim())
     for part in parts:
         if part.dim() != len(shape) or any(
-            size != shape[each] for each, size in enumerate(part.shape) if each != dim
+            size != shape[d] for d, size in enumerate(part.shape) if d != dim
         ):
             raise RuntimeError(
                 f"Sizes of tensors must match except in dimension {dim}. "

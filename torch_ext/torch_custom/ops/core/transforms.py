@@ -11,7 +11,12 @@ def gradients_with_graph(
     function: Callable[..., Any], operands: Sequence[Tensor | None], grads: Any
 ) -> list[Tensor | None]:
     """For a second derivative: differentiates `function`, which is made of plain ops."""
-    operands = [None if one is None else one.view_as(one) for one in operands]  # they may be one
-    wanted = [one for one in operands if one is not None and one.requires_grad]
+    operands = [
+        None if operand is None else operand.view_as(operand) for operand in operands
+    ]  # they may be one
+    wanted = [operand for operand in operands if operand is not None and operand.requires_grad]
     found = iter(torch.autograd.grad(function(*operands), wanted, grads, create_graph=True))
-    return [next(found) if one is not None and one.requires_grad else None for one in operands]
+    return [
+        next(found) if operand is not None and operand.requires_grad else None
+        for operand in operands
+    ]

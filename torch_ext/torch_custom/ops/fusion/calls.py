@@ -84,7 +84,9 @@ def _by_kind(kinds: str, values: Sequence[Any]) -> tuple[list[Tensor], list[int]
     if not kinds.strip("t"):
         return list(values), []
     pairs = list(zip(kinds, values, strict=True))
-    return [one for kind, one in pairs if kind == "t"], [one for kind, one in pairs if kind == "i"]
+    return [value for kind, value in pairs if kind == "t"], [
+        value for kind, value in pairs if kind == "i"
+    ]
 
 
 def _merged(kinds: str, tensors: list[Tensor], integers: list[int]) -> list[Any]:

@@ -38,5 +38,5 @@ def _launch(
 ) -> None:
     """`sizes` starts with the extent."""
     same_device(*written, *read)
-    operands = [view_of(one) for one in (*written, *read)]
+    operands = [view_of(tensor) for tensor in (*written, *read)]
     launch(_kernels[number], Extent(*sizes[:4]), operands, sizes[4:], numbers)

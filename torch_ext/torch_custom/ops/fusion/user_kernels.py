@@ -78,24 +78,26 @@ def compile_shader(source: str) -> Library:
 
 class UserKernel:
     def __init__(self, program: str, name: str, parameters: Sequence[Parameter]) -> None:
-        for one in parameters:
-            if one.space == "local":
+        for parameter in parameters:
+            if parameter.space == "local":
                 raise TypeError(
-                    f"{name}: {one.name} points to local memory. Declare it in the kernel's body instead."
+                    f"{name}: {parameter.name} points to local memory. Declare it in the kernel's body instead."
                 )
-            if one.space == "private" and one.type not in (*_INTEGERS, *_CODES):
+            if parameter.space == "private" and parameter.type not in (*_INTEGERS, *_CODES):
                 raise TypeError(
-                    f"{name}: {one.name} is a {one.type}, not a pointer or a single number."
+                    f"{name}: {parameter.name} is a {parameter.type}, not a pointer or a single number."
                 )
         self._program, self._name, self._parameters = program, name, tuple(parameters)
-        self._dtypes = [_ELEMENTS.get(re.sub(r"\d+$", "", one.type)) for one in parameters]
+        self._dtypes = [
+            _ELEMENTS.get(re.sub(r"\d+$", "", parameter.type)) for parameter in parameters
+        ]
 
     def __call__(
         self, *arguments: Tensor | float, threads: _Sizes = None, group_size: _Sizes = None
     ) -> None:
         """By default there is a work-item for each element of the first tensor."""
         if len(arguments) != len(self._parameters):
-            names = ", ".join([one.name for one in self._parameters])
+            names = ", ".join([parameter.name for parameter in self._parameters])
             raise TypeError(
                 f"{self._name} takes {len(self._parameters)} arguments ({names}), not {len(arguments)}."
             )
@@ -111,7 +113,7 @@ class UserKernel:
                 if parameter.is_written
                 else read
             ).append(given)
-        tensors = [one for one in arguments if isinstance(one, Tensor)]
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if not tensors:
             raise TypeError(f"{self._name} takes no tensor, so it has no device to run on.")
         grid = _listed(tensors[0].numel() if threads is None else threads)
@@ -168,9 +170,9 @@ def _launch(
             f"{name}: threads and group_size take 1 to 3 positive sizes, not {threads} and {group}."
         )
     program, device = _programs[digest], devices.get(same_device(*written, *read).index)
-    for one in written:
-        writable(one)
-    dense = {id(one): _from_the_start(one) for one in (*written, *read)}
+    for tensor in written:
+        writable(tensor)
+    dense = {id(tensor): _from_the_start(tensor) for tensor in (*written, *read)}
     sources = {"written": iter(written), "read": iter(read), "number": iter(numbers)}
     arguments: list[Argument] = []
     for parameter in program.parameters(device, name):
@@ -183,9 +185,9 @@ def _launch(
                 ).buffer
             )
     program.launch(device, name, arguments, threads, group)
-    for one in written:
-        if dense[id(one)] is not one:
-            one.copy_(dense[id(one)])
+    for tensor in written:
+        if dense[id(tensor)] is not tensor:
+            tensor.copy_(dense[id(tensor)])
 
 
 def _from_the_start(tensor: Tensor) -> Tensor:

@@ -43,13 +43,13 @@ def at_least_1d(view: View) -> View:
 def spread_along(index: Tensor, shape: Ints, dim: int) -> View:
     """A 1-D index, broadcast to `shape` so that it changes only along `dim`."""
     view = at_least_1d(view_of(index))
-    return view.shaped(shape, [view.strides[0] if each == dim else 0 for each in range(len(shape))])
+    return view.shaped(shape, [view.strides[0] if d == dim else 0 for d in range(len(shape))])
 
 
 def table_along(tensor: Tensor, shape: Ints, dim: int) -> tuple[View, int]:
     """The tensor as gather and scatter take it, and the stride that the index multiplies."""
     view = at_least_1d(view_of(tensor))
-    strides = [0 if each == dim else stride for each, stride in enumerate(view.strides)]
+    strides = [0 if d == dim else stride for d, stride in enumerate(view.strides)]
     return view.shaped(shape, strides), view.strides[dim]
 
 

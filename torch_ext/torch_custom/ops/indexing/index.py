@@ -92,7 +92,7 @@ def _check_mask(self: Tensor, mask: _Index) -> None:
 def _axis(whole: View, index: _Index, number: int) -> Axis:
     """A mask becomes one index: the offsets of its set positions."""
     sizes, strides = (
-        tuple(each[dim] for dim in index.dims) for each in (whole.sizes, whole.strides)
+        tuple(layout[dim] for dim in index.dims) for layout in (whole.sizes, whole.strides)
     )
     error_spec = _access.out_of_bounds(IndexError, number)
     if not index.is_mask:
@@ -169,7 +169,7 @@ def index_put_(
     unsafe: bool = False,
 ) -> Tensor:
     """Indices are checked even when `unsafe` offers to skip that."""
-    if all(one is None for one in indices):
+    if all(entry is None for entry in indices):
         raise RuntimeError("index_put: at least one index must be provided")
     parsed = _parse(self, indices)
     is_cpu_scalar = values.is_cpu and values.dim() == 0

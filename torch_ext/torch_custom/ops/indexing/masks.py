@@ -75,9 +75,7 @@ def nonzero(self: Tensor, *, out: Tensor | None = None) -> Tensor:
     count = selection.read_total()
     result = output(out, (count, rank), torch.int64, self.device, strides=(1, max(count, 1)))
     for dim in range(rank):
-        selection.addresses(
-            view_of(result[:, dim]), tuple(int(each == dim) for each in range(rank))
-        )
+        selection.addresses(view_of(result[:, dim]), tuple(int(d == dim) for d in range(rank)))
     return result
 
 

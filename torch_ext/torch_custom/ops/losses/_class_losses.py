@@ -8,11 +8,11 @@ from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 
 def check_companions(op: str, self: Tensor, *others: Tensor | None) -> None:
     require_dtype(op, self.dtype, FLOATS)
-    for one in others:
-        if one is not None and one.dtype != self.dtype:
+    for tensor in others:
+        if tensor is not None and tensor.dtype != self.dtype:
             raise RuntimeError(
                 f"expected scalar type {checks.type_name(self.dtype)} but found "
-                f"{checks.type_name(one.dtype)}"
+                f"{checks.type_name(tensor.dtype)}"
             )
 
 

@@ -40,8 +40,8 @@ def _listed(lengths: _Lengths) -> list[int]:
     if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
         raise RuntimeError("input_lengths and target_lengths must be integral")
     return [
-        int(one)
-        for one in (lengths.reshape(-1).tolist() if lengths.is_cpu else read_numbers(lengths))
+        int(length)
+        for length in (lengths.reshape(-1).tolist() if lengths.is_cpu else read_numbers(lengths))
     ]
 
 

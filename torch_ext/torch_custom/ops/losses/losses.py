@@ -46,11 +46,11 @@ _OUTSIDE_UNIT = {
 
 def _common(op: str, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Ints, torch.dtype]:
     """The tensors on the device, their shape and their dtype."""
-    device = same_device(*[one for one in tensors if one.dim() or not one.is_cpu])
+    device = same_device(*[tensor for tensor in tensors if tensor.dim() or not tensor.is_cpu])
     dtype = torch.result_type(*tensors[:2])
     require_dtype(op, dtype, FLOATS)
-    shape = checks.broadcast_shapes(*[tuple(one.shape) for one in tensors])
-    return [one.to(device) if one.is_cpu else one for one in tensors], shape, dtype
+    shape = checks.broadcast_shapes(*[tuple(tensor.shape) for tensor in tensors])
+    return [tensor.to(device) if tensor.is_cpu else tensor for tensor in tensors], shape, dtype
 
 
 def _fitted(self: Tensor, shape: Ints, dtype: torch.dtype, out: Tensor | None) -> Tensor:
@@ -73,11 +73,13 @@ def _each(
     wide = DTYPES[dtype].widened
     names = dict(zip(numbers, "abcdefg"[len(tensors) :], strict=False))
     formula = Formula(expression.format(**names), (wide,) * (len(tensors) + len(names)), wide, wide)
-    sources = [view_of(one) for one in tensors]
+    sources = [view_of(tensor) for tensor in tensors]
     target = view_of(_fitted(tensors[0], shape, dtype, out))
     constants = [Constant(real_argument(number, wide), wide) for number in numbers.values()]
     apply(
-        formula, target, [*(apart_from(target, one, in_step=True) for one in sources), *constants]
+        formula,
+        target,
+        [*(apart_from(target, source, in_step=True) for source in sources), *constants],
     )
     return out
 
@@ -97,7 +99,7 @@ def _loss(
     tensors, shape, dtype = _common(op, tensors)
     if reduction == NONE:
         return _each(expression, tensors, shape, dtype, out, p=p)
-    wide, sources = DTYPES[dtype].widened, [view_of(one).expanded(shape) for one in tensors]
+    wide, sources = DTYPES[dtype].widened, [view_of(tensor).expanded(shape) for tensor in tensors]
     axes = Axes(tuple(range(len(shape))), (), sources[0].numel)
     fold = ReductionSpec("sum", wide, (wide,) * len(sources), expression.format(p="p"), "total / q")
     out = _fitted(tensors[0], (), dtype, out)
@@ -195,7 +197,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     same_device(self, target, weight)
     if target.dtype != self.dtype:
-        found, wanted = (checks.type_name(one.dtype) for one in (target, self))
+        found, wanted = (checks.type_name(tensor.dtype) for tensor in (target, self))
         raise RuntimeError(f"Found dtype {found} but expected {wanted}")
     require_dtype("binary_cross_entropy", self.dtype, FLOATS)
     target = _shaped_like(self, target)
@@ -248,9 +250,9 @@ def binary_cross_entropy_with_logits(
             f"{checks.type_name(target.dtype)}"
         )
     checks.broadcasts_into(target, self)
-    factors = [one for one in (pos_weight, weight) if one is not None]
-    for one in factors:
-        checks.broadcasts_into(target, one)
+    factors = [factor for factor in (pos_weight, weight) if factor is not None]
+    for factor in factors:
+        checks.broadcasts_into(target, factor)
     softplus = "log1p(exp(-fabs(a)))" if reduction == NONE else "softplus_of_negative(-fabs(a))"
     expression = f"(1 - b) * a - (minimum(a, 0) - {softplus})"
     if pos_weight is not None:

@@ -121,7 +121,7 @@ def _label_pairs(self: Tensor, target: Tensor) -> tuple[Tensor, Tensor, list[Ten
 
 def _sum_over_pairs(pairs: list[Tensor], term: str, dims: tuple[int, ...]) -> Tensor:
     """Sums `term` where the label with score a and b uses is intruded on by a class with score c."""
-    sources, axes = [view_of(one) for one in pairs], axes_of(pairs[0], dims, False)
+    sources, axes = [view_of(tensor) for tensor in pairs], axes_of(pairs[0], dims, False)
     wide = sources[0].dtype
     fold = ReductionSpec(
         "sum", wide, (wide, wide, wide, BOOL), f"(b > 0) & !d & (1 - a + c > 0) ? {term} : 0"

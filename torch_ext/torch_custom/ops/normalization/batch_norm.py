@@ -26,19 +26,19 @@ def _view(tensor: Maybe) -> View | None:
 
 def _parameter_dtype(input: Tensor, **vectors: Maybe) -> torch.dtype:
     """Checks the operands. Narrow activations may have float32 vectors."""
-    given = {name: one for name, one in vectors.items() if one is not None}
+    given = {name: vector for name, vector in vectors.items() if vector is not None}
     same_device(input, *given.values())
     require_dtype("batch_norm", input.dtype, FLOATS)
     channels = input.size(1)
     dtype = next(iter(given.values()), input).dtype
-    for name, one in given.items():
-        if one.numel() != channels:
-            raise RuntimeError(f"{name} should contain {channels} elements not {one.numel()}")
-        if one.dtype != dtype or not (
+    for name, vector in given.items():
+        if vector.numel() != channels:
+            raise RuntimeError(f"{name} should contain {channels} elements not {vector.numel()}")
+        if vector.dtype != dtype or not (
             dtype == input.dtype or (dtype == torch.float32 and input.dtype in HALVES)
         ):
             raise RuntimeError(
-                f"mixed dtype: {name} is {one.dtype} and the input {input.dtype}. All parameters "
+                f"mixed dtype: {name} is {vector.dtype} and the input {input.dtype}. All parameters "
                 "must have the input's dtype, or float32 for a float16 or bfloat16 input."
             )
     return dtype

@@ -29,17 +29,17 @@ def _parameter_dtype(
     """Checks weights and biases. They may be float32 beside a narrower input."""
     own, device, found = input.dtype, input.device, None
     require_dtype(op, own, FLOATS)
-    for one in parameters:
-        if one is None:
+    for parameter in parameters:
+        if parameter is None:
             continue
-        if one.device != device:
-            same_device(input, one)
-        if one.shape != shape:
+        if parameter.device != device:
+            same_device(input, parameter)
+        if parameter.shape != shape:
             raise RuntimeError(
                 f"{op}: Expected weight and bias to be of shape {list(shape)}, but got "
-                f"{list(one.shape)}"
+                f"{list(parameter.shape)}"
             )
-        dtype = one.dtype
+        dtype = parameter.dtype
         fits = dtype == own or (dtype == torch.float32 and own in HALVES)
         if not fits or found not in (None, dtype):
             raise RuntimeError(f"{op}: mixed dtype: a {own} input with a {dtype} parameter")
@@ -99,19 +99,23 @@ def _backward(
     same_device(grad, input, mean, rstd)
     if (grad.shape, grad.dtype) != (input.shape, input.dtype):
         raise RuntimeError("The gradient of a norm must have the shape and dtype of its input")
-    for one in (mean, rstd):
-        if one is not None and (one.numel(), one.dtype) != (rows.number, rstd.dtype):
+    for statistic in (mean, rstd):
+        if statistic is not None and (statistic.numel(), statistic.dtype) != (
+            rows.number,
+            rstd.dtype,
+        ):
             raise RuntimeError(f"Expected a mean and rstd of one dtype, for {rows.number} rows")
     if rstd.dtype not in (input.dtype, torch.promote_types(input.dtype, torch.float32)):
         raise RuntimeError(f"A {rstd.dtype} rstd does not belong to a {input.dtype} input")
     results = [input.new_empty(input.shape) if wanted[0] else None]
     results += [
-        input.new_empty(parameter[0], dtype=parameter[1]) if one else None for one in wanted[1:]
+        input.new_empty(parameter[0], dtype=parameter[1]) if is_wanted else None
+        for is_wanted in wanted[1:]
     ]
     if not input.numel():
-        return tuple(None if one is None else one.zero_() for one in results)
+        return tuple(None if result is None else result.zero_() for result in results)
 
-    dy, x, scale = (packed(view_of(one)) for one in (grad, input, rstd))
+    dy, x, scale = (packed(view_of(tensor)) for tensor in (grad, input, rstd))
     centre = None if mean is None else packed(view_of(mean))
     if results[0] is not None:
         normalize_backward(rows, view_of(results[0]), dy, x, centre, scale, _view(weight))
@@ -119,8 +123,10 @@ def _backward(
     # Samples, groups, channels and each channel's area. Without groups, an element is a channel.
     groups, channels = rows.groups or 1, rows.channels or rows.length
     sizes = (rows.number // groups, groups, channels, rows.length // channels)
-    sources = [one.shaped(sizes, contiguous_strides(sizes)) for one in (dy, x)]
-    sources += [one.shaped((*sizes[:2], 1, 1), (groups, 1, 0, 0)) for one in (scale, centre) if one]
+    sources = [view.shaped(sizes, contiguous_strides(sizes)) for view in (dy, x)]
+    sources += [
+        view.shaped((*sizes[:2], 1, 1), (groups, 1, 0, 0)) for view in (scale, centre) if view
+    ]
     wide = x.dtype.widened
     terms = ("a * ((b / 2 - d / 2) * (2 * c))" if centre else "a * (b * c)", len(sources)), ("a", 1)
     for result, (term, count) in zip(results[1:], terms, strict=False):

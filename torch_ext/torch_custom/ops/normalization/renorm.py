@@ -21,7 +21,7 @@ def _widened(tensor: Tensor) -> Tensor:
 def _other_dims(tensor: Tensor, dim: int) -> list[int]:
     """For `tensor.unsqueeze(-1)`, so that the list is never empty, which would mean all."""
     dim = checks.wrap_dim(dim, tensor.dim())
-    return [each for each in range(tensor.dim() + 1) if each != dim]
+    return [d for d in range(tensor.dim() + 1) if d != dim]
 
 
 def _slice_norms(tensor: Tensor, order: float, dim: int) -> Tensor:
@@ -75,7 +75,7 @@ def weight_norm_backward(
     grad_w: Tensor, saved_v: Tensor, saved_g: Tensor, saved_norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
     grad, dims = _widened(grad_w), _other_dims(saved_v, dim)
-    shape = [1 if each in dims else size for each, size in enumerate(saved_v.shape)]
+    shape = [1 if d in dims else size for d, size in enumerate(saved_v.shape)]
     g, norms = saved_g.reshape(shape), saved_norms.reshape(shape)
     direction = _widened(saved_v) / norms
     along = (grad * direction).unsqueeze(-1).sum(dims, keepdim=True).squeeze(-1)

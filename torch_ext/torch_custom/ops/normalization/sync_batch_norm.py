@@ -61,7 +61,7 @@ def gather_with_counts(
         if running is not None:
             _along_channels(mean, running)
     dtype = mean.dtype
-    mean, invstd = (one.to(roomier_dtype(mean.device, dtype)) for one in (mean, invstd))
+    mean, invstd = (statistic.to(roomier_dtype(mean.device, dtype)) for statistic in (mean, invstd))
     weights = counts.to(mean.dtype).reshape(-1, 1)
     total = weights.sum()
     joint_mean = (mean * weights).sum(0) / total
@@ -125,7 +125,7 @@ def backward(
 ) -> Tensor:  # fmt: skip
     check_gradient("batch_norm_backward_elemt", grad_out, input.shape, input)
     centre, spread, total, product = (
-        _along_channels(input, one) for one in (mean, invstd, sum_dy, sum_dy_xmu)
+        _along_channels(input, vector) for vector in (mean, invstd, sum_dy, sum_dy_xmu)
     )
     positions = count.sum()
     result = (centre - input).mul_(product * spread.square() / positions).sub_(total / positions)

@@ -61,7 +61,7 @@ class PointwiseSpec:
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
-        roles = tuple(one.partition(":")[2] or "promoted" for one in self.inputs.split())
+        roles = tuple(entry.partition(":")[2] or "promoted" for entry in self.inputs.split())
         assert set(roles) <= _ROLES, self.inputs
         return roles
 
@@ -85,14 +85,18 @@ def register(names: str, row: PointwiseSpec) -> None:
         op = op_named(name)
         POINTWISE_SPECS[op.overloadpacket.__name__] = row
         serve = _kernel_for(op, row)
-        numbers = [one.name for one in private.schema_of(op).arguments if not one.is_write]
+        numbers = [
+            argument.name for argument in private.schema_of(op).arguments if not argument.is_write
+        ]
         kernel(name, parameters=numbers)(serve)
 
 
 def _kernel_for(op: OpOverload, row: PointwiseSpec) -> Callable[..., Tensor]:
     name, arguments = op.overloadpacket.__name__, private.schema_of(op).arguments
-    inputs = [(one.name, one.default_value) for one in arguments if not one.is_out]
-    out_name = next((one.name for one in arguments if one.is_out), "")
+    inputs = [
+        (argument.name, argument.default_value) for argument in arguments if not argument.is_out
+    ]
+    out_name = next((argument.name for argument in arguments if argument.is_out), "")
     in_place = arguments[0].is_write
 
     def run(*args: Any, **kwargs: Any) -> Tensor:
@@ -109,11 +113,16 @@ def compute(
 ) -> Tensor:
     if "ignored" in row.roles:
         operands = [
-            0 if role == "ignored" else one for role, one in zip(row.roles, operands, strict=True)
+            0 if role == "ignored" else operand
+            for role, operand in zip(row.roles, operands, strict=True)
         ]
     types = tuple([type_of(operand) for operand in operands])
     out_dtype = None if out is None else out.dtype
-    tensors = [one for one in operands if isinstance(one, Tensor) and (one.dim() or not one.is_cpu)]
+    tensors = [
+        operand
+        for operand in operands
+        if isinstance(operand, Tensor) and (operand.dim() or not operand.is_cpu)
+    ]
     device = same_device(*tensors, out)
     if out is not None:
         writable(out, *tensors, in_step=True)
@@ -131,7 +140,9 @@ def compute(
         if any(out is tensor for tensor in tensors):
             raise RuntimeError(f"output doesn't match the broadcast shape {list(shape)}")
         pairs = zip(row.roles, operands, strict=False)
-        has_number = any(role in _PROMOTING and getattr(one, "is_cpu", True) for role, one in pairs)
+        has_number = any(
+            role in _PROMOTING and getattr(operand, "is_cpu", True) for role, operand in pairs
+        )
         out = output(out, shape, result, device, elementwise_strides(shape, tensors, has_number))
 
     target = view_of(out)
@@ -172,7 +183,7 @@ def _promoted(types: list[_Type]) -> torch.dtype:
     def join(first: _Type, second: _Type) -> _Type:
         return torch.result_type(stand_in(*first), stand_in(*second)), max(first[1], second[1], 1)
 
-    ordered = sorted(types, key=lambda one: -one[1])
+    ordered = sorted(types, key=lambda operand_type: -operand_type[1])
     return reduce(join, ordered, ordered[0])[0]
 
 
@@ -186,7 +197,7 @@ def formula_for(
     is_wide: bool,
 ) -> tuple[Formula, torch.dtype, torch.dtype]:
     roles = list(zip(row.roles, types, strict=False))
-    common = _promoted([one for role, one in roles if role in _PROMOTING])
+    common = _promoted([operand_type for role, operand_type in roles if role in _PROMOTING])
     if "float" in row.promotion and not (common.is_floating_point or common.is_complex):
         common = default
     compute = DTYPES[common]

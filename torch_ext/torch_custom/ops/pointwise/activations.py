@@ -195,7 +195,7 @@ def hardtanh(
     self: Tensor, min_val: Number = -1, max_val: Number = 1, *, out: Tensor | None = None
 ) -> Tensor:
     if DTYPES[self.dtype].is_integer:
-        if not all(abs(one) <= 2**63 for one in (min_val, max_val)):
+        if not all(abs(limit) <= 2**63 for limit in (min_val, max_val)):
             raise RuntimeError("value cannot be converted to type int64_t without overflow")
         min_val = integer_limit(int(min_val.real), self.dtype, False)
         max_val = integer_limit(int(max_val.real), self.dtype, True)

@@ -47,7 +47,8 @@ def _check_alpha(operands: Sequence[Operand], dtype: torch.dtype) -> None:
 
 def _check_subtraction(operands: Sequence[Operand], dtype: torch.dtype) -> None:
     truths = sum(
-        isinstance(one, bool) or getattr(one, "dtype", None) == torch.bool for one in operands[:2]
+        isinstance(operand, bool) or getattr(operand, "dtype", None) == torch.bool
+        for operand in operands[:2]
     )
     if truths:
         subject, advice = _INSTEAD_OF_SUBTRACTION[truths]
@@ -66,15 +67,15 @@ def _check_condition(operands: Sequence[Operand], _: torch.dtype) -> None:
 
 
 def _check_one_dtype(operands: Sequence[Operand], _: torch.dtype) -> None:
-    found = [one.dtype for one in operands if isinstance(one, Tensor) and one.dim()]
+    found = [operand.dtype for operand in operands if isinstance(operand, Tensor) and operand.dim()]
     if len(set(found)) > 1:
         raise RuntimeError(f"expected one dtype for all operands, but got {found}")
 
 
 def _check_addcdiv(operands: Sequence[Operand], _: torch.dtype) -> None:
     if not any(
-        isinstance(one, Tensor) and (one.is_floating_point() or one.is_complex())
-        for one in operands[1:3]
+        isinstance(operand, Tensor) and (operand.is_floating_point() or operand.is_complex())
+        for operand in operands[1:3]
     ):
         raise RuntimeError(
             "Integer division with addcdiv is no longer supported. Use addcmul with a quotient."
@@ -236,8 +237,8 @@ def rsub(self: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 def mul(self: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """The CPU rounds one product of complex128 as its scatter does, and a vector of them otherwise."""
     is_lone = all(
-        isinstance(one, Tensor) and one.dtype is torch.complex128 and not one.dim()
-        for one in (self, other)
+        isinstance(operand, Tensor) and operand.dtype is torch.complex128 and not operand.dim()
+        for operand in (self, other)
     )
     return compute("mul", _LONE_PRODUCT if is_lone else PRODUCT, [self, other], out)
 
@@ -267,19 +268,19 @@ def heaviside(self: Tensor, values: Tensor, *, out: Tensor) -> Tensor:
 def clamp(
     self: Tensor, min: Operand | None = None, max: Operand | None = None, *, out: Tensor
 ) -> Tensor:
-    bounds = [one for one in (min, max) if one is not None]
+    bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
         raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
-    if DTYPES[self.dtype].is_integer and all(isinstance(one, int) for one in bounds):
+    if DTYPES[self.dtype].is_integer and all(isinstance(bound, int) for bound in bounds):
         bounds = [
-            integer_limit(one, self.dtype, bool(is_upper))
-            for is_upper, one in enumerate((min, max))
-            if isinstance(one, int)
+            integer_limit(bound, self.dtype, bool(is_upper))
+            for is_upper, bound in enumerate((min, max))
+            if isinstance(bound, int)
         ]
     elif not accepts("limits beyond a float") and not out.is_complex():
-        for one in bounds:
-            if not isinstance(one, Tensor):
-                require_fit(one, out.dtype)
+        for bound in bounds:
+            if not isinstance(bound, Tensor):
+                require_fit(bound, out.dtype)
     return compute("clamp", CLAMPS[min is not None, max is not None], [self, *bounds], out)
 
 
@@ -307,9 +308,9 @@ def nan_to_num(
     stand_ins = [usual if given is None else given for given, usual in pairs]
     # The CPU casts them unchecked, and never looks at them for integers.
     stand_ins = [
-        torch.tensor(one, dtype=torch.float64, device="cpu").to(self.dtype.to_real()).item()
+        torch.tensor(stand_in, dtype=torch.float64, device="cpu").to(self.dtype.to_real()).item()
         if largest
         else 0
-        for one in stand_ins
+        for stand_in in stand_ins
     ]
     return compute("nan_to_num", _FINITE, [self, *stand_ins], out)

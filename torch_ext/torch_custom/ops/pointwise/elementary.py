@@ -119,7 +119,7 @@ def logit(self: Tensor, eps: float | None = None, *, out: Tensor | None = None) 
 
 
 def _from_parts(expression: str, first: Tensor, second: Tensor, out: Tensor) -> Tensor:
-    names = [checks.type_name(one.dtype) for one in (first, second, out)]
+    names = [checks.type_name(tensor.dtype) for tensor in (first, second, out)]
     if not {first.dtype, second.dtype} <= {torch.half, torch.float, torch.double}:
         raise RuntimeError(
             f"Expected both inputs to be Half, Float or Double tensors but got {names[0]} and {names[1]}"
@@ -136,7 +136,7 @@ def _from_parts(expression: str, first: Tensor, second: Tensor, out: Tensor) -> 
     shape = checks.broadcast_shapes(tuple(first.shape), tuple(second.shape))
     output(out, shape, out.dtype, out.device, elementwise_strides(shape, (first, second)))
     target, part = view_of(out), DTYPES[first.dtype]
-    parts = [apart_from(target, view_of(one)) for one in (first, second)]
+    parts = [apart_from(target, view_of(tensor)) for tensor in (first, second)]
     apply(Formula(expression, (part, part), target.dtype, target.dtype), target, parts)
     return out
 

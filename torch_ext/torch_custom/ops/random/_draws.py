@@ -27,8 +27,8 @@ def fill_random(
     writable(target)
     if target.numel():
         operands = [
-            view_of(one) if isinstance(one, Tensor) else _constant(one, target.dtype)
-            for one in inputs
+            view_of(operand) if isinstance(operand, Tensor) else _constant(operand, target.dtype)
+            for operand in inputs
         ]
         stream = reserve(target.device, generator)
         second = None if side is None else view_of(side)

@@ -67,8 +67,8 @@ def rrelu_with_noise(
         return torch.ops.aten.leaky_relu.out(self, (lower + upper) / 2, out=out)
     require_dtype("rrelu_with_noise", self.dtype, FLOATS)
     require(lower <= upper, "Lower bound should be less than or equal to the upper bound")
-    for one in (noise, self if out is None else out):
-        found, expected = checks.type_name(one.dtype), checks.type_name(self.dtype)
+    for tensor in (noise, self if out is None else out):
+        found, expected = checks.type_name(tensor.dtype), checks.type_name(self.dtype)
         require(found == expected, f"expected scalar type {expected} but found {found}")
     out = output(out, tuple(self.shape), self.dtype, device)
     writable(noise, out)

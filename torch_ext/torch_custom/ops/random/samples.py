@@ -49,13 +49,13 @@ def normal(
     generator: Generator | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    tensors = [one for one in (mean, std) if isinstance(one, Tensor)]
-    device = same_device(*(one for one in tensors if one.dim() or not one.is_cpu), out)
+    tensors = [operand for operand in (mean, std) if isinstance(operand, Tensor)]
+    device = same_device(*(tensor for tensor in tensors if tensor.dim() or not tensor.is_cpu), out)
     if isinstance(std, Tensor):
         require(not std.is_complex(), "normal expects standard deviation to be non-complex")
         message = "normal expects all elements of std >= 0.0"
         require_none("normal", ~(std.to(device) >= 0), RuntimeError, message)
-    shape = checks.broadcast_shapes(*(tuple(one.shape) for one in tensors))
+    shape = checks.broadcast_shapes(*(tuple(tensor.shape) for tensor in tensors))
     if out is not None and not isinstance(std, Tensor):  # as on the CPU, the mean fills `out`
         shape = checks.broadcast_shapes(shape, tuple(out.shape))
     if out is not None:
@@ -117,7 +117,7 @@ def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) ->
                 f"binomial only supports floating-point dtypes for {name}, "
                 f"got: {checks.type_name(tensor.dtype)}"
             )
-    found, expected = (checks.type_name(one.dtype) for one in (prob, count))
+    found, expected = (checks.type_name(tensor.dtype) for tensor in (prob, count))
     require(found == expected, f"Found dtype {found} but expected {expected}")
     require_dtype("binomial", count.dtype, FLOATS)
     shape = checks.broadcast_shapes(tuple(count.shape), tuple(prob.shape))

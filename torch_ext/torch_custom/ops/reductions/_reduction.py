@@ -57,7 +57,7 @@ def require_terms(op: str, self: Tensor, dim: Dims, axes: Axes) -> None:
         raise RuntimeError(
             f"{op}(): Expected reduction dim to be specified for input.numel() == 0."
         )
-    empty = next(each for each in axes.dims if not self.shape[each])
+    empty = next(d for d in axes.dims if not self.shape[d])
     raise IndexError(f"{op}(): Expected reduction dim {empty} to have non-zero size.")
 
 

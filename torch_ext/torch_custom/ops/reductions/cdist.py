@@ -50,7 +50,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     axes = axes_of(pairs[0], -1, False)
     if not axes.terms:
         return x1.new_zeros(axes.shape)
-    sources = [view_of(one) for one in pairs]
+    sources = [view_of(tensor) for tensor in pairs]
     return norm_into(x1.new_empty(axes.shape), p, x1.dtype, sources, axes, "(a - b)")
 
 
@@ -60,8 +60,8 @@ def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor
     pairs = _pairs(x1, x2, p)
     if not pairs[0].numel():  # the CPU's is then not broadcast
         return torch.zeros_like(x1)
-    pairs += [one.reshape(*pairs[0].shape[:-1], 1) for one in (grad, cdist)]
-    axes, sources = axes_of(pairs[0], -2, False), [view_of(one) for one in pairs]
+    pairs += [tensor.reshape(*pairs[0].shape[:-1], 1) for tensor in (grad, cdist)]
+    axes, sources = axes_of(pairs[0], -2, False), [view_of(tensor) for tensor in pairs]
     wide = sources[0].dtype.widened
     fold = ReductionSpec("sum", wide, (wide,) * 4, _SLOPES.get(p, _ANY_SLOPE))
     return reduce_into(x1.new_empty(axes.shape), fold, sources, axes, p)
@@ -82,6 +82,8 @@ def pdist(self: Tensor, p: float = 2) -> Tensor:
 @kernel("_pdist_backward")
 def pdist_backward(grad: Tensor, self: Tensor, p: float, pdist: Tensor) -> Tensor:
     above = _above_diagonal(self)
-    halves = [one.new_zeros(above.shape).masked_scatter_(above, one) for one in (grad, pdist)]
+    halves = [
+        tensor.new_zeros(above.shape).masked_scatter_(above, tensor) for tensor in (grad, pdist)
+    ]
     grad, distances = (half + half.t() for half in halves)
     return cdist_backward(grad, self, self, p, distances)

@@ -78,11 +78,11 @@ def nansum(
 def mean(
     self: Tensor, dim: Dims, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor
 ) -> Tensor:
-    for each in (dtype or self.dtype, out.dtype):
-        if not (each.is_floating_point or each.is_complex):
+    for checked_dtype in (dtype or self.dtype, out.dtype):
+        if not (checked_dtype.is_floating_point or checked_dtype.is_complex):
             raise RuntimeError(
                 "mean(): could not infer output dtype. Input dtype must be either a floating point "
-                f"or complex dtype. Got: {checks.type_name(each)}"
+                f"or complex dtype. Got: {checks.type_name(checked_dtype)}"
             )
     axes, source, via = axes_of(self, dim, keepdim), view_of(self), DTYPES[out.dtype].widened
     require_dtype("mean", out.dtype, _NUMBERS)

@@ -63,7 +63,7 @@ def _spread(
     # Measuring from the first element keeps a large mean harmless, and a constant's variance zero.
     # Half of the mean distance from it is sure to be finite.
     wide = source.dtype.widened
-    sizes = [1 if each in axes.dims else size for each, size in enumerate(source.sizes)]
+    sizes = [1 if d in axes.dims else size for d, size in enumerate(source.sizes)]
     first, centre = source.shaped(sizes, source.strides), scratch(source.device, sizes, wide)
     shifted_mean = ReductionSpec("sum", wide, (wide,) * 2, "a - b", "total / (2 * q)")
     run_reduction(shifted_mean, centre, [source, first], axes.dims, q=axes.terms)
@@ -101,7 +101,7 @@ def norm_into(
     if not _HIGHEST_UNSCALED < abs(order) < math.inf:
         return reduce_into(out, fold, sources, axes, *numbers)
     device, real = sources[0].device, fold.compute
-    sizes = [1 if each in axes.dims else size for each, size in enumerate(sources[0].sizes)]
+    sizes = [1 if d in axes.dims else size for d, size in enumerate(sources[0].sizes)]
     peaks, ratios = (scratch(device, sizes, real) for _ in range(2))
     size, peak = _size(value, dtype), ascii_lowercase[len(sources)]
     join = "amax" if order > 0 else "amin"
@@ -109,7 +109,7 @@ def norm_into(
     term = f"{size} == {peak} ? 1 : pow({size} / {peak}, p)"
     scaled = ReductionSpec("sum", real, (*fold.inputs, real), term, "pow(total, q)")
     run_reduction(scaled, ratios, [*sources, peaks], axes.dims, *numbers)
-    results = [one.shaped(axes.shape, contiguous_strides(axes.shape)) for one in (peaks, ratios)]
+    results = [view.shaped(axes.shape, contiguous_strides(axes.shape)) for view in (peaks, ratios)]
     apply(Formula("a * b", (real, real), real, real), view_of(out), results)
     return out
 
@@ -138,10 +138,12 @@ def _norm_fold(order: float, dtype: torch.dtype, value: str) -> ReductionSpec:
 def _check_norm(op: str, self: Tensor, order: Number, dtype: torch.dtype | None) -> None:
     if isinstance(order, complex):
         raise RuntimeError(f"{op}: Expected a non-complex scalar as the order of norm.")
-    for each in (self.dtype, dtype or self.dtype):
-        if not (each.is_floating_point or each.is_complex):
+    for checked_dtype in (self.dtype, dtype or self.dtype):
+        if not (checked_dtype.is_floating_point or checked_dtype.is_complex):
             text = f"{op}: Expected a floating point or complex tensor as input. Got "
-            raise dtype_refusal(text + checks.type_name(each), torch.linalg.vector_norm, each)
+            raise dtype_refusal(
+                text + checks.type_name(checked_dtype), torch.linalg.vector_norm, checked_dtype
+            )
     if dtype is not None and (
         dtype.is_complex != self.is_complex() or torch.promote_types(self.dtype, dtype) != dtype
     ):

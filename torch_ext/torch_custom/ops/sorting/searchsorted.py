@@ -76,10 +76,10 @@ def searchsorted(
     require_dtype("searchsorted", dtype, REALS)
     if sorter is not None:
         sorted_sequence = sorted_sequence.gather(-1, sorter)
-    sources = [view_of(one.to(dtype)) for one in (values, sorted_sequence)]
+    sources = [view_of(tensor.to(dtype)) for tensor in (values, sorted_sequence)]
     out = result_for(values, sources[0].sizes, torch.int32 if out_int32 else torch.int64, out)
     target = view_of(out)
-    wanted, sequence = (apart_from(target, one) for one in sources)
+    wanted, sequence = (apart_from(target, source) for source in sources)
     search(target, wanted, sequence, side or ("right" if right else "left"))
     return out
 
@@ -113,9 +113,9 @@ def isin(
         assert isinstance(test_elements, Tensor)
         elements = _as_tensor(elements, test_elements)
     members = _as_tensor(test_elements, elements)
-    for one in (elements, members):
-        if one.dtype not in REALS:
-            raise RuntimeError(f"Unsupported input type encountered for isin(): {one.dtype}")
+    for tensor in (elements, members):
+        if tensor.dtype not in REALS:
+            raise RuntimeError(f"Unsupported input type encountered for isin(): {tensor.dtype}")
     same_device(elements, members)
     dtype = (
         elements.dtype if elements.dtype == members.dtype else torch.result_type(elements, members)
@@ -146,7 +146,7 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
     ends = repeats.cumsum(0)
     if output_size is None:
         least, output_size = (
-            int(one) for one in read_numbers(torch.stack([repeats.min(), ends[-1]]))
+            int(number) for number in read_numbers(torch.stack([repeats.min(), ends[-1]]))
         )
         if least < 0:
             raise RuntimeError(_NEGATIVE_REPEATS.text.format(value=least))

@@ -29,7 +29,7 @@ def _first(
     indices: Tensor | None,
 ) -> _Pair:
     source = view_of(self)
-    shape = tuple([count if each == dim else size for each, size in enumerate(source.sizes)])
+    shape = tuple([count if d == dim else size for d, size in enumerate(source.sizes)])
     values = result_for(self, shape, self.dtype, values)
     indices = result_for(self, shape, torch.int64, indices)
     no_overlap(values, self, in_step=True)
