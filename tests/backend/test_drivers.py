@@ -249,7 +249,7 @@ def test_an_op_that_may_have_written_its_input_is_not_started_again(small_groups
     _, names = small_groups
     x, rows = torch.zeros(5, device="custom"), torch.tensor([1, 1], device="custom")
     ones = torch.ones(2, device="custom")
-    names.add("reduce_chains")
+    names.add("reduce_segments")
     with pytest.raises(DeviceError, match=r"work-groups of 40.*Call again"):
         x.index_add_(0, rows, ones)
     assert x.index_add_(0, rows, ones).tolist() == [0, 2, 0, 0, 0]

@@ -202,7 +202,7 @@ def test_generate_compiles_itself_for_a_static_cache():
     assert found.tolist() == expected.tolist() and hasattr(model, "_compiled_call")
 
 
-def test_packed_layers_and_grouped_products_need_no_graph_break():
+def test_packed_layers_and_grouped_matmuls_need_no_graph_break():
     layer = nn.Sequential(nn.Linear(32, 30)).to("custom")
     quant.quantize_(layer, "mxint8")
     weights, ends = on_device(

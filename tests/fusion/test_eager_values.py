@@ -176,7 +176,7 @@ def test_short_sums_products_and_losses_have_that_range_too():
 
 @kernels
 @needs_float64
-def test_a_sum_is_redone_from_what_its_kernel_has_stored():
+def test_a_sum_is_retried_from_what_its_kernel_has_stored():
     def residual(x):
         total = x.cumsum(0) * 2  # takes over the memory of the running totals
         return total, total.mean(1)
@@ -211,7 +211,7 @@ def test_norms_and_their_gradients_have_that_range_too(name):
     assert ((found[1][0] - wanted[1][0]).abs() <= 1e-4 * scale).all()
 
 
-def test_narrow_draws_keep_their_range_and_their_chances():
+def test_narrow_draws_keep_their_range_and_probabilities():
     def draws(x):
         gaps = torch.empty_like(x, dtype=torch.half).exponential_(1e4)
         return torch.rand_like(x), gaps, functional.dropout(x, 0.999), torch.bernoulli(x, 0.5)

@@ -66,7 +66,9 @@ library._read = lambda name: read(name).replace("if (CHECKING && bad) raise_flag
 
 # No negative wrap in x[i] = v.
 axis = index._axis
-index._axis = lambda *a: (found := axis(*a))._replace(rule=found.rule._replace(low=0))
+index._axis = lambda *a: (found := axis(*a))._replace(
+    bounds_check=found.bounds_check._replace(low=0)
+)
 
 
 def on_device(fault, right=torch.clone):

@@ -161,7 +161,7 @@ def test_the_sizes_suite_finds_a_fault_of_one_schedule_and_names_idle_kernels(tm
     }
     assert run.results[1].extent[0].cases == "4 6"
     assert "fft/fft.cl fourier_lines" in run.unlaunched and "fourier_lines" in finished.stdout
-    assert "reductions/histogram.cl tally" not in run.unlaunched
+    assert "reductions/histogram.cl count_bins" not in run.unlaunched
 
 
 @pytest.mark.slow

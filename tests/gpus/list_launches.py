@@ -27,10 +27,10 @@ _MULTIPLIES = re.compile(r"(matmul|attention|convolution)/|quantization/\w+_matm
 _TABLES = {
     "indexing/embedding_bag.cl reduce_bags": 1,
     "indexing/gather.cl gather": 1,
-    "losses/nll_loss.cl pick": 1,
-    "losses/nll_loss.cl spread": 1,
+    "losses/nll_loss.cl nll_forward": 1,
+    "losses/nll_loss.cl nll_backward": 1,
     "quantization/scaled_lookup.cl look_up": 2,
-    "random/multinomial.cl pick": 2,
+    "random/multinomial.cl sample": 2,
     "sorting/sort.cl collect": 1,
 }
 
@@ -94,10 +94,10 @@ def _elements(launch, before):
 def _chain_steps(launch):
     """A scatter's entries may all have one destination. One item then takes two steps for each."""
     kernel, source = launch.program
-    if kernel != "indexing/segments.cl reduce_chains" or "#define LAST_WINS 1" in source:
+    if kernel != "indexing/segments.cl reduce_segments" or "#define LAST_WINS 1" in source:
         return 0
     packed = launch.arguments[2]
-    window = block("indexing/segments.cl", "Window").unpack(getattr(packed, "value", packed))
+    window = block("indexing/segments.cl", "ChunkParams").unpack(getattr(packed, "value", packed))
     return 2 * (window["end"] - window["begin"])
 
 

@@ -23,13 +23,13 @@ CPU_SCHEDULE_ONLY = {
     "convolution/winograd.cl correlate",
     "convolution/winograd.cl transform_weights",
     "indexing/buckets.cl count_writes",
-    "indexing/buckets.cl deal_writes",
+    "indexing/buckets.cl partition_writes",
     "indexing/buckets.cl write_buckets",
     "indexing/scatter.cl scatter_in_order",
     "linalg/triangular.cl substitute_many",
     "quantization/integer_matvec.cl integer_matvec",
-    "random/randperm.cl order_buckets",
-    "sorting/sort.cl order_lines",
+    "random/randperm.cl sort_buckets",
+    "sorting/sort.cl sort_lines",
 }
 
 

@@ -80,5 +80,5 @@ def test_a_launch_of_one_group_is_listed(gpu, monkeypatch):
 def test_a_long_chain_of_writes_is_listed(gpu, monkeypatch):
     calls = {"add": on(lambda x: x.index_add_(0, x.long(), x + 1), (1 << 22,))}
     assert offences(gpu, calls) == []
-    monkeypatch.setitem(segments.WINDOW, "gpu", 1 << 20)
+    monkeypatch.setitem(segments.LAUNCH_CHUNK, "gpu", 1 << 20)
     assert [one.kind for one in offences(gpu, calls)] == ["too long"]

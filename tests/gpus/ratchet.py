@@ -19,7 +19,7 @@ FLOAT64_ALLOWED = {
     "linalg/rounds.cl log_sweeps": "one work-item sweeps the band, where rounding errors would add up",
     "normalization/batch_norm.cl backward_coefficients": "joins each channel's parts",
     "normalization/batch_norm.cl forward_coefficients": "joins each channel's parts",
-    "normalization/batch_norm.cl sum_parts": _REDOES,
+    "normalization/batch_norm.cl partial_sums": _REDOES,
     "normalization/layer_norm.cl normalize_rows": _REDOES,
     "pointwise/pointwise.cl pointwise in eigh, 20": "casts the band for log_sweeps",
     "pointwise/pointwise.cl pointwise in eigh, 300": "likewise",

@@ -77,7 +77,7 @@ def test_batch_norm_of_many_parts(group, monkeypatch):
         ones = x.new_ones(8)
         return F.batch_norm(x, ones * 0, ones.clone(), ones, ones, training=True)
 
-    monkeypatch.setattr(batch_norm, "_PART_ACROSS_CHANNELS", 2)
+    monkeypatch.setattr(batch_norm, "_SPLIT_ACROSS_CHANNELS", 2)
     agree(with_gradient(run), noise((2 * group + 7, 8), torch.float32) + 3, **CLOSE)
 
 

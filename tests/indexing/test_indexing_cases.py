@@ -73,7 +73,7 @@ def test_many_chunks_of_small_work(monkeypatch, width):
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod"])
 def test_a_chain_that_spans_launches(monkeypatch, reduce):
-    monkeypatch.setattr(segments, "WINDOW", {"cpu": 16, "gpu": 16})
+    monkeypatch.setattr(segments, "LAUNCH_CHUNK", {"cpu": 16, "gpu": 16})
     x, index = noise((3, 4), torch.bfloat16), picks(3, 90)[:, None].expand(90, 4)
     source = 1 + noise((90, 4), torch.bfloat16, 1) / 30
     agree(lambda x, i, s: x.scatter_reduce_(0, i[:, :1].expand(90, 4), s, reduce), x, index, source)

@@ -68,18 +68,18 @@ def summed(distribution, mean, spread):
 def test_philox_gives_the_published_answers():
     device = devices.get(0)
     probe = """
-        KERNEL probe(PhiloxState stream, ulong block, global uint *out) {
+        KERNEL probe(PhiloxState rng_state, ulong block, global uint *out) {
           uint one[4];
           uint16 many[4];
-          philox(stream, block, one);
-          philox16(stream, BLOCKS16(block - 3), many);
+          philox(rng_state, block, one);
+          philox16(rng_state, BLOCKS16(block - 3), many);
           if (get_global_id(0) == 0) for (int k = 0; k < 4; k++) out[k] = one[k], out[4 + k] = many[k].s3;
         }"""
     program = library.generated(device, f'#include "random/philox.cl"\n{probe}', "probe", str)
     out, host = device.allocate(32), bytearray(32)
     for counter, key, expected in KNOWN_ANSWERS:
-        stream, block = struct.pack("4I", *key, *counter[2:]), struct.pack("2I", *counter[:2])
-        device.launch(program, 1, stream, block, out)
+        rng_state, block = struct.pack("4I", *key, *counter[2:]), struct.pack("2I", *counter[:2])
+        device.launch(program, 1, rng_state, block, out)
         device.download(memoryview(host), out, 0, "explicit")
         assert list(struct.unpack("8I", host)) == expected * 2
 
@@ -342,7 +342,7 @@ def test_a_deferred_check_downloads_nothing_and_guards_the_write():
     assert_same(x, X)
 
 
-def test_a_cpu_generator_names_the_stream():
+def test_a_cpu_generator_gives_the_philox_state():
     first, second = (torch.Generator().manual_seed(1) for _ in range(2))
     state = torch.custom.get_rng_state()
     draws = [empty(9).normal_(generator=generator).cpu() for generator in (first, second, first)]
@@ -350,7 +350,7 @@ def test_a_cpu_generator_names_the_stream():
     assert torch.custom.get_rng_state().equal(state)
 
 
-def test_threads_never_share_a_stream():
+def test_threads_never_share_a_philox_offset():
     def draw(results):
         results += [torch.randint(2**62, (1,), device="custom").item() for _ in range(300)]
 

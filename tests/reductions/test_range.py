@@ -42,7 +42,7 @@ def holds(function, x, scales=SCALES):
     assert compared >= len(scales) / 2
 
 
-FOLDS = {
+REDUCTIONS = {
     "mean": torch.mean,
     "nanmean": torch.nanmean,
     "std": torch.std_mean,
@@ -55,17 +55,17 @@ FOLDS = {
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dim", [0, 1])
-def test_both_directions_of_a_fold(dim):
+def test_both_directions_of_a_reduction(dim):
     holds(lambda x: torch.std_mean(x, dim), spread(18, 20), [8e37, 1e-24])
 
 
-@pytest.mark.parametrize("name", FOLDS)
-def test_folds(name):
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_reductions(name):
     for dim in (0, 1):
-        holds(lambda x, dim=dim: FOLDS[name](x, dim), spread(140, 270))
+        holds(lambda x, dim=dim: REDUCTIONS[name](x, dim), spread(140, 270))
 
 
-def test_long_folds_and_complex_ones():
+def test_long_and_complex_reductions():
     holds(torch.std_mean, spread(150_000))
     holds(lambda x: (x.mean(), x.std(), x.norm()), torch.complex(spread(40), spread(41)[1:]) / 2)
 
@@ -78,7 +78,7 @@ def test_norms_whose_powers_leave_float64_too(order):
         torch.testing.assert_close(found.cpu(), linalg.vector_norm(x.double(), order, 1).float())
 
 
-def test_only_the_lost_outputs_change():
+def test_only_the_outputs_out_of_range_change():
     x = spread(30, 600)
     before = x.custom().std(0)
     x[:, 300] *= 1e30

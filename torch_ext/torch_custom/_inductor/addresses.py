@@ -9,7 +9,7 @@ from torch.utils._sympy.printers import ExprPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from custom_backend.dtypes import FLOAT32, FLOAT64, INT64, DType
-from torch_custom._inductor.nest import hint
+from torch_custom._inductor.loop_nest import hint
 from torch_custom._inductor.values import Kind, Value, Values
 
 

@@ -38,7 +38,7 @@ _ASSIGNMENTS = [
 ]
 
 
-def obstacle(module: GraphModule, inputs: Sequence[Any]) -> str:
+def reason_to_run_eagerly(module: GraphModule, inputs: Sequence[Any]) -> str:
     """Why Dynamo's graph must not be compiled, or "". It guards what the answer depends on."""
     placeholders = module.graph.find_nodes(op="placeholder")
     given = {
@@ -51,14 +51,14 @@ def obstacle(module: GraphModule, inputs: Sequence[Any]) -> str:
     if targets and len(given) > 1:
         nodes = [*targets, *(node for node in given if node not in targets)]
         overlaps = _written_input_overlaps(len(targets), *(given[node] for node in nodes))
-        guards.hold(_written_input_overlaps, [len(targets), *nodes], overlaps)
+        guards.add_guard(_written_input_overlaps, [len(targets), *nodes], overlaps)
         if overlaps:
             return "it writes to an input that shares memory with another"
     if any(torch._debug_has_internal_overlap(given[node]) == 1 for node in targets):
         return "it writes to an input whose elements share memory"
     for node in all_nodes(module):
         name = _name_of(node)
-        if name.startswith("as_strided") and not _is_plain_window(module, node, written):
+        if name.startswith("as_strided") and not _is_safe_as_strided(module, node, written):
             return "its as_strided depends on more than the elements of a contiguous tensor"
         for view in _written_through(node):
             if _name_of(view) in _IRREVERSIBLE_VIEWS:
@@ -131,9 +131,9 @@ def _reach(tensor: Tensor) -> Any:
     return 1 + sum((size - 1) * stride for size, stride in pairs)
 
 
-def _is_plain_window(module: GraphModule, node: Node, written: set[int | None]) -> bool:
+def _is_safe_as_strided(module: GraphModule, node: Node, written: set[int | None]) -> bool:
     """Whether an as_strided means the same in every call, and whatever layout Inductor picks."""
-    source, window = tensors_of(node.args, node.kwargs)[0], value_of(node)
+    source, strided = tensors_of(node.args, node.kwargs)[0], value_of(node)
     storage = storage_of(source)
     aliases = [other for other in all_nodes(module) if storage_of(other) == storage]
     if _name_of(node) != "as_strided" or not storage or not aliases:
@@ -143,14 +143,14 @@ def _is_plain_window(module: GraphModule, node: Node, written: set[int | None]) 
     is_inside = (
         len(node.args) < 4
         and "storage_offset" not in node.kwargs
-        and statically_known_true(_reach(window) <= _reach(source))
+        and statically_known_true(_reach(strided) <= _reach(source))
     )
     if any(fake.requires_grad for fake in tensors_of(list(all_nodes(module)))):
         # The backward pass may take it again, from a saved copy of its operand.
         return is_inside and source.is_contiguous() and _is_laid_out_plainly(aliases[0])
     if any(other.op == "placeholder" for other in aliases):
         return is_inside  # the next call's input may lie elsewhere, and in a smaller storage
-    end, owner = window.storage_offset() + _reach(window), value_of(aliases[0])
+    end, owner = strided.storage_offset() + _reach(strided), value_of(aliases[0])
     return _is_laid_out_plainly(aliases[0]) and bool(end <= owner.numel())
 
 

@@ -47,7 +47,7 @@ class _Pass(CustomGraphModulePass):
 
     def __call__(self, module: torch.fx.GraphModule) -> None:
         routes.place_checks(module.graph)
-        routes.record_facts(module)
+        routes.record_graph_info(module)
         copies.remove_needless(module.graph)
         input_writes.order(module)
         routes.choose(module.graph)

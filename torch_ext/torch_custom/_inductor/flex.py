@@ -125,26 +125,30 @@ def _in_plain_ops(
     for dim in reversed(range(4)):
         coordinates = [0 if d == dim else None for d in range(4)]
         function = torch.vmap(function, (0, *coordinates, *[None] * len(captured)))
-    places = [torch.arange(size, dtype=torch.int32, device=query.device) for size in scores.shape]
-    scores = function(scores, *places, *captured)
-    peak = scores.detach().amax(3, keepdim=True)
-    is_empty = peak == -math.inf
-    weights = (scores - peak.masked_fill(is_empty, 0)).exp()
-    total = weights.sum(3, keepdim=True).masked_fill(is_empty, 1)
-    out = (weights @ value / total).to(query.dtype)
+    positions = [
+        torch.arange(size, dtype=torch.int32, device=query.device) for size in scores.shape
+    ]
+    scores = function(scores, *positions, *captured)
+    row_max = scores.detach().amax(3, keepdim=True)
+    is_empty = row_max == -math.inf
+    weights = (scores - row_max.masked_fill(is_empty, 0)).exp()
+    row_sum = weights.sum(3, keepdim=True).masked_fill(is_empty, 1)
+    out = (weights @ value / row_sum).to(query.dtype)
     return out, *(
-        (natural_log / math.log(2)).squeeze(3) for natural_log in (peak + total.log(), peak)
+        (natural_log / math.log(2)).squeeze(3) for natural_log in (row_max + row_sum.log(), row_max)
     )
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, scoring: _Scoring, *operands: Tensor) -> tuple[Tensor, ...]:
-        out, norms = modified_attention(*operands[:3], scoring.scale, scoring.source, operands[3:])
-        origin, share = norms.unbind(3)
+        out, softmax_stats = modified_attention(
+            *operands[:3], scoring.scale, scoring.source, operands[3:]
+        )
+        row_max, inv_sum = softmax_stats.unbind(3)
         logarithms = [
-            (natural_log / math.log(2)).masked_fill(share == 0, -math.inf)
-            for natural_log in (origin - share.log(), origin)
+            (natural_log / math.log(2)).masked_fill(inv_sum == 0, -math.inf)
+            for natural_log in (row_max - inv_sum.log(), row_max)
         ]
         context.scoring = scoring
         context.save_for_backward(*operands)

@@ -38,8 +38,8 @@ def _power(base: Any, exponent: Any) -> _Choice:
             base,
             exponent,
         ]
-    row = elementary.COMMON_POWERS.get(exponent) if is_number else None
-    return row or elementary.POWER, [base, exponent]
+    spec = elementary.COMMON_POWERS.get(exponent) if is_number else None
+    return spec or elementary.POWER, [base, exponent]
 
 
 def _quotient(a: Any, b: Any, rounding_mode: str | None = None) -> _Choice:
@@ -48,24 +48,24 @@ def _quotient(a: Any, b: Any, rounding_mode: str | None = None) -> _Choice:
 
 
 def _clamp(a: Tensor, low: Any = None, high: Any = None) -> _Choice:
-    row = arithmetic.CLAMPS.get((low is not None, high is not None))
-    return row, [operand for operand in (a, low, high) if operand is not None]
+    spec = arithmetic.CLAMPS.get((low is not None, high is not None))
+    return spec, [operand for operand in (a, low, high) if operand is not None]
 
 
 # The ops whose kernel is a function that picks a row, with their arguments in the schema's order.
 _CHOICES: dict[str, Callable[..., _Choice]] = {
-    "abs": lambda a: (arithmetic.MAGNITUDE, [a]),
+    "abs": lambda a: (arithmetic.ABS, [a]),
     "clamp": _clamp,
     "clamp_max": lambda a, high: _clamp(a, None, high),
     "clamp_min": _clamp,
     "div": _quotient,
     "floor_divide": lambda a, b: _quotient(a, b, "floor"),
-    "gelu": lambda a, form: (activations.gelu_rows(form)[0], [a]),
-    "gelu_backward": lambda a, b, form: (activations.gelu_rows(form)[1], [a, b]),
-    "mul": lambda a, b: (arithmetic.PRODUCT, [a, b]),
+    "gelu": lambda a, approximate: (activations.gelu_specs(approximate)[0], [a]),
+    "gelu_backward": lambda a, b, approximate: (activations.gelu_specs(approximate)[1], [a, b]),
+    "mul": lambda a, b: (arithmetic.MUL, [a, b]),
     "pow": _power,
     "round": lambda a, decimals=0: (None if decimals else POINTWISE_SPECS["round"], [a]),
-    "rsub": lambda a, b, alpha: (arithmetic.DIFFERENCE, [b, a, alpha]),
+    "rsub": lambda a, b, alpha: (arithmetic.SUB, [b, a, alpha]),
 }
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 _FUSED_HEADER = PointwiseSpec.header  # the others hold long loops, which gain nothing
@@ -93,10 +93,12 @@ def call_of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Call
         *(kwargs.get(argument.name, argument.default_value) for argument in arguments[len(args) :]),
     ]
     try:
-        row, operands = (
+        spec, operands = (
             _CHOICES[name](*given) if name in _CHOICES else (POINTWISE_SPECS[name], given)
         )
-        return None if row is None or row.header != _FUSED_HEADER else _checked(name, row, operands)
+        return (
+            None if spec is None or spec.header != _FUSED_HEADER else _checked(name, spec, operands)
+        )
     except (RuntimeError, TypeError):  # the eager kernel will say what is wrong
         return None
 
@@ -126,19 +128,19 @@ def _may_be_zero(divisor: Any, dtype: torch.dtype) -> bool:
     return not isinstance(divisor, int)
 
 
-def _checked(name: str, row: PointwiseSpec, operands: list[Any]) -> Call | None:
-    pairs = zip(row.roles, operands, strict=False)
+def _checked(name: str, spec: PointwiseSpec, operands: list[Any]) -> Call | None:
+    pairs = zip(spec.roles, operands, strict=False)
     operands = [0 if role == "ignored" else operand for role, operand in pairs]
     plain = [_SYMBOLIC.get(type(operand), operand) for operand in operands]
     types = tuple(map(type_of, plain))
     if any(dtype.is_complex or DTYPES[dtype].kind == "opaque" for dtype, _ in types):
         return None
-    formula, common, _ = formula_for(name, row, types, None, torch.get_default_dtype(), False)
+    formula, common, _ = formula_for(name, spec, types, None, torch.get_default_dtype(), False)
     if name in _DIVISIONS and not common.is_floating_point and _may_be_zero(operands[1], common):
         return None
-    if row.check:
-        row.check(plain, common)
-    for role, number, wanted in zip(row.roles, operands, formula.inputs, strict=False):
+    if spec.check:
+        spec.check(plain, common)
+    for role, number, wanted in zip(spec.roles, operands, formula.inputs, strict=False):
         must_fit = role in ("converted", "setting") or name.startswith("clamp")
         if must_fit and not surely_fits(number, TORCH_DTYPES[wanted]):
             return None
@@ -150,8 +152,8 @@ def _checked(name: str, row: PointwiseSpec, operands: list[Any]) -> Call | None:
     return Call(name, formula, operands)
 
 
-_STEPS = {
-    "abs": PointwiseSpec({"bool": "a", **arithmetic.MAGNITUDE.expression}, inputs="a"),  # type: ignore[dict-item]
+_INDUCTOR_OPS = {
+    "abs": PointwiseSpec({"bool": "a", **arithmetic.ABS.expression}, inputs="a"),  # type: ignore[dict-item]
     "add": PointwiseSpec("add(a, b)"),
     "and_": POINTWISE_SPECS["bitwise_and"],
     "div_rn": POINTWISE_SPECS["div"],
@@ -162,8 +164,8 @@ _STEPS = {
     ),
     "lshift": POINTWISE_SPECS["bitwise_left_shift"],
     "mod": PointwiseSpec({INTEGER_KINDS: "truncated_remainder(a, b)", "float": "fmod(a, b)"}),
-    "mul": arithmetic.PRODUCT,
-    "mul_rn": arithmetic.PRODUCT,
+    "mul": arithmetic.MUL,
+    "mul_rn": arithmetic.MUL,
     "or_": POINTWISE_SPECS["bitwise_or"],
     "pow": elementary.POWER,
     "relu": PointwiseSpec("a <= 0 ? 0 : a", ORDERED_KINDS, inputs="a"),
@@ -179,13 +181,13 @@ _STEPS = {
 }
 
 
-def formula_of_step(name: str, dtypes: Sequence[DType]) -> Formula:
+def formula_of_inductor_op(name: str, dtypes: Sequence[DType]) -> Formula:
     """For a method of Inductor's OpsHandler."""
-    row = _STEPS.get(name) or POINTWISE_SPECS.get(name)
-    if row is None or row.header != _FUSED_HEADER:
+    spec = _INDUCTOR_OPS.get(name) or POINTWISE_SPECS.get(name)
+    if spec is None or spec.header != _FUSED_HEADER:
         raise NotImplementedError(f"torch-custom cannot generate Inductor's step {name}.")
     types = tuple((TORCH_DTYPES[dtype], 2) for dtype in dtypes)
-    return formula_for(name, row, types, None, torch.float32, False)[0]
+    return formula_for(name, spec, types, None, torch.float32, False)[0]
 
 
 def as_text(call: Call) -> str:

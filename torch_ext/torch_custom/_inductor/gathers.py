@@ -36,10 +36,10 @@ def index(table: Any, indices: Sequence[Any]) -> Any:
     ranges[start:start] = picks[0].get_size()
 
     def inner_fn(at: Sequence[Expr]) -> Any:
-        place = [*at[: picked.start], *at[picked.stop :]]
+        coordinates = [*at[: picked.start], *at[picked.stop :]]
         for dim, position in zip(dims, positions, strict=True):
-            place.insert(dim, position(at[picked]))
-        return load(place)
+            coordinates.insert(dim, position(at[picked]))
+        return load(coordinates)
 
     return ir.Pointwise.create(
         device=table.get_device(), dtype=table.get_dtype(), inner_fn=inner_fn, ranges=ranges
@@ -84,17 +84,21 @@ class _Linear:
 
 def _in_range(formula: Expr, counts: dict[sympy.Symbol, Expr], size: Expr) -> Expr:
     """A linear formula has its extremes where each variable has one of its own."""
-    steps = {variable: formula.coeff(variable) for variable in counts}
-    least = most = sympy.expand(formula - sum(name * step for name, step in steps.items()))
-    if least.has(*counts) or not all(step.is_Integer for step in steps.values()):
+    coefficients = {variable: formula.coeff(variable) for variable in counts}
+    lowest = highest = sympy.expand(
+        formula - sum(name * coefficient for name, coefficient in coefficients.items())
+    )
+    if lowest.has(*counts) or not all(
+        coefficient.is_Integer for coefficient in coefficients.values()
+    ):
         raise _Unproved
-    for variable, step in steps.items():
-        least += min(step, 0) * (counts[variable] - 1)
-        most += max(step, 0) * (counts[variable] - 1)
+    for variable, coefficient in coefficients.items():
+        lowest += min(coefficient, 0) * (counts[variable] - 1)
+        highest += max(coefficient, 0) * (counts[variable] - 1)
     for shift in (0, size):  # a negative index counts from the end
         known = V.graph.sizevars
-        if known.statically_known_leq(0, least + shift) and known.statically_known_lt(
-            most + shift, size
+        if known.statically_known_leq(0, lowest + shift) and known.statically_known_lt(
+            highest + shift, size
         ):
             return formula + shift
     raise _Unproved

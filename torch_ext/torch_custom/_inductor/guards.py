@@ -14,13 +14,13 @@ from torch_custom._device import module as custom
 from torch_custom._inductor.graphs import all_nodes
 
 
-def hold(function: Callable[..., Any], arguments: Sequence[Node | int], expected: Any) -> None:
+def add_guard(function: Callable[..., Any], arguments: Sequence[Node | int], expected: Any) -> None:
     """A later call reuses the graph only if `function` of these inputs and numbers again gives `expected`."""
     context = TracingContext.try_get()
     inputs = [argument for argument in arguments if isinstance(argument, Node)]
     if context is not None and all(getattr(node, "_dynamo_source", None) for node in inputs):
         code = f"{function.__name__}({', '.join(map(_spelled, arguments))}) == {expected!r}"
-        guard = GlobalStateSource().make_guard(partial(_add_guard, function, code))
+        guard = GlobalStateSource().make_guard(partial(_install_guard, function, code))
         context.guards_context.dynamo_guards.add(guard)
 
 
@@ -28,15 +28,15 @@ def _spelled(argument: Any) -> str:
     return repr(argument) if isinstance(argument, int) else argument._dynamo_source.name
 
 
-def _add_guard(function: Callable[..., Any], code: str, builder: Any, _: object) -> None:
+def _install_guard(function: Callable[..., Any], code: str, builder: Any, _: object) -> None:
     closure = torch._dynamo.guards._get_closure_vars() | {function.__name__: function}
     builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars=closure)
 
 
-def hold_current_device(module: GraphModule) -> None:
+def guard_current_device(module: GraphModule) -> None:
     """If the graph names the device without an index."""
     arguments = private.flatten([(node.args, node.kwargs) for node in all_nodes(module)])[0]
     places = [str(leaf) for leaf in arguments if isinstance(leaf, str | torch.device)]
     methods = [node.target for node in all_nodes(module) if node.op == "call_method"]
     if not {"custom", "cuda"}.isdisjoint(places + methods):  # "cuda" is ours under as_cuda
-        hold(custom.current_device, [], custom.current_device())
+        add_guard(custom.current_device, [], custom.current_device())

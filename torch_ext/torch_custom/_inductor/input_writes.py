@@ -32,7 +32,7 @@ from torch._inductor.fx_passes.reinplace import inplaceable_ops
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from torch_custom._inductor import saved, windows, writes
+from torch_custom._inductor import saved, strided_views, writes
 from torch_custom._inductor.graphs import (
     add_node,
     base_of,
@@ -92,7 +92,9 @@ def _chain_to(copy: Any) -> list[Node]:
     target, node = copy.args[:2]
     chain: list[Node] = []
     while node is not target:
-        is_scatter = node.target in _PUTS or (node.target in _VIEW_OF and _has_known_place(node))
+        is_scatter = node.target in _PUTS or (
+            node.target in _VIEW_OF and _has_static_position(node)
+        )
         if is_scatter and _is_generated(node):
             chain.insert(0, node)
         elif node.target is not aten.reshape.default or not value_of(target).is_contiguous():
@@ -163,7 +165,7 @@ def _put_in_place(node: Any, target: Node, chain: list[Node]) -> None:
     for scatter in nested:
         args, kwargs = map_arg((scatter.args[2:], scatter.kwargs), value_of)
         view = _VIEW_OF[scatter.target](view, *args, **kwargs)
-    node.target = Lowered(_first, writes.through_window, windows.window_of(view, whole))
+    node.target = Lowered(_first, writes.through_view, strided_views.strided_view_of(view, whole))
     node.args, node.kwargs = (node.args[0], apart(nested[-1].args[1])), {}
 
 
@@ -174,11 +176,11 @@ def _nested(outer: Any) -> list[Any]:
         return [outer]
     view = inner.args[0]
     wanted = _VIEW_OF[outer.target], (outer.args[0], *outer.args[2:]), outer.kwargs
-    is_same = (view.target, view.args, view.kwargs) == wanted and _has_known_place(inner)
+    is_same = (view.target, view.args, view.kwargs) == wanted and _has_static_position(inner)
     return [outer, *_nested(inner)] if is_same else [outer]
 
 
-def _has_known_place(node: Node) -> bool:
+def _has_static_position(node: Node) -> bool:
     """One that depends on no tensor's data."""
     return not free_unbacked_symbols(map_arg(node.args[2:], value_of))
 
@@ -261,7 +263,7 @@ def _results_of(node: Node) -> list[Node]:
 def _follow(node: Node, position: int, token: Node) -> None:
     value: Any = node.args[position]
     with node.graph.inserting_before(node):
-        later = add_node(node.graph, indices.after_settling, value, token)
+        later = add_node(node.graph, indices.after_raise_pending, value, token)
     if _is_generated(node):
-        later.target = Lowered(indices.after_settling, writes.after)
+        later.target = Lowered(indices.after_raise_pending, writes.after)
     node.update_arg(position, later)

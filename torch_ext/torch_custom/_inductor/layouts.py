@@ -36,9 +36,9 @@ def on_contiguous(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def convolution(op: Any, /, *args: Any) -> Any:
     """Its results have their channels last if the input or the weight does."""
-    operands, place = list(args), CONVOLUTIONS[op]
+    operands, index = list(args), CONVOLUTIONS[op]
     channels_last = False
-    for position in (place, place + 1):
+    for position in (index, index + 1):
         operands[position] = ir.ExternKernel.realize_input(operands[position])
         layout = ir.as_storage_and_layout(operands[position])[1]
         hints = (

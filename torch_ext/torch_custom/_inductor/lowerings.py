@@ -12,7 +12,7 @@ from torch_custom._compat.private import flatten
 from torch_custom._device.memory import TORCH_DTYPES
 from torch_custom._inductor.formulas import Call, as_text
 
-_MOST_MASKED_STEPS = 12
+_MAX_MASKED_OPS = 12
 
 
 class Lowered:
@@ -52,9 +52,11 @@ def inductors(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 def cat(parts: list[Any], dim: int = 0) -> Any:
     """Inductor would join the parts by masks, and a vector's lanes would then compute every part."""
     bodies = [getattr(part.data, "data", None) for part in parts]
-    steps = [body.inner_fn_opcount().num_ops for body in bodies if isinstance(body, ir.Pointwise)]
+    op_counts = [
+        body.inner_fn_opcount().num_ops for body in bodies if isinstance(body, ir.Pointwise)
+    ]
     are_alike = len({(part.get_dtype(), len(part.get_size())) for part in parts}) == 1
-    if are_alike and sum(steps) > _MOST_MASKED_STEPS:
+    if are_alike and sum(op_counts) > _MAX_MASKED_OPS:
         return ir.TensorBox(ir.ConcatKernel.create(parts, dim % len(parts[0].get_size())))
     return lowering.lowerings[torch.ops.aten.cat.default](parts, dim)
 

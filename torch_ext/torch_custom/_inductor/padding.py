@@ -11,7 +11,10 @@ from torch.fx import Graph
 
 aten = torch.ops.aten
 # The positions of the input, the padding and `transposed`.
-_PLACES = {aten.convolution.default: (0, 4, 6), aten.convolution_backward.default: (1, 5, 7)}
+_ARGUMENT_POSITIONS = {
+    aten.convolution.default: (0, 4, 6),
+    aten.convolution_backward.default: (1, 5, 7),
+}
 
 
 def fold(graph: Graph) -> None:
@@ -35,9 +38,9 @@ def _can_fold(pad: Any) -> bool:
 
 
 def _takes_padding(user: Any, pad: Any) -> bool:
-    if user.target not in _PLACES:
+    if user.target not in _ARGUMENT_POSITIONS:
         return False
-    input, padding, transposed = _PLACES[user.target]
+    input, padding, transposed = _ARGUMENT_POSITIONS[user.target]
     crop = [-width for width in pad.args[1]]
     return (
         [arg is pad for arg in user.args].count(True) == 1
@@ -64,7 +67,7 @@ def _fold(pad: Any) -> None:
     source, axes = pad.args[0], pad.meta["val"].dim() - 2
     added = [*pad.args[1][::2], *[0] * axes][:axes][::-1]
     for user in list(pad.users):
-        input, padding, _transposed = _PLACES[user.target]
+        input, padding, _transposed = _ARGUMENT_POSITIONS[user.target]
         own = list(user.args[padding]) * (axes // len(user.args[padding]))
         user.update_arg(input, source)
         user.update_arg(padding, list(map(operator.add, own, added)))

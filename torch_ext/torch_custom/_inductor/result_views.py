@@ -48,8 +48,8 @@ def split_off(module: GraphModule) -> Callable[[Any], Any] | None:
         graph = Graph()
         nodes = {node: graph.placeholder(node.name) for node in inputs}
         found = graph.call_function(_plain(compiled), tuple(nodes.values()))
-        for place, node in enumerate(computed):
-            nodes[node] = graph.call_function(operator.getitem, (found, place))
+        for index, node in enumerate(computed):
+            nodes[node] = graph.call_function(operator.getitem, (found, index))
         for node in later:
             same = _same_operand(node)
             nodes[node] = nodes[same] if same else graph.node_copy(node, nodes.__getitem__)

@@ -16,7 +16,7 @@ from torch_custom._compat import private
 from torch_custom._compat.private import OpOverload
 from torch_custom._device.memory import DTYPES
 from torch_custom._dispatch.registration import op_named
-from torch_custom._inductor import gathers, layouts, lowerings, sums, windows, writes
+from torch_custom._inductor import gathers, layouts, lowerings, strided_views, sums, writes
 from torch_custom._inductor.formulas import call_of, names_in, surely_fits
 from torch_custom._inductor.graphs import (
     add_node,
@@ -57,7 +57,7 @@ _CHECKS_FLOATS = names_in("""
 # The position of the number that each fills with. The eager kernel refuses one that does not fit.
 _FILLS = {"constant_pad_nd": 2, "full": 1, "scalar_tensor": 0}
 _SUMS = {"mean": sums.mean, "prod": sums.prod, "sum": sums.sum}
-_WINDOWS = {"as_strided": windows.view, "as_strided_copy": windows.copied}
+_AS_STRIDED = {"as_strided": strided_views.view, "as_strided_copy": strided_views.copied}
 # Inductor would put these in place by rules of its own. See Note [Order of writes].
 _HIDDEN = names_in(
     "_unsafe_index_put as_strided_scatter diagonal_scatter index_put select_scatter slice_scatter"
@@ -84,7 +84,7 @@ _SCATTERS[aten._unsafe_index_put.default] = _SCATTERS[aten.index_put.default]
 
 
 @dataclass
-class Facts:
+class GraphInfo:
     devices: set[int] = field(default_factory=set)
     uses_host: bool = False
     has_checks: bool = False
@@ -92,7 +92,7 @@ class Facts:
     may_replay: bool = True
 
 
-def facts_of(lowering: Any) -> Facts:
+def graph_info(lowering: Any) -> GraphInfo:
     while getattr(lowering, "parent", None):
         lowering = lowering.parent
     return lowering.orig_gm.meta["torch_custom"]
@@ -126,15 +126,15 @@ def _is_lowered(node: Node) -> bool:
         is_single = all(
             statically_known_true(index.numel() == 1) for index in tensors_of(node.args[1])
         )
-        return is_single and not any(node.args[3:]) and _can_guard(node)
+        return is_single and not any(node.args[3:]) and _can_mask_indices(node)
     if op is aten._unsafe_index.Tensor:
-        return _can_guard(node)
+        return _can_mask_indices(node)
     if name in _FILLS and len(node.args) > _FILLS[name]:
         return surely_fits(map_arg(node.args[_FILLS[name]], value_of), tensors[0].dtype)
     return name in _LOWERED
 
 
-def _can_guard(node: Any) -> bool:
+def _can_mask_indices(node: Any) -> bool:
     """A guard turns a bad index into 0, so there must be such an element."""
     table = value_of(node.args[0])
     return all(
@@ -159,7 +159,7 @@ def may_fail(node: Node) -> bool:
     if (
         _is_lowered(node)
         or _call_of(node)
-        or node.target in (indices.token_after, indices.after_settling)
+        or node.target in (indices.token_after, indices.after_raise_pending)
     ):
         return False
     has_indices = any(
@@ -173,7 +173,7 @@ def choose(graph: Graph) -> None:
         if node.op != "call_function" or not is_builtin(node):
             continue
         if not is_on_device(node):
-            _finish_on_host(node)
+            _realize_on_host(node)
             _keep_from_inductor(node)
         elif _is_lowered(node):
             _lower(node)
@@ -209,13 +209,13 @@ def put_in_place(node: Any) -> Lowered:
 
 def _lower(node: Any) -> None:
     op, name = node.target, name_of(node)
-    if name in _HIDDEN or name in _WINDOWS or fallback_node_due_to_unsupported_type(node):
+    if name in _HIDDEN or name in _AS_STRIDED or fallback_node_due_to_unsupported_type(node):
         _keep_from_inductor(node)
     elif op is aten.cat.default:
         _keep_results_out_of(node)
         node.target = Lowered(op, lowerings.cat)
     elif op is aten._unsafe_index.Tensor:
-        _finish_table_first(node)
+        _realize_table(node)
         node.target = Lowered(op, gathers.index)
     elif op is moments:
         node.target = Lowered(op, sums.moments)
@@ -229,7 +229,7 @@ def _keep_from_inductor(node: Any) -> None:
     if fallback_node_due_to_unsupported_type(node):
         node.target = _eager(node) if name in _HIDDEN else op
     elif name.startswith("as_strided"):
-        _use_window(node)
+        _lower_as_strided(node)
     elif name in ("rand", "randint", "randn"):  # Inductor leaves them to a pass that we do not run
         node.target = _eager(node)
     elif name in _HIDDEN:
@@ -244,15 +244,15 @@ def _keep_results_out_of(cat: Node) -> None:
             cat.replace_input_with(part, clone_before(cat, part))
 
 
-def _use_window(node: Any) -> None:
+def _lower_as_strided(node: Any) -> None:
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
     base, is_scatter = node.args[0], name_of(node) == "as_strided_scatter"
     view = aten.as_strided.default(args[0], *args[1 + is_scatter :], **kwargs)
     while not is_scatter and is_view(base) and _has_same_elements(base):
         base = base.args[0]
-    window, result = windows.window_of(view, tensors_of(base)[0]), value_of(node)
-    function = writes.window_of_a_copy if is_scatter else _WINDOWS[name_of(node)]
-    node.target = Lowered(lambda *_: result, function, window)
+    strided, result = strided_views.strided_view_of(view, tensors_of(base)[0]), value_of(node)
+    function = writes.as_strided_scatter if is_scatter else _AS_STRIDED[name_of(node)]
+    node.target = Lowered(lambda *_: result, function, strided)
     node.args, node.kwargs = (base, *node.args[1 : 1 + is_scatter]), {}
 
 
@@ -271,23 +271,23 @@ def _use_formula(node: Any, call: Any) -> None:
     node.target = Lowered(node.target, lowerings.pointwise, call, node.meta["val"].device)
 
 
-def _finish_table_first(node: Any) -> None:
+def _realize_table(node: Any) -> None:
     """A read that takes each element several times would otherwise compute it each time."""
     table, (picked, whole) = node.args[0], tensors_of(node, node.args[0])
     is_computed = isinstance(table.target, Lowered | OpOverload) and not getattr(
         table.target, "is_view", False
     )
-    if is_computed and _usual_count(picked) >= 2 * _usual_count(whole):
+    if is_computed and _numel_hint(picked) >= 2 * _numel_hint(whole):
         table.meta["inductor_realize_to_strides"] = True
 
 
-def _usual_count(tensor: Tensor) -> int:
+def _numel_hint(tensor: Tensor) -> int:
     """In the call that is being compiled. 0 if it depends on the data."""
     count: Any = tensor.numel()
     return count if isinstance(count, int) else count.node.hint or 0
 
 
-def _finish_on_host(node: Node) -> None:
+def _realize_on_host(node: Node) -> None:
     """Arithmetic on the CPU's numbers is done there once, and not again by each work-item."""
     is_arithmetic = torch.Tag.pointwise in node.target.tags and node.all_input_nodes  # type: ignore[union-attr]
     if (
@@ -298,17 +298,17 @@ def _finish_on_host(node: Node) -> None:
         node.meta["inductor_realize_to_strides"] = True
 
 
-def record_facts(module: GraphModule) -> None:
-    facts = module.meta["torch_custom"] = Facts()
+def record_graph_info(module: GraphModule) -> None:
+    info = module.meta["torch_custom"] = GraphInfo()
     for node in module.graph.nodes:
         for tensor in tensors_of(node):
-            facts.uses_host |= tensor.device.type != "custom"
-            facts.devices |= {tensor.device.index} if tensor.device.type == "custom" else set()
-        facts.has_checks |= may_fail(node)
+            info.uses_host |= tensor.device.type != "custom"
+            info.devices |= {tensor.device.index} if tensor.device.type == "custom" else set()
+        info.has_checks |= may_fail(node)
         if is_foreign(node):
             op = node.args[0] if node.args and isinstance(node.args[0], OpOverload) else node.target
-            facts.may_hold_lock = False
-            facts.may_replay &= (
+            info.may_hold_lock = False
+            info.may_replay &= (
                 isinstance(op, OpOverload)
                 and op.namespace not in _COLLECTIVES
                 and torch.Tag.cudagraph_unsafe not in op.tags

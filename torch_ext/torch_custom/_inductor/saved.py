@@ -25,17 +25,17 @@ def protect(module: GraphModule, is_backward: bool) -> None:
     results = list(output.args[0])
     visible = [node for node in results[:count] if isinstance(node, Node)]
     inputs = list(module.graph.find_nodes(op="placeholder"))
-    owners = {node: place for place, node in enumerate(inputs + results[:count])}
+    owners = {node: index for index, node in enumerate(inputs + results[:count])}
     # AOTAutograd gives a result that is a view a new version too, so only a copy is safe from it.
     exposed = {base_of(node) for node in visible if is_view(node)} - owners.keys()
     views = []
-    for place, node in enumerate(results[count:], count):
+    for index, node in enumerate(results[count:], count):
         if not isinstance(node, Node):
             continue
         if base_of(node) in exposed:
-            results[place] = clone_before(output, node)
+            results[index] = clone_before(output, node)
         elif is_view(node) and base_of(node) in owners:
-            views.append((place, owners[base_of(node)]))
+            views.append((index, owners[base_of(node)]))
     output.args = (tuple(results),)
     module.meta[FIRST_SAVED], module.meta[SAVED_VIEWS] = count, views
     module.recompile()

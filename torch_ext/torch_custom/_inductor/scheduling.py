@@ -15,10 +15,10 @@ from torch.utils._ordered_set import OrderedSet
 
 from custom_backend.kernels.fusion.generated import Generated
 from torch_custom._inductor.kernel import Kernel
-from torch_custom._inductor.nest import share_loops
+from torch_custom._inductor.loop_nest import share_loops
 
-_MOST_BUFFERS = 48  # OpenCL promises 1,024 bytes of arguments, and each takes 16
-_MOST_REDUCTIONS = 8  # on the gpu schedule each takes up to 2 KB of local memory
+_MAX_BUFFERS = 48  # OpenCL promises 1,024 bytes of arguments, and each takes 16
+_MAX_REDUCTIONS = 8  # on the gpu schedule each takes up to 2 KB of local memory
 _NAMED_OPS = 4
 
 
@@ -42,8 +42,8 @@ class Scheduling(BaseScheduling):
                 )
                 for extent in fitting
             )
-            and len(node1.used_buffer_names() | node2.used_buffer_names()) <= _MOST_BUFFERS
-            and sum(node.is_reduction() for node in nodes) <= _MOST_REDUCTIONS
+            and len(node1.used_buffer_names() | node2.used_buffer_names()) <= _MAX_BUFFERS
+            and sum(node.is_reduction() for node in nodes) <= _MAX_REDUCTIONS
             and share_loops(nodes, kept, reduced)
             and all(_writes_in_step(node, nodes) for node in nodes)
         )

@@ -52,8 +52,8 @@ def compile_graph(
     **kwargs: Any,
 ) -> Any:
     """`compile_fx`, with our options over the user's."""
-    guards.hold_current_device(module)
-    if reason := aliasing.obstacle(module, inputs):
+    guards.guard_current_device(module)
+    if reason := aliasing.reason_to_run_eagerly(module, inputs):
         warnings.warn(f"torch.compile runs a graph without fusion, because {reason}.", stacklevel=1)
         return module.forward
     one_hot.add_checks(module)

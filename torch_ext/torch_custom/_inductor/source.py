@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import sympy
 
-from torch_custom._inductor.accumulators import Field, Total
-from torch_custom._inductor.nest import Nest
-from torch_custom._inductor.steps import Pass, Steps
+from torch_custom._inductor.accumulators import AccField, Accumulator
+from torch_custom._inductor.handler import KernelOpsHandler, Pass
+from torch_custom._inductor.loop_nest import LoopNest
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, needed_by
 
 _BETWEEN_LOOPS = (Kind.VECTOR, Kind.DRAW)
@@ -18,17 +18,19 @@ class Body:
     to compute in one pass is to be kept for the next.
     """
 
-    def __init__(self, nest: Nest, steps: Steps, last: Sequence[Value], row: int) -> None:
-        self._nest, self._steps, self._row = nest, steps, row
-        self._size = steps.addresses.text
+    def __init__(
+        self, nest: LoopNest, handler: KernelOpsHandler, last: Sequence[Value], row: int
+    ) -> None:
+        self._nest, self._handler, self._row = nest, handler, row
+        self._size = handler.addresses.text
         self.lines: list[str] = []
         self._depth = 1
         self._each_lane = "FOR_EACH_LANE("
         self._known: dict[Value, str] = {}  # those in scope, as they are spelled
         self._kept = self._worth_keeping() if row else set()
-        for field in self._fields(*steps.passes) if nest.form == "rows" else ():
-            self._line(f"DECLARE_POOL({field.type}, {field.name});")
-        if nest.form == "rows":
+        for field in self._fields(*handler.passes) if nest.loop_kind == "rows" else ():
+            self._line(f"DECLARE_TEAM_ACCS({field.type}, {field.name});")
+        if nest.loop_kind == "rows":
             self._write_rows(last)
         else:
             self._write_spans(last)
@@ -39,7 +41,7 @@ class Body:
                 self._line(f"{value.type} {value.name}_row[{self._row}];")
             self._passes()
             self._single(last)
-            with self._scope("if (leads && part == 0)"):
+            with self._scope("if (is_leader && split == 0)"):
                 for value in last:
                     self._line(self._text(value))
 
@@ -53,8 +55,8 @@ class Body:
                 self._tile([*digits, ("band", f"BANDS({self._size(across.size)})")]),
                 self._scope(blocks),
             ):
-                for (kind, place), number in self._steps.bands.items():
-                    self._line(f"TURN({kind}, turned{number}, {place})")
+                for (kind, location), number in self._handler.bands.items():
+                    self._line(f"TRANSPOSE_BAND({kind}, transposed{number}, {location})")
                 with self._scope(f"FOR_EACH_IN_BAND({across.variable}, {self._size(across.size)})"):
                     self._single(last)
                     self._lanes(last)
@@ -63,13 +65,13 @@ class Body:
             self._single(
                 [
                     *last,
-                    *(effect for loop_pass in self._steps.passes for effect in loop_pass.effects),
+                    *(effect for loop_pass in self._handler.passes for effect in loop_pass.effects),
                 ]
             )
             with self._scope(blocks):
                 self._passes()
-                if self._steps.passes:
-                    self._line("if (part) continue;")
+                if self._handler.passes:
+                    self._line("if (split) continue;")
                 self._lanes(last)
 
     @contextmanager
@@ -89,9 +91,9 @@ class Body:
     # Reductions.
 
     def _passes(self) -> None:
-        for turn, current in enumerate(self._steps.passes):
+        for pass_index, current in enumerate(self._handler.passes):
             self._single(current.effects)
-            if self._nest.form == "columns":
+            if self._nest.loop_kind == "columns":
                 stepping = [value for value in self._needed(current.effects) if value.varies & STEP]
                 self._lanes(
                     [],
@@ -102,55 +104,57 @@ class Body:
                         if operand.varies == LANE
                     ],
                 )
-            for total in current.totals:
-                self._declare(total)
-            with self._scope(f"if (RUNS({turn}))"):
+            for acc in current.accumulators:
+                self._declare(acc)
+            with self._scope(f"if (RUNS({pass_index}))"):
                 self._step_through(current.effects)
             self._known |= {
                 value: self._in_row(value)
                 for value in self._needed(current.effects)
                 if value in self._kept
             }
-            if current.redone:
-                self._redo_if_lost(current)
-            if current.totals:
-                self._conclude(turn, current)
+            if current.retry_effects:
+                self._retry_if_out_of_range(current)
+            if current.accumulators:
+                self._finish_pass(pass_index, current)
 
-    def _declare(self, total: Total) -> None:
-        if total.quick:
-            self._line(f"ARRAY(float, {total.quick}); FILL({total.quick}, 0);")
-        for field in total.fields:
-            if not total.quick:
+    def _declare(self, acc: Accumulator) -> None:
+        if acc.float32_acc:
+            self._line(f"ARRAY(float, {acc.float32_acc}); FILL({acc.float32_acc}, 0);")
+        for field in acc.fields:
+            if not acc.float32_acc:
                 self._line(f"ARRAY({field.type}, {field.name}); FILL({field.name}, {field.start});")
-            elif self._nest.form == "rows":
+            elif self._nest.loop_kind == "rows":
                 self._line(f"{field.type} {field.name}[1];")
             else:
                 self._line(f"ARRAY({field.type}, {field.name});")
 
-    def _redo_if_lost(self, current: Pass) -> None:
+    def _retry_if_out_of_range(self, current: Pass) -> None:
         """Each work-item goes through its own terms again, so this needs no barrier."""
-        is_row, totals = (
-            self._nest.form == "rows",
-            [total for total in current.totals if total.quick],
+        is_row, accumulators = (
+            self._nest.loop_kind == "rows",
+            [acc for acc in current.accumulators if acc.float32_acc],
         )
-        each, lane = ("{}", "0") if is_row else ("FOR_EACH_LANE({})", "lane")
-        pairs = [(f"{total.fields[0].name}[{lane}]", f"{total.quick}[{lane}]") for total in totals]
+        for_lanes, lane = ("{}", "0") if is_row else ("FOR_EACH_LANE({})", "lane")
+        pairs = [
+            (f"{acc.fields[0].name}[{lane}]", f"{acc.float32_acc}[{lane}]") for acc in accumulators
+        ]
         with self._scope(""):
-            self._line("int is_lost = 0;")
-            for total, (wide, quick) in zip(totals, pairs, strict=True):
+            self._line("int needs_retry = 0;")
+            for acc, (wide, float32_acc) in zip(accumulators, pairs, strict=True):
                 if is_row:
-                    self._line(f"FOLD_LANES(float, {total.quick}, JOIN_sum)")
-                test = f"HAS_LEFT_RANGE({quick}, {int(total.minds_underflow)})"
-                self._line(each.format(f"{wide} = {quick}; is_lost |= {test};"))
-            with self._scope("if (is_lost)"):
-                self._line(each.format(" ".join(f"{wide} = 0;" for wide, _ in pairs)))
-                self._each_lane = "FOR_EACH_LANE_IN_TURN("
-                self._step_through(current.redone)
+                    self._line(f"REDUCE_LANES(float, {acc.float32_acc}, COMBINE_sum)")
+                test = f"IS_OUT_OF_RANGE({float32_acc}, {int(acc.checks_underflow)})"
+                self._line(for_lanes.format(f"{wide} = {float32_acc}; needs_retry |= {test};"))
+            with self._scope("if (needs_retry)"):
+                self._line(for_lanes.format(" ".join(f"{wide} = 0;" for wide, _ in pairs)))
+                self._each_lane = "FOR_EACH_LANE_SERIALLY("
+                self._step_through(current.retry_effects)
                 self._each_lane = "FOR_EACH_LANE("
 
     def _step_through(self, effects: Sequence[Value]) -> None:
         digits = [(variable.name, self._size(size)) for variable, size in self._nest.reduced]
-        is_row = self._nest.form == "rows"
+        is_row = self._nest.loop_kind == "rows"
         length = digits[-1][1]
         if is_row:
             digits[-1] = "span", f"SPANS({length})"
@@ -160,60 +164,66 @@ class Body:
             with self._scope(f"FOR_EACH_BLOCK(span, {length})" if is_row else ""):
                 self._lanes(effects)
 
-    def _conclude(self, turn: int, current: Pass) -> None:
+    def _finish_pass(self, pass_index: int, current: Pass) -> None:
         """Leaves the totals of this part for a later stage, or takes up those of all parts."""
-        is_row, fields = self._nest.form == "rows", self._fields(current)
-        places = self._size(sympy.prod(loop.size for loop in self._nest.kept))
-        place = self._text(self._steps.addresses.address(self._nest.kept_position()))
-        each, lane = ("{}", "0") if is_row else ("FOR_EACH_LANE({})", "lane")
+        is_row, fields = self._nest.loop_kind == "rows", self._fields(current)
+        outputs = self._size(sympy.prod(loop.size for loop in self._nest.kept))
+        location = self._text(self._handler.addresses.address(self._nest.kept_position()))
+        for_lanes, lane = ("{}", "0") if is_row else ("FOR_EACH_LANE({})", "lane")
 
-        def partial(field: Field, part: str) -> str:
-            return f"PARTIAL({field.type}, {field.number}, {part}, {place}, {places})"
+        def partial(field: AccField, split: str) -> str:
+            return f"PARTIAL({field.type}, {field.number}, {split}, {location}, {outputs})"
 
         self._line("#if SPLIT")
-        with self._scope(f"if (stage > {turn}) FOR_EACH_PART"):
-            for total in current.totals:
-                own = [f"{field.name}[{lane}]" for field in total.fields]
+        with self._scope(f"if (stage > {pass_index}) FOR_EACH_SPLIT"):
+            for acc in current.accumulators:
+                own = [f"{field.name}[{lane}]" for field in acc.fields]
                 self._line(
-                    each.format(
-                        total.join(own, [partial(field, "other") for field in total.fields])
+                    for_lanes.format(
+                        acc.combine(own, [partial(field, "other") for field in acc.fields])
                     )
                 )
         self._line("#endif")
         if is_row:
-            self._fold(current)
+            self._reduce_row(current)
         self._line("#if SPLIT")
-        with self._scope(f"if (stage == {turn})"):
+        with self._scope(f"if (stage == {pass_index})"):
             for field in fields:
-                own_total = f"{field.name}_folded" if is_row else f"{field.name}[lane]"
-                self._line(each.format(f"if (leads) {partial(field, 'part')} = {own_total};"))
+                own_acc = f"{field.name}_reduced" if is_row else f"{field.name}[lane]"
+                self._line(
+                    for_lanes.format(f"if (is_leader) {partial(field, 'split')} = {own_acc};")
+                )
             self._line("continue;")
         self._line("#endif")
 
-    def _fold(self, current: Pass) -> None:
+    def _reduce_row(self, current: Pass) -> None:
         fields = self._fields(current)
-        self._line(" ".join(f"SHARE({field.name});" for field in fields))
-        for total in current.totals:
-            first = total.fields[0]
-            if total.plain_join and not total.quick:
-                self._line(f"FOLD_LANES({first.type}, {first.name}, {total.plain_join})")
-            sides = ([f"POOL({field.name})[{side}]" for field in total.fields] for side in "ij")
-            self._line(f"{'FOLD_TEAM' if total.plain_join else 'FOLD'}({total.join(*sides)})")
+        self._line(" ".join(f"PUBLISH({field.name});" for field in fields))
+        for acc in current.accumulators:
+            first = acc.fields[0]
+            if acc.combine_macro and not acc.float32_acc:
+                self._line(f"REDUCE_LANES({first.type}, {first.name}, {acc.combine_macro})")
+            sides = ([f"TEAM_ACCS({field.name})[{side}]" for field in acc.fields] for side in "ij")
+            self._line(
+                f"{'REDUCE_TEAM' if acc.combine_macro else 'REDUCE_ROW'}({acc.combine(*sides)})"
+            )
         for field in fields:
-            self._line(f"const {field.type} {field.name}_folded = POOL({field.name})[LEADER];")
+            self._line(
+                f"const {field.type} {field.name}_reduced = TEAM_ACCS({field.name})[LEADER];"
+            )
         self._line("SYNC();")
 
     @staticmethod
-    def _fields(*passes: Pass) -> list[Field]:
+    def _fields(*passes: Pass) -> list[AccField]:
         return [
-            field for loop_pass in passes for total in loop_pass.totals for field in total.fields
+            field for loop_pass in passes for acc in loop_pass.accumulators for field in acc.fields
         ]
 
     def _worth_keeping(self) -> set[Value]:
         computed: set[Value] = set()
-        costly = set(self._steps.forwarded)
+        costly = set(self._handler.forwarded)
         kept: set[Value] = set()
-        for current in self._steps.passes:
+        for current in self._handler.passes:
             again = computed & costly
             needed = needed_by(current.effects, again.__contains__)
             kept |= {operand for value in needed for operand in value.inputs() if operand in again}
@@ -230,7 +240,7 @@ class Body:
         return kept
 
     def _in_row(self, value: Value) -> str:
-        position = self._steps.addresses.address(self._nest.reduced_position())
+        position = self._handler.addresses.address(self._nest.reduced_position())
         return f"{value.name}_row[{self._text(position)}]"
 
     # Values.

@@ -1,7 +1,7 @@
 """Lowerings of the reductions of floats, with the range that the eager kernels have.
 
 A sum is written in float64. Its kernel adds in float32 first, and goes through the terms again only if
-that total has left the range: see `Total.quick`.
+that total has left the range: see `Accumulator.quick`.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,14 +22,14 @@ from torch_custom._inductor.accumulators import TERM
 from torch_custom._inductor.formulas import Call
 
 _Dims = Sequence[int] | int | None
-_LEAST_EPSILON = 2.0**-60  # beside a larger one, squares that underflow do not matter
+_MIN_EPSILON = 2.0**-60  # beside a larger one, squares that underflow do not matter
 
 
 def _wide(x: Any) -> torch.dtype:
     return TORCH_DTYPES[roomier(devices.get(x.get_device().index), DTYPES[x.get_dtype()])]
 
 
-def _total(expression: str, operands: Sequence[Any], dims: _Dims, keepdim: bool) -> Any:
+def _wide_sum(expression: str, operands: Sequence[Any], dims: _Dims, keepdim: bool) -> Any:
     wide = DTYPES[_wide(operands[0])]
     call = Call(TERM, Formula(expression, (wide,) * len(operands), wide, wide), list(operands))
     return lowering.sum_(lowerings.pointwise(call, operands[0].get_device()), dims, keepdim)
@@ -40,31 +40,31 @@ def _count(x: Any, dims: _Dims) -> sympy.Expr:
     return sympy.sympify(sympy.prod(sizes))
 
 
-def _finished(function: Callable[..., Any], dtype: torch.dtype, *totals: Any) -> Any:
+def _project(function: Callable[..., Any], dtype: torch.dtype, *accs: Any) -> Any:
     """Stored at once, so that no later loop computes in float64."""
-    loaders = [total.make_loader() for total in totals]
+    loaders = [total.make_loader() for total in accs]
     result = ir.Pointwise.create(
-        device=totals[0].get_device(),
+        device=accs[0].get_device(),
         dtype=dtype,
         inner_fn=lambda index: ops.to_dtype(function(*(load(index) for load in loaders)), dtype),
-        ranges=totals[0].get_size(),
+        ranges=accs[0].get_size(),
     )
-    if isinstance(totals[0].data.data, ir.Buffer):  # a sum of a few terms is pointwise itself
+    if isinstance(accs[0].data.data, ir.Buffer):  # a sum of a few terms is pointwise itself
         result.realize()
     return result
 
 
 def sum(x: Any, dim: _Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     x = lowering.to_dtype(x, dtype or x.get_dtype())
-    return _finished(lambda total: total, x.get_dtype(), _total("a", [x], dim, keepdim))
+    return _project(lambda total: total, x.get_dtype(), _wide_sum("a", [x], dim, keepdim))
 
 
 def mean(x: Any, dim: _Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     dtype = dtype or x.get_dtype()
     x = lowering.to_dtype(x, torch.promote_types(dtype, torch.float32))
     count, wide = _count(x, dim), _wide(x)
-    return _finished(
-        lambda total: total / ops.index_expr(count, wide), dtype, _total("a", [x], dim, keepdim)
+    return _project(
+        lambda total: total / ops.index_expr(count, wide), dtype, _wide_sum("a", [x], dim, keepdim)
     )
 
 
@@ -72,7 +72,7 @@ def prod(x: Any, dim: _Dims = None, keepdim: bool = False, *, dtype: Any = None)
     """A product can pass through the subnormals and leave no trace, so it is wide from the start."""
     x = lowering.to_dtype(x, dtype or x.get_dtype())
     product = lowering.prod(lowering.to_dtype(x, _wide(x)), dim, keepdim)
-    return _finished(lambda total: total, x.get_dtype(), product)
+    return _project(lambda total: total, x.get_dtype(), product)
 
 
 def moments(
@@ -81,7 +81,7 @@ def moments(
     """See `ops/fusion/moments.py`. The distances from a first mean give that mean's rounding error too."""
     dtype, wide, count = x.get_dtype(), _wide(x), _count(x, dims)
     distance = "a - b" if is_centred else "a"
-    square = squared(distance) if eps < _LEAST_EPSILON else f"({distance}) * ({distance})"
+    square = squared(distance) if eps < _MIN_EPSILON else f"({distance}) * ({distance})"
 
     def number(value: Any) -> Any:
         return (ops.index_expr if isinstance(value, sympy.Expr) else ops.constant)(value, wide)
@@ -100,24 +100,24 @@ def moments(
         first = ops.to_dtype(first, wide)
         return ops.where(ops.isnan(distances), first, first + error_of(distances))
 
-    if is_centred and wide == dtype and eps < _LEAST_EPSILON:
+    if is_centred and wide == dtype and eps < _MIN_EPSILON:
         # Nothing is wider. As in the eager kernel, measuring from the first element makes a large mean harmless.
         centre, element = mean(x, dims, True), x
         for dim in dims:
             element = lowering.slice_(element, dim, 0, 1)
-        shift = _finished(error_of, dtype, _total("a - b", [x, element], dims, True))
-        totals = [_total(squared("a - b - c"), [x, element, shift], dims, True)]
+        shift = _project(error_of, dtype, _wide_sum("a - b", [x, element], dims, True))
+        accs = [_wide_sum(squared("a - b - c"), [x, element, shift], dims, True)]
     elif is_centred:
         x.mark_reuse(2)
         first = mean(x, dims, True)
-        totals = [_total(term, [x, first], dims, True) for term in (square, distance)]
-        centre = _finished(corrected, dtype, first, totals[1])
+        accs = [_wide_sum(term, [x, first], dims, True) for term in (square, distance)]
+        centre = _project(corrected, dtype, first, accs[1])
     else:
-        totals = [_total(square, [x], dims, True)]
-        centre = lowering.full(totals[0].get_size(), 0, dtype=dtype, device=x.get_device())
-    finishes = (
+        accs = [_wide_sum(square, [x], dims, True)]
+        centre = lowering.full(accs[0].get_size(), 0, dtype=dtype, device=x.get_device())
+    projections = (
         variance_of,
         lambda *sums: ops.sqrt(variance_of(*sums)),
         lambda *sums: number(1) / ops.sqrt(variance_of(*sums) + number(eps)),
     )
-    return centre, *(_finished(finish, dtype, *totals) for finish in finishes)
+    return centre, *(_project(projection, dtype, *accs) for projection in projections)

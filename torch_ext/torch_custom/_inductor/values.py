@@ -109,10 +109,10 @@ class Values:
         dtype: DType,
         kind: Kind = Kind.PLAIN,
         varies: int = 0,
-        edition: object = None,
+        version: object = None,
     ) -> Value:
-        """Equal values are one, unless they differ in `edition`."""
-        key = (code, *operands, dtype, kind, varies, edition)
+        """Equal values are one, unless they differ in `version`."""
+        key = (code, *operands, dtype, kind, varies, version)
         if key not in self._made:
             varies = reduce(or_, (operand.varies for operand in operands), varies)
             serial = len(self._made)
@@ -168,7 +168,7 @@ class Values:
         )
         for n, operand in enumerate(inputs):
             if on_lanes and operand.varies & LANE:  # a copy of its own is sure to be in an array
-                inputs[n] = self.make("{0}", [operand], operand.dtype, edition=(formula, *operands))
+                inputs[n] = self.make("{0}", [operand], operand.dtype, version=(formula, *operands))
                 places[n] = f"GET({places[n]})"
         code = f"{self.function(name, formula, on_lanes)}({', '.join(places)})"
         value = self.make(code, inputs, formula.result, Kind.VECTOR if on_lanes else Kind.PLAIN)

@@ -9,7 +9,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPython
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
-from torch_custom._inductor.routes import facts_of
+from torch_custom._inductor.routes import graph_info
 from torch_custom._inductor.saved import SAVED_VIEWS
 
 _HEADER = """
@@ -40,25 +40,25 @@ class Wrapper(_OnOurDevices):
         self.header.splice(_HEADER)
 
     def generate_end(self, result: IndentedBuffer) -> None:
-        facts = facts_of(V.graph)
+        info = graph_info(V.graph)
         inputs, results = (
             _kinds(V.graph.graph_inputs.get(name) for name in V.graph.graph_input_names),
             _kinds(V.graph.graph_outputs),
         )
-        is_alone = len(facts.devices) == 1
+        is_alone = len(info.devices) == 1
         if (
             config.triton.cudagraphs
-            and facts.may_replay
+            and info.may_replay
             and is_alone
-            and not facts.uses_host
+            and not info.uses_host
             and "?" not in inputs + results
         ):
             constants = ", ".join(V.graph.constants)
             result.writeline(
                 f"call = Replayed(call, {inputs!r}, {results!r}, lambda: [{constants}])"
             )
-        if facts.has_checks and facts.may_hold_lock and is_alone:
-            result.writeline(f"call = with_one_check(call, {next(iter(facts.devices))})")
+        if info.has_checks and info.may_hold_lock and is_alone:
+            result.writeline(f"call = with_one_check(call, {next(iter(info.devices))})")
         if views := V.graph.orig_gm.meta.get(SAVED_VIEWS):
             result.writeline(f"call = with_shared_versions(call, {views})")
 

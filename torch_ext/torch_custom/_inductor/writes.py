@@ -5,18 +5,18 @@ from typing import Any
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from torch_custom._inductor import lowerings, windows
-from torch_custom._inductor.windows import Window
+from torch_custom._inductor import lowerings, strided_views
+from torch_custom._inductor.strided_views import StridedView
 
 
-def _store_readers(target: Any) -> None:
+def _realize_readers(target: Any) -> None:
     """Inductor does this too, but only after the write has inlined the computation of its operands."""
     target.realize()
     V.graph.mark_buffer_mutated(target.get_name())
 
 
 def before_write(target: Any, value: Any) -> Any:
-    _store_readers(target)
+    _realize_readers(target)
     return value
 
 
@@ -25,29 +25,29 @@ def already_written(target: Any, _: Any) -> Any:
     return target
 
 
-def through_window(window: Window, target: Any, value: Any) -> Any:
-    _store_readers(target)
-    if 0 not in window.sizes:
+def through_view(strided: StridedView, target: Any, value: Any) -> Any:
+    _realize_readers(target)
+    if 0 not in strided.sizes:
         whole = V.graph.graph_inputs[target.get_name()]
-        lowering.copy_(windows.view(window, whole), value)
+        lowering.copy_(strided_views.view(strided, whole), value)
     return target
 
 
-def window_of_a_copy(window: Window, source: Any, value: Any) -> Any:
+def as_strided_scatter(strided: StridedView, source: Any, value: Any) -> Any:
     result = lowering.clone(source)
-    if 0 not in window.sizes:
-        lowering.copy_(windows.view(window, result), value)
+    if 0 not in strided.sizes:
+        lowering.copy_(strided_views.view(strided, result), value)
     return result
 
 
 def generated_put(target: Any, indices: Any, values: Any, *_: Any) -> Any:
-    _store_readers(target)
+    _realize_readers(target)
     return lowering.index_put_impl_(target, indices, values, False, check=False)
 
 
 def in_place(op: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The op's own result is dropped, since Inductor would not know it for an alias."""
-    _store_readers(target)
+    _realize_readers(target)
     lowerings.eager(op, target, *args, **kwargs)
     return target
 

@@ -7,39 +7,39 @@ from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.walk import ANY_STEP, dims_of, walk_pair
 from custom_backend.view import View
 
-_SMALL = 1024
-_MOST_DIMENSIONS = 4  # two walks of more might not fit among a kernel's arguments
+_MAX_PAIRED_NUMEL = 1024
+_MAX_PAIRED_DIMS = 4  # two walks of more might not fit among a kernel's arguments
 
 
 def concatenate(target: View, parts: Sequence[View], dim: int) -> None:
     """No part overlaps the target."""
-    waiting, start = None, 0
+    pending, start = None, 0
     for part in parts:
-        place = target.shaped(part.sizes, target.strides, start * target.strides[dim])
+        destination = target.shaped(part.sizes, target.strides, start * target.strides[dim])
         start += part.sizes[dim]
-        is_small = 0 < part.numel <= _SMALL and len(part.sizes) <= _MOST_DIMENSIONS
+        is_small = 0 < part.numel <= _MAX_PAIRED_NUMEL and len(part.sizes) <= _MAX_PAIRED_DIMS
         if not is_small or part.dtype is not target.dtype:
-            copy(place, part)
-        elif waiting:
-            _copy_two(waiting, (place, part))
-            waiting = None
+            copy(destination, part)
+        elif pending:
+            _copy_two(pending, (destination, part))
+            pending = None
         else:
-            waiting = place, part
-    if waiting:
-        copy(*waiting)
+            pending = destination, part
+    if pending:
+        copy(*pending)
 
 
 def _copy_two(*pairs: tuple[View, View]) -> None:
     target = pairs[0][0]
-    dims = (dims_of(part.sizes, place.strides, part.strides) for place, part in pairs)
+    dims = (dims_of(part.sizes, destination.strides, part.strides) for destination, part in pairs)
     walks = walk_pair(target.device, *dims)
     macros = walks[0].macros | {"STEPS": ANY_STEP | ANY_STEP << 2}
     target.device.launch(
         kernel(target.device, "copy/cat.cl", "copy_two", T=target.bits().dtype, **macros),
         max(walk.items for walk in walks),
         *(
-            walk.at(place.offset, part.offset)
-            for walk, (place, part) in zip(walks, pairs, strict=True)
+            walk.at(destination.offset, part.offset)
+            for walk, (destination, part) in zip(walks, pairs, strict=True)
         ),
         target.buffer,
         *(part.buffer for _, part in pairs),

@@ -12,22 +12,22 @@ def _identity(dtype: DType) -> Formula:
     return Formula("a", (dtype,), dtype, dtype)
 
 
-def copy(target: View, source: View, guard: Buffer | None = None) -> None:
+def copy(target: View, source: View, status: Buffer | None = None) -> None:
     """Broadcast and convert `source` into `target`. Equal dtypes keep every bit."""
     if target.dtype is source.dtype:
         target, source = target.bits(), source.bits()
-        if guard is None and copy_by_tiles(target, source):
+        if status is None and copy_by_tiles(target, source):
             return
-    apply(_identity(source.dtype), target, [source], guard)
+    apply(_identity(source.dtype), target, [source], status)
 
 
-def fill(target: View, element: Packed, guard: Buffer | None = None) -> None:
+def fill(target: View, element: Packed, status: Buffer | None = None) -> None:
     dtype = BITS[len(element)]
-    apply(_identity(dtype), target.unexpanded().bits(), [Constant(element, dtype)], guard)
+    apply(_identity(dtype), target.unexpanded().bits(), [Constant(element, dtype)], status)
 
 
-def fill_zero(target: View, guard: Buffer | None = None) -> None:
-    fill(target, bytes(target.dtype.size), guard)
+def fill_zero(target: View, status: Buffer | None = None) -> None:
+    fill(target, bytes(target.dtype.size), status)
 
 
 def contiguous_copy(source: View, dtype: DType | None = None) -> View:

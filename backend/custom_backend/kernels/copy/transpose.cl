@@ -14,8 +14,8 @@ KERNEL transpose(Walk walk, global STORAGE(T) *out, global const STORAGE(T) *in,
   local STORAGE(T) tile[SIDE][SIDE + 1];
 #endif
   const long down = (is + SIDE - 1) / SIDE, across = (js + SIDE - 1) / SIDE, tasks = walk.count * down * across;
-  const long share = (tasks + get_num_groups(0) - 1) / get_num_groups(0);
-  for (long task = get_group_id(0) * share; task < min((long)(get_group_id(0) + 1) * share, tasks); task++) {
+  const long tasks_per_group = (tasks + get_num_groups(0) - 1) / get_num_groups(0);
+  for (long task = get_group_id(0) * tasks_per_group; task < min((long)(get_group_id(0) + 1) * tasks_per_group, tasks); task++) {
     const Run matrix = element_at(&walk, task / (down * across));
     const long i = task / across % down * SIDE, j = task % across * SIDE;
     const int rows = min(is - i, (long)SIDE), columns = min(js - j, (long)SIDE);

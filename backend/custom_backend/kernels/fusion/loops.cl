@@ -44,7 +44,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #define FOR_EACH_LANE(body) for (Index lane = 0; lane < (WIDTH == 1 ? 1 : count); lane++) { body }
 #endif
 // For code that seldom runs, and should be short.
-#define FOR_EACH_LANE_IN_TURN(body) OUTER_LOOP for (Index lane = 0; lane < count; lane++) { body }
+#define FOR_EACH_LANE_SERIALLY(body) OUTER_LOOP for (Index lane = 0; lane < count; lane++) { body }
 #define ARRAY(Type, name) Type name[WIDTH] __attribute__((aligned(WIDTH == 1 ? 8 : CACHE_LINE)))
 #define FILL(array, value) LANE_LOOP for (int lane = 0; lane < WIDTH; lane++) array[lane] = value
 
@@ -67,108 +67,108 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #define BANDS(size) (((size) + 15) / 16)
 #define FOR_EACH_IN_BAND(position, size) \
   OUTER_LOOP for (Index position = band * 16; position < min(band * 16 + 16, (Index)(size)); position++)
-#define TURN(Type, turned, address, stride, size)                                                      \
-  Type turned[16 * WIDTH] __attribute__((aligned(CACHE_LINE)));                                        \
+#define TRANSPOSE_BAND(Type, transposed, address, stride, size)                                                      \
+  Type transposed[16 * WIDTH] __attribute__((aligned(CACHE_LINE)));                                        \
   OUTER_LOOP for (Index from = 0; from < count; from += 16) {                                          \
     if (NATIVE_CPU && from + 16 <= count && band * 16 + 16 <= (size)) {                                \
       Type##16 rows[16], next[16];                                                                     \
       UNROLL for (int k = 0; k < 16; k++) rows[k] = vload16(0, (address) + (from + k) * (stride));     \
-      UNROLL for (int turn = 0; turn < 4; turn++) {                                                    \
+      UNROLL for (int level = 0; level < 4; level++) {                                                    \
         UNROLL for (int k = 0; k < 8; k++) {                                                           \
           next[k] = (Type##16)(rows[2 * k].even, rows[2 * k + 1].even);                                \
           next[k + 8] = (Type##16)(rows[2 * k].odd, rows[2 * k + 1].odd);                              \
         }                                                                                              \
         UNROLL for (int k = 0; k < 16; k++) rows[k] = next[k];                                         \
       }                                                                                                \
-      UNROLL for (int k = 0; k < 16; k++) vstore16(rows[k], 0, turned + k * WIDTH + from);             \
+      UNROLL for (int k = 0; k < 16; k++) vstore16(rows[k], 0, transposed + k * WIDTH + from);             \
     } else {                                                                                           \
       OUTER_LOOP for (Index lane = from; lane < min(from + 16, count); lane++)                         \
-        FOR_EACH_IN_BAND(k, size) turned[k % 16 * WIDTH + lane] = (address)[lane * (stride) + k % 16]; \
+        FOR_EACH_IN_BAND(k, size) transposed[k % 16 * WIDTH + lane] = (address)[lane * (stride) + k % 16]; \
     }                                                                                                  \
   }
 
 #if SPLIT
-#define STAGE_PARAMETERS , long stage, long parts, long shares, global ulong *partials
-#define SHARES shares
+#define STAGE_PARAMETERS , long stage, long splits, long tasks_per_tile, global ulong *partials
+#define TASKS_PER_TILE tasks_per_tile
 #define RUNS(pass) (stage < 0 || stage == (pass))
-#define PARTIAL(Type, number, part, place, places) \
-  ((global Type *)(partials + (number) * parts * (places)))[(part) * (places) + (place)]
+#define PARTIAL(Type, number, split, output_index, outputs) \
+  ((global Type *)(partials + (number) * splits * (outputs)))[(split) * (outputs) + (output_index)]
 #else
 #define STAGE_PARAMETERS
-#define SHARES 1
+#define TASKS_PER_TILE 1
 #define RUNS(pass) true
 #endif
 
 // A TEAM of work-items shares each tile. Those beyond the last tile idle along, to meet the barriers.
 #if TEAM == 1
 #define MEMBER 0
-#define FOR_EACH_TILE(tiles) OUTER_LOOP FOR_EACH_TASK(task, (tiles) * SHARES)
+#define FOR_EACH_TILE(tiles) OUTER_LOOP FOR_EACH_TASK(task, (tiles) * TASKS_PER_TILE)
 #define IS_IDLE(tiles) false
 #define OWN_TASK task
 #else
 #define MEMBER ((int)get_local_id(0) % TEAM)
 #define FOR_EACH_TILE(tiles) \
-  for (long lead = get_group_id(0) * (GROUP / TEAM); lead < (tiles) * SHARES; lead += get_global_size(0) / TEAM)
+  for (long lead = get_group_id(0) * (GROUP / TEAM); lead < (tiles) * TASKS_PER_TILE; lead += get_global_size(0) / TEAM)
 #define OWN_TASK (lead + (long)get_local_id(0) / TEAM)
-#define IS_IDLE(tiles) (OWN_TASK >= (tiles) * SHARES)
+#define IS_IDLE(tiles) (OWN_TASK >= (tiles) * TASKS_PER_TILE)
 #endif
 
 #define TAKE_TILE(tiles)                                                  \
   const bool is_idle = IS_IDLE(tiles);                                    \
-  const Index own_task = is_idle ? (tiles) * SHARES - 1 : OWN_TASK;       \
-  const Index part = SPLIT ? own_task / (tiles) : 0, tile = own_task - part * (tiles); \
-  const bool leads = !is_idle && MEMBER == 0
+  const Index own_task = is_idle ? (tiles) * TASKS_PER_TILE - 1 : OWN_TASK;       \
+  const Index split = SPLIT ? own_task / (tiles) : 0, tile = own_task - split * (tiles); \
+  const bool is_leader = !is_idle && MEMBER == 0
 
 #define FOR_EACH_STEP(steps)                                                                  \
-  OUTER_LOOP for (Index portion = ((steps) + SHARES - 1) / SHARES, step = part * portion + MEMBER,       \
-             stop = is_idle ? 0 : min((part + 1) * portion, (Index)(steps));                  \
+  OUTER_LOOP for (Index steps_per_split = ((steps) + TASKS_PER_TILE - 1) / TASKS_PER_TILE, step = split * steps_per_split + MEMBER,       \
+             stop = is_idle ? 0 : min((split + 1) * steps_per_split, (Index)(steps));                  \
        step < stop; step += TEAM)
-#define FOR_EACH_PART for (long other = MEMBER; other < parts; other += TEAM)
+#define FOR_EACH_SPLIT for (long other = MEMBER; other < splits; other += TEAM)
 
-// FOLD joins a row's totals pairwise, each at j into that at i, until POOL(total)[LEADER] has them all.
-// FOLD_TEAM is for totals whose lanes have been joined already.
+// REDUCE_ROW joins a row's totals pairwise, each at j into that at i, until TEAM_ACCS(total)[LEADER] has them all.
+// REDUCE_TEAM is for totals whose lanes have been joined already.
 #if TEAM == 1
-#define DECLARE_POOL(Type, total)
-#define POOL(total) total
-#define SHARE(total)
+#define DECLARE_TEAM_ACCS(Type, acc)
+#define TEAM_ACCS(acc) acc
+#define PUBLISH(acc)
 #define LEADER 0
 #define SYNC()
-#define FOLD(join) for (int j = 1, i = 0; j < WIDTH; j++) { join }
-#define FOLD_TEAM(join)
+#define REDUCE_ROW(combine) for (int j = 1, i = 0; j < WIDTH; j++) { combine }
+#define REDUCE_TEAM(combine)
 #else
-#define DECLARE_POOL(Type, total) local Type total##_pool[GROUP]
-#define POOL(total) total##_pool
-#define SHARE(total) total##_pool[get_local_id(0)] = total[0]
+#define DECLARE_TEAM_ACCS(Type, acc) local Type acc##_team[GROUP]
+#define TEAM_ACCS(acc) acc##_team
+#define PUBLISH(acc) acc##_team[get_local_id(0)] = acc[0]
 #define LEADER (get_local_id(0) - MEMBER)
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define FOLD(join)                                     \
+#define REDUCE_ROW(combine)                                     \
   SYNC();                                              \
-  for (int reach = TEAM / 2; reach; reach /= 2) {      \
-    const int i = get_local_id(0), j = i + reach;      \
-    if (MEMBER < reach) { join }                       \
+  for (int distance = TEAM / 2; distance; distance /= 2) {      \
+    const int i = get_local_id(0), j = i + distance;      \
+    if (MEMBER < distance) { combine }                       \
     SYNC();                                            \
   }
-#define FOLD_TEAM FOLD
+#define REDUCE_TEAM REDUCE_ROW
 #endif
 
-// Joins the lanes of one total of floats. JOIN is one of these, which serve vectors too.
-#define JOIN_sum(a, b) ((a) + (b))
-#define JOIN_prod(a, b) ((a) * (b))
-#define JOIN_amax(a, b) ((b) != (b) || (a) < (b) ? (b) : (a))
-#define JOIN_amin(a, b) ((b) != (b) || (b) < (a) ? (b) : (a))
+// Joins the lanes of one total of floats. COMBINE is one of these, which serve vectors too.
+#define COMBINE_sum(a, b) ((a) + (b))
+#define COMBINE_prod(a, b) ((a) * (b))
+#define COMBINE_amax(a, b) ((b) != (b) || (a) < (b) ? (b) : (a))
+#define COMBINE_amin(a, b) ((b) != (b) || (b) < (a) ? (b) : (a))
 #if WIDTH == 1
-#define FOLD_LANES(Type, total, JOIN)
+#define REDUCE_LANES(Type, acc, COMBINE)
 #else
-#define FOLD_LANES(Type, total, JOIN)                                \
+#define REDUCE_LANES(Type, acc, COMBINE)                                \
   {                                                                  \
-    Type##16 all = vload16(0, total);                                \
+    Type##16 all = vload16(0, acc);                                \
     UNROLL for (int vector = 1; vector < WIDTH / 16; vector++) {     \
-      const Type##16 next = vload16(vector, total);                  \
-      all = JOIN(all, next);                                         \
+      const Type##16 next = vload16(vector, acc);                  \
+      all = COMBINE(all, next);                                         \
     }                                                                \
-    const Type##8 eight = JOIN(all.lo, all.hi);                      \
-    const Type##4 four = JOIN(eight.lo, eight.hi);                   \
-    const Type##2 two = JOIN(four.lo, four.hi);                      \
-    total[0] = JOIN(two.x, two.y);                                   \
+    const Type##8 eight = COMBINE(all.lo, all.hi);                      \
+    const Type##4 four = COMBINE(eight.lo, eight.hi);                   \
+    const Type##2 two = COMBINE(four.lo, four.hi);                      \
+    acc[0] = COMBINE(two.x, two.y);                                   \
   }
 #endif

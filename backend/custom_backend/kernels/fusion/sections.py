@@ -22,10 +22,10 @@ def with_sections(source: str) -> str:
     return _SECTION.sub(lambda match: _section(match[1], match[2], match[3]), source)
 
 
-def _section(dtype: str, form: str, functions: str) -> str:
+def _section(dtype: str, variant: str, functions: str) -> str:
     header, names = _header()
-    macros = definitions({"T": BY_NAME[dtype], "ON_VECTORS": form == "lanes"})
-    text = "\n".join([*macros, names.sub(rf"\g<0>_of_{dtype}_{form}", header + functions)])
+    macros = definitions({"T": BY_NAME[dtype], "ON_VECTORS": variant == "lanes"})
+    text = "\n".join([*macros, names.sub(rf"\g<0>_of_{dtype}_{variant}", header + functions)])
     return "\n".join([text, *(f"#undef {name}" for name in _MACRO.findall(text))])
 
 

@@ -43,16 +43,16 @@ typedef struct {
 #ifdef BUILD_count_writes
 KERNEL count_writes(Walk walk, global const Slot *slots, long slot_count, long stride, long chunk,
                     long shift, long buckets, global long *starts) {
-  long tally[MAX_BUCKETS] = {0};
-  FOR_EACH_TARGET(, tally[target >> shift]++;)
+  long counts[MAX_BUCKETS] = {0};
+  FOR_EACH_TARGET(, counts[target >> shift]++;)
   for (int bucket = 0; bucket < buckets; bucket++) {
-    starts[bucket * get_global_size(0) + get_global_id(0)] = tally[bucket];
+    starts[bucket * get_global_size(0) + get_global_id(0)] = counts[bucket];
   }
 }
 #endif
 
 #ifdef BUILD_deal_writes
-KERNEL deal_writes(Walk walk, global const Slot *slots, long slot_count, long stride, long chunk,
+KERNEL partition_writes(Walk walk, global const Slot *slots, long slot_count, long stride, long chunk,
                    long shift, long buckets, global const long *starts,
                    global const Element *values, global Write *writes) {
   global Write *next[MAX_BUCKETS];

@@ -20,18 +20,18 @@ def writes_rows(walk: Walk) -> bool:
 
 
 def scatter_bucketed(
-    walk: Walk, table: View, slots: Slots, values: View, combine: Combine, guard: Buffer
+    walk: Walk, table: View, slots: Slots, values: View, combine: Combine, status: Buffer
 ) -> None:
     device, rows = table.device, writes_rows(walk)
-    reach = span(table.sizes, table.strides) + (slots.limit - 1) * slots.stride
-    wanted = max(reach * table.dtype.size // _BUCKET_BYTES, device.schedule.chunks)
-    shift = ((reach - 1) // min(wanted, _MAX_BUCKETS)).bit_length()
-    buckets = ((reach - 1) >> shift) + 1
+    table_span = span(table.sizes, table.strides) + (slots.limit - 1) * slots.stride
+    wanted = max(table_span * table.dtype.size // _BUCKET_BYTES, device.schedule.chunks)
+    shift = ((table_span - 1) // min(wanted, _MAX_BUCKETS)).bit_length()
+    buckets = ((table_span - 1) >> shift) + 1
     run = walk.inner.size if rows else 1
     chunk = chunk_size(device.schedule, walk.count, run)
     chunks = ceil_div(walk.count, chunk)
 
-    offset = UINT32 if reach < 2**32 else INT64
+    offset = UINT32 if table_span < 2**32 else INT64
     write_bytes = 2 * max(offset.size, INT64.size if rows else table.dtype.size)
     writes = scratch(device, [walk.count // run * write_bytes], UINT8)
     starts = scratch(device, [buckets * chunks + 1], INT64)
@@ -42,19 +42,19 @@ def scatter_bucketed(
         **walk.macros,
     }
     # Until the last step the values are only moved, so all types of one width share those kernels.
-    count, deal = (
+    count, partition = (
         kernel(device, "indexing/buckets.cl", name, **Combine().macros(table.dtype), **macros)
-        for name in ("count_writes", "deal_writes")
+        for name in ("count_writes", "partition_writes")
     )
-    dealing: list[Argument] = [
+    shared_arguments: list[Argument] = [
         walk.at(0, values.offset, slots.view.offset),
         slots.view.buffer,
         *longs(slots.limit, slots.stride, chunk, shift, buckets),
         starts.buffer,
     ]
-    device.launch(count, chunks, *dealing)
+    device.launch(count, chunks, *shared_arguments)
     counts_to_starts(starts)
-    device.launch(deal, chunks, *dealing, values.buffer, writes.buffer)
+    device.launch(partition, chunks, *shared_arguments, values.buffer, writes.buffer)
     device.launch(
         kernel(
             device, "indexing/buckets.cl", "write_buckets", **combine.macros(table.dtype), **macros
@@ -64,5 +64,5 @@ def scatter_bucketed(
         *(view.buffer for view in (table, values, writes, starts)),
         *longs(chunks, shift),
         combine.scale_argument(table.dtype),
-        guard,
+        status,
     )

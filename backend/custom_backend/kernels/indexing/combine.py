@@ -36,7 +36,7 @@ class Combine(NamedTuple):
     def scale_argument(self, dtype: DType) -> Packed:
         return self.scale or bytes(self.element_dtype(dtype).widened.size)
 
-    def needs_whole_chain(self, dtype: DType) -> bool:
+    def needs_whole_segment(self, dtype: DType) -> bool:
         """Whether the stored element is too little state to keep between one value and the next."""
         return self.name in ("mean", "frequency_scaled_sum") or (
             self.wide and dtype.widened is not dtype

@@ -15,20 +15,20 @@ typedef STORAGE(T) Element;
 #define MAX 2
 
 // Operands: out (and winners, laid out alike), the weight's column, the bag's number.
-KERNEL reduce_bags(Walk walk, global Element *out, global Index *winners, global Index *sizes,
+KERNEL reduce_bags(Walk walk, global Element *out, global Index *max_indices, global Index *sizes,
                    global const Element *weight, long row_stride, global const Index *ids,
-                   long id_count, global const long *bounds, global const Element *factors,
+                   long id_count, global const long *bounds, global const Element *per_sample_weights,
                    long padding, long width, global const Status *status) {
   const bool failed = status->raised;
   FOR_EACH_RUN(walk, run) {
     // Runs cross bags only where the rows are one element wide.
-    const long most = STEP(walk, 2) ? 1 : LANES;
-    for (long done = 0; done < run.length; done += most) {
-      const int lanes = min(run.length - done, most);
+    const long max_lanes = STEP(walk, 2) ? 1 : LANES;
+    for (long done = 0; done < run.length; done += max_lanes) {
+      const int lanes = min(run.length - done, max_lanes);
       const long bag = AT(walk, run, 2, done), end = failed ? 0 : bounds[bag + 1];
-      Value total[LANES];
-      Index winner[LANES];
-      for (int lane = 0; lane < lanes; lane++) total[lane] = winner[lane] = 0;
+      Value acc[LANES];
+      Index max_index[LANES];
+      for (int lane = 0; lane < lanes; lane++) acc[lane] = max_index[lane] = 0;
       long size = 0;
       for (long n = failed ? 0 : bounds[bag]; n < end; n++) {
         global const Element *columns = weight + AT(walk, run, 1, done);
@@ -40,13 +40,13 @@ KERNEL reduce_bags(Walk walk, global Element *out, global Index *winners, global
         VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
           const Value value = DECODE(T, columns[id * row_stride + lane * STEP(walk, 1)]);
 #if MODE == MAX
-          const bool wins = size == 0 || value > total[lane];
-          total[lane] = wins ? value : total[lane];
-          winner[lane] = wins ? id : winner[lane];
-#elif FACTORS
-          total[lane] = add_scaled(total[lane], value, DECODE(T, factors[n]));
+          const bool wins = size == 0 || value > acc[lane];
+          acc[lane] = wins ? value : acc[lane];
+          max_index[lane] = wins ? id : max_index[lane];
+#elif HAS_PER_SAMPLE_WEIGHTS
+          acc[lane] = add_scaled(acc[lane], value, DECODE(T, per_sample_weights[n]));
 #else
-          total[lane] += value;
+          acc[lane] += value;
 #endif
         }
         size++;
@@ -54,11 +54,11 @@ KERNEL reduce_bags(Walk walk, global Element *out, global Index *winners, global
       for (int lane = 0; lane < lanes; lane++) {
         const long at = AT(walk, run, 0, done + lane);
 #if TIES_AWAY
-        if (!isnan(total[lane])) total[lane] = as_float((as_uint(total[lane]) + 0x8000) & 0xffff0000);
+        if (!isnan(acc[lane])) acc[lane] = as_float((as_uint(acc[lane]) + 0x8000) & 0xffff0000);
 #endif
-        if (MODE == MEAN && size) total[lane] = mean_of(total[lane], size);
-        out[at] = ENCODE(T, total[lane]);
-        if (MODE == MAX) winners[at] = winner[lane];
+        if (MODE == MEAN && size) acc[lane] = mean_of(acc[lane], size);
+        out[at] = ENCODE(T, acc[lane]);
+        if (MODE == MAX) max_indices[at] = max_index[lane];
       }
       if (AT(walk, run, 0, done) == bag * width) sizes[bag] = size;
     }

@@ -14,13 +14,13 @@ MODES = ("SUM", "MEAN", "MAX")
 class Bags(NamedTuple):
     ids: View
     bounds: View  # int64, one more than there are bags
-    factors: View | None  # a weight for each id
+    per_sample_weights: View | None  # a weight for each id
     padding: int  # an id that is left out, or -1
     ties_away: bool  # round bfloat16 sums half away from zero, as the CPU's fast path does
 
 
 def reduce_bags(
-    out: View, winners: View, sizes: View, weight: View, bags: Bags, mode: int, guard: Buffer
+    out: View, max_indices: View, sizes: View, weight: View, bags: Bags, mode: int, status: Buffer
 ) -> None:
     """Fill `out`, each bag's size and, for MAX, the id behind each element. Zeros on an error."""
     device, width = out.device, out.sizes[1]
@@ -33,21 +33,21 @@ def reduce_bags(
         INDEX=bags.ids.dtype,
         MODE=MODES[mode],
         TIES_AWAY=bags.ties_away,
-        FACTORS=bags.factors is not None,
+        HAS_PER_SAMPLE_WEIGHTS=bags.per_sample_weights is not None,
         **walk.macros,
     )
     device.launch(
         program,
         walk.items,
         walk.at(0, weight.offset, 0),
-        *(view.buffer for view in (out, winners, sizes, weight)),
+        *(view.buffer for view in (out, max_indices, sizes, weight)),
         *longs(weight.strides[0]),
         bags.ids.buffer,
         *longs(bags.ids.numel),
         bags.bounds.buffer,
-        (bags.factors or out).buffer,
+        (bags.per_sample_weights or out).buffer,
         *longs(bags.padding, width),
-        guard,
+        status,
     )
 
 

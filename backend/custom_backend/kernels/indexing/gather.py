@@ -15,21 +15,21 @@ from custom_backend.view import View
 
 def gather_checking(out: View, table: View, axis: Axis, check: CheckedOp) -> None:
     """Read into fresh memory, checking as it goes. A bad index yields zeros."""
-    rule = axis.rule
-    if rule.size == 0:  # not even element 0 may be read
-        run_bounds_check(check, rule)
+    bounds_check = axis.bounds_check
+    if bounds_check.size == 0:  # not even element 0 may be read
+        run_bounds_check(check, bounds_check)
         fill_zero(out)
         return
-    check.require(rule)
-    positions = Slots(rule.values, rule.size, axis.stride)
-    _launch(out, table, positions, rule.low, check.flag, checking=True)
+    check.require(bounds_check)
+    positions = Slots(bounds_check.values, bounds_check.size, axis.stride)
+    _launch(out, table, positions, bounds_check.low, check.flag, checking=True)
 
 
 def gather(
-    out: View, table: View, slots: Slots, guard: Buffer, keep_on_error: bool = False
+    out: View, table: View, slots: Slots, status: Buffer, keep_on_error: bool = False
 ) -> None:
     """Read through checked slots. If the guard is raised, `out` is zeroed or kept."""
-    _launch(out, table, slots, 0, guard, checking=False, keep_on_error=keep_on_error)
+    _launch(out, table, slots, 0, status, checking=False, keep_on_error=keep_on_error)
 
 
 def _launch(

@@ -17,7 +17,7 @@ _CACHED_BYTES = 1 << 19
 class Axis(NamedTuple):
     """An index array (the rule's values) that picks positions along one dimension of a table."""
 
-    rule: BoundsCheck
+    bounds_check: BoundsCheck
     stride: int
 
 
@@ -37,40 +37,44 @@ class Slots(NamedTuple):
 
 
 class _Digit(NamedTuple):
-    rule: BoundsCheck
+    bounds_check: BoundsCheck
     size: int
     stride: int
     divisor: int = 0  # set where the index counts all the elements of an array
 
 
-def run_bounds_check(check: CheckedOp, rule: BoundsCheck) -> None:
+def run_bounds_check(check: CheckedOp, bounds_check: BoundsCheck) -> None:
     """Require and test a rule on its own."""
-    values, device = rule.values.unexpanded(), check.device
+    values, device = bounds_check.values.unexpanded(), check.device
     if values.numel:
-        check.require(rule)
+        check.require(bounds_check)
         walk = in_memory_order(values)
         program = kernel(device, "indexing/indices.cl", "check", INDEX=values.dtype, **walk.macros)
         arguments: list[Argument] = [
             walk.at(values.offset),
             values.buffer,
-            *longs(rule.low, rule.size),
+            *longs(bounds_check.low, bounds_check.size),
         ]
         device.launch(program, walk.items, *arguments, check.flag)
 
 
 def resolve(check: CheckedOp, axes: Sequence[Axis], skipped: int = -1) -> Slots:
     """Check index arrays of one shape and combine them. A single axis may have a skipped index."""
-    check.require(*(axis.rule for axis in axes))
-    return _combine(check, [_Digit(rule, rule.size, stride) for rule, stride in axes], skipped)
+    check.require(*(axis.bounds_check for axis in axes))
+    return _combine(
+        check,
+        [_Digit(bounds_check, bounds_check.size, stride) for bounds_check, stride in axes],
+        skipped,
+    )
 
 
-def resolve_flat(check: CheckedOp, rule: BoundsCheck, sizes: Ints, strides: Ints) -> Slots:
+def resolve_flat(check: CheckedOp, bounds_check: BoundsCheck, sizes: Ints, strides: Ints) -> Slots:
     """Check an index that counts the elements of a strided array in row-major order."""
-    check.require(rule)
+    check.require(bounds_check)
     dims = merged(dims_of(sizes, strides)) or [Dim(1, (1,))]
     digits, divisor = [], 1
     for size, (stride,) in reversed(dims):
-        digits.append(_Digit(rule, size, stride, divisor if len(dims) > 1 else 0))
+        digits.append(_Digit(bounds_check, size, stride, divisor if len(dims) > 1 else 0))
         divisor *= size
     return _combine(check, digits, -1)
 
@@ -81,18 +85,18 @@ def slot_dtype(count: int) -> DType:
 
 
 def _combine(check: CheckedOp, digits: list[_Digit], skipped: int) -> Slots:
-    device, shape = check.device, digits[0].rule.values.sizes
+    device, shape = check.device, digits[0].bounds_check.values.sizes
     stride = gcd(*(digit.stride for digit in digits))
     weights = [digit.stride // stride if stride else 0 for digit in digits]
     count = 1 + sum(max(d.size - 1, 0) * weight for d, weight in zip(digits, weights, strict=True))
 
     # A dimension along which no index changes needs only one slot.
-    varying = zip(shape, *(digit.rule.values.strides for digit in digits), strict=True)
+    varying = zip(shape, *(digit.bounds_check.values.strides for digit in digits), strict=True)
     sizes = [size if any(index_strides) else 1 for size, *index_strides in varying]
-    slots = scratch_like(digits[0].rule.values, sizes, slot_dtype(count))
+    slots = scratch_like(digits[0].bounds_check.values, sizes, slot_dtype(count))
     for number, (digit, weight) in enumerate(zip(digits, weights, strict=True)):
-        rule = digit.rule
-        index = rule.values.shaped(slots.sizes, rule.values.strides)
+        bounds_check = digit.bounds_check
+        index = bounds_check.values.shaped(slots.sizes, bounds_check.values.strides)
         walk = in_memory_order(slots, index)
         program = kernel(
             device,
@@ -111,7 +115,7 @@ def _combine(check: CheckedOp, digits: list[_Digit], skipped: int) -> Slots:
             walk.at(slots.offset, index.offset),
             slots.buffer,
             index.buffer,
-            *longs(rule.low, rule.size, weight, digit.divisor, digit.size, skipped),
+            *longs(bounds_check.low, bounds_check.size, weight, digit.divisor, digit.size, skipped),
             check.flag,
         )
     return Slots(slots.expanded(shape), count, stride)

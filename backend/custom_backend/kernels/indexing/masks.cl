@@ -28,11 +28,11 @@ KERNEL count_set(Walk walk, global const uchar *mask, global long *starts) {
 #ifdef BUILD_pair_up
 #define SELECT 0   // packed = data
 #define ADDRESS 1  // packed = the offset that data would be read at
-#define SPREAD 2   // data = packed
+#define EXPAND 2   // data = packed
 
 typedef STORAGE(T) Element;
 
-INLINE void pair(global Element *data, long at, global Element *packed) {
+INLINE void move_element(global Element *data, long at, global Element *packed) {
 #if MODE == SELECT
   *packed = data[at];
 #elif MODE == ADDRESS
@@ -42,7 +42,7 @@ INLINE void pair(global Element *data, long at, global Element *packed) {
 #endif
 }
 
-KERNEL pair_up(Walk walk, global const uchar *mask, global Element *data, global Element *packed,
+KERNEL compact(Walk walk, global const uchar *mask, global Element *data, global Element *packed,
                long packed_offset, long packed_stride, global const long *starts,
                global const Status *status) {
   const long chunk = get_group_id(0);
@@ -61,7 +61,7 @@ KERNEL pair_up(Walk walk, global const uchar *mask, global Element *data, global
         const bool set = mask[AT(walk, run, 0, i)];
         // A branch on a random mask is mispredicted. Packing always, and moving on only from a
         // set position, needs none.
-        if (set || MODE != SPREAD) pair(data, AT(walk, run, 1, i), packed + next * packed_stride);
+        if (set || MODE != EXPAND) move_element(data, AT(walk, run, 1, i), packed + next * packed_stride);
         next += set;
       }
     }
@@ -74,8 +74,8 @@ KERNEL pair_up(Walk walk, global const uchar *mask, global Element *data, global
     const Run run = element_at(&walk, min(position, end - 1));
     const bool set = position < end && mask[run.at[0]];
     long total;
-    const long place = next + sum_before(scratch, set, &total);
-    if (set && place < stop) pair(data, run.at[1], packed + place * packed_stride);
+    const long rank = next + sum_before(scratch, set, &total);
+    if (set && rank < stop) move_element(data, run.at[1], packed + rank * packed_stride);
     next += total;
   }
 #endif

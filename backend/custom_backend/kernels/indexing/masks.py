@@ -37,18 +37,18 @@ class Selection:
 
     def select(self, packed: View, data: View) -> None:
         """Fill the 1-D `packed` with the elements of `data` at the set positions."""
-        self._pair_up("SELECT", packed.bits(), data, bounds.unguarded(packed.device))
+        self._compact("SELECT", packed.bits(), data, bounds.unguarded(packed.device))
 
     def addresses(self, packed: View, strides: Ints) -> None:
         """Fill the 1-D `packed` with each set position's coordinates, weighted by `strides`."""
         nowhere = View(packed.buffer, 0, self._mask.sizes, strides, packed.dtype)
-        self._pair_up("ADDRESS", packed, nowhere, bounds.unguarded(packed.device))
+        self._compact("ADDRESS", packed, nowhere, bounds.unguarded(packed.device))
 
-    def spread(self, data: View, packed: View, guard: Buffer) -> None:
+    def spread(self, data: View, packed: View, status: Buffer) -> None:
         """The reverse of `select`. The guard is raised if `packed` is too short."""
-        self._pair_up("SPREAD", packed.bits(), data, guard)
+        self._compact("EXPAND", packed.bits(), data, status)
 
-    def _pair_up(self, mode: str, packed: View, data: View, guard: Buffer) -> None:
+    def _compact(self, mode: str, packed: View, data: View, status: Buffer) -> None:
         mask, device = self._mask, packed.device
         if not (mask.numel and packed.numel):
             return
@@ -57,7 +57,7 @@ class Selection:
             kernel(
                 device,
                 "indexing/masks.cl",
-                "pair_up",
+                "compact",
                 T=packed.dtype,
                 MODE=mode,
                 UNIT_STRIDE=packed.strides == (1,),
@@ -70,5 +70,5 @@ class Selection:
             packed.buffer,
             *longs(packed.offset, packed.strides[0]),
             self._starts.buffer,
-            guard,
+            status,
         )

@@ -7,7 +7,7 @@ typedef STORAGE(SLOT) Slot;
 
 #ifdef BUILD_place
 // For writes whose order cannot matter: distinct slots, or one value for all.
-KERNEL place(Walk walk, global Element *table, global const Element *values,
+KERNEL scatter_unordered(Walk walk, global Element *table, global const Element *values,
              global const Slot *slots, long slot_count, long stride, global const Status *status) {
   if (status->raised) return;
   FOR_EACH_RUN(walk, run) {

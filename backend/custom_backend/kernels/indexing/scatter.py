@@ -19,7 +19,12 @@ from custom_backend.view import Ints, View
 
 
 def scatter(
-    table: View, slots: Slots, values: View, combine: Combine, guard: Buffer, distinct: bool = False
+    table: View,
+    slots: Slots,
+    values: View,
+    combine: Combine,
+    status: Buffer,
+    distinct: bool = False,
 ) -> None:
     """Does nothing if the guard is raised. `distinct` promises that no slot repeats.
 
@@ -30,30 +35,32 @@ def scatter(
     if combine.name == "assign" and (distinct or values.unexpanded().numel == 1):
         walk = in_row_major_order(device, table.sizes, *strides)
         macros = combine.macros(table.dtype) | walk.macros
-        program = kernel(device, "indexing/scatter.cl", "place", SLOT=slots.view.dtype, **macros)
-        device.launch(program, walk.items, *_operands(walk, table, slots, values), guard)
-    elif not schedule.is_cpu or combine.needs_whole_chain(table.dtype):
-        scatter_sorted(table, slots, values, combine, guard)
+        program = kernel(
+            device, "indexing/scatter.cl", "scatter_unordered", SLOT=slots.view.dtype, **macros
+        )
+        device.launch(program, walk.items, *_operands(walk, table, slots, values), status)
+    elif not schedule.is_cpu or combine.needs_whole_segment(table.dtype):
+        scatter_sorted(table, slots, values, combine, status)
     else:
         walk = _in_independent_chunks(device, schedule, table.sizes, strides, slots.stride)
         leaves_cores_idle = writes_rows(walk) and walk.chunks < schedule.units
         if walk.count >= 2 * GRAIN and (leaves_cores_idle or not slots.stay_in_cache(table.dtype)):
-            scatter_bucketed(walk, table, slots, values, combine, guard)
+            scatter_bucketed(walk, table, slots, values, combine, status)
         else:
-            _scatter_in_order(walk, table, slots, values, combine, guard)
+            _scatter_in_order(walk, table, slots, values, combine, status)
 
 
 def scatter_serially(
-    table: View, slots: Slots, values: View, combine: Combine, guard: Buffer
+    table: View, slots: Slots, values: View, combine: Combine, status: Buffer
 ) -> None:
     """For a table that overlaps itself: one work-item, in row-major order."""
     dims = dims_of(table.sizes, table.strides, values.strides, slots.view.strides)
     walk = Walk(table.device, dims, 3, multiple=table.numel)
-    _scatter_in_order(walk, table, slots, values, combine, guard)
+    _scatter_in_order(walk, table, slots, values, combine, status)
 
 
 def _scatter_in_order(
-    walk: Walk, table: View, slots: Slots, values: View, combine: Combine, guard: Buffer
+    walk: Walk, table: View, slots: Slots, values: View, combine: Combine, status: Buffer
 ) -> None:
     device = table.device
     macros = combine.macros(table.dtype) | walk.macros
@@ -70,7 +77,7 @@ def _scatter_in_order(
         walk.chunks,
         *_operands(walk, table, slots, values),
         combine.scale_argument(table.dtype),
-        guard,
+        status,
     )
 
 

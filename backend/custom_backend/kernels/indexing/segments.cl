@@ -30,7 +30,7 @@ KERNEL make_keys(Walk walk, global Key *keys, global Key *entries, global const 
 typedef struct {
   long begin, end;  // the sorted entries of this launch; a longer chain goes on in the next
   long count, slot_count, stride, skipped_key, counts_old;
-} Window;
+} ChunkParams;
 
 // The first sorted entry of [begin, end) whose key is above `key` (or is not below it).
 INLINE long boundary(global const Key *keys, long begin, long end, Key key, bool above) {
@@ -43,30 +43,30 @@ INLINE long boundary(global const Key *keys, long begin, long end, Key key, bool
 }
 
 // Doubles its step, so that a short chain costs little and a long one is not walked twice.
-INLINE long chain_end(global const Key *keys, long first, long count) {
+INLINE long segment_end(global const Key *keys, long first, long count) {
   long step = 1;
   while (first + step < count && keys[first + step] == keys[first]) step *= 2;
   return boundary(keys, first + step / 2 + 1, min(first + step, count), keys[first], true);
 }
 
 // Both walks have the operands table and values.
-KERNEL reduce_chains(Walk entry_walk, Walk columns, Window window, global Element *table,
+KERNEL reduce_segments(Walk entry_walk, Walk columns, ChunkParams chunk, global Element *table,
                      global const Element *values, global const Key *keys, global const Key *entries,
-                     global const Value *carried_in, global Value *carried_out, Value scale,
+                     global const Value *carry_in, global Value *carry_out, Value scale,
                      global const Status *status) {
   if (status->raised) return;
   // A task is one sorted entry with all its columns, or on the gpu schedule with one of them.
   const long tasks_per_entry = CPU_SCHEDULE ? 1 : columns.count;
-  FOR_EACH_TASK(task, (window.end - window.begin) * tasks_per_entry) {
-    const long first = window.begin + task / tasks_per_entry, first_column = task % tasks_per_entry;
+  FOR_EACH_TASK(task, (chunk.end - chunk.begin) * tasks_per_entry) {
+    const long first = chunk.begin + task / tasks_per_entry, first_column = task % tasks_per_entry;
     const long last_column = CPU_SCHEDULE ? columns.count : first_column + 1;
     const Key key = keys[first];
     const bool continues = first > 0 && keys[first - 1] == key;
-    if (key == window.skipped_key || (continues && first != window.begin)) continue;
+    if (key == chunk.skipped_key || (continues && first != chunk.begin)) continue;
 
-    const long end = chain_end(keys, first, window.count), stop = min(end, window.end);
+    const long end = segment_end(keys, first, chunk.count), stop = min(end, chunk.end);
     const long target = element_at(&entry_walk, entries[first]).at[0] +
-                        (long)(key % (Key)window.slot_count) * window.stride;
+                        (long)(key % (Key)chunk.slot_count) * chunk.stride;
     const long length = end - (continues ? boundary(keys, 0, first, key, false) : first);
 #if BY_FREQUENCY
     scale = divide((Value)1, (Value)length);
@@ -76,27 +76,27 @@ KERNEL reduce_chains(Walk entry_walk, Walk columns, Window window, global Elemen
       for (long done = 0; done < run.length; done += LANES) {
         const int lanes = min(run.length - done, (long)LANES);
         global Element *old = table + target + AT(columns, run, 0, done);
-        Value total[LANES];
+        Value acc[LANES];
         for (int lane = 0; lane < lanes; lane++) {
-          total[lane] = continues ? carried_in[column + lane] : DECODE(T, old[lane * STEP(columns, 0)]);
+          acc[lane] = continues ? carry_in[column + lane] : DECODE(T, old[lane * STEP(columns, 0)]);
         }
-        for (long link = LAST_WINS ? stop - 1 : first; link < stop; link++) {
+        for (long member = LAST_WINS ? stop - 1 : first; member < stop; member++) {
           global const Element *source =
-              values + element_at(&entry_walk, entries[link]).at[1] + AT(columns, run, 1, done);
+              values + element_at(&entry_walk, entries[member]).at[1] + AT(columns, run, 1, done);
           VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-            const Value joined = combine(total[lane], DECODE(T, source[lane * STEP(columns, 1)]), scale);
-            total[lane] = WIDE ? joined : DECODE(T, ENCODE(T, joined));
+            const Value combined = combine(acc[lane], DECODE(T, source[lane * STEP(columns, 1)]), scale);
+            acc[lane] = WIDE ? combined : DECODE(T, ENCODE(T, combined));
           }
         }
         if (stop < end) {
-          for (int lane = 0; lane < lanes; lane++) carried_out[column + lane] = total[lane];
+          for (int lane = 0; lane < lanes; lane++) carry_out[column + lane] = acc[lane];
         } else {
 #if MEAN
           for (int lane = 0; lane < lanes; lane++) {
-            total[lane] = mean_of(total[lane], length + window.counts_old);
+            acc[lane] = mean_of(acc[lane], length + chunk.counts_old);
           }
 #endif
-          for (int lane = 0; lane < lanes; lane++) old[lane * STEP(columns, 0)] = ENCODE(T, total[lane]);
+          for (int lane = 0; lane < lanes; lane++) old[lane * STEP(columns, 0)] = ENCODE(T, acc[lane]);
         }
         column += lanes;
       }

@@ -12,13 +12,13 @@ from custom_backend.kernels.sorting.radix_pairs import sort_pairs
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import View, contiguous_strides, scratch
 
-_WINDOW = block("indexing/segments.cl", "Window")
+_CHUNK_PARAMS = block("indexing/segments.cl", "ChunkParams")
 # Sorted entries in one launch. All may be one chain, where a GPU takes about two microseconds a link.
-WINDOW = {"cpu": 1 << 20, "gpu": 1 << 17}
+LAUNCH_CHUNK = {"cpu": 1 << 20, "gpu": 1 << 17}
 
 
 def scatter_sorted(
-    table: View, slots: Slots, values: View, combine: Combine, guard: Buffer
+    table: View, slots: Slots, values: View, combine: Combine, status: Buffer
 ) -> None:
     device = table.device
     dims = dims_of(table.sizes, table.strides, values.strides, slots.view.strides)
@@ -34,7 +34,7 @@ def scatter_sorted(
     program = kernel(
         device,
         "indexing/segments.cl",
-        "reduce_chains",
+        "reduce_segments",
         KEY=keys.dtype,
         WIDE=combine.wide,
         MEAN=combine.name == "mean",
@@ -42,16 +42,16 @@ def scatter_sorted(
         **combine.macros(table.dtype),
         **columns.macros,
     )
-    count, most = keys.numel, WINDOW[device.schedule.name]
+    count, chunk_size = keys.numel, LAUNCH_CHUNK[device.schedule.name]
     if not device.schedule.is_cpu and combine.name == "assign":  # no chain is walked
-        most = max(count, 1)
-    carried = [
-        scratch(device, [columns.count if count > most else 1], table.dtype.widened)
+        chunk_size = max(count, 1)
+    carries = [
+        scratch(device, [columns.count if count > chunk_size else 1], table.dtype.widened)
         for _ in range(2)
     ]
-    for begin in range(0, count, most):
-        end = min(begin + most, count)
-        window = _WINDOW.pack(
+    for begin in range(0, count, chunk_size):
+        end = min(begin + chunk_size, count)
+        chunk = _CHUNK_PARAMS.pack(
             begin=begin,
             end=end,
             count=count,
@@ -65,12 +65,12 @@ def scatter_sorted(
             work_items(device.schedule, (end - begin) * columns.count),
             entry_walk.at(table.offset, values.offset),
             columns.at(0, 0),
-            window,
-            *(view.buffer for view in (table, values, keys, entries, *carried)),
+            chunk,
+            *(view.buffer for view in (table, values, keys, entries, *carries)),
             combine.scale_argument(table.dtype),
-            guard,
+            status,
         )
-        carried.reverse()
+        carries.reverse()
 
 
 def _sorted_entries(slots: Slots, dims: list[Dim]) -> tuple[View, View, int]:

@@ -3,9 +3,9 @@
 #include "core/arithmetic.cl"
 
 INLINE Value log_sum_exp(Value a, Value b, Value c) {
-  Value peak = maximum(maximum(a, b), c);
-  if (peak == -INFINITY) peak = 0;
-  return log(exp(a - peak) + exp(b - peak) + exp(c - peak)) + peak;
+  Value largest = maximum(maximum(a, b), c);
+  if (largest == -INFINITY) largest = 0;
+  return log(exp(a - largest) + exp(b - largest) + exp(c - largest)) + largest;
 }
 
 // `paths` and `emissions` are samples x steps x states, and `paths` starts as -inf. `skips` says

@@ -10,29 +10,36 @@ from custom_backend.kernels.core.walk import in_memory_order, work_items
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import View, scratch
 
-_CLASSES = block("losses/nll_loss.cl", "Classes")
+_NLL_PARAMS = block("loss_sum/nll_loss.cl", "NllParams")
 
 
 class Targets(NamedTuple):
     classes: View
-    ignored: int
+    ignore_index: int
     weight: View | None
-    guard: Buffer
+    status: Buffer
 
 
-def pick(targets: Targets, scores: View, counted: View) -> View:
+def nll_forward(targets: Targets, scores: View, checked_targets: View) -> View:
     """The samples' losses stacked on their weights, in the widened dtype.
 
-    A bad target raises the guard, and can then be found in the scratch array `counted`.
+    A bad target raises the guard, and can then be found in the scratch array `checked_targets`.
     """
     sizes = targets.classes.sizes
     out = scratch(scores.device, (2, *sizes), scores.dtype.widened)
-    _launch("pick", targets, scores, out.shaped(sizes, out.strides[1:]), counted, OUT=out.dtype)
+    _launch(
+        "nll_forward",
+        targets,
+        scores,
+        out.shaped(sizes, out.strides[1:]),
+        checked_targets,
+        OUT=out.dtype,
+    )
     return out
 
 
 def summing_items(targets: Targets, scores: View) -> int:
-    """How many work-items `add_up` would take, or 0 where it does not serve.
+    """How many work-items `partial_sums` would take, or 0 where it does not serve.
 
     A plain running sum is accurate enough only in a dtype wider than the terms'.
     """
@@ -43,28 +50,38 @@ def summing_items(targets: Targets, scores: View) -> int:
     )
 
 
-def add_up(targets: Targets, scores: View, counted: View) -> View:
-    """As `pick`, but with one sum for each work-item in place of the samples."""
+def partial_sums(targets: Targets, scores: View, checked_targets: View) -> View:
+    """As `nll_forward`, but with one sum for each work-item in place of the samples."""
     wide = roomier(scores.device, scores.dtype)
     out = scratch(scores.device, (2, summing_items(targets, scores)), wide)
-    places = out.shaped(counted.sizes, counted.strides)
-    _launch("pick", targets, scores, places, counted, OUT=wide, SUM=wide)
+    per_sample = out.shaped(checked_targets.sizes, checked_targets.strides)
+    _launch("nll_forward", targets, scores, per_sample, checked_targets, OUT=wide, SUM=wide)
     return out
 
 
-def conclude(
-    targets: Targets, scores: View, counted: View, loss: View, total_weight: View, averaged: bool
+def forward_in_one_item(
+    targets: Targets,
+    scores: View,
+    checked_targets: View,
+    loss: View,
+    total_weight: View,
+    averaged: bool,
 ) -> None:
     """The whole op, where one work-item sums. The results are fresh, so no check need come first."""
-    places, wide = loss.shaped(counted.sizes, counted.strides), roomier(loss.device, loss.dtype)
-    macros: Macros = {"OUT": loss.dtype, "SUM": wide, "ONLY": True, "AVERAGED": averaged}
-    _launch("pick", targets, scores, places, counted, total_weight, **macros)
+    per_sample, wide = (
+        loss.shaped(checked_targets.sizes, checked_targets.strides),
+        roomier(loss.device, loss.dtype),
+    )
+    macros: Macros = {"OUT": loss.dtype, "SUM": wide, "SINGLE_ITEM": True, "AVERAGED": averaged}
+    _launch("nll_forward", targets, scores, per_sample, checked_targets, total_weight, **macros)
 
 
-def spread(out: View, targets: Targets, grad: View, total_weight: View | None) -> None:
+def nll_backward(out: View, targets: Targets, grad: View, total_weight: View | None) -> None:
     """Write each checked target's gradient into the zeroed `out`, over the total weight if there is one."""
     grad = grad.expanded(targets.classes.sizes)
-    _launch("spread", targets, out, grad, total_weight or grad, AVERAGED=total_weight is not None)
+    _launch(
+        "nll_backward", targets, out, grad, total_weight or grad, AVERAGED=total_weight is not None
+    )
 
 
 def _launch(
@@ -82,7 +99,7 @@ def _launch(
     walk = in_memory_order(classes, scores.shaped(classes.sizes, scores.strides[:-1]), other)
     program = kernel(
         device,
-        "losses/nll_loss.cl",
+        "loss_sum/nll_loss.cl",
         name,
         T=scores.dtype,
         INDEX=classes.dtype,
@@ -90,8 +107,8 @@ def _launch(
         **macros,
         **walk.macros,
     )
-    layout = _CLASSES.pack(
-        ignored=targets.ignored,
+    layout = _NLL_PARAMS.pack(
+        ignore_index=targets.ignore_index,
         stride=scores.strides[-1],
         weight_offset=weight.offset,
         weight_stride=weight.strides[0],
@@ -103,6 +120,6 @@ def _launch(
         walk.items,
         walk.at(classes.offset, scores.offset, other.offset),
         layout,
-        targets.guard,
+        targets.status,
         *[view.buffer for view in (weight, classes, scores, other, extra, *more)],
     )

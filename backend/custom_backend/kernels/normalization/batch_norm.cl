@@ -6,7 +6,7 @@
 typedef VALUE(T) Value;
 typedef VALUE(WIDE) Wide;
 // Of one part of a channel: sums of a and of a * (x - centre), where a is x - centre or the gradient.
-typedef struct { Wide centre, sum, product; } Sums;
+typedef struct { Wide centre, sum, dot_sum; } Sums;
 
 #ifdef BUILD_sum_parts
 #include "core/walk.cl"
@@ -17,59 +17,59 @@ typedef struct { Wide centre, sum, product; } Sums;
     const Value centred = DECODE(INPUT, input[input_at]) - (centre);                  \
     const Value a = BACKWARD ? DECODE(INPUT, gradient[gradient_at]) : centred;        \
     sum[lane] += a;                                                                   \
-    product[lane] += a * centred;                                                     \
+    dot_sum[lane] += a * centred;                                                     \
   }
 // A forward task first finds its part's mean, so that the squares do not cancel.
 #define FOR_EACH_PASS for (int pass = BACKWARD; pass < 2; pass++)
 #define FIRST_CENTRE(channel) (BACKWARD ? DECODE(PARAMETER, means[channel]) : 0)
 
-COLD Sums redone(const Walk *walk, global const STORAGE(INPUT) *input,
+COLD Sums retry_wide(const Walk *walk, global const STORAGE(INPUT) *input,
                  global const STORAGE(INPUT) *gradient, long begin, long count,
                  Sums first) {
   Sums sums = {BACKWARD ? first.centre : 0, 0, 0};
   FOR_EACH_PASS {
-    sums.sum = sums.product = 0;
+    sums.sum = sums.dot_sum = 0;
     FOR_EACH_RUN_BETWEEN(*walk, run, begin, begin + count) for (long i = 0; i < run.length; i++) {
       const Wide centred = DECODE(INPUT, input[AT(*walk, run, 0, i)]) - sums.centre;
       const Wide a = BACKWARD ? DECODE(INPUT, gradient[AT(*walk, run, 1, i)]) : centred;
       sums.sum += a;
-      sums.product += a * centred;
-      if (!isfinite(sums.product)) return first;
+      sums.dot_sum += a * centred;
+      if (!isfinite(sums.dot_sum)) return first;
     }
     if (!pass) sums.centre = sums.sum / count;
   }
   return sums;
 }
 
-// Below `least`, squares that underflowed would matter beside epsilon.
-#define STORE_SUMS(at, centre, sum, product, input_at, gradient_at) {                                   \
-    Sums sums = {centre, sum, product};                                                                 \
-    if (WIDE_BYTES > T_BYTES && !(fabs(sum) <= FLT_MAX && fabs(product) <= FLT_MAX && fabs(product) >= least)) \
-      sums = redone(&walk, input + (input_at), gradient + (gradient_at), begin, count, sums);           \
+// Below `min_squares`, squares that underflowed would matter beside epsilon.
+#define STORE_SUMS(at, centre, sum, dot_sum, input_at, gradient_at) {                                   \
+    Sums sums = {centre, sum, dot_sum};                                                                 \
+    if (WIDE_BYTES > T_BYTES && !(fabs(sum) <= FLT_MAX && fabs(dot_sum) <= FLT_MAX && fabs(dot_sum) >= min_squares)) \
+      sums = retry_wide(&walk, input + (input_at), gradient + (gradient_at), begin, count, sums);           \
     out[at] = sums;                                                                                     \
   }
 
 // The walk goes over one channel of input and gradient.
-KERNEL sum_parts(Walk walk, global Sums *out, global const STORAGE(INPUT) *input,
+KERNEL partial_sums(Walk walk, global Sums *out, global const STORAGE(INPUT) *input,
                  global const STORAGE(INPUT) *gradient, global const STORAGE(PARAMETER) *means,
                  long means_at, long channels, long input_stride, long gradient_stride,
-                 long part_length, Value least) {
-  const long parts = (walk.count + part_length - 1) / part_length;
-  Value sum[LANES], product[LANES];
+                 long split_length, Value min_squares) {
+  const long splits = (walk.count + split_length - 1) / split_length;
+  Value sum[LANES], dot_sum[LANES];
   means += means_at;
 #if ACROSS_CHANNELS
   const long blocks = (channels + LANES - 1) / LANES;
-  FOR_EACH_TASK(task, blocks * parts) {
-    const long part = task / blocks, first = task % blocks * LANES, begin = part * part_length;
+  FOR_EACH_TASK(task, blocks * splits) {
+    const long split = task / blocks, first = task % blocks * LANES, begin = split * split_length;
     const int lanes = min((long)LANES, channels - first);
-    const long count = min(part_length, walk.count - begin);
+    const long count = min(split_length, walk.count - begin);
     Value centre[LANES];
     for (int lane = 0; lane < lanes; lane++) centre[lane] = FIRST_CENTRE(first + lane);
     FOR_EACH_PASS {
-      for (int lane = 0; lane < lanes; lane++) sum[lane] = product[lane] = 0;
+      for (int lane = 0; lane < lanes; lane++) sum[lane] = dot_sum[lane] = 0;
       FOR_EACH_RUN_BETWEEN(walk, run, begin, begin + count) for (long i = 0; i < run.length; i++) {
         // The first pass asks for rows to come, the second for the next task's.
-        const long ahead = pass == BACKWARD ? ROWS_AHEAD : first + LANES < channels ? 0 : part_length;
+        const long ahead = pass == BACKWARD ? ROWS_AHEAD : first + LANES < channels ? 0 : split_length;
         const long column = pass == BACKWARD ? first : first + LANES < channels ? first + LANES : 0;
         prefetch_row(input + AT(walk, run, 0, i + ahead) + column, LANES * sizeof *input);
         if (BACKWARD) prefetch_row(gradient + AT(walk, run, 1, i + ahead) + column, LANES * sizeof *input);
@@ -81,23 +81,23 @@ KERNEL sum_parts(Walk walk, global Sums *out, global const STORAGE(INPUT) *input
       if (!pass) for (int lane = 0; lane < lanes; lane++) centre[lane] = sum[lane] / count;
     }
     for (int lane = 0; lane < lanes; lane++) {
-      STORE_SUMS(part * channels + first + lane, centre[lane], sum[lane], product[lane], first + lane, first + lane)
+      STORE_SUMS(split * channels + first + lane, centre[lane], sum[lane], dot_sum[lane], first + lane, first + lane)
     }
   }
 #else
 #if CPU_SCHEDULE
-  FOR_EACH_TASK(task, channels * parts) {
+  FOR_EACH_TASK(task, channels * splits) {
 #else
   local Value shared[2][GROUP];
-  const int me = get_local_id(0);
-  for (long task = get_group_id(0); task < channels * parts; task += get_num_groups(0)) {
+  const int lid = get_local_id(0);
+  for (long task = get_group_id(0); task < channels * splits; task += get_num_groups(0)) {
 #endif
-    const long part = task / channels, channel = task % channels, begin = part * part_length;
-    const long count = min(part_length, walk.count - begin);
+    const long split = task / channels, channel = task % channels, begin = split * split_length;
+    const long count = min(split_length, walk.count - begin);
     const long input_at = channel * input_stride, gradient_at = channel * gradient_stride;
     Value centre = FIRST_CENTRE(channel);
     FOR_EACH_PASS {
-      VECTOR_LOOP for (int lane = 0; lane < LANES; lane++) sum[lane] = product[lane] = 0;
+      VECTOR_LOOP for (int lane = 0; lane < LANES; lane++) sum[lane] = dot_sum[lane] = 0;
 #if CPU_SCHEDULE
       FOR_EACH_RUN_BETWEEN(walk, run, begin, begin + count) FOR_EACH_BLOCK(run, first, end) {
         PREFETCH_AHEAD(run, 0, input + input_at, first, end);
@@ -107,31 +107,31 @@ KERNEL sum_parts(Walk walk, global Sums *out, global const STORAGE(INPUT) *input
                      gradient_at + AT(walk, run, 1, first + lane))
         }
       }
-      UNROLL for (int reach = LANES / 2; reach > 0; reach /= 2) {
-        for (int lane = 0; lane < reach; lane++) {
-          sum[lane] += sum[lane + reach];
-          product[lane] += product[lane + reach];
+      UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
+        for (int lane = 0; lane < distance; lane++) {
+          sum[lane] += sum[lane + distance];
+          dot_sum[lane] += dot_sum[lane + distance];
         }
       }
 #else
-      for (long n = me; n < count; n += GROUP) {
+      for (long n = lid; n < count; n += GROUP) {
         const Run run = element_at(&walk, begin + n);
         ACCUMULATE(0, centre, input_at + run.at[0], gradient_at + run.at[1])
       }
-      shared[0][me] = sum[0];
-      shared[1][me] = product[0];
-      for (int reach = GROUP / 2; reach > 0; reach /= 2) {
+      shared[0][lid] = sum[0];
+      shared[1][lid] = dot_sum[0];
+      for (int distance = GROUP / 2; distance > 0; distance /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (me < reach) UNROLL for (int k = 0; k < 2; k++) shared[k][me] += shared[k][me + reach];
+        if (lid < distance) UNROLL for (int k = 0; k < 2; k++) shared[k][lid] += shared[k][lid + distance];
       }
       barrier(CLK_LOCAL_MEM_FENCE);
       sum[0] = shared[0][0];
-      product[0] = shared[1][0];
+      dot_sum[0] = shared[1][0];
       barrier(CLK_LOCAL_MEM_FENCE);
 #endif
       if (!pass) centre = sum[0] / count;
     }
-    if (!get_local_id(0)) STORE_SUMS(task, centre, sum[0], product[0], input_at, gradient_at)
+    if (!get_local_id(0)) STORE_SUMS(task, centre, sum[0], dot_sum[0], input_at, gradient_at)
   }
 #endif
 }
@@ -139,10 +139,10 @@ KERNEL sum_parts(Walk walk, global Sums *out, global const STORAGE(INPUT) *input
 #else
 typedef struct {
   long offset, stride;
-} Spacing;
+} VectorLayout;
 
 // A vector's offset and stride. An absent one has the offset -1.
-#define VECTOR(name) global STORAGE(PARAMETER) *name, Spacing name##_at
+#define VECTOR(name) global STORAGE(PARAMETER) *name, VectorLayout name##_at
 #define HAS(name) (name##_at.offset >= 0)
 #define ELEMENT(name) name[name##_at.offset + channel * name##_at.stride]
 #define READ(name, otherwise) (HAS(name) ? DECODE(PARAMETER, ELEMENT(name)) : (otherwise))
@@ -153,16 +153,16 @@ typedef struct {
 #define FOR_EACH_CHANNEL   \
   local Wide shared[GROUP]; \
   for (long channel = get_group_id(0); channel < channels; channel += get_num_groups(0))
-#define FOR_EACH_PART for (long part = get_local_id(0); part < parts; part += GROUP)
-#define JOIN(total) total.s0 = group_sum(shared, total.s0)
-#define LEADS (get_local_id(0) == 0)
+#define FOR_EACH_SPLIT for (long split = get_local_id(0); split < splits; split += GROUP)
+#define REDUCE_IN_GROUP(acc) acc.value = group_sum(shared, acc.value)
+#define IS_LEADER (get_local_id(0) == 0)
 
 INLINE Wide group_sum(local Wide *shared, Wide own) {
-  const int me = get_local_id(0);
-  shared[me] = own;
-  for (int reach = GROUP / 2; reach > 0; reach /= 2) {
+  const int lid = get_local_id(0);
+  shared[lid] = own;
+  for (int distance = GROUP / 2; distance > 0; distance /= 2) {
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (me < reach) shared[me] += shared[me + reach];
+    if (lid < distance) shared[lid] += shared[lid + distance];
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   own = shared[0];
@@ -172,50 +172,50 @@ INLINE Wide group_sum(local Wide *shared, Wide own) {
 #else
 #define FOR_EACH_CHANNEL \
   for (long channel = get_global_id(0); channel < channels; channel += get_global_size(0))
-#define FOR_EACH_PART for (long part = 0; part < parts; part++)
-#define JOIN(total)
-#define LEADS true
+#define FOR_EACH_SPLIT for (long split = 0; split < splits; split++)
+#define REDUCE_IN_GROUP(acc)
+#define IS_LEADER true
 #endif
 
 // Kahan's sum: s0 is the total, s1 what it has lost.
-typedef struct { Wide s0, s1; } Total;
-INLINE void add_to(Total *total, Wide value) {
-  const Wide corrected = value - total->s1, next = total->s0 + corrected;
-  total->s1 = isfinite(next) ? (next - total->s0) - corrected : 0;
-  total->s0 = next;
+typedef struct { Wide value, compensation; } KahanSum;
+INLINE void add_to(KahanSum *acc, Wide value) {
+  const Wide corrected = value - acc->compensation, next = acc->value + corrected;
+  acc->compensation = isfinite(next) ? (next - acc->value) - corrected : 0;
+  acc->value = next;
 }
 
 #ifdef BUILD_forward_coefficients
 // With no parts, the running statistics are used and not updated.
-KERNEL forward_coefficients(global Value *out, global const Sums *sums, long channels, long parts,
-                            long part_length, long count, Value momentum, Value epsilon,
+KERNEL forward_coefficients(global Value *out, global const Sums *sums, long channels, long splits,
+                            long split_length, long count, Value momentum, Value epsilon,
                             VECTOR(weight), VECTOR(bias), VECTOR(running_mean), VECTOR(running_var),
                             VECTOR(saved_mean), VECTOR(saved_invstd), VECTOR(saved_var)) {
   FOR_EACH_CHANNEL {
-    Total total = {0, 0}, squares = {0, 0};
-    FOR_EACH_PART {
-      const Sums one = sums[part * channels + channel];
-      add_to(&total, one.centre * ((Wide)min(part_length, count - part * part_length) / count));
-      if (isfinite(one.centre)) add_to(&total, one.sum / count);
+    KahanSum acc = {0, 0}, squares = {0, 0};
+    FOR_EACH_SPLIT {
+      const Sums partial = sums[split * channels + channel];
+      add_to(&acc, partial.centre * ((Wide)min(split_length, count - split * split_length) / count));
+      if (isfinite(partial.centre)) add_to(&acc, partial.sum / count);
     }
-    JOIN(total);
-    FOR_EACH_PART {
-      const Sums one = sums[part * channels + channel];
-      const Wide off = one.centre - total.s0, length = min(part_length, count - part * part_length);
-      add_to(&squares, one.product + off * (2 * one.sum + length * off));
+    REDUCE_IN_GROUP(acc);
+    FOR_EACH_SPLIT {
+      const Sums partial = sums[split * channels + channel];
+      const Wide off = partial.centre - acc.value, length = min(split_length, count - split * split_length);
+      add_to(&squares, partial.dot_sum + off * (2 * partial.sum + length * off));
     }
-    JOIN(squares);
-    if (!LEADS) continue;
+    REDUCE_IN_GROUP(squares);
+    if (!IS_LEADER) continue;
     Wide mean = READ(running_mean, 0), variance = READ(running_var, 0);
-    if (parts) {
+    if (splits) {
       const Wide old_mean = mean, old_variance = variance;
-      mean = total.s0;
-      if (squares.s0 < 0) squares.s0 = 0;
-      variance = squares.s0 / count;
+      mean = acc.value;
+      if (squares.value < 0) squares.value = 0;
+      variance = squares.value / count;
       WRITE(running_mean, momentum * mean + (1 - momentum) * old_mean);
-      WRITE(running_var, momentum * (squares.s0 / (count - 1)) + (1 - momentum) * old_variance);
+      WRITE(running_var, momentum * (squares.value / (count - 1)) + (1 - momentum) * old_variance);
     }
-    const Wide invstd = parts && variance == 0 && epsilon == 0 ? 0 : 1 / sqrt(variance + epsilon);
+    const Wide invstd = splits && variance == 0 && epsilon == 0 ? 0 : 1 / sqrt(variance + epsilon);
     WRITE(saved_mean, mean);
     WRITE(saved_invstd, invstd);
     WRITE(saved_var, variance);
@@ -227,30 +227,30 @@ KERNEL forward_coefficients(global Value *out, global const Sums *sums, long cha
 #endif
 
 #ifdef BUILD_backward_coefficients
-// `spread` is the saved inverse deviation, or with `is_variance` the running variance.
-KERNEL backward_coefficients(global Value *out, global const Sums *sums, long channels, long parts,
+// `invstd_or_var` is the saved inverse deviation, or with `is_variance` the running variance.
+KERNEL backward_coefficients(global Value *out, global const Sums *sums, long channels, long splits,
                              long count, long is_variance, Value epsilon, VECTOR(weight),
-                             VECTOR(mean), VECTOR(spread), VECTOR(weight_gradient),
+                             VECTOR(mean), VECTOR(invstd_or_var), VECTOR(weight_gradient),
                              VECTOR(bias_gradient)) {
   FOR_EACH_CHANNEL {
-    Total sum = {0, 0}, product = {0, 0};
-    FOR_EACH_PART {
-      add_to(&sum, sums[part * channels + channel].sum);
-      add_to(&product, sums[part * channels + channel].product);
+    KahanSum sum = {0, 0}, dot_sum = {0, 0};
+    FOR_EACH_SPLIT {
+      add_to(&sum, sums[split * channels + channel].sum);
+      add_to(&dot_sum, sums[split * channels + channel].dot_sum);
     }
-    JOIN(sum);
-    JOIN(product);
-    if (!LEADS) continue;
-    const Wide invstd = is_variance ? 1 / sqrt(READ(spread, 0) + epsilon) : READ(spread, 0);
-    WRITE(weight_gradient, product.s0 * invstd);
-    WRITE(bias_gradient, sum.s0);
+    REDUCE_IN_GROUP(sum);
+    REDUCE_IN_GROUP(dot_sum);
+    if (!IS_LEADER) continue;
+    const Wide invstd = is_variance ? 1 / sqrt(READ(invstd_or_var, 0) + epsilon) : READ(invstd_or_var, 0);
+    WRITE(weight_gradient, dot_sum.value * invstd);
+    WRITE(bias_gradient, sum.value);
     out[channel] = READ(mean, 0) / 2;
     out[channels + channel] = invstd * READ(weight, 1);
-    out[2 * channels + channel] = sum.s0 / count;
+    out[2 * channels + channel] = sum.value / count;
     // Rounded step by step as on the CPU, unless that leaves the range: the gradient cancels against it.
-    const Value dot = product.s0, slope = dot * (Value)invstd * (Value)invstd / count;
-    const bool holds = isnormal(dot) && isnormal(slope);
-    out[3 * channels + channel] = 2 * (holds ? slope : product.s0 * invstd * invstd / count);
+    const Value dot = dot_sum.value, projection_scale = dot * (Value)invstd * (Value)invstd / count;
+    const bool holds = isnormal(dot) && isnormal(projection_scale);
+    out[3 * channels + channel] = 2 * (holds ? projection_scale : dot_sum.value * invstd * invstd / count);
   }
 }
 #endif

@@ -13,11 +13,11 @@ from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
 # Positions that one task sums. Each running total then sees at most 128.
-_PART_ALONG_POSITIONS = 8192
-_PART_ACROSS_CHANNELS = 128
-_FEW_PARTS = 16  # for one work-item of a GPU to join
+_SPLIT_ALONG_POSITIONS = 8192
+_SPLIT_ACROSS_CHANNELS = 128
+_FEW_SPLITS = 16  # for one work-item of a GPU to join
 _TINY = 2.0**-80
-_VECTOR = block("normalization/batch_norm.cl", "Spacing")
+_VECTOR = block("normalization/batch_norm.cl", "VectorLayout")
 
 
 class Vectors(NamedTuple):
@@ -43,11 +43,11 @@ def batch_norm(
     """Training updates the running statistics that are given; evaluation needs both."""
     channels, wide = source.sizes[1], source.dtype.widened
     coefficients = sums = scratch(source.device, (3, channels), wide)
-    parts = part_length = 0
+    splits = split_length = 0
     if training:
-        sums, part_length = _sum_parts(source, None, source, epsilon)
-        parts = sums.sizes[0]
-    counts = longs(channels, parts, part_length, source.numel // channels)
+        sums, split_length = _partial_sums(source, None, source, epsilon)
+        splits = sums.sizes[0]
+    counts = longs(channels, splits, split_length, source.numel // channels)
     numbers = [real_argument(momentum, wide), real_argument(epsilon, wide)]
     _per_channel("forward_coefficients", coefficients, sums, counts + numbers, vectors)
     if out is not None:
@@ -66,20 +66,20 @@ def batch_norm_backward(
     """`outs` take the gradients of the source, the weight and the bias."""
     channels, wide, out = source.sizes[1], source.dtype.widened, outs[0]
     mean = vectors.saved_mean if training else vectors.running_mean
-    spread = vectors.saved_invstd if training else vectors.running_var
+    invstd_or_var = vectors.saved_invstd if training else vectors.running_var
     assert mean is not None
     coefficients = sums = scratch(source.device, (4, channels), wide)
-    parts = 0
+    splits = 0
     if training or outs[1] or outs[2]:
-        sums, _ = _sum_parts(
+        sums, _ = _partial_sums(
             source, gradient, mean if mean.strides == (1,) else contiguous_copy(mean), epsilon
         )
-        parts = sums.sizes[0]
+        splits = sums.sizes[0]
     numbers = [
-        *longs(channels, parts, source.numel // channels, not training),
+        *longs(channels, splits, source.numel // channels, not training),
         real_argument(epsilon, wide),
     ]
-    operands = (vectors.weight, mean, spread, *outs[1:])
+    operands = (vectors.weight, mean, invstd_or_var, *outs[1:])
     _per_channel("backward_coefficients", coefficients, sums, numbers, operands)
     if out is None:
         return
@@ -112,7 +112,7 @@ def _per_channel(
             ]
             parameter = vector.dtype
     schedule = device.schedule
-    by_groups = not schedule.is_cpu and sums.sizes[0] > _FEW_PARTS
+    by_groups = not schedule.is_cpu and sums.sizes[0] > _FEW_SPLITS
     program = kernel(
         device,
         "normalization/batch_norm.cl",
@@ -126,7 +126,7 @@ def _per_channel(
     device.launch(program, items, *arguments)
 
 
-def _sum_parts(
+def _partial_sums(
     source: View, gradient: View | None, means: View, epsilon: float
 ) -> tuple[View, int]:
     device, schedule, channels = source.device, source.device.schedule, source.sizes[1]
@@ -134,14 +134,14 @@ def _sum_parts(
     sizes = (source.sizes[0], *source.sizes[2:])
     walk = in_memory_order(*(v.shaped(sizes, (v.strides[0], *v.strides[2:])) for v in operands))
     across = channels >= 8 and all(view.strides[1] == 1 for view in operands)
-    part_length = _PART_ACROSS_CHANNELS if across else _PART_ALONG_POSITIONS
+    split_length = _SPLIT_ACROSS_CHANNELS if across else _SPLIT_ALONG_POSITIONS
     sums = scratch(
-        device, (ceil_div(walk.count, part_length), channels, 3), roomier(device, source.dtype)
+        device, (ceil_div(walk.count, split_length), channels, 3), roomier(device, source.dtype)
     )
     program = kernel(
         device,
         "normalization/batch_norm.cl",
-        "sum_parts",
+        "partial_sums",
         T=source.dtype.widened,
         WIDE=sums.dtype,
         INPUT=source.dtype,
@@ -157,7 +157,7 @@ def _sum_parts(
         walk.at(*(view.offset for view in operands)),
         sums.buffer,
         *(view.buffer for view in (*operands, means)),
-        *longs(means.offset, channels, *(view.strides[1] for view in operands), part_length),
+        *longs(means.offset, channels, *(view.strides[1] for view in operands), split_length),
         real_argument(_TINY if epsilon < _TINY else 0, source.dtype),
     )
-    return sums, part_length
+    return sums, split_length

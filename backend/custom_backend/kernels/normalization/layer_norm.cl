@@ -12,13 +12,13 @@ DEFINE_LOAD(load_affine, AFFINE)
 #ifdef BUILD_normalize_rows
 // A row is normalised as (x * unit - mean) * scale.
 typedef struct {
-  Value unit, mean, scale;
+  Value prescale, mean, scale;
 } Moments;
 
 #if WIDE_BYTES > 4 && T_BYTES <= 4
-#define REDOES 1
+#define RETRIES_WIDE 1
 // For a row whose squares have left float32's range. Each work-item goes through all of it.
-COLD Moments redone(global const STORAGE(T) *x, long n, Value epsilon,
+COLD Moments retry_wide(global const STORAGE(T) *x, long n, Value epsilon,
                     Moments first) {
   double mean = 0, squares = 0;
   for (long i = 0; i < n; i++) {
@@ -27,13 +27,13 @@ COLD Moments redone(global const STORAGE(T) *x, long n, Value epsilon,
   }
   mean = CENTRED ? mean / n : 0;
   for (long i = 0; i < n; i++) squares += (DECODE(T, x[i]) - mean) * (DECODE(T, x[i]) - mean);
-  const double spread = sqrt(squares / n + epsilon);
-  const double unit = spread > 0x1p100 ? 0x1p-8 : spread > 0 && spread < 0x1p-100 ? 0x1p40 : 1;
-  return (Moments){unit, mean * unit, 1 / (spread * unit)};
+  const double deviation = sqrt(squares / n + epsilon);
+  const double prescale = deviation > 0x1p100 ? 0x1p-8 : deviation > 0 && deviation < 0x1p-100 ? 0x1p40 : 1;
+  return (Moments){prescale, mean * prescale, 1 / (deviation * prescale)};
 }
 #endif
 
-KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) *means,
+KERNEL normalize_rows(RowsParams rows, global STORAGE(T) *out, global STORAGE(MOMENT) *means,
                       global STORAGE(MOMENT) *scales, global const STORAGE(T) *input,
                       global const STORAGE(AFFINE) *weight, global const STORAGE(AFFINE) *bias,
                       Value epsilon STAGE_PARAMETERS) {
@@ -44,18 +44,18 @@ KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) 
     global const STORAGE(T) *x = input + rows.offset[3] + row * n;
     Value mean = 0;
 #if CENTRED
-    SUM_PACKS(i, n, values, unused, {
-      LOOK_AHEAD(x + i);
-      one = load(x + i, n - i);
+    SUM_VECS(i, n, values, unused, {
+      PREFETCH_NEXT(x + i);
+      term = load(x + i, n - i);
     })
     mean = team_sum(shared, values) / n;
     NEXT_PASS;
 #endif
-    SUM_PACKS(i, n, distances, squares, {
-      if (!CENTRED) LOOK_AHEAD(x + i);
-      LOOK_AHEAD(y + i);
-      one = load(x + i, n - i) - mean;
-      other = one * one;
+    SUM_VECS(i, n, distances, squares, {
+      if (!CENTRED) PREFETCH_NEXT(x + i);
+      PREFETCH_NEXT(y + i);
+      term = load(x + i, n - i) - mean;
+      second_term = term * term;
     })
     Value variance = team_sum(shared, squares) / n;
 #if CENTRED
@@ -66,32 +66,32 @@ KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) 
 #endif
     NEXT_PASS;
     Moments moments = {1, mean, 1 / sqrt(variance + epsilon)};
-#if REDOES
-    if (IS_AT_WORK && !(variance <= FLT_MAX && variance + epsilon >= 0x1p-80f)) {
-      moments = redone(x, n, epsilon, moments);
+#if RETRIES_WIDE
+    if (IS_ACTIVE_PASS && !(variance <= FLT_MAX && variance + epsilon >= 0x1p-80f)) {
+      moments = retry_wide(x, n, epsilon, moments);
     }
 #endif
-    const Value unit = moments.unit, scale = moments.scale;
+    const Value prescale = moments.prescale, scale = moments.scale;
     mean = moments.mean;
-    if (LEADS(n)) {
-      if (CENTRED) means[rows.offset[1] + row] = ENCODE(MOMENT, mean / unit);
-      scales[rows.offset[2] + row] = ENCODE(MOMENT, scale * unit);
+    if (IS_LEADER(n)) {
+      if (CENTRED) means[rows.offset[1] + row] = ENCODE(MOMENT, mean / prescale);
+      scales[rows.offset[2] + row] = ENCODE(MOMENT, scale * prescale);
     }
 
 #if GROUPED
     FOR_EACH_CHANNEL(c, start, area) {
       const Value factor = WEIGHTED ? scale * DECODE(AFFINE, weight[c]) : scale;
       const Value shift = BIASED ? DECODE(AFFINE, bias[c]) : 0;
-      FOR_EACH_PACK(i, area) {
-        store(y + start + i, area - i, (load(x + start + i, area - i) * unit - mean) * factor + shift);
+      FOR_EACH_VEC(i, area) {
+        store(y + start + i, area - i, (load(x + start + i, area - i) * prescale - mean) * factor + shift);
       }
     }
 #else
-    FOR_EACH_PACK(i, n) {
-      Pack pack = (load(x + i, n - i) * unit - mean) * scale;
-      if (WEIGHTED) pack *= load_affine(weight + i, n - i);
-      if (BIASED) pack += load_affine(bias + i, n - i);
-      store(y + i, n - i, pack);
+    FOR_EACH_VEC(i, n) {
+      Vec vec = (load(x + i, n - i) * prescale - mean) * scale;
+      if (WEIGHTED) vec *= load_affine(weight + i, n - i);
+      if (BIASED) vec += load_affine(bias + i, n - i);
+      store(y + i, n - i, vec);
     }
 #endif
   }
@@ -99,7 +99,7 @@ KERNEL normalize_rows(Rows rows, global STORAGE(T) *out, global STORAGE(MOMENT) 
 #endif
 
 #ifdef BUILD_normalize_backward
-KERNEL normalize_backward(Rows rows, global STORAGE(T) *out, global const STORAGE(T) *grad,
+KERNEL normalize_backward(RowsParams rows, global STORAGE(T) *out, global const STORAGE(T) *grad,
                           global const STORAGE(T) *input, global const STORAGE(MOMENT) *means,
                           global const STORAGE(MOMENT) *scales, global const STORAGE(AFFINE) *weight
                           STAGE_PARAMETERS) {
@@ -112,7 +112,7 @@ KERNEL normalize_backward(Rows rows, global STORAGE(T) *out, global const STORAG
     const Value scale = DECODE(MOMENT, scales[rows.offset[4] + row]);
 #if GROUPED
 #define FOR_EACH_PIECE FOR_EACH_CHANNEL(c, start, area)
-#define WEIGHT (Pack)DECODE(AFFINE, weight[c])
+#define WEIGHT (Vec)DECODE(AFFINE, weight[c])
 #else
 #define FOR_EACH_PIECE const long start = 0, area = n;
 #define WEIGHT load_affine(weight + i, n - i)
@@ -121,25 +121,25 @@ KERNEL normalize_backward(Rows rows, global STORAGE(T) *out, global const STORAG
 // Halves, because a distance can exceed the largest value.
 #define NORMALIZED ((load(x + start + i, area - i) * 0.5f - mean * 0.5f) * (2 * scale))
 
-    Pack gradients = 0, products = 0;
+    Vec grad_sums = 0, grad_xhat_sums = 0;
     {
       FOR_EACH_PIECE {
-        SUM_PACKS(i, area, ones, others, {
-          LOOK_AHEAD(dy + start + i);
-          LOOK_AHEAD(x + start + i);
-          one = GRADIENT;
-          other = one * NORMALIZED;
+        SUM_VECS(i, area, sums, second_sums, {
+          PREFETCH_NEXT(dy + start + i);
+          PREFETCH_NEXT(x + start + i);
+          term = GRADIENT;
+          second_term = term * NORMALIZED;
         })
-        gradients += ones;
-        products += others;
+        grad_sums += sums;
+        grad_xhat_sums += second_sums;
       }
     }
-    const Value shift = CENTRED ? team_sum(shared, gradients) / n : 0;
-    const Value slope = team_sum(shared, products) / n;
+    const Value shift = CENTRED ? team_sum(shared, grad_sums) / n : 0;
+    const Value mean_grad_xhat = team_sum(shared, grad_xhat_sums) / n;
     NEXT_PASS;
-    FOR_EACH_PIECE FOR_EACH_PACK(i, area) {
-      LOOK_AHEAD(dx + start + i);
-      store(dx + start + i, area - i, (GRADIENT - shift - NORMALIZED * slope) * scale);
+    FOR_EACH_PIECE FOR_EACH_VEC(i, area) {
+      PREFETCH_NEXT(dx + start + i);
+      store(dx + start + i, area - i, (GRADIENT - shift - NORMALIZED * mean_grad_xhat) * scale);
     }
   }
 }

@@ -8,17 +8,17 @@ typedef struct {
   long count, length;
   long channels, groups;  // for group norm: channels in a row, and rows in a sample
   long offset[8];         // of each array, in the order of the kernel's arguments
-} Rows;
+} RowsParams;
 
 #if CPU_SCHEDULE
 typedef local Value *Shared;
 #define WIDTH 16
 #if T_BYTES == 8
-typedef double16 Pack;
+typedef double16 Vec;
 #define LANE_NUMBERS (long16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define IS_LIVE(left) (LANE_NUMBERS < (left))
 #else
-typedef float16 Pack;
+typedef float16 Vec;
 #define LANE_NUMBERS (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define IS_LIVE(left) (LANE_NUMBERS < (int)(left))
 #endif
@@ -27,19 +27,19 @@ typedef float16 Pack;
 #define float64_load(at) vload16(0, at)
 #define float16_load(at) vload_half16(0, (global const half *)(at))
 #define bfloat16_load(at) as_float16(convert_uint16(vload16(0, at)) << 16)
-#define float32_store(at, pack) vstore16(pack, 0, at)
-#define float64_store(at, pack) vstore16(pack, 0, at)
-#define float16_store(at, pack) vstore_half16_rte(pack, 0, (global half *)(at))
-#define bfloat16_store(at, pack) vstore16(to_bfloat16s(pack), 0, at)
+#define float32_store(at, vec) vstore16(vec, 0, at)
+#define float64_store(at, vec) vstore16(vec, 0, at)
+#define float16_store(at, vec) vstore_half16_rte(vec, 0, (global half *)(at))
+#define bfloat16_store(at, vec) vstore16(to_bfloat16s(vec), 0, at)
 
-INLINE ushort16 to_bfloat16s(float16 pack) {
-  const uint16 bits = as_uint16(pack);
-  return convert_ushort16(pack != pack ? (uint16)0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+INLINE ushort16 to_bfloat16s(float16 vec) {
+  const uint16 bits = as_uint16(vec);
+  return convert_ushort16(vec != vec ? (uint16)0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
 // `left` counts the elements from `at` to the end of the row. Lanes beyond it load zeros.
 #define DEFINE_LOAD(name, dtype)                                                  \
-  INLINE Pack name(global const STORAGE(dtype) *at, long left) {                  \
+  INLINE Vec name(global const STORAGE(dtype) *at, long left) {                  \
     if (left >= WIDTH) return PASTE(dtype, _load)(at);                            \
     Value lanes[WIDTH];                                                           \
     VECTOR_LOOP for (int lane = 0; lane < WIDTH; lane++) {                        \
@@ -48,96 +48,96 @@ INLINE ushort16 to_bfloat16s(float16 pack) {
     return vload16(0, lanes);                                                     \
   }
 
-INLINE void store(global STORAGE(T) *at, long left, Pack pack) {
+INLINE void store(global STORAGE(T) *at, long left, Vec vec) {
   if (left >= WIDTH) {
-    PASTE(T, _store)(at, pack);
+    PASTE(T, _store)(at, vec);
     return;
   }
   Value lanes[WIDTH];
-  vstore16(pack, 0, lanes);
+  vstore16(vec, 0, lanes);
   VECTOR_LOOP for (int lane = 0; lane < WIDTH; lane++) {
     if (lane < (int)left) at[lane] = ENCODE(T, lanes[lane]);
   }
 }
 
-INLINE Pack padded(Pack pack, long left, Value filler) {
-  return left >= WIDTH ? pack : select((Pack)filler, pack, IS_LIVE(left));
+INLINE Vec padded(Vec vec, long left, Value filler) {
+  return left >= WIDTH ? vec : select((Vec)filler, vec, IS_LIVE(left));
 }
 
-#define DEFINE_ACROSS_TEAM(name, JOIN, identity)        \
-  INLINE Value name(Shared shared, Pack pack) {         \
-    pack.lo = JOIN(pack.lo, pack.hi);                   \
-    pack.s0123 = JOIN(pack.s0123, pack.s4567);          \
-    pack.s01 = JOIN(pack.s01, pack.s23);                \
-    return JOIN(pack.s0, pack.s1);                      \
+#define DEFINE_ACROSS_TEAM(name, COMBINE, identity)        \
+  INLINE Value name(Shared shared, Vec vec) {         \
+    vec.lo = COMBINE(vec.lo, vec.hi);                   \
+    vec.s0123 = COMBINE(vec.s0123, vec.s4567);          \
+    vec.s01 = COMBINE(vec.s01, vec.s23);                \
+    return COMBINE(vec.s0, vec.s1);                      \
   }
 
 #define FOR_EACH_ROW(row, n)                                                                \
   local Value *const shared = 0;                                                            \
-  for (long share = (rows.count + get_global_size(0) - 1) / get_global_size(0),             \
-            row = get_global_id(0) * share, last = min(row + share, rows.count), n = rows.length; \
+  for (long rows_per_item = (rows.count + get_global_size(0) - 1) / get_global_size(0),             \
+            row = get_global_id(0) * rows_per_item, last = min(row + rows_per_item, rows.count), n = rows.length; \
        row < last; row++)
 
 #else
 #define WIDTH 1
-typedef Value Pack;
+typedef Value Vec;
 
 #define DEFINE_LOAD(name, dtype) \
-  INLINE Pack name(global const STORAGE(dtype) *at, long left) { return DECODE(dtype, *at); }
-INLINE void store(global STORAGE(T) *at, long left, Pack pack) { *at = ENCODE(T, pack); }
-INLINE Pack padded(Pack pack, long left, Value filler) { return pack; }
+  INLINE Vec name(global const STORAGE(dtype) *at, long left) { return DECODE(dtype, *at); }
+INLINE void store(global STORAGE(T) *at, long left, Vec vec) { *at = ENCODE(T, vec); }
+INLINE Vec padded(Vec vec, long left, Value filler) { return vec; }
 
-#define DEFINE_IN_GROUP(name, JOIN)                                             \
-  INLINE Value name(local Value *shared, Pack pack) {                           \
-    const int me = get_local_id(0);                                             \
-    shared[me] = pack;                                                          \
+#define DEFINE_IN_GROUP(name, COMBINE)                                             \
+  INLINE Value name(local Value *shared, Vec vec) {                           \
+    const int lid = get_local_id(0);                                             \
+    shared[lid] = vec;                                                          \
     barrier(CLK_LOCAL_MEM_FENCE);                                               \
-    for (int reach = TEAM / 2; reach > 0; reach /= 2) {                         \
-      if (me % TEAM < reach) shared[me] = JOIN(shared[me], shared[me + reach]); \
+    for (int distance = TEAM / 2; distance > 0; distance /= 2) {                         \
+      if (lid % TEAM < distance) shared[lid] = COMBINE(shared[lid], shared[lid + distance]); \
       barrier(CLK_LOCAL_MEM_FENCE);                                             \
     }                                                                           \
-    const Value joined = shared[me - me % TEAM];                                \
+    const Value reduced = shared[lid - lid % TEAM];                                \
     barrier(CLK_LOCAL_MEM_FENCE);                                               \
-    return joined;                                                              \
+    return reduced;                                                              \
   }
 
 #if SPLIT
-#define JOINS 3  // the most that a kernel makes
+#define MAX_REDUCTIONS 3  // the most that a kernel makes
 typedef struct {
   local Value *in_group;
-  global Value *totals;  // of the row's next join, one for each part
-  int stage, parts, pass;
+  global Value *partials;  // of the row's next join, one for each part
+  int stage, splits, pass;
 } Progress;
 typedef Progress *Shared;
 
 // The result counts only in the stages after this pass's own.
-#define DEFINE_ACROSS_TEAM(name, JOIN, identity)                                              \
-  DEFINE_IN_GROUP(name##_in_group, JOIN)                                                      \
-  INLINE Value name(Shared shared, Pack pack) {                                               \
-    global Value *totals = shared->totals;                                                    \
-    shared->totals += shared->parts;                                                          \
-    const int me = get_local_id(0);                                                           \
-    if (shared->pass < shared->stage) pack = me < shared->parts ? totals[me] : (identity);    \
-    const Value joined = name##_in_group(shared->in_group, pack);                             \
-    if (shared->pass == shared->stage && me == 0) totals[get_group_id(0) % shared->parts] = joined; \
-    return joined;                                                                            \
+#define DEFINE_ACROSS_TEAM(name, COMBINE, identity)                                              \
+  DEFINE_IN_GROUP(name##_in_group, COMBINE)                                                      \
+  INLINE Value name(Shared shared, Vec vec) {                                               \
+    global Value *partials = shared->partials;                                                    \
+    shared->partials += shared->splits;                                                          \
+    const int lid = get_local_id(0);                                                           \
+    if (shared->pass < shared->stage) vec = lid < shared->splits ? partials[lid] : (identity);    \
+    const Value reduced = name##_in_group(shared->in_group, vec);                             \
+    if (shared->pass == shared->stage && lid == 0) partials[get_group_id(0) % shared->splits] = reduced; \
+    return reduced;                                                                            \
   }
 
-#define STAGE_PARAMETERS , long stage, long parts, global Value *totals
+#define STAGE_PARAMETERS , long stage, long splits, global Value *partials
 #define FOR_EACH_ROW(row, n)                                                  \
   local Value in_group[GROUP];                                                \
-  const long row = (uint)get_group_id(0) / (uint)parts, n = rows.length;      \
-  Progress progress = {in_group, totals + row * JOINS * parts, stage, parts, 0}; \
+  const long row = (uint)get_group_id(0) / (uint)splits, n = rows.length;      \
+  Progress progress = {in_group, partials + row * MAX_REDUCTIONS * splits, stage, splits, 0}; \
   const Shared shared = &progress;
 #define NEXT_PASS progress.pass++
-#define IS_AT_WORK (progress.pass == stage)
+#define IS_ACTIVE_PASS (progress.pass == stage)
 // In another stage's pass, every member starts beyond the row.
-#define MEMBER (IS_AT_WORK ? (long)get_global_id(0) - row * SPAN : rows.length)
-#define SPAN (parts * GROUP)
+#define MEMBER (IS_ACTIVE_PASS ? (long)get_global_id(0) - row * SPAN : rows.length)
+#define SPAN (splits * GROUP)
 
 #else
 typedef local Value *Shared;
-#define DEFINE_ACROSS_TEAM(name, JOIN, identity) DEFINE_IN_GROUP(name, JOIN)
+#define DEFINE_ACROSS_TEAM(name, COMBINE, identity) DEFINE_IN_GROUP(name, COMBINE)
 
 // A team beyond the last row must still meet its group's barriers. It gets an empty row 0.
 #define FOR_EACH_ROW(row, n)                                                               \
@@ -152,14 +152,14 @@ typedef local Value *Shared;
 #if !SPLIT
 #define STAGE_PARAMETERS
 #define NEXT_PASS
-#define IS_AT_WORK true
+#define IS_ACTIVE_PASS true
 #define MEMBER (get_local_id(0) % TEAM)
 #define SPAN (TEAM * WIDTH)
 #endif
 
-#define LEADS(n) (MEMBER == 0 && (n) > 0)
-#define FOR_EACH_PACK(i, n) for (long i = MEMBER * WIDTH; i < (n); i += SPAN)
-#define LOOK_AHEAD(at) PREFETCH((global const char *)(at) + 2048)
+#define IS_LEADER(n) (MEMBER == 0 && (n) > 0)
+#define FOR_EACH_VEC(i, n) for (long i = MEMBER * WIDTH; i < (n); i += SPAN)
+#define PREFETCH_NEXT(at) PREFETCH((global const char *)(at) + 2048)
 
 #define PLUS(a, b) ((a) + (b))
 #define LARGER(a, b) ((a) < (b) ? (b) : (a))
@@ -167,19 +167,19 @@ DEFINE_LOAD(load, T)
 DEFINE_ACROSS_TEAM(team_sum, PLUS, 0)
 DEFINE_ACROSS_TEAM(team_max, LARGER, -INFINITY)
 
-// Runs BODY for each pack `i`, and sums what it puts in `one` and `other`, lane by lane. Summing in
+// Runs BODY for each pack `i`, and sums what it puts in `term` and `second_term`, lane by lane. Summing in
 // blocks keeps a long row accurate.
-#define SUM_PACKS(i, n, ones, others, BODY)                     \
-  Pack ones = 0, others = 0;                                    \
+#define SUM_VECS(i, n, sums, second_sums, BODY)                     \
+  Vec sums = 0, second_sums = 0;                                    \
   for (long block = 0; block < (n); block += 64 * SPAN) {       \
-    Pack block_ones = 0, block_others = 0;                      \
+    Vec block_sums = 0, block_second_sums = 0;                      \
     const long end = min(block + 64 * SPAN, (n));               \
     for (long i = block + MEMBER * WIDTH; i < end; i += SPAN) { \
-      Pack one = 0, other = 0;                                  \
+      Vec term = 0, second_term = 0;                                  \
       BODY                                                      \
-      block_ones += padded(one, (n) - i, 0);                    \
-      block_others += padded(other, (n) - i, 0);                \
+      block_sums += padded(term, (n) - i, 0);                    \
+      block_second_sums += padded(second_term, (n) - i, 0);                \
     }                                                           \
-    ones += block_ones;                                         \
-    others += block_others;                                     \
+    sums += block_sums;                                         \
+    second_sums += block_second_sums;                                     \
   }

@@ -20,12 +20,12 @@ from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, contiguous_strides, scratch
 
 _ARRAYS = 8
-_ROWS = block("normalization/rows.cl", "Rows")
+_ROWS_PARAMS = block("normalization/rows.cl", "RowsParams")
 _SMALL_TEAM = 16
 _SHORT_ROW = 128
-_CPU_PACK = 16
-_FEWEST_COLUMNS = 16
-_JOINS = 3  # as in rows.cl
+_CPU_VECTOR_WIDTH = 16
+_MIN_COLUMNS = 16
+_MAX_REDUCTIONS = 3  # as in rows.cl
 
 _Macros = tuple[tuple[str, int | DType], ...]
 
@@ -67,10 +67,10 @@ def _along(
     schedule, (length, *inner) = out.device.schedule, out.sizes[dim:] or (1,)
     columns = prod(inner)
     are_few = length > _SHORT_ROW and out.numel // length < schedule.units * schedule.group
-    if columns >= _FEWEST_COLUMNS and (schedule.is_cpu or not are_few):
+    if columns >= _MIN_COLUMNS and (schedule.is_cpu or not are_few):
         name = f"{name}_columns"
-        packs = ceil_div(columns, _CPU_PACK) if schedule.is_cpu else columns
-        rows = Rows(out.numel // (length * columns) * packs, length, columns)
+        vectors = ceil_div(columns, _CPU_VECTOR_WIDTH) if schedule.is_cpu else columns
+        rows = Rows(out.numel // (length * columns) * vectors, length, columns)
     else:
         out, sources = with_last(out, dim), [with_last(source, dim) for source in sources]
         rows = Rows(prod(out.sizes[:-1]), out.sizes[-1])
@@ -80,7 +80,7 @@ def _along(
         target = scratch(out.device, out.sizes, sources[0].dtype)
     # The CPU adds up any other dimension than the last in turn.
     register = out.device.info.native_floats * 4 // sources[0].dtype.widened.size
-    macros += (("REGISTER", register if dim == len(out.sizes) - 1 else _CPU_PACK),)
+    macros += (("REGISTER", register if dim == len(out.sizes) - 1 else _CPU_VECTOR_WIDTH),)
     _launch("normalization/softmax.cl", name, passes, macros, rows, [target, *sources])
     if target is not out:
         copy(out, target)
@@ -153,11 +153,11 @@ def _launch(
     *rest: Packed,
 ) -> None:
     device = arrays[0].buffer.device
-    program, items, parts = _prepare(
+    program, items, splits = _prepare(
         device, device.schedule, file, name, macros, rows, arrays[0].dtype
     )
     offsets = [view.offset for view in arrays] + [0] * (_ARRAYS - len(arrays))
-    layout = _ROWS.pack(
+    layout = _ROWS_PARAMS.pack(
         count=rows.number,
         length=rows.length,
         channels=rows.channels,
@@ -165,11 +165,11 @@ def _launch(
         offset=offsets,
     )
     arguments = (layout, *[view.buffer for view in arrays], *rest)
-    if parts == 1:
+    if splits == 1:
         return device.launch(program, items, *arguments)
-    totals = scratch(device, (rows.number, _JOINS, parts), arrays[0].dtype.widened)
+    partials = scratch(device, (rows.number, _MAX_REDUCTIONS, splits), arrays[0].dtype.widened)
     for stage in range(passes):
-        device.launch(program, items, *arguments, *longs(stage, parts), totals.buffer)
+        device.launch(program, items, *arguments, *longs(stage, splits), partials.buffer)
 
 
 @lru_cache(maxsize=1024)
@@ -183,11 +183,14 @@ def _prepare(
     dtype: DType,
 ) -> tuple[cl.Kernel, int, int]:
     team = min(schedule.group, _SMALL_TEAM) if rows.length <= _SHORT_ROW else schedule.group
-    cost, parts = max(rows.length, _CPU_PACK), parts_of_rows(schedule, rows.number, rows.length)
-    if name.endswith("columns"):
-        team, cost, parts = 1, rows.length * _CPU_PACK, 1
-    items = (
-        rows.number * team * parts if parts > 1 else items_for(schedule, rows.number * team, cost)
+    cost, splits = (
+        max(rows.length, _CPU_VECTOR_WIDTH),
+        parts_of_rows(schedule, rows.number, rows.length),
     )
-    split: Macros = {"SPLIT": True} if parts > 1 else {}
-    return kernel(device, file, name, T=dtype, TEAM=team, **split, **dict(macros)), items, parts
+    if name.endswith("columns"):
+        team, cost, splits = 1, rows.length * _CPU_VECTOR_WIDTH, 1
+    items = (
+        rows.number * team * splits if splits > 1 else items_for(schedule, rows.number * team, cost)
+    )
+    split: Macros = {"SPLIT": True} if splits > 1 else {}
+    return kernel(device, file, name, T=dtype, TEAM=team, **split, **dict(macros)), items, splits

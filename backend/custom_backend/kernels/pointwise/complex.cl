@@ -7,7 +7,7 @@
 #define LN_2 ((Real)0.69314718055994530942)
 #define LN_10 ((Real)2.30258509299404568402)
 // Beyond this modulus, 1 is lost beside z * z in every precision.
-#define FAR 1e9f
+#define LARGE_MODULUS 1e9f
 
 INLINE Value conjugate(Value z) { return (Value)(z.x, -z.y); }
 INLINE Value times_i(Value z) { return (Value)(-z.y, z.x); }
@@ -59,7 +59,7 @@ INLINE Value complex_log1p(Value z) {
 INLINE Value complex_sqrt(Value z) {
   if (is_zero(z) || isinf(z.y)) return (Value)(fabs(z.y), z.y);
   // Scaled so that the sum neither overflows nor rounds to zero.
-  const Real extent = fmax(fabs(z.x), fabs(z.y)), scale = extent > FAR ? 0.5f : extent < 1 / FAR ? 0x1p27f : 1;
+  const Real extent = fmax(fabs(z.x), fabs(z.y)), scale = extent > LARGE_MODULUS ? 0.5f : extent < 1 / LARGE_MODULUS ? 0x1p27f : 1;
   const Value w = z * (scale * scale);
   const Real larger = sqrt(fabs(w.x) / 2 + modulus(w) / 2) / scale, smaller = fabs(z.y) / (2 * larger);
   return z.x >= 0 ? (Value)(larger, copysign(smaller, z.y)) : (Value)(smaller, copysign(larger, z.y));
@@ -72,15 +72,15 @@ INLINE Value direction(Value z) {
 }
 
 // An infinite factor gives an infinite product, even if its other part is NaN.
-INLINE Value product_of_any(Value a, Value b) {
+INLINE Value annex_g_multiply(Value a, Value b) {
   const Value plain = multiply(a, b);
-  const bool is_lost = all(isnan(plain)) && any(isinf(a) | isinf(b));
-  return is_lost ? multiply(direction(a), direction(b)) * INFINITY : plain;
+  const bool is_spurious_nan = all(isnan(plain)) && any(isinf(a) | isinf(b));
+  return is_spurious_nan ? multiply(direction(a), direction(b)) * INFINITY : plain;
 }
 
 INLINE Value power(Value base, Value exponent) {
   if (is_zero(exponent)) return ONE;
-  return is_zero(base) && exponent.x > 0 ? 0 : complex_exp(product_of_any(exponent, complex_log(base)));
+  return is_zero(base) && exponent.x > 0 ? 0 : complex_exp(annex_g_multiply(exponent, complex_log(base)));
 }
 
 // (sinh(x) * by_sinh, cosh(x) * by_cosh). A zero stays zero beside an infinity or a NaN.
@@ -117,7 +117,7 @@ INLINE Value complex_tan(Value z) { return over_i(complex_tanh(times_i(z))); }
 // Far out those products would overflow, and log(2 z) is as good.
 INLINE Value complex_asin(Value z) {
   const Real size = modulus(z);
-  if (size > FAR) return (Value)(atan2(z.x, fabs(z.y)), copysign(log_modulus(z, size) + LN_2, z.y));
+  if (size > LARGE_MODULUS) return (Value)(atan2(z.x, fabs(z.y)), copysign(log_modulus(z, size) + LN_2, z.y));
   if (z.x == 0 && isnan(z.y)) return z;
   const Value p = complex_sqrt(plus(-z, 1)), q = complex_sqrt(plus(z, 1));
   return (Value)(atan2(z.x, p.x * q.x - p.y * q.y), asinh(p.x * q.y - p.y * q.x));
@@ -125,7 +125,7 @@ INLINE Value complex_asin(Value z) {
 
 INLINE Value complex_acosh(Value z) {
   const Real size = modulus(z);
-  if (size > FAR) return (Value)(log_modulus(z, size) + LN_2, atan2(z.y, z.x));
+  if (size > LARGE_MODULUS) return (Value)(log_modulus(z, size) + LN_2, atan2(z.y, z.x));
   if (z.x == 0 && isnan(z.y)) return (Value)(NAN, REAL_PI / 2);
   const Value p = complex_sqrt(plus(z, -1)), q = complex_sqrt(plus(z, 1));
   return (Value)(asinh(p.x * q.x + p.y * q.y), 2 * atan2(p.y, q.x));
@@ -138,13 +138,13 @@ INLINE Value complex_acos(Value z) {
 
 INLINE Value complex_atanh(Value z) {
   const Real half_size = modulus(z / 2);
-  if (half_size > FAR) {  // 1 / z, a quarter turn away
+  if (half_size > LARGE_MODULUS) {  // 1 / z, a quarter turn away
     const Real real = isinf(half_size) ? copysign((Real)0, z.x) : z.x / 4 / half_size / half_size;
     return (Value)(real, isnan(z.y) ? z.y : copysign(REAL_PI / 2, z.y));
   }
   if (z.x == 0 && isnan(z.y)) return z;
   const Real along = fabs(z.x), gap = 1 - along;
-  const bool is_at_pole = gap == 0 && fabs(z.y) < 1 / FAR;  // where y * y may underflow
+  const bool is_at_pole = gap == 0 && fabs(z.y) < 1 / LARGE_MODULUS;  // where y * y may underflow
   const Real real = is_at_pole ? (LN_2 - log(fabs(z.y))) / 2 : log1p(4 * along / (gap * gap + z.y * z.y)) / 4;
   return (Value)(copysign(real, z.x), atan2(2 * z.y, gap * (1 + along) - z.y * z.y) / 2);
 }

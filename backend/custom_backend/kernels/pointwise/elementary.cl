@@ -112,16 +112,16 @@ INLINE Lanes log_add_exp(Lanes a, Lanes b, Value unit) {
 // erf or tanh for negative inputs. So they are worked out accurately, and then rounded as it does.
 INLINE Lanes rounded_near_one(Lanes twice) { return 0.5f * (1 + (twice - 1)); }
 INLINE Lanes normal_cdf(Lanes a) { return rounded_near_one(erfc(-a * SQRT_HALF)); }
-INLINE Lanes gelu_slope(Lanes a) { return normal_cdf(a) + a * (0.5f * SQRT_TWO_OVER_PI) * exp(-0.5f * a * a); }
+INLINE Lanes gelu_derivative(Lanes a) { return normal_cdf(a) + a * (0.5f * SQRT_TWO_OVER_PI) * exp(-0.5f * a * a); }
 INLINE Lanes gelu_logit(Lanes a) { return 2 * SQRT_TWO_OVER_PI * (a + GELU_CUBIC * (a * a * a)); }
 INLINE Lanes gelu_gate(Lanes a) { return rounded_near_one(2 * sigmoid_of(gelu_logit(a))); }
 
-INLINE Lanes gelu_gate_slope(Lanes a) {
+INLINE Lanes gelu_tanh_derivative(Lanes a) {
   const Lanes small = exp(-fabs(gelu_logit(a))), larger = 1 / (1 + small), smaller = small * larger;
   return (a < 0 ? smaller : larger) + a * larger * smaller * (2 * SQRT_TWO_OVER_PI) * (1 + 3 * GELU_CUBIC * (a * a));
 }
 
-INLINE Lanes silu_slope(Lanes a) {
+INLINE Lanes silu_derivative(Lanes a) {
   const Lanes s = sigmoid_of(a);
   return s * (1 + a * (1 - s));
 }
@@ -132,14 +132,14 @@ INLINE Lanes mish_gate(Lanes a) {
   return n / (n + 2);
 }
 
-INLINE Lanes mish_slope(Lanes a) {
+INLINE Lanes mish_derivative(Lanes a) {
   const Lanes e = exp(a > 20 ? 20 : a), n = e * (e + 2);
   return a > 20 ? 1 : (n + 4 * (a * e) * (e + 1) / (n + 2)) / (n + 2);
 }
 
-INLINE Lanes log_sigmoid_slope(Lanes a) {
-  const Lanes small = exp(-fabs(a)), share = small / (1 + small);
-  return a < 0 ? 1 - share : share;
+INLINE Lanes log_sigmoid_derivative(Lanes a) {
+  const Lanes small = exp(-fabs(a)), ratio = small / (1 + small);
+  return a < 0 ? 1 - ratio : ratio;
 }
 
 // Exact at both ends.

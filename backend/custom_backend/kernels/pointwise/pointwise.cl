@@ -9,7 +9,7 @@
 #define LOAD_LANES(name) const Lanes name = vload16(part, name##_lanes);
 
 KERNEL pointwise(Walk walk, global STORAGE(OUT) *out PARAMETERS) {
-#if GUARDED
+#if CHECKS_STATUS
   if (status->raised) return;
 #endif
   FOR_EACH_RUN(walk, run) FOR_EACH_BLOCK(run, first, last) {

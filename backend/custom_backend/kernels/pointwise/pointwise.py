@@ -42,7 +42,7 @@ def apply(
     formula: Formula,
     out: View,
     inputs: Sequence[View | Position | Constant],
-    guard: Buffer | None = None,
+    status: Buffer | None = None,
 ) -> None:
     """Inputs broadcast to `out`, and overlap it exactly or not at all. A raised guard skips it."""
     if 0 in out.sizes:
@@ -61,12 +61,12 @@ def apply(
         else:
             layouts.append((operand.dtype,))
             arguments.append(operand.data)
-    if guard is not None:
-        arguments.append(guard)
+    if status is not None:
+        arguments.append(status)
     device = out.buffer.device
     program, walk = _prepare(
         device, device.schedule, formula, out.dtype, out.sizes, out.strides, tuple(layouts),
-        guard is not None,
+        status is not None,
     )  # fmt: skip
     device.launch(program, walk.items, walk.at(*offsets), *arguments)
 
@@ -80,7 +80,7 @@ def _prepare(
     sizes: Ints,
     out_strides: Ints,
     layouts: tuple[_Layout, ...],
-    guarded: bool,
+    checks_status: bool,
 ) -> tuple[cl.Kernel, Walk]:
     strides = [out_strides]
     parameters, prefetches, loads = [], [], []
@@ -99,7 +99,7 @@ def _prepare(
             strides.append(broadcast_strides(layout[1], layout[2], len(sizes)))
         value = rounded(f"DECODE({dtype}, {element})", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")
-    if guarded:
+    if checks_status:
         parameters.append(", global const Status *status")
 
     result = "result"
@@ -115,7 +115,7 @@ def _prepare(
         T=formula.compute,
         OUT=out,
         RESULT=formula.result,
-        GUARDED=guarded,
+        CHECKS_STATUS=checks_status,
         PARAMETERS="".join(parameters),
         PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),

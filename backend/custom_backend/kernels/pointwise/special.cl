@@ -6,13 +6,13 @@
 #define SQRT_PI ((Value)1.77245385090551602730)
 #define SQRT_2 ((Value)1.41421356237309504880)
 #define EULER ((Value)0.57721566490153286061)
-#define MOST_TERMS 4000
+#define MAX_TERMS 4000
 
 // B(2k), the Bernoulli numbers, for k from 1.
 INLINE Value bernoulli(int k) {
-  const Value above[] = {1, -1, 1, -1, 5, -691, 7, -3617, 43867, -174611};
-  const Value below[] = {6, 30, 42, 30, 66, 2730, 6, 510, 798, 330};
-  return above[k - 1] / below[k - 1];
+  const Value numerators[] = {1, -1, 1, -1, 5, -691, 7, -3617, 43867, -174611};
+  const Value denominators[] = {6, 30, 42, 30, 66, 2730, 6, 510, 798, 330};
+  return numerators[k - 1] / denominators[k - 1];
 }
 
 INLINE Value digamma(Value a) {
@@ -104,13 +104,13 @@ INLINE Value bessel_i(int order, Value a, bool scaled) {
   if (x < (T_BYTES == 8 ? 25 : 10)) {
     // Term k has k times the error of the square, and gradients subtract nearly equal results.
     const Value square = x * x, error = exact_fma(x, x, -square);
-    Value lost = 0;
+    Value compensation = 0;
     for (int k = 1; term > EPSILON * sum; k++) {
       const Value before = sum, per_square = term / (4 * k * (k + order));
       sum += term = per_square * square;
-      lost += (before - sum) + term + k * per_square * error;
+      compensation += (before - sum) + term + k * per_square * error;
     }
-    return (sum + lost) * (order ? a / 2 : 1) * (scaled ? exp(-x) : 1);
+    return (sum + compensation) * (order ? a / 2 : 1) * (scaled ? exp(-x) : 1);
   }
   for (int k = 1; k < 25; k++) sum += term *= ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * x);
   return sign * sum / (4 * sqrt(PI / 8 * x)) * (scaled ? 1 : exp(x));  // 2 pi x may overflow
@@ -120,13 +120,13 @@ INLINE Value bessel_i(int order, Value a, bool scaled) {
 INLINE Value scaled_bessel_k(Value order, Value a) {
   if (!(a > 0) || isinf(a)) return a == 0 ? INFINITY : a > 0 ? 0 : NAN;
   const Value step = fmin((Value)0.1875f, 0.5f / sqrt(a));
-  Value sum = 0.5f, lost = 0, decay = 0;
-  for (int k = 1; k < MOST_TERMS && decay < 50; k++) {
+  Value sum = 0.5f, compensation = 0, decay = 0;
+  for (int k = 1; k < MAX_TERMS && decay < 50; k++) {
     const Value s = sinh(k * step / 2);
     decay = 2 * a * s * s;
     const Value growth = order == 0 ? 1 : order == 1 ? 1 + 2 * s * s : cosh(order * k * step);
-    const Value term = exp(-decay) * growth - lost, next = sum + term;
-    lost = (next - sum) - term;
+    const Value term = exp(-decay) * growth - compensation, next = sum + term;
+    compensation = (next - sum) - term;
     sum = next;
   }
   return sum * step;
@@ -138,7 +138,7 @@ typedef struct {
 } Bessels;
 
 // Hankel's expansion, for x over 20, without its factor 1 / sqrt(pi x) and with the phase of order 0.
-INLINE Bessels distant_waves(Value order, Value x) {
+INLINE Bessels hankel_expansion(Value order, Value x) {
   Value term = 1, p = 0, q = 0;
   for (int k = 1; k < 28; k += 2) {
     q += term *= (4 * order * order - (2 * k - 1) * (2 * k - 1)) / (8 * k) / x;
@@ -180,7 +180,7 @@ INLINE Bessels bessels(int order, Value a) {
   if (x < 25) {
     found = x < 2 ? bessels_by_series(order, x) : bessels_by_recurrence(order, x);
   } else {
-    const Bessels waves = distant_waves(order, x);
+    const Bessels waves = hankel_expansion(order, x);
     const Value size = SQRT_PI * sqrt(x);
     found = (Bessels){(order ? waves.y : waves.j) / size, (order ? -waves.j : waves.y) / size};
   }
@@ -191,7 +191,7 @@ INLINE Value airy_ai(Value a) {
   const Value root = sqrt(fabs(a)), phase = 2 * fabs(a) * root / 3;
   if (!isfinite(a)) return NAN;
   if (a > 1) return root / (PI * sqrt((Value)3)) * scaled_bessel_k((Value)1 / 3, phase) * exp(-phase);
-  if (a < -10) return distant_waves((Value)1 / 3, phase).j / (SQRT_PI * sqrt(2 * root));
+  if (a < -10) return hankel_expansion((Value)1 / 3, phase).j / (SQRT_PI * sqrt(2 * root));
   // Taylor's series for y'' = x y, in steps from 0 that are short beside a wave.
   Value y = 0.35502805388781723926, slope = -0.25881940379280679841;
   for (Value x = 0; x != a;) {
@@ -214,7 +214,7 @@ INLINE Value incomplete_gamma(Value a, Value x, bool upper) {
   if (a == 0 || isinf(x)) return !upper;
   if (x == 0 || isinf(a)) return upper;
   const Value scale = a < 30 && x < 80 ? pow(x, a) * exp(-x) / tgamma(a) : exp(a * log(x) - x - lgamma(a));
-  const int most = 200 + 20 * sqrt(fmin(a, (Value)1e10f));
+  const int max_terms = 200 + 20 * sqrt(fmin(a, (Value)1e10f));
   if (upper && a < 0.5f && x < 0.5f) {  // where 1 minus the lower function would cancel
     Value term = 1, sum = 0;
     for (int k = 1; k < 18; k++) term *= -x / k, sum += term / (a + k);
@@ -223,14 +223,14 @@ INLINE Value incomplete_gamma(Value a, Value x, bool upper) {
   }
   if (x < (upper ? fmax(a, (Value)0.5f) : a + 0.5f)) {
     int terms = 1;
-    for (Value term = 1; terms < most && term > EPSILON / 4; terms++) term *= x / (a + terms);
+    for (Value term = 1; terms < max_terms && term > EPSILON / 4; terms++) term *= x / (a + terms);
     Value sum = 1;
     for (int k = terms; k > 0; k--) sum = fma(sum, x / (a + k), 1);
     sum /= a;
     return upper ? 1 - sum * scale : sum * scale;
   }
   Value fraction = 0;
-  for (int k = most; k > 0; k--) fraction = k * (k - a) / (x + 2 * k + 1 - a - fraction);
+  for (int k = max_terms; k > 0; k--) fraction = k * (k - a) / (x + 2 * k + 1 - a - fraction);
   const Value tail = scale / (x + 1 - a - fraction);
   return upper ? tail : 1 - tail;
 }

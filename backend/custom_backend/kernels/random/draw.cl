@@ -19,16 +19,16 @@ INLINE Real below(Real value, Real end, Real otherwise) { return value < end ? v
     const VARIATE x = variate;                             \
     LOAD_INPUTS                                            \
     out[i] = ENCODE(OUT, (VALUE(OUT))(FORMULA));           \
-    STORE_SIDE                                             \
+    STORE_AUX                                             \
   }
 
-KERNEL draw(PhiloxState stream, long count, global const Status *status, global STORAGE(OUT) *out,
+KERNEL draw(PhiloxState rng_state, long count, global const Status *status, global STORAGE(OUT) *out,
             long out_offset PARAMETERS) {
   if (status->raised) return;
   out += out_offset;
 #if REJECTS
   FOR_EACH_TASK(i, count) {
-    const Source source = source_at(stream, i);
+    const Source source = source_at(rng_state, i);
     EMIT(0)
   }
 #elif CPU_SCHEDULE
@@ -36,7 +36,7 @@ KERNEL draw(PhiloxState stream, long count, global const Status *status, global 
     uint16 words[4];
     LANES(VARIATE) vectors[PER_BLOCK];
     VARIATE drawn[TILE];
-    philox16(stream, BLOCKS16(16 * tile), words);
+    philox16(rng_state, BLOCKS16(16 * tile), words);
     variates(words, vectors);
     UNROLL for (int k = 0; k < PER_BLOCK; k++) vstore16(vectors[k], k, drawn);
     const long first = tile * TILE, end = min(first + TILE, count);
@@ -47,7 +47,7 @@ KERNEL draw(PhiloxState stream, long count, global const Status *status, global 
   FOR_EACH_TASK(block, (count + TILE - 1) / TILE * 16) {
     uint words[4];
     VARIATE drawn[PER_BLOCK];
-    philox(stream, block, words);
+    philox(rng_state, block, words);
     variates(words, drawn);
     UNROLL for (int k = 0; k < PER_BLOCK; k++) {
       const long i = block / 16 * TILE + 16 * k + block % 16;

@@ -21,7 +21,7 @@ from custom_backend.view import Constant, Ints, View, contiguous_strides, is_den
 _REJECTION_COST = 16  # in ordinary draws, for sharing out the work
 
 
-class Recipe(NamedTuple):
+class SamplerSpec(NamedTuple):
     """OpenCL C expressions over the inputs a, b, c... and the variate x, which variates.cl defines.
 
     A "rejection" recipe has `source` in place of x, for the samplers in rejection.cl.
@@ -29,16 +29,16 @@ class Recipe(NamedTuple):
 
     variate: Literal["word", "long", "uniform", "normal", "exponential", "cauchy", "rejection"]
     expression: str
-    side: str = ""  # for a second output
+    aux: str = ""  # for a second output
 
 
 def draw(
-    recipe: Recipe,
-    stream: PhiloxState,
+    spec: SamplerSpec,
+    rng_state: PhiloxState,
     out: View,
     inputs: Sequence[View | Constant] = (),
-    side: View | None = None,
-    guard: Buffer | None = None,
+    aux: View | None = None,
+    status: Buffer | None = None,
 ) -> None:
     """Numbers are dealt in the order of a dense output's memory, and else in row-major order.
 
@@ -48,7 +48,7 @@ def draw(
     if not count:
         return
     strides = out.strides if is_dense(out.sizes, out.strides) else contiguous_strides(out.sizes)
-    outputs = [out] if side is None else [out, side]
+    outputs = [out] if aux is None else [out, aux]
     targets = [
         output if _follows(output, strides) else _staging(output, strides) for output in outputs
     ]
@@ -66,17 +66,17 @@ def draw(
             else [operand.buffer, *longs(operand.offset)]
         )
     kinds = tuple([(operand.dtype, isinstance(operand, View)) for operand in operands])
-    program = _prepare(device, device.schedule, recipe, out.dtype, side and side.dtype, kinds)
+    program = _prepare(device, device.schedule, spec, out.dtype, aux and aux.dtype, kinds)
     if device.schedule.is_cpu:
-        work = count * _REJECTION_COST if recipe.variate == "rejection" else count
+        work = count * _REJECTION_COST if spec.variate == "rejection" else count
     else:
-        work = count if recipe.variate == "rejection" else max(count // 4, 16)
-    flag = bounds.unguarded(device) if guard is None else guard
+        work = count if spec.variate == "rejection" else max(count // 4, 16)
+    flag = bounds.unguarded(device) if status is None else status
     items = work_items(device.schedule, work)
-    device.launch(program, items, stream.argument(), *longs(count), flag, *arguments)
+    device.launch(program, items, rng_state.argument(), *longs(count), flag, *arguments)
     for wanted, written in zip(outputs, targets, strict=True):
         if written is not wanted:
-            copy(wanted, written, guard)
+            copy(wanted, written, status)
 
 
 def _follows(view: View, strides: Ints) -> bool:
@@ -105,15 +105,15 @@ def _in_step(view: View, strides: Ints, targets: list[View]) -> View:
 def _prepare(
     device: Device,
     _: Schedule,
-    recipe: Recipe,
+    spec: SamplerSpec,
     out: DType,
-    side: DType | None,
+    aux: DType | None,
     inputs: tuple[tuple[DType, bool], ...],
 ) -> cl.Kernel:
-    parameters, prefetches, loads, store_side = [], [], [], ""
-    if side:
-        parameters.append(f", global STORAGE({side}) *side, long side_offset")
-        store_side = f"side[side_offset + i] = ENCODE({side}, {recipe.side});"
+    parameters, prefetches, loads, store_aux = [], [], [], ""
+    if aux:
+        parameters.append(f", global STORAGE({aux}) *aux, long aux_offset")
+        store_aux = f"aux[aux_offset + i] = ENCODE({aux}, {spec.aux});"
     for name, (dtype, is_array) in zip(ascii_lowercase, inputs, strict=False):
         element = f"{name}_in"
         if is_array:
@@ -131,11 +131,11 @@ def _prepare(
         "draw",
         OUT=out,
         PRECISION=FLOAT64 if is_wide else FLOAT32,
-        REJECTS=recipe.variate == "rejection",
+        REJECTS=spec.variate == "rejection",
         PARAMETERS="".join(parameters),
         PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),
-        FORMULA=recipe.expression,
-        STORE_SIDE=store_side,
-        **{f"VARIATE_{recipe.variate.upper()}": 1},
+        FORMULA=spec.expression,
+        STORE_AUX=store_aux,
+        **{f"VARIATE_{spec.variate.upper()}": 1},
     )

@@ -13,7 +13,7 @@ from custom_backend.view import View, scratch
 MAX_CATEGORIES = 2**24  # so that a row's fixed-point sum fits in a long
 _COLUMN_HEIGHT = 16
 _STAGES = 3
-_PICK_COST = 64  # in elements read, for sharing out the work
+_SAMPLE_COST = 64  # in elements read, for sharing out the work
 _BAD_WEIGHT = ErrorSpec(
     RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0"
 )
@@ -28,48 +28,52 @@ class Distributions:
         if weights.strides[1] != 1:
             weights = contiguous_copy(weights)
         columns = min(ceil_div(width, _COLUMN_HEIGHT * 16) * 16, width)
-        largests = scratch(device, [rows], weights.dtype.widened)
-        totals = scratch(device, [rows, columns], INT64)
+        row_maxima = scratch(device, [rows], weights.dtype.widened)
+        prefix_sums = scratch(device, [rows, columns], INT64)
         faults = scratch(device, [rows, 2], UINT8)
         for column, error_spec in enumerate((_BAD_WEIGHT, _NO_WEIGHT)):
             check.require(BoundsCheck(faults.shaped([rows], [2], column), 0, 1, error_spec))
-        self._weights, self._scratch = weights, (largests, totals)
+        self._weights, self._scratch = weights, (row_maxima, prefix_sums)
         self._arguments: list[Argument] = [
             weights.buffer,
             *longs(weights.offset, rows, weights.strides[0], width, columns),
-            largests.buffer,
-            totals.buffer,
+            row_maxima.buffer,
+            prefix_sums.buffer,
         ]
-        self._tally(*self._arguments, faults.buffer, check.flag)
+        self._sum_weights(*self._arguments, faults.buffer, check.flag)
 
-    def _tally(self, *arguments: Argument) -> None:
+    def _sum_weights(self, *arguments: Argument) -> None:
         device, dtype, (rows, width) = (
             self._weights.device,
             self._weights.dtype,
             self._weights.sizes,
         )
-        schedule, parts = device.schedule, parts_of_rows(device.schedule, rows, width)
-        items = work_items(schedule, rows * (width if schedule.is_cpu else parts * schedule.group))
-        if parts == 1:
+        schedule, splits = device.schedule, parts_of_rows(device.schedule, rows, width)
+        items = work_items(schedule, rows * (width if schedule.is_cpu else splits * schedule.group))
+        if splits == 1:
             return device.launch(
-                kernel(device, "random/multinomial.cl", "tally", T=dtype), items, *arguments
+                kernel(device, "random/multinomial.cl", "cumulative_weights", T=dtype),
+                items,
+                *arguments,
             )
-        program = kernel(device, "random/multinomial.cl", "tally", T=dtype, SPLIT=True)
-        tops, sums = (scratch(device, [rows, parts], element) for element in (dtype.widened, INT64))
+        program = kernel(device, "random/multinomial.cl", "cumulative_weights", T=dtype, SPLIT=True)
+        maxima, sums = (
+            scratch(device, [rows, splits], element) for element in (dtype.widened, INT64)
+        )
         for stage in range(_STAGES):
             device.launch(
-                program, items, *arguments, *longs(stage, parts), tops.buffer, sums.buffer
+                program, items, *arguments, *longs(stage, splits), maxima.buffer, sums.buffer
             )
 
-    def pick(self, stream: PhiloxState, out: View) -> None:
+    def sample(self, rng_state: PhiloxState, out: View) -> None:
         """Fill a contiguous int64 matrix with independent draws. An invalid row gives zeros."""
         device = out.device
-        work = out.numel * (_PICK_COST if device.schedule.is_cpu else 1)
+        work = out.numel * (_SAMPLE_COST if device.schedule.is_cpu else 1)
         device.launch(
-            kernel(device, "random/multinomial.cl", "pick", T=self._weights.dtype),
+            kernel(device, "random/multinomial.cl", "sample", T=self._weights.dtype),
             work_items(device.schedule, work),
             *self._arguments,
-            stream.argument(),
+            rng_state.argument(),
             *longs(out.sizes[-1]),
             out.buffer,
             *longs(out.offset),

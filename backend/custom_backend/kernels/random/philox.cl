@@ -8,10 +8,10 @@ typedef struct {
 
 // `name(stream, block, words)` gives the four words of a block, or of a vector of blocks.
 #define DEFINE_PHILOX(name, Words, Wide)                                       \
-  INLINE void name(PhiloxState stream, Wide block, Words *words) {                  \
+  INLINE void name(PhiloxState rng_state, Wide block, Words *words) {                  \
     Words c0 = convert_##Words(block), c1 = convert_##Words(block >> 32);      \
-    Words c2 = (uint)stream.offset, c3 = (uint)(stream.offset >> 32);          \
-    uint k0 = stream.seed, k1 = stream.seed >> 32;                             \
+    Words c2 = (uint)rng_state.offset, c3 = (uint)(rng_state.offset >> 32);          \
+    uint k0 = rng_state.seed, k1 = rng_state.seed >> 32;                             \
     UNROLL for (int step = 0; step < 10; step++) {                             \
       const Wide p0 = convert_##Wide(c0) * 0xD2511F53ul;                       \
       const Wide p1 = convert_##Wide(c2) * 0xCD9E8D57ul;                       \

@@ -5,15 +5,15 @@
 #define ATTEMPTS 256  // each succeeds more often than not
 
 typedef struct {
-  PhiloxState stream;
+  PhiloxState rng_state;
   ulong block;  // the element's position, below a count of the blocks that it has used
 } Source;
 
-INLINE Source source_at(PhiloxState stream, long position) { return (Source){stream, position}; }
+INLINE Source source_at(PhiloxState rng_state, long position) { return (Source){rng_state, position}; }
 
 static void next_pair(Source *source, Real *first, Real *second) {
   uint words[4];
-  philox(source->stream, source->block, words);
+  philox(source->rng_state, source->block, words);
   source->block += 1ul << 48;
   *first = open_uniform(BITS_OF(words, 0));
   *second = open_uniform(BITS_OF(words, 1));
@@ -75,16 +75,16 @@ INLINE Real poisson(Source source, Real rate) {
     }
   }
   if (isinf(rate)) return rate;
-  const Real whole = floor(rate), part = rate - whole;
+  const Real whole = floor(rate), fraction = rate - whole;
   const Real b = 0.931f + 2.53f * sqrt(rate), a = -0.059f + 0.02483f * b;
-  const Real scale = 1.1239f + 1.1328f / (b - 3.4f), surely = 0.9277f - 3.6224f / (b - 2);
+  const Real scale = 1.1239f + 1.1328f / (b - 3.4f), squeeze = 0.9277f - 3.6224f / (b - 2);
   for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
     next_pair(&source, &u, &v);
     const Real edge = min(u, 1 - u);
-    const Real step = floor((2 * a / edge + b) * (u - 0.5f) + part + 0.43f), k = whole + step;
-    if (edge >= 0.07f && v <= surely) return k;
+    const Real step = floor((2 * a / edge + b) * (u - 0.5f) + fraction + 0.43f), k = whole + step;
+    if (edge >= 0.07f && v <= squeeze) return k;
     if (k < 0) continue;
-    if (log(v * scale / (a / (edge * edge) + b)) <= log_poisson_mass(k, rate, step - part)) return k;
+    if (log(v * scale / (a / (edge * edge) + b)) <= log_poisson_mass(k, rate, step - fraction)) return k;
   }
   return whole;
 }
@@ -106,17 +106,17 @@ INLINE Real rare_successes(Source source, Real count, Real p) {
     }
   }
   if (isinf(count)) return count;
-  const Real whole = floor(mean), part = mean - whole, spread = sqrt(mean * (1 - p));
-  const Real b = 1.15f + 2.53f * spread, a = -0.0873f + 0.0248f * b + 0.01f * p;
-  const Real scale = (2.83f + 5.1f / b) * spread, surely = 0.92f - 4.2f / b, to_mode = floor(part + p);
+  const Real whole = floor(mean), fraction = mean - whole, deviation = sqrt(mean * (1 - p));
+  const Real b = 1.15f + 2.53f * deviation, a = -0.0873f + 0.0248f * b + 0.01f * p;
+  const Real scale = (2.83f + 5.1f / b) * deviation, squeeze = 0.92f - 4.2f / b, to_mode = floor(fraction + p);
   for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
     next_pair(&source, &u, &v);
     const Real edge = min(u, 1 - u);
-    const Real step = floor((2 * a / edge + b) * (u - 0.5f) + part + 0.5f), k = whole + step;
+    const Real step = floor((2 * a / edge + b) * (u - 0.5f) + fraction + 0.5f), k = whole + step;
     if (k < 0 || k > count) continue;
-    if (edge >= 0.07f && v <= surely) return k;
-    const Real ratio = log_binomial_mass(k, count, mean, step - part) -
-                       log_binomial_mass(whole + to_mode, count, mean, to_mode - part);
+    if (edge >= 0.07f && v <= squeeze) return k;
+    const Real ratio = log_binomial_mass(k, count, mean, step - fraction) -
+                       log_binomial_mass(whole + to_mode, count, mean, to_mode - fraction);
     if (log(v * scale / (a / (edge * edge) + b)) <= ratio) return k;
   }
   return whole;

@@ -21,14 +21,14 @@ INLINE Value gamma_gradient(Value shape, Value x) {
     }
     return x / shape * sum;
   }
-  Value fraction = 0, slope = 0;
+  Value fraction = 0, derivative = 0;
   for (int k = fraction_depth(shape); k > 0; k--) {
     const Value below = x + 2 * k + 1 - shape - fraction;
     fraction = k * (k - shape) / below;
-    slope = (fraction * (1 + slope) - k) / below;
+    derivative = (fraction * (1 + derivative) - k) / below;
   }
   const Value whole = x + 1 - shape - fraction;
-  return x / whole * (log(x) - digamma(shape) + (1 + slope) / whole);
+  return x / whole * (log(x) - digamma(shape) + (1 + derivative) / whole);
 }
 
 // For a share x of a Dirichlet sample, whose distribution is beta, and divided by 1 - x as PyTorch expects.
@@ -44,15 +44,15 @@ INLINE Value dirichlet_gradient(Value x, Value shape, Value total) {
   // The fraction converges below the mean. Above it, the two parameters change places.
   const bool is_low = x < (shape + 1) / (total + 2);
   const Value a = is_low ? shape : others, b = is_low ? others : shape, t = is_low ? x : 1 - x;
-  Value fraction = 1, slope = 0;
+  Value fraction = 1, derivative = 0;
   for (int k = 2 * fraction_depth(fmin(a, b)); k > 0; k--) {
     const Value m = k / 2, below = (a + k - 1) * (a + k);
     const Value term = (k % 2 ? -(a + m) * (total + m) : m * (b - m)) * t / below;
     const Value above = k % 2 ? -(a + m) - (is_low ? total + m : 0) : is_low ? 0 : m;
     const Value change = (above * t - (is_low ? term * (2 * (a + k) - 1) : 0)) / below;
-    slope = (change - term * slope / fraction) / fraction;
+    derivative = (change - term * derivative / fraction) / fraction;
     fraction = 1 + term / fraction;
   }
-  const Value of_logarithm = log(x) - digamma(shape + is_low) + digamma(total) - slope / fraction;
+  const Value of_logarithm = log(x) - digamma(shape + is_low) + digamma(total) - derivative / fraction;
   return (is_low ? -x : x) * of_logarithm / (a * fraction);
 }

@@ -7,9 +7,9 @@
 #endif
 
 typedef struct {
-  long length, part_length, parts;
+  long length, split_length, splits;
   long step[3];
-} Line;
+} LineParams;
 
 typedef struct {
   Value value;
@@ -17,7 +17,7 @@ typedef struct {
   long index;
 #elif IN_PAIRS
   Value low;
-  int is_shrunk;  // by SHRINKING, since it is beyond float32's range or nearly
+  int is_scaled;  // by SCALE_DOWN, since it is beyond float32's range or nearly
 #endif
 } State;
 
@@ -46,7 +46,7 @@ INLINE Value log_add_exp(Value a, Value b) {
 #endif
 
 #if IN_PAIRS
-#define SHRINKING 0x1p-48f
+#define SCALE_DOWN 0x1p-48f
 #if T_IS_COMPLEX
 #define SIZE_OF(value) fmax(fabs((value).x), fabs((value).y))
 #else
@@ -55,19 +55,19 @@ INLINE Value log_add_exp(Value a, Value b) {
 
 INLINE Pair scaled(State state, float factor) { return (Pair){state.value * factor, state.low * factor}; }
 
-INLINE State join(State a, State b) {
-  if (!(a.is_shrunk || b.is_shrunk || SIZE_OF(a.value) + SIZE_OF(b.value) > 0x1p126f)) {
+INLINE State combine(State a, State b) {
+  if (!(a.is_scaled || b.is_scaled || SIZE_OF(a.value) + SIZE_OF(b.value) > 0x1p126f)) {
     const Pair sum = add_pairs(scaled(a, 1), scaled(b, 1));
     return (State){sum.high, sum.low, false};
   }
-  const Pair sum = add_pairs(scaled(a, a.is_shrunk ? 1 : SHRINKING), scaled(b, b.is_shrunk ? 1 : SHRINKING));
-  const float back = SIZE_OF(sum.high) > 0x1p126f * SHRINKING ? 1 : 0x1p48f;
+  const Pair sum = add_pairs(scaled(a, a.is_scaled ? 1 : SCALE_DOWN), scaled(b, b.is_scaled ? 1 : SCALE_DOWN));
+  const float back = SIZE_OF(sum.high) > 0x1p126f * SCALE_DOWN ? 1 : 0x1p48f;
   return (State){sum.high * back, sum.low * back, back == 1};
 }
-#define TOTAL_OF(state) ((state).value * ((state).is_shrunk ? 0x1p48f : 1))
+#define VALUE_OF(state) ((state).value * ((state).is_scaled ? 0x1p48f : 1))
 #else
 // COMBINE is the joined value, or if INDEXED whether the later one wins.
-INLINE State join(State earlier, State later) {
+INLINE State combine(State earlier, State later) {
   const Value a = earlier.value, b = later.value;
 #if INDEXED
   return COMBINE ? later : earlier;
@@ -75,48 +75,48 @@ INLINE State join(State earlier, State later) {
   return state_of(COMBINE, 0);
 #endif
 }
-#define TOTAL_OF(state) (state).value
+#define VALUE_OF(state) (state).value
 #endif
 
 #define START state_of(IDENTITY, 0)
-#define PLACE(k, n) (AT(lines, run, k, lane) + (n) * line.step[k])
-#define READ(n) state_of(LOADED(DECODE(INPUT, input[PLACE(1, n)])), n)
+#define OFFSET(k, n) (AT(lines, run, k, lane) + (n) * line.step[k])
+#define READ(n) state_of(LOADED(DECODE(INPUT, input[OFFSET(1, n)])), n)
 #if INDEXED
-#define WRITE(n, state) (out[PLACE(0, n)] = ENCODE(OUT, (state).value), indices[PLACE(2, n)] = (state).index)
+#define WRITE(n, state) (out[OFFSET(0, n)] = ENCODE(OUT, (state).value), indices[OFFSET(2, n)] = (state).index)
 #else
-#define WRITE(n, state) (out[PLACE(0, n)] = ENCODE(OUT, STORED(TOTAL_OF(state))))
+#define WRITE(n, state) (out[OFFSET(0, n)] = ENCODE(OUT, STORED(VALUE_OF(state))))
 #endif
 
-KERNEL cumulate(Walk lines, Line line, global STORAGE(OUT) *out, global const STORAGE(INPUT) *input,
-                global long *indices, global State *totals, long only_totals) {
+KERNEL cumulate(Walk lines, LineParams line, global STORAGE(OUT) *out, global const STORAGE(INPUT) *input,
+                global long *indices, global State *split_carries, long only_carries) {
 #if SHARED
   // A work-group takes a part of a line. With several parts, a first launch leaves their totals.
   local State shared[GROUP];
-  const int me = get_local_id(0), lane = 0;
-  for (long task = get_group_id(0); task < lines.count * line.parts; task += get_num_groups(0)) {
-    const Run run = element_at(&lines, task / line.parts);
-    const long part = task % line.parts, end = min((part + 1) * line.part_length, line.length);
-    State carried = START;
-    for (long other = task - part; other < task && !only_totals; other++) {
-      carried = join(carried, totals[other]);
+  const int lid = get_local_id(0), lane = 0;
+  for (long task = get_group_id(0); task < lines.count * line.splits; task += get_num_groups(0)) {
+    const Run run = element_at(&lines, task / line.splits);
+    const long split = task % line.splits, end = min((split + 1) * line.split_length, line.length);
+    State carry = START;
+    for (long other = task - split; other < task && !only_carries; other++) {
+      carry = combine(carry, split_carries[other]);
     }
-    for (long first = part * line.part_length; first < end; first += GROUP) {
-      const long n = first + me;
-      State mine = n < end ? READ(n) : START;
-      if (me == 0) mine = join(carried, mine);
-      shared[me] = mine;
+    for (long first = split * line.split_length; first < end; first += GROUP) {
+      const long n = first + lid;
+      State prefix = n < end ? READ(n) : START;
+      if (lid == 0) prefix = combine(carry, prefix);
+      shared[lid] = prefix;
       barrier(CLK_LOCAL_MEM_FENCE);
-      for (int reach = 1; reach < GROUP; reach *= 2) {
-        if (me >= reach) mine = join(shared[me - reach], mine);
+      for (int distance = 1; distance < GROUP; distance *= 2) {
+        if (lid >= distance) prefix = combine(shared[lid - distance], prefix);
         barrier(CLK_LOCAL_MEM_FENCE);
-        shared[me] = mine;
+        shared[lid] = prefix;
         barrier(CLK_LOCAL_MEM_FENCE);
       }
-      if (n < end && !only_totals) WRITE(n, mine);
-      carried = shared[GROUP - 1];
+      if (n < end && !only_carries) WRITE(n, prefix);
+      carry = shared[GROUP - 1];
       barrier(CLK_LOCAL_MEM_FENCE);
     }
-    if (only_totals && me == 0) totals[task] = carried;
+    if (only_carries && lid == 0) split_carries[task] = carry;
   }
 #else
   // A work-item carries LANES neighbouring lines along together.
@@ -130,7 +130,7 @@ KERNEL cumulate(Walk lines, Line line, global STORAGE(OUT) *out, global const ST
         VECTOR_LOOP
 #endif
         for (int lane = 0; lane < lanes; lane++) {
-          states[lane] = join(states[lane], READ(n));
+          states[lane] = combine(states[lane], READ(n));
           WRITE(n, states[lane]);
         }
       }

@@ -22,13 +22,15 @@ _DOUBLED = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}
 _LANES = 128
 _SHORT_LINE = 32
 _MANY_LINES = 2048
-_MOST_PARTS = 256
-_LEAST_PART = 2048
-_LINE = block("reductions/cumulative.cl", "Line")
+_MAX_SPLITS = 256
+_MIN_SPLIT_LENGTH = 2048
+_LINE_PARAMS = block("reductions/cumulative.cl", "LineParams")
 _STATE_BYTES = 24
 
 
-def cumulate(join: str, out: View, source: View, dim: int, indices: View | None = None) -> None:
+def cumulate(
+    reduction_type: str, out: View, source: View, dim: int, indices: View | None = None
+) -> None:
     """Running totals of `source`, converted to the dtype of `out`. Extremes need `indices`.
 
     `source` overlaps `out` exactly or not at all.
@@ -43,19 +45,19 @@ def cumulate(join: str, out: View, source: View, dim: int, indices: View | None 
     shared = shared and not (side_by_side and walk.count >= _MANY_LINES)
     lanes = _LANES if schedule.is_cpu and side_by_side and walk.inner.size >= 8 else 1
 
-    part_length, totals = length, out
+    split_length, split_carries = length, out
     items = items_for(schedule, ceil_div(walk.count, lanes), lanes * length)
     if shared:
-        wanted = ceil_div(length, ceil_div(_MOST_PARTS, walk.count))
-        part_length = ceil_div(wanted, _LEAST_PART) * _LEAST_PART
-    parts = ceil_div(length, part_length)
+        wanted = ceil_div(length, ceil_div(_MAX_SPLITS, walk.count))
+        split_length = ceil_div(wanted, _MIN_SPLIT_LENGTH) * _MIN_SPLIT_LENGTH
+    splits = ceil_div(length, split_length)
     if shared:
-        items = items_for(schedule, walk.count * parts * schedule.group, 1)
-    if parts > 1:
-        totals = scratch(device, [walk.count * parts * _STATE_BYTES], UINT8)
+        items = items_for(schedule, walk.count * splits * schedule.group, 1)
+    if splits > 1:
+        split_carries = scratch(device, [walk.count * splits * _STATE_BYTES], UINT8)
 
-    widens = device.has_fast_float64 if join == "sum" else device.info.has_float64
-    macros = _arithmetic(join, out.dtype, source.dtype, widens)
+    widens = device.has_fast_float64 if reduction_type == "sum" else device.info.has_float64
+    macros = _arithmetic(reduction_type, out.dtype, source.dtype, widens)
     program = kernel(
         device,
         "reductions/cumulative.cl",
@@ -66,33 +68,35 @@ def cumulate(join: str, out: View, source: View, dim: int, indices: View | None 
         **walk.macros,
     )
     steps = [view.strides[-1] for view in views]
-    line = _LINE.pack(length=length, part_length=part_length, parts=parts, step=steps)
-    for only_totals in (1, 0) if parts > 1 else (0,):
+    line = _LINE_PARAMS.pack(length=length, split_length=split_length, splits=splits, step=steps)
+    for only_carries in (1, 0) if splits > 1 else (0,):
         device.launch(
             program,
             items,
             walk.at(*[view.offset for view in views]),
             line,
-            *[view.buffer for view in (*views, totals)],
-            *longs(only_totals),
+            *[view.buffer for view in (*views, split_carries)],
+            *longs(only_carries),
         )
 
 
 @lru_cache(maxsize=256)
-def _arithmetic(join: str, out: DType, source: DType, widens: bool) -> Macros:
-    indexed, compute = join in ("amax", "amin"), out.widened
+def _arithmetic(reduction_type: str, out: DType, source: DType, widens: bool) -> Macros:
+    indexed, compute = reduction_type in ("amax", "amin"), out.widened
     if widens and not indexed:  # as on the CPU: a long running total would drift otherwise
         compute = _DOUBLED.get(out, compute)
     start = (
-        converted("-INFINITY", FLOAT32, compute) if join == "logsumexp" else identity(join, compute)
+        converted("-INFINITY", FLOAT32, compute)
+        if reduction_type == "logsumexp"
+        else identity(reduction_type, compute)
     )
     return {
         "T": compute,
         "INPUT": source,
         "OUT": out,
         "INDEXED": indexed,
-        "IN_PAIRS": join == "sum" and compute in _DOUBLED and out in _DOUBLED,
-        "COMBINE": f"({_COMBINE[join]})",
+        "IN_PAIRS": reduction_type == "sum" and compute in _DOUBLED and out in _DOUBLED,
+        "COMBINE": f"({_COMBINE[reduction_type]})",
         "IDENTITY": start,
         "LOADED(loaded)": converted(rounded("loaded", source, out), out, compute),
         "STORED(total)": converted("total", compute, out),

@@ -9,10 +9,10 @@ INLINE Value rounded(Value x) { return DECODE(T, ENCODE(T, x)); }
 // Every step rounds as on the CPU, which decides the bin of a value near an edge, unless that overflows.
 INLINE long even_bin(Value a, Value low, Value high, long bins) {
   const Value scaled = rounded(rounded(a - low) * rounded(bins)), range = rounded(high - low);
-  const Value place = scaled < INFINITY && range < INFINITY
+  const Value position = scaled < INFINITY && range < INFINITY
                           ? rounded(divide(scaled, range))
                           : (a / 2 - low / 2) / (high / 2 - low / 2) * bins;
-  return a >= low && a <= high ? (place < bins ? (long)place : bins - 1) : -1;
+  return a >= low && a <= high ? (position < bins ? (long)position : bins - 1) : -1;
 }
 #else
 // Exact: the product may need more than 64 bits, and is then divided a bit at a time.
@@ -32,11 +32,11 @@ INLINE long even_bin(Value a, Value low, Value high, long bins) {
 }
 #endif
 
-KERNEL tally(Walk walk, global const STORAGE(INPUT) *input, global uint *tallies, long bins,
-             long part_length, Value low, Value high) {
+KERNEL count_bins(Walk walk, global const STORAGE(INPUT) *input, global uint *counts, long bins,
+             long split_length, Value low, Value high) {
 #if CPU_SCHEDULE
-  const long part = get_global_id(0);
-  FOR_EACH_RUN_BETWEEN(walk, run, part * part_length, (part + 1) * part_length) {
+  const long split = get_global_id(0);
+  FOR_EACH_RUN_BETWEEN(walk, run, split * split_length, (split + 1) * split_length) {
     FOR_EACH_BLOCK(run, first, last) {
       PREFETCH_AHEAD(run, 0, input, first, last);
       long found[BLOCK];
@@ -45,7 +45,7 @@ KERNEL tally(Walk walk, global const STORAGE(INPUT) *input, global uint *tallies
         found[i - first] = BIN;
       }
       for (long i = 0; i < last - first; i++) {
-        if ((ulong)found[i] < bins) tallies[part * bins + found[i]]++;
+        if ((ulong)found[i] < bins) counts[split * bins + found[i]]++;
       }
     }
   }
@@ -53,7 +53,7 @@ KERNEL tally(Walk walk, global const STORAGE(INPUT) *input, global uint *tallies
   FOR_EACH_TASK(position, walk.count) {
     const Value a = DECODE(INPUT, input[element_at(&walk, position).at[0]]);
     const long bin = BIN;
-    if ((ulong)bin < bins) atomic_inc(tallies + position / part_length * bins + bin);
+    if ((ulong)bin < bins) atomic_inc(counts + position / split_length * bins + bin);
   }
 #endif
 }

@@ -2,6 +2,6 @@
 
 // If underflow matters to a term, it adds this where its base is not zero. A total of zero is then
 // exact, and one that is merely tiny may have lost terms.
-#define LEAST FLT_MIN
-#define HAS_LEFT_RANGE(total, minds_underflow) \
-  (!(fabs(total) <= FLT_MAX) | ((minds_underflow) & ((total) > 0) & ((total) < 0x1p-80f)))
+#define UNDERFLOW_MARKER FLT_MIN
+#define IS_OUT_OF_RANGE(total, checks_underflow) \
+  (!(fabs(total) <= FLT_MAX) | ((checks_underflow) & ((total) > 0) & ((total) < 0x1p-80f)))

@@ -1,8 +1,8 @@
 // Joins the TERMs of each output with COMBINE, one part of them at a time: reduce.py joins the
 // parts in a further launch. Operand 0 of both walks is `out`. LOAD_INPUTS reads the others, each
-// at its PLACE.
+// at its INPUT_OFFSET.
 //
-// With REDOES, a sum that has left float32's range is made again in the WIDE dtype.
+// With RETRIES_WIDE, a sum that has left float32's range is made again in the WIDE dtype.
 #include "core/arithmetic.cl"
 
 #include "core/functions.cl"
@@ -22,39 +22,39 @@ INLINE Value softplus_of_negative(Value a) {
 }
 #endif
 
-#define JOIN_INTO(total)                  \
+#define ACCUMULATE(acc)                  \
   {                                       \
     LOAD_INPUTS                           \
-    total = combine(total, (Value)(TERM)); \
+    acc = combine(acc, (Value)(TERM)); \
   }
-#define STORE(at, joined)                                            \
+#define STORE(at, reduced)                                            \
   {                                                                  \
-    const Value total = joined;                                      \
-    out[(at) + part * parts.stride] = ENCODE(OUT, CONVERTED_RESULT); \
+    const Value acc = reduced;                                      \
+    out[(at) + split * splits.stride] = ENCODE(OUT, CONVERTED_RESULT); \
   }
 
-constant VALUE(REAL) least = REDOES ? LEAST : 0;
+constant VALUE(REAL) underflow_marker = RETRIES_WIDE ? UNDERFLOW_MARKER : 0;
 #if T_IS_COMPLEX
-#define IS_LOST(total) (HAS_LEFT_RANGE((total).x, 0) | HAS_LEFT_RANGE((total).y, 0))
+#define NEEDS_RETRY(acc) (IS_OUT_OF_RANGE((acc).x, 0) | IS_OUT_OF_RANGE((acc).y, 0))
 #else
-#define IS_LOST(total) HAS_LEFT_RANGE(total, MINDS_UNDERFLOW)
+#define NEEDS_RETRY(acc) IS_OUT_OF_RANGE(acc, CHECKS_UNDERFLOW)
 #endif
 
 #if T_IS_COMPLEX
 #define WIDTH 1
-typedef Value Pack;
-#define LOAD_PACK(at) (*(at))
-#define STORE_PACK(pack, at) (*(at) = (pack))
+typedef Value Vec;
+#define LOAD_VEC(at) (*(at))
+#define STORE_VEC(vec, at) (*(at) = (vec))
 #else
 #define WIDTH 16
-typedef PASTE(SCALAR, 16) Pack;
-#define LOAD_PACK(at) vload16(0, at)
-#define STORE_PACK(pack, at) vstore16(pack, 0, at)
+typedef PASTE(SCALAR, 16) Vec;
+#define LOAD_VEC(at) vload16(0, at)
+#define STORE_VEC(vec, at) vstore16(vec, 0, at)
 #endif
 
-#if TERM_TAKES_PACKS
-INLINE Pack terms_at(global const Value *at) {
-  const Pack a = LOAD_PACK(at);
+#if TERM_IS_VECTORIZED
+INLINE Vec terms_at(global const Value *at) {
+  const Vec a = LOAD_VEC(at);
   return TERM;
 }
 #endif
@@ -62,7 +62,7 @@ INLINE Pack terms_at(global const Value *at) {
 typedef struct {
   long count, length, stride;
   long terms;  // for each output
-} Parts;
+} SplitParams;
 
 #if CPU_SCHEDULE
 #define LINE_ALIGNED __attribute__((aligned(CACHE_LINE)))
@@ -70,56 +70,56 @@ typedef struct {
 #define LINE_ALIGNED
 #endif
 
-#define PART_BEGIN (part * parts.length)
-#define PART_END min((part + 1) * parts.length, parts.terms)
+#define SPLIT_BEGIN (split * splits.length)
+#define SPLIT_END min((split + 1) * splits.length, splits.terms)
 
-#if REDOES
+#if RETRIES_WIDE
 // One part of the output at that position, by one work-item.
-COLD void redo(const Walk *outputs, const Walk *inputs, Parts parts, long number,
-               long part, double p, double q, global STORAGE(OUT) *out PARAMETERS) {
-#define PLACE(k) (output.at[k] + run.at[k] + i * inputs->stride[k][0])
-  const Run output = element_at(outputs, number);
-  const double least = 0;
-  VALUE(WIDE) total = 0;
-  FOR_EACH_RUN_BETWEEN(*inputs, run, PART_BEGIN, PART_END) {
+COLD void retry_wide(const Walk *outputs, const Walk *inputs, SplitParams splits, long output_index,
+               long split, double p, double q, global STORAGE(OUT) *out PARAMETERS) {
+#define INPUT_OFFSET(k) (output.at[k] + run.at[k] + i * inputs->stride[k][0])
+  const Run output = element_at(outputs, output_index);
+  const double underflow_marker = 0;
+  VALUE(WIDE) acc = 0;
+  FOR_EACH_RUN_BETWEEN(*inputs, run, SPLIT_BEGIN, SPLIT_END) {
     _Pragma("nounroll") for (long i = 0; i < run.length; i++) {
       LOAD_WIDE_INPUTS
-      total += (VALUE(WIDE))(TERM);
+      acc += (VALUE(WIDE))(TERM);
     }
   }
-  out[output.at[0] + part * parts.stride] = ENCODE(OUT, CONVERTED_WIDE_RESULT);
-#undef PLACE
+  out[output.at[0] + split * splits.stride] = ENCODE(OUT, CONVERTED_WIDE_RESULT);
+#undef INPUT_OFFSET
 }
-#define REDO_IF_LOST(number, total) \
-  if (IS_LOST(total)) redo(&outputs, &inputs, parts, number, part, given_p, given_q, out ARGUMENTS);
+#define RETRY_IF_OUT_OF_RANGE(output_index, acc) \
+  if (NEEDS_RETRY(acc)) retry_wide(&outputs, &inputs, splits, output_index, split, given_p, given_q, out ARGUMENTS);
 #else
-#define REDO_IF_LOST(number, total)
+#define RETRY_IF_OUT_OF_RANGE(output_index, acc)
 #endif
 
-KERNEL reduce(Walk outputs, Walk inputs, Parts parts, VALUE(GIVEN) given_p, VALUE(GIVEN) given_q,
+KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_p, VALUE(GIVEN) given_q,
               global STORAGE(OUT) *out PARAMETERS) {
   const VALUE(REAL) p = given_p, q = given_q;
 #if ALONG_INPUTS && !CPU_SCHEDULE
   // Neighbouring inputs belong to one output, so a work-group reads them together.
-#define PLACE(k) (output.at[k] + input.at[k])
+#define INPUT_OFFSET(k) (output.at[k] + input.at[k])
   local Value partial[GROUP];
-  const int me = get_local_id(0);
-  for (long task = get_group_id(0); task < outputs.count * parts.count; task += get_num_groups(0)) {
-    const Run output = element_at(&outputs, task / parts.count);
-    const long part = task % parts.count;
-    Value mine = IDENTITY;
-    for (long n = PART_BEGIN + me; n < PART_END; n += GROUP) {
+  const int lid = get_local_id(0);
+  for (long task = get_group_id(0); task < outputs.count * splits.count; task += get_num_groups(0)) {
+    const Run output = element_at(&outputs, task / splits.count);
+    const long split = task % splits.count;
+    Value thread_acc = IDENTITY;
+    for (long n = SPLIT_BEGIN + lid; n < SPLIT_END; n += GROUP) {
       const Run input = element_at(&inputs, n);
-      JOIN_INTO(mine)
+      ACCUMULATE(thread_acc)
     }
-    partial[me] = mine;
-    for (int reach = GROUP / 2; reach > 0; reach /= 2) {
+    partial[lid] = thread_acc;
+    for (int distance = GROUP / 2; distance > 0; distance /= 2) {
       barrier(CLK_LOCAL_MEM_FENCE);
-      if (me < reach) partial[me] = combine(partial[me], partial[me + reach]);
+      if (lid < distance) partial[lid] = combine(partial[lid], partial[lid + distance]);
     }
-    if (me == 0) {
+    if (lid == 0) {
       STORE(output.at[0], partial[0])
-      REDO_IF_LOST(task / parts.count, partial[0])
+      RETRY_IF_OUT_OF_RANGE(task / splits.count, partial[0])
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
@@ -128,33 +128,33 @@ KERNEL reduce(Walk outputs, Walk inputs, Parts parts, VALUE(GIVEN) given_p, VALU
   // The terms of a batch are made in one loop and joined in another, with explicit vectors: Intel's
   // compiler turns an array of running totals into gathers and scatters.
 #define BATCH 256
-#define PLACE(k) (output.at[k] + AT(inputs, run, k, first + i))
+#define INPUT_OFFSET(k) (output.at[k] + AT(inputs, run, k, first + i))
 #define AHEAD(k, array)                            \
   for (int line = 0; line < count; line += BLOCK) \
     PREFETCH_AHEAD(run, k, array + output.at[k], first + line, first + line + BLOCK);
-  FOR_EACH_TASK(task, outputs.count * parts.count) {
-    const long number = parts.count == 1 ? task : task / parts.count;
-    const long part = task - number * parts.count;
-    const Run output = element_at(&outputs, number);
-    Pack totals = IDENTITY;
+  FOR_EACH_TASK(task, outputs.count * splits.count) {
+    const long output_index = splits.count == 1 ? task : task / splits.count;
+    const long split = task - output_index * splits.count;
+    const Run output = element_at(&outputs, output_index);
+    Vec accs = IDENTITY;
     Value rest = IDENTITY;
-    FOR_EACH_RUN_BETWEEN(inputs, run, PART_BEGIN, PART_END) {
+    FOR_EACH_RUN_BETWEEN(inputs, run, SPLIT_BEGIN, SPLIT_END) {
       for (long first = 0; first < run.length; first += BATCH) {
         const int count = min(run.length - first, (long)BATCH);
-        Pack batch = IDENTITY;
-#if TERM_TAKES_PACKS && STEP_CLASS(1) == 1
+        Vec batch = IDENTITY;
+#if TERM_IS_VECTORIZED && STEP_CLASS(1) == 1
         global const Value *stored = a_in + output.at[1] + run.at[1] + first;
         int i = 0;
         for (; i + 4 * WIDTH <= count; i += 4 * WIDTH) {
-          prefetch_row(stored + i + 16 * BLOCK, 4 * sizeof(Pack));
-          Pack a = terms_at(stored + i), b = terms_at(stored + i + WIDTH);
-          Pack c = terms_at(stored + i + 2 * WIDTH), d = terms_at(stored + i + 3 * WIDTH);
-          a = JOIN_PACKS(a, b), c = JOIN_PACKS(c, d), a = JOIN_PACKS(a, c);
-          batch = JOIN_PACKS(batch, a);
+          prefetch_row(stored + i + 16 * BLOCK, 4 * sizeof(Vec));
+          Vec a = terms_at(stored + i), b = terms_at(stored + i + WIDTH);
+          Vec c = terms_at(stored + i + 2 * WIDTH), d = terms_at(stored + i + 3 * WIDTH);
+          a = COMBINE_VECS(a, b), c = COMBINE_VECS(c, d), a = COMBINE_VECS(a, c);
+          batch = COMBINE_VECS(batch, a);
         }
         for (; i + WIDTH <= count; i += WIDTH) {
-          const Pack pack = terms_at(stored + i);
-          batch = JOIN_PACKS(batch, pack);
+          const Vec vec = terms_at(stored + i);
+          batch = COMBINE_VECS(batch, vec);
         }
         for (; i < count; i++) {
           const Value a = stored[i];
@@ -167,50 +167,50 @@ KERNEL reduce(Walk outputs, Walk inputs, Parts parts, VALUE(GIVEN) given_p, VALU
           LOAD_INPUTS
           terms[i] = (Value)(TERM);
         }
-        STORE_PACK(batch, terms + count);
-        for (int i = 0; i < count; i += WIDTH) batch = JOIN_PACKS(batch, LOAD_PACK(terms + i));
+        STORE_VEC(batch, terms + count);
+        for (int i = 0; i < count; i += WIDTH) batch = COMBINE_VECS(batch, LOAD_VEC(terms + i));
 #endif
-        totals = JOIN_PACKS(totals, batch);
+        accs = COMBINE_VECS(accs, batch);
       }
     }
 #if WIDTH > 1
-    totals.lo = JOIN_PACKS(totals.lo, totals.hi);
-    totals.s0123 = JOIN_PACKS(totals.s0123, totals.s4567);
-    totals.s01 = JOIN_PACKS(totals.s01, totals.s23);
-    const Value whole = combine(combine(totals.s0, totals.s1), rest);
+    accs.lo = COMBINE_VECS(accs.lo, accs.hi);
+    accs.s0123 = COMBINE_VECS(accs.s0123, accs.s4567);
+    accs.s01 = COMBINE_VECS(accs.s01, accs.s23);
+    const Value whole = combine(combine(accs.s0, accs.s1), rest);
 #else
-    const Value whole = totals;
+    const Value whole = accs;
 #endif
     STORE(output.at[0], whole)
-    REDO_IF_LOST(number, whole)
+    RETRY_IF_OUT_OF_RANGE(output_index, whole)
   }
 
 #else
   // Neighbouring inputs belong to neighbouring outputs, which are carried along together.
 #define LANES (CPU_SCHEDULE ? 256 : 1)
-#define PLACE(k) (run.at[k] + i * inputs.stride[k][0] + AT(outputs, output, k, lane))
+#define INPUT_OFFSET(k) (run.at[k] + i * inputs.stride[k][0] + AT(outputs, output, k, lane))
 #define AHEAD(k, array)   \
   if (STEP_CLASS(k) == 1) \
     prefetch_row(array + run.at[k] + (i + 8) * inputs.stride[k][0] + output.at[k], lanes * sizeof *array);
   const long blocks = (outputs.count + LANES - 1) / LANES;
-  FOR_EACH_TASK(task, blocks * parts.count) {
-    const long part = task / blocks, first = task % blocks * LANES;
+  FOR_EACH_TASK(task, blocks * splits.count) {
+    const long split = task / blocks, first = task % blocks * LANES;
     FOR_EACH_RUN_BETWEEN(outputs, output, first, first + LANES) {
       const int lanes = CPU_SCHEDULE ? output.length : 1;
-      Value totals[LANES] LINE_ALIGNED;
-      for (int lane = 0; lane < lanes; lane++) totals[lane] = IDENTITY;
-      FOR_EACH_RUN_BETWEEN(inputs, run, PART_BEGIN, PART_END) {
+      Value accs[LANES] LINE_ALIGNED;
+      for (int lane = 0; lane < lanes; lane++) accs[lane] = IDENTITY;
+      FOR_EACH_RUN_BETWEEN(inputs, run, SPLIT_BEGIN, SPLIT_END) {
         for (long i = 0; i < run.length; i++) {
           PREFETCH_INPUTS
-          VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) JOIN_INTO(totals[lane])
+          VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) ACCUMULATE(accs[lane])
         }
       }
-      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) STORE(AT(outputs, output, 0, lane), totals[lane])
-#if REDOES
-      int is_any_lost = 0;
-      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) is_any_lost |= IS_LOST(totals[lane]);
-      const long number = min(first + LANES, outputs.count) - output.left;
-      if (is_any_lost) for (int lane = 0; lane < lanes; lane++) REDO_IF_LOST(number + lane, totals[lane])
+      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) STORE(AT(outputs, output, 0, lane), accs[lane])
+#if RETRIES_WIDE
+      int any_needs_retry = 0;
+      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) any_needs_retry |= NEEDS_RETRY(accs[lane]);
+      const long output_index = min(first + LANES, outputs.count) - output.left;
+      if (any_needs_retry) for (int lane = 0; lane < lanes; lane++) RETRY_IF_OUT_OF_RANGE(output_index + lane, accs[lane])
 #endif
     }
   }

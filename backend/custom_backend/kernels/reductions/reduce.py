@@ -29,10 +29,10 @@ from custom_backend.view import (
 )
 
 # Terms that one task joins. A running total then sees a few hundred, which keeps sums accurate.
-_PART_ALONG_INPUTS = 1 << 16
-_GPU_PART_ALONG_INPUTS = 1 << 13
-_PART_ALONG_OUTPUTS = 128
-_PARTS = block("reductions/reduce.cl", "Parts")
+_SPLIT_ALONG_INPUTS = 1 << 16
+_GPU_SPLIT_ALONG_INPUTS = 1 << 13
+_SPLIT_ALONG_OUTPUTS = 128
+_SPLIT_PARAMS = block("reductions/reduce.cl", "SplitParams")
 _SHORT_ROW = 16
 _FEW_OUTPUTS = 4
 _OPERATORS = {"sum": "+", "prod": "*", "xor": "^"}
@@ -40,27 +40,27 @@ _OPERATORS = {"sum": "+", "prod": "*", "xor": "^"}
 
 def squared(value: str) -> str:
     """As a term that minds underflow."""
-    return f"({value}) * ({value}) + (({value}) != 0 ? least : 0)"
+    return f"({value}) * ({value}) + (({value}) != 0 ? underflow_marker : 0)"
 
 
-_PACK_TERMS = ("a", squared("a"), "fabs(a)")  # these hold for a vector as they stand
+_VECTORIZED_TERMS = ("a", squared("a"), "fabs(a)")  # these hold for a vector as they stand
 
 
 class ReductionSpec(NamedTuple):
     """A reduction. Both expressions are OpenCL C, and may use the real numbers p and q.
 
     A float32 sum that overflows is made again in float64, where the device has it. So is one that
-    underflows, if its term adds `least` for each base that is not zero.
+    underflows, if its term adds `underflow_marker` for each base that is not zero.
     """
 
-    join: str  # sum, prod, amax, amin or xor
+    reduction_type: str  # sum, prod, amax, amin or xor
     compute: DType  # of terms and totals; never a narrow float
     inputs: tuple[DType, ...]  # each input is first converted to its dtype here
     term: str = "a"  # over the inputs a, b, c... and their row-major `position` among the terms
-    finish: str = "total"
+    project: str = "acc"
 
 
-class _Plan(NamedTuple):
+class _LaunchConfig(NamedTuple):
     program: cl.Kernel
     items: int
     outputs: Walk
@@ -71,7 +71,7 @@ class _Plan(NamedTuple):
 
 
 def run_reduction(
-    fold: ReductionSpec, out: View, sources: Sequence[View], dims: Ints, p: float = 0, q: float = 0
+    spec: ReductionSpec, out: View, sources: Sequence[View], dims: Ints, p: float = 0, q: float = 0
 ) -> None:
     """Join along the sorted `dims`, which `out` lacks or has with size 1.
 
@@ -81,25 +81,29 @@ def run_reduction(
         return
     device = out.buffer.device
     try:
-        plan = _plan(device, device.schedule, fold, out.dtype, out.strides, _layouts(sources), dims)
+        config = _launch_config(
+            device, device.schedule, spec, out.dtype, out.strides, _layouts(sources), dims
+        )
     except TooManyDimensionsError:
         sources = [_regrouped(source.expanded(sources[0].sizes), dims) for source in sources]
-        plan = _plan(device, device.schedule, fold, out.dtype, out.strides, _layouts(sources), dims)
-    target = scratch(device, plan.partial_sizes, plan.wide) if plan.partial_sizes else out
+        config = _launch_config(
+            device, device.schedule, spec, out.dtype, out.strides, _layouts(sources), dims
+        )
+    target = scratch(device, config.partial_sizes, config.wide) if config.partial_sizes else out
     device.launch(
-        plan.program,
-        plan.items,
-        plan.outputs.at(target.offset, *[source.offset for source in sources], *plan.positions),
-        *plan.arguments,
-        real_argument(p, plan.wide),
-        real_argument(q, plan.wide),
+        config.program,
+        config.items,
+        config.outputs.at(target.offset, *[source.offset for source in sources], *config.positions),
+        *config.arguments,
+        real_argument(p, config.wide),
+        real_argument(q, config.wide),
         target.buffer,
         *[source.buffer for source in sources],
     )
-    if plan.partial_sizes:
+    if config.partial_sizes:
         if len(out.sizes) == len(sources[0].sizes):
             out = out.shaped(_without(out.sizes, dims), _without(out.strides, dims))
-        rest = ReductionSpec(fold.join, target.dtype, (target.dtype,), "a", fold.finish)
+        rest = ReductionSpec(spec.reduction_type, target.dtype, (target.dtype,), "a", spec.project)
         run_reduction(rest, out, [target], (0,), p, q)
 
 
@@ -121,51 +125,53 @@ def _without(values: Ints, dims: Ints) -> Ints:
 
 
 @lru_cache(maxsize=2048)
-def _plan(
+def _launch_config(
     device: Device,
     schedule: Schedule,
-    fold: ReductionSpec,
+    spec: ReductionSpec,
     out: DType,
     out_strides: Ints,
     layouts: tuple[tuple[DType, Ints, Ints], ...],
     dims: Ints,
-) -> _Plan:
+) -> _LaunchConfig:
     sizes = layouts[0][1]
     strides = [broadcast_strides(own, steps, len(sizes)) for _, own, steps in layouts]
-    counts_positions = "position" in fold.term
+    counts_positions = "position" in spec.term
     if counts_positions:
-        places = dict(zip(dims, contiguous_strides(tuple(sizes[d] for d in dims)), strict=True))
-        strides.append(tuple(places.get(dim, 0) for dim in range(len(sizes))))
+        position_strides = dict(
+            zip(dims, contiguous_strides(tuple(sizes[d] for d in dims)), strict=True)
+        )
+        strides.append(tuple(position_strides.get(dim, 0) for dim in range(len(sizes))))
     if len(out_strides) == len(sizes):
         out_strides = _without(out_strides, dims)
     kept_sizes, terms = _without(sizes, dims), prod(sizes[dim] for dim in dims)
 
     outputs, inputs = _walks(device, sizes, dims, out_strides, strides)
     along_inputs = _goes_along_inputs(outputs, inputs)
-    length = _PART_ALONG_INPUTS if schedule.is_cpu else _GPU_PART_ALONG_INPUTS
-    length = length if along_inputs else _PART_ALONG_OUTPUTS
-    parts = max(ceil_div(terms, length), 1)
-    wide = roomier(device, fold.compute) if fold.join == "sum" else fold.compute
-    if parts > 1:
+    length = _SPLIT_ALONG_INPUTS if schedule.is_cpu else _GPU_SPLIT_ALONG_INPUTS
+    length = length if along_inputs else _SPLIT_ALONG_OUTPUTS
+    splits = max(ceil_div(terms, length), 1)
+    wide = roomier(device, spec.compute) if spec.reduction_type == "sum" else spec.compute
+    if splits > 1:
         outputs, inputs = _walks(device, sizes, dims, contiguous_strides(kept_sizes), strides)
-        out, fold = wide, fold._replace(finish="total")
+        out, spec = wide, spec._replace(project="acc")
 
-    tasks = outputs.count * parts
+    tasks = outputs.count * splits
     if schedule.is_cpu:
         items = min(work_items(schedule, outputs.count * max(terms, 1)), tasks)
     else:
         items = work_items(schedule, tasks * schedule.group if along_inputs else tasks)
     walk = inputs if along_inputs else outputs
-    return _Plan(
-        _program(device, fold, wide, out, [layout[0] for layout in layouts], along_inputs, walk),
+    return _LaunchConfig(
+        _program(device, spec, wide, out, [layout[0] for layout in layouts], along_inputs, walk),
         items,
         outputs,
         (
             inputs.at(*[0] * (len(strides) + 1)),
-            _PARTS.pack(count=parts, length=length, stride=outputs.count, terms=terms),
+            _SPLIT_PARAMS.pack(count=splits, length=length, stride=outputs.count, terms=terms),
         ),
         (0,) * counts_positions,
-        (parts, *kept_sizes) if parts > 1 else (),
+        (splits, *kept_sizes) if splits > 1 else (),
         wide,
     )
 
@@ -176,48 +182,50 @@ def _walks(
     """Over the outputs, and over the terms of one. Both follow the first source's memory."""
     remaining = iter(out_strides)
     kept: list[Dim] = []
-    joined: list[Dim] = []
+    reduced: list[Dim] = []
     for dim, size in enumerate(sizes):
         steps = (
             0 if dim in dims else next(remaining),
             *(source_strides[dim] for source_strides in strides),
         )
         if size > 1:
-            (joined if dim in dims else kept).append(Dim(size, steps))
-    for group in (kept, joined):
+            (reduced if dim in dims else kept).append(Dim(size, steps))
+    for group in (kept, reduced):
         group.sort(key=lambda dim: -dim.strides[1])
     operands = len(strides) + 1
-    rank = max(Walk(device, group, operands).rank for group in (kept, joined))
+    rank = max(Walk(device, group, operands).rank for group in (kept, reduced))
     walk = partial(Walk, device, operands=operands, rank=rank, copies=2, most_positions=prod(sizes))
-    return walk(kept), walk(joined)
+    return walk(kept), walk(reduced)
 
 
 def _goes_along_inputs(outputs: Walk, inputs: Walk) -> bool:
     if outputs.count == 1:
         return True
-    is_nearer = inputs.inner.strides[1] < outputs.inner.strides[1]
-    return inputs.inner.size >= _SHORT_ROW and (is_nearer or outputs.inner.size <= _FEW_OUTPUTS)
+    inputs_are_closer = inputs.inner.strides[1] < outputs.inner.strides[1]
+    return inputs.inner.size >= _SHORT_ROW and (
+        inputs_are_closer or outputs.inner.size <= _FEW_OUTPUTS
+    )
 
 
-def _pack_macros(fold: ReductionSpec) -> Macros:
+def _vector_macros(spec: ReductionSpec) -> Macros:
     """How the cpu schedule joins vectors of terms, which arithmetic.cl cannot."""
-    dtype, join = fold.compute, fold.join
+    dtype, reduction_type = spec.compute, spec.reduction_type
     if dtype.kind == "complex":
-        return {"JOIN_PACKS": "combine"}
+        return {"COMBINE_VECS": "combine"}
     if dtype.kind == "bool":
-        expression = "(a) | (b)" if join in ("sum", "amax") else "(a) & (b)"
-    elif join in _OPERATORS:
-        expression = f"(a) {_OPERATORS[join]} (b)"
+        expression = "(a) | (b)" if reduction_type in ("sum", "amax") else "(a) & (b)"
+    elif reduction_type in _OPERATORS:
+        expression = f"(a) {_OPERATORS[reduction_type]} (b)"
     elif dtype.kind == "float":
-        expression = f"(b) != (b) || (a) {'<' if join == 'amax' else '>'} (b) ? (b) : (a)"
+        expression = f"(b) != (b) || (a) {'<' if reduction_type == 'amax' else '>'} (b) ? (b) : (a)"
     else:
-        expression = f"{join[1:]}(a, b)"
-    return {"SCALAR": scalar_name(dtype), "JOIN_PACKS(a, b)": f"({expression})"}
+        expression = f"{reduction_type[1:]}(a, b)"
+    return {"SCALAR": scalar_name(dtype), "COMBINE_VECS(a, b)": f"({expression})"}
 
 
 def _program(
     device: Device,
-    fold: ReductionSpec,
+    spec: ReductionSpec,
     wide: DType,
     out: DType,
     stored: list[DType],
@@ -225,47 +233,49 @@ def _program(
     walk: Walk,
 ) -> cl.Kernel:
     parameters, arguments, prefetches, loads, wide_loads = [], [], [], [], []
-    for operand, (dtype, wanted) in enumerate(zip(stored, fold.inputs, strict=True), 1):
+    for operand, (dtype, wanted) in enumerate(zip(stored, spec.inputs, strict=True), 1):
         name = ascii_lowercase[operand - 1]
         parameters.append(f", global const STORAGE({dtype}) *{name}_in")
         prefetches.append(f"AHEAD({operand}, {name}_in)")
-        value = rounded(f"DECODE({dtype}, {name}_in[PLACE({operand})])", dtype, wanted)
+        value = rounded(f"DECODE({dtype}, {name}_in[INPUT_OFFSET({operand})])", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")
         arguments.append(f", {name}_in")
-        room = roomier(device, wanted)
-        wide_loads.append(f"const VALUE({room}) {name} = {converted(value, wanted.widened, room)};")
-    if "position" in fold.term:
-        loads.append(f"const long position = PLACE({len(stored) + 1});")
+        wide_input = roomier(device, wanted)
+        wide_loads.append(
+            f"const VALUE({wide_input}) {name} = {converted(value, wanted.widened, wide_input)};"
+        )
+    if "position" in spec.term:
+        loads.append(f"const long position = INPUT_OFFSET({len(stored) + 1});")
         wide_loads.append(loads[-1])
-    redoing: Macros = {"REDOES": wide is not fold.compute}
-    if redoing["REDOES"]:
-        redoing |= {
+    retry_macros: Macros = {"RETRIES_WIDE": wide is not spec.compute}
+    if retry_macros["RETRIES_WIDE"]:
+        retry_macros |= {
             "WIDE": wide,
-            "MINDS_UNDERFLOW": "least" in fold.term,
+            "CHECKS_UNDERFLOW": "underflow_marker" in spec.term,
             "ARGUMENTS": "".join(arguments),
             "LOAD_WIDE_INPUTS": " ".join(wide_loads),
-            "CONVERTED_WIDE_RESULT": converted(f"({fold.finish})", wide, out),
+            "CONVERTED_WIDE_RESULT": converted(f"({spec.project})", wide, out),
         }
     return kernel(
         device,
         "reductions/reduce.cl",
         "reduce",
-        T=fold.compute,
-        REAL=FLOAT64 if fold.compute.needs_float64 else FLOAT32,
+        T=spec.compute,
+        REAL=FLOAT64 if spec.compute.needs_float64 else FLOAT32,
         GIVEN=FLOAT64 if wide.needs_float64 else FLOAT32,
         OUT=out,
-        COMBINE=JOINS[fold.join],
-        IDENTITY=identity(fold.join, fold.compute),
-        TERM=fold.term,
-        TERM_TAKES_PACKS=fold.term in _PACK_TERMS
-        and stored[0] is fold.inputs[0] is fold.compute
-        and fold.compute.kind not in ("bool", "complex"),
-        CONVERTED_RESULT=converted(f"({fold.finish})", fold.compute, out),
+        COMBINE=JOINS[spec.reduction_type],
+        IDENTITY=identity(spec.reduction_type, spec.compute),
+        TERM=spec.term,
+        TERM_IS_VECTORIZED=spec.term in _VECTORIZED_TERMS
+        and stored[0] is spec.inputs[0] is spec.compute
+        and spec.compute.kind not in ("bool", "complex"),
+        CONVERTED_RESULT=converted(f"({spec.project})", spec.compute, out),
         ALONG_INPUTS=along_inputs,
         PARAMETERS="".join(parameters),
         PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),
-        **redoing,
-        **_pack_macros(fold),
+        **retry_macros,
+        **_vector_macros(spec),
         **walk.macros,
     )

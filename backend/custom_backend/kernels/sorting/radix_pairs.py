@@ -19,7 +19,7 @@ def sort_pairs(keys: View, payloads: View, key_bits: int) -> _Pair:
     pair = (keys, payloads)
     spare = (scratch(device, [count], keys.dtype), scratch(device, [count], keys.dtype))
     for shift in range(0, key_bits, _digit_bits(keys)):
-        deal(pair, spare, shift)
+        radix_pass(pair, spare, shift)
         pair, spare = spare, pair
     return pair
 
@@ -28,7 +28,7 @@ def _digit_bits(keys: View) -> int:
     return CPU_DIGIT_BITS if keys.device.schedule.is_cpu else _GPU_DIGIT_BITS
 
 
-def deal(pair: _Pair, into: _Pair, shift: int) -> View:
+def radix_pass(pair: _Pair, into: _Pair, shift: int) -> View:
     """Stably order by one digit. On the cpu schedule, returns where each digit's share of each chunk starts."""
     keys, digit_bits = pair[0], _digit_bits(pair[0])
     device, count = keys.device, keys.numel

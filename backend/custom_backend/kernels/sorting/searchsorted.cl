@@ -5,8 +5,8 @@
 
 KERNEL search(Walk walk, global STORAGE(OUT) *out, global const STORAGE(T) *values,
               global const STORAGE(T) *sequence, long length, long step) {
-  FOR_EACH_TASK(task, (walk.count + SHARE - 1) / SHARE) {
-    FOR_EACH_RUN_BETWEEN(walk, run, task * SHARE, (task + 1) * SHARE) {
+  FOR_EACH_TASK(task, (walk.count + TASK_SIZE - 1) / TASK_SIZE) {
+    FOR_EACH_RUN_BETWEEN(walk, run, task * TASK_SIZE, (task + 1) * TASK_SIZE) {
       for (long i = 0; i < run.length; i++) {
         const VALUE(T) value = DECODE(T, values[AT(walk, run, 1, i)]);
         global const STORAGE(T) *first = sequence + AT(walk, run, 2, i);

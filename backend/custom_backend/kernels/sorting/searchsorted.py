@@ -7,7 +7,7 @@ from custom_backend.view import View
 
 # The sides treat NaN as the CPU's searchsorted does. `member` passes over NaNs at the end.
 _GOES_RIGHT = {"left": "!(probe >= value)", "right": "!(probe > value)", "member": "probe < value"}
-_CPU_SHARE = 256
+_CPU_TASK_SIZE = 256
 
 
 def search(out: View, values: View, sequence: View, side: str) -> None:
@@ -20,7 +20,7 @@ def search(out: View, values: View, sequence: View, side: str) -> None:
     device, length = out.device, sequence.sizes[-1]
     strides = (*sequence.strides[:-1], 0) if len(sequence.sizes) > 1 else (0,) * len(out.sizes)
     walk = in_memory_order(out, values, sequence.shaped(out.sizes, strides))
-    share = _CPU_SHARE if device.schedule.is_cpu else 1
+    task_size = _CPU_TASK_SIZE if device.schedule.is_cpu else 1
     program = kernel(
         device,
         "sorting/searchsorted.cl",
@@ -28,12 +28,14 @@ def search(out: View, values: View, sequence: View, side: str) -> None:
         T=values.dtype,
         OUT=out.dtype,
         GOES_RIGHT=_GOES_RIGHT[side],
-        SHARE=share,
+        TASK_SIZE=task_size,
         **walk.macros,
     )
     device.launch(
         program,
-        items_for(device.schedule, ceil_div(walk.count, share), share * 4 * length.bit_length()),
+        items_for(
+            device.schedule, ceil_div(walk.count, task_size), task_size * 4 * length.bit_length()
+        ),
         walk.at(out.offset, values.offset, sequence.offset),
         out.buffer,
         values.buffer,

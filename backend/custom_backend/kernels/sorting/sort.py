@@ -12,27 +12,30 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
-_LINE = block("sorting/sort.cl", "Line")
+_LINE_PARAMS = block("sorting/sort.cl", "LineParams")
 _TILE = 512
 _SHORT_LINE = 64
-_MOST_KEPT = 8
+_MAX_SMALL_K = 8
 _COST = 8  # of ordering an element, against adding one
-_LEAST_ROOM = 48  # beyond those wanted; order_lines admits up to 32 at a time
+_MIN_SPARE_CAPACITY = 48  # beyond those wanted; sort_lines admits up to 32 at a time
 
 
-def order(values: View, indices: View, source: View, dim: int, descending: bool) -> None:
+def sort_first_k(values: View, indices: View, source: View, dim: int, descending: bool) -> None:
     """Sort stably along `dim`, keeping as many as the outputs hold. They do not overlap `source`."""
     if 0 in values.sizes:
         return
     device, schedule = source.device, source.device.schedule
     views = [with_last(view, dim) for view in (source, values, indices)]
     walk, length, wanted = over_lines(views), views[0].sizes[-1], views[1].sizes[-1]
-    key, place = UINT64 if source.dtype.size == 8 else UINT32, UINT32 if length < 2**31 else INT64
+    key, position = (
+        UINT64 if source.dtype.size == 8 else UINT32,
+        UINT32 if length < 2**31 else INT64,
+    )
     macros: Macros = {
         "T": source.dtype,
         "KEY": key,
         "KEY_NAME": scalar_name(key),
-        "PLACE": place,
+        "POSITION": position,
         "TILE": _TILE,
         "UNIT_STEP": schedule.is_cpu and views[0].strides[-1] == 1,
         **walk.macros,
@@ -44,23 +47,25 @@ def order(values: View, indices: View, source: View, dim: int, descending: bool)
 
     def line_of(length: int) -> Packed:
         steps = [view.strides[-1] for view in views]
-        return _LINE.pack(length=length, wanted=wanted, flip=-descending, step=steps)
+        return _LINE_PARAMS.pack(length=length, wanted=wanted, flip=-descending, step=steps)
 
     lines, line = walk.at(*[view.offset for view in views]), line_of(length)
     buffers = [view.buffer for view in views]
     arguments: tuple[Argument, ...]
-    if key is UINT32 and wanted <= _MOST_KEPT and length <= _SHORT_LINE:
-        macros["KEPT"] = 2 if wanted <= 2 else _MOST_KEPT
+    if key is UINT32 and wanted <= _MAX_SMALL_K and length <= _SHORT_LINE:
+        macros["KEPT"] = 2 if wanted <= 2 else _MAX_SMALL_K
         items = items_for(schedule, walk.count, length * _COST)
         device.launch(program("select_few"), items, lines, line, *buffers)
         return
     if schedule.is_cpu:
-        room = ceil_div(min(length, 2 * wanted + _LEAST_ROOM), 16) * 16
+        capacity = ceil_div(min(length, 2 * wanted + _MIN_SPARE_CAPACITY), 16) * 16
         items = items_for(schedule, walk.count, length * _COST)
         items = ceil_div(walk.count, ceil_div(walk.count, items))  # an idle item needs no room
-        keys, places = (scratch(device, [2 * room * items], dtype) for dtype in (key, place))
-        arguments = (lines, line, *buffers, keys.buffer, places.buffer, *longs(room))
-        device.launch(program("order_lines"), items, *arguments)
+        keys, positions = (
+            scratch(device, [2 * capacity * items], dtype) for dtype in (key, position)
+        )
+        arguments = (lines, line, *buffers, keys.buffer, positions.buffer, *longs(capacity))
+        device.launch(program("sort_lines"), items, *arguments)
         return
 
     pairs: list[View] = []
@@ -70,11 +75,11 @@ def order(values: View, indices: View, source: View, dim: int, descending: bool)
         kept_length = length // width * kept + min(length % width, kept)
         earlier, pairs = (
             pairs,
-            [scratch(device, [walk.count * kept_length], dtype) for dtype in (key, place)],
+            [scratch(device, [walk.count * kept_length], dtype) for dtype in (key, position)],
         )
         tiles = ceil_div(walk.count * ceil_div(length, width) * width, _TILE)
         device.launch(
-            program("order_tiles", AGAIN=bool(earlier)),
+            program("sort_tiles", FROM_PAIRS=bool(earlier)),
             items_for(schedule, tiles * schedule.group, 1),
             lines, line_of(length), (earlier or views)[0].buffer, *[array.buffer for array in pairs],
             *longs(width, kept, kept_length), *[array.buffer for array in earlier or pairs],

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_custom._inductor.decompositions.own import own
+from torch_custom._inductor.decompositions.registry import register_decomposition
 from torch_custom.ops.fusion.indices import checked
 
 aten = torch.ops.aten
@@ -36,12 +36,12 @@ def _read(op: str, table: Tensor, picks: Sequence[Tensor | None], dim: int | Non
     return NotImplemented if marked is None else aten._unsafe_index(table, marked)
 
 
-@own(aten.index.Tensor)
+@register_decomposition(aten.index.Tensor)
 def _index(self: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return _read("aten::index", self, indices)
 
 
-@own(aten.embedding.default)
+@register_decomposition(aten.embedding.default)
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
     return (
         _read("aten::embedding", weight, [indices])
@@ -50,7 +50,7 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Any:
     )
 
 
-@own(aten.index_select.default)
+@register_decomposition(aten.index_select.default)
 def _index_select(self: Tensor, dim: int, index: Tensor) -> Any:
     if not self.dim() or index.dim() > 1 or self.device != index.device:
         return NotImplemented
@@ -81,7 +81,7 @@ def along(vector: Tensor, dim: int, rank: int) -> Tensor:
     return vector.view(-1, *[1] * (rank - dim - 1))
 
 
-@own(aten.gather.default)
+@register_decomposition(aten.gather.default)
 def _gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
     return gathered("aten::gather", self, dim, index)
 
@@ -91,7 +91,7 @@ def _is_one_position(picks: Sequence[Tensor | None]) -> bool:
     return all(index is None or statically_known_true(index.numel() == 1) for index in picks)
 
 
-@own(aten.index_put.default)
+@register_decomposition(aten.index_put.default)
 def _index_put(
     self: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Any:
@@ -104,7 +104,7 @@ def _index_put(
     return NotImplemented if marked is None else aten._unsafe_index_put(self, marked, values)
 
 
-@own(aten.index_copy.default)
+@register_decomposition(aten.index_copy.default)
 def _index_copy(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     """As a put, since Inductor does only those in place."""
     if not (self.dim() == source.dim() > 0 and index.dim() == 1 and index.dtype == torch.int64):

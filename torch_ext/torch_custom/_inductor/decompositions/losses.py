@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_custom._inductor.decompositions.indexing import along, gathered
-from torch_custom._inductor.decompositions.own import own
+from torch_custom._inductor.decompositions.registry import register_decomposition
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ def _is_plain_loss(self: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     )
 
 
-@own(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+@register_decomposition(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def _nll_loss(
     self: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
 ) -> Any:
@@ -50,13 +50,13 @@ def _nll_loss(
     losses = torch.where(target != ignore_index, -picked.to(wide) * weights, 0)
     if reduction == _NONE:
         return losses.to(self.dtype), self.new_zeros(())
-    total = weights.sum(dtype=wide)
-    return (losses.sum() / total if reduction == _MEAN else losses.sum()).to(self.dtype), total.to(
+    total_weight = weights.sum(dtype=wide)
+    return (losses.sum() / total_weight if reduction == _MEAN else losses.sum()).to(
         self.dtype
-    )
+    ), total_weight.to(self.dtype)
 
 
-@own(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+@register_decomposition(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def _nll_loss_backward(
     grad: Tensor,
     self: Tensor,
@@ -64,21 +64,21 @@ def _nll_loss_backward(
     weight: Tensor | None,
     reduction: int,
     ignore_index: int,
-    total: Tensor,
+    total_weight: Tensor,
 ) -> Any:
     if not _is_plain_loss(self, target, weight):
         return NotImplemented
     weights, _ = _class_weights(self, target, weight, ignore_index)
-    slopes = -(grad / total if reduction == _MEAN else grad) * weights
+    sample_grads = -(grad / total_weight if reduction == _MEAN else grad) * weights
     classes = along(torch.arange(self.shape[1], device=self.device), 1, self.dim())
     is_target = (classes == target.unsqueeze(1)) & (target != ignore_index).unsqueeze(1)
-    return torch.where(is_target, slopes.unsqueeze(1), 0).contiguous()
+    return torch.where(is_target, sample_grads.unsqueeze(1), 0).contiguous()
 
 
-@own(aten.soft_margin_loss_backward.default)
+@register_decomposition(aten.soft_margin_loss_backward.default)
 def _soft_margin_loss_backward(
     grad: Tensor, self: Tensor, target: Tensor, reduction: int
 ) -> Tensor:
     """PyTorch's subtracts 1 from a sigmoid, which cancels where the margin is wide."""
-    slope = -target * torch.sigmoid(-target * self) * grad
-    return slope / self.numel() if reduction == _MEAN else slope
+    grad_input = -target * torch.sigmoid(-target * self) * grad
+    return grad_input / self.numel() if reduction == _MEAN else grad_input

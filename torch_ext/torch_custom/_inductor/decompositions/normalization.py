@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_custom._inductor.decompositions.indexing import along
-from torch_custom._inductor.decompositions.own import own
 from torch_custom._inductor.decompositions.reductions import has_floats, widened
+from torch_custom._inductor.decompositions.registry import register_decomposition
 from torch_custom.ops.fusion.moments import moments
 
 aten = torch.ops.aten
@@ -39,17 +39,17 @@ def _gradients(
     shared: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For the input, weight and bias. Statistics were taken along `dims`, and `shared` have one weight."""
-    grad, unit = widened(grad), _normalized(x, mean, rstd)
+    grad, xhat = widened(grad), _normalized(x, mean, rstd)
     both, rest = [dim for dim in dims if dim in shared], [dim for dim in dims if dim not in shared]
-    products, plain = _summed(grad * unit, both), _summed(grad, both)
+    sum_grad_xhat, sum_grad = _summed(grad * xhat, both), _summed(grad, both)
     count = prod(x.shape[dim] for dim in dims)
-    slope, shift = (
-        _summed(_affine(part, weight, None), rest) / count for part in (products, plain)
+    mean_grad_xhat, mean_grad = (
+        _summed(_affine(part, weight, None), rest) / count for part in (sum_grad_xhat, sum_grad)
     )
-    of_input = _affine(grad, weight, None) - unit * slope
-    of_input = (of_input if mean is None else of_input - shift) * rstd
+    grad_input = _affine(grad, weight, None) - xhat * mean_grad_xhat
+    grad_input = (grad_input if mean is None else grad_input - mean_grad) * rstd
     others = [dim for dim in shared if dim not in both]
-    return of_input, _summed(products, others), _summed(plain, others)
+    return grad_input, _summed(sum_grad_xhat, others), _summed(sum_grad, others)
 
 
 def _wanted(
@@ -69,7 +69,7 @@ def _trailing(x: Tensor, shape: Sequence[int]) -> tuple[list[int], list[int]]:
     return list(range(split, x.dim())), list(range(split))
 
 
-@own(aten.native_layer_norm.default)
+@register_decomposition(aten.native_layer_norm.default)
 def _layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Any:
@@ -80,7 +80,7 @@ def _layer_norm(
     return _affine(_normalized(x, mean, rstd), weight, bias).to(x.dtype), mean, rstd
 
 
-@own(aten.native_layer_norm_backward.default)
+@register_decomposition(aten.native_layer_norm_backward.default)
 def _layer_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -99,7 +99,7 @@ def _layer_norm_backward(
     return _wanted(found, x, bias if weight is None else weight, shape, mask)
 
 
-@own(aten._fused_rms_norm.default)
+@register_decomposition(aten._fused_rms_norm.default)
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Any:
     if not has_floats(x):
         return NotImplemented
@@ -114,7 +114,7 @@ def _in_groups(x: Tensor | None, samples: int, groups: int, channels: int) -> An
     return None if x is None else x.reshape(samples, groups, channels // groups, -1)
 
 
-@own(aten.native_group_norm.default)
+@register_decomposition(aten.native_group_norm.default)
 def _group_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -134,7 +134,7 @@ def _group_norm(
     return tuple(part.to(x.dtype) for part in (result, mean.squeeze([2, 3]), rstd.squeeze([2, 3])))
 
 
-@own(aten.native_group_norm_backward.default)
+@register_decomposition(aten.native_group_norm_backward.default)
 def _group_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -174,14 +174,14 @@ def _batch_norm(
     return result.to(x.dtype), mean.flatten(), rstd.flatten(), variance.flatten()
 
 
-@own(aten._native_batch_norm_legit.no_stats)
+@register_decomposition(aten._native_batch_norm_legit.no_stats)
 def _batch_norm_alone(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, _: float, eps: float
 ) -> Any:
     return _batch_norm(x, weight, bias, eps)[:3] if training and has_floats(x) else NotImplemented
 
 
-@own(aten._native_batch_norm_legit_functional.default)
+@register_decomposition(aten._native_batch_norm_legit_functional.default)
 def _batch_norm_with_update(
     x: Tensor,
     weight: Tensor | None,
@@ -204,7 +204,7 @@ def _batch_norm_with_update(
     return result, mean, rstd, *running
 
 
-@own(aten.native_batch_norm_backward.default)
+@register_decomposition(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -224,7 +224,7 @@ def _batch_norm_backward(
     else:
         scales, mean, variance = _by_channel(x, weight, running_mean, running_variance)
         rstd = (variance + eps).rsqrt()
-    of_input, *rest = _gradients(grad, x, mean, rstd, scales, _batch_dims(x), _batch_dims(x))
+    grad_input, *rest = _gradients(grad, x, mean, rstd, scales, _batch_dims(x), _batch_dims(x))
     if not training:  # the statistics did not depend on the input
-        of_input = widened(grad) * _affine(rstd, scales, None)
-    return _wanted([of_input, *rest], x, weight, [x.shape[1]], mask)
+        grad_input = widened(grad) * _affine(rstd, scales, None)
+    return _wanted([grad_input, *rest], x, weight, [x.shape[1]], mask)

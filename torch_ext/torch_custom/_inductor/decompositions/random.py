@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._inductor import config, inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_custom._inductor.decompositions.own import own
 from torch_custom._inductor.decompositions.reductions import widened
+from torch_custom._inductor.decompositions.registry import register_decomposition
 from torch_custom.ops.core.dtypes import FLOATS
 from torch_custom.ops.random.fills import exact_digits
 
@@ -51,11 +51,15 @@ def _floats(
     return draw(size, dtype, device) if dtype in FLOATS else NotImplemented
 
 
-own(aten.rand.default, aten.rand.generator)(_unless_eager(partial(_floats, _uniform)))
-own(aten.randn.default, aten.randn.generator)(_unless_eager(partial(_floats, _normal)))
+register_decomposition(aten.rand.default, aten.rand.generator)(
+    _unless_eager(partial(_floats, _uniform))
+)
+register_decomposition(aten.randn.default, aten.randn.generator)(
+    _unless_eager(partial(_floats, _normal))
+)
 
 
-@own(aten.randint.low)
+@register_decomposition(aten.randint.low)
 @_unless_eager
 def _integers(
     low: int, high: int, size: Sequence[int], *, dtype: Any = None, device: Any, **_: Any
@@ -76,7 +80,7 @@ def _integers(
     return inductor_prims.randint(low, high, size, inductor_prims.seed(device)).to(dtype)
 
 
-@own(aten.exponential.default)
+@register_decomposition(aten.exponential.default)
 @_unless_eager
 def _exponential(self: Tensor, rate: float = 1) -> Any:
     """A draw is neither zero nor infinite."""
@@ -88,7 +92,7 @@ def _exponential(self: Tensor, rate: float = 1) -> Any:
     return (-torch.log1p(-above_zero) / rate).clamp_min(least).to(self.dtype)
 
 
-@own(aten.native_dropout.default)
+@register_decomposition(aten.native_dropout.default)
 @_unless_eager
 def _dropout(input: Tensor, p: float, train: bool | None) -> Any:
     """A draw in a narrow dtype would round the chance."""
@@ -98,7 +102,7 @@ def _dropout(input: Tensor, p: float, train: bool | None) -> Any:
     return mask * input * (1 / (1 - p)), mask
 
 
-@own(aten.bernoulli.p)
+@register_decomposition(aten.bernoulli.p)
 @_unless_eager
 def _bernoulli(self: Tensor, p: float) -> Any:
     if not 0 <= p <= 1:

@@ -11,7 +11,7 @@ from torch._refs.linalg import vector_norm
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_custom._compat.private import OpOverload
-from torch_custom._inductor.decompositions.own import OWN, own
+from torch_custom._inductor.decompositions.registry import DECOMPOSITIONS, register_decomposition
 from torch_custom.ops.core.dtypes import FLOATS
 from torch_custom.ops.fusion.moments import moments
 
@@ -32,34 +32,34 @@ def _bounded_sum(terms: Tensor, dim: int) -> Tensor:
     return torch.ops.prims.sum(terms, [dim % terms.dim()]).unsqueeze(dim)
 
 
-def _powers(self: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def _exps(self: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """The exponents, their powers and the sum of those."""
     wide = widened(self).contiguous()
-    exponents = wide - wide.amax(dim, keepdim=True)
-    powers = exponents.exp()
-    return exponents, powers, _bounded_sum(powers, dim)
+    shifted = wide - wide.amax(dim, keepdim=True)
+    exps = shifted.exp()
+    return shifted, exps, _bounded_sum(exps, dim)
 
 
-@own(aten._softmax.default)
+@register_decomposition(aten._softmax.default)
 def _softmax(self: Tensor, dim: int, half_to_float: bool) -> Any:
     """One division for each row, as in the eager kernel."""
     if not (has_floats(self) and self.dim()):
         return NotImplemented
-    _, powers, total = _powers(self, dim)
-    result = powers * total.reciprocal()
+    _, exps, total = _exps(self, dim)
+    result = exps * total.reciprocal()
     return result if half_to_float else result.to(self.dtype)
 
 
-@own(aten._log_softmax.default)
+@register_decomposition(aten._log_softmax.default)
 def _log_softmax(self: Tensor, dim: int, half_to_float: bool) -> Any:
     if not (has_floats(self) and self.dim()):
         return NotImplemented
-    exponents, _, total = _powers(self, dim)
-    result = exponents - total.log()
+    shifted, _, total = _exps(self, dim)
+    result = shifted - total.log()
     return result if half_to_float else result.to(self.dtype)
 
 
-@own(aten._softmax_backward_data.default)
+@register_decomposition(aten._softmax_backward_data.default)
 def _softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
     """The eager kernel's formula. PyTorch's rounds two products before they cancel."""
     if not (has_floats(output) and output.dim()):
@@ -76,7 +76,7 @@ def _shaped(statistic: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtyp
     return (statistic if keepdim or not dims else statistic.squeeze(dims)).to(dtype)
 
 
-def _spread(
+def _std_var(
     name: str,
     self: Tensor,
     dim: Sequence[int] | None = None,
@@ -90,15 +90,15 @@ def _spread(
     dims = _axes(self, dim)
     found = moments(widened(self), dims, True, 1 if correction is None else correction, 0)
     mean, variance, deviation = (_shaped(part, dims, keepdim, self.dtype) for part in found[:3])
-    spread = deviation if name.startswith("std") else variance
-    return (spread, mean) if name.endswith("mean") else spread
+    std_or_var = deviation if name.startswith("std") else variance
+    return (std_or_var, mean) if name.endswith("mean") else std_or_var
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
-    OWN[getattr(aten, _name).correction] = partial(_spread, _name)
+    DECOMPOSITIONS[getattr(aten, _name).correction] = partial(_std_var, _name)
 
 
-@own(aten.linalg_vector_norm.default)
+@register_decomposition(aten.linalg_vector_norm.default)
 def _vector_norm(
     self: Tensor,
     ord: float = 2,
@@ -116,7 +116,7 @@ def _vector_norm(
     return _shaped(moments(widened(self.to(dtype)), dims, False, None, 0)[2], dims, keepdim, dtype)
 
 
-@own(aten.mse_loss.default)
+@register_decomposition(aten.mse_loss.default)
 def _mse_loss(self: Tensor, target: Tensor, reduction: int = _MEAN) -> Any:
     if not (has_floats(self) and has_floats(target)):
         return NotImplemented
@@ -133,12 +133,16 @@ def _any(op: OpOverload, self: Tensor, *args: Any, **kwargs: Any) -> Any:
     return op(self != 0, *args, **kwargs).byte() if self.dtype == torch.uint8 else NotImplemented
 
 
-def _search(op: OpOverload, self: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def _arg_reduce(op: OpOverload, self: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Inductor would count positions in the order of memory."""
     if dim is not None or self.dim() < 2:
         return NotImplemented
     return op(self.flatten(), 0).view([1] * self.dim() if keepdim else [])
 
 
-OWN.update({op: partial(_search, op) for op in (aten.argmax.default, aten.argmin.default)})
-OWN.update({op: partial(_any, op) for op in (aten.any.default, aten.any.dim, aten.any.dims)})
+DECOMPOSITIONS.update(
+    {op: partial(_arg_reduce, op) for op in (aten.argmax.default, aten.argmin.default)}
+)
+DECOMPOSITIONS.update(
+    {op: partial(_any, op) for op in (aten.any.default, aten.any.dim, aten.any.dims)}
+)

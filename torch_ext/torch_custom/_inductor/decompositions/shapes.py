@@ -9,12 +9,12 @@ from torch import Tensor
 from torch._refs import arange
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from torch_custom._inductor.decompositions.own import own
+from torch_custom._inductor.decompositions.registry import register_decomposition
 
 aten = torch.ops.aten
 
 
-@own(aten.cat.default)
+@register_decomposition(aten.cat.default)
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     """An empty part adds no elements, but has its say in the dtype."""
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
@@ -24,7 +24,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return aten.cat.default([part.to(dtype) for part in parts], dim)
 
 
-@own(aten.arange.start_step)
+@register_decomposition(aten.arange.start_step)
 def _arange(*limits: Any, **options: Any) -> Any:
     """The eager kernel takes fractional steps in the widest float."""
     is_whole = all(isinstance(limit, int | torch.SymInt) for limit in limits)

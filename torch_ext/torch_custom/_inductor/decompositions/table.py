@@ -21,14 +21,18 @@ from torch_custom._inductor.decompositions import (  # noqa: F401
     reductions,
     shapes,
 )
-from torch_custom._inductor.decompositions.own import OWN, Function, own
+from torch_custom._inductor.decompositions.registry import (
+    DECOMPOSITIONS,
+    Function,
+    register_decomposition,
+)
 from torch_custom._inductor.formulas import call_of, names_in
 from torch_custom._inductor.graphs import UNMARKED_VIEWS
 
 aten = torch.ops.aten
 
 # We have kernels for these, but they gain from fusing. Any other op with a kernel of ours stays whole.
-_BROKEN_UP = names_in("""
+_DECOMPOSED = names_in("""
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
     _native_batch_norm_legit_no_training _prelu_kernel_backward _safe_softmax
@@ -40,7 +44,9 @@ _BROKEN_UP = names_in("""
     smooth_l1_loss_backward soft_margin_loss stack threshold tril triu zero
 """)
 # These have no kernel of ours, but are made of ops that do better whole, or that check their indices.
-_WHOLE = names_in("_unsafe_index_put convolution_backward index_fill put roll rot90 uniform")
+_NOT_DECOMPOSED = names_in(
+    "_unsafe_index_put convolution_backward index_fill put roll rot90 uniform"
+)
 
 
 def register() -> None:
@@ -55,11 +61,11 @@ def register() -> None:
             and op not in lowering.fallbacks
             and (each := foreach.for_each(op))
         ):
-            OWN[op] = each
-    for op, ours in OWN.items():
+            DECOMPOSITIONS[op] = each
+    for op, ours in DECOMPOSITIONS.items():
         extra = decomposition.extra_random_decomps
         table = extra if op in extra else decomposition.decompositions
-        table[op] = _by_device(op, table.get(op, _whole), partial(_unless_complex, ours))
+        table[op] = _by_device(op, table.get(op, _no_decomposition), partial(_unless_complex, ours))
     decomposition.fast_random_decomps.cache_clear()
     _keep_whole_for_autograd()
 
@@ -80,7 +86,7 @@ def _keep_whole_for_autograd() -> None:
             op.py_impl(keys.AutogradPrivateUse1)(partial(op._op_dk, key))
 
 
-@own(aten.convolution.default)
+@register_decomposition(aten.convolution.default)
 def _with_a_fixed_filter(input: Tensor, weight: Tensor, *_: Any) -> Any:
     """As Inductor's own lowering has it: the strides of a result are beyond it otherwise."""
     for size in weight.shape:
@@ -88,8 +94,8 @@ def _with_a_fixed_filter(input: Tensor, weight: Tensor, *_: Any) -> Any:
     return NotImplemented
 
 
-@own(op_named("_torch_custom::new_philox_state"))
-def _stream_from_a_seed(beside: Tensor) -> Tensor:
+@register_decomposition(op_named("_torch_custom::new_philox_state"))
+def _philox_state_from_a_seed(beside: Tensor) -> Tensor:
     """For attention's dropout. A checkpoint can draw Inductor's numbers again, but not the generator's."""
     return torch.randint(2**62, (2,), device=beside.device)
 
@@ -133,7 +139,7 @@ def _apart_from(op: OpOverload, arguments: Any, results: Any) -> Any:
     return tree_map_only(Tensor, apart, results)
 
 
-def _whole(*_: Any, **__: Any) -> Any:
+def _no_decomposition(*_: Any, **__: Any) -> Any:
     return NotImplemented
 
 
@@ -147,9 +153,11 @@ def _unless_complex(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _choice_for(op: OpOverload, theirs: Function, has_kernel: set[str]) -> Function:
     name = op.overloadpacket.__name__
-    if _BROKEN_UP.isdisjoint((name, op.__name__)):
-        if name in _WHOLE or not has_kernel.isdisjoint((f"aten::{name}", f"aten::{name}_")):
-            return _whole
+    if _DECOMPOSED.isdisjoint((name, op.__name__)):
+        if name in _NOT_DECOMPOSED or not has_kernel.isdisjoint(
+            (f"aten::{name}", f"aten::{name}_")
+        ):
+            return _no_decomposition
         return lambda *args, **kwargs: (
             NotImplemented if call_of(op, args, kwargs) else theirs(*args, **kwargs)
         )

@@ -48,10 +48,10 @@ def with_shared_versions(call: Call, views: Sequence[tuple[int, int]]) -> Call:
         count = len(args)
         inputs = {base: args[base] for _, base in views if base < count}
         results = list(call(args))
-        for place, base in views:
+        for position, base in views:
             alias = (inputs[base] if base < count else results[base - count]).detach()
-            alias.data = results[place]
-            results[place] = alias
+            alias.data = results[position]
+            results[position] = alias
         return results
 
     return run

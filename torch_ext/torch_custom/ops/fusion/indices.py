@@ -19,7 +19,7 @@ from torch_custom.ops.losses.nll_loss import BAD_TARGET
 
 _BAD_CLASS = ErrorSpec(RuntimeError, "Class values must lie in [0, {size}), but one is {value}.")
 # By op: whether a negative index counts from the end, and the complaint for a dimension.
-_RULES: dict[str, tuple[bool, Callable[[int], ErrorSpec]]] = {
+_INDEX_SEMANTICS: dict[str, tuple[bool, Callable[[int], ErrorSpec]]] = {
     "aten::index": (True, lambda dim: out_of_bounds(IndexError, dim)),
     "aten::index_put": (True, lambda dim: out_of_bounds(IndexError, dim)),
     "aten::index_copy": (False, bad_copy),
@@ -40,7 +40,9 @@ assertion = define(
 )
 token_after = define("_torch_custom::token_after(Tensor[] earlier) -> Tensor")
 # For a value that goes into an input by a write that cannot itself look at the status record.
-after_settling = define("_torch_custom::after_settling(Tensor value, Tensor token) -> Tensor")
+after_raise_pending = define(
+    "_torch_custom::after_raise_pending(Tensor value, Tensor token) -> Tensor"
+)
 
 
 def _token(beside: Tensor, *_: Any) -> Tensor:
@@ -49,7 +51,7 @@ def _token(beside: Tensor, *_: Any) -> Tensor:
 
 @kernel(check.name())
 def _check(index: Tensor, size: int, op: str, dim: int) -> Tensor:
-    wraps, error_spec = _RULES[op]
+    wraps, error_spec = _INDEX_SEMANTICS[op]
     values = view_of(index)
     with values.device.lock, CheckedOp(values.device, op) as checking:
         run_bounds_check(
@@ -69,8 +71,8 @@ def _token_after(earlier: list[Tensor]) -> Tensor:
     return _token(earlier[0])
 
 
-@kernel(after_settling.name(), planned=False)
-def _after_settling(value: Tensor, token: Tensor) -> Tensor:
+@kernel(after_raise_pending.name(), planned=False)
+def _after_raise_pending(value: Tensor, token: Tensor) -> Tensor:
     bounds.raise_pending(devices.get(token.get_device()))
     return value.clone()
 
@@ -79,4 +81,4 @@ implement(checked.name(), "CompositeExplicitAutograd", lambda index, *_: index.c
 implement(check.name(), "Meta", _token)
 implement(assertion.name(), "Meta", _token)
 implement(token_after.name(), "Meta", _token_after)
-torch.library.register_fake(after_settling.name(), lambda value, _: value.clone())
+torch.library.register_fake(after_raise_pending.name(), lambda value, _: value.clone())

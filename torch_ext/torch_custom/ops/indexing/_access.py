@@ -93,16 +93,16 @@ def write(
     slots: Slots,
     values: View,
     combine: Combine,
-    guard: Buffer,
+    status: Buffer,
     distinct: bool = False,
 ) -> None:
     """Scatter `values`, which must not overlap it, into `table`, a view of `target`."""
     if not may_overlap_itself(tuple(target.shape), target.stride()):
-        scatter(table, slots, values, combine, guard, distinct)
+        scatter(table, slots, values, combine, status, distinct)
     elif combine.name == "mean":
         raise RuntimeError("A mean cannot be written to a tensor whose elements share memory.")
     else:
-        scatter_serially(table, slots, values, combine, guard)
+        scatter_serially(table, slots, values, combine, status)
 
 
 def values_for(target: Tensor, values: Tensor | View) -> View:
@@ -127,7 +127,7 @@ class Update(NamedTuple):
     combine: Combine = Combine()
     include_self: bool = True
     wraps: bool = False
-    first_rule: BoundsCheck | None = None  # a looser rule whose complaint takes precedence
+    first_check: BoundsCheck | None = None  # a looser rule whose complaint takes precedence
     is_local: bool = False  # neighbouring positions write to nearby elements
 
 
@@ -143,20 +143,20 @@ def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
         slots = None
         if change.positions.numel:
             check_combinable(change.op, change.combine, self.dtype)
-            if change.first_rule:
-                check.require(change.first_rule)
+            if change.first_check:
+                check.require(change.first_check)
             size = size_along(self, change.dim)
-            rule = BoundsCheck(
+            bounds_check = BoundsCheck(
                 change.positions, -size if change.wraps else 0, size, change.error_spec
             )
-            slots = resolve(check, [Axis(rule, 1)])
+            slots = resolve(check, [Axis(bounds_check, 1)])
             check.conclude()
 
         target = output(out, tuple(self.shape), self.dtype, self.device)
         values = values_for(target, change.values)
         if target is not self:
-            guard = check.flag if slots and out is not None else None
-            copy(view_of(target), apart_from(view_of(target), view_of(self), in_step=True), guard)
+            status = check.flag if slots and out is not None else None
+            copy(view_of(target), apart_from(view_of(target), view_of(self), in_step=True), status)
         if slots:
             table, stride = table_along(target, shape, change.dim)
             slots = slots._replace(stride=stride, are_local=change.is_local)

@@ -62,13 +62,13 @@ def _picked_rows(check: CheckedOp, table: Tensor, rows: Tensor) -> Tensor:
 
 def _add_rows(
     check: CheckedOp,
-    total: Tensor,
+    grad_weight: Tensor,
     rows: Tensor,
     values: Tensor,
     padding_idx: int,
     by_frequency: bool,
 ) -> None:
-    table, axis = _rows_axis(total, rows, total.shape[1])
+    table, axis = _rows_axis(grad_weight, rows, grad_weight.shape[1])
     slots = resolve(check, [axis], skipped=max(padding_idx, -1))
     check.conclude()
     combine = Combine("frequency_scaled_sum" if by_frequency else "sum", wide=True)
@@ -93,18 +93,20 @@ def embedding_dense_backward(
     same_device(grad_output, indices)
     _check_ids("indices", indices)
     grad = grad_output.reshape(indices.numel(), grad_output.shape[-1])
-    total = grad.new_zeros(num_weights, grad.shape[1])
+    grad_weight = grad.new_zeros(num_weights, grad.shape[1])
     if grad.numel():
         device = view_of(grad).device
         with device.lock, CheckedOp(device, "aten::embedding_dense_backward") as check:
-            _add_rows(check, total, indices.reshape(-1), grad, padding_idx, scale_grad_by_freq)
-    return total
+            _add_rows(
+                check, grad_weight, indices.reshape(-1), grad, padding_idx, scale_grad_by_freq
+            )
+    return grad_weight
 
 
 def _check_bags(
-    weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, factors: Tensor | None
+    weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, per_sample_weights: Tensor | None
 ) -> None:
-    same_device(weight, indices, offsets, factors)
+    same_device(weight, indices, offsets, per_sample_weights)
     _check_ids("indices", indices)
     _check_ids("offsets", offsets)
     if indices.dim() not in (1, 2):
@@ -120,10 +122,10 @@ def _check_bags(
         )
     if mode not in (_SUM, _MEAN, _MAX):
         raise RuntimeError(f"embedding_bag: mode must be 0 (sum), 1 (mean) or 2 (max), not {mode}")
-    if factors is not None and mode != _SUM:
+    if per_sample_weights is not None and mode != _SUM:
         raise RuntimeError("embedding_bag: per_sample_weights only supported with mode='sum'")
-    if factors is not None and (
-        factors.dtype != weight.dtype or factors.shape != (indices.numel(),)
+    if per_sample_weights is not None and (
+        per_sample_weights.dtype != weight.dtype or per_sample_weights.shape != (indices.numel(),)
     ):
         raise RuntimeError(
             "embedding_bag: per_sample_weights needs the weight's dtype and one value for each index"
@@ -169,10 +171,10 @@ def embedding_bag(
     ids = indices.to(torch.promote_types(indices.dtype, offsets.dtype)).reshape(-1)
     count, width = offsets.numel() - include_last_offset, weight.shape[1]
     out, sizes = weight.new_empty(count, width), ids.new_zeros(count)
-    winners = ids.new_empty(count, width) if mode == _MAX else ids.new_zeros(count)
+    max_indices = ids.new_empty(count, width) if mode == _MAX else ids.new_zeros(count)
     bag_of = ids.new_zeros(ids.shape)
     if out.numel() == 0:
-        return out, bag_of, sizes, winners
+        return out, bag_of, sizes, max_indices
 
     fast_sum = (
         mode != _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
@@ -186,22 +188,26 @@ def embedding_bag(
             BoundsCheck(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID),
         )
         check.conclude()
-        factors = (
+        sample_weights = (
             None if per_sample_weights is None else contiguous_copy(view_of(per_sample_weights))
         )
-        outputs = (view_of(out), view_of(winners), view_of(sizes))
+        outputs = (view_of(out), view_of(max_indices), view_of(sizes))
         bags.reduce_bags(
             *outputs,
             view_of(weight),
             bags.Bags(
-                packed, bounds, factors, padding_idx, fast_sum and out.dtype == torch.bfloat16
+                packed,
+                bounds,
+                sample_weights,
+                padding_idx,
+                fast_sum and out.dtype == torch.bfloat16,
             ),
             mode,
             check.flag,
         )
         if ids.numel():
             bags.find_bags(view_of(bag_of), bounds)
-    return out, bag_of, sizes, winners
+    return out, bag_of, sizes, max_indices
 
 
 def _with_zero_row(grad: Tensor) -> Tensor:
@@ -216,7 +222,7 @@ def _rows_of_bags(
     offset2bag: Tensor,
     bag_size: Tensor,
     mode: int,
-    factors: Tensor | None,
+    per_sample_weights: Tensor | None,
 ) -> Tensor:
     """Each id's share of its bag's gradient."""
     if offset2bag.shape != (indices.numel(),):
@@ -224,7 +230,7 @@ def _rows_of_bags(
     if mode == _MEAN:
         grad = grad / bag_size.masked_fill(bag_size == 0, 1).unsqueeze(1)
     rows = _picked_rows(check, _with_zero_row(grad), offset2bag)
-    return rows if factors is None else rows.mul_(factors.unsqueeze(1))
+    return rows if per_sample_weights is None else rows.mul_(per_sample_weights.unsqueeze(1))
 
 
 @kernel("_embedding_bag_dense_backward")
@@ -243,18 +249,18 @@ def embedding_bag_dense_backward(
     same_device(grad, indices, offset2bag, bag_size, maximum_indices, per_sample_weights)
     for name, ids in (("indices", indices), ("offset2bag", offset2bag)):
         _check_ids(name, ids)
-    total = grad.new_zeros(num_weights, grad.shape[1])
+    grad_weight = grad.new_zeros(num_weights, grad.shape[1])
     if grad.numel() == 0 or indices.numel() == 0:
-        return total
+        return grad_weight
     if mode == _MAX:
-        return total.scatter_add_(
+        return grad_weight.scatter_add_(
             0, maximum_indices, grad.masked_fill((bag_size == 0).unsqueeze(1), 0)
         )
     device = view_of(grad).device
     with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
         rows = _rows_of_bags(check, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
-        _add_rows(check, total, indices.reshape(-1), rows, padding_idx, scale_grad_by_freq)
-    return total
+        _add_rows(check, grad_weight, indices.reshape(-1), rows, padding_idx, scale_grad_by_freq)
+    return grad_weight
 
 
 @kernel("_embedding_bag_backward")

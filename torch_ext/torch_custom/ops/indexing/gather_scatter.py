@@ -104,12 +104,12 @@ def _scatter(
     return _access.update(self, change, out)
 
 
-_FORMS = ("src", "value", "reduce", "value_reduce")
+_OVERLOADS = ("src", "value", "reduce", "value_reduce")
 
 
 @kernel(
-    *(f"scatter.{form}{suffix}" for form in _FORMS for suffix in ("", "_out")),
-    in_place=tuple(f"scatter_.{form}" for form in _FORMS),
+    *(f"scatter.{overload}{suffix}" for overload in _OVERLOADS for suffix in ("", "_out")),
+    in_place=tuple(f"scatter_.{overload}" for overload in _OVERLOADS),
 )
 def scatter(
     self: Tensor,

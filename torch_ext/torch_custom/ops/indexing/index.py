@@ -34,15 +34,15 @@ class _Index(NamedTuple):
         return self.tensor.dtype in _MASK_DTYPES
 
 
-class _Plan(NamedTuple):
+class _Indexing(NamedTuple):
     table: View  # has the result's shape
     axes: list[Axis]
     only_a_mask: bool  # then the one axis is in range and has no repeats
 
     def slots(self, check: CheckedOp) -> Slots:
         if self.only_a_mask:
-            rule, stride = self.axes[0]
-            return Slots(rule.values, rule.size, stride)
+            bounds_check, stride = self.axes[0]
+            return Slots(bounds_check.values, bounds_check.size, stride)
         return resolve(check, self.axes)
 
 
@@ -105,12 +105,12 @@ def _axis(whole: View, index: _Index, number: int) -> Axis:
     return Axis(BoundsCheck(offsets, 0, span(sizes, steps), error_spec), unit)
 
 
-def _plan(self: Tensor, indices: list[_Index]) -> _Plan:
+def _resolve_indexing(self: Tensor, indices: list[_Index]) -> _Indexing:
     whole = view_of(self)
     indexed = [dim for index in indices for dim in index.dims]
     # The CPU's messages number the indexed dimensions, not the tensor's.
     axes = [_axis(whole, index, indexed.index(index.dims[0])) for index in indices]
-    shapes = [axis.rule.values.sizes for axis in axes]
+    shapes = [axis.bounds_check.values.sizes for axis in axes]
     try:
         picked = checks.broadcast_shapes(*shapes)
     except RuntimeError:
@@ -135,13 +135,16 @@ def _plan(self: Tensor, indices: list[_Index]) -> _Plan:
         return kept[:place] + middle + kept[place:]
 
     shape = around(picked, whole.sizes)
-    for number, (rule, stride) in enumerate(axes):
-        strides = around(rule.values.expanded(picked).strides, (0,) * self.dim())
+    for number, (bounds_check, stride) in enumerate(axes):
+        strides = around(bounds_check.values.expanded(picked).strides, (0,) * self.dim())
         axes[number] = Axis(
-            rule._replace(values=_access.at_least_1d(rule.values.shaped(shape, strides))), stride
+            bounds_check._replace(
+                values=_access.at_least_1d(bounds_check.values.shaped(shape, strides))
+            ),
+            stride,
         )
     table = whole.shaped(shape, around((0,) * len(picked), whole.strides))
-    return _Plan(table, axes, only_a_mask=len(indices) == 1 and indices[0].is_mask)
+    return _Indexing(table, axes, only_a_mask=len(indices) == 1 and indices[0].is_mask)
 
 
 @kernel("index.Tensor", "index.Tensor_out", uploads=["indices"])
@@ -150,13 +153,13 @@ def index(self: Tensor, indices: list[Tensor | None], *, out: Tensor | None = No
     check_out(out, self.dtype, self, *(index.tensor for index in parsed))
     if parsed[0].is_mask and len(parsed[0].dims) == self.dim():
         return masks.select(self, parsed[0].tensor, out)
-    plan = _plan(self, parsed)
-    shape = plan.table.sizes
-    layouts = (axis.rule.values.strides[: len(shape)] for axis in plan.axes)
-    strides = strides_following(shape, plan.table.strides, *layouts)
-    axes = plan.slots if plan.only_a_mask else plan.axes
+    indexing = _resolve_indexing(self, parsed)
+    shape = indexing.table.sizes
+    layouts = (axis.bounds_check.values.strides[: len(shape)] for axis in indexing.axes)
+    strides = strides_following(shape, indexing.table.strides, *layouts)
+    axes = indexing.slots if indexing.only_a_mask else indexing.axes
     return _access.read(
-        "aten::index", self, _access.at_least_1d(plan.table), axes, shape, out, strides
+        "aten::index", self, _access.at_least_1d(indexing.table), axes, shape, out, strides
     )
 
 
@@ -182,11 +185,11 @@ def index_put_(
 
     warn_if_expanded("index_put_", self)
     no_overlap(self, values, *(index.tensor for index in parsed))
-    plan = _plan(self, parsed)
-    if not checks.expands_to(values.shape, plan.table.sizes):
+    indexing = _resolve_indexing(self, parsed)
+    if not checks.expands_to(values.shape, indexing.table.sizes):
         raise RuntimeError(
             f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to "
-            f"indexing result of shape {list(plan.table.sizes)}"
+            f"indexing result of shape {list(indexing.table.sizes)}"
         )
     if values.dtype != self.dtype:
         raise RuntimeError(
@@ -194,16 +197,16 @@ def index_put_(
             f"{checks.type_name(self.dtype)} for the destination and "
             f"{checks.type_name(values.dtype)} for the source."
         )
-    table = _access.at_least_1d(plan.table)
+    table = _access.at_least_1d(indexing.table)
     if table.numel:
         combine = Combine("sum" if accumulate else "assign")
         _access.check_combinable("index_put", combine, self.dtype)
         source = element_on(table.device, values, self.dtype) if is_cpu_scalar else view_of(values)
         source = _access.values_for(self, source).expanded(table.sizes)
         with table.device.lock, CheckedOp(table.device, "aten::index_put_") as check:
-            slots = plan.slots(check)
+            slots = indexing.slots(check)
             check.conclude()
             _access.write(
-                self, table, slots, source, combine, check.flag, distinct=plan.only_a_mask
+                self, table, slots, source, combine, check.flag, distinct=indexing.only_a_mask
             )
     return self

@@ -158,7 +158,7 @@ def index_reduce(
     if not include_self:  # the CPU starts with an index_fill_, which lets negative indices by
         size = size_along(self, dim)
         change = change._replace(
-            first_rule=BoundsCheck(positions, -size, size, out_of_bounds(IndexError, dim))
+            first_check=BoundsCheck(positions, -size, size, out_of_bounds(IndexError, dim))
         )
     return _access.update(self, change, out)
 

@@ -13,7 +13,7 @@ from torch_custom.ops.core.assertions import require_none
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 from torch_custom.ops.core.scalars import identity_of
 
-_JOINS = {
+_REDUCTION_TYPES = {
     "sum": "sum",
     "mean": "sum",
     "prod": "prod",
@@ -29,10 +29,12 @@ class _Segments(NamedTuple):
     ids: Tensor  # for each element of the data; one in no segment has the id after the last
     lengths: Tensor  # broadcasts to the result
 
-    def join(self, values: Tensor, join: str, start: float) -> Tensor:
+    def reduction_type(self, values: Tensor, reduction_type: str, start: float) -> Tensor:
         shape = list(values.shape)
         shape[self.axis] = self.lengths.shape[self.axis] + 1
-        totals = values.new_full(shape, start).scatter_reduce_(self.axis, self.ids, values, join)
+        totals = values.new_full(shape, start).scatter_reduce_(
+            self.axis, self.ids, values, reduction_type
+        )
         return totals.narrow(self.axis, 0, shape[self.axis] - 1).contiguous()
 
     def spread(self, totals: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ def _segments(
     given, axis = lengths if offsets is None else offsets, checks.wrap_dim(axis, data.dim())
     if given is None:
         raise RuntimeError("segment_reduce(): Either lengths or offsets must be defined.")
-    if reduce not in _JOINS:
+    if reduce not in _REDUCTION_TYPES:
         raise RuntimeError(
             f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}"
         )
@@ -98,9 +100,12 @@ def segment_reduce(
 ) -> Tensor:
     if indices is not None:
         raise RuntimeError("segment_reduce(): indices based reduction is not supported yet.")
-    segments, join = _segments(data, reduce, lengths, offsets, axis, not unsafe), _JOINS[reduce]
-    start = identity_of(join, data.dtype).real if initial is None else initial
-    totals = segments.join(data, join, start)
+    segments, reduction_type = (
+        _segments(data, reduce, lengths, offsets, axis, not unsafe),
+        _REDUCTION_TYPES[reduce],
+    )
+    start = identity_of(reduction_type, data.dtype).real if initial is None else initial
+    totals = segments.reduction_type(data, reduction_type, start)
     if reduce != "mean":
         return totals
     empty = math.nan if initial is None else totals
@@ -119,20 +124,28 @@ def segment_reduce_backward(
     axis: int = 0,
     initial: float | None = None,
 ) -> Tensor:
-    segments, join = _segments(data, reduce, lengths, offsets, axis, False), _JOINS[reduce]
-    if join == "sum":
+    segments, reduction_type = (
+        _segments(data, reduce, lengths, offsets, axis, False),
+        _REDUCTION_TYPES[reduce],
+    )
+    if reduction_type == "sum":
         return segments.spread(grad / segments.lengths if reduce == "mean" else grad)
-    if join == "prod":
+    if reduction_type == "prod":
         # A zero or a NaN cannot be divided out, so it gets the product of the others.
         is_zero, is_nan = data == 0, data.isnan()
         plain = ~(is_zero | is_nan)
-        others = segments.join(data.where(plain, 1), "prod", 1 if initial is None else initial)
+        others = segments.reduction_type(
+            data.where(plain, 1), "prod", 1 if initial is None else initial
+        )
         others = segments.spread(others * grad)
         for mask, value in ((is_zero, 0), (is_nan, math.nan)):
-            count = segments.spread(segments.join(mask.long(), "sum", 0))
+            count = segments.spread(segments.reduction_type(mask.long(), "sum", 0))
             others = others.masked_fill(count > mask, value)
         return (segments.spread(grad * output) / data).where(plain, others)
     wins = (data == segments.spread(output)) | data.isnan()
-    shares, ties = segments.spread(grad), segments.spread(segments.join(wins.long(), "sum", 0))
+    shares, ties = (
+        segments.spread(grad),
+        segments.spread(segments.reduction_type(wins.long(), "sum", 0)),
+    )
     # Like the CPU, this shares out only a positive gradient among ties.
     return (shares / ties).where(shares > 0, shares).where(wins, 0)

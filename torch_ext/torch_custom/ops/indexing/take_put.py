@@ -21,7 +21,7 @@ _OUT_OF_RANGE = ErrorSpec(
 )
 
 
-def _table_and_rule(
+def _table_and_check(
     op: str, self: Tensor, index: Tensor, if_empty: str
 ) -> tuple[View, BoundsCheck]:
     same_device(self, index)
@@ -38,16 +38,22 @@ def _table_and_rule(
 
 @kernel("take", "take.out")
 def take(self: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
-    table, rule = _table_and_rule("take", self, index, "tried to take from an empty tensor")
+    table, bounds_check = _table_and_check(
+        "take", self, index, "tried to take from an empty tensor"
+    )
     check_out(out, self.dtype, self, index)
-    unravel = partial(resolve_flat, rule=rule, sizes=tuple(self.shape), strides=self.stride())
-    axes = [Axis(rule, 1)] if self.is_contiguous() else unravel
+    unravel = partial(
+        resolve_flat, bounds_check=bounds_check, sizes=tuple(self.shape), strides=self.stride()
+    )
+    axes = [Axis(bounds_check, 1)] if self.is_contiguous() else unravel
     return _access.read("aten::take", self, table, axes, tuple(index.shape), out)
 
 
 @kernel("put_")
 def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
-    table, rule = _table_and_rule("put_", self, index, "Tried to put elements into an empty tensor")
+    table, bounds_check = _table_and_check(
+        "put_", self, index, "Tried to put elements into an empty tensor"
+    )
     same_device(self, source)
     if source.dtype != self.dtype:
         raise RuntimeError(
@@ -65,7 +71,7 @@ def put_(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
         _access.check_combinable("put_", combine, self.dtype)
         values = _access.values_for(self, source.reshape(table.sizes))
         with table.device.lock, CheckedOp(table.device, "aten::put_") as check:
-            slots = resolve_flat(check, rule, tuple(self.shape), self.stride())
+            slots = resolve_flat(check, bounds_check, tuple(self.shape), self.stride())
             check.conclude()
             _access.write(self, table, slots, values, combine, check.flag)
     return self

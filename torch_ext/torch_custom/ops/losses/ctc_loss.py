@@ -81,13 +81,13 @@ def _lattice(
     _check(log_probs, targets, durations, counts, blank)
     targets = targets.to(device) if targets.is_cpu else targets
     lengths = torch.tensor(list(zip(durations, counts, strict=True)), device=device)
-    places = torch.arange(max(counts), device=device)
-    is_label = places < lengths[:, 1:]
+    positions = torch.arange(max(counts), device=device)
+    is_label = positions < lengths[:, 1:]
     if targets.dim() == 1:
         starts = torch.tensor([0, *accumulate(counts[:-1])], device=device)
-        targets = targets[(starts.unsqueeze(1) + places) * is_label]
-    labels = lengths.new_full((len(counts), 2 * len(places) + 1), blank)
-    labels[:, 1::2] = targets[:, : len(places)].where(is_label, blank)
+        targets = targets[(starts.unsqueeze(1) + positions) * is_label]
+    labels = lengths.new_full((len(counts), 2 * len(positions) + 1), blank)
+    labels[:, 1::2] = targets[:, : len(positions)].where(is_label, blank)
     labels = labels.unsqueeze(1).expand(-1, len(log_probs), -1)
     return _Lattice(labels, log_probs.transpose(0, 1).gather(2, labels).contiguous(), lengths)
 
@@ -144,8 +144,8 @@ def ctc_loss_backward(
     lattice = _lattice(log_probs, targets, input_lengths, target_lengths, blank)
     loss, scores = neg_log_likelihood.reshape(-1, 1, 1), log_probs.transpose(0, 1)
     through = log_alpha + lattice.paths(backward=True)
-    shares = (through + loss - lattice.emissions).exp_().masked_fill_(through == -math.inf, 0)
-    expected = torch.zeros_like(scores).scatter_add_(2, lattice.labels, shares)
+    posteriors = (through + loss - lattice.emissions).exp_().masked_fill_(through == -math.inf, 0)
+    expected = torch.zeros_like(scores).scatter_add_(2, lattice.labels, posteriors)
     result = (scores.exp() - expected) * grad.reshape(-1, 1, 1)
     result.masked_fill_(loss == math.inf, 0 if zero_infinity else math.nan)
     steps = torch.arange(len(log_probs), device=grad.device)

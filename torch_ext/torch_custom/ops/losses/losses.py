@@ -60,7 +60,7 @@ def _fitted(self: Tensor, shape: Ints, dtype: torch.dtype, out: Tensor | None) -
     return result_for(self, shape, dtype, out)
 
 
-def _each(
+def _elementwise(
     expression: str,
     tensors: list[Tensor],
     shape: Ints,
@@ -98,12 +98,12 @@ def _loss(
         )
     tensors, shape, dtype = _common(op, tensors)
     if reduction == NONE:
-        return _each(expression, tensors, shape, dtype, out, p=p)
+        return _elementwise(expression, tensors, shape, dtype, out, p=p)
     wide, sources = DTYPES[dtype].widened, [view_of(tensor).expanded(shape) for tensor in tensors]
     axes = Axes(tuple(range(len(shape))), (), sources[0].numel)
-    fold = ReductionSpec("sum", wide, (wide,) * len(sources), expression.format(p="p"), "total / q")
+    spec = ReductionSpec("sum", wide, (wide,) * len(sources), expression.format(p="p"), "acc / q")
     out = _fitted(tensors[0], (), dtype, out)
-    return reduce_into(out, fold, sources, axes, p, axes.terms if reduction == MEAN else 1)
+    return reduce_into(out, spec, sources, axes, p, axes.terms if reduction == MEAN else 1)
 
 
 def _gradient(
@@ -118,7 +118,7 @@ def _gradient(
     count = tensors[0].numel() if reduction == MEAN else 1
     factor = 4 if derivative == _SQUARED[1] else 1
     expression = f"({derivative}) * ({'abcd'[len(tensors)]} / {{count}}) * {factor}"
-    return _each(expression, *_common(op, [*tensors, grad]), out, p=p, count=count)
+    return _elementwise(expression, *_common(op, [*tensors, grad]), out, p=p, count=count)
 
 
 @kernel("mse_loss", "mse_loss.out")
@@ -205,8 +205,8 @@ def binary_cross_entropy(
     with device.lock, CheckedOp(device, "aten::binary_cross_entropy") as check:
         for name, tensor in (("input", self), ("target", target)):
             source, outside = view_of(tensor), scratch(check.device, (), INT32)
-            fold = ReductionSpec("amax", INT32, (source.dtype,), "!((a >= 0) & (a <= 1))")
-            run_reduction(fold, outside, [source], tuple(range(tensor.dim())))
+            spec = ReductionSpec("amax", INT32, (source.dtype,), "!((a >= 0) & (a <= 1))")
+            run_reduction(spec, outside, [source], tuple(range(tensor.dim())))
             run_bounds_check(check, BoundsCheck(outside, -(2**31), 1, _OUTSIDE_UNIT[name]))
     terms = _weighted(_ENTROPY[0], self, target, weight)
     return _loss("binary_cross_entropy", *terms, reduction, None)

@@ -97,9 +97,9 @@ def multi_margin_loss_backward(
     reduction: int = MEAN,
 ) -> Tensor:
     hinges, column, factors = _hinges(self, target, p, margin, weight)
-    slopes = ((hinges > 0).to(hinges.dtype) if int(p) == 1 else 2 * hinges) * factors
-    slopes.scatter_(1, column, -slopes.sum(1, keepdim=True))
-    grad = slopes * _per_sample(grad_output, hinges, reduction)
+    grad_scores = ((hinges > 0).to(hinges.dtype) if int(p) == 1 else 2 * hinges) * factors
+    grad_scores.scatter_(1, column, -grad_scores.sum(1, keepdim=True))
+    grad = grad_scores * _per_sample(grad_output, hinges, reduction)
     return grad.reshape(self.shape).to(self.dtype)
 
 
@@ -123,10 +123,10 @@ def _sum_over_pairs(pairs: list[Tensor], term: str, dims: tuple[int, ...]) -> Te
     """Sums `term` where the label with score a and b uses is intruded on by a class with score c."""
     sources, axes = [view_of(tensor) for tensor in pairs], axes_of(pairs[0], dims, False)
     wide = sources[0].dtype
-    fold = ReductionSpec(
+    spec = ReductionSpec(
         "sum", wide, (wide, wide, wide, BOOL), f"(b > 0) & !d & (1 - a + c > 0) ? {term} : 0"
     )
-    return reduce_into(pairs[0].new_empty(axes.shape), fold, sources, axes)
+    return reduce_into(pairs[0].new_empty(axes.shape), spec, sources, axes)
 
 
 @kernel("multilabel_margin_loss_forward", "multilabel_margin_loss_forward.output", checked=True)
@@ -153,6 +153,6 @@ def multilabel_margin_loss_backward(
     is_target: Tensor,
 ) -> Tensor:
     scores, _, pairs = _label_pairs(self, target)
-    slopes = _sum_over_pairs(pairs, "b", (1,)) - _sum_over_pairs(pairs, "b", (2,))
-    grad = slopes * _per_sample(grad_output, scores, reduction)
+    grad_scores = _sum_over_pairs(pairs, "b", (1,)) - _sum_over_pairs(pairs, "b", (2,))
+    grad = grad_scores * _per_sample(grad_output, scores, reduction)
     return grad.reshape(self.shape).to(self.dtype)

@@ -27,7 +27,7 @@ from torch_custom.ops.reductions._reduction import MEAN, NONE
 BAD_TARGET = ErrorSpec(IndexError, "Target {value} is out of bounds.")
 
 
-def _check_likelihood(spatial: bool, self: Tensor, target: Tensor, weight: Tensor | None) -> None:
+def _check_nll_loss(spatial: bool, self: Tensor, target: Tensor, weight: Tensor | None) -> None:
     if spatial and (self.dim(), target.dim()) != (4, 3):
         raise RuntimeError(
             "only batches of spatial inputs (4D tensors) and targets (3D tensors) are supported, "
@@ -56,17 +56,19 @@ def _classes_last(tensor: Tensor) -> View:
 
 
 def _targets(
-    check: CheckedOp, scores: View, target: Tensor, weight: Tensor | None, ignored: int
+    check: CheckedOp, scores: View, target: Tensor, weight: Tensor | None, ignore_index: int
 ) -> tuple[nll_loss.Targets, BoundsCheck]:
     """The rule is for a copy, yet to be filled, in which ignored targets are 0."""
     given = view_of(target)
     given = given if len(scores.sizes) > 1 else given.shaped((), ())
     factors = None if weight is None else with_last(view_of(weight), 0)
-    rule = BoundsCheck(scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], BAD_TARGET)
-    return nll_loss.Targets(given, ignored, factors, check.flag), rule
+    bounds_check = BoundsCheck(
+        scratch(check.device, given.sizes, INT64), 0, scores.sizes[-1], BAD_TARGET
+    )
+    return nll_loss.Targets(given, ignore_index, factors, check.flag), bounds_check
 
 
-def _likelihood(
+def _nll_loss(
     spatial: bool,
     self: Tensor,
     target: Tensor,
@@ -78,27 +80,31 @@ def _likelihood(
     total_weight: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     same_device(self, target, weight, output, total_weight)
-    _check_likelihood(spatial, self, target, weight)
+    _check_nll_loss(spatial, self, target, weight)
     check_companions("nll_loss", self, weight, output, total_weight)
-    scores, each = _classes_last(self), reduction == NONE and self.dim() > 1
+    scores, is_unreduced = _classes_last(self), reduction == NONE and self.dim() > 1
     with scores.device.lock, CheckedOp(scores.device, "aten::nll_loss") as check:
-        targets, rule = _targets(check, scores, target, weight, ignore_index)
+        targets, bounds_check = _targets(check, scores, target, weight, ignore_index)
         if target.numel():
-            check.require(rule)
-        items = 0 if each else nll_loss.summing_items(targets, scores)
+            check.require(bounds_check)
+        items = 0 if is_unreduced else nll_loss.summing_items(targets, scores)
         if items == 1 and output is None:
             output, total_weight = self.new_empty(()), self.new_empty(())
             results = view_of(output), view_of(total_weight)
-            nll_loss.conclude(targets, scores, rule.values, *results, reduction == MEAN)
+            nll_loss.forward_in_one_item(
+                targets, scores, bounds_check.values, *results, reduction == MEAN
+            )
             return output, total_weight
-        terms = (nll_loss.add_up if items else nll_loss.pick)(targets, scores, rule.values)
+        terms = (nll_loss.partial_sums if items else nll_loss.nll_forward)(
+            targets, scores, bounds_check.values
+        )
         check.conclude()
-        guard = None if output is None else check.flag
-        output = result_for(self, targets.classes.sizes if each else (), self.dtype, output)
+        status = None if output is None else check.flag
+        output = result_for(self, targets.classes.sizes if is_unreduced else (), self.dtype, output)
         total_weight = result_for(self, (), self.dtype, total_weight)
-        if each:
-            copy(view_of(output), terms.shaped(terms.sizes[1:], terms.strides[1:]), guard)
-            fill_zero(view_of(total_weight), guard)
+        if is_unreduced:
+            copy(view_of(output), terms.shaped(terms.sizes[1:], terms.strides[1:]), status)
+            fill_zero(view_of(total_weight), status)
             return output, total_weight
         wide = roomier(scores.device, terms.dtype)  # the sum may overflow where the mean does not
         sums = scratch(scores.device, (2,), wide)
@@ -109,13 +115,13 @@ def _likelihood(
             tuple(range(1, len(terms.sizes))),
         )
         loss, total = (sums.shaped((), (), shift) for shift in (0, 1))
-        copy(view_of(total_weight), total, guard)
+        copy(view_of(total_weight), total, status)
         formula = Formula("a / b" if reduction == MEAN else "a", (wide, wide), wide, wide)
-        apply(formula, view_of(output), [loss, total], guard)
+        apply(formula, view_of(output), [loss, total], status)
     return output, total_weight
 
 
-def _likelihood_backward(
+def _nll_loss_backward(
     spatial: bool,
     grad_output: Tensor,
     self: Tensor,
@@ -128,37 +134,41 @@ def _likelihood_backward(
     grad_input: Tensor | None = None,
 ) -> Tensor:
     same_device(grad_output, self, target, weight, total_weight)
-    _check_likelihood(spatial, self, target, weight)
+    _check_nll_loss(spatial, self, target, weight)
     check_companions("nll_loss_backward", self, grad_output, weight, total_weight)
-    each = reduction == NONE and self.dim() > 1
+    is_unreduced = reduction == NONE and self.dim() > 1
     if total_weight.numel() != 1:
         raise RuntimeError("expected total_weight to be a single element tensor")
-    if grad_output.shape != target.shape if each else grad_output.numel() != 1:
+    if grad_output.shape != target.shape if is_unreduced else grad_output.numel() != 1:
         raise RuntimeError(
             f"nll_loss: a grad_output of shape {list(grad_output.shape)} does not fit the loss"
         )
     grad, scores = view_of(grad_output), _classes_last(self)
     with grad.device.lock, CheckedOp(grad.device, "aten::nll_loss_backward") as check:
-        targets, rule = _targets(check, scores, target, weight, ignore_index)
+        targets, bounds_check = _targets(check, scores, target, weight, ignore_index)
         if self.numel():
-            counted = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
-            apply(counted, rule.values, [targets.classes, Constant(longs(ignore_index)[0], INT64)])
-            run_bounds_check(check, rule)
+            zero_ignored = Formula("a == b ? 0 : a", (INT64, INT64), INT64, INT64)
+            apply(
+                zero_ignored,
+                bounds_check.values,
+                [targets.classes, Constant(longs(ignore_index)[0], INT64)],
+            )
+            run_bounds_check(check, bounds_check)
         elif target.numel():  # with no classes, the 0 that stands for an ignored target is bad too
-            check.require(rule)
-            nll_loss.pick(targets, scores, rule.values)
+            check.require(bounds_check)
+            nll_loss.nll_forward(targets, scores, bounds_check.values)
         check.conclude()
-        guard = None if grad_input is None else check.flag
+        status = None if grad_input is None else check.flag
         grad_input = result_for(self, tuple(self.shape), self.dtype, grad_input)
         no_overlap(grad_input, grad_output, weight, total_weight)
         out = _classes_last(grad_input)
         targets = targets._replace(classes=apart_from(out, targets.classes))
-        fill_zero(out, guard)
+        fill_zero(out, status)
         divisor = view_of(total_weight) if reduction == MEAN else None
-        nll_loss.spread(out, targets, grad if each else grad.shaped((), ()), divisor)
+        nll_loss.nll_backward(out, targets, grad if is_unreduced else grad.shaped((), ()), divisor)
     return grad_input
 
 
 for _op, _spatial in (("nll_loss", False), ("nll_loss2d", True)):
-    kernel(f"{_op}_forward", f"{_op}_forward.output")(partial(_likelihood, _spatial))
-    kernel(f"{_op}_backward", f"{_op}_backward.grad_input")(partial(_likelihood_backward, _spatial))
+    kernel(f"{_op}_forward", f"{_op}_forward.output")(partial(_nll_loss, _spatial))
+    kernel(f"{_op}_backward", f"{_op}_backward.grad_input")(partial(_nll_loss_backward, _spatial))

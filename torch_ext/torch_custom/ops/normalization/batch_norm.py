@@ -15,16 +15,16 @@ from torch_custom.ops.core.dtypes import FLOATS, HALVES, require_dtype
 from torch_custom.ops.core.memory_formats import is_channels_last
 from torch_custom.ops.resampling._spatial import check_gradient, result_like
 
-Maybe = Tensor | None
+OptionalTensor = Tensor | None
 
 
-def _view(tensor: Maybe) -> View | None:
+def _view(tensor: OptionalTensor) -> View | None:
     if tensor is None:
         return None
     return view_of(tensor if tensor.dim() == 1 else tensor.view(-1))
 
 
-def _parameter_dtype(input: Tensor, **vectors: Maybe) -> torch.dtype:
+def _parameter_dtype(input: Tensor, **vectors: OptionalTensor) -> torch.dtype:
     """Checks the operands. Narrow activations may have float32 vectors."""
     given = {name: vector for name, vector in vectors.items() if vector is not None}
     same_device(input, *given.values())
@@ -48,7 +48,9 @@ def _channels_last(input: Tensor) -> bool:
     return not input.is_contiguous() and is_channels_last(input)
 
 
-def _check_statistics(input: Tensor, mean: Maybe, var: Maybe, training: bool) -> None:
+def _check_statistics(
+    input: Tensor, mean: OptionalTensor, var: OptionalTensor, training: bool
+) -> None:
     if not training:
         if mean is None or var is None:
             raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
@@ -71,9 +73,9 @@ def _check_statistics(input: Tensor, mean: Maybe, var: Maybe, training: bool) ->
     "_native_batch_norm_legit.out",
 )
 def normalise(
-    input: Tensor, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
-    training: bool, momentum: float, eps: float, *, out: Maybe = None, save_mean: Maybe = None,
-    save_invstd: Maybe = None,
+    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, running_mean: OptionalTensor, running_var: OptionalTensor,
+    training: bool, momentum: float, eps: float, *, out: OptionalTensor = None, save_mean: OptionalTensor = None,
+    save_invstd: OptionalTensor = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     dtype = _parameter_dtype(
         input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
@@ -94,7 +96,7 @@ def normalise(
 
 @kernel("_native_batch_norm_legit.no_stats", "_native_batch_norm_legit.no_stats_out")
 def without_statistics(
-    input: Tensor, weight: Maybe, bias: Maybe, training: bool, momentum: float, eps: float,
+    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, training: bool, momentum: float, eps: float,
     **outs: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     return normalise(input, weight, bias, None, None, training, momentum, eps, **outs)
@@ -102,8 +104,8 @@ def without_statistics(
 
 @kernel("_batch_norm_with_update", "_batch_norm_with_update.out")
 def with_update(
-    input: Tensor, weight: Maybe, bias: Maybe, running_mean: Tensor, running_var: Tensor,
-    momentum: float, eps: float, *, reserve: Maybe = None, **outs: Tensor,
+    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, running_mean: Tensor, running_var: Tensor,
+    momentum: float, eps: float, *, reserve: OptionalTensor = None, **outs: Tensor,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     results = normalise(input, weight, bias, running_mean, running_var, True, momentum, eps, **outs)
     return *results, input.new_empty(0, dtype=torch.uint8) if reserve is None else reserve
@@ -111,7 +113,7 @@ def with_update(
 
 @kernel("_batch_norm_no_update")  # PyTorch's composite calls the CPU's kernel directly
 def without_update(
-    input: Tensor, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
+    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, running_mean: OptionalTensor, running_var: OptionalTensor,
     momentum: float, eps: float,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     results = normalise(input, weight, bias, running_mean, running_var, False, momentum, eps)
@@ -120,7 +122,7 @@ def without_update(
 
 @kernel("batch_norm_update_stats")
 def update_statistics(
-    input: Tensor, running_mean: Maybe, running_var: Maybe, momentum: float
+    input: Tensor, running_mean: OptionalTensor, running_var: OptionalTensor, momentum: float
 ) -> tuple[Tensor, Tensor]:
     dtype = _parameter_dtype(input, running_mean=running_mean, running_var=running_var)
     _check_statistics(input, running_mean, running_var, True)
@@ -132,25 +134,29 @@ def update_statistics(
 
 @kernel("native_batch_norm_backward", "batch_norm_backward")
 def backward(
-    grad_out: Tensor, input: Tensor, weight: Maybe, running_mean: Maybe, running_var: Maybe,
-    save_mean: Maybe, save_invstd: Maybe, train: bool, eps: float, output_mask: Sequence[bool],
-    _reserve: Maybe = None,
-) -> tuple[Maybe, Maybe, Maybe]:  # fmt: skip
-    mean, spread = (save_mean, save_invstd) if train else (running_mean, running_var)
-    if mean is None or spread is None:
+    grad_out: Tensor, input: Tensor, weight: OptionalTensor, running_mean: OptionalTensor, running_var: OptionalTensor,
+    save_mean: OptionalTensor, save_invstd: OptionalTensor, train: bool, eps: float, output_mask: Sequence[bool],
+    _reserve: OptionalTensor = None,
+) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:  # fmt: skip
+    mean, invstd_or_var = (save_mean, save_invstd) if train else (running_mean, running_var)
+    if mean is None or invstd_or_var is None:
         names = "save_mean and save_invstd" if train else "running_mean and running_var"
         raise RuntimeError(f"native_batch_norm_backward: {names} must be defined")
-    dtype = _parameter_dtype(input, weight=weight, mean=mean, variance=spread)
+    dtype = _parameter_dtype(input, weight=weight, mean=mean, variance=invstd_or_var)
     check_gradient("native_batch_norm_backward", grad_out, input.shape, input)
     make = input.new_empty if input.numel() else input.new_zeros
-    of_weight, of_bias = (
+    grad_weight, grad_bias = (
         make(input.shape[1], dtype=dtype) if on else None for on in output_mask[1:]
     )
-    of_input = None
+    grad_input = None
     if output_mask[0]:
-        of_input = result_like(input, input.shape, None, None, _channels_last(input))
+        grad_input = result_like(input, input.shape, None, None, _channels_last(input))
     if input.numel():
-        outs = (None if of_input is None else view_of(of_input), _view(of_weight), _view(of_bias))
-        vectors = Vectors(*map(_view, (weight, None, mean, spread, mean, spread)))
+        outs = (
+            None if grad_input is None else view_of(grad_input),
+            _view(grad_weight),
+            _view(grad_bias),
+        )
+        vectors = Vectors(*map(_view, (weight, None, mean, invstd_or_var, mean, invstd_or_var)))
         batch_norm_backward(outs, view_of(grad_out), view_of(input), vectors, train, eps)
-    return of_input, of_weight, of_bias
+    return grad_input, grad_weight, grad_bias

@@ -13,7 +13,7 @@ from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype, roomier_dtype
 from torch_custom.ops.resampling._spatial import check_gradient
 
-Maybe = Tensor | None
+OptionalTensor = Tensor | None
 
 
 def _wide(input: Tensor) -> torch.dtype:
@@ -47,7 +47,7 @@ def statistics(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 @kernel("batch_norm_gather_stats_with_counts")
 def gather_with_counts(
-    input: Tensor, mean: Tensor, invstd: Tensor, running_mean: Maybe, running_var: Maybe,
+    input: Tensor, mean: Tensor, invstd: Tensor, running_mean: OptionalTensor, running_var: OptionalTensor,
     momentum: float, eps: float, counts: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`mean` and `invstd` have a row for each process."""
@@ -63,34 +63,34 @@ def gather_with_counts(
     dtype = mean.dtype
     mean, invstd = (statistic.to(roomier_dtype(mean.device, dtype)) for statistic in (mean, invstd))
     weights = counts.to(mean.dtype).reshape(-1, 1)
-    total = weights.sum()
-    joint_mean = (mean * weights).sum(0) / total
-    spread = invstd.pow(-2) - eps + (mean - joint_mean).square()
-    squares = torch.where(weights > 0, spread * weights, 0).sum(0).clamp(min=0)
-    for running, value in ((running_mean, joint_mean), (running_var, squares / (total - 1))):
+    total_count = weights.sum()
+    joint_mean = (mean * weights).sum(0) / total_count
+    variances = invstd.pow(-2) - eps + (mean - joint_mean).square()
+    squares = torch.where(weights > 0, variances * weights, 0).sum(0).clamp(min=0)
+    for running, value in ((running_mean, joint_mean), (running_var, squares / (total_count - 1))):
         if running is not None:
             running.copy_((1 - momentum) * running.to(value.dtype) + momentum * value)
-    return joint_mean.to(dtype), (squares / total + eps).rsqrt().to(dtype)
+    return joint_mean.to(dtype), (squares / total_count + eps).rsqrt().to(dtype)
 
 
 @kernel("batch_norm_gather_stats")
 def gather(
-    input: Tensor, mean: Tensor, invstd: Tensor, running_mean: Maybe, running_var: Maybe,
+    input: Tensor, mean: Tensor, invstd: Tensor, running_mean: OptionalTensor, running_var: OptionalTensor,
     momentum: float, eps: float, count: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     counts = mean.new_full(mean.shape[:1], count)
     return gather_with_counts(input, mean, invstd, running_mean, running_var, momentum, eps, counts)
 
 
-def _scale(input: Tensor, invstd: Tensor, weight: Maybe) -> Tensor:
+def _scale(input: Tensor, invstd: Tensor, weight: OptionalTensor) -> Tensor:
     scale = _along_channels(input, invstd)
     return scale if weight is None else scale * _along_channels(input, weight)
 
 
 @kernel("batch_norm_elemt", "batch_norm_elemt.out")
 def normalise(
-    input: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, invstd: Tensor, eps: float, *,
-    out: Maybe = None,
+    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, mean: Tensor, invstd: Tensor, eps: float, *,
+    out: OptionalTensor = None,
 ) -> Tensor:  # fmt: skip
     check_out(out, input.dtype, input)
     result = (input - _along_channels(input, mean)).mul_(_scale(input, invstd, weight))
@@ -103,30 +103,34 @@ def normalise(
 
 @kernel("batch_norm_backward_reduce")
 def backward_sums(
-    grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: Maybe, input_g: bool,
+    grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: OptionalTensor, input_g: bool,
     weight_g: bool, bias_g: bool,
-) -> tuple[Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]:  # fmt: skip
     check_gradient("batch_norm_backward_reduce", grad_out, input.shape, input)
-    total = grad_out.sum(_other_dims(input), dtype=_wide(input))
-    product = (input - _along_channels(input, mean)).mul_(grad_out).sum(_other_dims(input))
-    dtype = total.dtype if weight is None else weight.dtype
+    sum_dy = grad_out.sum(_other_dims(input), dtype=_wide(input))
+    sum_dy_xmu = (input - _along_channels(input, mean)).mul_(grad_out).sum(_other_dims(input))
+    dtype = sum_dy.dtype if weight is None else weight.dtype
     return (
-        total if input_g else None,
-        product if input_g else None,
-        (product * _along_channels(input, invstd).view(-1)).to(dtype) if weight_g else None,
-        total.to(dtype, copy=True) if bias_g else None,
+        sum_dy if input_g else None,
+        sum_dy_xmu if input_g else None,
+        (sum_dy_xmu * _along_channels(input, invstd).view(-1)).to(dtype) if weight_g else None,
+        sum_dy.to(dtype, copy=True) if bias_g else None,
     )
 
 
 @kernel("batch_norm_backward_elemt")
 def backward(
-    grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: Maybe, sum_dy: Tensor,
+    grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: OptionalTensor, sum_dy: Tensor,
     sum_dy_xmu: Tensor, count: Tensor,
 ) -> Tensor:  # fmt: skip
     check_gradient("batch_norm_backward_elemt", grad_out, input.shape, input)
-    centre, spread, total, product = (
+    channel_mean, channel_invstd, channel_dy, channel_dy_xmu = (
         _along_channels(input, vector) for vector in (mean, invstd, sum_dy, sum_dy_xmu)
     )
     positions = count.sum()
-    result = (centre - input).mul_(product * spread.square() / positions).sub_(total / positions)
+    result = (
+        (channel_mean - input)
+        .mul_(channel_dy_xmu * channel_invstd.square() / positions)
+        .sub_(channel_dy / positions)
+    )
     return result.add_(grad_out).mul_(_scale(input, invstd, weight)).to(input.dtype)

@@ -66,10 +66,12 @@ class PointwiseSpec:
         return roles
 
     def expression_for(self, kind: str) -> str | None:
-        forms = (
+        expressions = (
             self.expression if isinstance(self.expression, dict) else {self.kinds: self.expression}
         )
-        return next((form for kinds, form in forms.items() if kind in kinds.split()), None)
+        return next(
+            (expression for kinds, expression in expressions.items() if kind in kinds.split()), None
+        )
 
 
 POINTWISE_SPECS: dict[
@@ -77,21 +79,21 @@ POINTWISE_SPECS: dict[
 ] = {}  # by the op's name without its overload, for the compiler
 
 
-def register(names: str, row: PointwiseSpec) -> None:
+def register(names: str, spec: PointwiseSpec) -> None:
     """Serve each overload in `names`. A structured op needs only its out= overload, though its
     functional form is a little quicker when it is named too.
     """
     for name in names.split():
         op = op_named(name)
-        POINTWISE_SPECS[op.overloadpacket.__name__] = row
-        serve = _kernel_for(op, row)
+        POINTWISE_SPECS[op.overloadpacket.__name__] = spec
+        serve = _kernel_for(op, spec)
         numbers = [
             argument.name for argument in private.schema_of(op).arguments if not argument.is_write
         ]
         kernel(name, parameters=numbers)(serve)
 
 
-def _kernel_for(op: OpOverload, row: PointwiseSpec) -> Callable[..., Tensor]:
+def _kernel_for(op: OpOverload, spec: PointwiseSpec) -> Callable[..., Tensor]:
     name, arguments = op.overloadpacket.__name__, private.schema_of(op).arguments
     inputs = [
         (argument.name, argument.default_value) for argument in arguments if not argument.is_out
@@ -103,18 +105,18 @@ def _kernel_for(op: OpOverload, row: PointwiseSpec) -> Callable[..., Tensor]:
         rest: list[Any] = [
             kwargs.get(argument, default) for argument, default in inputs[len(args) :]
         ]
-        return compute(name, row, [*args, *rest], args[0] if in_place else kwargs.get(out_name))
+        return compute(name, spec, [*args, *rest], args[0] if in_place else kwargs.get(out_name))
 
     return run
 
 
 def compute(
-    name: str, row: PointwiseSpec, operands: Sequence[Operand], out: Tensor | None
+    name: str, spec: PointwiseSpec, operands: Sequence[Operand], out: Tensor | None
 ) -> Tensor:
-    if "ignored" in row.roles:
+    if "ignored" in spec.roles:
         operands = [
             0 if role == "ignored" else operand
-            for role, operand in zip(row.roles, operands, strict=True)
+            for role, operand in zip(spec.roles, operands, strict=True)
         ]
     types = tuple([type_of(operand) for operand in operands])
     out_dtype = None if out is None else out.dtype
@@ -126,20 +128,20 @@ def compute(
     device = same_device(*tensors, out)
     if out is not None:
         writable(out, *tensors, in_step=True)
-    is_wide = row.in_float64 and devices.get(device.index).has_fast_float64
+    is_wide = spec.in_float64 and devices.get(device.index).has_fast_float64
     formula, common, result = formula_for(
-        name, row, types, out_dtype, ambient.read("default_dtype"), is_wide
+        name, spec, types, out_dtype, ambient.read("default_dtype"), is_wide
     )
     shape = checks.broadcast_shapes(*[tuple(tensor.shape) for tensor in tensors])
-    if row.check:
-        row.check(operands, common)
-    for role, operand, wanted in zip(row.roles, operands, formula.inputs, strict=False):
+    if spec.check:
+        spec.check(operands, common)
+    for role, operand, wanted in zip(spec.roles, operands, formula.inputs, strict=False):
         if role in _MUST_FIT and not isinstance(operand, Tensor) and operand != 1:
             require_fit(operand, TORCH_DTYPES[wanted])
     if out is None or out.shape != shape:
         if any(out is tensor for tensor in tensors):
             raise RuntimeError(f"output doesn't match the broadcast shape {list(shape)}")
-        pairs = zip(row.roles, operands, strict=False)
+        pairs = zip(spec.roles, operands, strict=False)
         has_number = any(
             role in _PROMOTING and getattr(operand, "is_cpu", True) for role, operand in pairs
         )
@@ -175,39 +177,39 @@ def type_of(operand: Operand) -> _Type:
 def _promoted(types: list[_Type]) -> torch.dtype:
     """PyTorch's own rule, applied to stand-ins."""
 
-    def stand_in(dtype: torch.dtype, say: int) -> Any:
-        if say == 0:
+    def stand_in(dtype: torch.dtype, priority: int) -> Any:
+        if priority == 0:
             return next(kind() for kind, (own, _) in _NUMBER_TYPES.items() if own == dtype)
-        return torch.empty((1,) * (say - 1), dtype=dtype, device="cpu")
+        return torch.empty((1,) * (priority - 1), dtype=dtype, device="cpu")
 
-    def join(first: _Type, second: _Type) -> _Type:
+    def promote(first: _Type, second: _Type) -> _Type:
         return torch.result_type(stand_in(*first), stand_in(*second)), max(first[1], second[1], 1)
 
     ordered = sorted(types, key=lambda operand_type: -operand_type[1])
-    return reduce(join, ordered, ordered[0])[0]
+    return reduce(promote, ordered, ordered[0])[0]
 
 
 @lru_cache(maxsize=4096)
 def formula_for(
     name: str,
-    row: PointwiseSpec,
+    spec: PointwiseSpec,
     types: tuple[_Type, ...],
     out: torch.dtype | None,
     default: torch.dtype,
     is_wide: bool,
 ) -> tuple[Formula, torch.dtype, torch.dtype]:
-    roles = list(zip(row.roles, types, strict=False))
+    roles = list(zip(spec.roles, types, strict=False))
     common = _promoted([operand_type for role, operand_type in roles if role in _PROMOTING])
-    if "float" in row.promotion and not (common.is_floating_point or common.is_complex):
+    if "float" in spec.promotion and not (common.is_floating_point or common.is_complex):
         common = default
     compute = DTYPES[common]
-    expression = row.expression_for(compute.kind)
+    expression = spec.expression_for(compute.kind)
     if expression is None:
         raise checks.unsupported(name, common)
-    result = torch.bool if row.promotion == "bool" else common
-    if "real" in row.promotion and common.is_complex:
+    result = torch.bool if spec.promotion == "bool" else common
+    if "real" in spec.promotion and common.is_complex:
         result = common.to_real()
-    if out not in (None, result) and not (row.casts_out and torch.can_cast(result, out)):
+    if out not in (None, result) and not (spec.casts_out and torch.can_cast(result, out)):
         raise RuntimeError(
             f"result type {checks.type_name(result)} can't be cast to the desired output type "
             f"{checks.type_name(out)}"
@@ -216,14 +218,14 @@ def formula_for(
         dtypes.BOOL
         if role == "boolean"
         else compute.widened
-        if role in ("wide", "setting") and say < 2
+        if role in ("wide", "setting") and priority < 2
         else compute
-        for role, (_, say) in roles
+        for role, (_, priority) in roles
     )
     if is_wide:
         compute, inputs = dtypes.FLOAT64, (dtypes.FLOAT64,) * len(inputs)
-    header = "pointwise/complex.cl" if common.is_complex else row.header
-    on_vectors = common.is_floating_point and row.on_vectors in (True, common)
+    header = "pointwise/complex.cl" if common.is_complex else spec.header
+    on_vectors = common.is_floating_point and spec.on_vectors in (True, common)
     return Formula(expression, inputs, compute, DTYPES[result], header, on_vectors), common, result
 
 

@@ -98,12 +98,12 @@ TABLE = [
             on_vectors=True,
         ),
     ),
-    ("silu_backward.grad_input", _smooth("a * silu_slope(b)", "a b")),
+    ("silu_backward.grad_input", _smooth("a * silu_derivative(b)", "a b")),
     ("mish.out", _smooth("a * mish_gate(a)", "a")),
-    ("mish_backward", _smooth("a * mish_slope(b)", "a b")),
+    ("mish_backward", _smooth("a * mish_derivative(b)", "a b")),
     (
         "log_sigmoid_backward log_sigmoid_backward.grad_input",
-        _smooth("a * log_sigmoid_slope(b)", "a b c:ignored"),
+        _smooth("a * log_sigmoid_derivative(b)", "a b c:ignored"),
     ),
     (
         "sigmoid_backward.grad_input",
@@ -121,15 +121,15 @@ TABLE = [
         ),
     ),
 ]
-for _names, _row in TABLE:
-    register(_names, _row)
+for _names, _spec in TABLE:
+    register(_names, _spec)
 
 _THRESHOLD = _piecewise("a <= b ? c : a", "a b:setting c:converted", REAL_KINDS)
 _GELU = {
-    "none": (_smooth("a * normal_cdf(a)", "a"), _smooth("a * gelu_slope(b)", "a b")),
+    "none": (_smooth("a * normal_cdf(a)", "a"), _smooth("a * gelu_derivative(b)", "a b")),
     "tanh": (
         _smooth("a * gelu_gate(a)", "a"),
-        _smooth("a * gelu_gate_slope(b)", "a b"),
+        _smooth("a * gelu_tanh_derivative(b)", "a b"),
     ),
 }
 _ELU_FROM_INPUT = _smooth(
@@ -140,13 +140,18 @@ _ELU_FROM_RESULT = _piecewise(
 )
 _LOG_SIGMOID = _smooth("(a < 0 ? a : 0) - softplus_of(-fabs(a))", "a")
 _HARDTANH = _piecewise("minimum(maximum(a, b), c)", "a b:converted c:converted", REAL_KINDS)
-_LOGIT_SLOPE = _piecewise("b < c || b > 1 - c ? d : a / (b * (1 - b))", "a b c:setting d:setting")
-_PRELU_SLOPES = (_piecewise("b > 0 ? a : a * c", "a b c"), _piecewise("b > 0 ? 0 : a * b", "a b c"))
+_LOGIT_BACKWARD = _piecewise(
+    "b < c || b > 1 - c ? d : a / (b * (1 - b))", "a b c:setting d:setting"
+)
+_PRELU_BACKWARD = (
+    _piecewise("b > 0 ? a : a * c", "a b c"),
+    _piecewise("b > 0 ? 0 : a * b", "a b c"),
+)
 _GATED = _smooth("a * sigmoid_of(b)", "a b")
-_GATE_SLOPE = _smooth("(1 - sigmoid_of(c)) * sigmoid_of(c) * b * a", "a b c")
+_GLU_GATE_BACKWARD = _smooth("(1 - sigmoid_of(c)) * sigmoid_of(c) * b * a", "a b c")
 
 
-def gelu_rows(approximate: str) -> tuple[PointwiseSpec, PointwiseSpec]:
+def gelu_specs(approximate: str) -> tuple[PointwiseSpec, PointwiseSpec]:
     if approximate not in _GELU:
         raise RuntimeError("approximate argument must be either none or tanh.")
     return _GELU[approximate]
@@ -154,14 +159,14 @@ def gelu_rows(approximate: str) -> tuple[PointwiseSpec, PointwiseSpec]:
 
 @kernel("gelu.out")
 def gelu(self: Tensor, *, approximate: str = "none", out: Tensor) -> Tensor:
-    return compute("gelu", gelu_rows(approximate)[0], [self], out)
+    return compute("gelu", gelu_specs(approximate)[0], [self], out)
 
 
 @kernel("gelu_backward.grad_input")
 def gelu_backward(
     grad_output: Tensor, self: Tensor, *, approximate: str = "none", grad_input: Tensor
 ) -> Tensor:
-    return compute("gelu_backward", gelu_rows(approximate)[1], [grad_output, self], grad_input)
+    return compute("gelu_backward", gelu_specs(approximate)[1], [grad_output, self], grad_input)
 
 
 @kernel("elu_backward.grad_input")
@@ -177,8 +182,8 @@ def elu_backward(
 ) -> Tensor:
     _check_slope(alpha, is_result)
     operands: list[Operand] = [grad_output, self_or_result, alpha, scale, input_scale]
-    row = _ELU_FROM_RESULT if is_result else _ELU_FROM_INPUT
-    return compute("elu_backward", row, operands, grad_input)
+    spec = _ELU_FROM_RESULT if is_result else _ELU_FROM_INPUT
+    return compute("elu_backward", spec, operands, grad_input)
 
 
 @kernel("log_sigmoid_forward", "log_sigmoid_forward.output")
@@ -209,13 +214,15 @@ def logit_backward(
     grad_output: Tensor, self: Tensor, eps: float | None = None, *, grad_input: Tensor
 ) -> Tensor:
     margin, outside = (0.0, float("nan")) if eps is None or eps < 0 else (eps, 0.0)
-    return compute("logit_backward", _LOGIT_SLOPE, [grad_output, self, margin, outside], grad_input)
+    return compute(
+        "logit_backward", _LOGIT_BACKWARD, [grad_output, self, margin, outside], grad_input
+    )
 
 
 @kernel("_prelu_kernel_backward")
 def prelu_backward(grad_output: Tensor, self: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     operands = [grad_output, self, weight]
-    return tuple(compute("prelu_backward", row, operands, None) for row in _PRELU_SLOPES)
+    return tuple(compute("prelu_backward", spec, operands, None) for spec in _PRELU_BACKWARD)
 
 
 def _halves(self: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -240,7 +247,7 @@ def glu_backward(
 ) -> Tensor:
     value, gate = _halves(self, dim)
     by_value = compute("glu_backward", _GATED, [grad_output, gate], None)
-    by_gate = compute("glu_backward", _GATE_SLOPE, [grad_output, value, gate], None)
+    by_gate = compute("glu_backward", _GLU_GATE_BACKWARD, [grad_output, value, gate], None)
     return torch.cat([by_value, by_gate], dim, out=grad_input)
 
 

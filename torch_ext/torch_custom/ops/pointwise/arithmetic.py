@@ -46,12 +46,12 @@ def _check_alpha(operands: Sequence[Operand], dtype: torch.dtype) -> None:
 
 
 def _check_subtraction(operands: Sequence[Operand], dtype: torch.dtype) -> None:
-    truths = sum(
+    bool_count = sum(
         isinstance(operand, bool) or getattr(operand, "dtype", None) == torch.bool
         for operand in operands[:2]
     )
-    if truths:
-        subject, advice = _INSTEAD_OF_SUBTRACTION[truths]
+    if bool_count:
+        subject, advice = _INSTEAD_OF_SUBTRACTION[bool_count]
         text = f"Subtraction, the `-` operator, with {subject} is not supported. {advice} operator instead."
         raise dtype_refusal(text, torch.sub, torch.bool, torch.bool)
     _check_alpha(operands, dtype)
@@ -83,17 +83,17 @@ def _check_addcdiv(operands: Sequence[Operand], _: torch.dtype) -> None:
 
 
 def _shift(name: str, operator: str, expression: str) -> tuple[str, PointwiseSpec]:
-    forms = [
-        f"__{form}{operator}__.{other}" for form in ("", "i") for other in ("Tensor", "Scalar")
+    overloads = [
+        f"__{prefix}{operator}__.{other}" for prefix in ("", "i") for other in ("Tensor", "Scalar")
     ]
-    return " ".join([f"{name}.Tensor_out", *forms]), PointwiseSpec(expression, INTEGER_KINDS)
+    return " ".join([f"{name}.Tensor_out", *overloads]), PointwiseSpec(expression, INTEGER_KINDS)
 
 
 def _compare(name: str, expression: str, kinds: str = ORDERED_KINDS) -> tuple[str, PointwiseSpec]:
     return f"{name}.Tensor_out {name}.Scalar_out", PointwiseSpec(expression, kinds, "bool")
 
 
-DIFFERENCE = PointwiseSpec(
+SUB = PointwiseSpec(
     "add_scaled(a, b, negate(c))", inputs="a b c:converted", check=_check_subtraction
 )
 TABLE: list[tuple[str, PointwiseSpec]] = [
@@ -101,7 +101,7 @@ TABLE: list[tuple[str, PointwiseSpec]] = [
         "add.out add.Tensor add_.Tensor",
         PointwiseSpec("add_scaled(a, b, c)", inputs="a b c:converted", check=_check_alpha),
     ),
-    ("sub.out sub.Tensor", DIFFERENCE),
+    ("sub.out sub.Tensor", SUB),
     ("div.out div.Tensor", PointwiseSpec("divide(a, b)", promotion="float", inputs="a b:wide")),
     (
         "_add_relu.Tensor _add_relu.out _add_relu_.Tensor _add_relu.Scalar _add_relu_.Scalar",
@@ -183,22 +183,22 @@ TABLE: list[tuple[str, PointwiseSpec]] = [
     ),
 ]
 
-for _names, _row in TABLE:
-    register(_names, _row)
+for _names, _spec in TABLE:
+    register(_names, _spec)
 
-PRODUCT = PointwiseSpec("multiply(a, b)", inputs="a b:wide")
-_LONE_PRODUCT = PointwiseSpec(FUSED_COMPLEX_PRODUCT)
-MAGNITUDE = PointwiseSpec(
+MUL = PointwiseSpec("multiply(a, b)", inputs="a b:wide")
+_SCALAR_COMPLEX_MUL = PointwiseSpec(FUSED_COMPLEX_PRODUCT)
+ABS = PointwiseSpec(
     {"int uint": "magnitude(a)", "float": "a < 0 ? -a : a + 0"}, inputs="a", casts_out=False
 )
 _MODULUS = PointwiseSpec("modulus(a)", "complex", "real", inputs="a")
-_STEP = PointwiseSpec("a == 0 ? b : a > 0", ORDERED_KINDS)
+_HEAVISIDE = PointwiseSpec("a == 0 ? b : a > 0", ORDERED_KINDS)
 CLAMPS = {
     (True, True): PointwiseSpec("minimum(maximum(a, b), c)", ORDERED_KINDS, inputs="a b c"),
     (True, False): PointwiseSpec("maximum(a, b)", ORDERED_KINDS),
     (False, True): PointwiseSpec("minimum(a, b)", ORDERED_KINDS),
 }
-_FINITE = PointwiseSpec(
+_NAN_TO_NUM = PointwiseSpec(
     {
         "bool int uint": "a",
         "float": "a != a ? b : a == INFINITY ? c : a == -INFINITY ? d : a",
@@ -211,7 +211,7 @@ _FINITE = PointwiseSpec(
 
 def _register_test(name: str, floats: str, others: str) -> None:
     """Unlike a comparison, it writes only to a bool tensor."""
-    row = PointwiseSpec({"float": floats, BITWISE: others}, promotion="bool", inputs="a")
+    spec = PointwiseSpec({"float": floats, BITWISE: others}, promotion="bool", inputs="a")
 
     @kernel(f"{name}.out")
     def test(self: Tensor, *, out: Tensor) -> Tensor:
@@ -220,7 +220,7 @@ def _register_test(name: str, floats: str, others: str) -> None:
             raise dtype_refusal(text, getattr(torch, name), self.dtype)
         if out.dtype != torch.bool:
             raise RuntimeError(f"{name} does not support non-boolean outputs.")
-        return compute(name, row, [self], out)
+        return compute(name, spec, [self], out)
 
 
 _register_test("signbit", "signbit(a)", "a < 0")
@@ -230,7 +230,7 @@ _register_test("isneginf", "a == -INFINITY", "0")
 
 @kernel("rsub.Tensor", parameters=["other", "alpha"])
 def rsub(self: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
-    return compute("rsub", DIFFERENCE, [other, self, alpha], None)
+    return compute("rsub", SUB, [other, self, alpha], None)
 
 
 @kernel("mul.Tensor", "mul.out", in_place=["mul_.Tensor"], parameters=["self", "other"])
@@ -240,7 +240,7 @@ def mul(self: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
         isinstance(operand, Tensor) and operand.dtype is torch.complex128 and not operand.dim()
         for operand in (self, other)
     )
-    return compute("mul", _LONE_PRODUCT if is_lone else PRODUCT, [self, other], out)
+    return compute("mul", _SCALAR_COMPLEX_MUL if is_lone else MUL, [self, other], out)
 
 
 @kernel("abs.out")
@@ -250,7 +250,7 @@ def abs_(self: Tensor, *, out: Tensor) -> Tensor:
         raise RuntimeError(
             f"Found dtype {type_name(out.dtype)} but expected {type_name(self.dtype)}"
         )
-    return compute("abs", _MODULUS if self.is_complex() else MAGNITUDE, [self], out)
+    return compute("abs", _MODULUS if self.is_complex() else ABS, [self], out)
 
 
 @kernel("heaviside.out")
@@ -261,7 +261,7 @@ def heaviside(self: Tensor, values: Tensor, *, out: Tensor) -> Tensor:
         raise dtype_refusal(text, torch.heaviside, torch.complex64, torch.complex64)
     if len(dtypes) > 1:
         raise RuntimeError("heaviside is not yet implemented for tensors with different dtypes.")
-    return compute("heaviside", _STEP, [self, values], out)
+    return compute("heaviside", _HEAVISIDE, [self, values], out)
 
 
 @kernel("clamp.out", "clamp.Tensor_out", parameters=["min", "max"])
@@ -313,4 +313,4 @@ def nan_to_num(
         else 0
         for stand_in in stand_ins
     ]
-    return compute("nan_to_num", _FINITE, [self, *stand_ins], out)
+    return compute("nan_to_num", _NAN_TO_NUM, [self, *stand_ins], out)

@@ -31,13 +31,13 @@ def _check_divisor(operands: Sequence[Operand], dtype: torch.dtype) -> None:
 def _division(
     integers: str, floats: str, inputs: str = "a b", on_vectors: bool = False
 ) -> PointwiseSpec:
-    forms = {INTEGER_KINDS: integers, "float": floats}
-    return PointwiseSpec(forms, inputs=inputs, check=_check_divisor, on_vectors=on_vectors)
+    expressions = {INTEGER_KINDS: integers, "float": floats}
+    return PointwiseSpec(expressions, inputs=inputs, check=_check_divisor, on_vectors=on_vectors)
 
 
 def _rounding(function: str) -> PointwiseSpec:
-    forms = {INTEGER_KINDS: "a", "float": f"{function}(a)"}
-    return PointwiseSpec(forms, inputs="a", casts_out=False, on_vectors=True)
+    expressions = {INTEGER_KINDS: "a", "float": f"{function}(a)"}
+    return PointwiseSpec(expressions, inputs="a", casts_out=False, on_vectors=True)
 
 
 TABLE = [
@@ -57,8 +57,8 @@ TABLE = [
     ("gcd.out", PointwiseSpec("common_divisor(a, b)", INTEGER_KINDS)),
     ("lcm.out", PointwiseSpec("common_multiple(a, b)", INTEGER_KINDS)),
 ]
-for _names, _row in TABLE:
-    register(_names, _row)
+for _names, _spec in TABLE:
+    register(_names, _spec)
 
 # By rounding mode, and by whether the divisor is one number, which the CPU does not round first.
 QUOTIENTS = {

@@ -21,8 +21,8 @@ def function(
     real: str, complex: str = "", inputs: str = "a", promotion: str = "float"
 ) -> PointwiseSpec:
     """A row whose real expression suits vectors. Integers become floats."""
-    forms = {"float": real, "complex": complex} if complex else {"float": real}
-    return PointwiseSpec(forms, promotion=promotion, inputs=inputs, on_vectors=True)  # type: ignore[arg-type]
+    expressions = {"float": real, "complex": complex} if complex else {"float": real}
+    return PointwiseSpec(expressions, promotion=promotion, inputs=inputs, on_vectors=True)  # type: ignore[arg-type]
 
 
 _SHARED_NAMES = (
@@ -71,8 +71,8 @@ TABLE = [
         function("a < 0 ? PI : a != a ? a : 0", "atan2(a.y, a.x)", promotion="real float"),
     ),
 ]
-for _names, _row in TABLE:
-    register(_names, _row)
+for _names, _spec in TABLE:
+    register(_names, _spec)
 
 _POWERS = {"int uint complex": "power(a, b)", "float": "pow(a, b)"}
 POWER = PointwiseSpec(_POWERS, on_vectors=True)
@@ -93,7 +93,7 @@ _BOUNDED_LOGIT = function("logit_of(clamped(a, b, 1 - b))", inputs="a b:setting"
 
 @kernel("pow.Tensor_Tensor_out", "pow.Tensor_Scalar_out", "pow.Scalar_out")
 def pow_(self: Operand, exponent: Operand, *, out: Tensor) -> Tensor:
-    row = POWER
+    spec = POWER
     if not isinstance(exponent, Tensor) and isinstance(self, Tensor):
         if (
             isinstance(exponent, int)
@@ -107,8 +107,8 @@ def pow_(self: Operand, exponent: Operand, *, out: Tensor) -> Tensor:
             isinstance(exponent, int) and DTYPES[self.dtype].is_integer
         ) or self.dtype == out.dtype == torch.float16:
             element_bytes(exponent, self.dtype)  # refuses one that it cannot hold
-        row = COMMON_POWERS.get(exponent, row)
-    return compute("pow", row, [self, exponent], out)
+        spec = COMMON_POWERS.get(exponent, spec)
+    return compute("pow", spec, [self, exponent], out)
 
 
 @kernel("logit", "logit.out", in_place=("logit_",))

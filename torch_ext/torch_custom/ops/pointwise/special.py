@@ -53,8 +53,8 @@ TABLE = [
         for kind, first in _CHEBYSHEV_KINDS.items()
     ),
 ]
-for _names, _row in TABLE:
-    register(_names, _row)
+for _names, _spec in TABLE:
+    register(_names, _spec)
 
 _POLYGAMMA = _special("polygamma(b, a)", "a b:setting")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from custom_backend.dtypes import FLOAT32, FLOAT64, INT64, UINT64
-from custom_backend.kernels.random.draw import Recipe, draw
+from custom_backend.kernels.random.draw import SamplerSpec, draw
 from custom_backend.kernels.random.philox import threshold
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import Constant
@@ -17,11 +17,11 @@ from torch_custom._dispatch.placement import writable
 
 def fill_random(
     target: Tensor,
-    recipe: Recipe,
+    spec: SamplerSpec,
     generator: Generator | None,
     *inputs: Tensor | Constant | float,
-    side: Tensor | None = None,
-    guard: Buffer | None = None,
+    aux: Tensor | None = None,
+    status: Buffer | None = None,
 ) -> Tensor:
     """Plain numbers reach the kernel in the target's precision."""
     writable(target)
@@ -30,9 +30,9 @@ def fill_random(
             view_of(operand) if isinstance(operand, Tensor) else _constant(operand, target.dtype)
             for operand in inputs
         ]
-        stream = reserve(target.device, generator)
-        second = None if side is None else view_of(side)
-        draw(recipe, stream, view_of(target), operands, second, guard)
+        rng_state = reserve(target.device, generator)
+        second = None if aux is None else view_of(aux)
+        draw(spec, rng_state, view_of(target), operands, second, status)
     return target
 
 
@@ -49,7 +49,7 @@ def unsigned(number: int) -> Constant:
     return Constant(bytes(ctypes.c_uint64(number)), UINT64)
 
 
-def chance(probability: float) -> Constant:
+def probability_threshold(probability: float) -> Constant:
     """A "word" variate is below this with that probability."""
     return Constant(bytes(ctypes.c_int64(threshold(probability))), INT64)
 

@@ -3,20 +3,20 @@
 import torch
 from torch import Generator, Tensor
 
-from custom_backend.kernels.random.draw import Recipe
+from custom_backend.kernels.random.draw import SamplerSpec
 from torch_custom._dispatch.outputs import output
 from torch_custom._dispatch.placement import same_device, writable
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 from torch_custom.ops.pointwise._elementwise import PointwiseSpec, compute
-from torch_custom.ops.random._draws import chance, fill_random, require
+from torch_custom.ops.random._draws import fill_random, probability_threshold, require
 
 # A product and not a choice, so that NaN stays NaN where it is dropped, as on the CPU.
-_DROPOUT = Recipe("word", "a * (x < b ? c : 0)", side="x < b")
+_DROPOUT = SamplerSpec("word", "a * (x < b ? c : 0)", aux="x < b")
 _DROPOUT_BACKWARD = PointwiseSpec("a * (b ? c : (Value)0)", "float", inputs="a b:boolean c:wide")
 _SLOPE = "(a <= 0 ? STORED(b + x * c) : 1)"
-_RRELU = Recipe("uniform", f"a * {_SLOPE}", side=_SLOPE)
+_RRELU = SamplerSpec("uniform", f"a * {_SLOPE}", aux=_SLOPE)
 
 
 @kernel("native_dropout")
@@ -34,7 +34,9 @@ def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor,
         )
     result, mask = torch.empty_like(input), torch.empty_like(input, dtype=torch.bool)
     scale = 1 / (1 - p) if p < 1 else 0
-    return fill_random(result, _DROPOUT, None, input, chance(1 - p), scale, side=mask), mask
+    return fill_random(
+        result, _DROPOUT, None, input, probability_threshold(1 - p), scale, aux=mask
+    ), mask
 
 
 @kernel("native_dropout_backward")
@@ -72,4 +74,4 @@ def rrelu_with_noise(
         require(found == expected, f"expected scalar type {expected} but found {found}")
     out = output(out, tuple(self.shape), self.dtype, device)
     writable(noise, out)
-    return fill_random(out, _RRELU, generator, self, lower, upper - lower, side=noise)
+    return fill_random(out, _RRELU, generator, self, lower, upper - lower, aux=noise)

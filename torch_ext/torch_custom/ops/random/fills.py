@@ -5,21 +5,23 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from custom_backend.kernels.random.draw import Recipe
+from custom_backend.kernels.random.draw import SamplerSpec
 from torch_custom._dispatch.notices import warn
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, REALS, require_dtype
-from torch_custom.ops.random._draws import chance, fill_random, require, unsigned
+from torch_custom.ops.random._draws import fill_random, probability_threshold, require, unsigned
 
-_UNIFORM = Recipe("uniform", "below(STORED(a + x * c), STORED(b), a)")
-_NORMAL = Recipe("normal", "a + b * x")
-_LOG_NORMAL = Recipe("normal", "exp(a + b * x)")
-_CAUCHY = Recipe("cauchy", "a + b * x")
-_EXPONENTIAL = Recipe("exponential", "fmax(x / a, b)")
-_GEOMETRIC = Recipe("exponential", "fmin(fmax(ceil(x / a), 1), b)")
-_BERNOULLI = Recipe("word", "x < a")
-_INTEGER = Recipe("long", "as_long(a + (b ? mul_hi(x, b) : x))")  # a count of 0 stands for 2^64
+_UNIFORM = SamplerSpec("uniform", "below(STORED(a + x * c), STORED(b), a)")
+_NORMAL = SamplerSpec("normal", "a + b * x")
+_LOG_NORMAL = SamplerSpec("normal", "exp(a + b * x)")
+_CAUCHY = SamplerSpec("cauchy", "a + b * x")
+_EXPONENTIAL = SamplerSpec("exponential", "fmax(x / a, b)")
+_GEOMETRIC = SamplerSpec("exponential", "fmin(fmax(ceil(x / a), 1), b)")
+_BERNOULLI = SamplerSpec("word", "x < a")
+_INTEGER = SamplerSpec(
+    "long", "as_long(a + (b ? mul_hi(x, b) : x))"
+)  # a count of 0 stands for 2^64
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -106,7 +108,7 @@ def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) ->
 def bernoulli_(self: Tensor, p: float = 0.5, *, generator: Generator | None = None) -> Tensor:
     require(0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p:g}")
     require_dtype("bernoulli_", self.dtype, (*REALS, torch.bool))
-    return fill_random(self, _BERNOULLI, generator, chance(p))
+    return fill_random(self, _BERNOULLI, generator, probability_threshold(p))
 
 
 def exact_digits(dtype: torch.dtype) -> int:

@@ -5,7 +5,7 @@ from torch import Generator, Tensor
 
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core.bounds import CheckedOp
-from custom_backend.kernels.random.draw import Recipe
+from custom_backend.kernels.random.draw import SamplerSpec
 from custom_backend.kernels.random.multinomial import MAX_CATEGORIES, Distributions
 from custom_backend.kernels.random.randperm import permutation
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
@@ -19,12 +19,12 @@ from torch_custom.ops.core.dtypes import FLOATS, REALS, require_dtype
 from torch_custom.ops.random._draws import fill_random, require
 from torch_custom.ops.random.fills import exact_digits
 
-_BERNOULLI = Recipe("uniform", "x < a")
-_POISSON = Recipe("rejection", "poisson(source, a)")
-_BINOMIAL = Recipe("rejection", "binomial(source, a, b)")
-_GAMMA = Recipe("rejection", "fmax(standard_gamma(source, a), b)")
-_LOG_GAMMA = Recipe("rejection", "log_standard_gamma(source, a)")
-_RACE = Recipe("exponential", "log(a) - log(x)")  # the largest of these is a multinomial draw
+_BERNOULLI = SamplerSpec("uniform", "x < a")
+_POISSON = SamplerSpec("rejection", "poisson(source, a)")
+_BINOMIAL = SamplerSpec("rejection", "binomial(source, a, b)")
+_GAMMA = SamplerSpec("rejection", "fmax(standard_gamma(source, a), b)")
+_LOG_GAMMA = SamplerSpec("rejection", "log_standard_gamma(source, a)")
+_RACE = SamplerSpec("exponential", "log(a) - log(x)")  # the largest of these is a multinomial draw
 
 
 def _fresh(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -37,8 +37,8 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 
 @kernel(
     *(
-        f"normal.{form}{suffix}"
-        for form in ("Tensor_float", "float_Tensor", "Tensor_Tensor")
+        f"normal.{overload}{suffix}"
+        for overload in ("Tensor_float", "float_Tensor", "Tensor_Tensor")
         for suffix in ("", "_out")
     )
 )
@@ -97,7 +97,7 @@ def _bernoulli(
         out.resize_(shape)
     device = view_of(p).device
     with device.lock, CheckedOp(device, "bernoulli") as check:
-        return fill_random(out, _BERNOULLI, generator, p, guard=check.flag)
+        return fill_random(out, _BERNOULLI, generator, p, status=check.flag)
 
 
 @kernel("poisson")
@@ -179,7 +179,7 @@ def multinomial(
         rows = Distributions(check, weights)
     if replacement or num_samples == 1:
         drawn = output(None, shape, torch.int64, device)
-        rows.pick(reserve(device, generator), view_of(drawn))
+        rows.sample(reserve(device, generator), view_of(drawn))
     else:
         keys = fill_random(_fresh(self, _widened(self.dtype)), _RACE, generator, self)
         drawn = keys.topk(num_samples).indices

@@ -17,7 +17,7 @@ from torch_custom.ops.core import checks
 
 Dims = int | list[int] | Ints | None
 NONE, MEAN, SUM = range(3)  # how a loss is reduced
-_MOST_DIMS = 64
+_MAX_DIMS = 64
 
 
 class Axes(NamedTuple):
@@ -36,17 +36,17 @@ def axes_of(self: Tensor, dim: Dims, keepdim: bool, empty_means_all: bool = True
 @lru_cache(maxsize=4096)
 def _axes(shape: Ints, dims: Ints | None, keepdim: bool) -> Axes:
     rank = len(shape)
-    if rank > _MOST_DIMS and dims is not None:
-        raise RuntimeError(f"only tensors with up to {_MOST_DIMS} dims are supported")
+    if rank > _MAX_DIMS and dims is not None:
+        raise RuntimeError(f"only tensors with up to {_MAX_DIMS} dims are supported")
     wrapped = list(range(rank)) if dims is None else [checks.wrap_dim(dim, rank) for dim in dims]
     for dim in wrapped:
         if wrapped.count(dim) > 1:
             raise RuntimeError(f"dim {dim} appears multiple times in the list of dims")
-    joined = tuple(sorted(wrapped)) if rank else ()
+    reduced = tuple(sorted(wrapped)) if rank else ()
     kept = (
-        1 if d in joined else size for d, size in enumerate(shape) if keepdim or d not in joined
+        1 if d in reduced else size for d, size in enumerate(shape) if keepdim or d not in reduced
     )
-    return Axes(joined, tuple(kept), prod(shape[dim] for dim in joined))
+    return Axes(reduced, tuple(kept), prod(shape[dim] for dim in reduced))
 
 
 def require_terms(op: str, self: Tensor, dim: Dims, axes: Axes) -> None:
@@ -63,14 +63,14 @@ def require_terms(op: str, self: Tensor, dim: Dims, axes: Axes) -> None:
 
 def reduce_into(
     out: Tensor,
-    fold: ReductionSpec,
+    spec: ReductionSpec,
     sources: Sequence[View],
     axes: Axes,
     p: float = 0,
     q: float = 0,
 ) -> Tensor:
     target = view_of(out)
-    run_reduction(fold, target, [apart_from(target, source) for source in sources], axes.dims, p, q)
+    run_reduction(spec, target, [apart_from(target, source) for source in sources], axes.dims, p, q)
     return out
 
 

@@ -15,13 +15,13 @@ from torch_custom.ops.reductions.var_norm import norm_into
 
 # The derivative of a distance d with respect to one coordinate a, times its gradient c.
 _SIGN = "((a > b) - (a < b))"
-_SLOPES = {
+_GRADIENTS = {
     0: "0",
     1: f"c * {_SIGN}",
     2: "d == 0 ? 0 : c * ((a - b) / d)",
     math.inf: f"fabs(a - b) == d ? c * {_SIGN} : 0",
 }
-_ANY_SLOPE = f"d == 0 || a == b ? 0 : c * {_SIGN} * pow(fabs(a - b) / d, p - 1)"
+_GENERAL_GRADIENT = f"d == 0 || a == b ? 0 : c * {_SIGN} * pow(fabs(a - b) / d, p - 1)"
 
 
 def _pairs(x1: Tensor, x2: Tensor, p: float) -> list[Tensor]:
@@ -63,8 +63,8 @@ def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, cdist: Tensor
     pairs += [tensor.reshape(*pairs[0].shape[:-1], 1) for tensor in (grad, cdist)]
     axes, sources = axes_of(pairs[0], -2, False), [view_of(tensor) for tensor in pairs]
     wide = sources[0].dtype.widened
-    fold = ReductionSpec("sum", wide, (wide,) * 4, _SLOPES.get(p, _ANY_SLOPE))
-    return reduce_into(x1.new_empty(axes.shape), fold, sources, axes, p)
+    spec = ReductionSpec("sum", wide, (wide,) * 4, _GRADIENTS.get(p, _GENERAL_GRADIENT))
+    return reduce_into(x1.new_empty(axes.shape), spec, sources, axes, p)
 
 
 def _above_diagonal(self: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from custom_backend.dtypes import UINT64
 from custom_backend.kernels.copy.copy import apart_from
-from custom_backend.kernels.reductions import histogram as tally
+from custom_backend.kernels.reductions import histogram as histogram_kernels
 from custom_backend.kernels.reductions.reduce import ReductionSpec
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.outputs import result_for
@@ -38,7 +38,7 @@ def bincount(self: Tensor, weights: Tensor | None = None, minlength: int = 0) ->
     bins = max(bins, minlength)
     if weights is None:
         out = self.new_empty(bins, dtype=torch.int64)
-        tally.count_integers(view_of(out), source)
+        histogram_kernels.count_integers(view_of(out), source)
         return out
     if weights.shape != self.shape:
         raise RuntimeError("weights should be 1-d and have the same length as input")
@@ -82,7 +82,7 @@ def histc(
     low, high = _histc_range(self, min, max)
     source, out = view_of(self), result_for(self, (bins,), self.dtype, out)
     target = view_of(out)
-    tally.count_in_even_bins(target, apart_from(target, source), low, high)
+    histogram_kernels.count_in_even_bins(target, apart_from(target, source), low, high)
     return out
 
 
@@ -150,7 +150,7 @@ def count_between_edges(
     cell = cell.where(inside, cells)
     if weight is None:
         counts = self.new_empty(shape)
-        tally.count_integers(view_of(counts.view(-1)), view_of(cell))
+        histogram_kernels.count_integers(view_of(counts.view(-1)), view_of(cell))
     else:
         counts = (
             self.new_zeros(cells + 1)

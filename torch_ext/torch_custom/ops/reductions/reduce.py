@@ -34,7 +34,7 @@ def accumulated_dtype(self: Tensor, dtype: torch.dtype | None, out: Tensor | Non
 
 
 def _accumulate(
-    join: str,
+    reduction_type: str,
     term: str,
     self: Tensor,
     dim: Dims = None,
@@ -44,13 +44,17 @@ def _accumulate(
     out: Tensor | None = None,
 ) -> Tensor:
     dtype, axes = accumulated_dtype(self, dtype, out), axes_of(self, dim, keepdim)
-    require_dtype(join, dtype, _NUMBERS)
-    via, source = DTYPES[dtype], view_of(self)
+    require_dtype(reduction_type, dtype, _NUMBERS)
+    input_dtype, source = DTYPES[dtype], view_of(self)
     out = result_for(self, axes.shape, dtype, out)
     # A product can pass through the subnormals and leave no trace, so it has room from the start.
-    compute = roomier(source.device, via) if join == "prod" else via.widened
-    term = converted(term, via.widened, compute) if join == "prod" else term
-    return reduce_into(out, ReductionSpec(join, compute, (via,), term), [source], axes)
+    compute = (
+        roomier(source.device, input_dtype) if reduction_type == "prod" else input_dtype.widened
+    )
+    term = converted(term, input_dtype.widened, compute) if reduction_type == "prod" else term
+    return reduce_into(
+        out, ReductionSpec(reduction_type, compute, (input_dtype,), term), [source], axes
+    )
 
 
 kernel("sum", "sum.IntList_out")(partial(_accumulate, "sum", "a"))
@@ -84,11 +88,19 @@ def mean(
                 "mean(): could not infer output dtype. Input dtype must be either a floating point "
                 f"or complex dtype. Got: {checks.type_name(checked_dtype)}"
             )
-    axes, source, via = axes_of(self, dim, keepdim), view_of(self), DTYPES[out.dtype].widened
+    axes, source, input_dtype = (
+        axes_of(self, dim, keepdim),
+        view_of(self),
+        DTYPES[out.dtype].widened,
+    )
     require_dtype("mean", out.dtype, _NUMBERS)
     out = result_for(self, axes.shape, dtype or out.dtype, out)
     return reduce_into(
-        out, ReductionSpec("sum", via, (via,), "a", "total / q"), [source], axes, q=axes.terms
+        out,
+        ReductionSpec("sum", input_dtype, (input_dtype,), "a", "acc / q"),
+        [source],
+        axes,
+        q=axes.terms,
     )
 
 
@@ -115,14 +127,14 @@ def hash_tensor(
     if mode:
         raise NotImplementedError(f"Unknown hash_tensor mode: {mode}")
     axes = _ordered_axes("hash_tensor", self, dim, keepdim)
-    fold = ReductionSpec(
+    spec = ReductionSpec(
         "xor", UINT64, (FLOAT64 if self.is_floating_point() else INT64,), "as_ulong(a)"
     )
-    return reduce_into(result_for(self, axes.shape, torch.uint64, out), fold, [view_of(self)], axes)
+    return reduce_into(result_for(self, axes.shape, torch.uint64, out), spec, [view_of(self)], axes)
 
 
-def _extreme_of(join: str, source: View) -> ReductionSpec:
-    return ReductionSpec(join, source.dtype.widened, (source.dtype,))
+def _extreme_of(reduction_type: str, source: View) -> ReductionSpec:
+    return ReductionSpec(reduction_type, source.dtype.widened, (source.dtype,))
 
 
 def _ordered_axes(op: str, self: Tensor, dim: Dims, keepdim: bool) -> Axes:
@@ -133,11 +145,16 @@ def _ordered_axes(op: str, self: Tensor, dim: Dims, keepdim: bool) -> Axes:
 
 
 def _extreme(
-    join: str, self: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+    reduction_type: str,
+    self: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
-    axes, source = _ordered_axes(join, self, dim, keepdim), view_of(self)
+    axes, source = _ordered_axes(reduction_type, self, dim, keepdim), view_of(self)
     out = result_for(self, axes.shape, self.dtype, out)
-    return reduce_into(out, _extreme_of(join, source), [source], axes)
+    return reduce_into(out, _extreme_of(reduction_type, source), [source], axes)
 
 
 kernel("amax.out", "max", "max.unary_out")(partial(_extreme, "amax"))
@@ -166,7 +183,9 @@ def aminmax(
     return min, _extreme("amax", self, dim, keepdim, out=max)
 
 
-def _locate(join: str, source: View, axes: Axes, indices: View, values: View | None) -> None:
+def _locate(
+    reduction_type: str, source: View, axes: Axes, indices: View, values: View | None
+) -> None:
     """The extreme, then the first position that holds it: two passes that both vectorise."""
     sizes = [1 if dim in axes.dims else size for dim, size in enumerate(source.sizes)]
     if values is None:
@@ -175,53 +194,53 @@ def _locate(join: str, source: View, axes: Axes, indices: View, values: View | N
         strides = list(values.strides)
         strides.insert(axes.dims[0], 0)
         values = values.shaped(sizes, strides)
-    run_reduction(_extreme_of(join, source), values, [source], axes.dims)
+    run_reduction(_extreme_of(reduction_type, source), values, [source], axes.dims)
     first = ReductionSpec(
         "amin", INT64, (source.dtype,) * 2, "(a == b) | (a != a) ? position : LONG_MAX"
     )
     run_reduction(first, indices, [source, values], axes.dims)
 
 
-def _position(
-    join: str, self: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor
+def _arg_reduce(
+    reduction_type: str, self: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor
 ) -> Tensor:
-    op = join.replace("a", "arg", 1)
+    op = reduction_type.replace("a", "arg", 1)
     if dim is None and not self.numel():
         raise IndexError(f"{op}(): Expected reduction dim to be specified for input.numel() == 0.")
     if self.dtype == torch.bool or self.is_complex():
         raise RuntimeError(f"{op}(): does not support {DTYPES[self.dtype].kind} input")
     axes, source = _ordered_axes(op, self, dim, keepdim), view_of(self)
     indices = view_of(result_for(self, axes.shape, torch.int64, out))
-    _locate(join, apart_from(indices, source), axes, indices, None)
+    _locate(reduction_type, apart_from(indices, source), axes, indices, None)
     return out
 
 
-kernel("argmax.out")(partial(_position, "amax"))
-kernel("argmin.out")(partial(_position, "amin"))
+kernel("argmax.out")(partial(_arg_reduce, "amax"))
+kernel("argmin.out")(partial(_arg_reduce, "amin"))
 
 
-def _extreme_and_position(
-    join: str, self: Tensor, dim: int, keepdim: bool = False, **outs: Tensor
+def _extreme_with_indices(
+    reduction_type: str, self: Tensor, dim: int, keepdim: bool = False, **outs: Tensor
 ) -> tuple[Tensor, Tensor]:
     if self.is_complex():
-        raise RuntimeError(f"{join[1:]}(): does not support complex input")
-    axes, source = _ordered_axes(join[1:], self, dim, keepdim), view_of(self)
+        raise RuntimeError(f"{reduction_type[1:]}(): does not support complex input")
+    axes, source = _ordered_axes(reduction_type[1:], self, dim, keepdim), view_of(self)
     values, indices = outs.values()
     no_overlap(values, self, in_step=True)
     targets = [
         view_of(result_for(self, axes.shape, dtype, out))
         for out, dtype in ((indices, torch.int64), (values, self.dtype))
     ]
-    _locate(join, apart_from(targets[0], apart_from(targets[1], source)), axes, *targets)
+    _locate(reduction_type, apart_from(targets[0], apart_from(targets[1], source)), axes, *targets)
     return values, indices
 
 
-kernel("max.dim_max")(partial(_extreme_and_position, "amax"))
-kernel("min.dim_min")(partial(_extreme_and_position, "amin"))
+kernel("max.dim_max")(partial(_extreme_with_indices, "amax"))
+kernel("min.dim_min")(partial(_extreme_with_indices, "amin"))
 
 
-def _truth(
-    fold: ReductionSpec,
+def _any_or_all(
+    spec: ReductionSpec,
     self: Tensor,
     dim: Dims = None,
     keepdim: bool = False,
@@ -230,16 +249,16 @@ def _truth(
 ) -> Tensor:
     dtype = self.dtype if out is None else out.dtype
     if out is not None and dtype not in (torch.bool, torch.uint8):
-        op = "any" if fold.join == "amax" else "all"
+        op = "any" if spec.reduction_type == "amax" else "all"
         raise RuntimeError(f"{op} only supports bool tensor for result, got: {dtype}")
     axes, source = axes_of(self, dim, keepdim, empty_means_all=False), view_of(self)
     out = result_for(self, axes.shape, dtype if dtype == torch.uint8 else torch.bool, out)
-    return reduce_into(out, fold, [source], axes)
+    return reduce_into(out, spec, [source], axes)
 
 
 for _op, _join in (("any", "amax"), ("all", "amin")):
     _overloads = (_op + name for name in ("", ".dim", ".dims", ".out", ".dims_out", ".all_out"))
-    kernel(*_overloads)(partial(_truth, ReductionSpec(_join, BOOL, (BOOL,))))
+    kernel(*_overloads)(partial(_any_or_all, ReductionSpec(_join, BOOL, (BOOL,))))
 
 
 @kernel("equal")

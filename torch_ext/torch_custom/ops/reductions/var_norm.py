@@ -30,7 +30,7 @@ def _squared(value: str, dtype: DType) -> str:
     return squared(value)
 
 
-def _spread(
+def _std_var(
     op: str,
     self: Tensor,
     dim: Dims = None,
@@ -50,8 +50,8 @@ def _spread(
         )
     axes, source = axes_of(self, dim, keepdim), view_of(self)
     element_bytes(correction or 0, torch.float64)  # refuses a complex one
-    freedom = axes.terms - (1 if correction is None else correction)
-    if freedom <= 0:
+    degrees_of_freedom = axes.terms - (1 if correction is None else correction)
+    if degrees_of_freedom <= 0:
         warn(
             f"{op}(): degrees of freedom is <= 0. Correction should be strictly less than the "
             "reduction factor (input numel divided by output numel)."
@@ -65,16 +65,16 @@ def _spread(
     wide = source.dtype.widened
     sizes = [1 if d in axes.dims else size for d, size in enumerate(source.sizes)]
     first, centre = source.shaped(sizes, source.strides), scratch(source.device, sizes, wide)
-    shifted_mean = ReductionSpec("sum", wide, (wide,) * 2, "a - b", "total / (2 * q)")
+    shifted_mean = ReductionSpec("sum", wide, (wide,) * 2, "a - b", "acc / (2 * q)")
     run_reduction(shifted_mean, centre, [source, first], axes.dims, q=axes.terms)
-    finish = "sqrt(total / q)" if op == "std" else "total / q"
-    fold = ReductionSpec(
-        "sum", DTYPES[real].widened, (wide,) * 3, _squared("a - b - 2 * c", wide), finish
+    project = "sqrt(acc / q)" if op == "std" else "acc / q"
+    spec = ReductionSpec(
+        "sum", DTYPES[real].widened, (wide,) * 3, _squared("a - b - 2 * c", wide), project
     )
-    return reduce_into(out, fold, [source, first, centre], axes, q=max(freedom, 0))
+    return reduce_into(out, spec, [source, first, centre], axes, q=max(degrees_of_freedom, 0))
 
 
-def _spread_and_mean(
+def _std_var_mean(
     op: str,
     self: Tensor,
     dim: Dims = None,
@@ -82,12 +82,12 @@ def _spread_and_mean(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    return _spread(op, self, dim, correction=correction, keepdim=keepdim), self.mean(dim, keepdim)
+    return _std_var(op, self, dim, correction=correction, keepdim=keepdim), self.mean(dim, keepdim)
 
 
 for _op in ("var", "std"):
-    kernel(f"{_op}.correction", f"{_op}.correction_out")(partial(_spread, _op))
-    kernel(f"{_op}_mean.correction")(partial(_spread_and_mean, _op))
+    kernel(f"{_op}.correction", f"{_op}.correction_out")(partial(_std_var, _op))
+    kernel(f"{_op}_mean.correction")(partial(_std_var_mean, _op))
 
 
 def norm_into(
@@ -96,42 +96,50 @@ def norm_into(
     """The norm of `value`, an expression over the sources, which are converted to `dtype`."""
     if axes.terms <= 1 and order:  # a power and its root would only round
         order = 1
-    fold, numbers = _norm_fold(order, dtype, value), (order, 1 / (order or 1))
-    fold = fold._replace(inputs=fold.inputs * len(sources))
+    spec, numbers = _norm_spec(order, dtype, value), (order, 1 / (order or 1))
+    spec = spec._replace(inputs=spec.inputs * len(sources))
     if not _HIGHEST_UNSCALED < abs(order) < math.inf:
-        return reduce_into(out, fold, sources, axes, *numbers)
-    device, real = sources[0].device, fold.compute
+        return reduce_into(out, spec, sources, axes, *numbers)
+    device, real = sources[0].device, spec.compute
     sizes = [1 if d in axes.dims else size for d, size in enumerate(sources[0].sizes)]
-    peaks, ratios = (scratch(device, sizes, real) for _ in range(2))
-    size, peak = _size(value, dtype), ascii_lowercase[len(sources)]
-    join = "amax" if order > 0 else "amin"
-    run_reduction(ReductionSpec(join, real, fold.inputs, size), peaks, sources, axes.dims)
-    term = f"{size} == {peak} ? 1 : pow({size} / {peak}, p)"
-    scaled = ReductionSpec("sum", real, (*fold.inputs, real), term, "pow(total, q)")
-    run_reduction(scaled, ratios, [*sources, peaks], axes.dims, *numbers)
-    results = [view.shaped(axes.shape, contiguous_strides(axes.shape)) for view in (peaks, ratios)]
+    extremes, ratios = (scratch(device, sizes, real) for _ in range(2))
+    size, extreme = _abs_expression(value, dtype), ascii_lowercase[len(sources)]
+    reduction_type = "amax" if order > 0 else "amin"
+    run_reduction(
+        ReductionSpec(reduction_type, real, spec.inputs, size), extremes, sources, axes.dims
+    )
+    term = f"{size} == {extreme} ? 1 : pow({size} / {extreme}, p)"
+    scaled = ReductionSpec("sum", real, (*spec.inputs, real), term, "pow(acc, q)")
+    run_reduction(scaled, ratios, [*sources, extremes], axes.dims, *numbers)
+    results = [
+        view.shaped(axes.shape, contiguous_strides(axes.shape)) for view in (extremes, ratios)
+    ]
     apply(Formula("a * b", (real, real), real, real), view_of(out), results)
     return out
 
 
-def _size(value: str, dtype: torch.dtype) -> str:
+def _abs_expression(value: str, dtype: torch.dtype) -> str:
     return f"hypot({value}.x, {value}.y)" if dtype.is_complex else f"fabs({value})"
 
 
-def _norm_fold(order: float, dtype: torch.dtype, value: str) -> ReductionSpec:
+def _norm_spec(order: float, dtype: torch.dtype, value: str) -> ReductionSpec:
     """Takes the order as p and its reciprocal as q."""
-    via, real = DTYPES[dtype], DTYPES[dtype.to_real()].widened
-    size = _size(value, dtype)
+    input_dtype, real = DTYPES[dtype], DTYPES[dtype.to_real()].widened
+    size = _abs_expression(value, dtype)
     if math.isinf(order):
-        return ReductionSpec("amax" if order > 0 else "amin", real, (via,), size)
+        return ReductionSpec("amax" if order > 0 else "amin", real, (input_dtype,), size)
     if order == 0:
-        return ReductionSpec("sum", real, (via,), f"{size} != 0")
+        return ReductionSpec("sum", real, (input_dtype,), f"{size} != 0")
     if order == 1:
-        return ReductionSpec("sum", real, (via,), size)
+        return ReductionSpec("sum", real, (input_dtype,), size)
     if order == 2:
-        return ReductionSpec("sum", real, (via,), _squared(value, via), "sqrt(total)")
+        return ReductionSpec("sum", real, (input_dtype,), _squared(value, input_dtype), "sqrt(acc)")
     return ReductionSpec(
-        "sum", real, (via,), f"pow({size}, p) + ({size} != 0 ? least : 0)", "pow(total, q)"
+        "sum",
+        real,
+        (input_dtype,),
+        f"pow({size}, p) + ({size} != 0 ? underflow_marker : 0)",
+        "pow(acc, q)",
     )
 
 

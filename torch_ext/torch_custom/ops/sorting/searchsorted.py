@@ -127,12 +127,10 @@ def isin(
         sequence = view_of(members.to(dtype).sort().values)
         search(target, apart_from(target, view_of(elements.to(dtype))), sequence, "member")
         return out.logical_not_() if invert else out
-    fold = ReductionSpec(
-        "amax", BOOL, (DTYPES[dtype],) * 2, "a == b", "!total" if invert else "total"
-    )
+    spec = ReductionSpec("amax", BOOL, (DTYPES[dtype],) * 2, "a == b", "!acc" if invert else "acc")
     pairs = apart_from(target, source)
     pairs = pairs.shaped((*pairs.sizes, count), (*pairs.strides, 0))
-    run_reduction(fold, target, [pairs, apart_from(target, view_of(members))], (len(source.sizes),))
+    run_reduction(spec, target, [pairs, apart_from(target, view_of(members))], (len(source.sizes),))
     return out
 
 

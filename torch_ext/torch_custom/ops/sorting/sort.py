@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.copy.copy import apart_from
-from custom_backend.kernels.sorting.sort import order
+from custom_backend.kernels.sorting.sort import sort_first_k
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.outputs import result_for
 from torch_custom._dispatch.placement import no_overlap
@@ -20,7 +20,7 @@ _Pair = tuple[Tensor, Tensor]
 _SORTABLE = (*ORDERED, torch.uint16, torch.uint32, torch.uint64)
 
 
-def _first(
+def _first_k(
     self: Tensor,
     count: int,
     dim: int,
@@ -34,7 +34,7 @@ def _first(
     indices = result_for(self, shape, torch.int64, indices)
     no_overlap(values, self, in_step=True)
     targets = view_of(values), view_of(indices)
-    order(*targets, apart_from(targets[0], apart_from(targets[1], source)), dim, descending)
+    sort_first_k(*targets, apart_from(targets[0], apart_from(targets[1], source)), dim, descending)
     return values, indices
 
 
@@ -58,7 +58,7 @@ def sort(
     if self.is_complex():
         raise ValueError("Sort currently does not support complex dtypes.")
     require_dtype("sort", self.dtype, _SORTABLE)
-    return _first(self, length, dim, descending, values, indices)
+    return _first_k(self, length, dim, descending, values, indices)
 
 
 @kernel("topk.values")
@@ -77,17 +77,17 @@ def topk(
         raise RuntimeError("selected index k out of range")
     if self.dtype not in REALS:
         raise RuntimeError(f"topk does not support {self.dtype}")
-    return _first(self, k, dim, largest, values, indices)
+    return _first_k(self, k, dim, largest, values, indices)
 
 
 def _sorted_lines(op: str, self: Tensor, dim: int, count: int | None = None) -> _Pair:
     """The first `count` of each line, with `dim` moved last."""
     require_terms(op, self, dim, axes_of(self, dim, False))
     lines = torch.atleast_1d(self.movedim(dim, -1))
-    return _first(lines, count or lines.shape[-1], lines.dim() - 1, False, None, None)
+    return _first_k(lines, count or lines.shape[-1], lines.dim() - 1, False, None, None)
 
 
-def _chosen(
+def _select_rank(
     self: Tensor, dim: int, keepdim: bool, lines: _Pair, rank: Tensor | int, outs: dict[str, Tensor]
 ) -> _Pair:
     """The value and the index at each line's `rank`."""
@@ -107,7 +107,7 @@ def kthvalue(self: Tensor, k: int, dim: int = -1, keepdim: bool = False, **outs:
         raise RuntimeError(f"kthvalue(): selected number k out of range for dimension {dim}")
     require_dtype("kthvalue", self.dtype, REALS)
     no_overlap(outs["values"], self)
-    return _chosen(self, dim, keepdim, _sorted_lines("kthvalue", self, dim, k), k - 1, outs)
+    return _select_rank(self, dim, keepdim, _sorted_lines("kthvalue", self, dim, k), k - 1, outs)
 
 
 def _median(
@@ -117,10 +117,10 @@ def _median(
     require_dtype("median", self.dtype, REALS)
     lines, middle = _sorted_lines("median", self, dim), (length - 1) // 2
     if not self.is_floating_point():
-        return _chosen(self, dim, keepdim, lines, middle, outs)
+        return _select_rank(self, dim, keepdim, lines, middle, outs)
     numbers = (lines[0] == lines[0]).sum(-1, keepdim=True)  # NaNs follow them
     rank, applies = ((numbers - 1) // 2, numbers > 0) if skips_nan else (numbers, numbers < length)
-    return _chosen(self, dim, keepdim, lines, rank.where(applies, middle), outs)
+    return _select_rank(self, dim, keepdim, lines, rank.where(applies, middle), outs)
 
 
 def _median_of_all(skips_nan: bool, self: Tensor) -> Tensor:
@@ -149,4 +149,4 @@ def mode(self: Tensor, dim: int = -1, keepdim: bool = False, **outs: Tensor) -> 
     starts = torch.zeros_like(lines[1])
     starts[..., 1:] = (lines[0][..., 1:] != lines[0][..., :-1]) * ranks[1:]
     rank = (ranks - starts.cummax(-1).values).argmax(-1, keepdim=True)
-    return _chosen(self, dim, keepdim, lines, rank, outs)
+    return _select_rank(self, dim, keepdim, lines, rank, outs)

@@ -6,12 +6,12 @@ from typing import Any
 from torch_custom._compat.private import OpOverload
 
 Function = Callable[..., Any]
-OWN: dict[OpOverload, Function] = {}
+DECOMPOSITIONS: dict[OpOverload, Function] = {}
 
 
-def own(*ops: OpOverload) -> Callable[[Function], Function]:
+def register_decomposition(*ops: OpOverload) -> Callable[[Function], Function]:
     def keep(function: Function) -> Function:
-        OWN.update(dict.fromkeys(ops, function))
+        DECOMPOSITIONS.update(dict.fromkeys(ops, function))
         return function
 
     return keep

@@ -16,7 +16,7 @@ from torch.utils._sympy.functions import FloorDiv, Identity, ModularIndexing
 
 ONE = sympy.Integer(1)
 _BAND = 16  # as in fusion/loops.cl
-_FEWEST_LANES = 8  # a shorter innermost loop is joined with the next, though that takes division
+_MIN_LANES = 8  # a shorter innermost loop is joined with the next, though that takes division
 
 
 class Loop(NamedTuple):
@@ -69,10 +69,10 @@ def is_contiguous(index: Expr, variable: Symbol) -> bool:
     return [term for term in sympy.Add.make_args(index) if term.has(variable)] == [variable]
 
 
-class Nest:
+class LoopNest:
     """`kept` and `reduced` are loops, outermost first. There is at least one that is kept."""
 
-    form: Literal["map", "rows", "columns"]
+    loop_kind: Literal["map", "rows", "columns"]
     kept: list[Loop]
     reduced: list[Loop]
     across: Loop | None = None  # an outer loop that is taken in bands
@@ -88,20 +88,20 @@ class Nest:
                     sum(_quotient(cut, other) is not None for other in self._cuts), cut
                 )
         self._make_loops()
-        self.form = self._best_form()
-        while len(side := self.reduced if self.form == "rows" else self.kept) > 1:
-            if hint(side[-1].size) >= _FEWEST_LANES:
+        self.loop_kind = self._best_loop_kind()
+        while len(side := self.reduced if self.loop_kind == "rows" else self.kept) > 1:
+            if hint(side[-1].size) >= _MIN_LANES:
                 break
-            del self._cuts[self._cuts.index(ONE if self.form == "rows" else reduced) + 1]
+            del self._cuts[self._cuts.index(ONE if self.loop_kind == "rows" else reduced) + 1]
             self._make_loops()
-        if self.form == "map" and len(self.kept) > 1:
+        if self.loop_kind == "map" and len(self.kept) > 1:
             self._follow_stores()
             if is_cpu:
                 self._find_across()
 
     @property
     def lanes(self) -> Loop:
-        return (self.reduced if self.form == "rows" else self.kept)[-1]
+        return (self.reduced if self.loop_kind == "rows" else self.kept)[-1]
 
     def variables_of(self, node: SchedulerNode) -> tuple[list[Expr], list[Expr]]:
         """The node's own loop variables, in terms of these loops."""
@@ -135,7 +135,7 @@ class Nest:
     def _follow_stores(self) -> None:
         """Without a reduction, the loops may run in any order."""
         stores = self._addresses("STORE")
-        long = [loop for loop in self.kept[:-1] if hint(loop.size) >= _FEWEST_LANES]
+        long = [loop for loop in self.kept[:-1] if hint(loop.size) >= _MIN_LANES]
         best = max(
             [self.lanes, *long],
             key=lambda loop: sum(is_contiguous(address, loop.variable) for address in stores),
@@ -198,7 +198,7 @@ class Nest:
             if use.name in uses
         ]
 
-    def _best_form(self) -> Literal["map", "rows", "columns"]:
+    def _best_loop_kind(self) -> Literal["map", "rows", "columns"]:
         if not self.reduced:
             return "map"
         steps = [loop.variable for loop in self.reduced]

@@ -15,10 +15,16 @@ from custom_backend.dtypes import BITS, BOOL, FLOAT32, FLOAT64, INT32, INT64, UI
 from custom_backend.kernels.core.numbers import scalar_name
 from custom_backend.kernels.pointwise.pointwise import Formula
 from torch_custom._device.memory import DTYPES
-from torch_custom._inductor.accumulators import TERM, Total, exact_form, quick_form, total_of
+from torch_custom._inductor.accumulators import (
+    TERM,
+    Accumulator,
+    accumulator_for,
+    float32_term,
+    float64_term,
+)
 from torch_custom._inductor.addresses import Addresses, kept_within
-from torch_custom._inductor.formulas import formula_of_step, from_text
-from torch_custom._inductor.nest import Nest, is_contiguous
+from torch_custom._inductor.formulas import formula_of_inductor_op, from_text
+from torch_custom._inductor.loop_nest import LoopNest, is_contiguous
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values, needed_by
 
 _NORMAL = Formula(
@@ -26,30 +32,30 @@ _NORMAL = Formula(
 )
 _FIRST, _BAND = sympy.symbols("first band", integer=True, nonnegative=True)
 _ROWS_AHEAD = 16
-AT_THE_END = 1 << 30  # the pass of what happens outside the reduction
+AFTER_PASSES = 1 << 30  # the pass of what happens outside the reduction
 
 
 class Access(NamedTuple):
     buffer: str  # which holds the memory, whatever Inductor calls it after a mutation
     index: Expr
-    turn: int  # the pass that it is in
+    pass_index: int  # the pass that it is in
 
 
 class Store(NamedTuple):
     name: str
-    place: Access
+    access: Access
     value: Value
 
 
 @dataclass
 class Pass:
-    totals: list[Total] = field(default_factory=list)
+    accumulators: list[Accumulator] = field(default_factory=list)
     effects: list[Value] = field(default_factory=list)
-    redone: list[Value] = field(default_factory=list)  # the effects if a quick total is lost
+    retry_effects: list[Value] = field(default_factory=list)  # the effects if a quick total is lost
 
 
-class Steps:
-    def __init__(self, nest: Nest, values: Values, keeps_rows: bool) -> None:
+class KernelOpsHandler:
+    def __init__(self, nest: LoopNest, values: Values, keeps_rows: bool) -> None:
         self._nest, self._values, self._keeps_rows = nest, values, keeps_rows
         self.addresses = Addresses(values)
         self.pointers: dict[str, str] = {}
@@ -57,14 +63,16 @@ class Steps:
         self.stores: list[Store] = []
         self.passes: list[Pass] = []
         self.forwarded: set[Value] = set()  # from a store in one pass to a load in a later one
-        self.bands: dict[tuple[str, str], int] = {}  # the type and the last arguments of each TURN
-        self.turn = 0
+        self.bands: dict[
+            tuple[str, str], int
+        ] = {}  # the type and the last arguments of each TRANSPOSE_BAND
+        self.pass_index = 0
         self._mask: Value | None = None
-        self._totals: dict[tuple[object, ...], Value] = {}
+        self._reduction_results: dict[tuple[object, ...], Value] = {}
         self._positions: dict[Value, Expr] = {}
-        self._quick_terms: dict[Value, tuple[Value, bool]] = {}  # and whether underflow matters
+        self._float32_terms: dict[Value, tuple[Value, bool]] = {}  # and whether underflow matters
         self._counts = dict(nest.kept + nest.reduced)  # of the values that each variable takes
-        self.lanes_vary = LANE | STEP if nest.form == "rows" else LANE
+        self.lanes_vary = LANE | STEP if nest.loop_kind == "rows" else LANE
         for loops, varies in ((nest.kept, 0), (nest.reduced, STEP)):
             for variable, _ in loops:
                 self.addresses.variables[variable] = values.named(variable.name, INT64, varies)
@@ -80,9 +88,9 @@ class Steps:
     def pointer(self, buffer: str) -> str:
         return self.pointers.setdefault(buffer, f"data{len(self.pointers)}")
 
-    def pass_at(self, turn: int) -> Pass:
-        self.passes += [Pass() for _ in range(turn + 1 - len(self.passes))]
-        return self.passes[turn]
+    def pass_at(self, pass_index: int) -> Pass:
+        self.passes += [Pass() for _ in range(pass_index + 1 - len(self.passes))]
+        return self.passes[pass_index]
 
     def at_first_lane(self, index: Expr) -> Value | None:
         """Of a block, if the others follow it in turn."""
@@ -117,7 +125,7 @@ class Steps:
         index = self._nest.simplified(index)
         if not self._mask:  # which is a guard already
             index = kept_within(index, self._counts, V.graph.get_buffer(buffer))
-        return Access(buffer, index, self.turn)
+        return Access(buffer, index, self.pass_index)
 
     # Arithmetic.
 
@@ -128,16 +136,18 @@ class Steps:
             for operand in operands
         ]
         return self._values.apply(
-            name, formula_of_step(name, [operand.dtype for operand in given]), given
+            name, formula_of_inductor_op(name, [operand.dtype for operand in given]), given
         )
 
     def inline_asm_elementwise(self, *operands: Value, asm: str, **_: Any) -> Value:
         name, formula = from_text(asm)
-        value = self._values.apply(name, exact_form(formula) if name == TERM else formula, operands)
+        value = self._values.apply(
+            name, float64_term(formula) if name == TERM else formula, operands
+        )
         is_narrow = all(operand.dtype is not FLOAT64 for operand in operands)
         if name == TERM and value.dtype is FLOAT64 and is_narrow:
-            quick = self._values.apply(name, quick_form(formula), operands)
-            self._quick_terms[value] = quick, "least" in formula.expression
+            float32_acc = self._values.apply(name, float32_term(formula), operands)
+            self._float32_terms[value] = float32_acc, "underflow_marker" in formula.expression
         return self._values.stored(value, value.dtype)
 
     def constant(self, value: float, dtype: torch.dtype) -> Value:
@@ -193,29 +203,31 @@ class Steps:
     def load(self, name: str, index: Expr) -> Value:
         access, dtype = self._access(name, index), DTYPES[V.graph.get_dtype(name)]
         if ir.is_cpu(V.graph.get_buffer(name)):
-            place = V.graph.wrapper_code.codegen_python_sizevar(access.index)
+            offset = V.graph.wrapper_code.codegen_python_sizevar(access.index)
             return self.addresses.argument(
-                f"reinterpret_tensor({access.buffer}, (), (), {place}).item()", dtype
+                f"reinterpret_tensor({access.buffer}, (), (), {offset}).item()", dtype
             )
-        earlier = [store for store in self.stores if store.place.buffer == access.buffer]
-        if earlier and (self._keeps_rows or earlier[-1].place.turn in (self.turn, AT_THE_END)):
+        earlier = [store for store in self.stores if store.access.buffer == access.buffer]
+        if earlier and (
+            self._keeps_rows or earlier[-1].access.pass_index in (self.pass_index, AFTER_PASSES)
+        ):
             self.forwarded.add(earlier[-1].value)
             return earlier[-1].value
         self.loads.append(access)
         code = _decoded(
-            self._turned(access, dtype) or f"{self.pointer(access.buffer)}[{{0}}]", dtype
+            self._transposed_load(access, dtype) or f"{self.pointer(access.buffer)}[{{0}}]", dtype
         )
         operands = [self.addresses.address(access.index), *([self._mask] if self._mask else [])]
         code = f"{{1}} ? {code} : 0" if self._mask else code
-        return self._values.make(code, operands, dtype, edition=len(earlier))
+        return self._values.make(code, operands, dtype, version=len(earlier))
 
     def read_back(self, store: Store, buffer: str) -> Value:
         """What was stored, if it went into the memory of `buffer`."""
-        dtype, address = store.value.dtype, self.addresses.address(store.place.index)
+        dtype, address = store.value.dtype, self.addresses.address(store.access.index)
         code = _decoded(f"{self.pointer(buffer)}[{{0}}]", dtype)
-        return self._values.make(code, [address], dtype, edition=store.name)
+        return self._values.make(code, [address], dtype, version=store.name)
 
-    def _turned(self, access: Access, dtype: DType) -> str:
+    def _transposed_load(self, access: Access, dtype: DType) -> str:
         """The element, if it can be read through a band."""
         across, stride = self._nest.across, self._nest.stride_across(access.index)
         if across is None or stride is None or self._mask:
@@ -227,8 +239,8 @@ class Steps:
         if start.inputs():
             return ""
         text = self.addresses.text
-        place = f"{self.pointer(access.buffer)} + {start.written(str)}, {text(stride)}, {text(across.size)}"
-        name = f"turned{self.bands.setdefault((_c_type(dtype), place), len(self.bands))}"
+        location = f"{self.pointer(access.buffer)} + {start.written(str)}, {text(stride)}, {text(across.size)}"
+        name = f"transposed{self.bands.setdefault((_c_type(dtype), location), len(self.bands))}"
         return f"{name}[{across.variable} % 16 * WIDTH + lane]"
 
     def load_seed(self, name: str, offset: int) -> Value:
@@ -236,50 +248,52 @@ class Steps:
 
     def store(self, name: str, index: Expr, value: Value, mode: str | None = None) -> None:
         assert mode is None, "scatters that combine are left to the eager kernels"
-        place = self._access(name, index)
+        access = self._access(name, index)
         self.stores.append(
-            Store(name, place, self._values.stored(value, DTYPES[V.graph.get_dtype(place.buffer)]))
+            Store(
+                name, access, self._values.stored(value, DTYPES[V.graph.get_dtype(access.buffer)])
+            )
         )
 
     def store_reduction(self, name: str, index: Expr, value: Value) -> None:
-        turn, self.turn = self.turn, AT_THE_END
+        pass_index, self.pass_index = self.pass_index, AFTER_PASSES
         self.store(name, index, value)
-        self.turn = turn
+        self.pass_index = pass_index
 
     def reduction(
         self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Value
     ) -> Value:
         key = (dtype, reduction_type, value)
-        if key not in self._totals:
-            self._totals[key] = self._reduced(
+        if key not in self._reduction_results:
+            self._reduction_results[key] = self._reduced(
                 DTYPES[dtype], DTYPES[src_dtype], reduction_type, value
             )
-        return self._totals[key]
+        return self._reduction_results[key]
 
     def _reduced(self, result: DType, source: DType, reduction: str, value: Value) -> Value:
         values, is_search = self._values, reduction.startswith("arg")
         count = sympy.prod(loop.size for loop in self._nest.reduced)
         position = INT32 if count.is_Integer and count < 2**31 else INT64
-        number = sum(len(total.fields) for loop_pass in self.passes for total in loop_pass.totals)
+        number = sum(len(acc.fields) for loop_pass in self.passes for acc in loop_pass.accumulators)
         held = values.held_as(source if is_search else result).widened
-        total = total_of(values, reduction, number, held, position)
+        acc = accumulator_for(values, reduction, number, held, position)
         terms = [values.cast(values.stored(value, value.dtype) if is_search else value, held)]
         if is_search:
             terms.append(self.addresses.number(self._nest.reduced_position(), position))
-        current = self.pass_at(self.turn)
-        own = [f"{field.name}[lane]" for field in total.fields]
-        code = total.join(own, ["{0}", "{1}"])
-        if reduction == "sum" and value in self._quick_terms:
-            term, minds_underflow = self._quick_terms[value]
-            total = total._replace(quick=f"quick{number}", minds_underflow=minds_underflow)
-            code = code.replace("[lane]", "[0]") if self._nest.form == "rows" else code
-            current.redone.append(values.make(code, terms, held, Kind.EFFECT, LANE | STEP))
-            code, terms = f"{total.quick}[lane] += {{0}};", [term]
-        current.totals.append(total)
+        current = self.pass_at(self.pass_index)
+        own = [f"{field.name}[lane]" for field in acc.fields]
+        code = acc.combine(own, ["{0}", "{1}"])
+        if reduction == "sum" and value in self._float32_terms:
+            term, checks_underflow = self._float32_terms[value]
+            acc = acc._replace(float32_acc=f"quick{number}", checks_underflow=checks_underflow)
+            code = code.replace("[lane]", "[0]") if self._nest.loop_kind == "rows" else code
+            current.retry_effects.append(values.make(code, terms, held, Kind.EFFECT, LANE | STEP))
+            code, terms = f"{acc.float32_acc}[lane] += {{0}};", [term]
+        current.accumulators.append(acc)
         current.effects.append(values.make(code, terms, held, Kind.EFFECT, LANE | STEP))
-        last = total.fields[-1]
-        if self._nest.form == "rows":
-            return values.cast(values.named(f"{last.name}_folded", last.dtype), result)
+        last = acc.fields[-1]
+        if self._nest.loop_kind == "rows":
+            return values.cast(values.named(f"{last.name}_reduced", last.dtype), result)
         return values.cast(values.named(f"{last.name}[lane]", last.dtype, LANE), result)
 
     # Random numbers.
@@ -288,8 +302,8 @@ class Steps:
         index = self._positions.get(position)
         start = None if index is None else self.at_first_lane(index)
         if start is None:
-            place = position if index is None else self.addresses.number(index, INT64)
-            return self._values.make(f"word_at({{0}}, {series}, {{1}})", [seed, place], UINT32)
+            access = position if index is None else self.addresses.number(index, INT64)
+            return self._values.make(f"word_at({{0}}, {series}, {{1}})", [seed, access], UINT32)
         code = f"draw_words({{0}}, {series}, {{1}}, count, {{{{}}}});"
         return self._values.make(code, [seed, start], UINT32, Kind.DRAW, self.lanes_vary)
 
