@@ -103,10 +103,10 @@ def assert_same(actual, expected, **tolerance):
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
         return
     actual, expected = (
-        one.detach().resolve_conj().resolve_neg().reshape(-1).clone() for one in (actual, expected)
+        tensor.detach().resolve_conj().resolve_neg().reshape(-1).clone() for tensor in (actual, expected)
     )
     if expected.is_complex():
-        actual, expected = (torch.view_as_real(one).reshape(-1) for one in (actual, expected))
+        actual, expected = (torch.view_as_real(tensor).reshape(-1) for tensor in (actual, expected))
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[expected.element_size()]
     same = actual.view(bits) == expected.view(bits)
     if expected.is_floating_point():
@@ -128,7 +128,7 @@ def _run(function, arguments, device, shift=0):
             return bases[-1]
         return argument
 
-    placed = tree_map(place, list(arguments), is_leaf=lambda one: isinstance(one, Guarded))
+    placed = tree_map(place, list(arguments), is_leaf=lambda leaf: isinstance(leaf, Guarded))
     before = [base.clone() for base in bases]
     try:
         with readback.strict(), warnings.catch_warnings(action="ignore"):

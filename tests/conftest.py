@@ -113,4 +113,4 @@ def simulator_reports_nothing(simulator_log):
 def pytest_sessionfinish():
     if record := os.environ.get("TEST_KERNEL_RECORD"):
         with open(record, "a") as file:
-            file.write("".join(f"{one}\n" for one in library.built_kernels()))
+            file.write("".join(f"{name}\n" for name in library.built_kernels()))

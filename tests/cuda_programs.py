@@ -32,7 +32,7 @@ def every_spelling_reaches_the_device():
     assert x.type(torch.LongTensor).dtype == x.type(torch.int64).dtype == torch.int64
     with torch.device("cuda"):
         made.append(torch.ones(1))
-    assert [(one.device, one.is_cuda) for one in made] == [(HERE, True)] * len(made)
+    assert [(tensor.device, tensor.is_cuda) for tensor in made] == [(HERE, True)] * len(made)
     assert made[0].to("cuda") is made[0].cuda() is made[0] and not x.is_cuda
     with pytest.raises(RuntimeError, match="must be cuda device"):
         x.cuda("cpu")

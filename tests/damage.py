@@ -26,7 +26,7 @@ def documents(draw, document):
     places = list(_places(document))
     holder, key = draw(st.sampled_from(places))
     if draw(st.integers(0, 3)):
-        others = st.sampled_from([copy.deepcopy(one[at]) for one, at in places])
+        others = st.sampled_from([copy.deepcopy(container[at]) for container, at in places])
         holder[key] = draw(VALUES | others)
     else:
         del holder[key]

@@ -96,7 +96,7 @@ def calls(seed, count):
 def outcome(op, call, device):
     generator = torch.Generator().manual_seed(call["seed"])
     bases = [torch.randint(-4, 5, (64,), generator=generator) for _ in range(2)]
-    bases = [one.to(call["dtype"]).to(device) for one in bases]
+    bases = [base.to(call["dtype"]).to(device) for base in bases]
     views = [
         bases[call[f"base {n}"]].as_strided(
             call["shape"], call[f"strides {n}"], call[f"offset {n}"]
@@ -119,7 +119,7 @@ def outcome(op, call, device):
     is_tensor = isinstance(result, torch.Tensor)
     return {
         "result": (result.dtype, repr(result.tolist())) if is_tensor else type(result),
-        "memory": repr([one.tolist() for one in bases]),
+        "memory": repr([base.tolist() for base in bases]),
         "details": (result.stride(), result.storage_offset()) if is_tensor else str(result),
         "downloads": (seen.downloads, seen.download_bytes, seen.downloads_by_purpose),
         "generator": torch.custom.get_rng_state().tolist(),

@@ -19,7 +19,7 @@ def with_gradients(function):
     """The results, their memory formats, and the gradients of the first."""
 
     def run(*operands):
-        results = function(*(one.requires_grad_() for one in operands))
+        results = function(*(operand.requires_grad_() for operand in operands))
         results = results if isinstance(results, tuple) else (results,)
         cotangent = torch.empty_like(results[0]).copy_(noise(results[0].shape, torch.float32, 5))
         gradients = torch.autograd.grad(results[0], operands, cotangent)

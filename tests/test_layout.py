@@ -19,7 +19,7 @@ CONTRACTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["import
 LEVELS = {
     family: level
     for level, row in enumerate(
-        next(one for one in CONTRACTS if "families" in one["name"])["layers"]
+        next(contract for contract in CONTRACTS if "families" in contract["name"])["layers"]
     )
     for family in re.findall(r"\w+", row)
 }
@@ -52,7 +52,7 @@ def test_kernels_include_only_their_own_family_and_lower_ones():
         for family in re.findall(r'#include "(\w+)/', file.read_text())
     ]
     assert len(includes) > 100
-    assert [one for one in includes if one[0] != one[1] and LEVELS[one[0]] >= LEVELS[one[1]]] == []
+    assert [header for header in includes if header[0] != header[1] and LEVELS[header[0]] >= LEVELS[header[1]]] == []
 
 
 def test_every_patch_is_listed_and_documented():
@@ -66,7 +66,7 @@ def test_every_patch_is_listed_and_documented():
 def test_only_the_private_layer_the_compiler_and_the_patches_use_private_api():
     def names_used(node):
         if isinstance(node, ast.ImportFrom):
-            return [f"{node.module}.{one.name}" for one in node.names]
+            return [f"{node.module}.{alias.name}" for alias in node.names]
         return [ast.unparse(node)] if isinstance(node, ast.Attribute | ast.Import) else []
 
     is_private = re.compile(

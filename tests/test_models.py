@@ -115,11 +115,11 @@ def test_sentence_transformers_picks_the_device(tmp_path):
     )
     transformers.BertModel(config).save_pretrained(tmp_path)
     sides, sentences = (
-        [SentenceTransformer(str(tmp_path), device=one) for one in (None, "cpu")],
+        [SentenceTransformer(str(tmp_path), device=device) for device in (None, "cpu")],
         ["w3 w7 w1", "w9"],
     )
-    assert [one.device.type for one in sides] == ["custom", "cpu"]
-    found, expected = (one.encode(sentences, convert_to_tensor=True) for one in sides)
+    assert [side.device.type for side in sides] == ["custom", "cpu"]
+    found, expected = (side.encode(sentences, convert_to_tensor=True) for side in sides)
     assert_same(sides[0].similarity(found, found), sides[1].similarity(expected, expected), **CLOSE)
     assert_same(torch.from_numpy(sides[0].encode(sentences)), expected, **CLOSE)
 
@@ -230,7 +230,7 @@ def test_safetensors_loads_onto_the_device(tmp_path, device):
     with safetensors.safe_open(tmp_path / "file", "pt", device) as file:
         assert isinstance(file, safetensors.safe_open)
         loaded = [file.get_slice("ids")[:], load_file(tmp_path / "file", device=device)["ids"]]
-    assert all(one.is_custom and one.cpu().equal(IDS) for one in loaded)
+    assert all(tensor.is_custom and tensor.cpu().equal(IDS) for tensor in loaded)
 
 
 def test_accelerate_dispatches_a_checkpoint(tmp_path):

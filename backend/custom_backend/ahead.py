@@ -43,7 +43,7 @@ def entry_of(file: str, name: str, macros: library.Macros) -> list[Any]:
     return [
         file,
         name,
-        {key: [str(one)] if isinstance(one, DType) else one for key, one in macros.items()},
+        {key: [str(value)] if isinstance(value, DType) else value for key, value in macros.items()},
     ]
 
 
@@ -51,7 +51,7 @@ def listed(device: Device) -> Iterator[tuple[str, str, library.Macros]]:
     """Tiles follow the processor, so those of this device replace the recorded ones."""
     for file, name, recorded in json.loads(LIST.read_text(encoding="utf-8"))[device.schedule.name]:
         macros: Any = {
-            key: BY_NAME[one[0]] if isinstance(one, list) else one for key, one in recorded.items()
+            key: BY_NAME[value[0]] if isinstance(value, list) else value for key, value in recorded.items()
         }
         yield (
             file,

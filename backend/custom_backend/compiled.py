@@ -51,8 +51,8 @@ def library_path(library: Library) -> Path:
 def _fingerprint(library: Library) -> str:
     build = (library.built_for, os.uname().machine, _FLAGS, library.flags)
     digest = hashlib.sha256(repr(build).encode())
-    headers = [one for folder in (library.sources, *library.headers) for one in folder.glob("*.h")]
-    for source in sorted([*library.sources.glob("*.cpp"), *headers], key=lambda one: one.name):
+    headers = [header for folder in (library.sources, *library.headers) for header in folder.glob("*.h")]
+    for source in sorted([*library.sources.glob("*.cpp"), *headers], key=lambda file: file.name):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:20]
 
@@ -86,7 +86,7 @@ def _compile(library: Library, path: Path) -> None:
         text = f"torch-custom: building {library.title}. {library.notice}"
         print(text, file=sys.stderr, flush=True)
     # One translation unit, because headers are most of the compile time.
-    unit = "".join(f'#include "{one.name}"\n' for one in sorted(library.sources.glob("*.cpp")))
+    unit = "".join(f'#include "{file.name}"\n' for file in sorted(library.sources.glob("*.cpp")))
     for leftover in path.parent.glob(f"{path.stem}.*.partial"):
         leftover.unlink(missing_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.partial")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from custom_backend.dtypes import BITS, DType
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.device import Device
-from custom_backend.runtime.variables import Packed, where_now
+from custom_backend.runtime.variables import Packed, current_offset
 
 Ints = tuple[int, ...]
 
@@ -61,7 +61,7 @@ class View(NamedTuple):
         return max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
 
     def byte_range(self) -> range:
-        start = where_now(self.offset) * self.dtype.size
+        start = current_offset(self.offset) * self.dtype.size
         return range(start, start + span(self.sizes, self.strides) * self.dtype.size)
 
 

@@ -54,9 +54,9 @@ _MARGINAL = _Leeway(2, 8, 8)
 def measured(differences: Mapping[int, Iterable[Difference]]) -> list[Miss]:
     """`differences` are by case number."""
     return joined(
-        Miss(one.aspect, str(number), one.values, _rounded(one.size))
+        Miss(miss.aspect, str(number), miss.values, _rounded(miss.size))
         for number, found in differences.items()
-        for one in found
+        for miss in found
     )
 
 
@@ -71,9 +71,9 @@ def joined(misses: Iterable[Miss]) -> list[Miss]:
     return [
         Miss(
             aspect,
-            " ".join(map(str, sorted({number for one in group for number in one.numbers}))),
-            max(one.values for one in group),
-            max(one.size for one in group),
+            " ".join(map(str, sorted({number for miss in group for number in miss.numbers}))),
+            max(miss.values for miss in group),
+            max(miss.size for miss in group),
         )
         for aspect, group in sorted(by_aspect.items())
     ]
@@ -87,7 +87,7 @@ def worsening(
     recorded: Iterable[Miss], found: Iterable[Miss], is_marginal: bool, has_same_seed: bool
 ) -> str:
     """How `found` is clearly worse than `recorded`, if it is."""
-    known = {one.aspect: one for one in recorded}
+    known = {miss.aspect: miss for miss in recorded}
     for miss in found:
         may_vary = is_marginal and miss.aspect == ROUNDING
         leeway = _MARGINAL if may_vary else _NO_LEEWAY

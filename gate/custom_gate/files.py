@@ -59,10 +59,10 @@ def read_json(path: Path, format: str, version: int, parse: Callable[[dict[str, 
 def checked(record: type[_T], data: dict[str, Any]) -> _T:
     """A dataclass from JSON values of the right types."""
     values = {}
-    for one in fields(record):  # type: ignore[arg-type]
-        value = values[one.name] = data[one.name]
-        if not _is_a(value, one.type):
-            raise TypeError(f"{one.name!r} cannot be {str(value)[:60]!r}")
+    for field in fields(record):  # type: ignore[arg-type]
+        value = values[field.name] = data[field.name]
+        if not _is_a(value, field.type):
+            raise TypeError(f"{field.name!r} cannot be {str(value)[:60]!r}")
     return record(**values)
 
 

@@ -97,8 +97,8 @@ class Run:
 
 def idle_suites(results: list[Result]) -> list[str]:
     """A problem for each suite in which nothing was compared."""
-    compared = {one.suite for one in results if one.verdict in (*PASSES, DISAGREES)}
-    idle = {one.suite for one in results} - compared
+    compared = {result.suite for result in results if result.verdict in (*PASSES, DISAGREES)}
+    idle = {result.suite for result in results} - compared
     return [f"the suite {name} verified nothing" for name in sorted(idle)]
 
 
@@ -121,17 +121,17 @@ def load(path: Path) -> Run:
 
 
 def parse_extent(items: list[dict[str, Any]]) -> list[Miss]:
-    return [files.checked(Miss, one) for one in items]
+    return [files.checked(Miss, entry) for entry in items]
 
 
 def _parse(data: dict[str, Any]) -> Run:
     if data["version"] < 3:
         lacking = {"notes": [], "unlaunched": [], "shard": "", "selection": ""}
-        older = [{"repeated": 0, "extent": []} | one for one in data["results"]]
+        older = [{"repeated": 0, "extent": []} | entry for entry in data["results"]]
         data = lacking | data | {"results": older}
     results = [
-        files.checked(Result, one | {"extent": parse_extent(one["extent"])})
-        for one in data["results"]
+        files.checked(Result, entry | {"extent": parse_extent(entry["extent"])})
+        for entry in data["results"]
     ]
     for result in results:
         if result.verdict not in VERDICTS:

@@ -41,7 +41,7 @@ def suites_in(folder: Path, files: list[str]) -> list[str]:
         raise UsageError(f"{folder} is not a folder; {_WANTED}")
     names = dict.fromkeys(Path(name).as_posix().removesuffix(".py") for name in files)
     suites = [PREFIX + name for name in names or DEFAULT_FILES]
-    missing = [f"{file_of(one)}.py" for one in suites if not path_of(folder, one).is_file()]
+    missing = [f"{file_of(suite)}.py" for suite in suites if not path_of(folder, suite).is_file()]
     if len(missing) == len(suites) and not files:
         raise UsageError(f"{folder} holds none of the test files, such as {missing[0]}; {_WANTED}")
     if missing:
@@ -56,7 +56,7 @@ def _check_source(path: Path) -> None:
         tree = ast.parse(path.read_bytes(), path)
     except (OSError, SyntaxError, ValueError) as error:
         raise UsageError(f"{path} cannot be read as Python: {error}") from None
-    if not any("instantiate_device_type_tests" in ast.dump(one) for one in tree.body):
+    if not any("instantiate_device_type_tests" in ast.dump(node) for node in tree.body):
         raise UsageError(
             f"{path} has no device-generic tests: it never calls instantiate_device_type_tests"
         )

@@ -34,7 +34,7 @@ def gpu(name, vendor, units, is_discrete=True, version="OpenCL C 1.2 "):
 def listed(monkeypatch, platforms, request=""):
     doubles = [SimpleNamespace(name=name, get_devices=cards.copy) for name, cards in platforms]
     monkeypatch.setattr(cl, "get_platforms", lambda: doubles)
-    return [(one.runtime, one.name) for one in discovery.select([*discovery._enumerate()], request)]
+    return [(info.runtime, info.name) for info in discovery.select([*discovery._enumerate()], request)]
 
 
 def test_two_platforms_of_one_name_both_count_and_the_fastest_card_leads(monkeypatch):
@@ -166,7 +166,7 @@ def test_rough_division_is_corrected(monkeypatch):
 def test_corrected_division_gives_the_same_quantized_bytes():
     x = noise((8, 256), torch.float32)
     with as_gpu(rounds_division=False, has_fma=False):
-        assert_same(*(quant.quantize(one, "nvfp4").dequantize() for one in (x.custom(), x)))
+        assert_same(*(quant.quantize(tensor, "nvfp4").dequantize() for tensor in (x.custom(), x)))
         agree(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.041, 3, -128, 127), x)
 
 
@@ -196,7 +196,7 @@ def test_float32_ops_need_no_float64(has_float64, monkeypatch):
             exact = torch.linspace(*ends, dtype=torch.float64)
             assert_same(torch.linspace(*ends, device="custom"), exact.float())
         agree(torch.digamma, torch.linspace(2, 50, 99), rtol=1e-6, atol=0)
-    assert sources and all("#define USES_FLOAT64 0" in one for one in sources)
+    assert sources and all("#define USES_FLOAT64 0" in source for source in sources)
 
 
 def test_a_grad_scaler_needs_no_float64():

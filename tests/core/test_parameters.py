@@ -26,10 +26,10 @@ def test_the_compiler_lays_out_every_block_as_the_host_does():
     for file, name in blocks:
         text, layout = library.with_includes(file, set()), block(file, name, **SIZES)
         structs = {
-            one: whole for whole, one in re.findall(r"(typedef struct \{[^{}]*\} (\w+);)", text)
+            struct: whole for whole, struct in re.findall(r"(typedef struct \{[^{}]*\} (\w+);)", text)
         }
-        inner = [one for one in structs if re.search(rf"\b{one} \w", structs[name])]
-        lines = [*(structs[one] for one in inner), structs[name], f"{name} one;"]
+        inner = [struct for struct in structs if re.search(rf"\b{struct} \w", structs[name])]
+        lines = [*(structs[struct] for struct in inner), structs[name], f"{name} one;"]
         lines += [f"*out++ = (char *)&one.{field} - (char *)&one;" for field in layout.spans]
         functions.append("{\n" + "\n".join(lines) + "\n*out++ = sizeof one; }")
         expected += [*(span.start for span in layout.spans.values()), layout.size]

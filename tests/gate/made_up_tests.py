@@ -43,8 +43,8 @@ class TestMadeUp(TestCase):
 
     @generic.onlyCUDA
     def test_for_cuda(self, device):
-        for one in (torch.ones(1).cuda(), torch.ones(1, device="cuda"), torch.ones(1).to("cuda:0")):
-            self.assertEqual((one.device, one.is_cuda), (torch.device(device), True))
+        for tensor in (torch.ones(1).cuda(), torch.ones(1, device="cuda"), torch.ones(1).to("cuda:0")):
+            self.assertEqual((tensor.device, tensor.is_cuda), (torch.device(device), True))
 
     @generic.onlyCUDA
     @generic.largeTensorTest("9999GB", "cuda")

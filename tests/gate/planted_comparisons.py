@@ -32,7 +32,7 @@ def planted(right, fault):
         if first.device.type != DEVICE.type:
             return right(first, *rest, **options)
         result = fault(first.cpu(), *rest, **options)
-        moved = [one.to(DEVICE) for one in leaves_of(result)]
+        moved = [leaf.to(DEVICE) for leaf in leaves_of(result)]
         return moved[0] if isinstance(result, torch.Tensor) else tuple(moved)
 
     return run
@@ -42,7 +42,7 @@ def aspects(case, repeat=None):
     torch.manual_seed(0)
     finding = try_case(case, DEVICE, set(), 100, repeat)
     assert (finding.verdict == "agrees") != bool(finding.differences)
-    return {one.aspect for one in finding.differences}
+    return {difference.aspect for difference in finding.differences}
 
 
 def judged(right, fault, *arguments, **options):
@@ -51,7 +51,7 @@ def judged(right, fault, *arguments, **options):
 
 def with_op(name, fault):
     """The OpInfo entry, with a fault on the device."""
-    op = next(one for one in _database.ops() if one.full_name == name)
+    op = next(info for info in _database.ops() if info.full_name == name)
     changed = object.__new__(type(op))
     vars(changed).update(vars(op), op=planted(op.op, fault))
     return changed
@@ -131,9 +131,9 @@ def test_the_blur_of_a_steady_statistic_hides_only_rounding():
 
 def test_the_limits_of_grouped_products_fail_a_lost_term():
     def products(x, w, grad, ends):
-        exact = grouped._references(*(one.cpu() for one in (x, w, grad, ends)))
+        exact = grouped._references(*(tensor.cpu() for tensor in (x, w, grad, ends)))
         exact["the result"] -= 0 if x.is_cpu else (x[:, :1] * w[0, :, 0]).cpu()
-        return [one.to(x.dtype) for one in exact.values()]
+        return [tensor.to(x.dtype) for tensor in exact.values()]
 
     for dtype in grouped.LIMITS:
         torch.manual_seed(0)
@@ -171,7 +171,7 @@ def test_ties_in_the_gradient_of_a_sort(indices, expected):
 
 
 def test_the_devices_own_gradient_of_a_sort_with_ties_agrees():
-    op = next(one for one in _database.ops() if one.name == "sort")
+    op = next(info for info in _database.ops() if info.name == "sort")
     torch.manual_seed(0)
     assert not any(map(aspects, list(gradients._cases(op, torch.bfloat16))[:8]))
 
@@ -189,7 +189,7 @@ def test_strides_count_only_where_the_cpu_and_the_meta_function_agree():
 
 def test_in_float64_the_cpus_own_error_is_allowed_and_ten_times_it_is_not():
     x, trigamma = noise(20, dtype=torch.float64).abs() + 1, partial(torch.polygamma, 1)
-    truth = torch.tensor([float(mpmath.polygamma(1, one)) for one in x.tolist()], dtype=x.dtype)
+    truth = torch.tensor([float(mpmath.polygamma(1, element)) for element in x.tolist()], dtype=x.dtype)
     own_error = trigamma(x) - truth
     assert (own_error / truth).abs().max() > 1e-13
     assert not judged(trigamma, lambda x: truth - own_error, x)
@@ -272,9 +272,9 @@ def other_pivots(a):
         ("linalg.svd", lambda a: other_signs(*torch.linalg.svd(a))),
         ("svd", lambda a: other_signs(*torch.svd(a))),
         ("linalg.eigh", lambda a: (torch.linalg.eigvalsh(a), -torch.linalg.eigh(a)[1])),
-        ("linalg.eig", lambda a: [one.flip(-1) for one in torch.linalg.eig(a)]),
+        ("linalg.eig", lambda a: [factor.flip(-1) for factor in torch.linalg.eig(a)]),
         ("linalg.eigvals", lambda a: torch.linalg.eigvals(a).flip(0)),
-        ("linalg.qr", lambda a: [-one for one in torch.linalg.qr(a)]),
+        ("linalg.qr", lambda a: [-factor for factor in torch.linalg.qr(a)]),
         ("linalg.lu", other_pivots),
     ],
 )
@@ -289,9 +289,9 @@ def test_a_result_that_is_not_unique_is_judged_by_its_residual(name, other_answe
     [
         (
             "linalg.svd",
-            lambda a: [one * k for one, k in zip(torch.linalg.svd(a), (2, 1, 0.5), strict=True)],
+            lambda a: [factor * k for factor, k in zip(torch.linalg.svd(a), (2, 1, 0.5), strict=True)],
         ),
-        ("linalg.eigh", lambda a: [one.flip(-1) for one in torch.linalg.eigh(a)]),
+        ("linalg.eigh", lambda a: [factor.flip(-1) for factor in torch.linalg.eigh(a)]),
         ("linalg.eigvals", lambda a: torch.linalg.eigvals(a)[[0, 1, 2, 2]]),
         ("linalg.qr", lambda a: (torch.eye(4), a)),
         ("linalg.lu_factor", lambda a: (torch.linalg.lu_factor(a)[0], torch.zeros(4).int())),
@@ -325,7 +325,7 @@ def test_the_signs_of_a_random_factorisation_are_open():
 
 def test_a_float32_result_is_allowed_the_error_of_the_cpus_float64_function():
     x = torch.linspace(5.1, 9, 50)
-    true = torch.tensor([float(mpmath.bessely(1, one)) for one in x.tolist()])
+    true = torch.tensor([float(mpmath.bessely(1, element)) for element in x.tolist()])
     assert not judged(torch.special.bessel_y1, lambda x: true, x)
     assert judged(torch.special.bessel_y1, lambda x: true + 1e-4, x) == {"rounding"}
 

@@ -36,7 +36,7 @@ def test_its_wheel_gates_another_backend_and_draws_the_dashboard(tmp_path):
     )
     assert built.returncode == 0, built.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
-    assert {one.name.partition("-")[0] for one in site.iterdir()} == {"custom_gate"}
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"custom_gate"}
     (site / "sitecustomize.py").write_text(WITHOUT_OUR_DEVICE)
     shutil.copy(Path(__file__).with_name("python_backend.py"), tmp_path)
 

@@ -194,8 +194,8 @@ def test_version_1_of_the_results_opens_whole(tmp_path):
         json.loads(path.read_text()) for path in (tmp_path / "again.json", DATA / "results-v1.json")
     )
     assert all(
-        new.items() >= one.items()
-        for new, one in zip(again.pop("results"), old.pop("results"), strict=True)
+        new.items() >= stored.items()
+        for new, stored in zip(again.pop("results"), old.pop("results"), strict=True)
     )
     assert again.items() >= (old | {"version": results.VERSION}).items()
 
@@ -227,11 +227,11 @@ def test_a_bad_results_file_gets_a_clear_error(tmp_path, capsys, damage, message
 
 def test_every_shipped_failure_has_a_reason_and_status_is_current(tmp_path):
     shipped = [baseline.load(path) for path in baseline.SHIPPED.glob("*.json")]
-    assert shipped and all(one.scope.shipped_path(upstream=False).exists() for one in shipped)
+    assert shipped and all(known.scope.shipped_path(upstream=False).exists() for known in shipped)
     assert not [
         key
-        for one in shipped
-        for key, entry in one.entries.items()
+        for known in shipped
+        for key, entry in known.entries.items()
         if entry.verdict in results.FAILURES and not entry.reason
     ]
     assert cli.main(["status", "--check", str(ROOT / "STATUS.md")]) == 0
@@ -246,7 +246,7 @@ def selected(ops=(), dtypes=(), profile="full"):
         Listing(Key("s", "divide", "int8"), "", False, False),
     ]
     options = Options("cpu", [], [], list(ops), list(dtypes), profile, 0, None, 1)
-    return [one.key.op for one in options.select(listings)]
+    return [listing.key.op for listing in options.select(listings)]
 
 
 def test_selection():

@@ -31,8 +31,8 @@ def merge(folder, *runs):
 def test_every_unit_is_in_one_shard_with_the_rest_of_its_op(total):
     listings = [Listing(Key(suite, op, "any"), "", True, True) for suite in "ab" for op in "vwxyz"]
     shares = [Shard(number + 1, total).share_of(listings) for number in range(total)]
-    assert sorted(one for share in shares for one in share) == listings
-    assert sum(len({one.key.op for one in share}) for share in shares) == 5
+    assert sorted(listing for share in shares for listing in share) == listings
+    assert sum(len({listing.key.op for listing in share}) for share in shares) == 5
 
 
 @pytest.mark.parametrize("text", ["0/2", "3/2", "2", "a/b", "1/2/3"])
@@ -81,8 +81,8 @@ def test_old_results_are_their_own_only_shard(tmp_path, name):
 
 
 def rerun_of(run, listed):
-    listings = [Listing(one.key, "", False, False) for one in listed]
-    return [one.key.op for one in Rerun(Path("old.json"), run).select(EVERYTHING, listings)]
+    listings = [Listing(listing.key, "", False, False) for listing in listed]
+    return [listing.key.op for listing in Rerun(Path("old.json"), run).select(EVERYTHING, listings)]
 
 
 def test_a_rerun_takes_the_failures_and_the_suites_that_verified_nothing():

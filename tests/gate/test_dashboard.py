@@ -28,7 +28,7 @@ CHANGES = {
 FALLBACKS = {
     ("opinfo", op, "float32"): {"verdict": "host fallback", "host_ops": ["aten::_linalg_svd.U"]}
     for op in ("linalg.svd", "pinverse")
-} | {(one, "cholesky", "float32"): {"verdict": "host fallback"} for one in ("opinfo", "gradients")}
+} | {(suite, "cholesky", "float32"): {"verdict": "host fallback"} for suite in ("opinfo", "gradients")}
 
 
 def report(folder, runs, *flags):
@@ -45,7 +45,7 @@ def two_runs(tmp_path_factory):
     """The second differs in one suite, and lacks another."""
     first = full_runs.passing(FALLBACKS)
     second = full_runs.changed(first, CHANGES)
-    second.results = [one for one in second.results if one.suite != "collectives"]
+    second.results = [result for result in second.results if result.suite != "collectives"]
     second.problems = [RUN_WIDE]
     return report(tmp_path_factory.mktemp("runs"), [first, second])
 
@@ -208,7 +208,7 @@ def test_the_keyboard_and_a_phone(page, two_runs):
 def test_coverage_counts_every_verdict_and_aligns_the_runs(page, tmp_path):
     first = results.load(DATA / "results-v1.json")
     verdicts = ("on device", "agrees", "host fallback", "disagrees", "skipped")
-    first.results = [replace(first.results[0], op=one, verdict=one) for one in verdicts]
+    first.results = [replace(first.results[0], op=verdict, verdict=verdict) for verdict in verdicts]
     second = replace(first, results=[replace(first.results[0], family="linalg")])
     page.goto(report(tmp_path, [first, second]) + "#view=coverage")
     assert [row.locator("th, td").all_text_contents() for row in page.locator("tr").all()[3:]] == [

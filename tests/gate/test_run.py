@@ -155,7 +155,7 @@ def test_a_known_failure_may_not_grow(tmp_path):
 def test_the_sizes_suite_finds_a_fault_of_one_schedule_and_names_idle_kernels(tmp_path):
     finished = gate(tmp_path, "run --import planted_faults --suite sizes --ops histogram --jobs 1")
     run = found_in(tmp_path)
-    assert {one.op: one.verdict for one in run.results} == {
+    assert {result.op: result.verdict for result in run.results} == {
         "histogram.cpu_schedule": "on device",
         "histogram.gpu_schedule": "disagrees",
     }
@@ -171,18 +171,18 @@ def test_shards_merge_into_the_whole_and_a_rerun_takes_what_failed(planted, tmp_
     for number in (1, 2):
         selection = f"--suite planted --ops {','.join(ops)} --seed 5"
         gate(tmp_path, f"{run} {selection} --shard {number}/2 --json {number}.json")
-        assert [one.op for one in results.load(tmp_path / f"{number}.json").results] == ops[
+        assert [result.op for result in results.load(tmp_path / f"{number}.json").results] == ops[
             number - 1 :: 2
         ]
     assert gate(tmp_path, "merge 2.json 1.json --markdown pr.md").returncode == 1
-    assert [(one.op, one.problem) for one in found_in(tmp_path).results] == [
+    assert [(result.op, result.problem) for result in found_in(tmp_path).results] == [
         (op, planted[2][op].problem) for op in ops
     ]
     assert "## The gate FAILED: 3 problems" in (tmp_path / "pr.md").read_text()
 
     assert gate(tmp_path, f"{run} --since gate-results/results.json").returncode == 1
     again = found_in(tmp_path)
-    assert ([one.op for one in again.results], again.seed) == (ops[:3], 5)
+    assert ([result.op for result in again.results], again.seed) == (ops[:3], 5)
 
 
 @pytest.mark.slow
@@ -192,7 +192,7 @@ def test_a_backend_written_in_python_agrees_and_gets_its_own_status_page(tmp_pat
         tmp_path, f"{run} --suite opinfo,layouts,gradients --ops =add,=sin --dtypes float32"
     )
     assert finished.returncode == 0, finished.stdout
-    assert [one.verdict for one in found_in(tmp_path).results] == ["agrees"] * 6
+    assert [result.verdict for result in found_in(tmp_path).results] == ["agrees"] * 6
     assert "Not compared: strides" in finished.stdout
     assert gate(tmp_path, "status --baseline b.json").returncode == 0
     page = (tmp_path / "STATUS.md").read_text()

@@ -34,7 +34,7 @@ def made_up(tmp_path_factory):
 
 def test_each_test_gets_its_verdict(made_up):
     assert {
-        (one.op.removeprefix("TestMadeUp.test_"), one.dtype): one.verdict for one in made_up[1]
+        (result.op.removeprefix("TestMadeUp.test_"), result.dtype): result.verdict for result in made_up[1]
     } == {
         ("sound", "float32"): "on device",
         ("sound", "float8_e4m3fn"): "on device",
@@ -54,7 +54,7 @@ def test_each_test_gets_its_verdict(made_up):
 @pytest.mark.slow
 def test_a_failures_command_repeats_it(made_up):
     folder, found = made_up
-    wrong = next(one for one in found if one.op.endswith("test_wrong"))
+    wrong = next(result for result in found if result.op.endswith("test_wrong"))
     again = gate(folder.parent, wrong.command.partition("custom-gate ")[2])
     assert again.returncode == 1 and wrong.detail in again.stdout and "1 disagrees" in again.stdout
 
@@ -77,7 +77,7 @@ def test_a_test_that_passed_cannot_drop_out(verdict):
 
 def test_version_2_of_the_results_opens():
     run = results.load(HERE / "data" / "results-v2.json")
-    assert [one.verdict for one in run.results] == ["on device", "skipped", "left out"]
+    assert [result.verdict for result in run.results] == ["on device", "skipped", "left out"]
 
 
 @pytest.mark.parametrize(

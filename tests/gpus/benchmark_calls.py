@@ -25,7 +25,7 @@ def on(function, *shapes, dtype=torch.float32):
 
 def with_gradients(function):
     def call(*inputs):
-        inputs = [one.detach().requires_grad_() for one in inputs]
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
         out = function(*inputs)
         torch.autograd.grad(out, inputs, torch.empty_like(out))
 
@@ -152,7 +152,7 @@ def _generation(model, batch, prompt, **inputs):
 
 
 def _training(model, ids):
-    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad])
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
 
     def call():
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
@@ -203,7 +203,7 @@ def _pretrained():
     yield "lora_train", lora
     yield "t5_translate", t5
     yield "whisper_transcribe", whisper
-    yield from ((f"llama {one}", partial(llama, one)) for one in ("mxint8", "mxfp4"))
+    yield from ((f"llama {fmt}", partial(llama, fmt)) for fmt in ("mxint8", "mxfp4"))
     minilm = t.BertConfig(**small, intermediate_size=1536)
     yield "minilm_embed", lambda: inference(t.BertModel(minilm), _tokens(32, 70))
     dinov2, images = t.Dinov2Config(**small, num_attention_heads=6, image_size=518), (3, 224, 224)

@@ -30,7 +30,7 @@ class Use:
     targets: set[str] = field(default_factory=set)
 
 
-def plan(gpu, makers, by_vendor=()):
+def uses_of_programs(gpu, makers, by_vendor=()):
     """Each program that the calls launch, with and without float64, and where it must compile."""
     uses = {}
 
@@ -40,7 +40,7 @@ def plan(gpu, makers, by_vendor=()):
             is_float64 = bool(_NAMES_FLOAT64(name))
             if is_float64 and not gpu.device.info.has_float64:
                 continue
-            for program in dict.fromkeys(one.program for one in gpu.launches_of(makers[name])):
+            for program in dict.fromkeys(launch.program for launch in gpu.launches_of(makers[name])):
                 use = uses.setdefault(program, Use(name, is_float64))
                 use.is_float64 &= is_float64
                 use.targets.update(targets)
@@ -51,7 +51,7 @@ def plan(gpu, makers, by_vendor=()):
         if use.targets.isdisjoint(_WITHOUT_FLOAT64) and "GROUP_PRODUCT" not in program.source:
             use.targets.add("pvc")
     for name, target in TARGETS.items():
-        note([one for one in makers if one in by_vendor], [name], **target.facts)
+        note([call for call in makers if call in by_vendor], [name], **target.facts)
     return uses
 
 
@@ -64,8 +64,8 @@ def digests_of(uses):
     for program, use in uses.items():
         sources[entry_name(program, use)].append((program.source, sorted(use.targets)))
     return {
-        name: hashlib.sha256(repr(sorted(one)).encode()).hexdigest()[:12]
-        for name, one in sources.items()
+        name: hashlib.sha256(repr(sorted(texts)).encode()).hexdigest()[:12]
+        for name, texts in sources.items()
     }
 
 
@@ -79,7 +79,7 @@ def compiled(uses, targets, jobs):
             return *task, error
 
     tasks = [
-        (one, uses[one], on) for one in sorted(uses) for on in targets if on in uses[one].targets
+        (program, uses[program], on) for program in sorted(uses) for on in targets if on in uses[program].targets
     ]
     with ThreadPoolExecutor(jobs) as pool:
         return list(pool.map(attempt, tasks))
@@ -96,7 +96,7 @@ def faults_of(results, recorded=None):
             if recorded is not None:
                 limits = recorded.get(entry_name(program, use), {}).get(target)
                 faults += ratchet.excesses(figures, limits)
-        yield from (f"{program.kernel} ({use.call}) on {target}: {one}" for one in faults)
+        yield from (f"{program.kernel} ({use.call}) on {target}: {fault}" for fault in faults)
 
 
 def largest_figures(results):
@@ -119,13 +119,13 @@ def _operators():
 
 
 def _planned_catalogue(gpu):
-    uses = plan(gpu, _catalogue(), dict(other_calls.multiplying()))
-    reached = {one.kernel for one in uses if not one.kernel.endswith(" generated")}
+    uses = uses_of_programs(gpu, _catalogue(), dict(other_calls.multiplying()))
+    reached = {program.kernel for program in uses if not program.kernel.endswith(" generated")}
     if odd := reached ^ (written_kernels() - other_calls.CPU_SCHEDULE_ONLY):
         sys.exit(
             f"other_calls.py must reach, or else list, exactly the kernels there are: {sorted(odd)}"
         )
-    for_units = {on for one in uses if _NAMES_UNIT_ISA(one.source) for on in uses[one].targets}
+    for_units = {on for program in uses if _NAMES_UNIT_ISA(program.source) for on in uses[program].targets}
     if idle := TARGETS.keys() - for_units:
         sys.exit(f"No program is planned for the matrix units of {sorted(idle)}.")
     return uses
@@ -140,15 +140,15 @@ def check(gpu, given):
     uses, recorded, chance = _planned_catalogue(gpu), ratchet.load(), random.Random(given.seed)
     digests = digests_of(uses)
     changed = {
-        name for name, one in digests.items() if recorded.get(name, {}).get("sources") != one
+        name for name, digest in digests.items() if recorded.get(name, {}).get("sources") != digest
     }
-    chosen = {one for one in uses if entry_name(one, uses[one]) in changed}
+    chosen = {program for program in uses if entry_name(program, uses[program]) in changed}
     if changed:
         print(
             f"{len(chosen)} programs have changed. `make record-gpu-figures` spares later runs them."
         )
     chosen.update(_drawn(chance, uses.keys() - chosen, given.programs))
-    results = compiled({one: uses[one] for one in chosen}, given.targets, given.jobs)
+    results = compiled({program: uses[program] for program in chosen}, given.targets, given.jobs)
 
     print(f"Compiled {len(chosen)} of the {len(uses)} recorded programs.")
     return [*faults_of(results, recorded), *_faults_of_operators(gpu, given, chance, uses)]
@@ -159,8 +159,8 @@ def _faults_of_operators(gpu, given, chance, known):
     import operator_calls  # takes seconds
 
     makers = operator_calls.makers()
-    uses = plan(gpu, {name: makers[name] for name in _drawn(chance, makers, given.programs)})
-    uses = {one: uses[one] for one in _drawn(chance, uses.keys() - known.keys(), given.programs)}
+    uses = uses_of_programs(gpu, {name: makers[name] for name in _drawn(chance, makers, given.programs)})
+    uses = {program: uses[program] for program in _drawn(chance, uses.keys() - known.keys(), given.programs)}
     for program, use, target, figures in compiled(uses, given.targets, given.jobs):
         if not isinstance(figures, CompileError):
             counts = target == "sm_80" and operator_calls.is_all_float32(use.call)
@@ -173,13 +173,13 @@ def record(gpu, given):
     """Write figures.json. Only kernels whose sources have changed are compiled."""
     uses, before = _planned_catalogue(gpu), ratchet.load()
     digests = digests_of(uses)
-    current = {name for name, one in before.items() if digests.get(name) == one["sources"]}
-    stale = {one: use for one, use in uses.items() if entry_name(one, use) not in current}
-    stale = {one: use for one, use in stale.items() if re.search(given.kernels, one.kernel)}
-    entries = {name: one for name, one in before.items() if name in digests}
+    current = {name for name, figures in before.items() if digests.get(name) == figures["sources"]}
+    stale = {program: use for program, use in uses.items() if entry_name(program, use) not in current}
+    stale = {program: use for program, use in stale.items() if re.search(given.kernels, program.kernel)}
+    entries = {name: figures for name, figures in before.items() if name in digests}
     results = compiled(stale, TARGETS, given.jobs)
     # A kernel that breaks a rule stays changed, so that every check compiles it.
-    faulty = {entry_name(*one[:2]) for one in results if any(faults_of([one]))}
+    faulty = {entry_name(*result[:2]) for result in results if any(faults_of([result]))}
     for name, figures in largest_figures(results).items():
         entries[name] = {"sources": "" if name in faulty else digests[name], **figures}
     ratchet.store(entries)
@@ -193,8 +193,8 @@ def show(gpu, given):
     makers = {
         name: make for name, make in makers.items() if re.search(given.ops or given.calls, name)
     }
-    uses = plan(gpu, makers, dict(other_calls.multiplying()))
-    uses = {one: use for one, use in uses.items() if re.search(given.kernels, one.kernel)}
+    uses = uses_of_programs(gpu, makers, dict(other_calls.multiplying()))
+    uses = {program: use for program, use in uses.items() if re.search(given.kernels, program.kernel)}
     results = compiled(uses, given.targets, given.jobs)
     print(
         f"| Kernel | First call | Target | {' | '.join(ratchet.NAMES)} | float64 | Matrix units |"
@@ -214,7 +214,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     own = {
-        one: commands.add_parser(one.__name__, help=one.__doc__) for one in (check, record, show)
+        command: commands.add_parser(command.__name__, help=command.__doc__) for command in (check, record, show)
     }
     for command, options in own.items():
         options.set_defaults(command=command)

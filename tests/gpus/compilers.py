@@ -31,7 +31,7 @@ class Figures(NamedTuple):
 
 
 def _run(folder, tool, *arguments):
-    libraries = os.pathsep.join(str(TOOLS / one) for one in _LIBRARIES)
+    libraries = os.pathsep.join(str(TOOLS / library) for library in _LIBRARIES)
     done = subprocess.run(
         [TOOLS / tool, *arguments], cwd=folder, env={"LD_LIBRARY_PATH": libraries}, text=True,
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace",

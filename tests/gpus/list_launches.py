@@ -63,12 +63,12 @@ class _Products(TorchDispatchMode):
         self.gpu, self.of_launch = gpu, {}
 
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        if any(one is not torch.Tensor for one in types):
+        if any(kind is not torch.Tensor for kind in types):
             return NotImplemented
         first = len(self.gpu.launches)
         result = op(*arguments, **options or {})
         launches = dict(enumerate(self.gpu.launches[first:], first))
-        sharing = [at for at, one in launches.items() if _multiplies(one)]
+        sharing = [at for at, launch in launches.items() if _multiplies(launch)]
         for at in sharing:
             self.of_launch[at] = multiply_adds(op, arguments, options or {}, result) / len(sharing)
         return result
@@ -130,12 +130,12 @@ def offences(gpu, makers):
 def main():
     patterns = sys.argv[1:]
     makers = benchmark_calls.makers()
-    makers = {name: one for name, one in makers.items() if re.search("|".join(patterns), name)}
+    makers = {name: maker for name, maker in makers.items() if re.search("|".join(patterns), name)}
     found = offences(PaperGpu(), makers)
-    new = [one for one in found if not any(entry.covers(one) for entry in ACCEPTED)]
-    for one in found:
+    new = [offence for offence in found if not any(entry.covers(offence) for entry in ACCEPTED)]
+    for offence in found:
         print(
-            f"{'NEW' if one in new else 'accepted':8} {one.kernel} in {one.call}: {one.kind} ({one.detail})"
+            f"{'NEW' if offence in new else 'accepted':8} {offence.kernel} in {offence.call}: {offence.kind} ({offence.detail})"
         )
     print(f"Planned {len(makers)} calls.")
     mended = [entry for entry in ACCEPTED if not any(map(entry.covers, found))]

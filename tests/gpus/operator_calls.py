@@ -35,8 +35,8 @@ def _maker(op, dtype):
             with suppress(Exception):
                 first, rest, named = tree_map_only(torch.Tensor, placed, sample)
                 results = tree_leaves(op(first, *rest, **named))
-                results = [one for one in results if getattr(one, "requires_grad", False)]
-                torch.autograd.backward(results, [torch.empty_like(one) for one in results])
+                results = [result for result in results if getattr(result, "requires_grad", False)]
+                torch.autograd.backward(results, [torch.empty_like(result) for result in results])
 
     def make():
         with torch.device("cpu"):
@@ -44,11 +44,11 @@ def _maker(op, dtype):
             samples = _database.samples(op, dtype, dtype in op.supported_backward_dtypes("cpu"))
         samples = samples[:: len(samples) // _MOST_SAMPLES + 1]
         named = [
-            one.kwargs | {"device": "custom"} if "device" in one.kwargs else one.kwargs
-            for one in samples
+            sample.kwargs | {"device": "custom"} if "device" in sample.kwargs else sample.kwargs
+            for sample in samples
         ]
         return partial(
-            call, [(one.input, one.args, by) for one, by in zip(samples, named, strict=True)]
+            call, [(sample.input, sample.args, by) for sample, by in zip(samples, named, strict=True)]
         )
 
     return make

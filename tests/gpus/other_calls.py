@@ -99,8 +99,8 @@ def in_float64():
 
 
 def makers():
-    def unscale(x, one):
-        torch._amp_foreach_non_finite_check_and_unscale_([x], one, one.clone())
+    def unscale(x, inverse_scale):
+        torch._amp_foreach_non_finite_check_and_unscale_([x], inverse_scale, inverse_scale.clone())
 
     def flex():
         return after_compiling(_modified_attention, torch.empty(4, 8, 512, 64))

@@ -69,9 +69,9 @@ class PaperGpu:
         self.device.schedule = Schedule("gpu", UNITS, tuning.usual(info, "gpu"))
         torch.compiler.reset()
         for name, module in list(sys.modules.items()):
-            for one in vars(module).values() if name.startswith("custom_backend.kernels.") else ():
-                if hasattr(one, "cache_info") and one.cache_info().maxsize:  # plans for a device
-                    one.cache_clear()
+            for member in vars(module).values() if name.startswith("custom_backend.kernels.") else ():
+                if hasattr(member, "cache_info") and member.cache_info().maxsize:  # plans for a device
+                    member.cache_clear()
 
     def launches_of(self, make, watcher=None):
         """Those of the call that `make` returns. The tensors that it makes are on the device."""
@@ -87,7 +87,7 @@ class PaperGpu:
         """Fresh pages, because `item()` reads the real buffer."""
         pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         memory = cl.Buffer(self.device.context, cl.mem_flags.USE_HOST_PTR, nbytes, pages)
-        return self.device.taken_over(memory)
+        return self.device.wrap_buffer(memory)
 
     def _buffer_of(self, view):
         """A launcher asks each view for its buffer just before the launch."""
@@ -104,8 +104,8 @@ class PaperGpu:
 
     def _launch(self, program, items, group, arguments):
         native.mark_uncacheable("nothing was launched")
-        buffers = dict.fromkeys(one for one in arguments if type(one) is Buffer)
-        operands = [getattr(one, "elements", 0) for one in buffers]
+        buffers = dict.fromkeys(argument for argument in arguments if type(argument) is Buffer)
+        operands = [getattr(buffer, "elements", 0) for buffer in buffers]
         self.launches.append(
             Launch(program, prod(items) // prod(group), prod(items), operands, arguments)
         )

@@ -63,12 +63,12 @@ def test_a_product_in_one_launch_is_listed(gpu, monkeypatch):
     calls = {"mm": on(torch.mm, (8192, 8192), (8192, 8192))}
     assert offences(gpu, calls) == []
     monkeypatch.setattr(partition, "_LONGEST_LAUNCH", 1 << 40)
-    assert [one.kind for one in offences(gpu, calls)] == ["too long"]
+    assert [offence.kind for offence in offences(gpu, calls)] == ["too long"]
 
 
 def test_a_launch_of_one_group_is_listed(gpu, monkeypatch):
     def listed(size):
-        return [(one.kernel, one.kind) for one in offences(gpu, {"exp": on(torch.exp, (size,))})]
+        return [(offence.kernel, offence.kind) for offence in offences(gpu, {"exp": on(torch.exp, (size,))})]
 
     assert listed(1 << 20) == listed(1 << 27) == []
     launch = gpu.device.launch
@@ -81,4 +81,4 @@ def test_a_long_chain_of_writes_is_listed(gpu, monkeypatch):
     calls = {"add": on(lambda x: x.index_add_(0, x.long(), x + 1), (1 << 22,))}
     assert offences(gpu, calls) == []
     monkeypatch.setitem(segments.LAUNCH_CHUNK, "gpu", 1 << 20)
-    assert [one.kind for one in offences(gpu, calls)] == ["too long"]
+    assert [offence.kind for offence in offences(gpu, calls)] == ["too long"]

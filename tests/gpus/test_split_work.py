@@ -36,7 +36,7 @@ def with_gradient(function):
 
 
 def launches_of(function, *tensors):
-    placed = [one.custom() for one in tensors]
+    placed = [tensor.custom() for tensor in tensors]
     with readback.track() as seen:
         function(*placed)
     return seen.launches
@@ -106,7 +106,7 @@ def test_topk_keeps_the_first_of_each_tile(group, length, k):
             lambda x, largest=largest: list(x.topk(k, largest=largest)),
             x,
             oracle=lambda x, down=largest: [
-                one[:, :k] for one in x.sort(stable=True, descending=down)
+                result[:, :k] for result in x.sort(stable=True, descending=down)
             ],
         )
     assert launches_of(lambda x: x.topk(k), x) <= 5
@@ -123,7 +123,7 @@ def test_a_matrix_is_scaled_and_its_vectors_arranged(group, monkeypatch):
     monkeypatch.setitem(team.BLOCKING, "gpu", team.BLOCKING["gpu"]._replace(whole=16))
     a = noise((math.isqrt(8 * group) + 1,) * 2, torch.float32)
     a = (a + a.T) * 1e25
-    values, vectors = (one.cpu().double() for one in torch.linalg.eigh(a.tril().custom()))
+    values, vectors = (result.cpu().double() for result in torch.linalg.eigh(a.tril().custom()))
     torch.testing.assert_close(
         values, torch.linalg.eigvalsh(a.double()), rtol=0, atol=1e-5 * values[-1]
     )

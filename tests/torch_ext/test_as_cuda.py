@@ -94,5 +94,5 @@ def test_nvtx_ranges_reach_the_profiler():
         with nvtx.range("step {}", 1):
             nvtx.mark("here")
         assert (nvtx.range_pop(), nvtx.range_pop()) == (0, -1)
-    parents = {one.name: one.cpu_parent and one.cpu_parent.name for one in trace.events()}
+    parents = {event.name: event.cpu_parent and event.cpu_parent.name for event in trace.events()}
     assert parents == {"outer": None, "step 1": "outer", "here": "step 1"}

@@ -23,7 +23,7 @@ def test_autocast_lowers_products_and_keeps_sums_wide(dtype):
         assert (x.double() @ x.double().T).dtype == torch.float64
         assert (X @ X.T).dtype == torch.float32
     assert seen.launches == 1, "the weights were cast again"
-    assert [one.dtype for one in results] == [
+    assert [result.dtype for result in results] == [
         dtype,
         *[torch.float32] * 2,
         dtype,

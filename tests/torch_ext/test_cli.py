@@ -76,7 +76,7 @@ def test_run_writes_the_ops_that_used_the_device(tmp_path):
     assert report["command"] == "'a b.py' --json"
     assert report["fallbacks"] == {"aten::_to_sparse_csc": 1}
     assert report["hits"] > 0 and report["misses"] > 0
-    ops = {one.pop("op"): tuple(one.values()) for one in report["ops"]}
+    ops = {entry.pop("op"): tuple(entry.values()) for entry in report["ops"]}
     assert ops["aten::linear"] == ops["aten::tanh_backward"] == ("float32", "dense", 3, [])
     assert ops["aten::ones"] == ("float32", "dense", 1, [])
     assert ops["aten::where.ScalarOther"] == ("float16", "dense", 1, [])

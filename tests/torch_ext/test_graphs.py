@@ -90,8 +90,8 @@ class Training:
         return loss.detach()
 
     def state(self):
-        moments = [one for each in self.optimizer.state.values() for one in each.values()]
-        return [one.detach().cpu() for one in (*self.model.parameters(), *moments)]
+        moments = [value for each in self.optimizer.state.values() for value in each.values()]
+        return [tensor.detach().cpu() for tensor in (*self.model.parameters(), *moments)]
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
@@ -150,12 +150,12 @@ def test_each_replay_draws_what_eager_calls_would():
     def twice(action):
         torch.manual_seed(3)
         own.manual_seed(4)
-        return [[one.tolist() for one in action()] for _ in range(2)]
+        return [[tensor.tolist() for tensor in action()] for _ in range(2)]
 
     graph, results = captured(draws)
     first, second = twice(lambda: graph.replay() or results)
     assert [first, second] == twice(draws)
-    assert all(one != other for one, other in zip(first, second, strict=True))
+    assert all(tensor != other for tensor, other in zip(first, second, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_no_other_tensor_gets_the_memory_of_a_graph():
     torch.custom.empty_cache()
     others = [torch.full((1000,), 7.0, device="custom") for _ in range(6)]
     graph.replay()
-    assert total.item() == 5000 and all(one.eq(7).all() for one in others)
+    assert total.item() == 5000 and all(other.eq(7).all() for other in others)
     del graph, total, others
     torch.custom.empty_cache()
     assert torch.custom.memory_reserved() == reserved
@@ -361,7 +361,7 @@ def test_graphed_callables_train_as_the_eager_ones_do():
     ]
     first, second, loss = torch.custom.make_graphed_callables(
         (*graphed, lambda y: {"loss": y.square().sum()}),
-        (*((one,) for one in samples), (torch.ones(3, 2, device="custom").requires_grad_(),)),
+        (*((sample,) for sample in samples), (torch.ones(3, 2, device="custom").requires_grad_(),)),
     )
     for model, run in (
         (eager, lambda x: eager[1](eager[0](x)).square().sum()),
@@ -370,7 +370,7 @@ def test_graphed_callables_train_as_the_eager_ones_do():
         torch.manual_seed(1)
         for _ in range(3):  # the gradients add up
             run(torch.randn(3, 4).to("custom")).backward()
-        assert all(one.grad.any() for one in model.parameters())
+        assert all(parameter.grad.any() for parameter in model.parameters())
     for actual, expected in zip(graphed.parameters(), eager.parameters(), strict=True):
         assert_same(actual.grad, expected.grad.cpu())
     assert second.eval()(torch.ones(9, 6, device="custom")).shape == (9, 2)

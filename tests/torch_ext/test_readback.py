@@ -109,11 +109,11 @@ def test_one_warning_for_each_op_at_the_users_line(monkeypatch):
     x = X.to("custom")
     with warnings.catch_warnings(record=True, action="always") as caught:
         hosted(x), hosted(x), torch._masked_softmax(x, x > 0, 1, 2)
-    assert [str(one.message).split()[0] for one in caught] == [
+    assert [str(warning.message).split()[0] for warning in caught] == [
         "aten::_compute_linear_combination",
         "aten::_masked_softmax",
     ]
-    assert {(one.category, one.filename) for one in caught} == {
+    assert {(warning.category, warning.filename) for warning in caught} == {
         (readback.FallbackWarning, __file__)
     }
 

@@ -30,7 +30,7 @@ kernel(rank.name(), on=(DENSE, COO))(lambda x: x.dim())
 def test_fresh_results_are_fitted_into_the_users_outs():
     x, half, ones = (torch.full((n,), 4.0, device="custom") for n in (2, 0, 2))
     results = split(x.as_subclass(Misleading), half=half, ones=ones)
-    assert [one.tolist() for one in (*results, half, ones)] == [[2, 2], [1, 1]] * 2
+    assert [tensor.tolist() for tensor in (*results, half, ones)] == [[2, 2], [1, 1]] * 2
     assert seen[-1] is torch.Tensor
     with pytest.raises(RuntimeError, match="Expected out tensor to have dtype"):
         split(x, half=half.long(), ones=ones)

@@ -125,8 +125,8 @@ def test_hits_and_misses_are_reported_with_reasons():
     x = X.to("custom")
     x * x
     with readback.track() as seen:
-        for one in (x, x[:2], x[:2].view(torch.int32), x, x):
-            one * one
+        for tensor in (x, x[:2], x[:2].view(torch.int32), x, x):
+            tensor * tensor
         x.nonzero()
     assert (seen.hits, seen.misses) == (3, 3)
     assert set(seen.miss_reasons) == {

@@ -61,17 +61,17 @@ def test_copies_return_at_once_and_keep_their_memory(dtype, layout):
     sources, expected = [layout(X.pin_memory()), layout(X.clone())], layout(X).to(dtype)
     sources[0].to("custom", dtype).cpu()  # builds the kernels
     with held() as opened, readback.track() as tracker:
-        uploaded = [one.to("custom", dtype, non_blocking=True) for one in sources]
+        uploaded = [source.to("custom", dtype, non_blocking=True) for source in sources]
         sources.pop().zero_()
         del sources
         others = [torch.full_like(X, -1).pin_memory() for _ in range(3)]
-        back = [one.to("cpu", non_blocking=True) for one in uploaded]
+        back = [tensor.to("cpu", non_blocking=True) for tensor in uploaded]
         again = back[0].view(back[0].shape).to("custom", non_blocking=True)
         uploaded[1].to("cpu", non_blocking=True)  # dropped while the device has yet to write it
         others += [torch.full_like(expected, -1).pin_memory() for _ in range(3)]
         assert not opened.is_set()
-    assert all(torch.equal(one.cpu(), expected) for one in (*back, again))
-    assert all((one == -1).all() for one in others)
+    assert all(torch.equal(tensor.cpu(), expected) for tensor in (*back, again))
+    assert all((tensor == -1).all() for tensor in others)
     assert (tracker.uploads, tracker.downloads) == (3, 3)
 
 

@@ -29,7 +29,7 @@ def test_tangents_through_cells_and_packed_sequences(kind):
             x = forward_ad.make_dual(x, direction)
             given = x if "Cell" in kind.__name__ else PackedSequence(x, sizes)
             return [
-                one.detach() for one in forward_ad.unpack_dual(first(layer.to(x.device)(given)))
+                part.detach() for part in forward_ad.unpack_dual(first(layer.to(x.device)(given)))
             ]
 
     agree(tangent, noise((5, 3), torch.float32), noise((5, 3), torch.float32, 1), **CLOSE)

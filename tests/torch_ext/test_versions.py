@@ -22,7 +22,7 @@ def test_limits_beyond_the_dtype(limits, function, dtype):
     follows(lambda x: function(x, *limits), torch.tensor([0, 1, 100], dtype=dtype))
 
 
-@pytest.mark.parametrize("dtype", [one for one in EVERY_DTYPE if one.is_complex], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in EVERY_DTYPE if dtype.is_complex], ids=str)
 def test_casts_through_every_complex_dtype(dtype):
-    for other in {one for one in vars(torch).values() if getattr(one, "is_complex", 0) is True}:
+    for other in {value for value in vars(torch).values() if getattr(value, "is_complex", 0) is True}:
         follows(lambda x, other=other: x.to(other).to(dtype), noise((9,), dtype))

@@ -46,8 +46,8 @@ def main(arguments: list[str] | None = None) -> int:
     )
     tuning = commands.add_parser("tune", help="find a device's best group and tile sizes")
     tuning.add_argument("--reset", action="store_true", help="go back to the usual sizes")
-    for one in (checking, tuning):
-        one.add_argument("--device", type=_index, default=0, help="default: custom:0")
+    for command in (checking, tuning):
+        command.add_argument("--device", type=_index, default=0, help="default: custom:0")
     run = commands.add_parser(
         "run", help="run an unedited script, then report what left the device"
     )

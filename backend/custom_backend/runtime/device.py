@@ -104,9 +104,9 @@ class Device:
             raise self.failure(_MEMORY_CODES[0] if is_full else error.code, str(error)) from None
         except OSError as error:
             raise errors.out_of_memory_type(f"custom out of memory. {error}") from None
-        return self.taken_over(buffer)
+        return self.wrap_buffer(buffer)
 
-    def taken_over(self, memory: cl.Buffer) -> Buffer:
+    def wrap_buffer(self, memory: cl.Buffer) -> Buffer:
         with self.lock:
             self.state.buffers_made += 1
         return Buffer(memory, self)
@@ -146,7 +146,7 @@ class Device:
                 self._smaller_groups[kernel] = allowed
             return kernel
 
-    def fitting(self, kernel: cl.Kernel) -> cl.Kernel:
+    def require_group_size(self, kernel: cl.Kernel) -> cl.Kernel:
         """A kernel that needs many registers may be allowed fewer items than the device is."""
         if self._smaller_groups and (allowed := self._smaller_groups.get(kernel)):
             text = f"{self.info.name} runs the kernel {kernel.function_name} only in work-groups of {allowed}."
@@ -168,7 +168,7 @@ class Device:
             kernels = {
                 name: cl.Kernel(program, name) for name in program.kernel_names.split(";") if name
             }
-            self._built += [(program, one) for one in kernels.values()]
+            self._built += [(program, kernel) for kernel in kernels.values()]
             return kernels
 
     def launch(self, kernel: cl.Kernel, items: int, *arguments: Argument) -> None:
@@ -188,17 +188,17 @@ class Device:
         parts: list[bytes] = []
         sizes = array("H")
         patches: list[ArgumentPatch] = []
-        one: Any
-        for one in arguments:
-            if type(one) is Buffer:
+        argument: Any
+        for argument in arguments:
+            if type(argument) is Buffer:
                 sizes.append(0)
-                parts.append(one.handle)
+                parts.append(argument.handle)
                 continue
-            if type(one) is not bytes:
-                patches += one.patches_at(len(b"".join(parts)))
-                one = one.value
-            sizes.append(len(one))
-            parts.append(one)
+            if type(argument) is not bytes:
+                patches += argument.patches_at(len(b"".join(parts)))
+                argument = argument.value
+            sizes.append(len(argument))
+            parts.append(argument)
         grid, data = (
             _GRID.pack(len(items), *(*items, 1, 1)[:3], *(*group, 0, 0, 0)[:3]),
             b"".join(parts),

@@ -127,7 +127,7 @@ def _best_gpus(found: Sequence[DeviceInfo]) -> list[DeviceInfo]:
     kept = [
         info
         for info in gpus
-        if all(rank(info) <= rank(one) for one in gpus if one.vendor == info.vendor)
+        if all(rank(info) <= rank(gpu) for gpu in gpus if gpu.vendor == info.vendor)
     ]
     # Compute units differ between vendors, so their rate only breaks ties.
     return sorted(
@@ -141,13 +141,13 @@ def _enumerate() -> Iterator[DeviceInfo]:
         if "fpga emulation" in platform.name.lower():
             continue
         with suppress(cl.Error):  # a driver without its hardware
-            usable = [one for one in platform.get_devices() if one.available and _is_recent(one)]
+            usable = [handle for handle in platform.get_devices() if handle.available and _is_recent(handle)]
             # The embedded runtime may also be installed system-wide, but Intel gives an integrated
             # GPU and a card two platforms of one name.
-            identity = (platform.name, *(one.name for one in usable))
+            identity = (platform.name, *(handle.name for handle in usable))
             if identity not in seen:
                 seen.add(identity)
-                yield from (_describe(platform, one) for one in usable)
+                yield from (_describe(platform, handle) for handle in usable)
 
 
 def _is_recent(device: cl.Device) -> bool:

@@ -49,7 +49,7 @@ def _cause(number: int, card: Path, root: Path) -> str:
     vendor, library = _VENDORS[number], loader.VENDOR_LIBRARIES[number]
     if (card / "driver").resolve().name not in vendor.drivers:
         return f"it has no kernel driver. Install or load {vendor.drivers[0]}."
-    files = [one.name.lower() for one in root.glob("etc/OpenCL/vendors/*.icd")]
+    files = [icd.name.lower() for icd in root.glob("etc/OpenCL/vendors/*.icd")]
     has_icd_file = any(word in name for word in vendor.icd_words for name in files)
     if not has_icd_file and not loader.load(library):
         lacks = f"/etc/OpenCL/vendors has no ICD file for it, and {library} cannot be loaded"
@@ -58,6 +58,6 @@ def _cause(number: int, card: Path, root: Path) -> str:
     nodes = sorted(root.glob(pattern))
     if not nodes:
         return f"there is no /{pattern}. In a container, pass the device in."
-    if not any(os.access(one, os.R_OK | os.W_OK) for one in nodes):
+    if not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
         return f"you may not open {nodes[0]}. Join its group (render or video), and log in again."
     return "its runtime does not list it, or TORCH_CUSTOM_DEVICES leaves it out. Mesa's needs RUSTICL_ENABLE."

@@ -97,7 +97,7 @@ def lock_of(queue: int, name: str = "lock") -> Any:
     enter = _bound(_quick, name, None, c_void_p)
     leave = _bound(_quick, f"un{name}", None, c_void_p, py_object, py_object, py_object)
     methods = {"__enter__": partial(enter, queue), "__exit__": partial(leave, queue)}
-    return type("Lock", (), {name: staticmethod(one) for name, one in methods.items()})()
+    return type("Lock", (), {name: staticmethod(method) for name, method in methods.items()})()
 
 
 def mark_uncacheable(reason: str) -> None:

@@ -20,19 +20,19 @@ class _Pages(mmap.mmap):
         return super().__new__(cls, -1, nbytes, flags=mmap.MAP_PRIVATE)
 
     def __init__(self, nbytes: int) -> None:
-        self._watches: list[weakref.ref[memoryview]] = []
-        self._to_give_back = [mmap.MADV_DONTNEED]
+        self._release_callbacks: list[weakref.ref[memoryview]] = []
+        self._release_advice = [mmap.MADV_DONTNEED]
         with suppress(OSError, AttributeError):  # a system without transparent huge pages
             self.madvise(mmap.MADV_HUGEPAGE)
-            self._to_give_back.insert(0, mmap.MADV_NOHUGEPAGE)  # or the hole would be filled again
+            self._release_advice.insert(0, mmap.MADV_NOHUGEPAGE)  # or the hole would be filled again
 
     def part(self, start: int, end: int) -> memoryview:
         part = memoryview(self)[start:end]
         start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         if start < end:
-            calls = [(advice, start, end - start) for advice in self._to_give_back]
+            calls = [(advice, start, end - start) for advice in self._release_advice]
             # The callback runs no Python code, in which an interrupt would be lost.
-            self._watches.append(
+            self._release_callbacks.append(
                 weakref.ref(part, partial(next, map(list, [starmap(self.madvise, calls)])))
             )
         return part

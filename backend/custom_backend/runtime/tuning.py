@@ -68,14 +68,14 @@ def tunable(info: DeviceInfo, schedule: str) -> list[str]:
 def candidates(info: DeviceInfo, schedule: str, sizes: Sizes, name: str) -> Iterator[Sizes]:
     """Those that differ from `sizes` in that field alone, and that the device has room for."""
     for value in _CANDIDATES[schedule][name]:
-        one = sizes._replace(**{name: value})
-        words = (one.tile_rows + one.tile_depth) * one.tile_columns
+        candidate = sizes._replace(**{name: value})
+        words = (candidate.tile_rows + candidate.tile_depth) * candidate.tile_columns
         if (
-            one != sizes
-            and one.group <= _largest_group(info)
+            candidate != sizes
+            and candidate.group <= _largest_group(info)
             and 4 * words <= _LARGEST_CACHE * 3 // 4
         ):
-            yield one
+            yield candidate
 
 
 def current(info: DeviceInfo, schedule: str) -> Sizes:

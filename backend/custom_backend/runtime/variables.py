@@ -21,7 +21,7 @@ _NUMBER_KINDS = {"f": 1, "d": 2, "q": 3}
 _C_TYPES: dict[str, Any] = {"f": ctypes.c_float, "d": ctypes.c_double, "q": ctypes.c_int64}
 
 
-class Template:
+class PatchableBytes:
     """The bytes of a kernel argument, with holes. Not `bytes`, whose methods would lose them."""
 
     __slots__ = ("patches", "value")
@@ -36,12 +36,12 @@ class Template:
         return [(at + start, kind, source, unit) for start, kind, source, unit in self.patches]
 
 
-Packed = bytes | Template
+Packed = bytes | PatchableBytes
 
 
-def philox_argument(value: bytes, draw: int) -> Template:
+def philox_argument(value: bytes, draw: int) -> PatchableBytes:
     """The seed and offset of a generator's draw, which each later call makes anew."""
-    return Template(value, [(0, _STREAM, draw, 0)])
+    return PatchableBytes(value, [(0, _STREAM, draw, 0)])
 
 
 class _Variable:
@@ -123,7 +123,7 @@ class Scalar(_Variable):
         self.specialized()
         return []
 
-    def beside(self, other: Any) -> float:
+    def guarded_against(self, other: Any) -> float:
         """The value, which from now on stays on its side of `other`."""
         if type(other) in (int, float) and self.value < other:
             self.high = min(self.high, math.nextafter(other, -math.inf))
@@ -134,25 +134,25 @@ class Scalar(_Variable):
         return self.value
 
     def __bool__(self) -> bool:
-        return bool(self.beside(0))
+        return bool(self.guarded_against(0))
 
 
-def _narrowing(compare: Callable[[Any, Any], Any]) -> Callable[[Scalar, Any], Any]:
-    return lambda self, other: compare(self.beside(other), other)
+def _guarding(compare: Callable[[Any, Any], Any]) -> Callable[[Scalar, Any], Any]:
+    return lambda self, other: compare(self.guarded_against(other), other)
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Scalar, f"__{_name}__", _narrowing(getattr(operator, _name)))
+    setattr(Scalar, f"__{_name}__", _guarding(getattr(operator, _name)))
 
-_OPEN = frozenset((Offset, Scalar, Template))
+_PATCHABLE_TYPES = frozenset((Offset, Scalar, PatchableBytes))
 
 
-def where_now(offset: int) -> int:
+def current_offset(offset: int) -> int:
     """For overlap and transfers alone: a plan's key holds the first, and it moves the second."""
     return offset.value if type(offset) is Offset else offset
 
 
-def in_halves(offset: Any) -> Any:
+def real_view_offset(offset: Any) -> Any:
     """The same place, counted in elements of half the size."""
     if type(offset) is Offset:
         return Offset(2 * offset.value, offset.address, offset.unit // 2)
@@ -161,12 +161,12 @@ def in_halves(offset: Any) -> Any:
 
 def number(value: Any, code: str) -> Packed:
     """A `float`, `double` or `long` by its code in `struct`, converted as C converts it."""
-    if type(value) in _OPEN:
-        return Template(bytes(_C_TYPES[code](value.value)), value.patches_at(0, code))
+    if type(value) in _PATCHABLE_TYPES:
+        return PatchableBytes(bytes(_C_TYPES[code](value.value)), value.patches_at(0, code))
     return bytes(_C_TYPES[code](value))
 
 
-class Layout:
+class PatchableStruct:
     """As `struct.Struct`, from each field's code and position, but it keeps holes."""
 
     def __init__(self, fields: Sequence[tuple[str, int]], size: int) -> None:
@@ -177,12 +177,12 @@ class Layout:
         self.unpack = self._struct.unpack
 
     def pack(self, *values: Any) -> Packed:
-        if _OPEN.isdisjoint(map(type, values)):
+        if _PATCHABLE_TYPES.isdisjoint(map(type, values)):
             return self._struct.pack(*values)
         plain, patches = [], []
         for value, (code, at) in zip(values, self._fields, strict=True):
-            if type(value) in _OPEN:
+            if type(value) in _PATCHABLE_TYPES:
                 patches += value.patches_at(at, code)
                 value = value.value
             plain.append(value)
-        return Template(self._struct.pack(*plain), patches)
+        return PatchableBytes(self._struct.pack(*plain), patches)

@@ -211,12 +211,12 @@ def _parse(data: dict[str, Any]) -> Baseline:
                 for op, dtypes in ops.items():
                     add(suite, op, dtypes, Entry(verdict), allowed)
     for item in data["known_failures"]:
-        one = files.checked(_KnownFailure, {"reason": "", "marginal": False, "seed": 0} | item)
-        if one.marginal and one.verdict != DISAGREES:
+        known = files.checked(_KnownFailure, {"reason": "", "marginal": False, "seed": 0} | item)
+        if known.marginal and known.verdict != DISAGREES:
             raise ValueError(
-                f"{one.op} in {one.suite} is {one.verdict!r}, which cannot be marginal"
+                f"{known.op} in {known.suite} is {known.verdict!r}, which cannot be marginal"
             )
         size = tuple(parse_extent(item["extent"])) if "extent" in item else None
-        entry = Entry(one.verdict, one.reason, one.marginal, size, one.seed)
-        add(one.suite, one.op, one.dtypes, entry, FAILURES)
+        entry = Entry(known.verdict, known.reason, known.marginal, size, known.seed)
+        add(known.suite, known.op, known.dtypes, entry, FAILURES)
     return baseline

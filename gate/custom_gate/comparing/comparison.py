@@ -72,10 +72,10 @@ def of_strides(expected: Outcome, actual: Outcome) -> Iterator[Difference]:
 def _strides(leaves: list[Any]) -> list[list[int]]:
     """Only those that lead to another element."""
     return [
-        [stride for size, stride in zip(one.shape, one.stride(), strict=True) if size > 1]
-        if isinstance(one, Tensor) and one.layout == torch.strided and one.numel()
+        [stride for size, stride in zip(leaf.shape, leaf.stride(), strict=True) if size > 1]
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel()
         else []
-        for one in leaves
+        for leaf in leaves
     ]
 
 
@@ -183,20 +183,20 @@ def _difference(
 def _of_residuals(expected: Outcome, actual: Outcome) -> list[Difference] | None:
     """Any answer passes that fits the op's equations about as well as the CPU's. None if it has none."""
     case = expected.case
-    if not (case.residuals and any(one.numel() for one in expected.results)):
+    if not (case.residuals and any(tensor.numel() for tensor in expected.results)):
         return None
 
-    def wide(one: Tensor) -> Tensor:
-        return widened(one) if is_inexact(one) else one
+    def wide(tensor: Tensor) -> Tensor:
+        return widened(tensor) if is_inexact(tensor) else tensor
 
     arguments = Operands(case.arguments, CPU, wide).arguments
-    wanted = case.residuals([wide(one) for one in expected.results], *arguments)
-    if not all(one < _NO_FIT for one in wanted.values()):
+    wanted = case.residuals([wide(tensor) for tensor in expected.results], *arguments)
+    if not all(distance < _NO_FIT for distance in wanted.values()):
         return None
-    got = case.residuals([wide(one) for one in actual.results], *arguments)
-    inexact = [one for one in expected.results if is_inexact(one)]
-    longest = max((size for one in inexact for size in one.shape[-2:]), default=1)
-    rounding = longest * max(torch.finfo(one.dtype).eps for one in inexact)
+    got = case.residuals([wide(tensor) for tensor in actual.results], *arguments)
+    inexact = [tensor for tensor in expected.results if is_inexact(tensor)]
+    longest = max((size for tensor in inexact for size in tensor.shape[-2:]), default=1)
+    rounding = longest * max(torch.finfo(tensor.dtype).eps for tensor in inexact)
     limits = {name: SLACK * max(rounding, theirs) for name, theirs in wanted.items()}
     return [
         Difference(

@@ -75,6 +75,6 @@ def _statistics(results: Sequence[Tensor]) -> Tensor:
 
 def _lead(first: Tensor, second: Tensor, blur: Tensor | float) -> Tensor:
     """For each column, the most by which the first's distribution function exceeds the second's."""
-    first, second = (one.T.contiguous().sort().values for one in (first, second))
+    first, second = (samples.T.contiguous().sort().values for samples in (first, second))
     own = torch.searchsorted(first, first, right=True)
     return (own - torch.searchsorted(second, first + blur, right=True)).amax(1) / first.shape[1]

@@ -33,16 +33,16 @@ class Operands:
         if result.layout != torch.strided or result.numel() == 0:
             return None
         return next(
-            (n for n, one in enumerate(self.memory) if _storage_id(one) == _storage_id(result)),
+            (n for n, storage in enumerate(self.memory) if _storage_id(storage) == _storage_id(result)),
             None,
         )
 
     def gaps(self, number: int) -> Tensor:
         """A mask of the elements of a storage that lie in none of the arguments."""
         mask = torch.ones(len(self.memory[number]), dtype=torch.bool)
-        for one in self._tensors.values():
-            if self.alias_of(one) == number and one.dtype == self.memory[number].dtype:
-                mask.as_strided(one.shape, one.stride(), one.storage_offset()).fill_(False)
+        for tensor in self._tensors.values():
+            if self.alias_of(tensor) == number and tensor.dtype == self.memory[number].dtype:
+                mask.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(False)
         return mask
 
     def _place(self, value: Any) -> Any:
@@ -91,11 +91,11 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return _map_leaves(lambda one: function(one) if isinstance(one, Tensor) else one, value)
+    return _map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [one for one in leaves_of(value) if isinstance(one, Tensor)]
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
 def scattered(tensor: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class Outcome:
 
     def read(self) -> list[Tensor]:
         """The results and then the inputs' storages, as they are now."""
-        return [_on_cpu(one) for one in (*self.leaves, *self.operands.memory)]
+        return [_on_cpu(leaf) for leaf in (*self.leaves, *self.operands.memory)]
 
     def name_of(self, position: int) -> str:
         count = len(self.results)

@@ -50,11 +50,11 @@ def _differs_in_values_alone(case: Case, other: Case) -> bool:
 
 
 def _signature(operands: Operands) -> list[Any]:
-    def word(one: Any) -> Any:
-        if not isinstance(one, Tensor):
-            return repr(one) if isinstance(one, _PLAIN) else type(one)
-        if one.layout != torch.strided:
-            return one.dtype, one.shape, one.layout
-        return one.dtype, one.shape, one.stride(), one.storage_offset(), operands.alias_of(one)
+    def word(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return repr(leaf) if isinstance(leaf, _PLAIN) else type(leaf)
+        if leaf.layout != torch.strided:
+            return leaf.dtype, leaf.shape, leaf.layout
+        return leaf.dtype, leaf.shape, leaf.stride(), leaf.storage_offset(), operands.alias_of(leaf)
 
-    return [word(one) for one in leaves_of(operands.arguments)]
+    return [word(leaf) for leaf in leaves_of(operands.arguments)]

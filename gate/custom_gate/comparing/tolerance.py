@@ -25,7 +25,7 @@ def last_places(result: Tensor) -> Tensor:
 
 class Tolerance:
     def __init__(self, expected: Outcome, inputs: list[Tensor]) -> None:
-        self._expected, self._inputs = expected, [one for one in inputs if is_inexact(one)]
+        self._expected, self._inputs = expected, [tensor for tensor in inputs if is_inexact(tensor)]
 
     def allowed(self, position: int, errors: Tensor) -> Tensor:
         """A bound for each real value at `position`. Reruns stop once it covers `errors`."""
@@ -56,9 +56,9 @@ class Tolerance:
 
     def _only_moves(self, values: Tensor) -> bool:
         """Whether each value is one of the inputs', or a zero among such."""
-        known = torch.cat([real_values(one) for one in self._inputs] + [values.new_zeros(0)])
+        known = torch.cat([real_values(tensor) for tensor in self._inputs] + [values.new_zeros(0)])
         glance = values[:_GLANCE]
-        if any(one and one == one and one not in known for one in glance.tolist()):
+        if any(number and number == number and number not in known for number in glance.tolist()):
             return False
         moved = torch.isin(values, known)
         return bool(moved.any() and (moved | (values == 0) | values.isnan()).all())
@@ -71,7 +71,7 @@ class Tolerance:
         """None if the CPU then raises, or a shape changes."""
         again = Outcome(self._expected.case, CPU, convert, around)
         ours, theirs = (
-            [(one.shape, one.is_complex()) for one in outcome.values]
+            [(tensor.shape, tensor.is_complex()) for tensor in outcome.values]
             for outcome in (again, self._expected)
         )
         return again.values if ours == theirs and not again.error else None
@@ -80,7 +80,7 @@ class Tolerance:
         usual = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)  # which is what integer inputs become
         try:
-            return self._rerun(lambda one: widened(one) if is_inexact(one) else one, around)
+            return self._rerun(lambda tensor: widened(tensor) if is_inexact(tensor) else tensor, around)
         finally:
             torch.set_default_dtype(usual)
 
@@ -97,11 +97,11 @@ class Tolerance:
     def _perturbed(self) -> list[list[Tensor]]:
         generator = torch.Generator().manual_seed(0)
 
-        def jiggle(one: Tensor) -> Tensor:
-            if not is_inexact(one):
-                return one
-            signs = torch.randint(2, one.shape, generator=generator, dtype=torch.float64) * 2 - 1
-            return (widened(one) * (1 + signs * torch.finfo(one.dtype).eps)).to(one.dtype)
+        def jiggle(tensor: Tensor) -> Tensor:
+            if not is_inexact(tensor):
+                return tensor
+            signs = torch.randint(2, tensor.shape, generator=generator, dtype=torch.float64) * 2 - 1
+            return (widened(tensor) * (1 + signs * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
 
         return [run for _ in range(_PERTURBED_RUNS) if (run := self._rerun(jiggle))]
 

@@ -39,12 +39,12 @@ def try_case(
         if not identical(*pair):
             text = f"calling it again changed {actual.name_of(position)} of the first call"
             findings.append(_failure(DISAGREES, text, "earlier call"))
-    verdict = worst(*(one.verdict for one in findings))
+    verdict = worst(*(finding.verdict for finding in findings))
     return Finding(
         verdict,
-        next(one.detail for one in findings if one.verdict == verdict),
+        next(finding.detail for finding in findings if finding.verdict == verdict),
         first.computed,
-        tuple(difference for one in findings for difference in one.differences),
+        tuple(difference for finding in findings for difference in finding.differences),
         repeated=True,
     )
 

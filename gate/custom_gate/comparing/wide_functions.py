@@ -38,7 +38,7 @@ def _pointwise(function: Callable[..., Any]) -> Callable[..., Array]:
             return math.nan
 
     def over(*operands: Array) -> Array:
-        arrays = numpy.broadcast_arrays(*(_plain(numpy.asarray(one)) for one in operands))
+        arrays = numpy.broadcast_arrays(*(_plain(numpy.asarray(operand)) for operand in operands))
         _limit(arrays[0].size, _MOST_POINTS)
         with mpmath.workprec(_BITS):
             return numpy.vectorize(at, otypes=[complex])(*arrays)
@@ -51,7 +51,7 @@ def _each_matrix(function: Callable[[Any], Any], a: Array) -> Array:
     with mpmath.workprec(_BITS):
         matrices = _plain(a).reshape(-1, *a.shape[-2:]).tolist()
         found = [function(mpmath.matrix(rows)) for rows in matrices]
-        listed = [one.tolist() if isinstance(one, mpmath.matrix) else one for one in found]
+        listed = [item.tolist() if isinstance(item, mpmath.matrix) else item for item in found]
         return numpy.array(listed, dtype=complex)
 
 

@@ -33,9 +33,9 @@ class WideOracle(TorchDispatchMode):
 
 def _attempt(function: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Before the op runs, which may write to its input."""
-    outputs = {one.name for one in op._schema.arguments if one.is_out}
-    settings = {name: one for name, one in kwargs.items() if name not in (*outputs, "dtype")}
-    if any(one.layout != torch.strided for one in tensors_in((args, settings))):
+    outputs = {argument.name for argument in op._schema.arguments if argument.is_out}
+    settings = {name: value for name, value in kwargs.items() if name not in (*outputs, "dtype")}
+    if any(tensor.layout != torch.strided for tensor in tensors_in((args, settings))):
         return None
     try:
         with numpy.errstate(all="ignore"):

@@ -49,7 +49,7 @@ def _totals(run: Run) -> str:
     total = counts["**total**"] = sum(counts.values(), Counter())
     shown = [verdict for verdict in VERDICTS if total[verdict]]
     rows = [["Suite", *shown], ["---", *["--:"] * len(shown)]]
-    rows += [[name, *(str(row[one]) for one in shown)] for name, row in counts.items()]
+    rows += [[name, *(str(row[verdict]) for verdict in shown)] for name, row in counts.items()]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 

@@ -13,10 +13,10 @@ def merged(runs: list[tuple[Path, Run]]) -> Run:
     _require_one_run(runs)
     _require_every_shard(runs)
     parts = [run for _, run in runs]
-    results = sorted((one for run in parts for one in run.results), key=lambda one: one.key)
-    problems = [one for run in parts for one in run.problems]
+    results = sorted((result for run in parts for result in run.results), key=lambda result: result.key)
+    problems = [problem for run in parts for problem in run.problems]
     problems += idle_suites(results) if parts[0].shard else []
-    with_sizes = [run for run in parts if any(one.suite == SIZES for one in run.results)]
+    with_sizes = [run for run in parts if any(result.suite == SIZES for result in run.results)]
     unlaunched = [set(run.unlaunched) for run in with_sizes] or [set()]
     names = dict.fromkeys(run.target.name for run in parts)  # a CI's machines may differ
     return replace(
@@ -25,7 +25,7 @@ def merged(runs: list[tuple[Path, Run]]) -> Run:
         started=min(run.started for run in parts),
         results=results,
         problems=list(dict.fromkeys(problems)),
-        notes=list(dict.fromkeys(one for run in parts for one in run.notes)),
+        notes=list(dict.fromkeys(note for run in parts for note in run.notes)),
         unlaunched=sorted(set.intersection(*unlaunched)),
         shard="",
     )

@@ -42,12 +42,12 @@ class Shard(NamedTuple):
 
     def share_of(self, listings: list[Listing]) -> list[Listing]:
         """An op stays in one shard, since its suites need the same kernels built."""
-        ops = set(sorted({one.key.op for one in listings})[self.number - 1 :: self.total])
-        return [one for one in listings if one.key.op in ops]
+        ops = set(sorted({listing.key.op for listing in listings})[self.number - 1 :: self.total])
+        return [listing for listing in listings if listing.key.op in ops]
 
 
 def digest_of(listings: list[Listing]) -> str:
-    return hashlib.sha256(repr(sorted(one.key for one in listings)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(sorted(listing.key for listing in listings)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -67,20 +67,20 @@ class Options:
     def select(self, listings: list[Listing]) -> list[Listing]:
         """Every name that was given must match something: a typo is not a pass."""
         chosen = [
-            one
-            for one in listings
-            if (self._matching_ops(one) or not self.ops)
-            and (self._matching_dtypes(one) if self.dtypes else one.by_default)
-            and (one.in_ci or self.profile != "ci")
+            listing
+            for listing in listings
+            if (self._matching_ops(listing) or not self.ops)
+            and (self._matching_dtypes(listing) if self.dtypes else listing.by_default)
+            and (listing.in_ci or self.profile != "ci")
         ]
         for flag, given, found in (
-            ("--ops", self.ops, {name for one in chosen for name in self._matching_ops(one)}),
+            ("--ops", self.ops, {name for listing in chosen for name in self._matching_ops(listing)}),
             (
                 "--dtypes",
                 self.dtypes,
-                {name for one in chosen for name in self._matching_dtypes(one)},
+                {name for listing in chosen for name in self._matching_dtypes(listing)},
             ),
-            ("--suite", [] if self.tests else self.suites, {one.key.suite for one in chosen}),
+            ("--suite", [] if self.tests else self.suites, {listing.key.suite for listing in chosen}),
         ):
             if unmatched := [name for name in given if name not in found]:
                 raise UsageError(f"{flag} {','.join(unmatched)} matches nothing in this selection")

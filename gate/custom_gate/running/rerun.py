@@ -18,7 +18,7 @@ class Rerun(NamedTuple):
     @staticmethod
     def load(path: Path, of_upstream: bool) -> "Rerun":
         earlier = results.load(path)
-        if any(one.suite.startswith(PREFIX) != of_upstream for one in earlier.results):
+        if any(result.suite.startswith(PREFIX) != of_upstream for result in earlier.results):
             raise UsageError(
                 f"{path} comes from `custom-gate {'run' if of_upstream else 'upstream'}`"
             )
@@ -27,33 +27,33 @@ class Rerun(NamedTuple):
     @property
     def passed(self) -> list[Result]:
         failed = self._failed()
-        return [one for one in self.earlier.results if one.key not in failed]
+        return [result for result in self.earlier.results if result.key not in failed]
 
     def _failed(self) -> set[Key]:
         """With every unit of a suite that verified nothing."""
         problems = self.earlier.problems
         return {
-            one.key
-            for one in self.earlier.results
-            if one.problem or any(problem in problems for problem in idle_suites([one]))
+            result.key
+            for result in self.earlier.results
+            if result.problem or any(problem in problems for problem in idle_suites([result]))
         }
 
     def narrowed(self, options: Options) -> Options:
         """Listing a suite is slow. A run-wide problem, though, may come from any that ran."""
         failed = (
-            [one.key for one in self.earlier.results] if self.earlier.problems else self._failed()
+            [result.key for result in self.earlier.results] if self.earlier.problems else self._failed()
         )
         return replace(options, suites=options.suites or sorted({key.suite for key in failed}))
 
     def select(self, options: Options, listings: list[Listing]) -> list[Listing]:
         failed = self._failed()
-        suites = {one.key.suite for one in listings}
+        suites = {listing.key.suite for listing in listings}
         wanted = {key for key in failed if key.suite in suites}
-        if lost := sorted(wanted - {one.key for one in listings}):
+        if lost := sorted(wanted - {listing.key for listing in listings}):
             raise UsageError(f"{lost[0]} failed in {self.path}, but no longer exists")
         if not failed:
             print(f"No op failed in {self.path}, so none is run.")
             return []
         # Whatever selected them then, they are selected now.
-        again = [one._replace(by_default=True, in_ci=True) for one in listings if one.key in failed]
+        again = [listing._replace(by_default=True, in_ci=True) for listing in listings if listing.key in failed]
         return replace(options, suites=[]).select(again)

@@ -43,8 +43,8 @@ def run_gate(
         # A baseline speaks of every repeat, so it is neither written nor contradicted from a few.
         in_part = options.profile == "ci" and not use.update
         tasks = [
-            one._replace(repeats_all=not in_part or ratchet.knows_to_fail(one.key))
-            for one in (options.shard.share_of(selected) if options.shard else selected)
+            listing._replace(repeats_all=not in_part or ratchet.knows_to_fail(listing.key))
+            for listing in (options.shard.share_of(selected) if options.shard else selected)
         ]
         print(
             f"Gating {target.device} ({target.name}) against the CPU of torch {target.torch}",
@@ -56,7 +56,7 @@ def run_gate(
 
     found.sort(key=lambda result: result.key)
     # A renamed or lost unit must not slip out from under the ratchet.
-    listed, suites = {one.key for one in listings}, {one.key.suite for one in listings}
+    listed, suites = {listing.key for listing in listings}, {listing.key.suite for listing in listings}
     held = {} if ratchet.is_borrowed else ratchet.entries
     gone = [key for key in held if key.suite in suites and key not in listed]
     if use.update:
@@ -77,8 +77,8 @@ def run_gate(
             "Files of another release of PyTorch need a --baseline of their own"
         ]
     if not options.shard:  # otherwise the merge decides
-        ran = {one.key.suite for one in tasks}
-        earlier = [one for one in rerun.passed if one.suite in ran] if rerun else []
+        ran = {task.key.suite for task in tasks}
+        earlier = [result for result in rerun.passed if result.suite in ran] if rerun else []
         problems += idle_suites([*found, *earlier])
     if moved := sum(map(ratchet.has_moved_to_device, found)):
         print(f"{moved} moved onto the device; --update-baseline holds them there.")

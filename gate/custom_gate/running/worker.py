@@ -119,9 +119,9 @@ def _run(listing: Listing, device: torch.device, options: Options, current_case:
     )
     result.repeated = sum(finding.repeated for finding in findings.values())
     result.extent = extent.measured(
-        {number: one.differences for number, one in findings.items() if number is not None}
+        {number: finding.differences for number, finding in findings.items() if number is not None}
     )
-    is_placed = placement.can_measure(device) and any(one.computed for one in findings.values())
+    is_placed = placement.can_measure(device) and any(finding.computed for finding in findings.values())
     if is_placed:
         result.placement = "host" if host_ops else "device"
     number = next((n for n, finding in findings.items() if finding.verdict == verdict), None)

@@ -92,7 +92,7 @@ def make_units(
     """A unit for each op and dtype. By default the `usual` dtypes run (None: all), and in CI one."""
     for op in ops():
         supported = sorted(
-            dtypes(op), key=lambda one: (one != torch.float32, one != torch.int64, str(one))
+            dtypes(op), key=lambda dtype: (dtype != torch.float32, dtype != torch.int64, str(dtype))
         )
         for dtype in supported:
             is_first = dtype == supported[0]

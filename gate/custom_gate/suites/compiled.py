@@ -44,8 +44,8 @@ def _cases(op: OpInfo, dtype: torch.dtype) -> Iterator[Case]:
 
 
 def _run(op: OpInfo, case: object, dynamic: bool, /, *args: Any, **kwargs: Any) -> Any:
-    places = [getattr(one, "device", None) for one in leaves_of((args, kwargs))]
-    if all(torch.device(one).type == "cpu" for one in (*places, kwargs.get("device")) if one):
+    places = [getattr(leaf, "device", None) for leaf in leaves_of((args, kwargs))]
+    if all(torch.device(place).type == "cpu" for place in (*places, kwargs.get("device")) if place):
         return op(*args, **kwargs)
     tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     is_trivial = (

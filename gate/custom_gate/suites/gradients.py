@@ -47,7 +47,7 @@ def _results(function: Callable[..., Any], sample: Sample, *arguments: Any) -> l
 def _gradients(op: OpInfo, forward: Case, cotangents: list[Tensor], *arguments: Any) -> Any:
     results = forward.function(*arguments)
     outputs = [result for result in results if result.requires_grad]
-    inputs = [one for one in tensors_in(arguments) if one.requires_grad]
+    inputs = [tensor for tensor in tensors_in(arguments) if tensor.requires_grad]
     if not (inputs and outputs):
         return results
     gradients = torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)

@@ -73,7 +73,7 @@ def _cases(
         checked = partial(_checked, function, _references(x, w, grad, ends))
         yield Case(checked, (x, w, grad, ends), transfers=True)
         if shapes is _ANY_SHAPES:
-            spread = (torch.stack([one, one], -1)[..., 0] for one in (x, w, grad, ends))
+            spread = (torch.stack([tensor, tensor], -1)[..., 0] for tensor in (x, w, grad, ends))
             yield Case(checked, tuple(spread), transfers=True)
 
 
@@ -92,7 +92,7 @@ def _checked(
 ) -> list[torch.dtype]:
     """Raises if a result is off. The dtypes that it returns must then be the CPU's."""
     torch.full_like(operands[1], torch.nan, dtype=torch.float32)  # dirty memory, to be reused
-    results = [one.detach().cpu() for one in function(*(one.detach() for one in operands))]
+    results = [output.detach().cpu() for output in function(*(operand.detach() for operand in operands))]
     for (name, reference), result in zip(references.items(), results, strict=True):
         if result.shape != reference.shape:
             raise AssertionError(f"{name} has shape {list(result.shape)}")

@@ -55,19 +55,19 @@ def _run(
     noise: Tensor,
 ) -> Any:
     """`noise`, repeated, is the gradient of each result."""
-    inputs = [one for one in tensors_in((state, args, kwargs)) if one.requires_grad]
+    inputs = [tensor for tensor in tensors_in((state, args, kwargs)) if tensor.requires_grad]
     # A layer with inplace=True cannot take a leaf.
-    args = tuple(one.clone() if isinstance(one, Tensor) else one for one in args)
+    args = tuple(argument.clone() if isinstance(argument, Tensor) else argument for argument in args)
     if packing is not None:
-        orders = (None if one is None else one.to(args[0].device) for one in packing[2:])
+        orders = (None if part is None else part.to(args[0].device) for part in packing[2:])
         args = (PackedSequence(args[0], packing.batch_sizes, *orders), *args[1:])
     result = torch.func.functional_call(copy.deepcopy(module), state, args, kwargs)
     results = tensors_in(result if packing is None else (result[0].data, result[1]))
-    outputs = [one for one in results if one.requires_grad]
+    outputs = [result for result in results if result.requires_grad]
     if not outputs:
         return results
     grads = [
-        noise.repeat(one.numel() // len(noise) + 1)[: one.numel()].view(one.shape)
-        for one in outputs
+        noise.repeat(output.numel() // len(noise) + 1)[: output.numel()].view(output.shape)
+        for output in outputs
     ]
     return results, torch.autograd.grad(outputs, inputs, grads, allow_unused=True)

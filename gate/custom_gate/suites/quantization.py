@@ -192,7 +192,7 @@ def _bytes(text: str) -> Tensor:
 
 
 def _examples(format: str) -> Iterator[Case]:
-    return (_example(one) for one in EXAMPLES if one.format == format)
+    return (_example(example) for example in EXAMPLES if example.format == format)
 
 
 def _example(example: Example) -> Case:

@@ -62,15 +62,15 @@ def _exact(function: Callable[..., Any], *arguments: Any) -> Case:
 
 def _both_passes(function: Callable[..., Any], *arguments: Any) -> Case:
     """With the gradient of each float argument."""
-    for one in tensors_in(arguments):
-        one.requires_grad_(one.is_floating_point())
+    for tensor in tensors_in(arguments):
+        tensor.requires_grad_(tensor.is_floating_point())
     return _case(partial(_with_gradients, function), _whole(1009), *arguments)
 
 
 def _with_gradients(function: Callable[..., Any], noise: Tensor, *arguments: Any) -> Any:
     result = tensors_in(function(*arguments))[0]
     cotangent = noise.repeat(result.numel() // len(noise) + 1)[: result.numel()].view(result.shape)
-    inputs = [one for one in tensors_in(arguments) if one.requires_grad]
+    inputs = [tensor for tensor in tensors_in(arguments) if tensor.requires_grad]
     return result, torch.autograd.grad(result, inputs, cotangent)
 
 

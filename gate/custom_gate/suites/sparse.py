@@ -60,4 +60,4 @@ def _results(op: OpInfo, convert: _Conversion, first: Tensor, *rest: Any) -> Any
 def _gradient(op: OpInfo, convert: _Conversion, first: Tensor, *rest: Any) -> Any:
     sparse = convert(first).requires_grad_()
     results = tensors_in(map_tensors(Tensor.to_dense, call(op)(sparse, *rest)))
-    return torch.autograd.grad(results, sparse, [torch.ones_like(one) for one in results])
+    return torch.autograd.grad(results, sparse, [torch.ones_like(result) for result in results])

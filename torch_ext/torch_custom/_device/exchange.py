@@ -11,7 +11,7 @@ from torch import Tensor
 
 from custom_backend.runtime import devices
 from custom_backend.runtime.device import Device
-from custom_backend.runtime.variables import where_now
+from custom_backend.runtime.variables import current_offset
 from custom_backend.view import span
 from torch_custom._compat import private
 from torch_custom._device import memory, module
@@ -34,7 +34,7 @@ def opencl_queue(device: torch.device | str | int | None = None) -> cl.CommandQu
 def place_of(tensor: Tensor) -> tuple[cl.Buffer, int]:
     """Its buffer, and the byte at which its first element lies."""
     view = view_of(tensor)
-    return view.buffer.memory, where_now(view.offset) * view.dtype.size
+    return view.buffer.memory, current_offset(view.offset) * view.dtype.size
 
 
 def tensor_over(buffer: Any, offset: int, form: Tensor, owner: object) -> Tensor:
@@ -54,7 +54,7 @@ def tensor_over(buffer: Any, offset: int, form: Tensor, owner: object) -> Tensor
         address = shim.adopt(device.index, buffer.int_ptr)
         storage = private.storage_at(address, place, buffer.size)
         if (block := address >> OFFSET_BITS) not in memory.blocks or block in _adoptions:
-            memory.blocks.setdefault(block, device.taken_over(buffer))
+            memory.blocks.setdefault(block, device.wrap_buffer(buffer))
             _adoptions.setdefault(block, []).append(weakref.ref(storage))
         weakref.finalize(storage, _give_back, device, address, owner).atexit = False
     return result.set_(storage, offset // unit, form.shape, form.stride())

@@ -16,11 +16,11 @@ class _Graphed:
     def __init__(self, function: Callable[..., Any], samples: Sequence[Any], allows_unused: bool):
         self.function, self.samples, self.allows_unused = function, samples, allows_unused
         self.arguments: list[Tensor] = flatten(tuple(samples))[0]
-        if not all(isinstance(one, Tensor) for one in self.arguments):
+        if not all(isinstance(argument, Tensor) for argument in self.arguments):
             raise TypeError("sample_args may hold only tensors.")
         self.weights = []
         if isinstance(function, nn.Module):
-            if any(one.requires_grad for one in function.buffers()):
+            if any(buffer.requires_grad for buffer in function.buffers()):
                 raise RuntimeError("A graphed module may train its parameters, not its buffers.")
             self.weights = list(function.parameters())
         self.forward, self.backward = Graph(), Graph()
@@ -28,30 +28,30 @@ class _Graphed:
     def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """One for each argument and weight."""
         inputs = [*self.arguments, *self.weights]
-        wanted = [one for one in inputs if one.requires_grad]
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
         pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad]
         if not (pairs and wanted):
             return [None] * len(inputs)
         ends, starts = zip(*pairs, strict=True)
         found = iter(torch.autograd.grad(ends, wanted, starts, allow_unused=self.allows_unused))
-        return [next(found) if one.requires_grad else None for one in inputs]
+        return [next(found) if tensor.requires_grad else None for tensor in inputs]
 
     def warm_up(self) -> None:
         outputs = flatten(self.function(*self.samples))[0]
-        self.gradients(outputs, [torch.zeros_like(one) for one in outputs])
+        self.gradients(outputs, [torch.zeros_like(output) for output in outputs])
 
     def capture_forward(self, pool: Pool) -> None:
         with graph(self.forward, pool):
             self.outputs, self.structure = flatten(self.function(*self.samples))
 
     def capture_backward(self, pool: Pool) -> None:
-        self.seeds = [torch.zeros_like(one) for one in self.outputs]
+        self.seeds = [torch.zeros_like(output) for output in self.outputs]
         with graph(self.backward, pool):
             self.grads = self.gradients(self.outputs, self.seeds)
 
     def __call__(self, *given: Any) -> Any:
         arguments = flatten(given)[0]
-        shapes = [[one.shape for one in each] for each in (arguments, self.arguments)]
+        shapes = [[tensor.shape for tensor in each] for each in (arguments, self.arguments)]
         if shapes[0] != shapes[1]:
             raise RuntimeError(f"The graph was captured for shapes {shapes[1]}, not {shapes[0]}.")
         return unflatten(_Replay.apply(self, *arguments, *self.weights), self.structure)
@@ -76,9 +76,9 @@ class _Replay(torch.autograd.Function):
         for static, given in zip(graphed.arguments, inputs, strict=False):
             static.copy_(given)
         graphed.forward.replay()
-        results = tuple(one.detach() for one in graphed.outputs)
+        results = tuple(output.detach() for output in graphed.outputs)
         pairs = zip(results, graphed.outputs, strict=True)
-        context.mark_non_differentiable(*(one for one, static in pairs if not static.requires_grad))
+        context.mark_non_differentiable(*(tensor for tensor, static in pairs if not static.requires_grad))
         return results
 
     @staticmethod
@@ -89,7 +89,7 @@ class _Replay(torch.autograd.Function):
             static.copy_(given)
         graphed.backward.replay()
         # Autograd may keep a gradient as `.grad`, where the next replay must not reach it.
-        return None, *(None if one is None else one.clone() for one in graphed.grads)
+        return None, *(None if grad is None else grad.clone() for grad in graphed.grads)
 
 
 def make_graphed_callables(
@@ -105,12 +105,12 @@ def make_graphed_callables(
     is_one = not isinstance(callables, tuple)
     pairs = [(callables, sample_args)] if is_one else zip(callables, sample_args, strict=True)
     each = [_Graphed(function, samples, allow_unused_input) for function, samples in pairs]
-    for one in each * num_warmup_iters:
-        one.warm_up()
+    for graphed in each * num_warmup_iters:
+        graphed.warm_up()
     pool = pool or graph_pool_handle()
-    for one in each:
-        one.capture_forward(pool)
-    for one in reversed(each):
-        one.capture_backward(pool)
-    results = tuple(one.in_place_of_function() for one in each)
+    for graphed in each:
+        graphed.capture_forward(pool)
+    for graphed in reversed(each):
+        graphed.capture_backward(pool)
+    results = tuple(graphed.in_place_of_function() for graphed in each)
     return results[0] if is_one else results

@@ -19,7 +19,7 @@ def every_device() -> list[str]:
     except DeviceError as error:
         raise DeviceError("\n".join([str(error), *missing.about_gpus([])])) from None
     lines = [line for index, info in enumerate(found) for line in _described(index, info)]
-    return lines + missing.about_gpus([one.vendor for one in found if one.kind == "gpu"])
+    return lines + missing.about_gpus([info.vendor for info in found if info.kind == "gpu"])
 
 
 def _described(index: int, info: DeviceInfo) -> list[str]:

@@ -67,7 +67,7 @@ def _instructions(index: int) -> Outcome:
     device = devices.get(index)
     passed = dots.self_tests(device.info, device.schedule.group)
     verdicts = [
-        f"{form} {'passed' if one else 'failed, so is not used'}" for form, one in passed.items()
+        f"{form} {'passed' if has_passed else 'failed, so is not used'}" for form, has_passed in passed.items()
     ]
     is_fine = device.info.kind != "gpu" or all(passed.values())
     return Outcome("ok" if is_fine else "FAILED", "; ".join(verdicts) or "it claims none")
@@ -105,18 +105,18 @@ def _transfer(direction: str, place: torch.device) -> Outcome:
 def _speed(name: str, place: torch.device) -> Outcome:
     workload = WORKLOADS[name]
     operands = workload.inputs(devices.describe(place.index).kind == "gpu")
-    result = workload.function(*(one.to(place) for one in operands))
+    result = workload.function(*(operand.to(place) for operand in operands))
     if fault := workloads.disagreement(result, workload.expected(operands)):
         raise AssertionError(fault)
     seconds = {}
     with import_module(_TRACE).paused():
         for device in (place, *_peers("cpu")):
-            call = partial(workload.function, *(one.to(device) for one in operands))
+            call = partial(workload.function, *(operand.to(device) for operand in operands))
             call()
             seconds[device] = workloads.seconds_for(call, device, _SAMPLES)
     if workload.flops:
         return _rates(workload.flops(*operands), "GFLOP/s", seconds)
-    return _rates(sum(one.nbytes for one in (*operands, result)), "GB/s", seconds)
+    return _rates(sum(tensor.nbytes for tensor in (*operands, result)), "GB/s", seconds)
 
 
 def _gate(ops: list[str], place: torch.device) -> Outcome:
@@ -142,8 +142,8 @@ def _gate(ops: list[str], place: torch.device) -> Outcome:
         if not results.exists():
             return Outcome("FAILED", "the gate did not run", child.stderr)
         found = json.loads(results.read_text(encoding="utf-8"))["results"]
-    failed = [one for one in found if one["problem"]]
-    cases = sum(one["cases"] for one in found)
+    failed = [result for result in found if result["problem"]]
+    cases = sum(result["cases"] for result in found)
     summary = f"{len(found) - len(failed)} of {len(found)} ops pass, in {cases} cases"
-    lines = [f"{one['op']}: {one['verdict']}. {one['detail']}\n{one['command']}" for one in failed]
+    lines = [f"{result['op']}: {result['verdict']}. {result['detail']}\n{result['command']}" for result in failed]
     return Outcome("FAILED" if failed else "ok", summary, "\n".join(lines))

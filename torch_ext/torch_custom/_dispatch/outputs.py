@@ -30,7 +30,7 @@ def with_out_rules(
 
     A call that fails leaves them with the shapes that they had.
     """
-    names = [one.name for one in schema.arguments if one.is_out and str(one.type) == "Tensor"]
+    names = [argument.name for argument in schema.arguments if argument.is_out and str(argument.type) == "Tensor"]
     if not names:
         return function
     fit = deliver_checked if checked else deliver
@@ -60,7 +60,7 @@ def with_out_rules(
 
 def _takes(function: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(function).parameters.values()
-    return any(one.name == name or one.kind is one.VAR_KEYWORD for one in parameters)
+    return any(parameter.name == name or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def deliver_checked(result: Tensor, out: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ def deliver(result: Tensor, out: Tensor | None) -> Tensor:
 def elementwise_strides(shape: Ints, tensors: Sequence[Tensor], has_number: bool = False) -> Ints:
     """Those that the CPU gives an elementwise result of `shape`, even along dimensions of size 1."""
     return _elementwise_strides(
-        shape, tuple([(one.shape, one.stride()) for one in tensors]), has_number
+        shape, tuple([(tensor.shape, tensor.stride()) for tensor in tensors]), has_number
     )
 
 

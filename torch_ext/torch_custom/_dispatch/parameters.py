@@ -17,9 +17,9 @@ def with_parameters(
     def run(*args: Any, **kwargs: Any) -> Any:
         given, scalars = list(args), []
 
-        def opened(value: Any, position: int) -> Any:
+        def as_variable(value: Any, position: int) -> Any:
             if type(value) is list:
-                return [opened(one, position + n * _ITEM_STEP) for n, one in enumerate(value, 1)]
+                return [as_variable(item, position + n * _ITEM_STEP) for n, item in enumerate(value, 1)]
             if type(value) is not float and type(value) is not int:
                 return value
             scalars.append(Scalar(value, position))
@@ -27,13 +27,13 @@ def with_parameters(
 
         for position, name in places:
             if position < len(given):
-                given[position] = opened(given[position], position)
+                given[position] = as_variable(given[position], position)
             elif name in kwargs:
-                kwargs[name] = opened(kwargs[name], position)
+                kwargs[name] = as_variable(kwargs[name], position)
         result = function(*given, **kwargs)
         for scalar in scalars:
             if not scalar.is_specialized:
-                shim.open_number(scalar.position, scalar.low, scalar.high)
+                shim.set_number_range(scalar.position, scalar.low, scalar.high)
         return result
 
     return run if places else function

@@ -72,8 +72,8 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def is_same_view(first: Tensor, second: Tensor) -> bool:
-    def appearance(one: Tensor) -> tuple[object, ...]:
-        return one.storage_offset(), one.shape, one.stride(), one.dtype, one.is_conj(), one.is_neg()
+    def appearance(tensor: Tensor) -> tuple[object, ...]:
+        return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
     return share_storage(first, second) and appearance(first) == appearance(second)
 

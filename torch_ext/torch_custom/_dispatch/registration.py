@@ -137,7 +137,7 @@ def choose_replay() -> None:
 
 def _places(schema: Schema, names: Sequence[str]) -> list[tuple[int, str]]:
     arguments = enumerate(schema.arguments) if names else ()
-    return [(position, one.name) for position, one in arguments if one.name in names]
+    return [(position, argument.name) for position, argument in arguments if argument.name in names]
 
 
 def _behind_plans(
@@ -149,7 +149,7 @@ def _behind_plans(
     uploads: Sequence[str],
 ) -> None:
     implement(name, _BEHIND_PLANS, entry)
-    written = [one.name for one in schema.arguments if one.is_write]
+    written = [argument.name for argument in schema.arguments if argument.is_write]
     bits = [
         sum(1 << position for position, _ in _places(schema, names))
         for names in (parameters, uploads, written)

@@ -15,10 +15,10 @@ _COMMON = frozenset((Tensor, torch.nn.Parameter, type(None), int, float, bool))
 
 
 def has_subclass(values: Iterable[Any]) -> bool:
-    for one in values:
-        kind = type(one)
+    for item in values:
+        kind = type(item)
         if kind not in _COMMON and (
-            has_subclass(one) if kind is list else issubclass(kind, Tensor)
+            has_subclass(item) if kind is list else issubclass(kind, Tensor)
         ):
             return True
     return False
@@ -26,7 +26,7 @@ def has_subclass(values: Iterable[Any]) -> bool:
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
-        items = [_mapped(function, one) for one in value]
+        items = [_mapped(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return function(value)
 
@@ -39,29 +39,29 @@ def through_aliases(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any
     aliases: dict[int, Tensor] = {}
     originals: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
 
-    def plain(one: Any) -> Any:
-        if not has_subclass([one]) or one.layout != torch.strided:
-            return one
-        if id(one) not in aliases:
-            alias = aliases[id(one)] = Tensor.as_subclass(one, Tensor)
-            originals[id(alias)] = one, _extent(alias)
-        return aliases[id(one)]
+    def plain(item: Any) -> Any:
+        if not has_subclass([item]) or item.layout != torch.strided:
+            return item
+        if id(item) not in aliases:
+            alias = aliases[id(item)] = Tensor.as_subclass(item, Tensor)
+            originals[id(alias)] = item, _extent(alias)
+        return aliases[id(item)]
 
     with private.without_torch_function():
-        named = {name: _mapped(plain, one) for name, one in kwargs.items()}
+        named = {name: _mapped(plain, item) for name, item in kwargs.items()}
         result = kernel(*_mapped(plain, args), **named)
         for alias in aliases.values():
             original, before = originals[id(alias)]
             if _extent(alias) != before:  # an out= was resized
                 Tensor.as_strided_(original, *_extent(alias))
-    return _mapped(lambda one: originals.get(id(one), (one,))[0], result)
+    return _mapped(lambda item: originals.get(id(item), (item,))[0], result)
 
 
 def is_traced(values: Iterable[Any]) -> bool:
     """Whether any is a tensor of tracing, or of another subclass that holds no memory of ours."""
     return any(
-        is_traced(one)
-        if type(one) is list
-        else isinstance(one, Tensor) and private.dispatches_in_python(one)
-        for one in values
+        is_traced(item)
+        if type(item) is list
+        else isinstance(item, Tensor) and private.dispatches_in_python(item)
+        for item in values
     )

@@ -176,6 +176,6 @@ def _is_generator_state() -> bool:
     callers = (frame.f_globals.get("__name__", "") for frame in user_code.frames(sys._getframe()))
     ours = ("torch_custom.", "custom_backend.")
     return (
-        next((one for one in callers if not one.startswith(ours)), "")
+        next((caller for caller in callers if not caller.startswith(ours)), "")
         == private.DTENSOR_RANDOM_MODULE
     )

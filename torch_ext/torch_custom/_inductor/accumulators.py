@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from custom_backend.dtypes import FLOAT32, DType
-from custom_backend.kernels.core.numbers import JOINS, identity, scalar_name
+from custom_backend.kernels.core.numbers import COMBINE_EXPRESSIONS, identity, scalar_name
 from custom_backend.kernels.pointwise.pointwise import Formula
 from torch_custom._inductor.values import Values
 
@@ -67,7 +67,7 @@ def accumulator_for(
     if reduction in _COMBINE_NAMES:
         combine = _COMBINE_NAMES[reduction]
         expression = (
-            _FLOAT_COMBINES.get(combine, JOINS[combine]) if dtype is FLOAT32 else JOINS[combine]
+            _FLOAT_COMBINES.get(combine, COMBINE_EXPRESSIONS[combine]) if dtype is FLOAT32 else COMBINE_EXPRESSIONS[combine]
         )
         function = values.function(combine, Formula(expression, (dtype, dtype), dtype, dtype))
         field = AccField(number, dtype, identity(combine, dtype))

@@ -12,7 +12,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import ops
 
-from custom_backend.kernels.core.numbers import roomier
+from custom_backend.kernels.core.numbers import wider_dtype
 from custom_backend.kernels.pointwise.pointwise import Formula
 from custom_backend.kernels.reductions.reduce import squared
 from custom_backend.runtime import devices
@@ -26,7 +26,7 @@ _MIN_EPSILON = 2.0**-60  # beside a larger one, squares that underflow do not ma
 
 
 def _wide(x: Any) -> torch.dtype:
-    return TORCH_DTYPES[roomier(devices.get(x.get_device().index), DTYPES[x.get_dtype()])]
+    return TORCH_DTYPES[wider_dtype(devices.get(x.get_device().index), DTYPES[x.get_dtype()])]
 
 
 def _wide_sum(expression: str, operands: Sequence[Any], dims: _Dims, keepdim: bool) -> Any:

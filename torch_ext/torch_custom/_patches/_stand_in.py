@@ -11,7 +11,7 @@ def stand_in(original: type, make: Callable[..., Any], module: str) -> type:
         def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:
             if not bases:
                 return super().__new__(cls, name, bases, body)
-            real_bases = tuple(original if isinstance(one, cls) else one for one in bases)
+            real_bases = tuple(original if isinstance(base, cls) else base for base in bases)
             return type(name, real_bases, body)  # a user's subclass
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:

@@ -18,8 +18,8 @@ _library = ctypes.CDLL(_PATH)
 _quick = ctypes.PyDLL(_PATH)  # keeps the GIL
 _quick.custom_is_capturing.restype = ctypes.c_bool
 _quick.custom_new_graph.restype = ctypes.c_void_p
-open_number = _quick.custom_open_number
-open_number.argtypes = ctypes.c_int, ctypes.c_double, ctypes.c_double
+set_number_range = _quick.custom_set_number_range
+set_number_range.argtypes = ctypes.c_int, ctypes.c_double, ctypes.c_double
 adopt, disown = _library.custom_adopt, _library.custom_disown
 adopt.restype, adopt.argtypes, disown.argtypes = (
     ctypes.c_void_p,

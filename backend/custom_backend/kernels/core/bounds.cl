@@ -6,7 +6,7 @@ KERNEL clear(global Status *status, long keeps_recorded) {
     status->raised = status->recorded = status->precedence = 0;
 }
 
-KERNEL post(global Status *status, global const uchar *source, long offset, long size) {
+KERNEL copy_scalar(global Status *status, global const uchar *source, long offset, long size) {
   if (get_global_id(0) == 0)
-    for (long i = 0; i < size; i++) ((global uchar *)status->mailbox)[i] = source[offset + i];
+    for (long i = 0; i < size; i++) ((global uchar *)status->scalar)[i] = source[offset + i];
 }

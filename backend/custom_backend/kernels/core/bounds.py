@@ -89,12 +89,12 @@ class _Status:
         return _RECORD.unpack(host)
 
     def raise_pending(self, purpose: Purpose = "status") -> bytes:
-        """Raise the sealed error, if there is one. Otherwise return the mailbox."""
+        """Raise the sealed error, if there is one. Otherwise return the scalar."""
         self.clean()
         found = self.read(purpose)
         if not found["raised"]:
             self.state.has_deferred_checks = False
-            return found["mailbox"]
+            return found["scalar"]
         self.raise_error(found)
 
     def raise_error(self, found: dict[str, Any]) -> NoReturn:
@@ -167,12 +167,12 @@ class CheckedOp:
         if exception_type is None:
             self.conclude()
 
-    def require(self, *rules: BoundsCheck) -> None:
+    def require(self, *checks: BoundsCheck) -> None:
         """Earlier calls take the blame first. Within a call, the earliest position does."""
         if not self._stages and self.device.state.has_deferred_checks and not self._is_deferred:
             self._status.raise_pending()
         self.device.state.may_hold_stale_error = True
-        self._stages.append(rules)
+        self._stages.append(checks)
 
     def conclude(self) -> None:
         """Raise now in immediate mode. In deferred mode, leave any error for a later download."""
@@ -197,17 +197,17 @@ class CheckedOp:
         return known == Flag.RAISED
 
     def _record_first_error(self, setting: str) -> None:
-        rules = [(stage, rule) for stage, group in enumerate(self._stages) for rule in group]
-        for count, (stage, rule) in enumerate(rules, 1):
-            site = _number_of(_Site(self._op, rule.error_spec, setting))
+        checks = [(stage, check) for stage, group in enumerate(self._stages) for check in group]
+        for count, (stage, check) in enumerate(checks, 1):
+            site = _number_of(_Site(self._op, check.error_spec, setting))
             first_error.find(
                 self.flag,
-                rule.values,
-                rule.low,
-                rule.size,
+                check.values,
+                check.low,
+                check.size,
                 stage,
                 site,
-                is_last=count == len(rules),
+                is_last=count == len(checks),
             )
 
 
@@ -248,9 +248,9 @@ def read_element_or_raise(element: View, purpose: Purpose) -> bytes | None:
     if not (status and status.state.has_deferred_checks):
         return None
     with element.device.lock:
-        post = kernel(element.device, "core/bounds.cl", "post")
+        copy_scalar = kernel(element.device, "core/bounds.cl", "copy_scalar")
         element.device.launch(
-            post, 1, status.record, element.buffer, *longs(element.byte_range().start, size)
+            copy_scalar, 1, status.record, element.buffer, *longs(element.byte_range().start, size)
         )
         return status.raise_pending(purpose)[:size]
 

@@ -15,13 +15,13 @@ def converted(value: str, source: DType, target: DType) -> str:
         if target.kind == "bool":
             return f"({real} != 0 || {imaginary} != 0)"
         if target.kind == "complex":
-            part = _part(target)
-            return f"({target}_v)(({part}_v){real}, ({part}_v){imaginary})"
-        return converted(real, _part(source), target)
+            real_dtype = _real_dtype(target)
+            return f"({target}_v)(({real_dtype}_v){real}, ({real_dtype}_v){imaginary})"
+        return converted(real, _real_dtype(source), target)
     if target.kind == "bool":
         return f"(({value}) != 0)"
     if target.kind == "complex":
-        return f"({target}_v)(({_part(target)}_v)({value}), 0)"
+        return f"({target}_v)(({_real_dtype(target)}_v)({value}), 0)"
     if source.kind == "float" and target.is_integer and target.name not in ("int32", "int64"):
         # Going through a signed integer makes negative and large values wrap, as on the CPU.
         return f"({target}_v)(({value}) < 0 ? (ulong)(long)({value}) : (ulong)({value}))"
@@ -36,5 +36,5 @@ def rounded(value: str, source: DType, target: DType) -> str:
     return f"DECODE({target}, ENCODE({target}, {value}))"
 
 
-def _part(dtype: DType) -> DType:
+def _real_dtype(dtype: DType) -> DType:
     return FLOAT64 if dtype.needs_float64 else FLOAT32

@@ -12,5 +12,5 @@ def find(
     device = values.device
     walk = in_row_major_order(device, values.sizes, values.strides)
     program = kernel(device, "core/first_error.cl", "find", INDEX=values.dtype, **walk.macros)
-    rule = longs(low, size, stage, site, is_last)
-    device.launch(program, 1, walk.at(values.offset), values.buffer, *rule, flag)
+    check = longs(low, size, stage, site, is_last)
+    device.launch(program, 1, walk.at(values.offset), values.buffer, *check, flag)

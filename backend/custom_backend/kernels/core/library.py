@@ -17,7 +17,7 @@ from custom_backend.runtime.variables import Packed, number
 _FOLDER = Path(__file__).parent.parent
 _LONG = struct.Struct("q")
 _INCLUDE = re.compile(r'^#include "(\w+/\w+\.cl)"$', re.MULTILINE)
-_WIDE_TYPES = re.compile("|".join(name for name, one in BY_NAME.items() if one.needs_float64))
+_WIDE_TYPES = re.compile("|".join(name for name, dtype in BY_NAME.items() if dtype.needs_float64))
 
 Macros = dict[str, int | str | DType]
 
@@ -42,7 +42,7 @@ def kernel(device: Device, file: str, name: str, **macros: int | str | DType) ->
         files = [with_includes(each, seen) for each in file.split()]
         source = "\n".join([*_preamble(device, name, macros, repr(macros)), *files])
         found = _kernels[key] = device.build(source, name)
-    return device.fitting(found)
+    return device.require_group_size(found)
 
 
 def generated(
@@ -55,7 +55,7 @@ def generated(
         preamble = _preamble(device, name, macros, repr(macros) + text)
         source = "\n".join([*preamble, expand(_pasted(text, set()))])
         found = _generated[key] = device.build(source, name)
-    return device.fitting(found)
+    return device.require_group_size(found)
 
 
 @cache
@@ -121,4 +121,4 @@ def _read(file: str) -> str:
 
 def longs(*values: int) -> list[Packed]:
     """Kernel arguments of type `long`."""
-    return [_LONG.pack(one) if type(one) is int else number(one, "q") for one in values]
+    return [_LONG.pack(value) if type(value) is int else number(value, "q") for value in values]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from custom_backend.kernels.core.walk import Walk, ceil_div, plan, work_items
+from custom_backend.kernels.core.walk import Walk, ceil_div, cached_walk, work_items
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View
 
@@ -13,7 +13,7 @@ _LEAST_SHARE = 4
 def over_lines(views: Sequence[View]) -> Walk:
     """Steps to the first element of each line. Lines lie along the last dimension."""
     device, strides = views[0].buffer.device, tuple([view.strides[:-1] for view in views])
-    return plan(device, device.schedule, views[0].sizes[:-1], strides, True)
+    return cached_walk(device, device.schedule, views[0].sizes[:-1], strides, True)
 
 
 def items_for(schedule: Schedule, tasks: int, cost: int) -> int:
@@ -23,7 +23,7 @@ def items_for(schedule: Schedule, tasks: int, cost: int) -> int:
     return work_items(schedule, tasks)
 
 
-def parts_of_rows(schedule: Schedule, rows: int, length: int) -> int:
+def splits_per_row(schedule: Schedule, rows: int, length: int) -> int:
     """Among how many groups each row is split, so that a few long ones fill a GPU.
 
     One group can join the parts' totals with an item for each.

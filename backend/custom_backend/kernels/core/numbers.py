@@ -6,7 +6,7 @@ from custom_backend.runtime.device import Device
 from custom_backend.runtime.variables import Packed, number
 
 # Over arithmetic.cl.
-JOINS = {
+COMBINE_EXPRESSIONS = {
     "sum": "add(a, b)",
     "prod": "multiply(a, b)",
     "amax": "maximum(a, b)",
@@ -22,16 +22,16 @@ def real_argument(value: float, dtype: DType) -> Packed:
     return number(value, "d" if dtype.needs_float64 else "f")
 
 
-def identity(join: str, dtype: DType) -> str:
+def identity(reduction: str, dtype: DType) -> str:
     """The OpenCL C value that a join leaves others unchanged by."""
-    if join in ("sum", "prod", "xor") or dtype.kind == "bool":
-        return converted(str(int(join in ("prod", "amin"))), INT32, dtype)
+    if reduction in ("sum", "prod", "xor") or dtype.kind == "bool":
+        return converted(str(int(reduction in ("prod", "amin"))), INT32, dtype)
     if dtype.kind == "float":
-        return "INFINITY" if join == "amin" else "(-INFINITY)"
+        return "INFINITY" if reduction == "amin" else "(-INFINITY)"
     name = {1: "CHAR", 2: "SHRT", 4: "INT", 8: "LONG"}[dtype.size]
     if dtype.kind == "uint":
-        return f"U{name}_MAX" if join == "amin" else "0"
-    return f"{name}_MAX" if join == "amin" else f"{name}_MIN"
+        return f"U{name}_MAX" if reduction == "amin" else "0"
+    return f"{name}_MAX" if reduction == "amin" else f"{name}_MIN"
 
 
 def scalar_name(dtype: DType) -> str:
@@ -41,7 +41,7 @@ def scalar_name(dtype: DType) -> str:
     return "u" * (dtype.kind != "int") + {1: "char", 2: "short", 4: "int", 8: "long"}[dtype.size]
 
 
-def roomier(device: Device, dtype: DType) -> DType:
+def wider_dtype(device: Device, dtype: DType) -> DType:
     """A dtype in which sums and squares of `dtype` cannot overflow, if the device has one."""
     wide = dtype.widened
     return (

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from custom_backend.kernels.core.library import with_includes
-from custom_backend.runtime.variables import Layout, Packed
+from custom_backend.runtime.variables import PatchableStruct, Packed
 
 _CODES = {"int": "i", "uint": "I", "long": "q", "ulong": "Q", "float": "f", "double": "d"}
 
@@ -21,7 +21,7 @@ class Block:
         self.name = name
         self.spans: dict[str, slice] = {}
         self.alignment = 1
-        self._arrays: list[tuple[str, Layout]] = []
+        self._arrays: list[tuple[str, PatchableStruct]] = []
         self._inner: list[tuple[str, int]] = []
         places, end = [], 0
         for kind, field, count in _fields(file, name, macros):
@@ -35,7 +35,7 @@ class Block:
                 self._inner.append((field, size))
             if count:
                 elements = [(code, size * number) for number in range(count)]
-                self._arrays.append((field, Layout(elements, size * count)))
+                self._arrays.append((field, PatchableStruct(elements, size * count)))
                 size *= count
                 code = f"{size}s"
             gap = -end % alignment
@@ -44,7 +44,7 @@ class Block:
             end += gap + size
             self.alignment = max(self.alignment, alignment)
         self.size: int = end + -end % self.alignment
-        self._layout = Layout(places, self.size)
+        self._layout = PatchableStruct(places, self.size)
 
     def pack(self, **fields: Any) -> Packed:
         """Every field must be given, and no other."""

@@ -6,7 +6,7 @@ typedef struct {
   int recorded;  // set by first_error.cl alone, so a kernel may read it while raising the flag
   long precedence;  // of the offender below; 0 for none, else the lowest wins
   long site, position, value, size;
-  long mailbox[2];  // lets one download carry both the record and a scalar
+  long scalar[2];  // lets one download carry both the record and a scalar
 } Status;
 
 INLINE void raise_flag(global Status *status) { atomic_or(&status->raised, 1); }

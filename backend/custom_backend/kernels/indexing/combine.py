@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from custom_backend.dtypes import BITS, COMPLEX128, DType
 from custom_backend.kernels.core.library import Macros
-from custom_backend.kernels.core.numbers import FUSED_COMPLEX_PRODUCT, JOINS
+from custom_backend.kernels.core.numbers import FUSED_COMPLEX_PRODUCT, COMBINE_EXPRESSIONS
 from custom_backend.runtime.variables import Packed
 
-_EXPRESSIONS = JOINS | {
+_EXPRESSIONS = COMBINE_EXPRESSIONS | {
     "assign": "b",
     "scaled_sum": "add_scaled(a, b, scale)",
     "frequency_scaled_sum": "add_scaled(a, b, scale)",  # by one over the number of values
-    "mean": JOINS["sum"],
+    "mean": COMBINE_EXPRESSIONS["sum"],
 }
 
 

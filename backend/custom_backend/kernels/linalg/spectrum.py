@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from custom_backend.dtypes import INT32, DType
 from custom_backend.kernels.copy.copy import contiguous_copy, copy
-from custom_backend.kernels.core.numbers import roomier
+from custom_backend.kernels.core.numbers import wider_dtype
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.linalg import qr
 from custom_backend.kernels.linalg.band import reduce_to_band
@@ -100,7 +100,7 @@ def _diagonalise(found: Spectrum, a: View, scales: View, hermitian: bool) -> Non
     sides = bool(found.left) + bool(found.right)
     usable = max(min(order**2 // (3 * max(sides, 1)), blocking(a).steps), order)
     budget = usable + order  # a round may end a whole sweep short of it
-    band, progress = _band_of(a, roomier(a.device, real), hermitian), workspace(a, 4, dtype=INT32)
+    band, progress = _band_of(a, wider_dtype(a.device, real), hermitian), workspace(a, 4, dtype=INT32)
     logs = workspace(a, 2 * (budget + 1), sides, real)
     strips = workspace(a, ceil_div(order, _STRIP) * _STRIP * order, sides, real)
     for spent in range(0, max_steps(order), usable):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from custom_backend.dtypes import DType
 from custom_backend.kernels.core.library import Macros, kernel
-from custom_backend.kernels.core.numbers import roomier
+from custom_backend.kernels.core.numbers import wider_dtype
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import in_memory_order, work_items
 from custom_backend.runtime.buffer import Buffer
@@ -44,7 +44,7 @@ def summing_items(targets: Targets, scores: View) -> int:
     A plain running sum is accurate enough only in a dtype wider than the terms'.
     """
     device, count = scores.device, targets.classes.numel
-    is_wider = roomier(device, scores.dtype) is not scores.dtype.widened
+    is_wider = wider_dtype(device, scores.dtype) is not scores.dtype.widened
     return (
         work_items(device.schedule, count) if count and device.schedule.is_cpu and is_wider else 0
     )
@@ -52,7 +52,7 @@ def summing_items(targets: Targets, scores: View) -> int:
 
 def partial_sums(targets: Targets, scores: View, checked_targets: View) -> View:
     """As `nll_forward`, but with one sum for each work-item in place of the samples."""
-    wide = roomier(scores.device, scores.dtype)
+    wide = wider_dtype(scores.device, scores.dtype)
     out = scratch(scores.device, (2, summing_items(targets, scores)), wide)
     per_sample = out.shaped(checked_targets.sizes, checked_targets.strides)
     _launch("nll_forward", targets, scores, per_sample, checked_targets, OUT=wide, SUM=wide)
@@ -70,7 +70,7 @@ def forward_in_one_item(
     """The whole op, where one work-item sums. The results are fresh, so no check need come first."""
     per_sample, wide = (
         loss.shaped(checked_targets.sizes, checked_targets.strides),
-        roomier(loss.device, loss.dtype),
+        wider_dtype(loss.device, loss.dtype),
     )
     macros: Macros = {"OUT": loss.dtype, "SUM": wide, "SINGLE_ITEM": True, "AVERAGED": averaged}
     _launch("nll_forward", targets, scores, per_sample, checked_targets, total_weight, **macros)

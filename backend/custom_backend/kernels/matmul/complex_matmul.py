@@ -17,7 +17,7 @@ from custom_backend.kernels.matmul.layouts import (
     unit_stride,
 )
 from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
-from custom_backend.runtime.variables import in_halves
+from custom_backend.runtime.variables import real_view_offset
 from custom_backend.view import Constant, View, scratch
 
 _MIN_WORK = 2048  # multiplications in each product
@@ -70,7 +70,7 @@ def _has_rows(view: View) -> bool:
 def _reals(view: View) -> View:
     """Contiguous rows, as real ones of twice the length."""
     (batch, rows, columns), (batch_stride, row, _) = view.sizes, view.strides
-    halves = view._replace(offset=in_halves(view.offset), dtype=real_dtype(view.dtype))
+    halves = view._replace(offset=real_view_offset(view.offset), dtype=real_dtype(view.dtype))
     return halves.shaped((batch, rows, 2 * columns), (2 * batch_stride, 2 * row, 1))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from custom_backend.kernels.copy.copy import apart_from, contiguous_copy
 from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.numbers import real_argument, roomier
+from custom_backend.kernels.core.numbers import real_argument, wider_dtype
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, in_memory_order, work_items
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
@@ -118,7 +118,7 @@ def _per_channel(
         "normalization/batch_norm.cl",
         name,
         T=out.dtype,
-        WIDE=roomier(device, out.dtype),
+        WIDE=wider_dtype(device, out.dtype),
         PARAMETER=parameter,
         BY_GROUPS=by_groups,
     )
@@ -136,7 +136,7 @@ def _partial_sums(
     across = channels >= 8 and all(view.strides[1] == 1 for view in operands)
     split_length = _SPLIT_ACROSS_CHANNELS if across else _SPLIT_ALONG_POSITIONS
     sums = scratch(
-        device, (ceil_div(walk.count, split_length), channels, 3), roomier(device, source.dtype)
+        device, (ceil_div(walk.count, split_length), channels, 3), wider_dtype(device, source.dtype)
     )
     program = kernel(
         device,

@@ -10,8 +10,8 @@ import pyopencl as cl
 from custom_backend.dtypes import DType
 from custom_backend.kernels.copy.copy import contiguous_copy, copy
 from custom_backend.kernels.core.library import Macros, kernel, longs
-from custom_backend.kernels.core.lines import items_for, parts_of_rows, with_last
-from custom_backend.kernels.core.numbers import real_argument, roomier
+from custom_backend.kernels.core.lines import items_for, splits_per_row, with_last
+from custom_backend.kernels.core.numbers import real_argument, wider_dtype
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.runtime.device import Device
@@ -101,7 +101,7 @@ def normalize(
         *_variant(rows, out, mean, rstd, weight or bias, weight),
         ("BIASED", bool(bias)),
     )
-    macros += (("WIDE", roomier(out.device, out.dtype)),)
+    macros += (("WIDE", wider_dtype(out.device, out.dtype)),)
     source = packed(source)
     affine = [packed(view) if view else source for view in (weight, bias)]
     arrays = [out, mean or rstd, rstd, source, *affine]
@@ -185,7 +185,7 @@ def _prepare(
     team = min(schedule.group, _SMALL_TEAM) if rows.length <= _SHORT_ROW else schedule.group
     cost, splits = (
         max(rows.length, _CPU_VECTOR_WIDTH),
-        parts_of_rows(schedule, rows.number, rows.length),
+        splits_per_row(schedule, rows.number, rows.length),
     )
     if name.endswith("columns"):
         team, cost, splits = 1, rows.length * _CPU_VECTOR_WIDTH, 1

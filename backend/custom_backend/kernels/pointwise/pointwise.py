@@ -10,7 +10,7 @@ import pyopencl as cl
 from custom_backend.dtypes import INT64, DType
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import kernel
-from custom_backend.kernels.core.walk import Walk, plan
+from custom_backend.kernels.core.walk import Walk, cached_walk
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
@@ -107,7 +107,7 @@ def _prepare(
         result = converted(
             rounded(result, formula.result.widened, formula.result), formula.result, out
         )
-    walk = plan(device, schedule, sizes, tuple(strides), True)
+    walk = cached_walk(device, schedule, sizes, tuple(strides), True)
     program = kernel(
         device,
         f"{formula.header} pointwise/pointwise.cl",

@@ -4,7 +4,7 @@ from custom_backend.dtypes import INT64, UINT8
 from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.lines import parts_of_rows
+from custom_backend.kernels.core.lines import splits_per_row
 from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.kernels.random.philox import PhiloxState
 from custom_backend.runtime.buffer import Argument
@@ -48,7 +48,7 @@ class Distributions:
             self._weights.dtype,
             self._weights.sizes,
         )
-        schedule, splits = device.schedule, parts_of_rows(device.schedule, rows, width)
+        schedule, splits = device.schedule, splits_per_row(device.schedule, rows, width)
         items = work_items(schedule, rows * (width if schedule.is_cpu else splits * schedule.group))
         if splits == 1:
             return device.launch(

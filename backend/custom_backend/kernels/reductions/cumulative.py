@@ -6,14 +6,14 @@ from custom_backend.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, UINT8
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel, longs
 from custom_backend.kernels.core.lines import items_for, over_lines, with_last
-from custom_backend.kernels.core.numbers import JOINS, identity
+from custom_backend.kernels.core.numbers import COMBINE_EXPRESSIONS, identity
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.view import View, scratch
 
 _COMBINE = {
-    "sum": JOINS["sum"],
-    "prod": JOINS["prod"],
+    "sum": COMBINE_EXPRESSIONS["sum"],
+    "prod": COMBINE_EXPRESSIONS["prod"],
     "logsumexp": "log_add_exp(a, b)",
     "amax": "b != b || b >= a",
     "amin": "b != b || b <= a",

@@ -13,7 +13,7 @@ from custom_backend.errors import TooManyDimensionsError
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel
-from custom_backend.kernels.core.numbers import JOINS, identity, real_argument, roomier, scalar_name
+from custom_backend.kernels.core.numbers import COMBINE_EXPRESSIONS, identity, real_argument, wider_dtype, scalar_name
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import Dim, Walk, ceil_div, work_items
 from custom_backend.runtime.device import Device
@@ -151,7 +151,7 @@ def _launch_config(
     length = _SPLIT_ALONG_INPUTS if schedule.is_cpu else _GPU_SPLIT_ALONG_INPUTS
     length = length if along_inputs else _SPLIT_ALONG_OUTPUTS
     splits = max(ceil_div(terms, length), 1)
-    wide = roomier(device, spec.compute) if spec.reduction_type == "sum" else spec.compute
+    wide = wider_dtype(device, spec.compute) if spec.reduction_type == "sum" else spec.compute
     if splits > 1:
         outputs, inputs = _walks(device, sizes, dims, contiguous_strides(kept_sizes), strides)
         out, spec = wide, spec._replace(project="acc")
@@ -240,7 +240,7 @@ def _program(
         value = rounded(f"DECODE({dtype}, {name}_in[INPUT_OFFSET({operand})])", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")
         arguments.append(f", {name}_in")
-        wide_input = roomier(device, wanted)
+        wide_input = wider_dtype(device, wanted)
         wide_loads.append(
             f"const VALUE({wide_input}) {name} = {converted(value, wanted.widened, wide_input)};"
         )
@@ -264,7 +264,7 @@ def _program(
         REAL=FLOAT64 if spec.compute.needs_float64 else FLOAT32,
         GIVEN=FLOAT64 if wide.needs_float64 else FLOAT32,
         OUT=out,
-        COMBINE=JOINS[spec.reduction_type],
+        COMBINE=COMBINE_EXPRESSIONS[spec.reduction_type],
         IDENTITY=identity(spec.reduction_type, spec.compute),
         TERM=spec.term,
         TERM_IS_VECTORIZED=spec.term in _VECTORIZED_TERMS

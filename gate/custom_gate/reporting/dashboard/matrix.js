@@ -37,7 +37,7 @@ function matrixView(results, state) {
   const parts = state.differ ? groups(results, (result) => result.suite) : byArea(results);
   if (!parts.length) return element("h2", {}, "No op matches these filters");
   const hint = `A cell has the worst verdict of its suites${runs.length > 1 ? ", for each run in order" : ""}.`;
-  return [quiet(`${hint} Choose one for its details; arrow keys move.`), parts.map((part) => matrixOf(part, state))];
+  return [quiet(`${hint} Choose other for its details; arrow keys move.`), parts.map((part) => matrixOf(part, state))];
 }
 
 // Where the columns do not fit, each row wraps instead, with a dtype on each cell.
@@ -81,12 +81,12 @@ function openCell(name) {
 }
 
 function neighbour(cell, key) {
-  const cellsOf = (row) => [...row.querySelectorAll("[data-cell]")].filter((one) => one.checkVisibility());
+  const cellsOf = (row) => [...row.querySelectorAll("[data-cell]")].filter((other) => other.checkVisibility());
   const rows = [...cell.closest("tbody").rows].filter((row) => row.id !== "cell");
   const cells = cellsOf(cell.parentNode), column = cells.indexOf(cell);
   const inRow = (step) => {
     const others = cellsOf(rows[Math.min(Math.max(rows.indexOf(cell.parentNode) + step, 0), rows.length - 1)]);
-    return others.find((one) => one.cellIndex >= cell.cellIndex) ?? others.at(-1);
+    return others.find((other) => other.cellIndex >= cell.cellIndex) ?? others.at(-1);
   };
   const rowSteps = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10 };
   const inSameRow = { ArrowLeft: cells[column - 1] ?? cell, ArrowRight: cells[column + 1] ?? cell, Home: cells[0], End: cells.at(-1) };

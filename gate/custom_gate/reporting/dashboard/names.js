@@ -44,7 +44,7 @@ function stemsOfOp(op) {
 }
 
 const opStems = new Map(distinct(everyResult.map((result) => result.op)).map((op) => [op, stemsOfOp(op)]));
-const opsByStem = Map.groupBy([...opStems].flatMap(([op, stems]) => stems.map((stem) => ({ stem, op }))), (one) => one.stem);
+const opsByStem = Map.groupBy([...opStems].flatMap(([op, stems]) => stems.map((stem) => ({ stem, op }))), (entry) => entry.stem);
 
 const opsOfSuite = (suite) => new Set(everyResult.filter((result) => result.suite === suite).map((result) => result.op));
 const opInfoOps = opsOfSuite("opinfo");

@@ -31,5 +31,5 @@ def load(path: Path) -> Program:
 
 
 def _parse(data: dict[str, Any]) -> Program:
-    ops = [files.checked(OpCount, one) for one in data["ops"]]
+    ops = [files.checked(OpCount, entry) for entry in data["ops"]]
     return files.checked(Program, data | {"ops": ops})

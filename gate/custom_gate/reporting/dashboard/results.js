@@ -27,7 +27,7 @@ runs.forEach((run, index) => {
 const everyResult = runs.flatMap((run) => run.results);
 
 // A unit is one suite, op and dtype, with its result in each run that has one.
-const unitsOf = (results) => [...Map.groupBy(results, (one) => keyOf(one.suite, one.op, one.dtype)).values()];
+const unitsOf = (results) => [...Map.groupBy(results, (result) => keyOf(result.suite, result.op, result.dtype)).values()];
 const standingOf = (result) => keyOf(result.verdict, Boolean(result.problem), result.host_ops);
 
 // A unit that only one run has is no difference.

@@ -110,7 +110,7 @@ def load(path: Path, device: torch.device, on_cpu: bool) -> dict[str, TestClass]
     if on_cpu:
         Base.device_type = "cpu"
     return {
-        name.removesuffix(device.type.upper()): one
-        for name, one in vars(module).items()
-        if isinstance(one, type) and issubclass(one, Base)
+        name.removesuffix(device.type.upper()): member
+        for name, member in vars(module).items()
+        if isinstance(member, type) and issubclass(member, Base)
     }

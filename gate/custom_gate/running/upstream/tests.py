@@ -26,7 +26,7 @@ from custom_gate.running.upstream import harness
 from custom_gate.upstream_files import file_of, path_of
 
 _DTYPES = sorted(
-    {str(one).removeprefix("torch.") for one in vars(torch).values() if type(one) is torch.dtype},
+    {str(value).removeprefix("torch.") for value in vars(torch).values() if type(value) is torch.dtype},
     key=lambda name: -len(name),
 )
 
@@ -41,7 +41,7 @@ class _Outcome(unittest.TestResult):
 
     def addError(self, test: Any, error: Any) -> None:
         if self.finding.verdict in (AGREES, SKIPPED):
-            lines = [one for one in traceback.extract_tb(error[2]) if one.filename == self._file]
+            lines = [frame for frame in traceback.extract_tb(error[2]) if frame.filename == self._file]
             where = f"line {lines[-1].lineno}: " if lines else ""
             text = " ".join(str(error[1]).partition("To execute this test")[0].split())
             verdict = REFUSED if error[0] is NotImplementedError else DISAGREES
@@ -70,7 +70,7 @@ def _tests_of(tests: Path, suite: str, device: torch.device) -> dict[Key, tuple[
         for method in unittest.defaultTestLoader.getTestCaseNames(cases):
             title, _, dtypes = f"{method}_".rpartition(f"_{device.type}_")
             dtypes = dtypes.removesuffix("_")
-            dtype = next((one for one in _DTYPES if f"_{dtypes}".endswith(f"_{one}")), "")
+            dtype = next((dtype for dtype in _DTYPES if f"_{dtypes}".endswith(f"_{dtype}")), "")
             op = f"{name}.{title}_{dtypes.removesuffix(dtype)}".rstrip("_")
             found[Key(suite, op, dtype or ANY_DTYPE)] = name, method
     return found

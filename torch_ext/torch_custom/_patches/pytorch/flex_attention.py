@@ -42,7 +42,7 @@ def _serve_the_op(home: ModuleType) -> None:
             return theirs(op, query, key, value, *args, **kwargs)
         if torch.is_autocast_enabled("custom") and query.dtype != torch.float64:
             query, key, value = (
-                one.to(torch.get_autocast_dtype("custom")) for one in (query, key, value)
+                tensor.to(torch.get_autocast_dtype("custom")) for tensor in (query, key, value)
             )
         args = _with_floats_bound(*args) if len(args) == _ARGUMENTS else args
         with torch.autocast("custom", enabled=False):

@@ -12,8 +12,8 @@ def install() -> None:
 
 def _can_swap_data(self: Tensor, other: Tensor) -> bool:
     return all(
-        one.device.type in ("cpu", "custom")
-        and one.layout == torch.strided
-        and not (one.is_quantized or one.is_nested)
-        for one in (self, other)
+        tensor.device.type in ("cpu", "custom")
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+        for tensor in (self, other)
     )

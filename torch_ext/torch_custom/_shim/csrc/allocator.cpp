@@ -131,7 +131,7 @@ class Allocator final : public c10::DeviceAllocator {
     }
     Pool& pool = pools_[block.device];
     const auto [first, last] = pool.parked.equal_range({block.owner, block.bytes});
-    const auto parked = std::find_if(first, last, [&](const auto& one) { return one.second == number; });
+    const auto parked = std::find_if(first, last, [&](const auto& entry) { return entry.second == number; });
     if (parked == last) return;
     pool.parked.erase(parked);
     pool.parked_bytes -= block.bytes;
@@ -333,7 +333,7 @@ class Allocator final : public c10::DeviceAllocator {
     const auto first = pool.cached.lower_bound(std::min(from_bytes, below_bytes));
     const auto last = pool.cached.lower_bound(below_bytes);
     auto released = std::exchange(pool.leaving, {});
-    for (auto one = first; one != last; ++one) released.push_back(one->second);
+    for (auto entry = first; entry != last; ++entry) released.push_back(entry->second);
     pool.cached.erase(first, last);
     for (const size_t number : released) numbers_.erase(std::exchange(blocks_[number].buffer, nullptr));
     if (released.empty()) return;

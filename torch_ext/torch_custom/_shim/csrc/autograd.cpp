@@ -10,8 +10,8 @@ namespace {
 
 void differentiate_if_needed(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  const auto wants_gradient = [](const c10::IValue& one) {
-    return one.isTensorList() || (one.isTensor() && one.toTensor().requires_grad());
+  const auto wants_gradient = [](const c10::IValue& argument) {
+    return argument.isTensorList() || (argument.isTensor() && argument.toTensor().requires_grad());
   };
   if (c10::GradMode::is_enabled() && std::any_of(arguments.begin(), arguments.end(), wants_gradient)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);

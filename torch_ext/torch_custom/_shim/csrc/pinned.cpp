@@ -50,8 +50,8 @@ class Allocator final : public at::HostAllocator {
     std::vector<int64_t> the_drivers;
     {
       std::lock_guard lock(mutex);
-      std::erase_if(cached_, [&](const auto& one) {
-        const auto [bytes, address] = one;
+      std::erase_if(cached_, [&](const auto& entry) {
+        const auto [bytes, address] = entry;
         if (is_being_copied(address, bytes)) return false;
         if (blocks_.extract(address).mapped().is_the_drivers) the_drivers.push_back(reinterpret_cast<int64_t>(address));
         else c10::free_cpu(address);
@@ -84,11 +84,11 @@ class Allocator final : public at::HostAllocator {
  private:
   char* reused(size_t bytes) {
     std::unique_lock lock(mutex);
-    for (auto [one, end] = cached_.equal_range(bytes); one != end; ++one) {
-      if (is_being_copied(one->second, bytes)) continue;
+    for (auto [entry, end] = cached_.equal_range(bytes); entry != end; ++entry) {
+      if (is_being_copied(entry->second, bytes)) continue;
       cached_bytes_ -= bytes;
       used_bytes_ += bytes;
-      return cached_.extract(one).mapped();
+      return cached_.extract(entry).mapped();
     }
     const bool is_crowded = cached_bytes_ > std::max(used_bytes_ + bytes, kAlwaysCachedBytes);
     lock.unlock();

@@ -37,9 +37,9 @@ class Planner {
     });
     for (const custom::ArgumentPatch& patch : recorded.patches) {
       if (patch.kind == custom::ArgumentPatch::kOffset) {
-        open_offset(*launch, patch);
+        patch_offset(*launch, patch);
       } else if (patch.kind != custom::ArgumentPatch::kPhiloxState) {
-        open_number(*launch, patch);
+        patch_number(*launch, patch);
       }
     }
   }
@@ -111,7 +111,7 @@ class Planner {
       const Operand& operand = call_.operands[n];
       const bool has_geometry = before[n].describes(*operand.tensor);
       if (has_geometry && operand_of(*operand.tensor).start == operand.start) continue;
-      const auto is_twin = [&](const auto& one) { return call_.operands[one.first].tensor == operand.tensor; };
+      const auto is_twin = [&](const auto& grown) { return call_.operands[grown.first].tensor == operand.tensor; };
       if (operand.end || before[n].offset) refusal = "it changes an operand's layout";
       if (refusal || std::any_of(plan_.grown.begin(), plan_.grown.end(), is_twin)) continue;
       plan_.grown.emplace_back(n, fresh(*operand.tensor));
@@ -175,15 +175,15 @@ class Planner {
   // None for an address in the op's own memory, which never moves.
   int region_at(uintptr_t address) {
     const int region = call_.region_at(address);
-    for (const Region& one : call_.regions) {
-      if (region < 0 && one.start - offset_in_block(one.start) == address - offset_in_block(address)) {
+    for (const Region& other : call_.regions) {
+      if (region < 0 && other.start - offset_in_block(other.start) == address - offset_in_block(address)) {
         refusal = "it reaches outside its operands";
       }
     }
     return region;
   }
 
-  void open_offset(command::Launch& launch, custom::ArgumentPatch patch) {
+  void patch_offset(command::Launch& launch, custom::ArgumentPatch patch) {
     patch.source = region_at(patch.source);
     if (patch.source < 0) return;
     Plan::OffsetConstraint& region = plan_.regions[patch.source];
@@ -193,7 +193,7 @@ class Planner {
   }
 
   // A number that is not among the call's open ones is in the key.
-  void open_number(command::Launch& launch, const custom::ArgumentPatch& patch) {
+  void patch_number(command::Launch& launch, const custom::ArgumentPatch& patch) {
     for (size_t n = 0; n < call_.numbers.size(); n++) {
       if (call_.numbers[n].position != patch.source) continue;
       launch.patches.push_back({{patch.at, patch.kind, static_cast<int64_t>(n), patch.unit}, 0});

@@ -39,17 +39,17 @@ void note_launch(custom::Queue& queue, custom::cl_kernel kernel, custom::cl_even
 // Waits for them, and moves their times to the host's clock.
 void read_times(std::vector<Timed>& launches) {
   std::map<custom::Queue*, int64_t> leads;  // the least gap is nearest the clocks' difference
-  for (Timed& one : launches) {
-    if (!leads.contains(one.queue)) translating(*one.queue, [&] { one.queue->finish(); });
-    for (auto [name, time] : {std::pair(custom::kQueuedAt, &one.queued), std::pair(custom::kStartedAt, &one.start),
-                              std::pair(custom::kEndedAt, &one.end)}) {
-      custom::cl.GetEventProfilingInfo(one.event, name, sizeof *time, time, nullptr);
+  for (Timed& timed : launches) {
+    if (!leads.contains(timed.queue)) translating(*timed.queue, [&] { timed.queue->finish(); });
+    for (auto [name, time] : {std::pair(custom::kQueuedAt, &timed.queued), std::pair(custom::kStartedAt, &timed.start),
+                              std::pair(custom::kEndedAt, &timed.end)}) {
+      custom::cl.GetEventProfilingInfo(timed.event, name, sizeof *time, time, nullptr);
     }
-    custom::cl.ReleaseEvent(one.event);
-    auto& lead = leads.try_emplace(one.queue, INT64_MAX).first->second;
-    lead = std::min(lead, one.noted - one.queued);
+    custom::cl.ReleaseEvent(timed.event);
+    auto& lead = leads.try_emplace(timed.queue, INT64_MAX).first->second;
+    lead = std::min(lead, timed.noted - timed.queued);
   }
-  for (Timed& one : launches) one.start += leads[one.queue], one.end += leads[one.queue];
+  for (Timed& timed : launches) timed.start += leads[timed.queue], timed.end += leads[timed.queue];
 }
 
 class Session final : public libkineto::IActivityProfilerSession {
@@ -77,14 +77,14 @@ class Session final : public libkineto::IActivityProfilerSession {
                     int64_t) override {
     static const libkineto::TraceSpan span(0, 0, "custom");
     int32_t count = 0;
-    for (const Timed& one : timed_) {
-      trace_->emplace_activity(span, ActivityType::CONCURRENT_KERNEL, "custom::" + name_of(one.kernel));
+    for (const Timed& timed : timed_) {
+      trace_->emplace_activity(span, ActivityType::CONCURRENT_KERNEL, "custom::" + name_of(timed.kernel));
       auto& kernel = *trace_->activities.back();
       kernel.id = ++count;
-      kernel.device = one.queue->index;
-      kernel.startTime = one.start;
-      kernel.endTime = one.end;
-      kernel.linked = find_op ? find_op(static_cast<int32_t>(one.op)) : nullptr;
+      kernel.device = timed.queue->index;
+      kernel.startTime = timed.start;
+      kernel.endTime = timed.end;
+      kernel.linked = find_op ? find_op(static_cast<int32_t>(timed.op)) : nullptr;
       logger.handleGenericActivity(kernel);
     }
   }

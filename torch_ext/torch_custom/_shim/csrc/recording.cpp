@@ -68,8 +68,8 @@ TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
                   capture(queue_of(device), Draw{serial, &generator});
                   return std::tuple<int64_t, int64_t, int64_t>(0, 0, serial);
                 }
-                const auto [stream, serial] = draw_from(generator);
-                return std::tuple<int64_t, int64_t, int64_t>(stream.seed, stream.offset, serial);
+                const auto [state, serial] = draw_from(generator);
+                return std::tuple<int64_t, int64_t, int64_t>(state.seed, state.offset, serial);
               });
 }
 
@@ -79,8 +79,8 @@ Recording::Recording(const Signature& signature, const char* refusal)
     : signature(signature),
       refusal(refusal),
       outer_(innermost_),
-      tape_(outer_ ? outer_->tape_ : &own_tape_),
-      first_(tape_->size()) {
+      events_(outer_ ? outer_->events_ : &own_events_),
+      first_(events_->size()) {
   innermost_ = this;
   live_ += !refusal;
 }
@@ -89,17 +89,17 @@ Recording::~Recording() {
   innermost_ = outer_;
   live_ -= !refusal;
   if (failed == this) failed = nullptr;
-  if (!live_) tape_->erase(tape_->begin() + first_, tape_->end());
+  if (!live_) events_->erase(events_->begin() + first_, events_->end());
   // To the outer ops, this one's numbers are constants.
-  for (size_t n = first_; n < tape_->size(); n++) {
-    if (auto* launch = std::get_if<RecordedLaunch>(&(*tape_)[n])) std::erase_if(launch->patches, is_number);
+  for (size_t n = first_; n < events_->size(); n++) {
+    if (auto* launch = std::get_if<RecordedLaunch>(&(*events_)[n])) std::erase_if(launch->patches, is_number);
   }
 }
 
 void Recording::add(Event event) {
   if (!live_) return;
-  if (innermost_->tape_->size() == kMostEvents) return mark_all_uncacheable("it makes too many launches");
-  innermost_->tape_->push_back(std::move(event));
+  if (innermost_->events_->size() == kMostEvents) return mark_all_uncacheable("it makes too many launches");
+  innermost_->events_->push_back(std::move(event));
 }
 
 void Recording::mark_all_uncacheable(const char* reason) {
@@ -109,16 +109,16 @@ void Recording::mark_all_uncacheable(const char* reason) {
   static std::mutex mutex;
   std::lock_guard lock(mutex);
   const char* lasting = reasons.emplace(reason).first->c_str();
-  for (Recording* one = innermost_; one; one = one->outer_) {
-    if (!one->refusal) one->refusal = lasting;
+  for (Recording* recording = innermost_; recording; recording = recording->outer_) {
+    if (!recording->refusal) recording->refusal = lasting;
   }
   live_ = 0;
 }
 
 c10::TensorImpl* Recording::uploaded_from(const void* host) {
   const auto address = reinterpret_cast<uintptr_t>(host);
-  for (Recording* one = innermost_; one; one = one->outer_) {
-    for (const Operand& operand : one->signature.uploads) {
+  for (Recording* recording = innermost_; recording; recording = recording->outer_) {
+    for (const Operand& operand : recording->signature.uploads) {
       if (operand.start <= address && address < operand.end) return operand.tensor;
     }
   }
@@ -135,11 +135,11 @@ void note_release(custom::cl_mem buffer) {
 
 std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl& generator) {
   std::lock_guard lock(generator.mutex_);
-  const PhiloxState stream{generator.current_seed(), generator.get_offset()};
-  generator.set_offset(stream.offset + kOffsetStep);
+  const PhiloxState state{generator.current_seed(), generator.get_offset()};
+  generator.set_offset(state.offset + kOffsetStep);
   const int64_t serial = ++last_draw;
   if (Recording::is_active()) Recording::add(Draw{serial, &generator});
-  return {stream, serial};
+  return {state, serial};
 }
 
 RecordedLaunch::RecordedLaunch(const Launch& launch) : Launch(launch) {
@@ -169,8 +169,8 @@ bool is_flag_raised(custom::Queue& queue) {
   return record[0];
 }
 
-SHIM_EXPORT void custom_open_number(int position, double low, double high) {
-  if (Recording* one = Recording::innermost()) one->ranges.push_back({position, low, high});
+SHIM_EXPORT void custom_set_number_range(int position, double low, double high) {
+  if (Recording* recording = Recording::innermost()) recording->ranges.push_back({position, low, high});
 }
 
 }  // namespace shim

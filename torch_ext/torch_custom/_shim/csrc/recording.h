@@ -67,7 +67,7 @@ class Recording {
   // The operand on the host that holds this memory, of any op that this thread is inside.
   static c10::TensorImpl* uploaded_from(const void* host);
 
-  c10::ArrayRef<Event> events() const { return c10::ArrayRef<Event>(*tape_).slice(first_); }
+  c10::ArrayRef<Event> events() const { return c10::ArrayRef<Event>(*events_).slice(first_); }
 
   const Signature& signature;
   const char* refusal;
@@ -80,7 +80,7 @@ class Recording {
   static inline thread_local Recording* innermost_ = nullptr;
   static inline thread_local int live_ = 0;
   Recording* const outer_;
-  std::vector<Event> own_tape_, *const tape_;
+  std::vector<Event> own_events_, *const events_;
   const size_t first_;
 };
 

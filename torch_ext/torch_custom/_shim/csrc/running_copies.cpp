@@ -43,10 +43,10 @@ void wait(const void* address, size_t bytes, bool writes, int device) {
   std::vector<custom::cl_event> events;
   {
     std::lock_guard lock(mutex);
-    for (const Copy& one : running) {
-      if (!one.touches(address, bytes) || !(writes || one.writes_host) || one.device == device) continue;
-      custom::cl.RetainEvent(one.event);
-      events.push_back(one.event);
+    for (const Copy& copy : running) {
+      if (!copy.touches(address, bytes) || !(writes || copy.writes_host) || copy.device == device) continue;
+      custom::cl.RetainEvent(copy.event);
+      events.push_back(copy.event);
     }
   }
   for (const custom::cl_event event : events) custom::wait_and_release(event);
@@ -92,8 +92,8 @@ std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op) {
   size_t position = 0;
   for (const c10::IValue& input : op.inputs()) {
     if (input.isTensor()) wait_for_operand(op, position, input.toTensor());
-    for (const c10::IValue& one : input.isList() ? input.toListRef() : c10::ArrayRef<c10::IValue>()) {
-      if (one.isTensor()) wait_for_operand(op, position, one.toTensor());
+    for (const c10::IValue& item : input.isList() ? input.toListRef() : c10::ArrayRef<c10::IValue>()) {
+      if (item.isTensor()) wait_for_operand(op, position, item.toTensor());
     }
     position++;
   }
@@ -122,7 +122,7 @@ bool is_being_copied(const void* address, size_t bytes) {
   std::lock_guard lock(copies::mutex);
   copies::forget_ended();
   return std::any_of(copies::running.begin(), copies::running.end(),
-                     [&](const auto& one) { return one.touches(address, bytes) && !custom::has_ended(one.event); });
+                     [&](const auto& copy) { return copy.touches(address, bytes) && !custom::has_ended(copy.event); });
 }
 
 void lock_copies() { copies::mutex.lock(); }

@@ -64,9 +64,9 @@ bool Signature::add_number(double value, int position) {
 }
 
 void Signature::add_value(const c10::IValue& value, int position) {
-  const auto add_word = [&](char kind, int64_t word, bool may_be_open = false, double number = 0) {
+  const auto add_word = [&](char kind, int64_t word, bool may_be_parameter = false, double number = 0) {
     add(kValue, kind);
-    if (may_be_open && add_number(number, position)) return;
+    if (may_be_parameter && add_number(number, position)) return;
     add(kValue, 'k');
     add(kValue, word);
   };
@@ -163,13 +163,13 @@ void Signature::add_regions() {
   c10::SmallVector<Region, 8> found;
   c10::SmallVector<int, 8> region_of(operands.size(), -1), twin_of(operands.size(), -1);
   for (size_t rank = 0; rank < order.size(); rank++) {
-    const Operand& one = operands[order[rank]];
-    for (size_t before = rank; before-- && operands[order[before]].start == one.start;) {
-      if (operands[order[before]].tensor == one.tensor) twin_of[order[rank]] = order[before];
+    const Operand& operand = operands[order[rank]];
+    for (size_t before = rank; before-- && operands[order[before]].start == operand.start;) {
+      if (operands[order[before]].tensor == operand.tensor) twin_of[order[rank]] = order[before];
     }
-    if (!one.end) continue;
-    if (found.empty() || one.start >= found.back().end) found.push_back({one.start, one.end, buffer_at(one.start)});
-    found.back().end = std::max(found.back().end, one.end);
+    if (!operand.end) continue;
+    if (found.empty() || operand.start >= found.back().end) found.push_back({operand.start, operand.end, buffer_at(operand.start)});
+    found.back().end = std::max(found.back().end, operand.end);
     region_of[order[rank]] = found.size() - 1;
   }
 

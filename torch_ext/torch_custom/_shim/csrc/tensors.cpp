@@ -23,8 +23,8 @@ namespace {
 using std::optional;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
-c10::Device checked_options(optional<c10::ScalarType> dtype, optional<c10::Device> device, optional<bool> specialized) {
-  TORCH_CHECK(!specialized.value_or(false), "Only dense CPU tensors can be pinned");
+c10::Device checked_options(optional<c10::ScalarType> dtype, optional<c10::Device> device, optional<bool> pinned) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   const auto index = checked_device(device ? device->index() : -1);
   check_dtype(index, c10::dtype_or_default(dtype));
   return {kCustom, index};
@@ -43,28 +43,28 @@ const at::Tensor& filled_if_asked(const at::Tensor& tensor, int64_t old_bytes = 
 }
 
 at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>,
-                 optional<c10::Device> device, optional<bool> specialized, optional<c10::MemoryFormat> format) {
-  const c10::DeviceGuard guard(checked_options(dtype, device, specialized));
+                 optional<c10::Device> device, optional<bool> pinned, optional<c10::MemoryFormat> format) {
+  const c10::DeviceGuard guard(checked_options(dtype, device, pinned));
   return filled_if_asked(
       at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype), format));
 }
 
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optional<c10::ScalarType> dtype,
-                         optional<c10::Layout>, optional<c10::Device> device, optional<bool> specialized) {
-  const c10::DeviceGuard guard(checked_options(dtype, device, specialized));
+                         optional<c10::Layout>, optional<c10::Device> device, optional<bool> pinned) {
+  const c10::DeviceGuard guard(checked_options(dtype, device, pinned));
   return filled_if_asked(
       at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys, c10::dtype_or_default(dtype)));
 }
 
 // Zeros without memory, which autograd uses for absent gradients.
 at::Tensor zero_tensor(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>,
-                       optional<c10::Device> device, optional<bool> specialized) {
+                       optional<c10::Device> device, optional<bool> pinned) {
   struct NoMemory final : c10::Allocator {
     c10::DataPtr allocate(size_t) override { return {nullptr, c10::Device(kCustom, current_device())}; }
     void copy_data(void*, const void*, size_t) const override {}
   };
   static auto& no_memory = *new NoMemory();
-  const c10::DeviceGuard guard(checked_options(dtype, device, specialized));
+  const c10::DeviceGuard guard(checked_options(dtype, device, pinned));
   const auto keys = kKeys | c10::DispatchKeySet(c10::DispatchKey::ZeroTensor);
   return at::detail::empty_generic(size, &no_memory, keys, c10::dtype_or_default(dtype), std::nullopt);
 }

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from custom_backend.kernels.core.numbers import roomier
+from custom_backend.kernels.core.numbers import wider_dtype
 from custom_backend.runtime import devices
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES
 from torch_custom.ops.core.checks import unsupported
@@ -25,4 +25,4 @@ def require_dtype(op: str, dtype: torch.dtype, allowed: Collection[torch.dtype])
 
 def roomier_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """One in which sums and squares of `dtype` cannot overflow, if the device has one."""
-    return TORCH_DTYPES[roomier(devices.get(device.index), DTYPES[dtype])]
+    return TORCH_DTYPES[wider_dtype(devices.get(device.index), DTYPES[dtype])]

@@ -27,7 +27,7 @@ def _forward(
     results, has_bad_index = results_for(query, key, value), query.new_zeros((), dtype=torch.int32)
     problem = problem_of(*results, query, key, value, None, scale, False, 0.0, None)
     flex_attention.forward(
-        problem, source, [view_of(one) for one in captured], view_of(has_bad_index)
+        problem, source, [view_of(tensor) for tensor in captured], view_of(has_bad_index)
     )
     if captured:
         text = "index out of range in a score_mod or mask_mod"

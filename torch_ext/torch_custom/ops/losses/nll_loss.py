@@ -10,7 +10,7 @@ from custom_backend.kernels.copy.copy import apart_from, copy, fill_zero
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.library import longs
 from custom_backend.kernels.core.lines import with_last
-from custom_backend.kernels.core.numbers import roomier
+from custom_backend.kernels.core.numbers import wider_dtype
 from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.kernels.losses import nll_loss
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
@@ -106,7 +106,7 @@ def _nll_loss(
             copy(view_of(output), terms.shaped(terms.sizes[1:], terms.strides[1:]), status)
             fill_zero(view_of(total_weight), status)
             return output, total_weight
-        wide = roomier(scores.device, terms.dtype)  # the sum may overflow where the mean does not
+        wide = wider_dtype(scores.device, terms.dtype)  # the sum may overflow where the mean does not
         sums = scratch(scores.device, (2,), wide)
         run_reduction(
             ReductionSpec("sum", terms.dtype, (terms.dtype,)),

@@ -8,7 +8,7 @@ from torch import Tensor
 from custom_backend.dtypes import BOOL, FLOAT64, INT64, UINT64
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.core.casts import converted
-from custom_backend.kernels.core.numbers import roomier
+from custom_backend.kernels.core.numbers import wider_dtype
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.view import View, scratch
 from torch_custom._compat import private
@@ -49,7 +49,7 @@ def _accumulate(
     out = result_for(self, axes.shape, dtype, out)
     # A product can pass through the subnormals and leave no trace, so it has room from the start.
     compute = (
-        roomier(source.device, input_dtype) if reduction_type == "prod" else input_dtype.widened
+        wider_dtype(source.device, input_dtype) if reduction_type == "prod" else input_dtype.widened
     )
     term = converted(term, input_dtype.widened, compute) if reduction_type == "prod" else term
     return reduce_into(
