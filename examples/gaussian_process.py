@@ -72,7 +72,10 @@ def main():
         model = fit(x.to(DEVICE), y.to(DEVICE), options.steps)
         with torch.no_grad():
             posterior = model(grid.to(DEVICE))
-            mean, band = posterior.mean.cpu(), [bound.cpu() for bound in posterior.confidence_region()]
+            mean, band = (
+                posterior.mean.cpu(),
+                [bound.cpu() for bound in posterior.confidence_region()],
+            )
 
     error = (mean - truth(grid))[grid.abs() < 3].square().mean().sqrt()
     print(f"learnt noise: {model.likelihood.noise.sqrt().item():.3f} (true: {NOISE})")

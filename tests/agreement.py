@@ -103,7 +103,8 @@ def assert_same(actual, expected, **tolerance):
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
         return
     actual, expected = (
-        tensor.detach().resolve_conj().resolve_neg().reshape(-1).clone() for tensor in (actual, expected)
+        tensor.detach().resolve_conj().resolve_neg().reshape(-1).clone()
+        for tensor in (actual, expected)
     )
     if expected.is_complex():
         actual, expected = (torch.view_as_real(tensor).reshape(-1) for tensor in (actual, expected))

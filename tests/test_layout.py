@@ -52,7 +52,11 @@ def test_kernels_include_only_their_own_family_and_lower_ones():
         for family in re.findall(r'#include "(\w+)/', file.read_text())
     ]
     assert len(includes) > 100
-    assert [header for header in includes if header[0] != header[1] and LEVELS[header[0]] >= LEVELS[header[1]]] == []
+    assert [
+        header
+        for header in includes
+        if header[0] != header[1] and LEVELS[header[0]] >= LEVELS[header[1]]
+    ] == []
 
 
 def test_every_patch_is_listed_and_documented():

@@ -51,7 +51,8 @@ def listed(device: Device) -> Iterator[tuple[str, str, library.Macros]]:
     """Tiles follow the processor, so those of this device replace the recorded ones."""
     for file, name, recorded in json.loads(LIST.read_text(encoding="utf-8"))[device.schedule.name]:
         macros: Any = {
-            key: BY_NAME[value[0]] if isinstance(value, list) else value for key, value in recorded.items()
+            key: BY_NAME[value[0]] if isinstance(value, list) else value
+            for key, value in recorded.items()
         }
         yield (
             file,

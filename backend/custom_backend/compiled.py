@@ -51,7 +51,9 @@ def library_path(library: Library) -> Path:
 def _fingerprint(library: Library) -> str:
     build = (library.built_for, os.uname().machine, _FLAGS, library.flags)
     digest = hashlib.sha256(repr(build).encode())
-    headers = [header for folder in (library.sources, *library.headers) for header in folder.glob("*.h")]
+    headers = [
+        header for folder in (library.sources, *library.headers) for header in folder.glob("*.h")
+    ]
     for source in sorted([*library.sources.glob("*.cpp"), *headers], key=lambda file: file.name):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:20]

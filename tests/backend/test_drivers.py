@@ -34,7 +34,9 @@ def gpu(name, vendor, units, is_discrete=True, version="OpenCL C 1.2 "):
 def listed(monkeypatch, platforms, request=""):
     doubles = [SimpleNamespace(name=name, get_devices=cards.copy) for name, cards in platforms]
     monkeypatch.setattr(cl, "get_platforms", lambda: doubles)
-    return [(info.runtime, info.name) for info in discovery.select([*discovery._enumerate()], request)]
+    return [
+        (info.runtime, info.name) for info in discovery.select([*discovery._enumerate()], request)
+    ]
 
 
 def test_two_platforms_of_one_name_both_count_and_the_fastest_card_leads(monkeypatch):

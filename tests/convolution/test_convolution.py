@@ -27,7 +27,8 @@ def check(
     """The output and all three gradients. `extra` is the output padding of a transposed one."""
     transposed = extra is not None
     numbers = [
-        [option] if isinstance(option, int) else option for option in (stride, padding, dilation, extra or 0)
+        [option] if isinstance(option, int) else option
+        for option in (stride, padding, dilation, extra or 0)
     ]
     how = (*numbers[:3], transposed, numbers[3], groups)
     channels = filters[1] * groups if transposed else filters[0]
@@ -38,7 +39,10 @@ def check(
         return out, *aten.convolution_backward(gradient, x, weight, [channels], *how, [True] * 3)
 
     def in_float64(*operands):
-        return [result.to(dtype) for result in run(*(operand.double().contiguous() for operand in operands))]
+        return [
+            result.to(dtype)
+            for result in run(*(operand.double().contiguous() for operand in operands))
+        ]
 
     x, weight, bias = whole(*image), whole(*filters, seed=1), whole(channels, seed=2)
     layout = LAST[len(image)] if last else torch.contiguous_format

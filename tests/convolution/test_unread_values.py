@@ -20,7 +20,9 @@ GEOMETRIES = [
 
 def in_float64(function):
     """There the CPU takes its plain path, whatever the sizes."""
-    return lambda *operands: [result.float() for result in function(*(x.double() for x in operands))]
+    return lambda *operands: [
+        result.float() for result in function(*(x.double() for x in operands))
+    ]
 
 
 @LAYOUTS

@@ -26,7 +26,8 @@ def test_the_compiler_lays_out_every_block_as_the_host_does():
     for file, name in blocks:
         text, layout = library.with_includes(file, set()), block(file, name, **SIZES)
         structs = {
-            struct: whole for whole, struct in re.findall(r"(typedef struct \{[^{}]*\} (\w+);)", text)
+            struct: whole
+            for whole, struct in re.findall(r"(typedef struct \{[^{}]*\} (\w+);)", text)
         }
         inner = [struct for struct in structs if re.search(rf"\b{struct} \w", structs[name])]
         lines = [*(structs[struct] for struct in inner), structs[name], f"{name} one;"]

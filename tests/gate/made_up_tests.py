@@ -43,7 +43,11 @@ class TestMadeUp(TestCase):
 
     @generic.onlyCUDA
     def test_for_cuda(self, device):
-        for tensor in (torch.ones(1).cuda(), torch.ones(1, device="cuda"), torch.ones(1).to("cuda:0")):
+        for tensor in (
+            torch.ones(1).cuda(),
+            torch.ones(1, device="cuda"),
+            torch.ones(1).to("cuda:0"),
+        ):
             self.assertEqual((tensor.device, tensor.is_cuda), (torch.device(device), True))
 
     @generic.onlyCUDA

@@ -189,7 +189,9 @@ def test_strides_count_only_where_the_cpu_and_the_meta_function_agree():
 
 def test_in_float64_the_cpus_own_error_is_allowed_and_ten_times_it_is_not():
     x, trigamma = noise(20, dtype=torch.float64).abs() + 1, partial(torch.polygamma, 1)
-    truth = torch.tensor([float(mpmath.polygamma(1, element)) for element in x.tolist()], dtype=x.dtype)
+    truth = torch.tensor(
+        [float(mpmath.polygamma(1, element)) for element in x.tolist()], dtype=x.dtype
+    )
     own_error = trigamma(x) - truth
     assert (own_error / truth).abs().max() > 1e-13
     assert not judged(trigamma, lambda x: truth - own_error, x)
@@ -289,7 +291,9 @@ def test_a_result_that_is_not_unique_is_judged_by_its_residual(name, other_answe
     [
         (
             "linalg.svd",
-            lambda a: [factor * k for factor, k in zip(torch.linalg.svd(a), (2, 1, 0.5), strict=True)],
+            lambda a: [
+                factor * k for factor, k in zip(torch.linalg.svd(a), (2, 1, 0.5), strict=True)
+            ],
         ),
         ("linalg.eigh", lambda a: [factor.flip(-1) for factor in torch.linalg.eigh(a)]),
         ("linalg.eigvals", lambda a: torch.linalg.eigvals(a)[[0, 1, 2, 2]]),

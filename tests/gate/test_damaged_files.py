@@ -28,7 +28,9 @@ USES = {
 @given(data=st.data())
 def test_damage_never_escapes_as_another_error(name, data, tmp_path):
     whole = (DATA / name).read_bytes()
-    documents = damage.documents(json.loads(whole)).map(lambda document: json.dumps(document).encode())
+    documents = damage.documents(json.loads(whole)).map(
+        lambda document: json.dumps(document).encode()
+    )
     text = data.draw(documents | damage.bytes_of(whole))
     (tmp_path / name).write_bytes(text)
     with suppress(UsageError):

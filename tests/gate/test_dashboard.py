@@ -28,7 +28,10 @@ CHANGES = {
 FALLBACKS = {
     ("opinfo", op, "float32"): {"verdict": "host fallback", "host_ops": ["aten::_linalg_svd.U"]}
     for op in ("linalg.svd", "pinverse")
-} | {(suite, "cholesky", "float32"): {"verdict": "host fallback"} for suite in ("opinfo", "gradients")}
+} | {
+    (suite, "cholesky", "float32"): {"verdict": "host fallback"}
+    for suite in ("opinfo", "gradients")
+}
 
 
 def report(folder, runs, *flags):

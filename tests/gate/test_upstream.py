@@ -34,7 +34,8 @@ def made_up(tmp_path_factory):
 
 def test_each_test_gets_its_verdict(made_up):
     assert {
-        (result.op.removeprefix("TestMadeUp.test_"), result.dtype): result.verdict for result in made_up[1]
+        (result.op.removeprefix("TestMadeUp.test_"), result.dtype): result.verdict
+        for result in made_up[1]
     } == {
         ("sound", "float32"): "on device",
         ("sound", "float8_e4m3fn"): "on device",

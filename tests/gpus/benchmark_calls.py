@@ -152,7 +152,9 @@ def _generation(model, batch, prompt, **inputs):
 
 
 def _training(model, ids):
-    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
+    optimizer = torch.optim.AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad]
+    )
 
     def call():
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()

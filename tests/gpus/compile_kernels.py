@@ -40,7 +40,9 @@ def uses_of_programs(gpu, makers, by_vendor=()):
             is_float64 = bool(_NAMES_FLOAT64(name))
             if is_float64 and not gpu.device.info.has_float64:
                 continue
-            for program in dict.fromkeys(launch.program for launch in gpu.launches_of(makers[name])):
+            for program in dict.fromkeys(
+                launch.program for launch in gpu.launches_of(makers[name])
+            ):
                 use = uses.setdefault(program, Use(name, is_float64))
                 use.is_float64 &= is_float64
                 use.targets.update(targets)
@@ -79,7 +81,10 @@ def compiled(uses, targets, jobs):
             return *task, error
 
     tasks = [
-        (program, uses[program], on) for program in sorted(uses) for on in targets if on in uses[program].targets
+        (program, uses[program], on)
+        for program in sorted(uses)
+        for on in targets
+        if on in uses[program].targets
     ]
     with ThreadPoolExecutor(jobs) as pool:
         return list(pool.map(attempt, tasks))
@@ -125,7 +130,9 @@ def _planned_catalogue(gpu):
         sys.exit(
             f"other_calls.py must reach, or else list, exactly the kernels there are: {sorted(odd)}"
         )
-    for_units = {on for program in uses if _NAMES_UNIT_ISA(program.source) for on in uses[program].targets}
+    for_units = {
+        on for program in uses if _NAMES_UNIT_ISA(program.source) for on in uses[program].targets
+    }
     if idle := TARGETS.keys() - for_units:
         sys.exit(f"No program is planned for the matrix units of {sorted(idle)}.")
     return uses
@@ -159,8 +166,13 @@ def _faults_of_operators(gpu, given, chance, known):
     import operator_calls  # takes seconds
 
     makers = operator_calls.makers()
-    uses = uses_of_programs(gpu, {name: makers[name] for name in _drawn(chance, makers, given.programs)})
-    uses = {program: uses[program] for program in _drawn(chance, uses.keys() - known.keys(), given.programs)}
+    uses = uses_of_programs(
+        gpu, {name: makers[name] for name in _drawn(chance, makers, given.programs)}
+    )
+    uses = {
+        program: uses[program]
+        for program in _drawn(chance, uses.keys() - known.keys(), given.programs)
+    }
     for program, use, target, figures in compiled(uses, given.targets, given.jobs):
         if not isinstance(figures, CompileError):
             counts = target == "sm_80" and operator_calls.is_all_float32(use.call)
@@ -174,8 +186,12 @@ def record(gpu, given):
     uses, before = _planned_catalogue(gpu), ratchet.load()
     digests = digests_of(uses)
     current = {name for name, figures in before.items() if digests.get(name) == figures["sources"]}
-    stale = {program: use for program, use in uses.items() if entry_name(program, use) not in current}
-    stale = {program: use for program, use in stale.items() if re.search(given.kernels, program.kernel)}
+    stale = {
+        program: use for program, use in uses.items() if entry_name(program, use) not in current
+    }
+    stale = {
+        program: use for program, use in stale.items() if re.search(given.kernels, program.kernel)
+    }
     entries = {name: figures for name, figures in before.items() if name in digests}
     results = compiled(stale, TARGETS, given.jobs)
     # A kernel that breaks a rule stays changed, so that every check compiles it.
@@ -194,7 +210,9 @@ def show(gpu, given):
         name: make for name, make in makers.items() if re.search(given.ops or given.calls, name)
     }
     uses = uses_of_programs(gpu, makers, dict(other_calls.multiplying()))
-    uses = {program: use for program, use in uses.items() if re.search(given.kernels, program.kernel)}
+    uses = {
+        program: use for program, use in uses.items() if re.search(given.kernels, program.kernel)
+    }
     results = compiled(uses, given.targets, given.jobs)
     print(
         f"| Kernel | First call | Target | {' | '.join(ratchet.NAMES)} | float64 | Matrix units |"
@@ -214,7 +232,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     own = {
-        command: commands.add_parser(command.__name__, help=command.__doc__) for command in (check, record, show)
+        command: commands.add_parser(command.__name__, help=command.__doc__)
+        for command in (check, record, show)
     }
     for command, options in own.items():
         options.set_defaults(command=command)

@@ -77,7 +77,9 @@ class _Products(TorchDispatchMode):
 def _multiplies(launch):
     """A kernel that only joins the parts of a split product has no tile, and no loop over k."""
     kernel = launch.program.kernel
-    return _MULTIPLIES(kernel) and not re.search(r" (recompute_nans|quantize_\w+|combine_splits|join\w*)$", kernel)
+    return _MULTIPLIES(kernel) and not re.search(
+        r" (recompute_nans|quantize_\w+|combine_splits|join\w*)$", kernel
+    )
 
 
 def _elements(launch, before):
@@ -134,9 +136,8 @@ def main():
     found = offences(PaperGpu(), makers)
     new = [offence for offence in found if not any(entry.covers(offence) for entry in ACCEPTED)]
     for offence in found:
-        print(
-            f"{'NEW' if offence in new else 'accepted':8} {offence.kernel} in {offence.call}: {offence.kind} ({offence.detail})"
-        )
+        verdict = "NEW" if offence in new else "accepted"
+        print(f"{verdict:8} {offence.kernel} in {offence.call}: {offence.kind} ({offence.detail})")
     print(f"Planned {len(makers)} calls.")
     mended = [entry for entry in ACCEPTED if not any(map(entry.covers, found))]
     if mended and not patterns:

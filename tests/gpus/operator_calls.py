@@ -48,7 +48,8 @@ def _maker(op, dtype):
             for sample in samples
         ]
         return partial(
-            call, [(sample.input, sample.args, by) for sample, by in zip(samples, named, strict=True)]
+            call,
+            [(sample.input, sample.args, by) for sample, by in zip(samples, named, strict=True)],
         )
 
     return make

@@ -69,8 +69,12 @@ class PaperGpu:
         self.device.schedule = Schedule("gpu", UNITS, tuning.usual(info, "gpu"))
         torch.compiler.reset()
         for name, module in list(sys.modules.items()):
-            for member in vars(module).values() if name.startswith("custom_backend.kernels.") else ():
-                if hasattr(member, "cache_info") and member.cache_info().maxsize:  # plans for a device
+            for member in (
+                vars(module).values() if name.startswith("custom_backend.kernels.") else ()
+            ):
+                if (
+                    hasattr(member, "cache_info") and member.cache_info().maxsize
+                ):  # plans for a device
                     member.cache_clear()
 
     def launches_of(self, make, watcher=None):

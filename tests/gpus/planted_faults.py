@@ -68,7 +68,10 @@ def test_a_product_in_one_launch_is_listed(gpu, monkeypatch):
 
 def test_a_launch_of_one_group_is_listed(gpu, monkeypatch):
     def listed(size):
-        return [(offence.kernel, offence.kind) for offence in offences(gpu, {"exp": on(torch.exp, (size,))})]
+        return [
+            (offence.kernel, offence.kind)
+            for offence in offences(gpu, {"exp": on(torch.exp, (size,))})
+        ]
 
     assert listed(1 << 20) == listed(1 << 27) == []
     launch = gpu.device.launch

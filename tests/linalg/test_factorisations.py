@@ -27,7 +27,9 @@ def too_large(name, a, fault=lambda *results: results, **options):
     op, residuals = getattr(linalg, name), residuals_of(f"linalg.{name}")
     with readback.strict():
         outcomes = op(a, **options), fault(*op(a.custom(), **options))
-    theirs, ours = (residuals([*map(widened, outcome)], widened(a), (), options) for outcome in outcomes)
+    theirs, ours = (
+        residuals([*map(widened, outcome)], widened(a), (), options) for outcome in outcomes
+    )
     assert max(theirs.values()) < 1e-4
     # The nth power of a value has n times its error.
     places = {key: 2 * (a.shape[-1] if "powers" in key else 1) for key in theirs}

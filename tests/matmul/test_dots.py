@@ -8,7 +8,7 @@ from agreement import agree, noise
 from custom_backend.errors import DeviceError
 from custom_backend.kernels.matmul import dots, grouped_mm
 from custom_backend.runtime import devices, probe, processor, tuning
-from dot_isas import OTHER_ISAS, request_isas, only_isa
+from dot_isas import OTHER_ISAS, only_isa, request_isas
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
 
 EXACT = {"rtol": 0, "atol": 0}

@@ -159,8 +159,11 @@ def test_attention(isa):
     run = with_gradients(attend, 3) if isa == "mfma" else lambda *all: [attend(*all)]
     shapes = [(1, 1, 70, 19), (1, 1, 69, 19), (1, 1, 69, 35)]
     operands = [noise(shape, torch.half, seed) / 3 for seed, shape in enumerate(shapes)]
+
+    def oracle(*operands):
+        return [result.half() for result in run(*(operand.float() for operand in operands))]
+
     with emulating(isa):
-        oracle = lambda *all: [result.half() for result in run(*(operand.float() for operand in all))]  # noqa: E731
         agree(run, *operands, oracle=oracle, rtol=2**-9, atol=2**-8)
         assert used_matrix_units("forward") and used_matrix_units("key_gradient") == (isa == "mfma")
 

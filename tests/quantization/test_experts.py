@@ -33,7 +33,9 @@ def test_matmuls_and_gradients(strategy):
 def test_the_explicit_backward(device):
     x, gradient = noise((38, 45), torch.float32), noise((38, 9), torch.float32)
     expected = grouped.matmul_nt_backward(x, WEIGHTS.dequantize(), gradient, ENDS)
-    actual = grouped.matmul_nt_backward(*(tensor.to(device) for tensor in (x, WEIGHTS, gradient, ENDS)))
+    actual = grouped.matmul_nt_backward(
+        *(tensor.to(device) for tensor in (x, WEIGHTS, gradient, ENDS))
+    )
     for got, wanted in zip(actual, expected, strict=True):
         assert_same(got, wanted, rtol=2e-5, atol=2e-5)
 
@@ -112,4 +114,6 @@ def test_packed_experts_with_quantized_activations_are_traced_whole():
     with torch.no_grad():
         expected = layer(*inputs)
         compiled = torch.compile(layer.to("custom"), fullgraph=True, backend="aot_eager")
-        assert_same(compiled(*(tensor.custom() for tensor in inputs)), expected, rtol=1e-4, atol=1e-4)
+        assert_same(
+            compiled(*(tensor.custom() for tensor in inputs)), expected, rtol=1e-4, atol=1e-4
+        )

@@ -26,7 +26,9 @@ def parts_and_values(format, **options):
 
 def assert_equal(actual, expected):
     layout = ("format", "shape", "axis", "block_size")
-    assert [getattr(actual, field) for field in layout] == [getattr(expected, field) for field in layout]
+    assert [getattr(actual, field) for field in layout] == [
+        getattr(expected, field) for field in layout
+    ]
     assert_same(actual.elements, expected.elements.cpu())
     assert_same(actual.block_scales, expected.block_scales.cpu())
     assert_same(actual.dequantize(), expected.dequantize().cpu())

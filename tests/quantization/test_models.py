@@ -177,7 +177,9 @@ def test_lora_trains_over_a_packed_gpt2():
     torch.testing.assert_close(packed(tokens).logits, plain(tokens).logits)
 
     model = peft.get_peft_model(packed, peft.LoraConfig(r=4, target_modules=["c_attn", "c_fc"]))
-    optimizer = torch.optim.Adam([parameter for parameter in model.parameters() if parameter.requires_grad], 0.02)
+    optimizer = torch.optim.Adam(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], 0.02
+    )
     losses = []
     for _ in range(10):
         losses.append(model(tokens, labels=tokens).loss)

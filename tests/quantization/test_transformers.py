@@ -187,7 +187,9 @@ def test_a_damaged_or_ill_fitting_folder_names_the_tensor(tmp_path):
     packed, path = quant.quantize_(tiny("llama"), "mxfp4"), tmp_path / "model.safetensors"
 
     def drop(ending):
-        kept = {name: value for name, value in quant.load(path).items() if not name.endswith(ending)}
+        kept = {
+            name: value for name, value in quant.load(path).items() if not name.endswith(ending)
+        }
         quant.save(kept, path)
 
     for corrupt, text in (

@@ -50,7 +50,12 @@ def test_a_graph_convolution(convert):
 def test_a_bad_stored_index_raises_and_writes_nothing(bad):
     indices, dense = torch.tensor(bad, device="custom"), torch.ones(3, 3, device="custom")
     sparse = torch.sparse_coo_tensor(indices, dense[0, :2].clone(), (3, 3), check_invariants=False)
-    for use in (dense.add_, dense.sparse_mask, lambda sparse: sparse @ dense, torch.Tensor.to_dense):
+    for use in (
+        dense.add_,
+        dense.sparse_mask,
+        lambda sparse: sparse @ dense,
+        torch.Tensor.to_dense,
+    ):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             use(sparse)
     assert_same(dense, torch.ones(3, 3))

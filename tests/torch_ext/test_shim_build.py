@@ -45,7 +45,9 @@ def test_concurrent_first_imports_share_one_build(compiler):
     results = [processes.finish(process) for process in racing]
     assert [result.stdout for result in results] == ["2.0\n"] * 3
     assert (
-        len(calls(compiler)) == sum("building its C++ shim" in result.stderr for result in results) == 1
+        len(calls(compiler))
+        == sum("building its C++ shim" in result.stderr for result in results)
+        == 1
     )
 
 

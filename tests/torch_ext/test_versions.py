@@ -24,5 +24,7 @@ def test_limits_beyond_the_dtype(limits, function, dtype):
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in EVERY_DTYPE if dtype.is_complex], ids=str)
 def test_casts_through_every_complex_dtype(dtype):
-    for other in {value for value in vars(torch).values() if getattr(value, "is_complex", 0) is True}:
+    for other in {
+        value for value in vars(torch).values() if getattr(value, "is_complex", 0) is True
+    }:
         follows(lambda x, other=other: x.to(other).to(dtype), noise((9,), dtype))

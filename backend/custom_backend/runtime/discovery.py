@@ -141,7 +141,11 @@ def _enumerate() -> Iterator[DeviceInfo]:
         if "fpga emulation" in platform.name.lower():
             continue
         with suppress(cl.Error):  # a driver without its hardware
-            usable = [handle for handle in platform.get_devices() if handle.available and _is_recent(handle)]
+            usable = [
+                handle
+                for handle in platform.get_devices()
+                if handle.available and _is_recent(handle)
+            ]
             # The embedded runtime may also be installed system-wide, but Intel gives an integrated
             # GPU and a card two platforms of one name.
             identity = (platform.name, *(handle.name for handle in usable))

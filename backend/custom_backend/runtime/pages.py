@@ -24,7 +24,9 @@ class _Pages(mmap.mmap):
         self._release_advice = [mmap.MADV_DONTNEED]
         with suppress(OSError, AttributeError):  # a system without transparent huge pages
             self.madvise(mmap.MADV_HUGEPAGE)
-            self._release_advice.insert(0, mmap.MADV_NOHUGEPAGE)  # or the hole would be filled again
+            self._release_advice.insert(
+                0, mmap.MADV_NOHUGEPAGE
+            )  # or the hole would be filled again
 
     def part(self, start: int, end: int) -> memoryview:
         part = memoryview(self)[start:end]

@@ -45,7 +45,11 @@ def result_of(info: DeviceInfo, source: str, memory: bytes, group: int = 1) -> b
 def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request = json.load(sys.stdin)
-    info = next(found_info for found_info in discover() if [found_info.platform, found_info.name] == request["device"])
+    info = next(
+        found_info
+        for found_info in discover()
+        if [found_info.platform, found_info.name] == request["device"]
+    )
     context = cl.Context([info.handle])
     try:
         program = programs.built(context, info, request["source"])

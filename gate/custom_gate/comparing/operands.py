@@ -33,7 +33,11 @@ class Operands:
         if result.layout != torch.strided or result.numel() == 0:
             return None
         return next(
-            (n for n, storage in enumerate(self.memory) if _storage_id(storage) == _storage_id(result)),
+            (
+                n
+                for n, storage in enumerate(self.memory)
+                if _storage_id(storage) == _storage_id(result)
+            ),
             None,
         )
 

@@ -80,7 +80,9 @@ class Tolerance:
         usual = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)  # which is what integer inputs become
         try:
-            return self._rerun(lambda tensor: widened(tensor) if is_inexact(tensor) else tensor, around)
+            return self._rerun(
+                lambda tensor: widened(tensor) if is_inexact(tensor) else tensor, around
+            )
         finally:
             torch.set_default_dtype(usual)
 

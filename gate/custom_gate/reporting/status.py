@@ -86,7 +86,9 @@ def _test_counts(baseline: Baseline) -> list[str]:
         "|---|" + "--:|" * 6,
     ]
     for name, row in counts.items():
-        passed, failed = (sum(row[verdict] for verdict in verdicts) for verdicts in (PASSES, FAILURES))
+        passed, failed = (
+            sum(row[verdict] for verdict in verdicts) for verdicts in (PASSES, FAILURES)
+        )
         share = 1000 * passed // max(passed + failed, 1) / 10
         cells = (name, passed, failed, f"{share}%", row[HOST], row[SKIPPED], row[LEFT_OUT])
         lines.append(f"| {' | '.join(map(str, cells))} |")
@@ -106,7 +108,8 @@ def _totals(baseline: Baseline) -> list[str]:
     counts[f"{_FORWARD}, float32 alone"] = Counter(forward)
     shown = [verdict for verdict in VERDICTS if counts["**total**"][verdict]]
     rows = [
-        f"| {name} | {' | '.join(str(row[verdict]) for verdict in shown)} |" for name, row in counts.items()
+        f"| {name} | {' | '.join(str(row[verdict]) for verdict in shown)} |"
+        for name, row in counts.items()
     ]
     header = [f"| Suite | {' | '.join(shown)} |", "|---|" + "--:|" * len(shown)]
     return ["", "Each op counts once for each dtype.", "", *header, *rows]

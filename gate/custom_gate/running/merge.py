@@ -13,7 +13,9 @@ def merged(runs: list[tuple[Path, Run]]) -> Run:
     _require_one_run(runs)
     _require_every_shard(runs)
     parts = [run for _, run in runs]
-    results = sorted((result for run in parts for result in run.results), key=lambda result: result.key)
+    results = sorted(
+        (result for run in parts for result in run.results), key=lambda result: result.key
+    )
     problems = [problem for run in parts for problem in run.problems]
     problems += idle_suites(results) if parts[0].shard else []
     with_sizes = [run for run in parts if any(result.suite == SIZES for result in run.results)]

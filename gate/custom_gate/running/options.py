@@ -47,7 +47,9 @@ class Shard(NamedTuple):
 
 
 def digest_of(listings: list[Listing]) -> str:
-    return hashlib.sha256(repr(sorted(listing.key for listing in listings)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(sorted(listing.key for listing in listings)).encode()).hexdigest()[
+        :16
+    ]
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,21 @@ class Options:
             and (listing.in_ci or self.profile != "ci")
         ]
         for flag, given, found in (
-            ("--ops", self.ops, {name for listing in chosen for name in self._matching_ops(listing)}),
+            (
+                "--ops",
+                self.ops,
+                {name for listing in chosen for name in self._matching_ops(listing)},
+            ),
             (
                 "--dtypes",
                 self.dtypes,
                 {name for listing in chosen for name in self._matching_dtypes(listing)},
             ),
-            ("--suite", [] if self.tests else self.suites, {listing.key.suite for listing in chosen}),
+            (
+                "--suite",
+                [] if self.tests else self.suites,
+                {listing.key.suite for listing in chosen},
+            ),
         ):
             if unmatched := [name for name in given if name not in found]:
                 raise UsageError(f"{flag} {','.join(unmatched)} matches nothing in this selection")

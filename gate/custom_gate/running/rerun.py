@@ -41,7 +41,9 @@ class Rerun(NamedTuple):
     def narrowed(self, options: Options) -> Options:
         """Listing a suite is slow. A run-wide problem, though, may come from any that ran."""
         failed = (
-            [result.key for result in self.earlier.results] if self.earlier.problems else self._failed()
+            [result.key for result in self.earlier.results]
+            if self.earlier.problems
+            else self._failed()
         )
         return replace(options, suites=options.suites or sorted({key.suite for key in failed}))
 
@@ -55,5 +57,9 @@ class Rerun(NamedTuple):
             print(f"No op failed in {self.path}, so none is run.")
             return []
         # Whatever selected them then, they are selected now.
-        again = [listing._replace(by_default=True, in_ci=True) for listing in listings if listing.key in failed]
+        again = [
+            listing._replace(by_default=True, in_ci=True)
+            for listing in listings
+            if listing.key in failed
+        ]
         return replace(options, suites=[]).select(again)

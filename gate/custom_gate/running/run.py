@@ -56,7 +56,10 @@ def run_gate(
 
     found.sort(key=lambda result: result.key)
     # A renamed or lost unit must not slip out from under the ratchet.
-    listed, suites = {listing.key for listing in listings}, {listing.key.suite for listing in listings}
+    listed, suites = (
+        {listing.key for listing in listings},
+        {listing.key.suite for listing in listings},
+    )
     held = {} if ratchet.is_borrowed else ratchet.entries
     gone = [key for key in held if key.suite in suites and key not in listed]
     if use.update:

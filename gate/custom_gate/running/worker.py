@@ -121,7 +121,9 @@ def _run(listing: Listing, device: torch.device, options: Options, current_case:
     result.extent = extent.measured(
         {number: finding.differences for number, finding in findings.items() if number is not None}
     )
-    is_placed = placement.can_measure(device) and any(finding.computed for finding in findings.values())
+    is_placed = placement.can_measure(device) and any(
+        finding.computed for finding in findings.values()
+    )
     if is_placed:
         result.placement = "host" if host_ops else "device"
     number = next((n for n, finding in findings.items() if finding.verdict == verdict), None)

@@ -87,7 +87,8 @@ class Operands(NamedTuple):
         if self.reduction != "AVG":
             return total
         means = [
-            abs(element) // len(pieces) * (-1 if element < 0 else 1) for element in total.flatten().tolist()
+            abs(element) // len(pieces) * (-1 if element < 0 else 1)
+            for element in total.flatten().tolist()
         ]
         return torch.tensor(means, dtype=self.dtype).view(self.shape)
 

@@ -45,7 +45,11 @@ def _scales(count: int) -> Tensor:
 
 def _with_gradients(function: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
     result = function(*arguments)
-    leaves = [argument for argument in arguments if isinstance(argument, Tensor) and argument.requires_grad]
+    leaves = [
+        argument
+        for argument in arguments
+        if isinstance(argument, Tensor) and argument.requires_grad
+    ]
     return [result, *torch.autograd.grad(result, leaves, arguments[0].detach().clamp(-2, 2))]
 
 

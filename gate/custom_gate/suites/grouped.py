@@ -92,7 +92,9 @@ def _checked(
 ) -> list[torch.dtype]:
     """Raises if a result is off. The dtypes that it returns must then be the CPU's."""
     torch.full_like(operands[1], torch.nan, dtype=torch.float32)  # dirty memory, to be reused
-    results = [output.detach().cpu() for output in function(*(operand.detach() for operand in operands))]
+    results = [
+        output.detach().cpu() for output in function(*(operand.detach() for operand in operands))
+    ]
     for (name, reference), result in zip(references.items(), results, strict=True):
         if result.shape != reference.shape:
             raise AssertionError(f"{name} has shape {list(result.shape)}")

@@ -57,7 +57,9 @@ def _run(
     """`noise`, repeated, is the gradient of each result."""
     inputs = [tensor for tensor in tensors_in((state, args, kwargs)) if tensor.requires_grad]
     # A layer with inplace=True cannot take a leaf.
-    args = tuple(argument.clone() if isinstance(argument, Tensor) else argument for argument in args)
+    args = tuple(
+        argument.clone() if isinstance(argument, Tensor) else argument for argument in args
+    )
     if packing is not None:
         orders = (None if part is None else part.to(args[0].device) for part in packing[2:])
         args = (PackedSequence(args[0], packing.batch_sizes, *orders), *args[1:])

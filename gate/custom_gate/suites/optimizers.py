@@ -44,7 +44,9 @@ def _train(
     def loss() -> Tensor:
         optimizer.zero_grad()
         pairs = zip(parameters, targets, strict=True)
-        total = torch.stack([(parameter - target).square().sum() for parameter, target in pairs]).sum()
+        total = torch.stack(
+            [(parameter - target).square().sum() for parameter, target in pairs]
+        ).sum()
         total.backward()
         for parameter in parameters if info.only_supports_sparse_grads else ():
             parameter.grad = parameter.grad.to_sparse()  # type: ignore[union-attr]

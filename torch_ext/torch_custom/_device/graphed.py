@@ -78,7 +78,9 @@ class _Replay(torch.autograd.Function):
         graphed.forward.replay()
         results = tuple(output.detach() for output in graphed.outputs)
         pairs = zip(results, graphed.outputs, strict=True)
-        context.mark_non_differentiable(*(tensor for tensor, static in pairs if not static.requires_grad))
+        context.mark_non_differentiable(
+            *(tensor for tensor, static in pairs if not static.requires_grad)
+        )
         return results
 
     @staticmethod

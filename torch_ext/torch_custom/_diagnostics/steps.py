@@ -67,7 +67,8 @@ def _instructions(index: int) -> Outcome:
     device = devices.get(index)
     passed = dots.self_tests(device.info, device.schedule.group)
     verdicts = [
-        f"{form} {'passed' if has_passed else 'failed, so is not used'}" for form, has_passed in passed.items()
+        f"{form} {'passed' if has_passed else 'failed, so is not used'}"
+        for form, has_passed in passed.items()
     ]
     is_fine = device.info.kind != "gpu" or all(passed.values())
     return Outcome("ok" if is_fine else "FAILED", "; ".join(verdicts) or "it claims none")
@@ -145,5 +146,8 @@ def _gate(ops: list[str], place: torch.device) -> Outcome:
     failed = [result for result in found if result["problem"]]
     cases = sum(result["cases"] for result in found)
     summary = f"{len(found) - len(failed)} of {len(found)} ops pass, in {cases} cases"
-    lines = [f"{result['op']}: {result['verdict']}. {result['detail']}\n{result['command']}" for result in failed]
+    lines = [
+        f"{result['op']}: {result['verdict']}. {result['detail']}\n{result['command']}"
+        for result in failed
+    ]
     return Outcome("FAILED" if failed else "ok", summary, "\n".join(lines))

@@ -26,7 +26,9 @@ class Workload(NamedTuple):
 
     def expected(self, operands: _Operands) -> Tensor:
         """In float32, which every CPU is quick in."""
-        return self.function(*(operand.float() if operand.is_floating_point() else operand for operand in operands))
+        return self.function(
+            *(operand.float() if operand.is_floating_point() else operand for operand in operands)
+        )
 
 
 def _product(m: int, k: int, n: int, dtype: torch.dtype = torch.float32) -> Workload:

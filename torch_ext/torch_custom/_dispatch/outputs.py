@@ -30,7 +30,11 @@ def with_out_rules(
 
     A call that fails leaves them with the shapes that they had.
     """
-    names = [argument.name for argument in schema.arguments if argument.is_out and str(argument.type) == "Tensor"]
+    names = [
+        argument.name
+        for argument in schema.arguments
+        if argument.is_out and str(argument.type) == "Tensor"
+    ]
     if not names:
         return function
     fit = deliver_checked if checked else deliver
@@ -60,7 +64,10 @@ def with_out_rules(
 
 def _takes(function: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(function).parameters.values()
-    return any(parameter.name == name or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return any(
+        parameter.name == name or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in parameters
+    )
 
 
 def deliver_checked(result: Tensor, out: Tensor) -> Tensor:

@@ -19,7 +19,9 @@ def with_parameters(
 
         def as_variable(value: Any, position: int) -> Any:
             if type(value) is list:
-                return [as_variable(item, position + n * _ITEM_STEP) for n, item in enumerate(value, 1)]
+                return [
+                    as_variable(item, position + n * _ITEM_STEP) for n, item in enumerate(value, 1)
+                ]
             if type(value) is not float and type(value) is not int:
                 return value
             scalars.append(Scalar(value, position))

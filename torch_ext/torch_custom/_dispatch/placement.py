@@ -73,7 +73,14 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 def is_same_view(first: Tensor, second: Tensor) -> bool:
     def appearance(tensor: Tensor) -> tuple[object, ...]:
-        return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        return (
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
 
     return share_storage(first, second) and appearance(first) == appearance(second)
 

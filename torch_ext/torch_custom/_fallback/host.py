@@ -41,7 +41,9 @@ def run_on_host(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
             if not tensor.is_cpu
         )
         hosted = {name: _to_host(value, parameters[name], mirror) for name, value in given.items()}
-        generators = [parameter.name for parameter in parameters.values() if "Generator" in parameter.type]
+        generators = [
+            parameter.name for parameter in parameters.values() if "Generator" in parameter.type
+        ]
         for name in generators:
             hosted[name] = host_random.cpu_generator(given.get(name), device)
         uses_default = not generators and torch.Tag.nondeterministic_seeded in op.tags

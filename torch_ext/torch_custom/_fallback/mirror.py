@@ -50,7 +50,9 @@ class Mirror:
 
     def original(self, host: torch.Tensor) -> torch.Tensor | None:
         """The written operand that `host` stands in for, if it is one."""
-        return next((member for member in self._written.values() if self.host(member) is host), None)
+        return next(
+            (member for member in self._written.values() if self.host(member) is host), None
+        )
 
     def write_back(self) -> None:
         for tensor in self._written.values():
@@ -64,7 +66,11 @@ class Mirror:
             move(tensor, host)
 
     def _mirror(self, group: list[Operand]) -> None:
-        tensors = {id(member.tensor): member.tensor for member in group if id(member.tensor) not in self._hosts}
+        tensors = {
+            id(member.tensor): member.tensor
+            for member in group
+            if id(member.tensor) not in self._hosts
+        }
         needs_values = any(operand.use != "out" for operand in group)
         for key, tensor in list(tensors.items()):
             if tensor.numel() == 0 or private.is_zero_tensor(tensor):

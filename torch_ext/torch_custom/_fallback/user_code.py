@@ -49,4 +49,6 @@ def current_line() -> Line:
 
 
 def _outside_machinery(innermost: FrameType | None) -> list[FrameType]:
-    return [frame for frame in frames(innermost) if not frame.f_code.co_filename.startswith(_MACHINERY)]
+    return [
+        frame for frame in frames(innermost) if not frame.f_code.co_filename.startswith(_MACHINERY)
+    ]

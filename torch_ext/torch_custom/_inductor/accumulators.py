@@ -67,7 +67,9 @@ def accumulator_for(
     if reduction in _COMBINE_NAMES:
         combine = _COMBINE_NAMES[reduction]
         expression = (
-            _FLOAT_COMBINES.get(combine, COMBINE_EXPRESSIONS[combine]) if dtype is FLOAT32 else COMBINE_EXPRESSIONS[combine]
+            _FLOAT_COMBINES.get(combine, COMBINE_EXPRESSIONS[combine])
+            if dtype is FLOAT32
+            else COMBINE_EXPRESSIONS[combine]
         )
         function = values.function(combine, Formula(expression, (dtype, dtype), dtype, dtype))
         field = AccField(number, dtype, identity(combine, dtype))

@@ -113,7 +113,10 @@ def convert(
     sizes = {name: outline.nbytes for shard in shards for name, outline in shard.outlines.items()}
     rows: list[Row] = []
     planned = [
-        {name: encoded(name, outline) if name in axes else outline for name, outline in shard.outlines.items()}
+        {
+            name: encoded(name, outline) if name in axes else outline
+            for name, outline in shard.outlines.items()
+        }
         for shard in shards
     ]
     progress = tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, desc=format)

@@ -66,7 +66,9 @@ def _pack(
     model: nn.Module, format: str, only: Sequence[str], skip: Sequence[str], **options: Any
 ) -> list[Row]:
     plain = {slot: slot.plain() for slot in slots_of(model)}
-    picked = {s.layer for s, weight in plain.items() if _convert.is_picked(s.name, weight, only, skip)}
+    picked = {
+        s.layer for s, weight in plain.items() if _convert.is_picked(s.name, weight, only, skip)
+    }
     quantize_(model, format, filter=lambda layer, _: layer in picked, **options)
     rows: dict[PackedWeight, Row] = {}
     for slot, weight in plain.items():

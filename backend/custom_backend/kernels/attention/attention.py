@@ -46,15 +46,22 @@ def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> 
         tiled.forward(build, problem, more)
 
 
-def backward(problem: Attention, grad: View, grad_query: View, grad_key: View, grad_value: View) -> None:
+def backward(
+    problem: Attention, grad: View, grad_query: View, grad_key: View, grad_value: View
+) -> None:
     if _suits_vectors(problem) or problem.query.sizes[2] <= _FEW_QUERIES:
         # Those kernels add up a score in another order, so their stats do not fit these weights.
-        out, stats = (scratch(like.device, like.sizes, like.dtype) for like in (grad, problem.stats))
+        out, stats = (
+            scratch(like.device, like.sizes, like.dtype) for like in (grad, problem.stats)
+        )
         problem = problem._replace(out=out, stats=stats)
         forward_with(problem.build, problem, [])
     deltas = scratch(grad.device, problem.stats.sizes[:3], problem.stats.dtype)
     grads = [grad, grad_query, grad_key, grad_value]
-    for name, results in (("query_gradient", [grad_query]), ("key_gradient", [grad_key, grad_value])):
+    for name, results in (
+        ("query_gradient", [grad_query]),
+        ("key_gradient", [grad_key, grad_value]),
+    ):
         more = [view.buffer for view in (grad, deltas, *results)]
         if grad.device.schedule.is_cpu:
             _launch(problem.build, "attention", name, problem, _blocks(results[0]), more, grads)

@@ -14,7 +14,7 @@ from custom_backend.kernels.attention.operands import Attention, Build
 from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
-from custom_backend.kernels.matmul.partition import UNTILED_COST, split_length, launch_chunks
+from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks, split_length
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling, tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
@@ -37,9 +37,16 @@ class _Config(NamedTuple):
 
     @property
     def macros(self) -> Macros:
-        sizes = {"BLOCK_M": self.block_m, "STAGE": self.stage, "SLICE": self.slice, "TABLES": self.tables}
+        sizes = {
+            "BLOCK_M": self.block_m,
+            "STAGE": self.stage,
+            "SLICE": self.slice,
+            "TABLES": self.tables,
+        }
         unused = ("TILE_ROWS", "TILE_COLUMNS", "DEPTH_UNIT")
-        return {name: value for name, value in self.tiles.macros.items() if name not in unused} | sizes
+        return {
+            name: value for name, value in self.tiles.macros.items() if name not in unused
+        } | sizes
 
     def local_bytes(self, word_bytes: int) -> int:
         tiles, block_m, stage, columns, tables = self
@@ -48,7 +55,10 @@ class _Config(NamedTuple):
         weights = tables * block_m * (stage // tiles.pack + spare)
         finished = (block_m if tiles.isa else max(tiles.schedule.group // 16, 1)) * columns
         words = (
-            max(lines, tables * block_m * (stage + 1), finished) + weights + tiles.schedule.group + block_m
+            max(lines, tables * block_m * (stage + 1), finished)
+            + weights
+            + tiles.schedule.group
+            + block_m
         )
         return words * word_bytes + 256  # each array is aligned
 

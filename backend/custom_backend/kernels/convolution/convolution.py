@@ -9,11 +9,22 @@ from math import gcd, prod
 
 from custom_backend.dtypes import INT32
 from custom_backend.kernels.convolution import winograd
-from custom_backend.kernels.convolution.correlation import Correlation, Config, ConvAxis, launch, tiles_of
+from custom_backend.kernels.convolution.correlation import (
+    Config,
+    ConvAxis,
+    Correlation,
+    launch,
+    tiles_of,
+)
 from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div, dims_of, merged, work_items
-from custom_backend.kernels.matmul.partition import UNTILED_COST, reduce_splits, split_length, launch_chunks
+from custom_backend.kernels.matmul.partition import (
+    UNTILED_COST,
+    launch_chunks,
+    reduce_splits,
+    split_length,
+)
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, scratch, strides_in_order

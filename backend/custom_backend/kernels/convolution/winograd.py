@@ -2,9 +2,9 @@
 
 from custom_backend.dtypes import FLOAT32, INT32
 from custom_backend.kernels.convolution.correlation import (
-    Correlation,
     Config,
     ConvAxis,
+    Correlation,
     launch,
     shared_macros,
     tiles_of,

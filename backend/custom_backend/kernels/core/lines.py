@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from custom_backend.kernels.core.walk import Walk, ceil_div, cached_walk, work_items
+from custom_backend.kernels.core.walk import Walk, cached_walk, ceil_div, work_items
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from custom_backend.kernels.core.library import with_includes
-from custom_backend.runtime.variables import PatchableStruct, Packed
+from custom_backend.runtime.variables import Packed, PatchableStruct
 
 _CODES = {"int": "i", "uint": "I", "long": "q", "ulong": "Q", "float": "f", "double": "d"}
 

@@ -10,7 +10,7 @@ from custom_backend.errors import TooManyDimensionsError
 from custom_backend.kernels.core.parameters import block
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
-from custom_backend.runtime.variables import PatchableStruct, Packed
+from custom_backend.runtime.variables import Packed, PatchableStruct
 from custom_backend.view import Ints, View
 
 GRAIN = 16384  # fewer positions are not worth waking another core for
@@ -115,7 +115,9 @@ def _layouts(operands: int, rank: int) -> tuple[PatchableStruct, PatchableStruct
     assert list(declared.spans) == ["offset", "count", "chunk", "size", "stride"]
     start, rest = 8 * operands, declared.size - 8 * operands
     return (
-        PatchableStruct([*(("q", at) for at in range(0, start, 8)), (f"{rest}s", start)], declared.size),
+        PatchableStruct(
+            [*(("q", at) for at in range(0, start, 8)), (f"{rest}s", start)], declared.size
+        ),
         PatchableStruct([("q", at) for at in range(0, rest, 8)], rest),
     )
 
@@ -140,7 +142,9 @@ def walk_pair(device: Device, first: Sequence[Dim], second: Sequence[Dim]) -> tu
 def in_memory_order(*views: View) -> Walk:
     """For work whose order is free: follows the first view's memory. All have one shape."""
     device = views[0].device
-    return cached_walk(device, device.schedule, views[0].sizes, tuple([v.strides for v in views]), True)
+    return cached_walk(
+        device, device.schedule, views[0].sizes, tuple([v.strides for v in views]), True
+    )
 
 
 def in_row_major_order(device: Device, sizes: Ints, *strides: Ints) -> Walk:

@@ -11,9 +11,9 @@ from custom_backend.kernels.core.lines import with_last
 from custom_backend.kernels.core.numbers import real_argument
 from custom_backend.kernels.fft import tables
 from custom_backend.kernels.fft.lines import (
+    capacity_for,
     complex_dtype,
     radices,
-    capacity_for,
     transform_short,
     untangle,
 )
@@ -94,7 +94,10 @@ def _factors(length: int, longest: int) -> Ints:
     divisors = [divisor for divisor in range(2, longest + 1) if length % divisor == 0]
     first = min(
         divisors,
-        key=lambda divisor: (length // divisor > longest, (divisor + length // divisor) * (2 if divisor % 16 else 1)),
+        key=lambda divisor: (
+            length // divisor > longest,
+            (divisor + length // divisor) * (2 if divisor % 16 else 1),
+        ),
     )
     return first, *_factors(length // first, longest)
 

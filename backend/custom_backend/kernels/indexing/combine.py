@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from custom_backend.dtypes import BITS, COMPLEX128, DType
 from custom_backend.kernels.core.library import Macros
-from custom_backend.kernels.core.numbers import FUSED_COMPLEX_PRODUCT, COMBINE_EXPRESSIONS
+from custom_backend.kernels.core.numbers import COMBINE_EXPRESSIONS, FUSED_COMPLEX_PRODUCT
 from custom_backend.runtime.variables import Packed
 
 _EXPRESSIONS = COMBINE_EXPRESSIONS | {

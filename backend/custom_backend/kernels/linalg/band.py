@@ -33,7 +33,9 @@ def reduce_to_hessenberg(a: View, taus: View) -> None:
     """Likewise, to a matrix with one diagonal below the main one. Both sides have the same reflectors."""
     sizes, order, done = blocking(a), a.sizes[1], 0
     w = workspace(a, order)
-    while not sizes.fits_in_cache(submatrix(a, ALL, after(done))) and order - done > sizes.panel + 1:
+    while (
+        not sizes.fits_in_cache(submatrix(a, ALL, after(done))) and order - done > sizes.panel + 1
+    ):
         p, q = (workspace(a, order, 2 * sizes.panel) for _ in range(2))
         for used, j in zip(range(0, p.sizes[2], 2), range(done, order), strict=False):
             launch_teams("band begin_reflection", a, p, q, w, taus, used, j, 0, j + 1)
@@ -66,4 +68,6 @@ def _extend(
     changed = submatrix(a, after(first), later)
     matmul(submatrix(q, later, _only(used)), transposed(changed), submatrix(w, slice(first, rows)))
     overlaps = workspace(a, p.sizes[2])
-    launch_teams("band end_reflection", p, q, w, overlaps, columns, used, j, first, HERMITIAN=hermitian)
+    launch_teams(
+        "band end_reflection", p, q, w, overlaps, columns, used, j, first, HERMITIAN=hermitian
+    )

@@ -32,7 +32,9 @@ def factorise(packed: View, pivots: View, info: View, source: View, hermitian: b
             "ldl ldl", packed, pivots, info, next_column, p, q, pair, not first, end, hermitian
         )
         rest = after(end)
-        subtract_matmul(submatrix(packed, rest, rest), submatrix(p, rest), transposed(submatrix(q, rest)))
+        subtract_matmul(
+            submatrix(packed, rest, rest), submatrix(p, rest), transposed(submatrix(q, rest))
+        )
 
 
 def solve_factorised(x: View, packed: View, pivots: View, hermitian: bool) -> None:

@@ -2,7 +2,7 @@
 
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.linalg.matrices import after, set_identity, subtract_matmul
-from custom_backend.kernels.linalg.team import blocking, launch_tasks, launch_teams, is_tiny
+from custom_backend.kernels.linalg.team import blocking, is_tiny, launch_tasks, launch_teams
 from custom_backend.kernels.linalg.triangular import halves, solve_triangular
 from custom_backend.kernels.matmul.layouts import ALL, submatrix, transposed
 from custom_backend.view import View
@@ -62,7 +62,9 @@ def solve_factorised(x: View, lu: View, pivots: View, transposes: bool = False) 
 def solve(x: View, lu: View, pivots: View, info: View, source: View, b: View | None) -> None:
     """Factorise `source`, and solve for `b` or else the identity."""
     if is_tiny(lu) and is_tiny(x):
-        return launch_teams("lu lu", lu, source, pivots, info, 0, True, x, b or x, x.sizes[2], not b)
+        return launch_teams(
+            "lu lu", lu, source, pivots, info, 0, True, x, b or x, x.sizes[2], not b
+        )
     factorise(lu, pivots, info, source)
     if b:
         copy(x, b)

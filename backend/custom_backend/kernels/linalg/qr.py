@@ -23,9 +23,14 @@ def factorise(packed: View, taus: View, source: View) -> None:
         copy(packed, source)
     for columns_of_panel in _panels(packed, taus):
         rest = after(columns_of_panel.start)
-        panel, panel_taus = submatrix(packed, rest, columns_of_panel), submatrix(taus, columns_of_panel)
+        panel, panel_taus = (
+            submatrix(packed, rest, columns_of_panel),
+            submatrix(taus, columns_of_panel),
+        )
         launch_teams("qr qr", panel, panel, panel_taus, panel, 0, panel, 0)
-        _reflect_by_panel(submatrix(packed, rest, after(columns_of_panel.stop)), panel, panel_taus, adjoint=True)
+        _reflect_by_panel(
+            submatrix(packed, rest, after(columns_of_panel.stop)), panel, panel_taus, adjoint=True
+        )
 
 
 def decompose(q: View | None, r: View, source: View) -> None:
@@ -61,7 +66,12 @@ def reflect(
     for columns_of_panel in _panels(packed, taus)[:: 1 if adjoint else -1]:
         rest = after(columns_of_panel.start)
         changed = submatrix(x, rest, rest if is_identity else ALL)
-        _reflect_by_panel(changed, submatrix(packed, rest, columns_of_panel), submatrix(taus, columns_of_panel), adjoint)
+        _reflect_by_panel(
+            changed,
+            submatrix(packed, rest, columns_of_panel),
+            submatrix(taus, columns_of_panel),
+            adjoint,
+        )
 
 
 def _is_short(packed: View) -> bool:

@@ -42,7 +42,9 @@ def decompose(values: View, vectors: View | None, info: View, source: View) -> N
     _to_hessenberg(a, z)
     for spent in range(0, max_steps(order), budget):
         steps = min(budget, max_steps(order))
-        launch_teams("schur schur_sweeps", a, z or a, bool(z), progress, steps, not spent, scales, info)
+        launch_teams(
+            "schur schur_sweeps", a, z or a, bool(z), progress, steps, not spent, scales, info
+        )
 
     balanced = a
     if vectors and z:

@@ -20,7 +20,7 @@ from custom_backend.kernels.linalg.matrices import (
     workspace,
 )
 from custom_backend.kernels.linalg.scaling import load_scaled
-from custom_backend.kernels.linalg.team import blocking, launch_groups, launch_tasks, is_tiny
+from custom_backend.kernels.linalg.team import blocking, is_tiny, launch_groups, launch_tasks
 from custom_backend.kernels.matmul.layouts import ALL, submatrix, transposed
 from custom_backend.view import View
 
@@ -67,7 +67,9 @@ def decompose(found: Spectrum, source: View, hermitian: bool) -> None:
     taus, square, top = workspace(a, order), workspace(a, order, order), slice(order)
     qr.factorise(a, taus, a)
     copy_triangle(square, submatrix(a, top), upper=True)
-    _decompose_scaled(found._replace(left=left and submatrix(left, top, top)), square, scales, hermitian)
+    _decompose_scaled(
+        found._replace(left=left and submatrix(left, top, top)), square, scales, hermitian
+    )
     if left:
         qr.reflect(left, a, taus)
 
@@ -78,7 +80,9 @@ def _decompose_scaled(found: Spectrum, a: View, scales: View, hermitian: bool) -
     reduce_to_band(a, taus, hermitian)
     _diagonalise(found, a, scales, hermitian)
     if found.left and hermitian:
-        qr.reflect(submatrix(found.left, below), submatrix(a, below), submatrix(taus, slice(order - 1)))
+        qr.reflect(
+            submatrix(found.left, below), submatrix(a, below), submatrix(taus, slice(order - 1))
+        )
     elif found.left and found.right:
         qr.reflect(found.left, a, taus)
         of_rows = submatrix(submatrix(taus, ALL, below), slice(order - 1))
@@ -100,7 +104,10 @@ def _diagonalise(found: Spectrum, a: View, scales: View, hermitian: bool) -> Non
     sides = bool(found.left) + bool(found.right)
     usable = max(min(order**2 // (3 * max(sides, 1)), blocking(a).steps), order)
     budget = usable + order  # a round may end a whole sweep short of it
-    band, progress = _band_of(a, wider_dtype(a.device, real), hermitian), workspace(a, 4, dtype=INT32)
+    band, progress = (
+        _band_of(a, wider_dtype(a.device, real), hermitian),
+        workspace(a, 4, dtype=INT32),
+    )
     logs = workspace(a, 2 * (budget + 1), sides, real)
     strips = workspace(a, ceil_div(order, _STRIP) * _STRIP * order, sides, real)
     for spent in range(0, max_steps(order), usable):

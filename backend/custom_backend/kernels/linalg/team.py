@@ -77,7 +77,11 @@ def _launch(
         return
     packed: list[Argument] = [*longs(*a.sizes)]
     for argument in (a, *arguments):
-        packed += (argument.buffer, matrix(_as_matrices(argument))) if isinstance(argument, View) else longs(argument)
+        packed += (
+            (argument.buffer, matrix(_as_matrices(argument)))
+            if isinstance(argument, View)
+            else longs(argument)
+        )
     stem, function = name.split()
     program = kernel(a.device, f"linalg/{stem}.cl", function, T=a.dtype, **macros)
     a.device.launch(program, items, *packed)

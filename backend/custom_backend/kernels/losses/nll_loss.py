@@ -10,7 +10,7 @@ from custom_backend.kernels.core.walk import in_memory_order, work_items
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import View, scratch
 
-_NLL_PARAMS = block("loss_sum/nll_loss.cl", "NllParams")
+_NLL_PARAMS = block("losses/nll_loss.cl", "NllParams")
 
 
 class Targets(NamedTuple):
@@ -99,7 +99,7 @@ def _launch(
     walk = in_memory_order(classes, scores.shaped(classes.sizes, scores.strides[:-1]), other)
     program = kernel(
         device,
-        "loss_sum/nll_loss.cl",
+        "losses/nll_loss.cl",
         name,
         T=scores.dtype,
         INDEX=classes.dtype,

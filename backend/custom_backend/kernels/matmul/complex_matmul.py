@@ -119,5 +119,8 @@ def _epilogue(out: View, result: View, bias: View | None, alpha: bytes, beta: by
     dtype, expression = out.dtype, "equal(b, (Value)(1, 0)) ? a : multiply(a, b)"
     inputs: list[View | Constant] = [result, Constant(alpha, dtype)]
     if bias:
-        expression, inputs = f"add_scaled({expression}, c, d)", [*inputs, bias, Constant(beta, dtype)]
+        expression, inputs = (
+            f"add_scaled({expression}, c, d)",
+            [*inputs, bias, Constant(beta, dtype)],
+        )
     apply(Formula(expression, (dtype,) * len(inputs), dtype, dtype), out, inputs)

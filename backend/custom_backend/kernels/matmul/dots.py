@@ -74,7 +74,9 @@ def self_tests(info: DeviceInfo, group: int) -> dict[str, bool]:
     passed = {isa.name: _works(info, isa) for isa in isas}
     if unit := _claimed_unit(info):
         group = max(group, _MIN_UNIT_GROUP)
-        passed |= {f"{unit} {dtype}": _unit_works(info, unit, dtype, group) for dtype in _UNIT_DTYPES}
+        passed |= {
+            f"{unit} {dtype}": _unit_works(info, unit, dtype, group) for dtype in _UNIT_DTYPES
+        }
     return passed
 
 

@@ -111,6 +111,8 @@ def launch_groups(
             items = tiles.items(max(min(count * repeats, expected), 1))
             device.launch(program, items, *arguments, chunk)
     else:
-        for count, chunk in launch_chunks(schedule, m * n, UNTILED_COST * k, a.dtype, schedule.group):
+        for count, chunk in launch_chunks(
+            schedule, m * n, UNTILED_COST * k, a.dtype, schedule.group
+        ):
             work = count * repeats * (average["k"] if schedule.is_cpu else 1)
             device.launch(program, work_items(schedule, max(work, 1)), *arguments, chunk)

@@ -17,7 +17,12 @@ from custom_backend.kernels.matmul.layouts import (
     transposed,
     unit_stride,
 )
-from custom_backend.kernels.matmul.partition import UNTILED_COST, reduce_splits, split_length, launch_chunks
+from custom_backend.kernels.matmul.partition import (
+    UNTILED_COST,
+    launch_chunks,
+    reduce_splits,
+    split_length,
+)
 from custom_backend.kernels.matmul.tiles import Tiling, byte_tiling, dot_tiling
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
@@ -81,10 +86,14 @@ def matmul(
     if not batch * m * n:
         return
     if complex_matmul.suits(out, a):
-        scales = (cast(bytes, scale or packed_one(out.dtype)) for scale in (alpha, beta))  # never variables
+        scales = (
+            cast(bytes, scale or packed_one(out.dtype)) for scale in (alpha, beta)
+        )  # never variables
         return complex_matmul.through_reals(matmul, out, a, b, bias, *scales)
     has_mixed_signs = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
-    is_better_transposed = min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not has_mixed_signs
+    is_better_transposed = (
+        min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not has_mixed_signs
+    )
     if n <= FEW_ROWS < m or is_better_transposed:
         out, a, b = transposed(out), transposed(b), transposed(a)
         bias, m, n = bias and transposed(bias), n, m
@@ -101,7 +110,9 @@ def matmul(
         macros |= {"FEW_ROWS": FEW_ROWS, "MATVEC_BLOCK": widest}
     else:
         name, config = "matmul", _many_rows_config(tiles, batch, m, n, k)
-    target = out if config.splits == 1 else scratch(device, (config.splits * batch, m, n), dtype.widened)
+    target = (
+        out if config.splits == 1 else scratch(device, (config.splits * batch, m, n), dtype.widened)
+    )
     if bias:
         macros["BIAS_UNIT"] = BY_COLUMN if unit_stride(bias) == BY_COLUMN else NEITHER
     program = kernel(device, "matmul/matmul.cl", name, **macros, **layout_macros(target, a, b))
@@ -152,4 +163,4 @@ def _many_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Con
     splits = 1
     if whole_tiles < tiles.schedule.units:
         splits = max(min(k // _MIN_SPLIT_LENGTH, 8 * tiles.schedule.units // whole_tiles), 1)
-    return _Config(*tiles.config(batch * splits, m, n, k // splits), ceil_div(k, splits), splits)
+    return _Config(*tiles.cut(batch * splits, m, n, k // splits), ceil_div(k, splits), splits)

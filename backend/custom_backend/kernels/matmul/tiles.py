@@ -63,7 +63,11 @@ class Tiling(NamedTuple):
 
     def tile_shape(self, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
         """The rows and columns of a tile, for `batch` products of m x k by k x n."""
-        return _cpu_tile_shape(self, batch, m, n, k) if self.schedule.is_cpu else (self.rows, self.columns)
+        return (
+            _cpu_tile_shape(self, batch, m, n, k)
+            if self.schedule.is_cpu
+            else (self.rows, self.columns)
+        )
 
 
 def tiling(device: Device, dtype: DType) -> Tiling:

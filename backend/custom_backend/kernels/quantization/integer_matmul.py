@@ -102,5 +102,7 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     if schedule.is_cpu:
         device.launch(program, tasks, *operands, quantized.buffer)
         return
-    for count, chunk in launch_chunks(schedule, tasks, UNTILED_COST * columns * x.sizes[1], x.dtype):
+    for count, chunk in launch_chunks(
+        schedule, tasks, UNTILED_COST * columns * x.sizes[1], x.dtype
+    ):
         device.launch(program, tiles.items(count), *operands, quantized.buffer, chunk)

@@ -183,7 +183,9 @@ def _encode_transposed(out: Scaled, values: View, recipe: Recipe) -> None:
         scales=scratch(device, _swapped(out.scales.sizes), out.scales.dtype),
     )
     encode(transposed, values.shaped(sizes, _swapped(values.strides)), recipe)
-    copy(out.scales, transposed.scales.shaped(out.scales.sizes, _swapped(transposed.scales.strides)))
+    copy(
+        out.scales, transposed.scales.shaped(out.scales.sizes, _swapped(transposed.scales.strides))
+    )
     macros = _any_of(out.format.bits)
     device.launch(
         kernel(device, "quantization/scaled_transpose.cl", "transpose_codes", **macros),

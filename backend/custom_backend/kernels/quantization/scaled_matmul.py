@@ -5,7 +5,12 @@ from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.matmul.partition import UNTILED_COST, reduce_splits, split_length, launch_chunks
+from custom_backend.kernels.matmul.partition import (
+    UNTILED_COST,
+    launch_chunks,
+    reduce_splits,
+    split_length,
+)
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.runtime.buffer import Argument
@@ -69,7 +74,9 @@ def scaled_matmul(out: View, x: View, w: Scaled, bias: View | None, as_stored: b
     schedule, tiles = device.schedule, tiles_for(x, w)
     is_few = m <= few_rows(schedule, as_stored)
     tiles = tiles.untiled if is_few else tiles
-    rows, columns = (m, _few_rows_columns(schedule, n, k)) if is_few else tiles.tile_shape(1, m, n, k)
+    rows, columns = (
+        (m, _few_rows_columns(schedule, n, k)) if is_few else tiles.tile_shape(1, m, n, k)
+    )
     tasks = ceil_div(m, rows) * ceil_div(n, columns)
     length = max(k, 1) if schedule.is_cpu or is_few else split_length(schedule, tasks, k)
     splits = max(ceil_div(k, length), 1)

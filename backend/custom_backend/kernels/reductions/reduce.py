@@ -13,7 +13,13 @@ from custom_backend.errors import TooManyDimensionsError
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel
-from custom_backend.kernels.core.numbers import COMBINE_EXPRESSIONS, identity, real_argument, wider_dtype, scalar_name
+from custom_backend.kernels.core.numbers import (
+    COMBINE_EXPRESSIONS,
+    identity,
+    real_argument,
+    scalar_name,
+    wider_dtype,
+)
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import Dim, Walk, ceil_div, work_items
 from custom_backend.runtime.device import Device

@@ -26,7 +26,11 @@ from custom_gate.running.upstream import harness
 from custom_gate.upstream_files import file_of, path_of
 
 _DTYPES = sorted(
-    {str(value).removeprefix("torch.") for value in vars(torch).values() if type(value) is torch.dtype},
+    {
+        str(value).removeprefix("torch.")
+        for value in vars(torch).values()
+        if type(value) is torch.dtype
+    },
     key=lambda name: -len(name),
 )
 
@@ -41,7 +45,9 @@ class _Outcome(unittest.TestResult):
 
     def addError(self, test: Any, error: Any) -> None:
         if self.finding.verdict in (AGREES, SKIPPED):
-            lines = [frame for frame in traceback.extract_tb(error[2]) if frame.filename == self._file]
+            lines = [
+                frame for frame in traceback.extract_tb(error[2]) if frame.filename == self._file
+            ]
             where = f"line {lines[-1].lineno}: " if lines else ""
             text = " ".join(str(error[1]).partition("To execute this test")[0].split())
             verdict = REFUSED if error[0] is NotImplementedError else DISAGREES

@@ -57,10 +57,17 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
 
 def problem_of(out: Tensor, stats: Tensor, *arguments: Any) -> Attention:
     *operands, mask, scale, is_causal, dropout, philox_state = arguments
-    query, key, value, result = (view_of(_with_contiguous_rows(tensor)) for tensor in (*operands, out))
+    query, key, value, result = (
+        view_of(_with_contiguous_rows(tensor)) for tensor in (*operands, out)
+    )
     mask = None if mask is None else view_of(mask).expanded((*query.sizes[:3], key.sizes[2]))
-    stats_view, philox_state = view_of(stats.contiguous()), None if philox_state is None else view_of(philox_state)
-    return Attention(query, key, value, mask, result, stats_view, scale, is_causal, dropout, philox_state)
+    stats_view, philox_state = (
+        view_of(stats.contiguous()),
+        None if philox_state is None else view_of(philox_state),
+    )
+    return Attention(
+        query, key, value, mask, result, stats_view, scale, is_causal, dropout, philox_state
+    )
 
 
 @kernel(_new_philox_state.name())

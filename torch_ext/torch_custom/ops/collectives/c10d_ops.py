@@ -17,8 +17,8 @@ from custom_backend.runtime import devices
 from torch_custom._compat import private
 from torch_custom._dispatch.registration import implement, kernel, op_named
 from torch_custom.ops.collectives import agreement, exchanges, queues
-from torch_custom.ops.collectives.link import USER_TAGS, Link, tags_of
 from torch_custom.ops.collectives.collective import Collective, real_parts
+from torch_custom.ops.collectives.link import USER_TAGS, Link, tags_of
 
 _Item = TypeVar("_Item")
 _Tensors = list[Tensor]
@@ -45,7 +45,9 @@ def _only(items: Sequence[_Item]) -> _Item:
 
 
 @_collective("allreduce_", "all_reduce")
-def _all_reduce(collective: Collective, tensors: _Tensors, reduction: str, _sparse_indices: None) -> None:
+def _all_reduce(
+    collective: Collective, tensors: _Tensors, reduction: str, _sparse_indices: None
+) -> None:
     collective.reduce(_only(tensors), reduction)
 
 
@@ -56,7 +58,9 @@ def _all_reduce_coalesced(collective: Collective, tensors: _Tensors, reduction: 
 
 
 @_collective("reduce_", "reduce")
-def _reduce(collective: Collective, tensors: _Tensors, reduction: str, root: int, _root_tensor: int) -> None:
+def _reduce(
+    collective: Collective, tensors: _Tensors, reduction: str, root: int, _root_tensor: int
+) -> None:
     collective.reduce(_only(tensors), reduction, root)
 
 
@@ -71,7 +75,9 @@ def _all_gather(collective: Collective, outputs: list[_Tensors], inputs: _Tensor
 
 
 @_collective("allgather_coalesced_", "all_gather_coalesced")
-def _all_gather_coalesced(collective: Collective, by_rank: list[_Tensors], inputs: _Tensors) -> None:
+def _all_gather_coalesced(
+    collective: Collective, by_rank: list[_Tensors], inputs: _Tensors
+) -> None:
     for outputs, tensor in zip(zip(*by_rank, strict=True), inputs, strict=True):
         collective.all_gather(collective.each(collective.target, outputs), tensor)
 
@@ -88,13 +94,17 @@ def _all_gather_singles(collective: Collective, outputs: _Tensors, inputs: _Tens
 
 
 @_collective("reduce_scatter_", "reduce_scatter")
-def _reduce_scatter(collective: Collective, outputs: _Tensors, inputs: list[_Tensors], reduction: str) -> None:
+def _reduce_scatter(
+    collective: Collective, outputs: _Tensors, inputs: list[_Tensors], reduction: str
+) -> None:
     out, *tensors = (real_parts(tensor, reduction) for tensor in (_only(outputs), *_only(inputs)))
     collective.reduce_scatter(out, collective.each(collective.source, tensors), reduction)
 
 
 @_collective("_reduce_scatter_base_", "reduce_scatter_single")
-def _reduce_scatter_single(collective: Collective, out: Tensor, tensor: Tensor, reduction: str) -> None:
+def _reduce_scatter_single(
+    collective: Collective, out: Tensor, tensor: Tensor, reduction: str
+) -> None:
     out, tensor = real_parts(out, reduction), real_parts(tensor, reduction)
     collective.reduce_scatter(out, collective.shares(collective.source(tensor), out), reduction)
 
@@ -127,7 +137,10 @@ def _scatter(collective: Collective, outputs: _Tensors, inputs: list[_Tensors], 
 
 @_collective("alltoall_", "all_to_all")
 def _all_to_all(collective: Collective, outputs: _Tensors, inputs: _Tensors) -> None:
-    sources, targets = collective.each(collective.source, inputs), collective.each(collective.target, outputs)
+    sources, targets = (
+        collective.each(collective.source, inputs),
+        collective.each(collective.target, outputs),
+    )
     collective.exchange(dict(enumerate(sources)), dict(enumerate(targets)))
 
 
@@ -183,7 +196,9 @@ def _serve_collective(op: str, schema: Any, *args: Any) -> Any:
                 return collective.run()
         raise refusals.pop()
 
-    work = queues.submit(link, queues.COLLECTIVES, f"c10d::{op}", perform, _flattened(args[0]), waits)
+    work = queues.submit(
+        link, queues.COLLECTIVES, f"c10d::{op}", perform, _flattened(args[0]), waits
+    )
     return (args[0], work) if len(schema.returns) == 2 else work
 
 

@@ -88,7 +88,9 @@ class Collective:
                 f"{self.call} needs a tensor that holds {self.link.size} times {signature_of(like)}, "
                 f"not {signature}."
             )
-        return [(part(flat, rank * count, count), signature_of(like)) for rank in range(self.link.size)]
+        return [
+            (part(flat, rank * count, count), signature_of(like)) for rank in range(self.link.size)
+        ]
 
     def split(self, whole: _Piece, shape: Sequence[int], rows: Sequence[int]) -> list[_Piece]:
         """Parts of `whole` with that many rows each, or else equal ones."""
@@ -121,7 +123,9 @@ class Collective:
             )
         for signatures, pieces in ((self.sent, outgoing), (self.expected, incoming)):
             for peer, (_, signature) in pieces.items():
-                signatures[peer] = f"{signatures[peer]} and {signature}" if peer in signatures else signature
+                signatures[peer] = (
+                    f"{signatures[peer]} and {signature}" if peer in signatures else signature
+                )
 
     def exchange(self, outgoing: Mapping[int, _Piece], incoming: Mapping[int, _Piece]) -> None:
         """Keys are ranks, and this one is in both mappings or in neither."""

@@ -68,7 +68,9 @@ def _swap(
     tag: int = COLLECTIVE_TAG,
 ) -> None:
     with _staging() as staging:
-        buffers = {peer: staging.buffer_for(piece) for peer, piece in incoming.items() if piece.numel}
+        buffers = {
+            peer: staging.buffer_for(piece) for peer, piece in incoming.items() if piece.numel
+        }
         arrivals = {peer: link.receive(buffer, peer, tag) for peer, buffer in buffers.items()}
         staged: dict[tuple[int, int, int], Tensor] = {}  # one download serves all who get a piece
         sent = []
@@ -96,7 +98,10 @@ def exchange(
         return _piece_length(array, len(link.peers) if tag == COLLECTIVE_TAG else 1)
 
     def pieces(arrays: Mapping[int, View], number: int) -> dict[int, View]:
-        return {peer: part(array, number * length(array), length(array)) for peer, array in arrays.items()}
+        return {
+            peer: part(array, number * length(array), length(array))
+            for peer, array in arrays.items()
+        }
 
     arrays = (*outgoing.values(), *incoming.values())
     for number in range(max((ceil_div(array.numel, length(array)) for array in arrays), default=0)):

@@ -97,7 +97,9 @@ def wait_for_collectives(group: Any) -> None:
 
 
 def _start(key: tuple[object, ...], queue: _Queue) -> None:
-    queue.thread = threading.Thread(target=_serve, args=(key, queue), name="collectives", daemon=True)
+    queue.thread = threading.Thread(
+        target=_serve, args=(key, queue), name="collectives", daemon=True
+    )
     queue.thread.start()
     _threads[:] = [*(thread for thread in _threads if thread.is_alive()), queue.thread]
 

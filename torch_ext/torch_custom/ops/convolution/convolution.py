@@ -131,7 +131,9 @@ def convolution(
     if out.numel():
         run = convolve_transposed if transposed else convolve
         offsets = None if bias is None else view_of(bias)
-        run(view_of(out), view_of(input), view_of(weight), offsets, conv_axes, groups, channels_last)
+        run(
+            view_of(out), view_of(input), view_of(weight), offsets, conv_axes, groups, channels_last
+        )
     return out
 
 

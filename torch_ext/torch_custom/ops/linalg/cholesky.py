@@ -14,11 +14,11 @@ from torch_custom.ops.core.dtypes import INTEGERS
 from torch_custom.ops.linalg import failures
 from torch_custom.ops.linalg._matrices import (
     batched,
-    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
     check_system,
+    empty_column_major,
     integers,
     listed,
     out_form_of,

@@ -50,7 +50,9 @@ def _info_bounds(
 def check_errors(info: Tensor, api_name: str, *, is_matrix: bool = False) -> None:
     if info.dtype != torch.int32:
         raise RuntimeError(f"{api_name}: info must be int32, not {info.dtype}")
-    cause = next((_CAUSES[fragment] for fragment in _CAUSES if fragment in api_name), "Error code {value}.")
+    cause = next(
+        (_CAUSES[fragment] for fragment in _CAUSES if fragment in api_name), "Error code {value}."
+    )
     error = RuntimeError if "_factor" in api_name else LinAlgError
     name = api_name.replace("{", "{{").replace("}", "}}")
     info = info.reshape(()) if is_matrix and info.numel() == 1 else info

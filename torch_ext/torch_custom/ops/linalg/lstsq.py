@@ -12,10 +12,10 @@ from torch_custom._device.memory import view_of
 from torch_custom.ops.core import checks
 from torch_custom.ops.linalg._matrices import (
     batched,
-    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
+    empty_column_major,
     is_vector,
     listed,
     right_sides,

@@ -13,11 +13,11 @@ from torch_custom.ops.linalg import failures
 from torch_custom.ops.linalg._matrices import (
     FACTORISED,
     batched,
-    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
     check_system,
+    empty_column_major,
     integers,
     is_vector,
     listed,

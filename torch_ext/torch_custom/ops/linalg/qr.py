@@ -5,10 +5,10 @@ from torch import Tensor
 from custom_backend.kernels.linalg import qr as launchers
 from torch_custom.ops.linalg._matrices import (
     batched,
-    empty_column_major,
     check_dtype,
     check_matrices,
     check_same_dtype,
+    empty_column_major,
     listed,
     serves,
 )

@@ -8,10 +8,10 @@ from torch_custom._dispatch.placement import no_overlap, same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.linalg._matrices import (
     batched,
-    empty_column_major,
     check_dtype,
     check_same_dtype,
     check_system,
+    empty_column_major,
     right_sides,
     serves,
 )

@@ -9,9 +9,9 @@ from custom_backend.kernels.linalg.spectrum import Spectrum, decompose
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.linalg._matrices import (
     batched,
-    empty_column_major,
     check_dtype,
     check_matrices,
+    empty_column_major,
     integers,
     listed,
     out_form_of,
@@ -55,7 +55,9 @@ def svd(
     found = Spectrum(listed(values), batched(info, 0), None)
     if compute_uv:
         u = empty_column_major(A, *batch, rows, rows if full_matrices else min(rows, columns))
-        vh = empty_column_major(A, *batch, columns if full_matrices else min(rows, columns), columns)
+        vh = empty_column_major(
+            A, *batch, columns if full_matrices else min(rows, columns), columns
+        )
         found = found._replace(left=batched(u), right=batched(vh.mT))
     if A.numel():
         decompose(found, batched(A), hermitian=False)

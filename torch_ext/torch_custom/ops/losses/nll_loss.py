@@ -106,7 +106,9 @@ def _nll_loss(
             copy(view_of(output), terms.shaped(terms.sizes[1:], terms.strides[1:]), status)
             fill_zero(view_of(total_weight), status)
             return output, total_weight
-        wide = wider_dtype(scores.device, terms.dtype)  # the sum may overflow where the mean does not
+        wide = wider_dtype(
+            scores.device, terms.dtype
+        )  # the sum may overflow where the mean does not
         sums = scratch(scores.device, (2,), wide)
         run_reduction(
             ReductionSpec("sum", terms.dtype, (terms.dtype,)),

@@ -20,7 +20,9 @@ def multilinear(
             tensors = [argument if isinstance(argument, Tensor) else None for argument in arguments]
             context.save_for_backward(*tensors)
             context.save_for_forward(*tensors)
-            context.others = [None if isinstance(argument, Tensor) else argument for argument in arguments]
+            context.others = [
+                None if isinstance(argument, Tensor) else argument for argument in arguments
+            ]
 
         @staticmethod
         def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -44,7 +46,10 @@ def multilinear(
         def vmap(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
             pairs = list(zip(arguments, dims, strict=True))
             samples = (
-                [argument.select(dim, n) if isinstance(dim, int) else argument for argument, dim in pairs]
+                [
+                    argument.select(dim, n) if isinstance(dim, int) else argument
+                    for argument, dim in pairs
+                ]
                 for n in range(info.batch_size)
             )
             return torch.stack([Multilinear.apply(*sample) for sample in samples]), 0

@@ -65,7 +65,11 @@ def result_for(
     shape: tuple[int, ...] = (self.shape[-2], mat2.shape[-1])
     if offs is None:
         return _padded(self, (self.shape[0], *shape), self.dtype)
-    check_ends("offs", offs, next((operand.shape[0] for operand in (self, mat2) if operand.dim() == 3), None))
+    check_ends(
+        "offs",
+        offs,
+        next((operand.shape[0] for operand in (self, mat2) if operand.dim() == 3), None),
+    )
     return _padded(self, (offs.shape[0], *shape) if ranks == (2, 2) else shape, self.dtype)
 
 

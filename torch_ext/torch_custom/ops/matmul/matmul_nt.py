@@ -87,7 +87,9 @@ def _new_result(x: Tensor, w: Tensor, *_: Any) -> Tensor:
 
 
 def _new_gradients(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    shapes = [operand.shape if wanted else (0,) for operand, wanted in zip((x, w), rest[-1], strict=True)]
+    shapes = [
+        operand.shape if wanted else (0,) for operand, wanted in zip((x, w), rest[-1], strict=True)
+    ]
     return x.new_empty(shapes[0]), w.new_empty(shapes[1], dtype=torch.float32)
 
 
@@ -111,7 +113,9 @@ def _backward(
         if wanted[0]:
             grouped_matmul(check, as_batch(dx), grads, as_batch(w), group_ends, "m", strategy)
         if wanted[1]:
-            grouped_matmul(check, as_batch(dw), transposed(grads), as_batch(x), group_ends, "k", strategy)
+            grouped_matmul(
+                check, as_batch(dw), transposed(grads), as_batch(x), group_ends, "k", strategy
+            )
     return dx, dw
 
 

@@ -73,9 +73,9 @@ def _check_statistics(
     "_native_batch_norm_legit.out",
 )
 def normalise(
-    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, running_mean: OptionalTensor, running_var: OptionalTensor,
-    training: bool, momentum: float, eps: float, *, out: OptionalTensor = None, save_mean: OptionalTensor = None,
-    save_invstd: OptionalTensor = None,
+    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, running_mean: OptionalTensor,
+    running_var: OptionalTensor, training: bool, momentum: float, eps: float, *, out: OptionalTensor = None,
+    save_mean: OptionalTensor = None, save_invstd: OptionalTensor = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     dtype = _parameter_dtype(
         input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
@@ -113,8 +113,8 @@ def with_update(
 
 @kernel("_batch_norm_no_update")  # PyTorch's composite calls the CPU's kernel directly
 def without_update(
-    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, running_mean: OptionalTensor, running_var: OptionalTensor,
-    momentum: float, eps: float,
+    input: Tensor, weight: OptionalTensor, bias: OptionalTensor, running_mean: OptionalTensor,
+    running_var: OptionalTensor, momentum: float, eps: float,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     results = normalise(input, weight, bias, running_mean, running_var, False, momentum, eps)
     return *results, input.new_empty(0, dtype=torch.uint8)

@@ -50,11 +50,15 @@ def _step(
             found_inf,
         ]
         views = [
-            view_of(scalar.to(group[0].device, torch.float32)) if isinstance(scalar, Tensor) else None
+            view_of(scalar.to(group[0].device, torch.float32))
+            if isinstance(scalar, Tensor)
+            else None
             for scalar in scalars
         ]
         rate = 0.0 if on_device else lr.item() if isinstance(lr, Tensor) else lr
-        optimizers.update(rule, [view_of(tensor) for tensor in group], views, settings | {"lr": rate})
+        optimizers.update(
+            rule, [view_of(tensor) for tensor in group], views, settings | {"lr": rate}
+        )
 
 
 def _adam(

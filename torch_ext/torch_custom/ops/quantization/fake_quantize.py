@@ -42,7 +42,9 @@ def _fake_quantize(
     values, mask = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
     operands = (x, scale, zero, low, high, enabled)
     narrowed = "" if isinstance(scale, Tensor) and scale.dim() else "(float)"  # as on the CPU
-    evaluate(values, f"(int)f ? {narrowed}fake_quantized({level}, b, c, d, e) : a", x.dtype, *operands)
+    evaluate(
+        values, f"(int)f ? {narrowed}fake_quantized({level}, b, c, d, e) : a", x.dtype, *operands
+    )
     evaluate(mask, f"!(int)f || is_within({level}, d, e)", x.dtype, *operands)
     return values, mask
 
@@ -61,7 +63,9 @@ def per_tensor(
 def per_tensor_from_tensors(
     self: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor, low: int, high: int
 ) -> tuple[Tensor, Tensor]:
-    scale, zero_point, enabled = (_single(parameter, self) for parameter in (scale, zero_point, enabled))
+    scale, zero_point, enabled = (
+        _single(parameter, self) for parameter in (scale, zero_point, enabled)
+    )
     return _fake_quantize(self, scale, zero_point.int(), low, high, enabled)
 
 
@@ -148,7 +152,9 @@ def _learnable_gradients(
             f"{inside} ? 0 : -a * c * g",
         )
     )
-    grad_scale, grad_zero = (gradient.sum_to_size(scale.shape).reshape(-1) for gradient in (grad_scale, grad_zero))
+    grad_scale, grad_zero = (
+        gradient.sum_to_size(scale.shape).reshape(-1) for gradient in (grad_scale, grad_zero)
+    )
     return grad_x, grad_scale, grad_zero
 
 
@@ -227,4 +233,6 @@ def observe_and_fake_quantize(
         evaluate(parameter, f"(int)b ? {choose}(c, d, e, f, g) : a", widest_float(self), *operands)
     if not per_row_fake_quant:
         zero_point = zero_point.int()
-    return _fake_quantize(self, along(0, self, scale), along(0, self, zero_point), low, high, enabled)
+    return _fake_quantize(
+        self, along(0, self, scale), along(0, self, zero_point), low, high, enabled
+    )

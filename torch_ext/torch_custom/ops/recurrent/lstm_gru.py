@@ -106,7 +106,9 @@ def whole_lstm_cell(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     if not ambient.are_transforms_active() or len(hx) != 2:
         return private.call_cpp_composite(op_named("lstm_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
-    input_gate, forget_gate, candidate, output_gate = (linear(input, w_ih, b_ih) + linear(hx[0], w_hh, b_hh)).chunk(4, -1)
+    input_gate, forget_gate, candidate, output_gate = (
+        linear(input, w_ih, b_ih) + linear(hx[0], w_hh, b_hh)
+    ).chunk(4, -1)
     cell = forget_gate.sigmoid() * hx[1] + input_gate.sigmoid() * candidate.tanh()
     return output_gate.sigmoid() * cell.tanh(), cell
 
@@ -118,7 +120,10 @@ def whole_gru_cell(
 ) -> Tensor:  # fmt: skip
     if not ambient.are_transforms_active():
         return private.call_cpp_composite(op_named("gru_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
-    input_gates, hidden_gates = linear(input, w_ih, b_ih).chunk(3, -1), linear(hx, w_hh, b_hh).chunk(3, -1)
+    input_gates, hidden_gates = (
+        linear(input, w_ih, b_ih).chunk(3, -1),
+        linear(hx, w_hh, b_hh).chunk(3, -1),
+    )
     reset, update = ((input_gates[gate] + hidden_gates[gate]).sigmoid() for gate in (0, 1))
     candidate = (input_gates[2] + reset * hidden_gates[2]).tanh()
     return candidate + update * (hx - candidate)

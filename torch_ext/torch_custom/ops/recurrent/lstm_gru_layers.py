@@ -96,7 +96,11 @@ class _Recurrence(torch.autograd.Function):
                 grads, states[time], states[time + 1], history[width * time + width - 1]
             )
             direct = grads[0]
-            grads[0] = grad_hidden_gates @ weight if direct is None else direct.addmm(grad_hidden_gates, weight)
+            grads[0] = (
+                grad_hidden_gates @ weight
+                if direct is None
+                else direct.addmm(grad_hidden_gates, weight)
+            )
             input_gate_grads.append(grad_input_gates)
             hidden_gate_grads.append(grad_hidden_gates)
         grad_gates = torch.stack(input_gate_grads[::-1])

@@ -42,9 +42,7 @@ def per_axis(op: str, name: str, values: Sequence[int], axes: int, least: int) -
         bound = "greater than zero" if least else "non-negative"
         raise RuntimeError(f"{op}: {name} must be {bound}, but got {list(values)}")
     if max(values) > _MAX_ARGUMENT:
-        raise RuntimeError(
-            f"{op}: {name} must be at most {_MAX_ARGUMENT}, but got {list(values)}"
-        )
+        raise RuntimeError(f"{op}: {name} must be at most {_MAX_ARGUMENT}, but got {list(values)}")
     return tuple(values) * (axes // len(values))
 
 

@@ -81,7 +81,11 @@ def _upsample(
         return out
     if self.dtype == torch.uint8:
         axes = [
-            Axis(dim, taps.fixed_point, (mode.rule, scaling._replace(real=np.float64), *mode.arguments))
+            Axis(
+                dim,
+                taps.fixed_point,
+                (mode.rule, scaling._replace(real=np.float64), *mode.arguments),
+            )
             for dim, scaling in _changing(mode, scalings, True)
         ]
     else:

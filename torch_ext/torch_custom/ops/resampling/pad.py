@@ -60,7 +60,9 @@ def _pad_backward(
     check_gradient(op, grad_output, shape, self)
     require_dtype(op, self.dtype, INEXACT)
     result = result_like(self, self.shape, grad_input)
-    resample(view_of(result), view_of(grad_output), [axis._replace(backward=True) for axis in along])
+    resample(
+        view_of(result), view_of(grad_output), [axis._replace(backward=True) for axis in along]
+    )
     return result
 
 

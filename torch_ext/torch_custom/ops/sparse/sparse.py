@@ -88,7 +88,9 @@ def coalesce(self: Tensor) -> Any:
         return NotImplemented
     indices, values = self._indices(), self._values()
     steps = contiguous_strides(tuple(self.shape[: len(indices)]))
-    positions = sum((row * step for row, step in zip(indices[:-1], steps, strict=False)), indices[-1])
+    positions = sum(
+        (row * step for row, step in zip(indices[:-1], steps, strict=False)), indices[-1]
+    )
     distinct, slots = positions.unique(return_inverse=True)
     sums = values.new_zeros(len(distinct), *values.shape[1:]).index_add_(0, slots, values)
     kept = indices.new_empty(len(indices), len(distinct)).index_copy_(1, slots, indices)

@@ -89,7 +89,9 @@ def _refined(weight: Tensor, like: Parts, moments: Tensor | None) -> Parts:
 
 def _best_scales(weight: Tensor, like: Parts, grid: _Grid, hessian_diagonal: Tensor) -> Tensor:
     def loss_under(scales: Tensor) -> Tensor:
-        lost = (grid.nearest(weight, grid.factors(like, scales)) - weight).square_() * hessian_diagonal
+        lost = (
+            grid.nearest(weight, grid.factors(like, scales)) - weight
+        ).square_() * hessian_diagonal
         return padded(lost, -1, like.block).unflatten(-1, (-1, like.block)).sum(-1)
 
     best, least = like.block_scales, loss_under(like.block_scales)

@@ -41,7 +41,9 @@ class Parts(NamedTuple):
 
     def on_device(self) -> kernels.Scaled:
         elements, scales = (view_of(part.contiguous()) for part in self[:2])
-        tensor_scale = None if self.tensor_scale is None else view_of(self.tensor_scale.contiguous())
+        tensor_scale = (
+            None if self.tensor_scale is None else view_of(self.tensor_scale.contiguous())
+        )
         return kernels.Scaled(*self[3:], elements, scales, tensor_scale)
 
 

@@ -71,7 +71,13 @@ class ScaledTensor:
         else:
             checked_scale = _rules.tensor_scale_on(elements.device, tensor_scale)
         self._parts = _ops.checked_parts(
-            elements.contiguous(), block_scales.contiguous(), checked_scale, format, shape, axis, block
+            elements.contiguous(),
+            block_scales.contiguous(),
+            checked_scale,
+            format,
+            shape,
+            axis,
+            block,
         )
         self._dtype = torch.float32
         if not elements.is_meta:
