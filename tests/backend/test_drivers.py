@@ -84,16 +84,14 @@ def test_a_driver_that_finds_itself_full_at_first_use_gets_the_cache_back(monkey
 @contextmanager
 def replaced(name, arguments, double):
     """One of the queue's OpenCL functions. The double gets the real one, then its arguments."""
-    names = native._OPENCL.split()
-    table = (ctypes.c_void_p * len(names)).in_dll(native._waiting, "custom_opencl")
     kind = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arguments)
-    real = table[names.index(name)]
+    real = getattr(native.opencl, name)
     stand_in = kind(lambda *given: double(kind(real), *given))
-    table[names.index(name)] = ctypes.cast(stand_in, ctypes.c_void_p)
+    setattr(native.opencl, name, ctypes.cast(stand_in, ctypes.c_void_p).value)
     try:
         yield
     finally:
-        table[names.index(name)] = real
+        setattr(native.opencl, name, real)
 
 
 @pytest.fixture

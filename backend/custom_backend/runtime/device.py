@@ -1,7 +1,6 @@
-"""One open device: its in-order queue, its buffers, and the only transfers that there are."""
+"""One open device: its in-order queue, its buffers, and every transfer to or from it."""
 
 import ctypes
-import struct
 from array import array
 from collections.abc import Callable, Sequence
 from itertools import starmap
@@ -17,7 +16,7 @@ from custom_backend.runtime.schedule import Schedule, choose, this_thread
 from custom_backend.runtime.signals import handlers_preserved
 from custom_backend.runtime.variables import ARGUMENT_PATCH, ArgumentPatch
 
-_GRID = struct.Struct("7N")  # as in csrc/queue.h
+_GRID = native.layouts.packer("Grid", "rank", "items", "group")
 _THREAD_LOCAL_EXEC = 1 << 31  # Intel's queue property: a command is done when its call returns
 _KERNELS_GROUP = cl.kernel_work_group_info.WORK_GROUP_SIZE
 _COMPLETE = cl.command_execution_status.COMPLETE
@@ -65,11 +64,10 @@ class Device:
         self.queue: int = native.open_queue(index, self._queue.int_ptr, inline_queue)
         self.state = native.state_of(self.queue).contents
         self.state.has_one_core = self._schedule.units == 1
-        # Held from setting a kernel's arguments to enqueueing it, and through a checked op.
+        # See Note [The device lock] in csrc/queue.h.
         self.lock = native.lock_of(self.queue)
-        # The same lock. Its holder's bounds checks are deferred, in either mode.
         self.deferring_lock = native.lock_of(self.queue, "lock_deferring")
-        self.placeholder = self.allocate(16)  # stands behind empty arrays
+        self.placeholder = self.allocate(16)  # the buffer of every empty view
 
     @property
     def schedule(self) -> Schedule:
@@ -112,7 +110,7 @@ class Device:
         return Buffer(memory, self)
 
     def shared_queue(self) -> cl.CommandQueue:
-        """Other code's commands there cannot be seen, so from now on no launch goes around it."""
+        """The main queue, for other code. We cannot see its commands, so no later launch runs inline."""
         self._refuse_fork()
         with self.lock:
             self.state.is_shared = True
@@ -199,10 +197,8 @@ class Device:
                 argument = argument.value
             sizes.append(len(argument))
             parts.append(argument)
-        grid, data = (
-            _GRID.pack(len(items), *(*items, 1, 1)[:3], *(*group, 0, 0, 0)[:3]),
-            b"".join(parts),
-        )
+        items_3d, group_3d = (*items, 1, 1)[:3], (*group, 0, 0, 0)[:3]
+        grid, data = _GRID.pack(len(items), *items_3d, *group_3d), b"".join(parts)
         code = native.launch(
             self.queue, kernel.int_ptr, grid, sizes.tobytes(), len(sizes),
             data, len(data), b"".join(starmap(ARGUMENT_PATCH.pack, patches)) if patches else None, len(patches),
@@ -222,7 +218,7 @@ class Device:
         purpose: counters.Purpose,
         ends_check: bool = False,
     ) -> None:
-        """What follows may depend on the data, so no plan is kept, unless this just `ends_check`."""
+        """The op may branch on the data, so it gets no plan, unless this read only `ends_check`."""
         if not ends_check:
             native.mark_uncacheable("it reads from the device")
         counters.announce_download(purpose, host.nbytes)

@@ -5,6 +5,7 @@ slow the streaming of a model's weights by a third.
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import starmap
@@ -26,18 +27,24 @@ class _Pages(mmap.mmap):
             self.madvise(mmap.MADV_HUGEPAGE)
             self._release_advice.insert(
                 0, mmap.MADV_NOHUGEPAGE
-            )  # or the hole would be filled again
+            )  # or the kernel would map them again
 
     def part(self, start: int, end: int) -> memoryview:
         part = memoryview(self)[start:end]
         start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         if start < end:
-            calls = [(advice, start, end - start) for advice in self._release_advice]
-            # The callback runs no Python code, in which an interrupt would be lost.
-            self._release_callbacks.append(
-                weakref.ref(part, partial(next, map(list, [starmap(self.madvise, calls)])))
-            )
+            self._release_callbacks.append(weakref.ref(part, self._releaser(start, end - start)))
         return part
+
+    def _releaser(self, start: int, length: int) -> Callable[[object], object]:
+        """A weakref callback that gives these pages back to the system.
+
+        It is built from C callables alone, since Python swallows a Ctrl-C that arrives in a callback.
+        """
+        arguments = [(advice, start, length) for advice in self._release_advice]
+        pending_calls = starmap(self.madvise, arguments)
+        makes_all_calls = map(list, [pending_calls])  # when it is advanced once
+        return partial(next, makes_all_calls)  # the dead reference arrives as next's default
 
 
 _lock = threading.Lock()
@@ -46,7 +53,7 @@ _used = 0
 
 
 def backing(nbytes: int) -> memoryview:
-    """Middling buffers lie side by side in an arena. Each gives its own pages back when it goes."""
+    """Buffers under 4 MiB share an arena. Each gives its own pages back when it is freed."""
     global _arena, _used
     if nbytes >= _SHARED_BELOW:
         return memoryview(_Pages(nbytes + -nbytes % _HUGE_PAGE))

@@ -17,15 +17,17 @@ class Sizes(NamedTuple):
     group: int  # work-items in a work-group, a power of two
     chunks_per_unit: int  # more even out units that start late, and fewer cost less to start
     groups_per_unit: int  # the most, where items stride over elements
-    tile_rows: int  # of a product. On the gpu schedule, these two are each item's share
+    tile_rows: int  # of a GEMM. On the gpu schedule, rows and columns are for each work-item
     tile_columns: int
     tile_depth: int
-    attention_stage: int  # keys at once on the cpu schedule, a multiple of a register tile's rows
-    attention_slice: int = 128  # columns of a head whose totals a group holds, on the gpu schedule
+    attention_stage: int  # keys at once on the cpu schedule, a multiple of the micro-kernel's MR
+    attention_slice: int = (
+        128  # columns of a head whose accumulators a group holds, on the gpu schedule
+    )
 
 
 def fitted_to(cache_bytes: int) -> tuple[int, int, int]:
-    """Rows, columns and depth. A block of B and the totals take 3/8 of the cache each."""
+    """Rows, columns and depth. A block of B and the accumulators take 3/8 of the cache each."""
     words = min(max(cache_bytes, _SMALLEST_CACHE), _LARGEST_CACHE) * 3 // 8 // 4
     columns = round((words / 1.5) ** 0.5 / 64) * 64
     return words // columns // 48 * 48, columns, words // columns // 64 * 64
@@ -39,7 +41,7 @@ def usual(info: DeviceInfo, schedule: str) -> Sizes:
         return sizes._replace(group=min(sizes.group, _largest_group(info)))
     if info.is_native_cpu:
         return Sizes(1, 8, 256, *fitted_to(processor.core_cache_bytes()), 96)
-    return Sizes(1, 8, 256, 48, 0, 64, 96)  # private memory is small: one register tile across
+    return Sizes(1, 8, 256, 48, 0, 64, 96)  # private memory is small: one micro-kernel across
 
 
 _CANDIDATES = {

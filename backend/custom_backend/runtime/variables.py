@@ -1,7 +1,8 @@
-"""Offsets and numbers that a later call may change while it keeps an op's plan.
+"""Offsets and numbers that may differ between the calls that one plan serves.
 
-Packing one into a kernel argument leaves a hole there. Any other use of its value pins it, and the
-plan then holds for that value alone. So planning code may treat a variable as the number it is.
+Planning code treats a variable as the number that it holds. Packing it into a kernel argument
+records an argument patch. Any other use specializes the plan on its value, as `int()` does to a
+SymInt. See Note [Plans and their keys] in the shim's plan.h.
 """
 
 import ctypes
@@ -13,16 +14,15 @@ from typing import Any
 
 from custom_backend.runtime import native
 
-# As in csrc/queue.h: the position among the bytes, the kind, the source and the unit.
 ArgumentPatch = tuple[int, int, int, int]
-ARGUMENT_PATCH = struct.Struct("IIqq")
-_OFFSET, _STREAM = 0, 4
-_NUMBER_KINDS = {"f": 1, "d": 2, "q": 3}
+ARGUMENT_PATCH = native.layouts.packer("ArgumentPatch", "at", "kind", "source", "unit")
+_KINDS = native.layouts.enums["PatchKind"]
+_NUMBER_KINDS = {"f": _KINDS["kFloat"], "d": _KINDS["kDouble"], "q": _KINDS["kLong"]}
 _C_TYPES: dict[str, Any] = {"f": ctypes.c_float, "d": ctypes.c_double, "q": ctypes.c_int64}
 
 
 class PatchableBytes:
-    """The bytes of a kernel argument, with holes. Not `bytes`, whose methods would lose them."""
+    """A kernel argument with its patches. It is no `bytes`, whose methods would drop them."""
 
     __slots__ = ("patches", "value")
 
@@ -41,7 +41,7 @@ Packed = bytes | PatchableBytes
 
 def philox_argument(value: bytes, draw: int) -> PatchableBytes:
     """The seed and offset of a generator's draw, which each later call makes anew."""
-    return PatchableBytes(value, [(0, _STREAM, draw, 0)])
+    return PatchableBytes(value, [(0, _KINDS["kPhiloxState"], draw, 0)])
 
 
 class _Variable:
@@ -86,7 +86,7 @@ class Offset(_Variable):
 
     def patches_at(self, at: int, code: str) -> list[ArgumentPatch]:
         if code == "q":
-            return [(at, _OFFSET, self.address, self.unit)]
+            return [(at, _KINDS["kOffset"], self.address, self.unit)]
         self.specialized()
         return []
 
@@ -100,7 +100,7 @@ class Offset(_Variable):
 
 
 class Scalar(_Variable):
-    """An op's argument. A comparison does not pin it, but narrows the range that the plan is for."""
+    """An op's numeric argument. A comparison only narrows the range that the plan is valid for."""
 
     __slots__ = ("high", "is_specialized", "low", "position")
 
@@ -124,7 +124,7 @@ class Scalar(_Variable):
         return []
 
     def guarded_against(self, other: Any) -> float:
-        """The value, which from now on stays on its side of `other`."""
+        """The value. The plan becomes valid only for values that compare with `other` as it does."""
         if type(other) in (int, float) and self.value < other:
             self.high = min(self.high, math.nextafter(other, -math.inf))
         elif type(other) in (int, float) and self.value > other:
@@ -148,7 +148,7 @@ _PATCHABLE_TYPES = frozenset((Offset, Scalar, PatchableBytes))
 
 
 def current_offset(offset: int) -> int:
-    """For overlap and transfers alone: a plan's key holds the first, and it moves the second."""
+    """Without specializing. Only for overlap, which is in a plan's key, and uploads, which it patches."""
     return offset.value if type(offset) is Offset else offset
 
 
@@ -167,7 +167,7 @@ def number(value: Any, code: str) -> Packed:
 
 
 class PatchableStruct:
-    """As `struct.Struct`, from each field's code and position, but it keeps holes."""
+    """As `struct.Struct`, from each field's code and position, but it takes variables."""
 
     def __init__(self, fields: Sequence[tuple[str, int]], size: int) -> None:
         codes, end = "=", 0

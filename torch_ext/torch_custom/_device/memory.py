@@ -12,8 +12,8 @@ from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.variables import Offset
 from custom_backend.view import View, span
+from torch_custom._shim.library import OFFSET_BITS
 
-OFFSET_BITS = 38  # as in _shim/csrc/shim.h
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
 blocks: dict[int, Buffer] = {}

@@ -32,19 +32,24 @@ _NEVER_NARROW = """
     linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor linalg_solve linalg_svd
     linalg_svdvals linalg_tensorinv linalg_tensorsolve
 """
-_FLOAT32_UNLESS_TOLD = """
+_FLOAT32_SET_OPT_DTYPE = """
     sum sum.dim_IntList prod prod.dim_int cumsum cumprod softmax.int log_softmax.int
     linalg_vector_norm linalg_matrix_norm linalg_matrix_norm.str_ord
 """
-_WIDEST_INPUT = """
+_PROMOTE = """
     addcdiv addcmul atan2 bilinear cross dot vdot tensordot grid_sampler index_put scatter_add
 """
 
-# In the order of the rules in _shim/csrc/autocast.cpp.
-_OPS_BY_RULE = (_LOWER_PRECISION, _FLOAT32 + _NEVER_NARROW, _FLOAT32_UNLESS_TOLD, _WIDEST_INPUT)
+# By the names of PyTorch's CastPolicy.
+_OPS_BY_RULE = {
+    "lower_precision_fp": _LOWER_PRECISION,
+    "fp32": _FLOAT32 + _NEVER_NARROW,
+    "fp32_set_opt_dtype": _FLOAT32_SET_OPT_DTYPE,
+    "promote": _PROMOTE,
+}
 
 
 def install() -> None:
-    for rule, names in enumerate(_OPS_BY_RULE):
+    for rule, names in _OPS_BY_RULE.items():
         for name in names.split():
             shim.autocast(name, rule)

@@ -6,13 +6,11 @@ from typing import Any
 from custom_backend.runtime.variables import Scalar
 from torch_custom._shim import library as shim
 
-_ITEM_STEP = 64  # as in signature.cpp
-
 
 def with_parameters(
     places: Sequence[tuple[int, str]], function: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """`places` gives each one's position and name. A number is pinned unless it is opened here."""
+    """`places` gives each one's position and name. The plan is specialized on all other numbers."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         given, scalars = list(args), []
@@ -20,7 +18,8 @@ def with_parameters(
         def as_variable(value: Any, position: int) -> Any:
             if type(value) is list:
                 return [
-                    as_variable(item, position + n * _ITEM_STEP) for n, item in enumerate(value, 1)
+                    as_variable(item, position + n * shim.ITEM_STEP)
+                    for n, item in enumerate(value, 1)
                 ]
             if type(value) is not float and type(value) is not int:
                 return value

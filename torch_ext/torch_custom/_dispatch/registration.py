@@ -129,10 +129,7 @@ def install_fallbacks() -> None:
 
 
 def choose_replay() -> None:
-    setting = os.environ.get("TORCH_CUSTOM_REPLAY", "").strip().lower() or "1"
-    if setting not in shim.REPLAY_MODES:
-        raise ValueError(f"TORCH_CUSTOM_REPLAY must be 0, 1 or verify, not {setting!r}.")
-    shim.exchange_replay_mode(setting)
+    shim.exchange_replay_mode(os.environ.get("TORCH_CUSTOM_REPLAY", "").strip().lower() or "1")
 
 
 def _places(schema: Schema, names: Sequence[str]) -> list[tuple[int, str]]:

@@ -16,8 +16,8 @@ from custom_backend.dtypes import BOOL, FLOAT32, FLOAT64
 from custom_backend.kernels.fusion.generated import Generated
 from custom_backend.runtime import devices
 from torch_custom._device.memory import DTYPES
-from torch_custom._inductor.ops_handler import AFTER_PASSES, Access, KernelOpsHandler, Store
 from torch_custom._inductor.loop_nest import LoopNest, hint, is_outside_reduction
+from torch_custom._inductor.ops_handler import AFTER_PASSES, Access, KernelOpsHandler, Store
 from torch_custom._inductor.routes import graph_info
 from torch_custom._inductor.source import Body
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, Values, needed_by

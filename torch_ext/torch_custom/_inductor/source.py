@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import sympy
 
 from torch_custom._inductor.accumulators import AccField, Accumulator
-from torch_custom._inductor.ops_handler import KernelOpsHandler, Pass
 from torch_custom._inductor.loop_nest import LoopNest
+from torch_custom._inductor.ops_handler import KernelOpsHandler, Pass
 from torch_custom._inductor.values import LANE, STEP, Kind, Value, needed_by
 
 _BETWEEN_LOOPS = (Kind.VECTOR, Kind.DRAW)

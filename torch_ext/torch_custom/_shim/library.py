@@ -1,6 +1,7 @@
 """Loads the C++ shim, which registers itself with PyTorch, and wraps what it exports."""
 
 import ctypes
+import os
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,11 @@ _holder = private.outside_backend_name()
 if _holder != "privateuseone":
     raise ImportError(f"PyTorch has room for one outside backend, and {_holder!r} has taken it.")
 
-REPLAY_MODES = ("0", "1", "verify")  # as in calls.cpp
 _PATH = str(library_path())
 _library = ctypes.CDLL(_PATH)
 _quick = ctypes.PyDLL(_PATH)  # keeps the GIL
+OFFSET_BITS: int = _library.custom_offset_bits()  # of an address, below its block's number
+ITEM_STEP: int = _library.custom_item_step()  # between the positions of a list argument's items
 _quick.custom_is_capturing.restype = ctypes.c_bool
 _quick.custom_new_graph.restype = ctypes.c_void_p
 set_number_range = _quick.custom_set_number_range
@@ -62,8 +64,8 @@ def serve(
     _library.custom_serve(*name.encode().split(b"::"), key.encode(), *masks, composite)
 
 
-def autocast(name: str, rule: int) -> None:
-    _library.custom_autocast(name.encode(), rule)
+def autocast(name: str, rule: str) -> None:
+    _library.custom_autocast(name.encode(), rule.encode())
 
 
 def skip_idle_autograd(name: str) -> None:
@@ -71,7 +73,11 @@ def skip_idle_autograd(name: str) -> None:
 
 
 def exchange_replay_mode(mode: str) -> str:
-    return REPLAY_MODES[_library.custom_exchange_replay_mode(REPLAY_MODES.index(mode))]
+    _library.custom_exchange_replay_mode.restype = ctypes.c_char_p
+    previous = _library.custom_exchange_replay_mode(os.fsencode(mode))
+    if previous is None:
+        raise ValueError(f"TORCH_CUSTOM_REPLAY must be 0, 1 or verify, not {mode!r}.")
+    return previous.decode()
 
 
 def keyed_settings() -> frozenset[str]:

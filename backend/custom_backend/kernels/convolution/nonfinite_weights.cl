@@ -2,7 +2,7 @@
 // a tap has no input, and that zero times such a weight is NaN in outputs that it never reaches.
 #include "convolution/correlation.cl"
 
-// The weights' strides are the plan's weight_step between input channels, and the last three between taps.
+// The weights' strides are ConvParams' weight_step between input channels, and the last three between taps.
 KERNEL recompute_nans(ConvParams params, global const STORAGE(T) *input, global STORAGE(T) *dense, global const STORAGE(T) *weight,
             global const STORAGE(T) *bias, global const int *is_needed, long deep, long down, long across,
             LaunchChunk chunk) {

@@ -1,5 +1,5 @@
 // 3 x 3 correlations on the cpu schedule, by Winograd's F(2 x 2, 3 x 3): 16 products make a square
-// of 2 x 2 outputs in place of 36. The plan's pixels are those squares, with 4 x 4 taps and step 2.
+// of 2 x 2 outputs in place of 36. The parameters' pixels are those squares, with 4 x 4 taps and step 2.
 //
 // Its sums turn an infinity into NaN, and weigh every input of a window by every tap before they
 // cancel. So a result that is not finite lowers `is_done`, as do weights that mask some inputs, and
@@ -111,7 +111,7 @@ INLINE void copy_vectors(Value *to, global const Value *from, int count) {
        low = (params)->inputs * block / blocks, depth = (params)->inputs * (block + 1) / blocks - low, \
        block < blocks; block++)
 
-// The plan's dense strides step from square to square; the output is `height` x `width`.
+// The parameters' dense strides step from square to square; the output is `height` x `width`.
 #define ROW_STRIDE(params) ((params)->dense.axis[1] / 2)
 
 #if !CHANNELS_LAST

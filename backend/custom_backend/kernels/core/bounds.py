@@ -1,11 +1,28 @@
 """Bounds checks: kernels raise a flag on the device, and the host turns it into an exception.
 
-Each device has one sticky status record (status.cl). A kernel that meets a bad index sets
-its flag; `first_error.cl` then finds the first such index and seals the record. Kernels that write
-look at the flag first, so a failed op changes nothing.
+Note [The status record]
 
-Nothing here counts on clean-up code, which an interrupt can skip. The record is marked dirty before
-any kernel may raise its flag, and whoever takes the device's lock next cleans it.
+Each device has one status record (status.cl) in device memory. A checked op uses it in four steps:
+
+    check kernel    meets a bad index, and sets `raised`
+    first_error.cl  if `raised`, stores the first bad index and its op, and sets `recorded`
+    write kernel    does nothing if `raised`, so a failed op changes no tensor
+    host            downloads the record, raises the exception, and clears the record
+
+In immediate mode the host reads the flag right after the check kernel, and launches first_error.cl
+only if it is set. In deferred mode, and in compiled or captured graphs, first_error.cl is always
+launched, and the host reads the record at its next download. The record is sticky: the first error
+stays in it until it is raised, and later errors do not replace it.
+
+Ctrl-C can skip any clean-up code, so none is relied on. Two flags in `Queue::State`, which plans
+also read, say what the record may hold:
+
+    has_deferred_checks   Checks have run whose result nobody has read. The next download raises it.
+    may_hold_stale_error  Set before a check kernel is launched, and unset when the check concludes.
+                          If the next checked op finds it set, an op was interrupted, or its error has
+                          been raised already. So that op clears the record first.
+
+All of this happens under the device's lock: see Note [The device lock] in runtime/csrc/queue.h.
 """
 
 import threading
@@ -20,7 +37,6 @@ from custom_backend.runtime import devices, native
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.counters import Purpose
 from custom_backend.runtime.device import Device
-from custom_backend.runtime.native import Flag
 from custom_backend.view import View
 
 MODES = ("immediate", "deferred")
@@ -35,7 +51,7 @@ _RECORD = block("core/status.cl", "Status")
 
 
 class ErrorSpec(NamedTuple):
-    """What a broken rule raises. The text may use {value}, {position}, {size} and {largest}."""
+    """What a failed check raises. The text may use {value}, {position}, {size} and {largest}."""
 
     exception: type[Exception]
     text: str
@@ -61,17 +77,14 @@ class ReplayError(IndexError, RuntimeError):
 
 
 class _Status:
-    """The queue holds two facts about the record, since repeated calls need them too.
-
-    `has_deferred_checks`: deferred checks have run since it was last read.
-    `may_hold_stale_error`: it may hold an error that is nobody's to raise.
-    """
+    """One device's status record."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.state = device, device.state
         self.record = self._cleared()
         self.never_raised = self._cleared()
         self.state.status, self.state.status_bytes = self.record.int_ptr, _RECORD.size
+        self.state.flag_offset = _RECORD.spans["raised"].start
 
     def _cleared(self) -> Buffer:
         record = self.device.allocate(_RECORD.size)
@@ -89,7 +102,7 @@ class _Status:
         return _RECORD.unpack(host)
 
     def raise_pending(self, purpose: Purpose = "status") -> bytes:
-        """Raise the sealed error, if there is one. Otherwise return the scalar."""
+        """Raise the recorded error, if there is one. Otherwise return the record's `scalar`."""
         self.clean()
         found = self.read(purpose)
         if not found["raised"]:
@@ -119,7 +132,7 @@ def _clear(record: Buffer, keeps_recorded: bool) -> None:
 
 _lock = threading.Lock()
 _statuses: dict[Device, _Status] = {}
-_sites: list[_Site] = []  # the record names its op and complaint by position here
+_sites: list[_Site] = []  # the record names its op and error by position here
 _site_numbers: dict[_Site, int] = {}
 _modes = [(object(), "immediate")]  # the newest wins, whichever thread ends first
 devices.keep_in_forked_child(_statuses)
@@ -142,10 +155,10 @@ def _number_of(site: _Site) -> int:
 
 
 class CheckedOp:
-    """One checked op: `require` its rules, launch kernels that test them, `conclude`, then write.
+    """One checked op: `require` its checks, launch kernels that test them, `conclude`, then write.
 
-    Write `with device.lock, CheckedOp(device, op) as check`. The lock keeps other threads' ops from being
-    blamed or skipped; it stands apart because only a lock's own `with` is safe from interrupts.
+    Write `with device.lock, CheckedOp(device, op) as check`. This class cannot take the lock itself:
+    see Note [The device lock] in runtime/csrc/queue.h.
     Between `require` and `conclude`, call no other checked op and download nothing.
     """
 
@@ -168,7 +181,7 @@ class CheckedOp:
             self.conclude()
 
     def require(self, *checks: BoundsCheck) -> None:
-        """Earlier calls take the blame first. Within a call, the earliest position does."""
+        """An error in an earlier call's checks is reported first. Within a call, the earliest position is."""
         if not self._stages and self.device.state.has_deferred_checks and not self._is_deferred:
             self._status.raise_pending()
         self.device.state.may_hold_stale_error = True
@@ -179,11 +192,11 @@ class CheckedOp:
         if not self._stages:
             return
         known = native.note_check(self.device.queue)
-        if known == Flag.CAPTURED or self._is_deferred:
+        if known == native.FLAG_CAPTURED or self._is_deferred:
             later = "compiled" if self._is_compiled else "deferred"
-            self._record_first_error("captured" if known == Flag.CAPTURED else later)
+            self._record_first_error("captured" if known == native.FLAG_CAPTURED else later)
             native.note_error_recorded(self.device.queue)
-            self.device.state.has_deferred_checks |= known != Flag.CAPTURED
+            self.device.state.has_deferred_checks |= known != native.FLAG_CAPTURED
         elif self._is_raised(known):
             self._record_first_error("immediate")
             self._status.raise_error(self._status.read("status"))
@@ -191,10 +204,10 @@ class CheckedOp:
         self._stages = []
 
     def _is_raised(self, known: int) -> bool:
-        """A plan that was repeated up to a raised flag has read it already."""
-        if known == Flag.UNREAD:
+        """`known` saves a download where a plan has read this flag, failed, and handed over to Python."""
+        if known == native.FLAG_UNREAD:
             return bool(self._status.read("status", True)["raised"])
-        return known == Flag.RAISED
+        return known == native.FLAG_RAISED
 
     def _record_first_error(self, setting: str) -> None:
         checks = [(stage, check) for stage, group in enumerate(self._stages) for check in group]
@@ -243,7 +256,7 @@ def make_ready(device: Device) -> None:
 
 
 def read_element_or_raise(element: View, purpose: Purpose) -> bytes | None:
-    """Settle and read one element in a single download. None if there is nothing to settle."""
+    """Read the status record and one element in a single download. None if no check is pending."""
     status, size = _statuses.get(element.device), element.dtype.size
     if not (status and status.state.has_deferred_checks):
         return None

@@ -1,11 +1,11 @@
-// Records the first index, in row-major order, that broke a rule. Runs as one work-group.
+// Records the first index, in row-major order, that is out of range. Runs as one work-group.
 #include "core/status.cl"
 #include "core/types.cl"
 #include "core/walk.cl"
 
 KERNEL find(Walk walk, global const STORAGE(INDEX) *index, long low, long size, long stage,
             long site, long is_last, global Status *status) {
-  // Core atomics are 32-bit, so the items elect the owner of the earliest offender, which stores it.
+  // Core atomics are 32-bit, so the items elect the one that found the earliest bad index, which stores it.
   local int winner;
   const int me = get_local_id(0);
   const bool wanted = status->raised && !status->recorded;

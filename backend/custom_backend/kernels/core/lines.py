@@ -1,4 +1,4 @@
-"""Plans for kernels that treat each line along one dimension on its own."""
+"""Work division for kernels that treat each line along one dimension on its own."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def items_for(schedule: Schedule, tasks: int, cost: int) -> int:
 def splits_per_row(schedule: Schedule, rows: int, length: int) -> int:
     """Among how many groups each row is split, so that a few long ones fill a GPU.
 
-    One group can join the parts' totals with an item for each.
+    There are few enough for one group to combine, with a work-item for each split.
     """
     if schedule.is_cpu or rows >= schedule.units or length <= _LONGEST_SHARE * schedule.group:
         return 1

@@ -1,4 +1,4 @@
-"""Numbers as kernels take them, and the OpenCL C that joins two."""
+"""Numbers as kernels take them, and the OpenCL C that combines two."""
 
 from custom_backend.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT32, DType
 from custom_backend.kernels.core.casts import converted
@@ -23,7 +23,7 @@ def real_argument(value: float, dtype: DType) -> Packed:
 
 
 def identity(reduction: str, dtype: DType) -> str:
-    """The OpenCL C value that a join leaves others unchanged by."""
+    """The reduction's identity element, in OpenCL C."""
     if reduction in ("sum", "prod", "xor") or dtype.kind == "bool":
         return converted(str(int(reduction in ("prod", "amin"))), INT32, dtype)
     if dtype.kind == "float":

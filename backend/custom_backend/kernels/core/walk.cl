@@ -1,4 +1,4 @@
-// Steps through OPERANDS strided arrays of one shape. walk.py plans it; dimension 0 is innermost.
+// Steps through OPERANDS strided arrays of one shape. walk.py fills it in; dimension 0 is innermost.
 #include "core/common.cl"
 
 typedef struct {

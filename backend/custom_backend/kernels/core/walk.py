@@ -1,4 +1,4 @@
-"""Plans how a kernel steps through strided operands: the host's half of walk.cl."""
+"""Works out how a kernel steps through strided operands: the host's half of walk.cl."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache, partial
@@ -110,7 +110,7 @@ class Walk:
 
 @cache
 def _layouts(operands: int, rank: int) -> tuple[PatchableStruct, PatchableStruct]:
-    """Of the offsets and then the rest, and of that rest. Every new shape packs one, so not by name."""
+    """Packers for a whole Walk, and for what follows its offsets. By position, which is faster than by name."""
     declared = block("core/walk.cl", "Walk", OPERANDS=operands, RANK=rank)
     assert list(declared.spans) == ["offset", "count", "chunk", "size", "stride"]
     start, rest = 8 * operands, declared.size - 8 * operands

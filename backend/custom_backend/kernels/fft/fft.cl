@@ -165,7 +165,7 @@ INLINE void move(SHARED Complex *points, global Value *data, SHARED const long *
 }
 #endif
 
-// A GPU would copy the plan to scratch memory to index it.
+// A GPU would copy the parameters to scratch memory to index it.
 INLINE int radix_of(const FftParams *params, int number) {
 #if CPU_SCHEDULE
   return params->radices[number];

@@ -163,4 +163,6 @@ def _many_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Con
     splits = 1
     if whole_tiles < tiles.schedule.units:
         splits = max(min(k // _MIN_SPLIT_LENGTH, 8 * tiles.schedule.units // whole_tiles), 1)
-    return _Config(*tiles.cut(batch * splits, m, n, k // splits), ceil_div(k, splits), splits)
+    return _Config(
+        *tiles.tile_shape(batch * splits, m, n, k // splits), ceil_div(k, splits), splits
+    )

@@ -32,7 +32,7 @@ void custom_lock(Queue* queue) { queue->lock(); }
 void custom_unlock(Queue* queue, void*, void*, void*) { queue->unlock(); }  // as an __exit__
 void custom_lock_deferring(Queue* queue) { queue->lock(), queue->state.deferring++; }
 
-// An interrupt can skip the holder's own read of the status record. Its error is then nobody's to raise.
+// If an exception skipped the holder's read of the status record, any error in it is stale and must not be raised later.
 void custom_unlock_deferring(Queue* queue, void* exception_type, void*, void*) {
   Queue::State& state = queue->state;
   if (!--state.deferring && exception_type != &_Py_NoneStruct && !shared.is_deferred && state.has_deferred_checks) {

@@ -18,31 +18,36 @@ constexpr uint32_t kQueuedAt = 0x1280, kStartedAt = 0x1282, kEndedAt = 0x1283;
 // What a wait gives for a command whose status is negative.
 constexpr int32_t kEndedAbnormally = -14;
 
-// native.py fills this in, in this order, from the loader that PyOpenCL uses.
+// Each function's name, less "cl", and its parameters.
+#define FOR_EACH_OPENCL_FUNCTION(X)                                                                                \
+  X(SetKernelArg, cl_kernel, uint32_t, size_t, const void*)                                                        \
+  X(EnqueueNDRangeKernel, cl_queue, cl_kernel, uint32_t, const size_t*, const size_t*, const size_t*, uint32_t,    \
+    const cl_event*, cl_event*)                                                                                    \
+  X(EnqueueReadBuffer, cl_queue, cl_mem, uint32_t, size_t, size_t, void*, uint32_t, const cl_event*, cl_event*)    \
+  X(EnqueueWriteBuffer, cl_queue, cl_mem, uint32_t, size_t, size_t, const void*, uint32_t, const cl_event*,        \
+    cl_event*)                                                                                                     \
+  X(Flush, cl_queue)                                                                                               \
+  X(Finish, cl_queue)                                                                                              \
+  X(GetEventInfo, cl_event, uint32_t, size_t, void*, size_t*)                                                      \
+  X(GetEventProfilingInfo, cl_event, uint32_t, size_t, void*, size_t*)                                             \
+  X(GetKernelInfo, cl_kernel, uint32_t, size_t, void*, size_t*)                                                    \
+  X(GetMemObjectInfo, cl_mem, uint32_t, size_t, void*, size_t*)                                                    \
+  X(RetainEvent, cl_event)                                                                                         \
+  X(ReleaseEvent, cl_event)                                                                                        \
+  X(RetainMemObject, cl_mem)                                                                                       \
+  X(ReleaseMemObject, cl_mem)                                                                                      \
+  X(WaitForEvents, uint32_t, const cl_event*)
+
+// native.py fills this in from the loader that PyOpenCL uses.
 struct OpenCL {
-  int32_t (*SetKernelArg)(cl_kernel, uint32_t, size_t, const void*);
-  int32_t (*EnqueueNDRangeKernel)(cl_queue, cl_kernel, uint32_t, const size_t*, const size_t*, const size_t*, uint32_t,
-                                  const cl_event*, cl_event*);
-  int32_t (*EnqueueReadBuffer)(cl_queue, cl_mem, uint32_t, size_t, size_t, void*, uint32_t, const cl_event*, cl_event*);
-  int32_t (*EnqueueWriteBuffer)(cl_queue, cl_mem, uint32_t, size_t, size_t, const void*, uint32_t, const cl_event*,
-                                cl_event*);
-  int32_t (*Flush)(cl_queue);
-  int32_t (*Finish)(cl_queue);
-  int32_t (*GetEventInfo)(cl_event, uint32_t, size_t, void*, size_t*);
-  int32_t (*GetEventProfilingInfo)(cl_event, uint32_t, size_t, void*, size_t*);
-  int32_t (*GetKernelInfo)(cl_kernel, uint32_t, size_t, void*, size_t*);
-  int32_t (*GetMemObjectInfo)(cl_mem, uint32_t, size_t, void*, size_t*);
-  int32_t (*RetainEvent)(cl_event);
-  int32_t (*ReleaseEvent)(cl_event);
-  int32_t (*RetainMemObject)(cl_mem);
-  int32_t (*ReleaseMemObject)(cl_mem);
-  int32_t (*WaitForEvents)(uint32_t, const cl_event*);
+#define FUNCTION_POINTER(name, ...) int32_t (*name)(__VA_ARGS__);
+  FOR_EACH_OPENCL_FUNCTION(FUNCTION_POINTER)
 };
 
 extern "C" OpenCL custom_opencl;
 inline OpenCL& cl = custom_opencl;
 
-// An OpenCL status code. Python words the exception.
+// An OpenCL status code. Python turns it into an exception.
 struct Failure {
   int32_t code;
 };

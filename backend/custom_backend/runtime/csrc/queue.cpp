@@ -19,7 +19,7 @@ Shared custom_shared;
 Listener* listener = nullptr;
 std::atomic<void (*)(Queue&, cl_kernel, cl_event)> launch_observer = nullptr;
 
-constexpr int64_t kMostQueuedLaunches = 1024;  // behind a slow kernel, each holds host memory
+constexpr int64_t kMaxQueuedLaunches = 1024;  // behind a slow kernel, each holds host memory
 constexpr size_t kSmallTransfer = 64 << 10;
 
 template <typename Wait>
@@ -110,23 +110,22 @@ void Queue::launch(const Launch& launch) {
   set_arguments(launch);
   const auto observer = launch_observer.load(std::memory_order_relaxed);
   const bool is_small = (launch.grid.count() == 1 || state.has_one_core) && !observer && inline_queue_ && !state.is_shared;
-  // Otherwise small launches would follow each other into the queue for ever, each too early to find it empty.
+  // Drain a queue that holds only small launches. Otherwise each would find it busy, and none would ever run inline.
   if (is_small && last_ && is_done(last_large_)) finish();
-  const bool is_here = is_small && may_run_inline();
+  const bool runs_inline = is_small && may_run_inline();
   const Grid& grid = launch.grid;
   cl_event event = nullptr;
-  check(cl.EnqueueNDRangeKernel(is_here ? inline_queue_ : main_, launch.kernel, grid.rank, nullptr, grid.items,
-                                grid.group[0] ? grid.group : nullptr, 0, nullptr, is_here ? nullptr : &event));
+  check(cl.EnqueueNDRangeKernel(runs_inline ? inline_queue_ : main_, launch.kernel, grid.rank, nullptr, grid.items,
+                                grid.group[0] ? grid.group : nullptr, 0, nullptr, runs_inline ? nullptr : &event));
   shared.launches++;
   if (observer) observer(*this, launch.kernel, event);
   if (!is_small) keep_last_large(event);
   keep_last(event);
-  if (!is_here) check(cl.Flush(main_));  // a driver may hold a launch until then
-  if (++state.queued_launches >= kMostQueuedLaunches) finish();
+  if (!runs_inline) check(cl.Flush(main_));  // a driver may hold a launch until then
+  if (++state.queued_launches >= kMaxQueuedLaunches) finish();
 }
 
-// Always by blocking: on Intel's runtime the waiting thread is one of the workers. Other threads may
-// go on queueing meanwhile.
+// Blocks and never polls, because Intel's runtime uses the waiting thread as a worker. Other threads may enqueue meanwhile.
 template <typename Command>
 void Queue::wait(size_t bytes, Command command) {
   std::unique_lock guard(*this);

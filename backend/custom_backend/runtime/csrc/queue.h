@@ -1,4 +1,21 @@
 // A device's in-order queue and its lock. Every launch and transfer passes here, from Python or from C++.
+//
+// Note [The device lock]
+//
+// Each device has one recursive lock, which Python and C++ share. It is held for three reasons:
+//
+//   1. OpenCL sets a kernel's arguments and enqueues it in separate calls, and all threads share the kernels.
+//   2. A checked op spans several launches and a read of the status record. Another thread's op in between
+//      could be blamed for this one's bad index, or skip its own write. See Note [The status record].
+//   3. It guards the device's plan cache and `Queue::State`.
+//
+// The holder may call into Python, so it may need the GIL. A thread that waits for the lock therefore releases
+// the GIL first. The allocator's mutex is the opposite case: its holder never calls Python. A wait for the device
+// releases this lock too, unless an outer caller holds it, so that other threads can go on enqueueing.
+//
+// Ctrl-C can interrupt any line of Python, even the first of an `__exit__`. So Python takes the lock only in a
+// `with` statement on `Device.lock`, whose two methods are C functions and cannot be interrupted.
+// `Device.deferring_lock` is the same lock, and also defers its holder's bounds checks, for compiled graphs.
 #pragma once
 
 #include <pthread.h>
@@ -13,14 +30,13 @@
 #pragma GCC visibility push(default)
 namespace custom {
 
-// Bytes among a launch's arguments that stand for something which may differ in a later call.
-// variables.py makes them.
+// A place in a launch's arguments that is rewritten each time a plan runs. See Note [Plans and their keys].
 struct ArgumentPatch {
   enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState };
-  uint32_t at;
+  uint32_t at;  // in `Launch::data`
   Kind kind;
   int64_t source;  // an address in the operand, the position of the op's argument, or a draw's serial number
-  int64_t unit;    // the bytes that an offset counts in
+  int64_t unit;    // the element size in bytes, for an offset
 };
 
 struct Grid {
@@ -44,13 +60,14 @@ struct Upload {
   const void* host;
 };
 
-// What the code that plans an op says about it. native.py repeats these.
+// What Python tells the recording of an op.
 enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded };
+// What is known of the status record's flag where a check ends. kCaptured: nothing has run, and a graph will read it.
 enum class Flag : int { kClear, kRaised, kUnread, kCaptured };
 
 class Queue;
 
-// The binding, which records and captures work. What it `takes` is not run.
+// The shim, which records work for plans and captures it for graphs. A command is not run if `takes` returns true.
 struct Listener {
   virtual bool takes(Queue&, const Launch&) = 0;
   virtual bool takes(Queue&, const Upload&) = 0;
@@ -75,17 +92,18 @@ void wait_and_release(cl_event);
 
 class Queue {
  public:
-  // Guarded by the lock, and seen by native.py. bounds.py explains the status record.
+  // Guarded by the lock, and shared with native.py. See Note [The status record].
   struct State {
     cl_mem status = nullptr;
-    int64_t status_bytes = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
-    bool may_hold_stale_error = false, has_deferred_checks = false, is_forked = false, has_one_core = false, is_shared = false;
+    int64_t status_bytes = 0, flag_offset = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
+    bool may_hold_stale_error = false, has_deferred_checks = false;
+    bool is_forked = false, has_one_core = false, is_shared = false;
   } state;
   const int index;
 
   Queue(int index, cl_queue main, cl_queue inline_queue) : index(index), main_(main), inline_queue_(inline_queue) {}
 
-  // Recursive. Its holder may call Python, so a thread that waits for it lets go of the GIL.
+  // See Note [The device lock].
   void lock();
   void unlock();
   bool is_mine() const { return pthread_equal(owner_.load(std::memory_order_relaxed), pthread_self()); }
@@ -114,8 +132,8 @@ class Queue {
   void wait(size_t bytes, Command);
 
   const cl_queue main_, inline_queue_;
-  cl_event last_ = nullptr;  // none once the main queue is known to be empty
-  cl_event last_large_ = nullptr;  // of several work-items, or a copy that nobody waits for
+  cl_event last_ = nullptr;  // the newest command on the main queue, or null once that is known to be empty
+  cl_event last_large_ = nullptr;  // the newest launch of several work-items, or asynchronous copy
   std::unordered_map<cl_kernel, Arguments> arguments_;
   std::mutex mutex_;
   std::atomic<pthread_t> owner_{};

@@ -431,4 +431,6 @@ SHIM_EXPORT void custom_set_memory_fraction(int index, double fraction) {
   the_allocator.set_fraction(static_cast<c10::DeviceIndex>(index), fraction);
 }
 
+SHIM_EXPORT int custom_offset_bits() { return kOffsetBits; }
+
 }  // namespace shim

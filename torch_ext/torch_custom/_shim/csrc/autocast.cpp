@@ -12,7 +12,7 @@ namespace {
 
 class Autocast final : public c10::OperatorKernel {
  public:
-  enum Rule { kLowerPrecision, kFloat32, kFloat32UnlessTold, kWidestInput };
+  enum Rule { kLowerPrecision, kFloat32, kFloat32SetOptDtype, kPromote };
   explicit Autocast(Rule rule) : rule_(rule) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
@@ -20,11 +20,11 @@ class Autocast final : public c10::OperatorKernel {
     const auto& schema = op.schema().arguments();
     const std::span arguments(stack->end() - schema.size(), stack->end());
     const auto dtype = rule_ == kLowerPrecision ? at::autocast::get_autocast_dtype(kCustom)
-                       : rule_ == kWidestInput  ? widest(arguments)
+                       : rule_ == kPromote  ? widest(arguments)
                                                 : c10::kFloat;
     for (size_t n = 0; n < schema.size(); n++) {
       c10::IValue& value = arguments[n];
-      if (rule_ == kFloat32UnlessTold) {
+      if (rule_ == kFloat32SetOptDtype) {
         if (schema[n].name() == "dtype" && value.isNone() && is_eligible(arguments[0])) value = dtype;
       } else if (is_eligible(value)) {
         value = cast(schema[n].name() == "attn_mask" ? unexpanded(value.toTensor()) : value.toTensor(), dtype);
@@ -71,10 +71,14 @@ class Autocast final : public c10::OperatorKernel {
 
 }  // namespace
 
-SHIM_EXPORT void custom_autocast(const char* name, int rule) {
+SHIM_EXPORT void custom_autocast(const char* name, const char* rule_name) {
+  static const std::map<std::string_view, Autocast::Rule> rules{{"lower_precision_fp", Autocast::kLowerPrecision},
+                                                                {"fp32", Autocast::kFloat32},
+                                                                {"fp32_set_opt_dtype", Autocast::kFloat32SetOptDtype},
+                                                                {"promote", Autocast::kPromote}};
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutocastPrivateUse1, __FILE__, __LINE__);
-  library.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(Autocast::Rule(rule))));
+  library.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(rules.at(rule_name))));
 }
 
 }  // namespace shim

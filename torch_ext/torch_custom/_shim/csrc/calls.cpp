@@ -1,4 +1,4 @@
-// The dispatcher's entry to each op: repeats a plan, or has Python make one.
+// The dispatcher's entry to each op: runs a plan, or has Python make one. See Note [Plans and their keys].
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
@@ -13,7 +13,8 @@ namespace {
 constexpr auto kPythonKey = c10::DispatchKey::PrivateUse3;
 constexpr const char* kNewField[kFields] = {"a new shape",          "a new dtype",   "new strides",
                                             "a new argument value", "a new overlap", "a new mode"};
-enum class Replay : int { kOff, kOn, kVerify };  // as in library.py
+enum class Replay : int { kOff, kOn, kVerify };
+constexpr std::array<std::string_view, 3> kReplayNames{"0", "1", "verify"};  // values of TORCH_CUSTOM_REPLAY
 std::atomic<Replay> replay_mode = Replay::kOn;
 PlanCache* const plans_by_device = new PlanCache[kMaxDevices];
 
@@ -45,12 +46,12 @@ class Entry : public c10::OperatorKernel {
       return plan_and_keep(op, *stack, call, reason);
     }
     if (plan->uses_status && (queue.state.may_hold_stale_error || (queue.state.has_deferred_checks && !call.is_deferred))) {
-      return without_plan(op, *stack, call, "an earlier check is unsettled");
+      return without_plan(op, *stack, call, "an earlier check is pending");
     }
     if (replay_mode == Replay::kVerify) return verify(op, *stack, call, *plan);
     c10::SmallVector<c10::IValue, 4> results;
     if (const int flags_read = translating(queue, [&] { return plan->run(call, queue, results); })) {
-      // Python finds the offender and words the exception. The lock keeps the indices as they are.
+      // Python finds the bad index and raises the exception. The lock keeps the indices as they are.
       return without_plan(op, *stack, call, "a check failed", flags_read);
     }
     lock.unlock();
@@ -130,7 +131,7 @@ class Entry : public c10::OperatorKernel {
   }
 
   const Traits traits_;
-  std::array<std::atomic<uint64_t>, kFields> previous_{};  // digests of the last call, to word a miss's reason
+  std::array<std::atomic<uint64_t>, kFields> previous_{};  // digests of the last call, to say why a call missed
 };
 
 // `item()`: one download, and nothing to plan.
@@ -175,7 +176,12 @@ SHIM_EXPORT void custom_serve(const char* space, const char* name, const char* k
                          : CppFunction::makeFromBoxedFunctor(std::make_unique<Entry>(traits)));
 }
 
-SHIM_EXPORT Replay custom_exchange_replay_mode(Replay mode) { return replay_mode.exchange(mode); }
+// Returns the previous mode's name, or null if no mode has this name.
+SHIM_EXPORT const char* custom_exchange_replay_mode(const char* name) {
+  const auto found = std::ranges::find(kReplayNames, name);
+  if (found == kReplayNames.end()) return nullptr;
+  return kReplayNames[static_cast<int>(replay_mode.exchange(Replay(found - kReplayNames.begin())))].data();
+}
 
 SHIM_EXPORT size_t custom_plan_bytes(int index) {
   std::lock_guard lock(queue_of(index));

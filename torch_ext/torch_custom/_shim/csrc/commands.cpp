@@ -56,7 +56,7 @@ Interpreter::Interpreter(CommandList& list, custom::Queue& queue, const Bindings
 }
 
 bool Interpreter::run() {
-  // As in bounds.py: if the run is broken off, whoever comes next cleans the status record.
+  // If the run is broken off, the next checked op clears the record. See Note [The status record].
   if (list_.checks) queue_.state.may_hold_stale_error = true;
   for (size_t n = 0; n < list_.commands.size(); n++) {
     if (const auto* found = std::get_if<command::Check>(&list_.commands[n])) {

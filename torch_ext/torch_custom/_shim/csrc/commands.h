@@ -5,8 +5,8 @@
 //   Python's launches  ->  events (recording.h)  ->  planning.cpp or graph.cpp  ->  CommandList
 //
 // What may differ between runs is never stored. A command names it by position in the run's `Bindings`, and
-// `Interpreter::patch` alone turns those into kernel arguments. A plan leaves its operands, their offsets and some
-// numbers open. A graph runs on the same memory each time, so it leaves nothing open but its random streams.
+// `Interpreter::patch` alone turns those into kernel arguments. A plan's bindings are its operands, their offsets and
+// some numbers. A graph runs on the same memory each time, so only the state of its generators differs.
 //
 // A list owns whatever else it refers to: tables, captured memory, uploaded bytes and generators. Only kernels
 // are borrowed, from the device, which never frees one.
@@ -63,7 +63,7 @@ struct Draw {
   c10::intrusive_ptr<c10::GeneratorImpl> generator;  // null for the one in the bindings
 };
 
-// Follows the kernels of a bounds check. The next `error_commands` commands record its offender.
+// Follows the kernels of a bounds check. The next `error_commands` commands record its first bad index.
 struct Check {
   bool reads_flag;  // then they run only if it is raised, and nothing runs after them
   size_t error_commands = 0;
@@ -76,7 +76,7 @@ using Command =
 
 class CommandList {
  public:
-  // Patches the holes of random streams. Null if a stream was not drawn in this list.
+  // Adds the patches for generator states. Null if the launch uses a draw that is not in this list.
   command::Launch* add_launch(const RecordedLaunch&);
   void add_draw(int64_t serial, c10::GeneratorImpl* generator);
   void add_check(bool reads_flag);

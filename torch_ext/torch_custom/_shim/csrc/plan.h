@@ -1,4 +1,27 @@
-// What Python did for one call of an op, in a form that serves every call with the same key.
+// Note [Plans and their keys]
+//
+// Python checks an op's arguments, allocates its results and launches its kernels, which takes many times as long as a
+// small kernel does. A plan is a recording of that work, which C++ runs for later calls with the same key.
+//
+//   call -> Signature -> PlanCache -- hit --> Plan::run
+//                            '------- miss -> Python, under a Recording -> make_plan -> PlanCache
+//
+// The key (signature.cpp) holds everything that Python may branch on: dtypes, sizes, strides, argument values, how the
+// operands overlap, and the settings of Note [Ambient state]. It leaves out what the plan takes as parameters:
+//
+//   - Buffers. Operands that overlap form a region, and each region or allocation has a slot in the command list.
+//   - Each region's offset in its buffer.
+//   - The numbers that the op was registered with as `parameters`, such as a learning rate.
+//   - The state of the random generator.
+//
+// Python gets offsets and numbers as the objects of variables.py. Packing one into a kernel argument records an
+// ArgumentPatch, which each run fills in. Comparing a number adds a guard on its range, and any other use specializes
+// the plan on the value. So op code that knows nothing of this costs a cache miss at worst, never a wrong result.
+// One key can have several plans, and `Plan::admits` checks the guards of each.
+//
+// planning.cpp makes a plan only if it can account for every buffer, draw and result of the recording. An op that
+// downloads anything but the status record gets none, since it may have branched on the data. If a bounds check fails
+// during a run, the op runs again in Python, which raises the exception.
 #pragma once
 
 #include "commands.h"
@@ -21,14 +44,14 @@ struct Geometry {
 // A command list, with the guards on its bindings and the results to build from its slots.
 struct Plan {
   struct OffsetConstraint {
-    uintptr_t offset;  // in the recorded call
-    int64_t unit = 1;  // it may move by multiples of this
+    uintptr_t offset;  // of the region, in the recorded call
+    int64_t unit = 1;  // a later call's may differ by multiples of this
     bool is_specialized = false;
   };
   struct Fresh {
     Geometry geometry;
     caffe2::TypeMeta dtype;
-    int slot;  // none without memory
+    int slot;  // kNoSlot for an empty storage
     size_t storage_bytes;
     bool operator==(const Fresh&) const = default;
   };
@@ -57,10 +80,10 @@ struct Plan {
 
 inline Bindings bindings_of(const Signature& call) { return {call.regions, call.numbers, call.uploads, call.generator}; }
 
-// Returns why there can be none, or else fills in `plan`. `before` is of the operands as they came.
+// Fills in `plan`, or returns why there can be none. `before` describes the operands as they were before the call.
 const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Geometry> before, c10::ArrayRef<c10::IValue> results);
 
-// How the two would serve this call differently, or nothing. With the queue's lock held.
+// How the two plans would serve this call differently, or an empty string. With the queue's lock held.
 std::string difference_between(const Plan& cached, const Plan& fresh, const Signature&);
 
 }  // namespace shim

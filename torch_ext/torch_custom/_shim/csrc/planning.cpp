@@ -53,7 +53,7 @@ class Planner {
     const auto host = reinterpret_cast<uintptr_t>(transfer.host);
     bool is_operand = false;
     for (size_t n = 0; n < call_.uploads.size(); n++) {
-      // Overlapping operands would leave it open which one was meant.
+      // With overlapping operands, it would be ambiguous which one is uploaded.
       if (host < call_.uploads[n].start || host >= call_.uploads[n].end) continue;
       if (is_operand || host != call_.uploads[n].start) refusal = "it uploads a part of an operand";
       upload.source = n;
@@ -192,7 +192,7 @@ class Planner {
     launch.patches.push_back({patch, read_at<int64_t>(launch.launch, patch.at) - start});
   }
 
-  // A number that is not among the call's open ones is in the key.
+  // A number that is not among the call's parameters is in the key, and needs no patch.
   void patch_number(command::Launch& launch, const custom::ArgumentPatch& patch) {
     for (size_t n = 0; n < call_.numbers.size(); n++) {
       if (call_.numbers[n].position != patch.source) continue;

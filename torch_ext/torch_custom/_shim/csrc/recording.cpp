@@ -166,7 +166,7 @@ bool is_flag_raised(custom::Queue& queue) {
   int32_t record[32];
   TORCH_INTERNAL_ASSERT(queue.state.status_bytes <= int64_t{sizeof record});
   download(queue, record, queue.state.status, 0, queue.state.status_bytes, "status");
-  return record[0];
+  return record[queue.state.flag_offset / sizeof *record];
 }
 
 SHIM_EXPORT void custom_set_number_range(int position, double low, double high) {

@@ -36,7 +36,7 @@ struct SpecializedOffset {
   uintptr_t address;
 };
 struct CheckEnd {};  // the kernels of a bounds check have been launched
-struct ErrorRecorded {};   // and those that find its offender
+struct ErrorRecorded {};   // and those that record its first bad index
 using Event = std::variant<RecordedLaunch, Transfer, Allocation, Release, Draw, SpecializedOffset, CheckEnd, ErrorRecorded>;
 
 template <typename... Cases>
@@ -46,7 +46,7 @@ struct Match : Cases... {
 template <typename... Cases>
 Match(Cases...) -> Match<Cases...>;
 
-// The values that a number may take in a plan. Python says so; without that, it is pinned.
+// The values that a number may take in a plan. A number that Python gives no range for is specialized.
 struct Range {
   int position;
   double low, high;
@@ -87,7 +87,7 @@ class Recording {
 struct PhiloxState {
   uint64_t seed, offset;
 };
-// Moves the generator past one op's stream. Returns that, and a serial number for the holes that it fills.
+// Moves the generator past one op's draw. Returns the state before it, and a serial number for argument patches.
 std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl&);
 
 template <typename Value>

@@ -43,7 +43,7 @@ void resize_storage(const c10::Storage& storage, size_t bytes);
 void check_dtype(c10::DeviceIndex index, c10::ScalarType dtype);
 bool has_float64(c10::DeviceIndex index);
 
-// An address is a tag, a block number and a byte offset; _device/memory.py takes it apart.
+// An address is a tag, a block number and a byte offset.
 constexpr int kOffsetBits = 38;
 inline uintptr_t offset_in_block(uintptr_t address) { return address & ((uintptr_t{1} << kOffsetBits) - 1); }
 custom::cl_mem buffer_at(uintptr_t address);  // null if it is no block's

@@ -16,7 +16,7 @@ constexpr DispatchKeySet kPlainKeys({DispatchKey::CPU, DispatchKey::PrivateUse1,
                                      DispatchKey::ADInplaceOrView, DispatchKey::Conjugate, DispatchKey::Negative});
 constexpr double kLargestExact = 0x1p53;
 
-constexpr int kItemStep = 64;  // as in parameters.py: item n of a list is at its position plus (n + 1) steps
+constexpr int kItemStep = 64;  // item n of a list has the list's position plus (n + 1) steps
 
 bool has_bit(uint64_t bits, int position) { return bits >> position % kItemStep & 1; }
 
@@ -153,7 +153,7 @@ void Signature::add_host_tensor(const at::Tensor& tensor, int position) {
   }
 }
 
-// How the operands lie to each other: which share a block, a storage or a tensor, and where they overlap.
+// How the operands alias: which share a block, a storage or a tensor, and where they overlap.
 void Signature::add_regions() {
   c10::SmallVector<int, 8> order;
   for (size_t n = 0; n < operands.size(); n++) order.push_back(n);
@@ -185,7 +185,7 @@ void Signature::add_regions() {
     if (number < 0) number = regions.size(), regions.push_back(region);
     if (first < 0) first = n;
     const bool shares_storage = operands[n].tensor->storage().is_alias_of(operands[first].tensor->storage());
-    // Python takes an offset of 0 as a plain number, so that the usual call pays nothing for holes.
+    // Python takes an offset of 0 as a plain number, so that the usual call pays nothing for patches.
     add(kOverlap, int64_t{number} << 32 | first << 2 | shares_storage << 1 | !offset_in_block(region.start));
     add(kOverlap, operands[n].start - region.start);
   }
@@ -214,5 +214,7 @@ int Signature::region_at(uintptr_t address) const {
   }
   return -1;
 }
+
+SHIM_EXPORT int custom_item_step() { return kItemStep; }
 
 }  // namespace shim

@@ -1,4 +1,4 @@
-// A call, split into the key of its plan and the parameters that a plan leaves open.
+// A call, split into the key of its plan and the plan's parameters. See Note [Plans and their keys].
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,7 +8,7 @@
 
 namespace shim {
 
-// The parts of a key. A miss is blamed on the first that differs from the op's previous call.
+// The parts of a key. A miss is put down to the first that differs from the op's previous call.
 enum Field { kShape, kDtype, kStrides, kValue, kOverlap, kMode, kFields };
 
 // What an op was registered with. A bit stands for the argument at that position.

@@ -13,7 +13,7 @@ std::vector<const Command*> effective_commands(const Plan& plan) {
   return found;
 }
 
-// The arguments that a launch gets in this call. Slots and streams are given by number, and tables by size,
+// The arguments that a launch gets in this call. Slots and draws are given by number, and tables by size,
 // since Python may have made a table again.
 std::vector<char> arguments_of(command::Launch launch, const CommandList& list, const Signature& call) {
   for_each_buffer(launch.launch, [&](custom::cl_mem buffer, uint32_t at) {
