@@ -51,7 +51,7 @@ KERNEL count_writes(Walk walk, global const Slot *slots, long slot_count, long s
 }
 #endif
 
-#ifdef BUILD_deal_writes
+#ifdef BUILD_partition_writes
 KERNEL partition_writes(Walk walk, global const Slot *slots, long slot_count, long stride, long chunk,
                    long shift, long buckets, global const long *starts,
                    global const Element *values, global Write *writes) {

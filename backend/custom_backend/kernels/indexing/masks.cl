@@ -25,7 +25,7 @@ KERNEL count_set(Walk walk, global const uchar *mask, global long *starts) {
 }
 #endif
 
-#ifdef BUILD_pair_up
+#ifdef BUILD_compact
 #define SELECT 0   // packed = data
 #define ADDRESS 1  // packed = the offset that data would be read at
 #define EXPAND 2   // data = packed

@@ -5,7 +5,7 @@
 
 typedef STORAGE(SLOT) Slot;
 
-#ifdef BUILD_place
+#ifdef BUILD_scatter_unordered
 // For writes whose order cannot matter: distinct slots, or one value for all.
 KERNEL scatter_unordered(Walk walk, global Element *table, global const Element *values,
              global const Slot *slots, long slot_count, long stride, global const Status *status) {

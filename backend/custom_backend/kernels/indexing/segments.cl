@@ -21,7 +21,7 @@ KERNEL make_keys(Walk walk, global Key *keys, global Key *entries, global const 
 }
 #endif
 
-#ifdef BUILD_reduce_chains
+#ifdef BUILD_reduce_segments
 #include "indexing/combine.cl"
 
 // Columns that a work-item carries along a chain at once.

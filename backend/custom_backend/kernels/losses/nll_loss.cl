@@ -13,7 +13,7 @@ typedef struct {
 #define WEIGHT_OF(target) \
   (WEIGHTED ? DECODE(T, weight[params.weight_offset + (target) * params.weight_stride]) : 1)
 
-#ifdef BUILD_pick
+#ifdef BUILD_nll_forward
 // Each sample's loss, then each sample's weight. `checked_targets` gets the targets with 0 for those ignored.
 // With a SUM dtype, each work-item adds up its own. If it is the SINGLE_ITEM one, it writes the two results.
 KERNEL nll_forward(Walk walk, NllParams params, global Status *status, global const STORAGE(T) *weight,
@@ -54,7 +54,7 @@ KERNEL nll_forward(Walk walk, NllParams params, global Status *status, global co
 }
 #endif
 
-#ifdef BUILD_spread
+#ifdef BUILD_nll_backward
 KERNEL nll_backward(Walk walk, NllParams params, global const Status *status, global const STORAGE(T) *weight,
               global const STORAGE(INDEX) *targets, global STORAGE(T) *out,
               global const STORAGE(T) *grad, global const STORAGE(T) *total_weight) {

@@ -8,7 +8,7 @@ typedef VALUE(WIDE) Wide;
 // Of one part of a channel: sums of a and of a * (x - centre), where a is x - centre or the gradient.
 typedef struct { Wide centre, sum, dot_sum; } Sums;
 
-#ifdef BUILD_sum_parts
+#ifdef BUILD_partial_sums
 #include "core/walk.cl"
 
 #define LANES (CPU_SCHEDULE ? 64 : 1)

@@ -15,7 +15,7 @@ INLINE long fixed_point(STORAGE(T) weight, Real largest) {
   return ((long)whole << 19) + (int)((upper - whole) * 0x1p19f);
 }
 
-#ifdef BUILD_tally
+#ifdef BUILD_cumulative_weights
 // A row has one work-group or, if it is SPLIT, one for each of its parts. Then the three stages are
 // launches of their own, and `split_maxima` and `split_sums` carry each part's results to the next.
 #if SPLIT
@@ -102,7 +102,7 @@ KERNEL cumulative_weights(global const STORAGE(T) *weights, long offset, long ro
 }
 #endif
 
-#ifdef BUILD_pick
+#ifdef BUILD_sample
 KERNEL sample(global const STORAGE(T) *weights, long offset, long rows, long row_stride, long width,
             long columns, global const Real *row_maxima, global const long *prefix_sums, PhiloxState rng_state,
             long samples, global long *out, long out_offset) {

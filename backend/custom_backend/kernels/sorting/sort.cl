@@ -46,7 +46,7 @@ typedef struct {
   global Position *positions;
 } Pairs;
 
-#ifdef BUILD_order_lines
+#ifdef BUILD_sort_lines
 #define FEW 128
 
 INLINE void swap(Pairs *first, Pairs *other) {
@@ -166,7 +166,7 @@ KERNEL select_few(Walk lines, LineParams line, global const STORAGE(T) *input, g
 // The gpu schedule: `sort_tiles` makes sorted runs, `merge_runs` doubles their width until one is
 // left, and `collect` reads it. Each line has `length` pairs. Where few are wanted, nothing is merged:
 // `sort_tiles` keeps only the first of each run, and is given those FROM_PAIRS until they make one run.
-#ifdef BUILD_order_tiles
+#ifdef BUILD_sort_tiles
 // A bitonic sort in local memory. `width` is a power of two, and a tile holds whole runs.
 KERNEL sort_tiles(Walk lines, LineParams line, global const STORAGE(T) *input, global Key *keys,
                    global Position *positions, long width, long kept, long kept_length,
