@@ -1,4 +1,4 @@
-"""Grouped matrix products for mixture-of-experts layers: one product for each expert's rows."""
+"""Grouped matrix multiplication for mixture-of-experts layers: one matmul for each expert's rows."""
 
 import torch
 from torch import Tensor

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# From places between 0 and 1, and the dtype's last place.
+# From positions between 0 and 1, and the dtype's epsilon.
 SPECTRA: dict[str, Callable[[Tensor, float], Tensor]] = {
     "even": lambda places, eps: 1 + places,
     "graded": lambda places, eps: eps**places,

@@ -1,4 +1,4 @@
-"""Grouped matrix products against float64, forward and backward."""
+"""Grouped matmuls against float64, forward and backward."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Products straight from block-scaled weights, against the CPU's products of the decoded ones."""
+"""Matmuls straight from block-scaled weights, against the CPU's matmuls of the decoded ones."""
 
 import sys
 from collections.abc import Iterator

@@ -105,7 +105,7 @@ def _sum() -> Iterator[Case]:
 def _statistics() -> Iterator[Case]:
     for shape in (*_TABLES[1:], (1, _MILLIONS)):
         yield _exact(lambda x: (x.max(0), x.min(1), x.argmax(), (x > 2).any(1)), _whole(*shape))
-        # Terms of one sign, where a plain running total loses most.
+        # Terms of one sign, where a plain running sum loses most.
         yield _case(lambda x: (x.mean(), x.var(1), x.norm(dim=0)), torch.rand(shape))
 
 

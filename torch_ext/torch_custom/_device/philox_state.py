@@ -1,4 +1,4 @@
-"""Hands each random op a Philox stream of its own, and moves the generator past it."""
+"""Gives each random op a Philox seed and offset of its own, and advances the generator."""
 
 import torch
 
@@ -8,7 +8,7 @@ from torch_custom._shim import library as shim
 
 
 def reserve(device: torch.device, generator: torch.Generator | None = None) -> PhiloxState:
-    """A stream that no other op gets. A CPU generator gives up two numbers to name one."""
+    """A state that no other op gets. From a CPU generator, two numbers are drawn to make one."""
     if generator is None or generator.device.type != "cpu":
         seed, offset, draw = shim.draw(device.index, generator)
         return PhiloxState(seed % 2**64, offset % 2**64, draw)

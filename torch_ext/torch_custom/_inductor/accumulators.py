@@ -1,4 +1,4 @@
-"""What a reduction keeps while it runs, and how two such totals are joined."""
+"""The accumulators of each reduction, and how two of them are combined."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _COMBINE_NAMES = {
     "any": "sum",
     "xor_sum": "xor",
 }
-# A plain choice between the total and a term becomes a masked store, which the next load must wait for.
+# A plain choice between the accumulator and a term becomes a masked store, which the next load must wait for.
 _FLOAT_COMBINES = {
     "amax": "as_float(as_int(a < b ? b : a) | -(b != b))",
     "amin": "as_float(as_int(b < a ? b : a) | -(b != b))",

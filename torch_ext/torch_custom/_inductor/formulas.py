@@ -1,4 +1,4 @@
-"""Finds the eager kernel's own formula for a pointwise op, or for one of Inductor's steps."""
+"""Finds the eager kernel's own formula for a pointwise op, or for one of Inductor's primitive ops."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ def _clamp(a: Tensor, low: Any = None, high: Any = None) -> _Choice:
     return spec, [operand for operand in (a, low, high) if operand is not None]
 
 
-# The ops whose kernel is a function that picks a row, with their arguments in the schema's order.
+# The ops whose kernel is a function that picks a PointwiseSpec, with their arguments in the schema's order.
 _CHOICES: dict[str, Callable[..., _Choice]] = {
     "abs": lambda a: (arithmetic.ABS, [a]),
     "clamp": _clamp,
@@ -122,7 +122,7 @@ def surely_fits(number: Any, dtype: torch.dtype) -> bool:
 
 
 def _may_be_zero(divisor: Any, dtype: torch.dtype) -> bool:
-    """The row's own check sees to a constant."""
+    """The spec's own check covers a constant."""
     if isinstance(divisor, torch.SymInt):
         return not (statically_known_true(divisor != 0) and surely_fits(divisor, dtype))
     return not isinstance(divisor, int)
@@ -191,7 +191,7 @@ def formula_of_inductor_op(name: str, dtypes: Sequence[DType]) -> Formula:
 
 
 def as_text(call: Call) -> str:
-    """For `inline_asm_elementwise`, the one step that carries a backend's own text through Inductor."""
+    """For `inline_asm_elementwise`, the one op that carries a backend's own text through Inductor."""
     return json.dumps([call.name, *call.formula], default=repr)
 
 

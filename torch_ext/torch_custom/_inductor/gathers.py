@@ -29,7 +29,7 @@ def index(table: Any, indices: Sequence[Any]) -> Any:
     dims = [dim for dim, given in enumerate(indices) if given is not None]
     picks = lowering.broadcast_tensors(*(indices[dim] for dim in dims))
     positions = [_position(pick, sizes[dim]) for dim, pick in zip(dims, picks, strict=True)]
-    # The picks' dimensions replace the indexed ones if those are adjacent, and else come first.
+    # The indices' dimensions replace the indexed ones if those are adjacent, and else come first.
     start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
     picked = slice(start, start + len(picks[0].get_size()))
     ranges = [size for dim, size in enumerate(sizes) if dim not in dims]

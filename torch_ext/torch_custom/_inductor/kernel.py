@@ -113,7 +113,7 @@ class Kernel:
         return found
 
     def _retry_without(self, buffer: str, store: Store) -> bool:
-        """Makes a redone pass read the store back, if it then has no need of what the store overwrote."""
+        """Makes a retried pass read the store back, if it then does not need what the store overwrote."""
         if store.access.pass_index >= len(self._handler.passes):
             return True
         current, element = (

@@ -1,4 +1,4 @@
-"""The strides of eager kernels' results, which generated code must know in advance.
+"""The strides of eager kernels' results, which generated code must predict in advance.
 
 Inductor takes them from PyTorch's meta kernels. Those follow CUDA, and our kernels follow the CPU.
 """

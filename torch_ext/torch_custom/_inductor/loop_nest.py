@@ -16,7 +16,7 @@ from torch.utils._sympy.functions import FloorDiv, Identity, ModularIndexing
 
 ONE = sympy.Integer(1)
 _BAND = 16  # as in fusion/loops.cl
-_MIN_LANES = 8  # a shorter innermost loop is joined with the next, though that takes division
+_MIN_LANES = 8  # a shorter innermost loop is merged with the next, though that takes division
 
 
 class Loop(NamedTuple):

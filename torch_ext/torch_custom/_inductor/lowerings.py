@@ -50,7 +50,7 @@ def inductors(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def cat(parts: list[Any], dim: int = 0) -> Any:
-    """Inductor would join the parts by masks, and a vector's lanes would then compute every part."""
+    """Inductor would select among the inputs by masks, and each vector lane would then compute all of them."""
     bodies = [getattr(part.data, "data", None) for part in parts]
     op_counts = [
         body.inner_fn_opcount().num_ops for body in bodies if isinstance(body, ir.Pointwise)

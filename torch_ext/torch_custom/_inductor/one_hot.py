@@ -11,7 +11,7 @@ _TARGETS = (torch.nn.functional.one_hot, aten.one_hot, aten.one_hot.default)
 
 
 def add_checks(module: GraphModule) -> None:
-    """To Dynamo's graph. A torch that keeps the check has a form of the op in Python."""
+    """To Dynamo's graph. A torch that keeps the check has a decomposition of the op in Python."""
     if torch._C.DispatchKey.CompositeImplicitAutograd in aten.one_hot.default.py_kernels:
         return
     for node in [node for node in all_nodes(module) if node.target in _TARGETS]:

@@ -1,4 +1,4 @@
-"""Takes the steps of a kernel's nodes, as Inductor's OpsHandler, and keeps them as values."""
+"""Inductor's OpsHandler for our kernels: it records the nodes' primitive ops as a graph of values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -51,7 +51,7 @@ class Store(NamedTuple):
 class Pass:
     accumulators: list[Accumulator] = field(default_factory=list)
     effects: list[Value] = field(default_factory=list)
-    retry_effects: list[Value] = field(default_factory=list)  # the effects if a quick total is lost
+    retry_effects: list[Value] = field(default_factory=list)  # the statements that run again if a float32 sum leaves its range
 
 
 class KernelOpsHandler:
@@ -101,7 +101,7 @@ class KernelOpsHandler:
         return None if start.varies & LANE else start
 
     def some_rows_on(self, address: Value) -> Value:
-        """The address as it will be a few turns later, of the innermost loop that its indices follow."""
+        """The address as it will be a few iterations later, in the innermost loop that its indices follow."""
         indices = needed_by(address.inputs(), lambda _: False)
         used = {leaf for value in indices for leaf in value.leaves()}
         loops = [

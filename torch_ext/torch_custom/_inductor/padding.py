@@ -18,7 +18,7 @@ _ARGUMENT_POSITIONS = {
 
 
 def fold(graph: Graph) -> None:
-    """Before the forward and backward graphs are parted, since both use the padded input."""
+    """Before the forward and backward graphs are partitioned, since both use the padded input."""
     for pad in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
         if _can_fold(pad):
             _fold(pad)

@@ -39,7 +39,7 @@ from torch_custom.ops.fusion.moments import moments
 aten = torch.ops.aten
 torch.fx.node.has_side_effect(indices.check)
 
-# These are lowered to steps that we generate, as views are. Most keep Inductor's own lowering.
+# These are lowered to primitive ops that we generate, as views are. Most keep Inductor's own lowering.
 _LOWERED = names_in("""
     _assert_scalar _assert_tensor_metadata _local_scalar_dense _make_token _sink_tokens
     _unsafe_index _unsafe_masked_index _unsafe_view amax amin any argmax argmin
@@ -99,7 +99,7 @@ def graph_info(lowering: Any) -> GraphInfo:
 
 
 def place_checks(graph: Graph) -> None:
-    """One check for each index and rule, however many ops share them."""
+    """One check for each index and range, however many ops share them."""
     placed = set()
     for mark in graph.find_nodes(op="call_function", target=indices.checked):
         if mark.args not in placed:

@@ -165,7 +165,7 @@ class Body:
                 self._lanes(effects)
 
     def _finish_pass(self, pass_index: int, current: Pass) -> None:
-        """Leaves the totals of this part for a later stage, or takes up those of all parts."""
+        """Stores this split's accumulators for a later stage, or combines those of all splits."""
         is_row, fields = self._nest.loop_kind == "rows", self._fields(current)
         outputs = self._size(sympy.prod(loop.size for loop in self._nest.kept))
         location = self._text(self._handler.addresses.address(self._nest.kept_position()))

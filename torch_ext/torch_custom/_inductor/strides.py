@@ -11,7 +11,7 @@ _assert_size_stride = torch._C._dynamo.guards.assert_size_stride
 
 
 def assert_size_stride(tensor: Tensor, sizes: Any, strides: Any, op: str = "") -> None:
-    """layouts.py foretells the strides of our kernels. Should it be wrong, that costs a copy."""
+    """layouts.py predicts the strides of our kernels. Should it be wrong, that costs a copy."""
     if tensor.stride() == strides and tensor.shape == sizes:
         return
     name = ".".join(op.split(".")[-3:])  # Inductor puts a module's name in front

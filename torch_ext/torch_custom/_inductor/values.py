@@ -148,7 +148,7 @@ class Values:
         return self.make(rounded("{0}", value.dtype, dtype), [value], dtype)
 
     def stored(self, value: Value, dtype: DType) -> Value:
-        """What memory of `dtype` would give back. Inductor's own steps leave narrow floats unrounded."""
+        """What memory of `dtype` would give back. Inductor's own ops leave narrow floats unrounded."""
         if value.dtype is not dtype or dtype.widened is dtype:
             return self.cast(value, dtype)
         return self.make(rounded("{0}", dtype.widened, dtype), [value], dtype)

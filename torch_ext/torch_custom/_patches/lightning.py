@@ -1,4 +1,4 @@
-"""Registers a Lightning accelerator, and mends the choices that its Trainer makes by name."""
+"""Registers a Lightning accelerator, and corrects the choices that its Trainer makes by name."""
 
 import sys
 from collections.abc import Callable

@@ -1,6 +1,6 @@
-// Attention on the cpu schedule, without the matrix of scores. A work-item owns a block of queries
-// (or, for their gradients, of keys), held transposed so that each has a lane of a vector. The other
-// side streams past in staged blocks.
+// FlashAttention on the cpu schedule: the matrix of scores is never stored. A work-item owns a block of
+// queries (or, for their gradients, of keys), held transposed so that each has a vector lane. It loops
+// over staged blocks of the other operand. See Note [Online softmax] in attention_operands.cl.
 #include "attention/attention_operands.cl"
 #include "matmul/micro_kernel.cl"
 
@@ -8,7 +8,7 @@
 #define PITCH (WIDTH + 16)
 #define FOR_EACH_LANE(lane) VECTOR_LOOP for (int lane = 0; lane < block.lanes; lane++)
 
-// Register tiles run up to MR - 1 rows over, into padding.
+// The micro-kernel writes up to MR - 1 rows past the end, into padding.
 #define DECLARE_PANEL(name) Value name[(WIDTH + 16) * BLOCK_M] ALIGNED; clear(name, WIDTH + 16)
 #define DECLARE_STAGE(name) \
   Value name[STAGE * PITCH] ALIGNED; \
@@ -68,7 +68,7 @@ INLINE void stage(Value *staged, global const STORAGE(T) *rows, long stride, int
   }
 }
 
-// Readies rows that only `compare` will read.
+// Stages rows that only `compare` will read.
 INLINE void pair_panel(Value *panel, int width, Block block) {
 #if PACK == 2
   pair_rows(panel, BLOCK_M, width, block.lanes);
@@ -99,18 +99,18 @@ INLINE void dot_rows(Value *scores, Value *staged, int count, const Value *panel
 #endif
 }
 
-// Adds the staged rows to each lane's totals, by its weights.
+// Adds the staged rows, times each lane's weights, to its accumulators.
 INLINE void accumulate(Value *accs, const Value *staged, int count, const Value *weights, int width,
                        Block block) {
   multiply_staged(accs, true, staged, 1, PITCH, width, weights, count, block);
 }
 
 #if HAS_MASK
-// Each of these returns whether any score is left.
+// Each of these returns whether any score is still unmasked.
 INLINE int load_mask_line(Value *line, global const STORAGE(MASK) *from, long step, int count) {
   int is_open = 0;
 #define LOAD_LINE VECTOR_LOOP for (int i = 0; i < count; i++) is_open |= (line[i] = ADDED_BY(from[i * step])) != -INFINITY
-  if (step == 1) LOAD_LINE;  // which then has no gathers
+  if (step == 1) LOAD_LINE;  // a constant stride needs no gather instructions
   else LOAD_LINE;
   return is_open;
 }
@@ -194,7 +194,7 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
         scratch[lane] += weight;
         weights[r * BLOCK_M + lane] = weight * dropout_factor(&params, philox_state, head_row + block.first + lane, k + r, dropout_scale);
       }
-      FOR_EACH_LANE(lane) {  // what is summed so far shrinks to the new peak's scale
+      FOR_EACH_LANE(lane) {  // rescales the accumulators to the new row max
         const Value rescale = exp_of(running_max[lane] - finite_max(next_max[lane]));
         sum[lane] = sum[lane] * rescale + scratch[lane];
         running_max[lane] = next_max[lane];
@@ -216,9 +216,9 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
 #endif
 
 #ifdef BUILD_query_gradient
-// Also leaves `deltas`: for each query, the weighted mean of its weights' gradients. The dot product
-// of the result and its gradient estimates that, too roughly where one weight is nearly 1 or the
-// result was rounded to a narrow float. So the estimate's error is summed as well, and taken off.
+// Also stores `deltas`, FlashAttention's D: for each query, the weighted mean of its weights'
+// gradients. The usual estimate, dot(out, grad_out), is too rough where one weight is nearly 1 or `out`
+// was rounded to a narrow float. So the estimate's error is summed too, and subtracted.
 KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global Value *deltas,
                       global STORAGE(T) *grad_query) {
   DECLARE_MASK;

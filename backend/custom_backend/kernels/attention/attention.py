@@ -39,7 +39,7 @@ def forward(problem: Attention) -> None:
 
 
 def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> None:
-    """For any build of a `forward` kernel. `more` is for its MORE_PARAMETERS."""
+    """Launches any build of a `forward` kernel. `more` has the arguments for its MORE_PARAMETERS."""
     if problem.query.device.schedule.is_cpu:
         _launch(build, "attention", "forward", problem, _blocks(problem.query), more)
     else:
@@ -50,7 +50,8 @@ def backward(
     problem: Attention, grad: View, grad_query: View, grad_key: View, grad_value: View
 ) -> None:
     if _suits_vectors(problem) or problem.query.sizes[2] <= _FEW_QUERIES:
-        # Those kernels add up a score in another order, so their stats do not fit these weights.
+        # The decode kernels sum each score in another order, so the backward pass cannot use their
+        # statistics.
         out, stats = (
             scratch(like.device, like.sizes, like.dtype) for like in (grad, problem.stats)
         )

@@ -5,7 +5,7 @@
 
 #define QUERIES 4
 #define KEYS 4    // whose scores are summed together
-#define CHUNK 64  // keys. While theirs are read their values are fetched, and then the next keys
+#define CHUNK 64  // keys in a block. Its values are prefetched while its keys are read, and then the next block's keys
 
 INLINE void score_keys(Value (*scores)[CHUNK], const Value (*queries)[WIDTH], int width,
                        global const STORAGE(T) *keys, long key_row, int count,
@@ -44,7 +44,7 @@ INLINE void add_values(Value (*accs)[WIDTH], const Value *rescale, const Value (
   }
 }
 
-// NaN is passed over here. It spoils the sum all the same.
+// The row max ignores NaN, which still reaches the sum.
 INLINE Value max_score(const Value *scores, Value running_max) {
   Vector most = running_max;
   UNROLL for (int k = 0; k < CHUNK; k += LANES) most = select(most, LOAD_VECTOR(scores + k), LOAD_VECTOR(scores + k) > most);
@@ -83,7 +83,7 @@ KERNEL few_queries(ATTENTION_PARAMETERS) {
         global const STORAGE(MASK) *head_mask = ROW(mask, params.mask, b, head[q], 0);
         Value *row_weights = weights[q];
 #define MASK_SCORES VECTOR_LOOP for (int i = 0; i < count; i++) row_weights[i] = masked(&params, head_mask, place[q], k + i, row_weights[i] * scale)
-        if (params.mask_column == 1) MASK_SCORES;  // which then has no gathers
+        if (params.mask_column == 1) MASK_SCORES;  // a constant stride needs no gather instructions
         else MASK_SCORES;
         for (int i = count; i < CHUNK; i++) row_weights[i] = -INFINITY;
         const Value next_max = max_score(row_weights, running_max[q]), row_max = finite_max(next_max);

@@ -1,4 +1,5 @@
-// Decoding on the gpu schedule. A work-group takes one query and a part of its keys, GROUP at a time.
+// Decoding on the gpu schedule. A work-group takes one query and one split of its keys, GROUP keys at a
+// time.
 #include "attention/attention_split_kv.cl"
 
 #define READERS (GROUP < 8 ? GROUP : 8)          // neighbouring items that read one key
@@ -6,7 +7,7 @@
 #define ACCS_PER_ITEM (WIDTH / COLUMNS)                  // elements of the result that an item holds
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
 
-// Defines `name(each, mine)`, which joins a value of every item, in two rounds.
+// Defines `name(each, mine)`, which reduces one value from every work-item, in two rounds.
 #define DEFINE_OVER_GROUP(name, join)                                             \
   INLINE Value name(local Value *per_item, Value item_value) {                              \
     const int lid = get_local_id(0);                                               \

@@ -1,4 +1,17 @@
 // What the attention kernels share: their operands, the mask, and dropout. operands.py packs them.
+//
+// Note [Online softmax]
+//
+// The forward kernels see a query's scores one block of keys at a time, as in FlashAttention. For each
+// query they keep the running max of its scores, the sum of exp(score - max), and accumulators of the
+// values weighted by those terms. When a block raises the max, the sum and the accumulators are rescaled
+// by exp(old max - new max). After the last block, the accumulators are divided by the sum.
+//
+// While every key so far is masked, the max is -inf and exp(score - max) would be NaN, so a finite
+// number stands in for it. A query with no key at all gets zeros, as on the CPU.
+//
+// The backward pass recomputes the weights from each query's softmax statistics. Those are the max and
+// 1 / sum, stored apart: in their logsumexp, a large max would round the sum away.
 #include "core/functions.cl"
 #include "random/philox.cl"
 
@@ -14,7 +27,7 @@ typedef struct {
   long drop_below;  // a weight is dropped if its random word is below this
 } AttentionParams;
 
-// A query's weights are exp(score - origin) * share.
+// A query's softmax statistics: its weights are exp(score - row_max) * inv_sum.
 typedef struct {
   Value row_max, inv_sum;
 } SoftmaxStats;
@@ -56,10 +69,9 @@ INLINE Value dropout_factor(const AttentionParams *params, global const PhiloxSt
 #endif
 }
 
-// What scores are measured from. While every key so far is masked, any finite number serves.
+// See Note [Online softmax] for these two.
 INLINE Value finite_max(Value running_max) { return running_max == -INFINITY ? 0 : running_max; }
 
-// A query without any key gets zeros, as on the CPU.
 INLINE Value inverse_sum(Value sum) { return sum == 0 ? 0 : 1 / sum; }
 
 // A file that comes before a `forward` kernel may change its scores, and leave out blocks of them.

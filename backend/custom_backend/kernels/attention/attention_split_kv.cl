@@ -1,5 +1,6 @@
-// Where queries are too few to fill a device, the gpu schedule cuts their keys into parts. Each part
-// leaves its peak, the sum of its weights, and its totals before they are divided by that sum.
+// Split-KV, for queries that are too few to fill a device. Each split of the keys stores its row max,
+// its sum of weights, and its accumulators before they are divided by that sum. See Note [Online
+// softmax] in attention_operands.cl.
 #include "attention/attention_operands.cl"
 #include "matmul/launch_chunk.cl"
 
@@ -27,7 +28,7 @@ INLINE void store_stats(const AttentionParams *params, Splits splits, global Val
   }
 }
 
-// NaN is passed over here. It spoils the sum all the same.
+// The row max ignores NaN, which still reaches the sum.
 INLINE Value max_ignoring_nan(Value running_max, Value score) { return score > running_max ? score : running_max; }
 
 #ifdef BUILD_combine_splits

@@ -1,7 +1,8 @@
-// Attention on the gpu schedule. A work-group owns BLOCK_M queries (or, for their gradients, keys) and
-// SLICE columns of their result, whose totals stay in registers. The other side passes STAGE rows
-// at a time: one product gives a table of scores, ITEMS_PER_ROW items turn each row of it into weights,
-// and a second product adds to the totals. A head wider than SLICE repeats its scores for each slice.
+// FlashAttention on the gpu schedule. A work-group owns BLOCK_M queries (or, for their gradients, keys)
+// and SLICE columns of their result, whose accumulators stay in registers. It takes STAGE rows of the
+// other operand at a time: one GEMM gives a tile of scores, ITEMS_PER_ROW work-items turn each row of
+// that into weights, and a second GEMM adds to the accumulators. A head wider than SLICE recomputes its
+// scores for each slice. See Note [Online softmax] in attention_operands.cl.
 #include "attention/attention_split_kv.cl"
 
 #define TABLE_PITCH (STAGE + 1)
@@ -32,8 +33,9 @@ typedef struct {
 
 #define BLOCK_OF(array, b, h, r, count, width) (Block){ROW(array, params.array, b, h, r), params.array.row, count, width}
 
-// The word that starts at an element and runs along its row, or else down its column. Zeros pad it
-// that way. The other way the last is repeated, for totals that are never used.
+// Loads the word that starts at an element and runs along its row, or else down its column. Past the
+// end in that direction it is padded with zeros. In the other, the last line is repeated, for
+// accumulators that are never stored.
 INLINE Value word_from(Block block, int r, int c, const bool is_along_row) {
   const int left = is_along_row ? block.width - c : block.count - r;
   global const STORAGE(T) *first = block.first + min(r, block.count - 1) * block.stride + min(c, block.width - 1);
@@ -61,7 +63,7 @@ INLINE void dot_rows(Value *scores, Block rows, Block other, local Stage *stage)
   }
 }
 
-// Tables take the stage's place, until the next product.
+// Tiles of scores reuse the stage's local memory, until the next GEMM.
 INLINE local Value *my_row_of(local Stage *stage, int table) {
   return stage->words + table * TABLE_WORDS + MY_ROW * TABLE_PITCH;
 }
@@ -82,7 +84,7 @@ INLINE int stage_slice(local Stage *stage, Block other, int first, int left, int
 
 #define FOR_EACH_SLICE_STAGED(first, other) FOR_EACH_STEP(int, first, 0, (other).count, DEPTH * PACK)
 
-// totals[r][c] += the sum over i of weights[r][i] other[i][left + c]
+// accs[r][c] += the sum over i of weights[r][i] other[i][left + c]
 INLINE void accumulate(Value *accs, local const Value *weights, int block_rows, Block other, int left,
                        local Stage *stage) {
   FOR_EACH_SLICE_STAGED(first, other) {
@@ -102,7 +104,7 @@ INLINE Value sum_over_row(local Value *per_item, Value mine) {
   return sum;
 }
 
-// Every item learns a number for each row, from the first of its sharers.
+// Broadcasts one number for each row to every work-item, from the first item that shares that row.
 INLINE void publish(local Value *per_row, Value mine) {
   if (MY_TURN == 0) per_row[MY_ROW] = mine;
   SYNC();
@@ -172,7 +174,7 @@ KERNEL forward(ATTENTION_PARAMETERS, SPLIT_PARAMETERS MORE_PARAMETERS) {
         }
         weights[MY_ROW * WEIGHTS_PITCH + word] = WORD_OF(kept[0], kept[1]);
       }
-      const Value rescale = exp_of(previous_max - finite_max(running_max));  // to the new peak's scale
+      const Value rescale = exp_of(previous_max - finite_max(running_max));  // rescales to the new row max
       sum = sum * rescale + block_sum;
       publish(per_row, rescale);
       FOR_EACH_ACC(i) accs[i] *= AT_ACC(per_row, i, SLICE, 1, 0);
@@ -194,7 +196,7 @@ KERNEL forward(ATTENTION_PARAMETERS, SPLIT_PARAMETERS MORE_PARAMETERS) {
 #endif
 
 #ifdef BUILD_query_gradient
-// Also leaves `deltas`, whose estimate is mended as attention.cl explains.
+// Also stores `deltas`, corrected as attention.cl explains.
 KERNEL query_gradient(ATTENTION_PARAMETERS, LaunchChunk chunk, global const STORAGE(T) *grad, global Value *deltas,
                       global STORAGE(T) *grad_query) {
   local Stage stage;

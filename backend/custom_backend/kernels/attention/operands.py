@@ -34,7 +34,7 @@ class Attention(NamedTuple):
     scale: float
     is_causal: bool
     dropout: float
-    philox_state: View | None  # dropout's Philox stream, which the backward pass reads again
+    philox_state: View | None  # dropout's Philox state, which the backward pass reads again
 
     @property
     def width_class(self) -> int:

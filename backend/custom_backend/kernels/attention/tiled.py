@@ -1,4 +1,4 @@
-"""Launches attention on the gpu schedule: attention_tiled.cl, attention_group_decode.cl and their parts."""
+"""Launches attention on the gpu schedule: attention_tiled.cl, attention_group_decode.cl and split-KV."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -139,7 +139,7 @@ def _config(problem: Attention, tables: int) -> _Config:
 def _largest_config(
     device: Device, choices: tuple[Tiling, ...], dtype: DType, widest: int, tables: int
 ) -> _Config:
-    """That local memory has room for. Each item holds up to 32 words of totals for each table."""
+    """The largest tiles that fit local memory. Each work-item has up to 32 words of accumulators for each result."""
     word_bytes, room = dtype.widened.size, device.info.handle.local_mem_size
     block_m = max(choices[0].schedule.group // word_bytes, 1)
     for tiles, columns, stage in product(choices, (widest, 64), (64 // tables, 32, 16)):

@@ -1,5 +1,5 @@
-// Joins one piece from each of two or more ranks, in rank order, and rounds once.
-// This rank's piece is `own`. The others lie in `received`, `count` elements apart.
+// Reduces one chunk from each of two or more ranks, in rank order, and rounds once.
+// This rank's chunk is `own`. The others lie in `received`, `count` elements apart.
 #include "core/arithmetic.cl"
 
 typedef global const STORAGE(T) *Piece;
@@ -33,7 +33,7 @@ INLINE STORAGE(T) finished(Value acc, Divisor ranks) {
   return ENCODE(T, acc);
 }
 
-// Starting from the first piece needs no identity, and keeps the sign of a zero.
+// Starting from the first chunk needs no identity, and keeps the sign of a zero.
 KERNEL join(global STORAGE(T) *out, long out_offset, Piece own, long own_offset, Piece received,
             long count, long own_rank, long ranks) {
   own += own_offset;

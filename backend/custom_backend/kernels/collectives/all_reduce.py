@@ -20,7 +20,7 @@ REDUCTIONS = {
 
 
 def join(reduction: str, out: View, own: View, received: View, own_rank: int, ranks: int) -> None:
-    """All are contiguous, and `out` may be `own`. `received` is scratch: the other ranks' pieces."""
+    """All are contiguous, and `out` may be `own`. `received` is scratch: the other ranks' chunks."""
     if ranks == 1:
         copy(out, own)
         return

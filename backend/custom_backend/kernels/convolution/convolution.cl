@@ -1,4 +1,5 @@
-// Correlations as matrix products whose operands are gathered while they are packed.
+// Convolution as implicit GEMM: the loaders do im2col while they pack. See Note [GEMM hooks] in
+// gemm.cl.
 //
 //                             C                      A                      B
 //   correlate                 dense(channel, pixel)  weight(channel, k)     patch(k, pixel)
@@ -182,7 +183,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
 #endif
 #endif
 
-// Where the sums are cut into parts, each part has a result of its own.
+// With split-K, each split has a result of its own.
 #ifdef BUILD_correlate
 KERNEL correlate(
 #else

@@ -219,7 +219,7 @@ def _correlate(problem: Correlation, weight: View) -> None:
     if length >= problem.patch:
         _launch_gemm("correlate", problem, matrices, (m, n, problem.patch), length, is_done)
         return
-    # The parts lie one after another, as more images would.
+    # The splits lie one after another, as more images would.
     images = ceil_div(problem.patch, length) * dense.sizes[0]
     partials = _fresh((images, *dense.sizes[1:]), dense, problem.channels_last)
     first = problem._replace(dense=partials.shaped(dense.sizes, partials.strides))

@@ -3,7 +3,7 @@
 //   dense[image, channel, p] = sum of weight[channel, k] * patch[k, image, p]
 //   patch[(c, tap), image, p] = input[image, c, p * step + tap * dilation + start], or 0 outside
 //
-// A pixel counts (image, p). With CHANNELS_LAST, k counts (tap, c). Patches are never stored whole.
+// A pixel counts (image, p). With CHANNELS_LAST, k counts (tap, c). The im2col matrix, `patch`, is never stored.
 #include "matmul/launch_chunk.cl"
 #include "matmul/micro_kernel.cl"
 

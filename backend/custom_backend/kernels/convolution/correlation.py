@@ -16,7 +16,7 @@ _PARAMS = block("convolution/correlation.cl", "ConvParams")
 _STRIDES = block("convolution/correlation.cl", "Strides")
 _MAX_COUNT = 2**31 - 1
 _MAX_COORDINATE = 2**29
-_FEW_CHANNEL_PAIRS = 4  # up to this many in a group, a direct kernel beats a matrix product
+_FEW_CHANNEL_PAIRS = 4  # up to this many in a group, a direct kernel beats a GEMM
 
 
 class ConvAxis(NamedTuple):
@@ -72,7 +72,7 @@ class Config(NamedTuple):
 
 
 def tiles_of(problem: Correlation) -> Tiling:
-    """float64 is chosen for its accuracy, so its running totals are kept short."""
+    """float64 is chosen for its accuracy, so each accumulator takes few terms."""
     tiles = dot_tiling(problem.source.device, problem.source.dtype)
     return (
         tiles._replace(depth=min(tiles.depth, 64)) if problem.source.dtype.needs_float64 else tiles

@@ -1,4 +1,4 @@
-// Correlations whose groups have too few channels for a matrix product. Weights and partial
+// Correlations whose groups have too few channels for a GEMM. Weights and partial
 // gradients are arrays of (channel, k), or of (k, channel) with CHANNELS_LAST.
 #include "convolution/correlation.cl"
 
@@ -174,7 +174,7 @@ KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORA
 #endif
 
 #ifdef BUILD_weight_gradient
-// Each part of the pixels gives a gradient of its own.
+// Each split of the pixels gives a partial gradient.
 KERNEL weight_gradient(ConvParams params, global const STORAGE(T) *input, global const STORAGE(T) *dense,
                        global Value *partials, global const STORAGE(T) *unused, LaunchChunk chunk) {
   FOR_EACH_BLOCK {

@@ -1,4 +1,4 @@
-// Mends a transposed convolution whose weights are not all finite. The correlations put a zero where
+// Corrects a transposed convolution whose weights are not all finite. The correlations put a zero where
 // a tap has no input, and that zero times such a weight is NaN in outputs that it never reaches.
 #include "convolution/correlation.cl"
 

@@ -1,9 +1,10 @@
-// 3 x 3 correlations on the cpu schedule, by Winograd's F(2 x 2, 3 x 3): 16 products make a square
-// of 2 x 2 outputs in place of 36. The parameters' pixels are those squares, with 4 x 4 taps and step 2.
+// 3 x 3 correlations on the cpu schedule, by Winograd's F(2 x 2, 3 x 3): 16 multiplications make a tile
+// of 2 x 2 outputs in place of 36. The parameters describe each such tile as one pixel, with 4 x 4 taps
+// and step 2.
 //
-// Its sums turn an infinity into NaN, and weigh every input of a window by every tap before they
-// cancel. So a result that is not finite lowers `is_done`, as do weights that mask some inputs, and
-// convolution.cl then computes the output afresh.
+// The transforms turn an infinity into NaN, and multiply every input of a window by every tap before
+// terms cancel. So a result that is not finite clears `is_done`, as do weights that mask some inputs,
+// and convolution.cl then computes the output again.
 #include "convolution/correlation.cl"
 
 #define POINTS 16
@@ -18,7 +19,7 @@ INLINE Vector transform_taps(int point, Vector a, Vector b, Vector c) {
 
 #define MAGNITUDE(x) ((x) < 0 ? -(x) : (x))
 
-// Whether one filter has a tap that is nothing beside its others, or all have one that is small.
+// Whether one filter has a tap that is negligible beside its others, or all have one that is small.
 INLINE bool masks_inputs(Value (*taps)[3][3][LANES], int rows) {
   Vector accs[9], masked = 0;
   UNROLL for (int t = 0; t < 9; t++) accs[t] = 0;
@@ -89,7 +90,7 @@ INLINE void store_points(Vector taps[4][4], Value *points, int apart) {
   }
 }
 
-// The products at the points, which lie `apart`, to one row of their square.
+// The output transform: from the products at the points, which lie `apart`, to one row of their tile.
 INLINE void output_row(const Value *points, int apart, int h, Vector *left, Vector *right) {
   Vector sum[4];
   UNROLL for (int w = 0; w < 4; w++) {
@@ -111,7 +112,7 @@ INLINE void copy_vectors(Value *to, global const Value *from, int count) {
        low = (params)->inputs * block / blocks, depth = (params)->inputs * (block + 1) / blocks - low, \
        block < blocks; block++)
 
-// The parameters' dense strides step from square to square; the output is `height` x `width`.
+// The parameters' dense strides step from tile to tile; the output is `height` x `width`.
 #define ROW_STRIDE(params) ((params)->dense.axis[1] / 2)
 
 #if !CHANNELS_LAST

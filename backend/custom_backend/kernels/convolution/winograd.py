@@ -37,7 +37,7 @@ def suits(problem: Correlation) -> bool:
 
 
 def correlate(problem: Correlation, weight: View) -> View:
-    """`weight` is (1, outputs, inputs, 3, 3). Returns a flag that is raised if the result stands."""
+    """`weight` is (1, outputs, inputs, 3, 3). Returns a flag that is set if the result is valid."""
     dense, device = problem.dense, weight.device
     (batch, outputs, height, width), (image, channel, row, column) = dense.sizes, dense.strides
     sizes = (batch, outputs, ceil_div(height, 2), ceil_div(width, 2))

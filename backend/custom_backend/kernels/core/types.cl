@@ -43,7 +43,7 @@ INLINE uint to_minifloat(float x, uint mantissa, int bias) {
   if (bits >= (uint)(128 - bias) << 23) {
     return round_off(bits - ((uint)(127 - bias) << 23), 23 - mantissa);
   }
-  // Adding a number whose last place is the subnormal step makes the hardware round.
+  // Adding a number whose ULP is the subnormal step makes the hardware round.
   const uint anchor = (uint)(151 - bias - mantissa) << 23;
   return as_uint(as_float(bits) + as_float(anchor)) - anchor;
 }

@@ -34,7 +34,7 @@ typedef struct {
 #define LINES MAX_LINES
 #endif
 
-// Joins `radix` transforms of length `done` into one. `run` points in a row are treated alike.
+// Combines `radix` transforms of length `done` into one. `run` points in a row are treated alike.
 typedef struct {
   SHARED Complex *to, *from;
   global const Root *roots;

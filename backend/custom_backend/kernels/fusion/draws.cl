@@ -1,5 +1,5 @@
 // Random words for generated kernels. Each depends on its position alone, whatever the loops around it,
-// since a backward pass may draw it again. They are dealt out as in random/draw.cl.
+// since a backward pass may draw it again. Positions map to counters as in random/draw.cl.
 #include "random/philox.cl"
 
 INLINE uint word_at(long seed, int series, long position) {

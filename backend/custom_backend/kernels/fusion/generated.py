@@ -14,7 +14,7 @@ from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.variables import number
 from custom_backend.view import View, scratch, span
 
-_LONGEST_SUM = 2048  # terms that one total takes in turn, beyond which its rounding errors add up
+_LONGEST_SUM = 2048  # terms that one accumulator takes in turn, beyond which its rounding errors add up
 _EVERY_STAGE = -1
 _MAX_SPLITS = 1024
 _MIN_GPU_STEPS = 16
@@ -123,7 +123,7 @@ def _tiling(
     else:
         wanted = schedule.units * _GPU_GROUPS_PER_UNIT * schedule.group // (tiles * team)
         worthwhile = steps // (team * _MIN_GPU_STEPS)
-        # One team goes through all the parts' totals, which should take no longer than a part.
+        # One team combines all the splits' partial results, which should take no longer than a split.
         worthwhile = min(
             worthwhile, isqrt(steps // max(kernel.accumulators, 1)) if team == 1 else steps
         )

@@ -1,10 +1,10 @@
 // The loops of generated kernels, in both schedules. generated.py defines the macros in capitals
 // that are not defined here.
 //
-// A kernel's innermost dimension is cut into spans, and those into blocks of lanes. On the gpu
-// schedule both are one element. A tile is a span or, where rows are reduced, a row. A reduction
-// goes through steps, in one pass for each total that needs the one before. It may be SPLIT into
-// parts: then each pass is a launch, or stage, of its own, and leaves its totals in `partials`.
+// A kernel's innermost dimension is cut into spans, and those into blocks of lanes. On the gpu schedule
+// both are one element. A tile is a span or, where rows are reduced, a row. A reduction makes one pass
+// over its row for each accumulator that depends on the one before. It may be SPLIT: then each pass is
+// a launch, or stage, of its own, and leaves its accumulators in `partials`.
 #include "core/status.cl"
 #include "core/types.cl"
 #include "reductions/range.cl"
@@ -63,7 +63,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 
 #define PREFETCH_BLOCK(address) prefetch_row(address, count * sizeof *(address))
 
-// An operand that is contiguous across the lanes is read in bands of 16 positions, and turned round.
+// An operand that is contiguous across the lanes is read in bands of 16 positions, and transposed.
 #define BANDS(size) (((size) + 15) / 16)
 #define FOR_EACH_IN_BAND(position, size) \
   OUTER_LOOP for (Index position = band * 16; position < min(band * 16 + 16, (Index)(size)); position++)
@@ -99,7 +99,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #define RUNS(pass) true
 #endif
 
-// A TEAM of work-items shares each tile. Those beyond the last tile idle along, to meet the barriers.
+// A TEAM of work-items shares each tile. Those beyond the last tile do no work, but still reach the barriers.
 #if TEAM == 1
 #define MEMBER 0
 #define FOR_EACH_TILE(tiles) OUTER_LOOP FOR_EACH_TASK(task, (tiles) * TASKS_PER_TILE)
@@ -125,8 +125,9 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
        step < stop; step += TEAM)
 #define FOR_EACH_SPLIT for (long other = MEMBER; other < splits; other += TEAM)
 
-// REDUCE_ROW joins a row's totals pairwise, each at j into that at i, until TEAM_ACCS(total)[LEADER] has them all.
-// REDUCE_TEAM is for totals whose lanes have been joined already.
+// REDUCE_ROW combines a row's accumulators pairwise, each at j into that at i, until
+// TEAM_ACCS(acc)[LEADER] has them all. REDUCE_TEAM is for accumulators whose lanes have been combined
+// already.
 #if TEAM == 1
 #define DECLARE_TEAM_ACCS(Type, acc)
 #define TEAM_ACCS(acc) acc
@@ -151,7 +152,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 #define REDUCE_TEAM REDUCE_ROW
 #endif
 
-// Joins the lanes of one total of floats. COMBINE is one of these, which serve vectors too.
+// Reduces the lanes of one float accumulator. COMBINE is one of these, which serve vectors too.
 #define COMBINE_sum(a, b) ((a) + (b))
 #define COMBINE_prod(a, b) ((a) * (b))
 #define COMBINE_amax(a, b) ((b) != (b) || (a) < (b) ? (b) : (a))

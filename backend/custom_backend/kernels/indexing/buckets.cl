@@ -1,5 +1,5 @@
-// The cpu schedule's scatter for large work. The writes are dealt, in order, into buckets by where
-// they land; then each bucket has one writer and a part of the table that stays in its cache.
+// The cpu schedule's scatter for large work. The writes are partitioned, stably, into buckets by
+// destination. Then each bucket has one writer, and a part of the table that stays in its cache.
 // Operands: table, values, slots. `starts` is indexed by bucket, then chunk.
 #include "indexing/combine.cl"
 #include "core/status.cl"
@@ -7,7 +7,8 @@
 typedef STORAGE(SLOT) Slot;
 #define MAX_BUCKETS 256
 
-// A row is found again by its offset. A single value is carried along: a bucket's lie far apart.
+// A row is stored as its offset. A single value is stored itself, since a bucket's values lie far
+// apart.
 #if WRITES_ROWS
 typedef long Source;
 #define SOURCE run.at[1]

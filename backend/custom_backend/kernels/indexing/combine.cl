@@ -1,4 +1,4 @@
-// How a scatter joins the old element `a` and the new value `b`. COMBINE is an expression.
+// How a scatter combines the old element `a` and the new value `b`. COMBINE is an expression.
 #include "core/arithmetic.cl"
 #include "core/walk.cl"
 

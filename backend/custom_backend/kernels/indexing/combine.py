@@ -1,4 +1,4 @@
-"""The ways in which a scatter joins an old element and new values."""
+"""The ways in which a scatter combines an old element and new values."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Combine(NamedTuple):
         return self.scale or bytes(self.element_dtype(dtype).widened.size)
 
     def needs_whole_segment(self, dtype: DType) -> bool:
-        """Whether the stored element is too little state to keep between one value and the next."""
+        """Whether the reduction needs more state between values than the stored element holds."""
         return self.name in ("mean", "frequency_scaled_sum") or (
             self.wide and dtype.widened is not dtype
         )

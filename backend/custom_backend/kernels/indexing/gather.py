@@ -28,7 +28,7 @@ def gather_checking(out: View, table: View, axis: Axis, check: CheckedOp) -> Non
 def gather(
     out: View, table: View, slots: Slots, status: Buffer, keep_on_error: bool = False
 ) -> None:
-    """Read through checked slots. If the guard is raised, `out` is zeroed or kept."""
+    """Read through checked slots. If the status flag is raised, `out` is zeroed or kept."""
     _launch(out, table, slots, 0, status, checking=False, keep_on_error=keep_on_error)
 
 

@@ -15,7 +15,7 @@ _CACHED_BYTES = 1 << 19
 
 
 class Axis(NamedTuple):
-    """An index array (the rule's values) that picks positions along one dimension of a table."""
+    """An index array, with its bounds check, that picks positions along one dimension of a table."""
 
     bounds_check: BoundsCheck
     stride: int
@@ -44,7 +44,7 @@ class _Digit(NamedTuple):
 
 
 def run_bounds_check(check: CheckedOp, bounds_check: BoundsCheck) -> None:
-    """Require and test a rule on its own."""
+    """Run a bounds check that no other kernel makes."""
     values, device = bounds_check.values.unexpanded(), check.device
     if values.numel:
         check.require(bounds_check)

@@ -45,7 +45,7 @@ class Selection:
         self._compact("ADDRESS", packed, nowhere, bounds.unguarded(packed.device))
 
     def spread(self, data: View, packed: View, status: Buffer) -> None:
-        """The reverse of `select`. The guard is raised if `packed` is too short."""
+        """The reverse of `select`. The status flag is raised if `packed` is too short."""
         self._compact("EXPAND", packed.bits(), data, status)
 
     def _compact(self, mode: str, packed: View, data: View, status: Buffer) -> None:

@@ -26,7 +26,7 @@ def scatter(
     status: Buffer,
     distinct: bool = False,
 ) -> None:
-    """Does nothing if the guard is raised. `distinct` promises that no slot repeats.
+    """Does nothing if the status flag is raised. `distinct` promises that no slot repeats.
 
     Unequal slots must address different elements; see `scatter_serially`.
     """

@@ -1,4 +1,4 @@
-// A scatter as a stable sort by destination, then one pass along each chain of equal keys.
+// A scatter as a stable sort by destination, then a segmented reduction over equal keys.
 // An entry is a position of the index; a column is a position along which the index is constant.
 #include "core/status.cl"
 #include "core/types.cl"
@@ -24,11 +24,11 @@ KERNEL make_keys(Walk walk, global Key *keys, global Key *entries, global const 
 #ifdef BUILD_reduce_segments
 #include "indexing/combine.cl"
 
-// Columns that a work-item carries along a chain at once.
+// Columns that a work-item carries along a segment at once.
 #define LANES (CPU_SCHEDULE ? 64 : 1)
 
 typedef struct {
-  long begin, end;  // the sorted entries of this launch; a longer chain goes on in the next
+  long begin, end;  // the sorted entries of this launch; a longer segment goes on in the next
   long count, slot_count, stride, skipped_key, counts_old;
 } ChunkParams;
 
@@ -42,7 +42,7 @@ INLINE long boundary(global const Key *keys, long begin, long end, Key key, bool
   return begin;
 }
 
-// Doubles its step, so that a short chain costs little and a long one is not walked twice.
+// A galloping search, so that a short segment costs little and a long one is not walked twice.
 INLINE long segment_end(global const Key *keys, long first, long count) {
   long step = 1;
   while (first + step < count && keys[first + step] == keys[first]) step *= 2;

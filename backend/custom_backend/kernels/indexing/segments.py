@@ -1,4 +1,4 @@
-"""Launches segments.cl: the gpu schedule's scatter, and any scatter that needs a whole chain."""
+"""Launches segments.cl: the gpu schedule's scatter, and any scatter that needs all of an element's writes at once."""
 
 from math import prod
 
@@ -13,7 +13,8 @@ from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import View, contiguous_strides, scratch
 
 _CHUNK_PARAMS = block("indexing/segments.cl", "ChunkParams")
-# Sorted entries in one launch. All may be one chain, where a GPU takes about two microseconds a link.
+# Sorted entries in one launch. All may be one segment, where a GPU takes about two microseconds for
+# each.
 LAUNCH_CHUNK = {"cpu": 1 << 20, "gpu": 1 << 17}
 
 
@@ -43,7 +44,7 @@ def scatter_sorted(
         **columns.macros,
     )
     count, chunk_size = keys.numel, LAUNCH_CHUNK[device.schedule.name]
-    if not device.schedule.is_cpu and combine.name == "assign":  # no chain is walked
+    if not device.schedule.is_cpu and combine.name == "assign":  # no segment is walked
         chunk_size = max(count, 1)
     carries = [
         scratch(device, [columns.count if count > chunk_size else 1], table.dtype.widened)

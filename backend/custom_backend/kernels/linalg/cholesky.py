@@ -1,4 +1,4 @@
-"""Launches cholesky.cl. Each panel of a large matrix takes what it lacks in one product."""
+"""Launches cholesky.cl. Each panel of a large matrix is updated by one GEMM."""
 
 from custom_backend.kernels.linalg.matrices import (
     after,

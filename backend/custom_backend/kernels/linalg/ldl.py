@@ -1,4 +1,4 @@
-"""Launches ldl.cl: a team factorises each panel, and a product updates the rest."""
+"""Launches ldl.cl: a team factorises each panel, and a GEMM updates the rest."""
 
 from custom_backend.dtypes import INT32
 from custom_backend.kernels.copy.copy import fill_zero

@@ -1,4 +1,4 @@
-"""Batches of matrices, as 3-D views: their blocks, and the products that update them."""
+"""Batches of matrices, as 3-D views: their blocks, and the GEMMs that update them."""
 
 from custom_backend.dtypes import INT64, DType
 from custom_backend.errors import UnsupportedError

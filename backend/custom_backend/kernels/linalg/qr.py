@@ -1,4 +1,4 @@
-"""Launches qr.cl. In a large matrix, a panel of reflectors acts at once, through products."""
+"""Launches qr.cl. In a large matrix, a panel of reflectors acts at once, through GEMMs."""
 
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.linalg.matrices import (

@@ -8,7 +8,7 @@
 
 // Whether row i has only zeros beside the diagonal, in the columns before `end`.
 INLINE bool is_isolated(MatrixRef a, int i, int end) {
-  // Its neighbours settle it at once for most rows of a triangle.
+  // Its neighbours decide it at once for most rows of a triangle.
   if ((i > 0 && !is_zero(ELEM(a, i, i - 1))) || (i + 1 < end && !is_zero(ELEM(a, i, i + 1)))) return false;
   int j = 0;
   while (j < end && (j == i || is_zero(ELEM(a, i, j)))) j++;

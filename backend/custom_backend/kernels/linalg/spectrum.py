@@ -63,7 +63,7 @@ def decompose(found: Spectrum, source: View, hermitian: bool) -> None:
         set_identity(left)
     if rows < 2 * order:
         return _decompose_scaled(found, a, scales, hermitian)
-    # A tall matrix has the values of its R, which products find sooner.
+    # A tall matrix has the singular values of its R, which a blocked QR finds sooner.
     taus, square, top = workspace(a, order), workspace(a, order, order), slice(order)
     qr.factorise(a, taus, a)
     copy_triangle(square, submatrix(a, top), upper=True)

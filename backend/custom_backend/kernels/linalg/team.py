@@ -14,8 +14,8 @@ _TINY = 12  # rows and columns: too few for a vector, or for a work-group
 
 
 class Blocking(NamedTuple):
-    unblocked: int  # the largest order that is factorised or solved without products
-    panel: int  # columns between one product and the next
+    unblocked: int  # the largest order that is factorised or solved without GEMMs
+    panel: int  # columns in a panel, between one GEMM and the next
     cached_bytes: int  # the most that one team should pass over again and again
     steps: int  # rotations in one launch, which keeps it short
 

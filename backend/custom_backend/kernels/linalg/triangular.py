@@ -1,4 +1,4 @@
-"""Triangular solves. Large ones are halved, so that most of their work is matrix products."""
+"""Triangular solves. Large ones are halved, so that most of their work is GEMMs."""
 
 from custom_backend.dtypes import real_dtype
 from custom_backend.kernels.core.walk import ceil_div

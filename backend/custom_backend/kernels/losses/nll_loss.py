@@ -23,7 +23,7 @@ class Targets(NamedTuple):
 def nll_forward(targets: Targets, scores: View, checked_targets: View) -> View:
     """The samples' losses stacked on their weights, in the widened dtype.
 
-    A bad target raises the guard, and can then be found in the scratch array `checked_targets`.
+    A bad target raises the status flag, and can then be found in the scratch array `checked_targets`.
     """
     sizes = targets.classes.sizes
     out = scratch(scores.device, (2, *sizes), scores.dtype.widened)

@@ -1,4 +1,4 @@
-"""A product of complex matrices as one of real ones, which has vectors on the cpu schedule.
+"""A complex matmul as a real one, which the cpu schedule vectorises.
 
 Both take the same multiplications. The smaller operand is rewritten, and the larger is read as the
 real numbers that it is made of.
@@ -20,8 +20,8 @@ from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.runtime.variables import real_view_offset
 from custom_backend.view import Constant, View, scratch
 
-_MIN_WORK = 2048  # multiplications in each product
-_MIN_COLUMNS = 32  # fill a register tile
+_MIN_WORK = 2048  # multiplications in each matmul of the batch
+_MIN_COLUMNS = 32  # fill a micro-kernel's tile
 _LOPSIDED = 4  # times as many rows as columns, from which the larger operand is never copied
 
 RealMatmul = Callable[..., None]  # as `matmul`

@@ -1,4 +1,4 @@
-// Dot instructions. Each lane adds to its total the products of the two bfloat16s, or four bytes,
+// Dot instructions. Each lane adds to its accumulator the products of the two bfloat16s, or four bytes,
 // that its words hold. dots.py picks PAIR_ISA and QUAD_ISA among those that pass their probe.
 #include "core/common.cl"
 
@@ -59,7 +59,7 @@ INLINE FloatAcc dot_pairs(FloatAcc acc, Words a, Words b) {
 }
 #endif
 
-// dot_quads(total, unsigned bytes, signed bytes) wraps around. dot_small_quads is for unsigned bytes
+// dot_quads(acc, unsigned bytes, signed bytes) wraps around. dot_small_quads is for unsigned bytes
 // below 128. look_up_bytes(table, indices) takes indices below 16.
 #if QUAD_ISA >= AVX2
 REGISTER_OF(char, Bytes);

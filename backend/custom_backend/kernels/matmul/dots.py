@@ -1,4 +1,4 @@
-"""Picks the forms of dot.cl and matrix_units.cl. An instruction is used only once its probe has passed."""
+"""Picks the ISA variants of dot.cl and matrix_units.cl. One is used only once its probe has passed."""
 
 import os
 import re
@@ -43,7 +43,7 @@ _Floats = NDArray[numpy.float32]
 
 
 def pair_isa(info: DeviceInfo, lanes: int) -> str | None:
-    """For bfloat16. Without an instruction, widening is faster than the portable form."""
+    """For bfloat16. Without an instruction, widening is faster than the portable variant."""
     is_asked_for = PORTABLE in _requested_isas() and lanes > 1
     return _best(info, lanes, _PAIR_ISAS) or (PORTABLE if is_asked_for else None)
 
@@ -54,7 +54,7 @@ def quad_isa(info: DeviceInfo, lanes: int) -> str:
 
 
 def unit_isa(info: DeviceInfo, dtype: DType, group: int) -> str | None:
-    """For the gpu schedule. Without one, products take the portable form."""
+    """For the gpu schedule. Without matrix units, GEMMs use the portable variant."""
     if dtype not in _UNIT_DTYPES or group < _MIN_UNIT_GROUP:
         return None
     isa = _claimed_unit(info)
@@ -69,7 +69,7 @@ def sub_group(info: DeviceInfo, group: int) -> int:
 
 
 def self_tests(info: DeviceInfo, group: int) -> dict[str, bool]:
-    """Whether each form that the device claims has passed. Matrix units are tried for each dtype."""
+    """Whether each ISA variant that the device claims has passed. Matrix units are tried for each dtype."""
     isas = (isa for isa in _PAIR_ISAS + _QUAD_ISAS if _is_claimed(info, isa))
     passed = {isa.name: _works(info, isa) for isa in isas}
     if unit := _claimed_unit(info):
@@ -155,7 +155,7 @@ def _differ_by_rounding(found: bytes, portable: bytes, a: _Floats, b: _Floats) -
 
 
 def _lines(count: int, dtype: DType) -> _Floats:
-    """Their products are exact in float32, in any order, and too long for a narrow total."""
+    """Operands whose products sum exactly in float32, in any order, but not in a 16-bit accumulator."""
     values = numpy.random.default_rng(0).integers(-127, 128, (count, _PROBED_LENGTH))
     lines = values.astype(numpy.float32)
     if dtype is FLOAT16:

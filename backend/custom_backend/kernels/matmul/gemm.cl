@@ -1,20 +1,28 @@
-// One tile of a matrix product C = A B, for operands that the including file knows how to reach.
-// tiles.py gives the macros and cuts C into tiles. Before including this, define `Problem` and
+// One tile of a GEMM, C = A B. tiles.py gives the macros and cuts C into tiles.
+//
+// Note [GEMM hooks]
+//
+// This core knows how to multiply a tile on either schedule, and nothing of where its operands are. Dense,
+// grouped and quantized matmuls and convolution all include it, and differ only in hooks. Before the
+// include, define a struct `Problem`, two operand loaders and an epilogue:
 //
 //   Value load_a(const Problem *, long m, long k)     A_ALONG_K: neighbours in memory differ in k
 //   Value load_b(const Problem *, long k, long n)     B_ALONG_K: likewise
-//   void store_c(const Problem *, long m, long n, Value total)
+//   void store_c(const Problem *, long m, long n, Value acc)
 //
-// They are called only within range. In the kernel, declare GEMM_WORKSPACE(workspace), and have
-// every item of a work-group call multiply_tile. The cpu schedule calls the three in vectorised
-// loops; where that is too slow, define CUSTOM_PACK_A, CUSTOM_PACK_B or CUSTOM_STORE_ROW and supply that
-// function after the include. PREFETCH_A(problem, m, k) and PREFETCH_B(problem, k, n), if defined,
-// ask for an element ahead of time, and may be given one that is out of range. So may
-// ADDRESS_OF_B(problem, k, n) and ADDRESS_OF_C(problem, m, n), which are for operands whose lines are contiguous.
-// VECTOR_OF_B(problem, k, n) then loads along a line.
+// A loader may gather (convolution's does im2col) or dequantize. The hooks are called only within range.
+// In the kernel, declare GEMM_WORKSPACE(workspace), and have every work-item of a group call multiply_tile.
 //
-// Where PACK is above 1, values are packed one by one and then paired, unless LOADS_WORDS is defined.
-// Then load_a_word and load_b_word, which also take a count of elements, fill the panels or the stage.
+// The cpu schedule packs panels and stores rows by calling the hooks in vectorised loops. These optional
+// hooks make that faster:
+//
+//   CUSTOM_PACK_A, CUSTOM_PACK_B, CUSTOM_STORE_ROW    the includer supplies that function, after the include
+//   PREFETCH_A(problem, m, k), PREFETCH_B(problem, k, n)        may be given an element out of range
+//   ADDRESS_OF_B(problem, k, n), ADDRESS_OF_C(problem, m, n)    likewise; for operands with contiguous lines
+//   VECTOR_OF_B(problem, k, n)                                  then loads along a line
+//
+// With dot instructions, PACK elements of k make one word. Values are loaded one by one and then paired,
+// unless LOADS_WORDS is defined: then load_a_word and load_b_word, which also take a count of elements, do it.
 #include "matmul/launch_chunk.cl"
 #include "matmul/micro_kernel.cl"
 
@@ -31,7 +39,8 @@ typedef struct {
 #define load_a_word(problem, m, k, count) load_a(problem, m, k)
 #define load_b_word(problem, k, n, count) load_b(problem, k, n)
 #endif
-// A signed byte of A is loaded with 128 added, so a total is too large by 128 times its column of B.
+// A signed byte of A is loaded with 128 added, so an accumulator is too large by 128 times the sum of
+// its column of B.
 #define HAS_COMPENSATION (PACK == 4 && A_IS_INT)
 #define ADD_COMPENSATION(b, compensation) dot_quads(compensation, EACH_BYTE(128), AS_WORDS(b))
 
@@ -137,7 +146,7 @@ INLINE void clear_last_panel(Value (*panels)[DEPTH * NR], int depth, int columns
   }
 }
 
-// These two stage `length` elements of k as the register tile takes them.
+// These two pack `length` elements of k for the micro-kernel.
 INLINE void stage_a(const Problem *problem, Value *block, long m, int rows, long k, int length) {
   const int whole = length / STEP, depth = (length + STEP - 1) / STEP;
   pack_a(problem, block, m, rows, k, whole);
@@ -187,7 +196,7 @@ INLINE void aim_prefetcher(Prefetcher *prefetcher, const Problem *problem, Tile 
 #define aim_prefetcher(prefetcher, problem, tile, k, length)
 #endif
 
-// NONTEMPORAL_C says that C takes the totals as they are, and is too large for any cache. Where k is short,
+// NONTEMPORAL_C says that C takes the accumulators as they are, and is too large for any cache. Where k is short,
 // writing it is most of the work, and stores that bypass the cache need not read it first.
 #if NONTEMPORAL_C && NATIVE_CPU && defined(__clang__)
 INLINE bool bypasses_cache(const Problem *problem, Tile tile) {
@@ -275,7 +284,7 @@ INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspac
 #define STAGE_WORDS LARGER((TILE_ROWS + TILE_COLUMNS) * PITCH, PATCH_ROWS * TILE_COLUMNS)
 #include "matmul/group_tile.cl"
 
-#define STEPS_PER_SUM 16  // then the partial sums join the totals, which keeps long sums accurate
+#define STEPS_PER_SUM 16  // then the partial sums are added to the accumulators, which keeps long sums accurate
 #if T_IS_FLOAT || T_IS_COMPLEX
 #define IS_ROUNDED true
 #else

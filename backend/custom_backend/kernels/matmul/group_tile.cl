@@ -1,6 +1,6 @@
-// The gpu schedule's inner product: a work-group multiplies lines that lie in local memory, and its
-// items hold the totals in registers. A line runs along k, so it is a row of A or a column of B.
-// Define STAGE_WORDS first. Sizes of tiles must be constants, or the totals would leave the registers.
+// The GEMM inner loop of the gpu schedule. A work-group multiplies lines that lie in local memory, and
+// its work-items hold the accumulators in registers. A line runs along k, so it is a row of A or a
+// column of B. Define STAGE_WORDS first. Tile sizes must be constants, or the accumulators would spill.
 #define WORDS_AT_ONCE (T_BYTES > 4 ? 16 / T_BYTES : 4)
 #include "matmul/matrix_units.cl"
 
@@ -23,18 +23,19 @@ typedef struct {
   Value words[STAGE_WORDS] ALIGNED;
 } Stage;
 
-// An item's totals, in a tile of that many columns.
+// A work-item's accumulators, in a tile of that many columns.
 #define ACC_COUNT(rows, columns) ((rows) * (columns) / GROUP)
 #define FOR_EACH_ACC_OF(i, rows, columns) UNROLL for (int i = 0; i < ACC_COUNT(rows, columns); i++)
-// An array's element for total i. It is a constant away from the first's, so one register finds them all.
+// An array's element for accumulator i. It is at a constant distance from the first's, so one register
+// addresses them all.
 #define AT_ACC(array, i, columns, row_pitch, column_pitch)                                               \
   ((array) + ((WAVE_ROW + LANE_ROW) * (row_pitch) + (WAVE_COLUMN + LANE_COLUMN) * (column_pitch)))        \
       [((i) / UNIT_ACCS / ((columns) / PATCH_COLUMNS) * PATCH_ROWS + ACC_ROW((i) % UNIT_ACCS)) * (row_pitch) + \
        ((i) / UNIT_ACCS % ((columns) / PATCH_COLUMNS) * PATCH_COLUMNS + ACC_COLUMN((i) % UNIT_ACCS)) * (column_pitch)]
 
-// This item's share of at least `depth` words of the first `used` of `count` lines. Neighbouring items
-// take neighbours in memory. A few loads are under way at once, if no branch parts them. The loop's end
-// is no constant, or Intel's compiler would unroll it and give every address a register.
+// This work-item's share of at least `depth` words of the first `used` of `count` lines. Loads are
+// coalesced, and several are in flight if no branch separates them. The loop's bound is not a constant,
+// or Intel's compiler would unroll it and give every address a register.
 #define FOR_EACH_STAGED(line, d, count, used, depth, is_along_k, statement)                       \
   NO_UNROLL for (int batch = 0; batch < ((is_along_k) ? (used) * DEPTH : ROUNDED_UP(depth) * (count)); \
                  batch += LOADS_AT_ONCE * GROUP) {                                                \
@@ -57,7 +58,7 @@ typedef struct {
 #define WORD_OF(first, second) (first)
 #endif
 
-// Whether this item has to multiply, in a tile of which only so much is wanted. A unit needs all its lanes.
+// Whether this work-item takes part in a partly filled tile. A matrix unit needs all its lanes.
 INLINE bool is_active(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < rows && WAVE_COLUMN < columns); }
 
 // Adds the products of the first `depth` words of each line. Zeros must follow those, up to a whole unit.
@@ -77,8 +78,8 @@ INLINE bool is_active(int rows, int columns) { return WAVE > 1 || (WAVE_ROW < ro
     }                                                                                                 \
   }
 
-// Runs `statement` for each total in the first `count` rows and `width` columns. They pass through
-// the stage, a row of patches at a time, so that neighbouring items get neighbours.
+// Runs `statement` for each accumulator in the first `count` rows and `width` columns. They pass
+// through local memory, a row of patches at a time, so that stores are coalesced.
 #define FOR_EACH_OUTPUT(r, c, acc, accs, rows, columns, count, width, stage, statement)       \
   FOR_EACH_STEP(int, top, 0, count, PATCH_ROWS) {                                                   \
     barrier(CLK_LOCAL_MEM_FENCE);                                                                   \

@@ -1,7 +1,7 @@
-// One product for each group, where `ends` cuts the RAGGED dimension (m, n or k) into groups.
+// One matmul for each group, where `ends` cuts the RAGGED dimension (m, n or k) into groups.
 // Rows or columns beyond the last group are stored as zeros. It follows grouped_strided.cl or
 // grouped_scaled.cl, which define OPERAND_PARAMETERS and PROBLEM_OF(group).
-// A launch has a portion of the tiles, or with RAGGED_K the same portion of each group's.
+// A launch has a chunk of the tiles, or with RAGGED_K the same chunk of each group's.
 #include "core/status.cl"
 #include "matmul/launch_chunk.cl"
 
@@ -93,7 +93,7 @@ INLINE long first_tile(void) {
   return id % eighth / 2 * 16 + id / eighth * 2 + id % 2;
 }
 
-// The groups' tiles are numbered one after another, and dealt out to the work-groups in turn.
+// The groups' tiles are numbered consecutively, and assigned to work-groups round-robin.
 KERNEL tiled(GROUPED_PARAMETERS) {
   GEMM_WORKSPACE(workspace);
 #if FEW_ROWS

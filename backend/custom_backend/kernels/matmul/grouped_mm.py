@@ -1,4 +1,4 @@
-"""Launches grouped_mm.cl: a product for each ragged group, in one launch unless it is long."""
+"""Launches grouped_mm.cl: a matmul for each ragged group, in one launch unless it is long."""
 
 from typing import Literal, NamedTuple
 

@@ -1,5 +1,5 @@
-// Batched matrix products. Where k is cut into parts, each part's product goes to a matrix of its
-// own, and matmul.py adds them up.
+// Batched GEMM. With split-K, each split's result goes to a matrix of its own, and matmul.py adds them
+// up.
 #include "matmul/strided_gemm.cl"
 #include "matmul/gemm.cl"
 

@@ -1,4 +1,4 @@
-"""Launches matmul.cl: batched products of strided matrices."""
+"""Launches matmul.cl: batched GEMM of strided matrices."""
 
 import struct
 from functools import lru_cache
@@ -30,7 +30,7 @@ from custom_backend.view import View, scratch
 FEW_ROWS = 4  # up to this many rows, matvec.cl beats packing
 ROW_DOTS_ROWS = 12  # and up to this many, row_dots.cl does
 _CPU_MATVEC_BLOCK = 4096
-_MAX_MATVEC_SPLIT_LENGTH = 8192  # keeps its running totals accurate
+_MAX_MATVEC_SPLIT_LENGTH = 8192  # keeps its accumulators accurate
 _MIN_SPLIT_LENGTH = 2048
 _MIN_MATVEC_TASK_SIZE = 1 << 15
 _PARAMS = block("matmul/matmul.cl", "GemmParams")
@@ -155,7 +155,7 @@ def _few_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: 
 
 @lru_cache(maxsize=1024)
 def _many_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Config:
-    """A small result of a long k, such as a weight's gradient, is shared out along k."""
+    """A small result with a long k, such as a weight's gradient, uses split-K."""
     whole_tiles = batch * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
     if not tiles.schedule.is_cpu:
         length = split_length(tiles.schedule, whole_tiles, k)

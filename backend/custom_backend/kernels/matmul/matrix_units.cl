@@ -1,13 +1,13 @@
-// The smallest product that the gpu schedule takes in one step, in a portable form and in one for
-// each vendor's matrix units. dots.py picks UNIT_ISA among those that pass their probe.
+// The smallest matmul that the gpu schedule takes in one step: a portable variant, and one for each
+// vendor's matrix units. dots.py picks UNIT_ISA among those that pass their probe.
 //
 // A wave of WAVE items multiplies UNIT_ROWS lines of A by UNIT_COLUMNS lines of B, each UNIT_DEPTH
-// words long. In a vendor's form a word has two narrow floats, the first in its low bits. A form has
+// words long. For a vendor's unit a word has two narrow floats, the first in its low bits. A variant has
 //
 //   fragment_of_a(lines, pitch), fragment_of_b     this item's part of the lines, `pitch` words apart
-//   multiply_fragments(totals, a, b)               adds to this item's UNIT_ACCS totals
+//   multiply_fragments(accs, a, b)                 adds to this item's UNIT_ACCS accumulators
 //   LANE_ROW, LANE_COLUMN                          where the first of those lies
-//   ACC_ROW(i), ACC_COLUMN(i)                      and how far from it total i does
+//   ACC_ROW(i), ACC_COLUMN(i)                      and how far from it accumulator i does
 //   WAVES_ACROSS                                   how many waves lie side by side in a work-group
 #include "matmul/micro_kernel.cl"
 

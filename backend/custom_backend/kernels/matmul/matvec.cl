@@ -39,7 +39,7 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *unused) 
 }
 
 #else
-// Each line of B is scaled and added to the totals.
+// Each line of B is scaled and added to the accumulators.
 INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *accs) {
   for (int r = 0; r < tile.rows; r++) {
     VECTOR_LOOP for (int j = 0; j < tile.columns; j++) accs[r * MATVEC_BLOCK + j] = 0;

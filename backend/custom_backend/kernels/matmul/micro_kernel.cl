@@ -1,5 +1,5 @@
-// The cpu schedule's inner product: a tile of totals stays in registers while two packed panels,
-// in private memory, stream through it. tiles.py sets LANES, VECTORS and PACK.
+// The GEMM micro-kernel of the cpu schedule: MR x NR accumulators stay in registers while it reads two
+// packed panels from private memory. tiles.py sets LANES, VECTORS and PACK.
 //
 // Where PACK is above 1, each Value of a panel is a word: the bits of that many neighbours along k.
 // The bytes of A are then unsigned, and those of B signed.
@@ -7,7 +7,7 @@
 #include "matmul/dot.cl"
 
 #define MR 6
-#define NR (VECTORS * LANES)  // columns of a register tile
+#define NR (VECTORS * LANES)  // columns of the micro-kernel's tile
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
 
 #if LANES == 1
@@ -98,7 +98,7 @@ INLINE void horizontal_sums(Vector *vectors, int count) {
 #define PREFETCH_FAR(pointer)
 #endif
 
-// Asks for runs of memory a little at a time, so that they arrive while something else is multiplied.
+// Prefetches runs of memory a little at a time, so that they arrive while something else is multiplied.
 typedef struct {
   global const char *next;
   int left, run;  // bytes of this run, and of each
@@ -114,7 +114,7 @@ INLINE void prefetch_more(Prefetcher *prefetcher) {
   prefetcher->left += prefetcher->left > 0 ? 0 : prefetcher->run;
 }
 
-// Where a register tile comes from and goes. All strides count elements.
+// The micro-kernel's operands. All strides count elements.
 typedef struct {
   const Value *a;  // MR x depth
   int a_row, a_step;

@@ -1,4 +1,4 @@
-"""Shares out products on the gpu schedule: enough to fill a device, and never too much for one launch."""
+"""Split-K and launch chunks on the gpu schedule: enough work to fill a device, and never too much for one launch."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ _LONGEST_LAUNCH = 1 << 28
 _WIDE_COST = 16  # of a multiplication of float64 or int64, on cards that are not built for them
 _MAX_SPLIT_LENGTH = 1 << 15  # steps of a sum, so that one tile is no more than a unit's launch
 _MIN_SPLIT_LENGTH = 32
-_MIN_K_TO_SPLIT = 128  # a shorter sum is done before a second launch could add up its parts
+_MIN_K_TO_SPLIT = 128  # a shorter sum is done before a second launch could add up its splits
 _GROUPS_PER_UNIT = 2  # that a split aims for
 _LAUNCH_CHUNK = block("matmul/launch_chunk.cl", "LaunchChunk")
 
@@ -39,7 +39,7 @@ def launch_chunks(
 
 
 def split_length(schedule: Schedule, tiles: int, length: int) -> int:
-    """Where `tiles` sums of `length` steps are cut, so that their parts keep every unit busy."""
+    """The split-K length for `tiles` sums of `length` steps that keeps every compute unit busy."""
     splits = ceil_div(length, _MAX_SPLIT_LENGTH)
     if tiles < schedule.units and length >= _MIN_K_TO_SPLIT:
         splits = max(splits, ceil_div(_GROUPS_PER_UNIT * schedule.units, tiles))
@@ -49,7 +49,7 @@ def split_length(schedule: Schedule, tiles: int, length: int) -> int:
 
 
 def reduce_splits(out: View, partials: View) -> None:
-    """In a fixed order. `partials` has the parts' results, each like `out`, one after another."""
+    """Adds the splits in a fixed order. `partials` has their results, each like `out`, one after another."""
     sizes, strides = (partials.numel // out.numel, *out.sizes), (out.numel, *partials.strides)
     whole = out.shaped((1, *out.sizes), (0, *out.strides))
     spec = ReductionSpec("sum", partials.dtype, (partials.dtype,))

@@ -3,7 +3,7 @@
 // It needs strided_gemm.cl and gemm.cl.
 
 #define B_LINES 4
-#define PASS_ROWS (VECTORS > 2 ? 6 : 3)  // whose totals fill the registers
+#define PASS_ROWS (VECTORS > 2 ? 6 : 3)  // whose accumulators fill the registers
 #define STRIP 64                         // columns that are stored together
 #define MATVEC_WORKSPACE(name) Value name[(FEW_ROWS + PASS_ROWS) * STRIP] ALIGNED
 

@@ -41,7 +41,7 @@ INLINE uint word_at(global const void *first, long step, int count, const bool i
   uint word = 0;
   UNROLL for (int i = 0; i < PACK; i++) {
     if (CPU_SCHEDULE && i >= count) break;
-    const long at = i < count ? i * step : 0;  // a GPU's loads overlap only if no branch parts them
+    const long at = i < count ? i * step : 0;  // a GPU's loads overlap only if no branch separates them
     const uint bits = PACK == 2 ? (uint)((global const ushort *)first)[at] << 16 * i
                                 : (uint)((global const uchar *)first)[at] << 8 * i;
     word |= i < count ? bits : 0;

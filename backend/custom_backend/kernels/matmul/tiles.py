@@ -1,4 +1,4 @@
-"""Cuts a matrix product into tiles: the host's half of gemm.cl and of its two inner products."""
+"""Cuts a GEMM into tiles: the host's half of gemm.cl, micro_kernel.cl and group_tile.cl."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
 
     schedule: Schedule
     lanes: int  # elements of a vector
-    vectors: int  # across a register tile
+    vectors: int  # across the micro-kernel's tile
     rows: int  # of the largest tile
     columns: int
     depth: int  # elements of k that are staged at once
@@ -62,7 +62,7 @@ class Tiling(NamedTuple):
         return min(tiles, self.schedule.units * _GROUPS_PER_UNIT) * self.schedule.group
 
     def tile_shape(self, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
-        """The rows and columns of a tile, for `batch` products of m x k by k x n."""
+        """The rows and columns of a tile, for `batch` matmuls of m x k by k x n."""
         return (
             _cpu_tile_shape(self, batch, m, n, k)
             if self.schedule.is_cpu
@@ -87,7 +87,7 @@ def dot_tiling(device: Device, dtype: DType, allow_pairs: bool = True) -> Tiling
 
 
 def byte_tiling(device: Device) -> Tiling:
-    """For bytes that go in fours, into int32 totals."""
+    """For bytes that go in fours, into int32 accumulators."""
     tiles = _with_sub_group(device, _tiling(device, device.schedule, INT32, True))
     return tiles._replace(pack=4, isa=dots.quad_isa(device.info, tiles.lanes))
 
@@ -116,7 +116,7 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool)
 
 @lru_cache(maxsize=4096)
 def _cpu_tile_shape(tiling: Tiling, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
-    """The even cut that the slowest core would finish soonest."""
+    """The even tiling that the slowest core would finish soonest."""
     units = min(tiling.schedule.units, max(batch * m * n * k // _MIN_TASK_SIZE, 1))
 
     def sizes(length: int, largest: int, multiple: int) -> set[int]:

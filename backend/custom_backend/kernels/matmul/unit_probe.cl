@@ -1,4 +1,4 @@
-// The self-test of a form of matrix_units.cl: one tile of a product, run as a whole program.
+// The self-test of a variant of matrix_units.cl: one GEMM tile, run as a whole program.
 #include "core/arithmetic.cl"
 
 typedef struct {

@@ -1,11 +1,12 @@
 // Batch norm's statistics. T is the dtype of sums, INPUT of activations, PARAMETER of the vectors.
 // A pointwise formula then applies each channel's coefficients.
-// A part whose sums leave T's range is summed again in the WIDE dtype, in which parts are also joined.
+// A split whose sums leave T's range is summed again in the WIDE dtype, in which splits are also
+// combined.
 #include "core/types.cl"
 
 typedef VALUE(T) Value;
 typedef VALUE(WIDE) Wide;
-// Of one part of a channel: sums of a and of a * (x - centre), where a is x - centre or the gradient.
+// Of one split of a channel: sums of a and of a * (x - centre), where a is x - centre or the gradient.
 typedef struct { Wide centre, sum, dot_sum; } Sums;
 
 #ifdef BUILD_partial_sums
@@ -19,7 +20,7 @@ typedef struct { Wide centre, sum, dot_sum; } Sums;
     sum[lane] += a;                                                                   \
     dot_sum[lane] += a * centred;                                                     \
   }
-// A forward task first finds its part's mean, so that the squares do not cancel.
+// A forward task first finds its split's mean, so that the squares do not cancel.
 #define FOR_EACH_PASS for (int pass = BACKWARD; pass < 2; pass++)
 #define FIRST_CENTRE(channel) (BACKWARD ? DECODE(PARAMETER, means[channel]) : 0)
 
@@ -148,7 +149,7 @@ typedef struct {
 #define READ(name, otherwise) (HAS(name) ? DECODE(PARAMETER, ELEMENT(name)) : (otherwise))
 #define WRITE(name, value) if (HAS(name)) ELEMENT(name) = ENCODE(PARAMETER, (Value)(value))
 
-// A channel has one work-item or, where its parts are many, a whole group: BY_GROUPS.
+// A channel has one work-item or, where its splits are many, a whole group: BY_GROUPS.
 #if BY_GROUPS
 #define FOR_EACH_CHANNEL   \
   local Wide shared[GROUP]; \
@@ -177,7 +178,7 @@ INLINE Wide group_sum(local Wide *shared, Wide own) {
 #define IS_LEADER true
 #endif
 
-// Kahan's sum: s0 is the total, s1 what it has lost.
+// Kahan's compensated sum.
 typedef struct { Wide value, compensation; } KahanSum;
 INLINE void add_to(KahanSum *acc, Wide value) {
   const Wide corrected = value - acc->compensation, next = acc->value + corrected;
@@ -186,7 +187,7 @@ INLINE void add_to(KahanSum *acc, Wide value) {
 }
 
 #ifdef BUILD_forward_coefficients
-// With no parts, the running statistics are used and not updated.
+// With no splits, the running statistics are used and not updated.
 KERNEL forward_coefficients(global Value *out, global const Sums *sums, long channels, long splits,
                             long split_length, long count, Value momentum, Value epsilon,
                             VECTOR(weight), VECTOR(bias), VECTOR(running_mean), VECTOR(running_var),

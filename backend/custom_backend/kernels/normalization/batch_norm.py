@@ -12,10 +12,10 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
-# Positions that one task sums. Each running total then sees at most 128.
+# Positions that one task sums. Each accumulator then sees at most 128.
 _SPLIT_ALONG_POSITIONS = 8192
 _SPLIT_ACROSS_CHANNELS = 128
-_FEW_SPLITS = 16  # for one work-item of a GPU to join
+_FEW_SPLITS = 16  # for one work-item of a GPU to combine
 _TINY = 2.0**-80
 _VECTOR = block("normalization/batch_norm.cl", "VectorLayout")
 

@@ -1,7 +1,7 @@
 // For kernels that pass over a contiguous row of floats several times. A TEAM of work-items shares
 // a row, and each takes a Pack at a time: one item and 16 values on the cpu schedule, many items
 // and one value on the gpu's. There, long rows that are too few for the device are SPLIT: the team is
-// several groups, and each pass is a launch, or stage, which leaves its groups' totals for later ones.
+// several groups, and each pass is a launch, or stage, which leaves its groups' partial sums for later ones.
 #include "core/arithmetic.cl"
 
 typedef struct {
@@ -105,7 +105,7 @@ INLINE Vec padded(Vec vec, long left, Value filler) { return vec; }
 #define MAX_REDUCTIONS 3  // the most that a kernel makes
 typedef struct {
   local Value *in_group;
-  global Value *partials;  // of the row's next join, one for each part
+  global Value *partials;  // of the row's next reduction, one for each split
   int stage, splits, pass;
 } Progress;
 typedef Progress *Shared;

@@ -4,7 +4,7 @@
 // Where storing loses nothing, the exponentials wait in the output for their sum.
 #define STORES_EXPS (!LOGARITHM && T_BYTES >= 4)
 
-// A short row is summed in the CPU's order: where one class dominates, the sum's last place decides
+// A short row is summed in the CPU's order: where one class dominates, the sum's last bit decides
 // that class's logarithm and gradient. The CPU adds whole REGISTERs, then their lanes: as a tree for
 // a full register of floats, and otherwise in turn.
 INLINE Value row_sum(Shared shared, Vec vec, long n) {

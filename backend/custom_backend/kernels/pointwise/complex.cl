@@ -16,7 +16,7 @@ INLINE Value plus(Value z, Real shift) { return (Value)(z.x + shift, z.y); }
 INLINE Real modulus(Value z) { return hypot(z.x, z.y); }
 INLINE bool is_zero(Value z) { return z.x == 0 && z.y == 0; }
 
-// A runtime's cosine may miss its peaks by a last place, and 1 + exp(i pi) then has a real part.
+// A runtime's cosine may miss its peaks by an ULP, and 1 + exp(i pi) then has a real part.
 INLINE Real cosine(Real angle) {
   Real c;
   const Real s = sincos(angle, &c);

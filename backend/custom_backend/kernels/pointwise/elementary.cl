@@ -85,7 +85,7 @@ INLINE int exponent_of(Value a) {
   return isfinite(a) ? exponent : 0;
 }
 
-// A runtime's cosine may miss its peaks by a last place, which shows at the ends of a window.
+// A runtime's cosine may miss its peaks by an ULP, which shows at the ends of a window.
 INLINE Lanes cosine_of(Lanes a) {
   Lanes c;
   const Lanes s = sincos(a, &c);
@@ -108,7 +108,7 @@ INLINE Lanes log_add_exp(Lanes a, Lanes b, Value unit) {
 #define SQRT_TWO_OVER_PI ((Value)0.79788456080286535588)
 #define GELU_CUBIC ((Value)0.044715)
 
-// The CPU forms these gates as (1 + erf) / 2 and (1 + tanh) / 2, which magnifies the last place of
+// The CPU forms these gates as (1 + erf) / 2 and (1 + tanh) / 2, which magnifies the last bit of
 // erf or tanh for negative inputs. So they are worked out accurately, and then rounded as it does.
 INLINE Lanes rounded_near_one(Lanes twice) { return 0.5f * (1 + (twice - 1)); }
 INLINE Lanes normal_cdf(Lanes a) { return rounded_near_one(erfc(-a * SQRT_HALF)); }

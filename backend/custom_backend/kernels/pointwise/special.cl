@@ -1,5 +1,5 @@
 // Special functions, from their series, integrals and recurrences. They run in float64 where the
-// device has it, which is what makes them right to the last place of a narrower type.
+// device has it, which is what makes them accurate to an ULP of a narrower type.
 #include "pointwise/pointwise_values.cl"
 
 #define EPSILON (T_BYTES == 8 ? 0x1p-53f : 0x1p-24f)

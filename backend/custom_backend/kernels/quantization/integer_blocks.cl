@@ -1,4 +1,4 @@
-// What the integer products share: blocks of activations as signed bytes, and weights as unsigned
+// What the integer matmuls share: blocks of activations as signed bytes, and weights as unsigned
 // ones. A weight's byte is its value in steps of WEIGHT_STEP, plus WEIGHT_OFFSET.
 #include "quantization/scaled_rules.cl"
 #include "matmul/micro_kernel.cl"
@@ -39,7 +39,7 @@ INLINE void quantize_block(Activations *block, global const Stored *x) {
   union { WIDE(char) spans[BLOCK / SPAN]; char16 halves[2]; } codes;
   Ints sums = 0;
   UNROLL for (int i = 0; i < BLOCK / SPAN; i++) {
-    // Adding a number whose last place is 1 makes the hardware round.
+    // Adding a number whose ULP is 1 makes the hardware round.
     const Ints rounded = AS_INTS(QUOTIENTS(values[i], step > 0 ? step : 1) + 0x1.8p23f) - as_int(0x1.8p23f);
     const Ints code = min(max(rounded, (Ints)(-127 - MX_ACTIVATIONS)), (Ints)127);
     codes.spans[i] = WIDE(convert_char)(code);

@@ -21,7 +21,8 @@ KERNEL quantize_activations(IntegerGemmParams params, global const Stored *x, gl
 #define BLOCK_WORDS (BLOCK_BYTES / 4)
 
 #if CPU_SCHEDULE
-// Each block has integer sums of its own, which then join the totals. Both stay in registers.
+// Each block has integer sums of its own, which are scaled into the accumulators. Both stay in
+// registers.
 #define TILE_HEIGHT (VECTORS > 2 ? 6 : 2)
 #define TILE_VECTORS 2
 #define STRIP (TILE_VECTORS * LANES)
@@ -31,7 +32,8 @@ typedef struct {
   FloatAcc scales[TILE_VECTORS];
 } Weights;
 
-// Turns `count` blocks of a strip of rows round, so that each row has a lane. They fill a vector at least.
+// Transposes `count` blocks of a strip of rows, so that each row has a lane. They fill a vector at
+// least.
 INLINE void stage_weights(Weights *staged, const IntegerGemmParams *params, global const uchar *elements, global const uchar *scales,
                           long n, long first, int count) {
   for (int v = 0; v < TILE_VECTORS; v++) {

@@ -7,19 +7,19 @@
 #define STEP_BYTES (4 * LANES)
 #define STEP_BLOCKS (STEP_BYTES / BLOCK_BYTES)
 #define BLOCK_LANES (LANES / STEP_BLOCKS)
-#define SHARE (LANES / B_LINES)  // lanes of a stream, once the streams' sums are joined
+#define SHARE (LANES / B_LINES)  // lanes for each row of w, once the rows' sums are in one vector
 #define STRIP 64                 // results that are stored together
 #define AHEAD 4096               // bytes
 
 typedef struct {
   Words codes[WORDS_PER_CODE_WORD];
-  IntAcc start;  // these two are for joined sums
+  IntAcc start;  // these two are for that vector
   FloatAcc scale;
 } Step;
 
 #define PAIRWISE_SUMS(a, b) ((IntAcc)((a).even, (b).even) + (IntAcc)((a).odd, (b).odd))
 
-// Adds up each four lanes, which lie in one block, and puts the streams side by side.
+// Adds up each four lanes, which lie in one block, and puts the rows' sums side by side.
 INLINE IntAcc joined(IntAcc a, IntAcc b, IntAcc c, IntAcc d) {
   const IntAcc first = PAIRWISE_SUMS(a, b), second = PAIRWISE_SUMS(c, d);
   return PAIRWISE_SUMS(first, second);
@@ -43,7 +43,7 @@ INLINE void fill_step(Step *step, global const Stored *row, long first_block, lo
   UNROLL for (int lane = 0; lane < LANES; lane++) ((float *)&step->scale)[lane] = factors[lane % SHARE];
 }
 
-// The scale byte of each lane of the joined sums.
+// The scale byte for each lane of those sums.
 INLINE Words step_scales(global const uchar *scales, const long *rows) {
 #if STEP_BLOCKS == 4
 #define OF(s) as_uint(vload4(0, scales + rows[s]))
@@ -65,7 +65,7 @@ INLINE FloatAcc multiply_lines(const Step *steps, long blocks, global const ucha
                                     global const uchar *scales, int lines) {
   long rows[B_LINES];  // in blocks
   UNROLL for (int s = 0; s < B_LINES; s++) rows[s] = min(s, lines - 1) * blocks;
-  // The next rows follow these in memory, so they are fetched as one stream.
+  // The next rows follow these in memory, so they are prefetched as one run.
   const long ahead = max(B_LINES * blocks, (long)AHEAD / BLOCK_BYTES);
   FloatAcc acc = 0;
   for (long next = 0; next < blocks; next += STEP_BLOCKS, steps++) {

@@ -34,7 +34,7 @@ class Scaled(NamedTuple):
     block: int
     elements: View
     scales: View
-    tensor_scale: View | None  # 0-dim, or one for each row, which only products and lookups take
+    tensor_scale: View | None  # 0-dim, or one for each row, which only matmuls and lookups take
 
     def macros(self) -> Macros:
         """What scaled.cl needs."""
@@ -101,7 +101,7 @@ def _config(
 def _with_longer_rows(
     format: Format, sizes: Ints, strides: Ints, axis: int, block: int
 ) -> tuple[Ints, Ints, int]:
-    """Join the last two dimensions for as long as no byte of the result moves."""
+    """Merge the last two dimensions for as long as no byte of the result moves."""
     while len(sizes) > 1 and not (format.bits == 4 and sizes[-1] % 2):
         last = len(sizes) - 1
         if axis < last and sizes[-1] == 1:

@@ -10,7 +10,7 @@ _PARAMS = block("quantization/scaled_lookup.cl", "LookupParams")
 
 
 def look_up(check: CheckedOp, out: View, table: Scaled, bounds: BoundsCheck) -> None:
-    """The rule's values are the ids. They and `out` are contiguous, and `out` is fresh."""
+    """The bounds check's values are the ids. They and `out` are contiguous, and `out` is fresh."""
     device, ids, (rows, length) = out.device, bounds.values, table.sizes
     if not ids.numel:
         return

@@ -1,5 +1,4 @@
-// The product of a plain matrix and one block-scaled matrix. Where k is cut into parts, each has a
-// result of its own.
+// GEMM of a plain matrix and a block-scaled one. With split-K, each split has a result of its own.
 #include "quantization/scaled_matvec.cl"
 
 typedef struct {

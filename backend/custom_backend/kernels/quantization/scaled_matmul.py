@@ -1,4 +1,4 @@
-"""Launches scaled_matmul.cl: products straight from block-scaled weights."""
+"""Launches scaled_matmul.cl: matmuls straight from block-scaled weights."""
 
 from custom_backend.dtypes import BFLOAT16
 from custom_backend.kernels.copy.copy import contiguous_copy

@@ -88,7 +88,7 @@ INLINE void multiply_lines(const Problem *problem, const float *scale_table, lon
   global const uchar *next_codes = codes_of(problem, n + B_LINES);
   global const Scale *next_scales = scales_of(problem, n + B_LINES);
   for (ulong k = 0; k < whole; k += STEP_LENGTH) {
-    // The next rows follow these in memory, so they are fetched as one stream.
+    // The next rows follow these in memory, so they are prefetched as one run.
     prefetch_row(next_codes + B_LINES * BYTE_OF(k), B_LINES * BYTE_OF(STEP_LENGTH));
     PREFETCH(next_scales + B_LINES * k / BLOCK_SIZE(problem->w.block));
     Step w[B_LINES];

@@ -61,7 +61,7 @@ INLINE Uints minifloat_codes(Floats values, int mantissa, int bias, float larges
   const Uints size = min(magnitudes(values), (Uints)as_uint(largest));
   const Uints exponent = max(size & INFINITE_BITS, (Uints)lowest);
   Uints steps;
-  if (rounding == RINT) {  // adding a number whose last place is one step makes the hardware round
+  if (rounding == RINT) {  // adding a number whose ULP is one step makes the hardware round
     const Uints anchor = exponent + ((23 - mantissa) << 23);
     steps = AS_UINTS(AS_FLOATS(size) + AS_FLOATS(anchor)) - anchor;
   } else {

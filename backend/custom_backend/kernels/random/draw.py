@@ -40,9 +40,10 @@ def draw(
     aux: View | None = None,
     status: Buffer | None = None,
 ) -> None:
-    """Numbers are dealt in the order of a dense output's memory, and else in row-major order.
+    """Numbers are drawn in the order of a dense output's memory, and else in row-major order.
 
-    Real variates are float64 if the output or an input is. A raised guard leaves the outputs alone.
+    Real variates are float64 if the output or an input is. A raised status flag leaves the outputs
+    alone.
     """
     count, device = out.numel, out.device
     if not count:

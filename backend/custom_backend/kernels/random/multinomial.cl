@@ -1,6 +1,7 @@
 // Draws categories by inverting each row's distribution. Weights become integers, 2^38 for the
 // largest, so that sums are exact in any order and a weight of zero is never drawn.
-// A row is folded into `columns` columns: `cumulative_weights` sums them cumulatively, and `sample` bisects those.
+// A row is cut into `columns` blocks: `cumulative_weights` scans their sums, and `sample` bisects
+// those.
 #include "core/group.cl"
 #include "random/philox.cl"
 #include "core/status.cl"
@@ -16,8 +17,8 @@ INLINE long fixed_point(STORAGE(T) weight, Real largest) {
 }
 
 #ifdef BUILD_cumulative_weights
-// A row has one work-group or, if it is SPLIT, one for each of its parts. Then the three stages are
-// launches of their own, and `split_maxima` and `split_sums` carry each part's results to the next.
+// A row has one work-group or, if it is SPLIT, one for each of its splits. Then the three stages are
+// launches of their own, and `split_maxima` and `split_sums` carry each split's results to the next.
 #if SPLIT
 #define SPLITS splits
 #define RUNS(number) (stage == (number))

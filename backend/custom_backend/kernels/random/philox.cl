@@ -1,5 +1,5 @@
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). The key is a generator's seed, and the
-// counter is a block number followed by the generator's offset: each offset is a whole stream.
+// counter is a block number followed by the generator's offset: each offset is a whole subsequence.
 #include "core/common.cl"
 
 typedef struct {

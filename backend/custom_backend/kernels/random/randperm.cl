@@ -1,5 +1,5 @@
-// The cpu schedule's way to sort positions by random keys. Keys are uniform, so two passes that deal
-// them out by their leading bits leave almost nothing to do. The order is that of a stable sort.
+// The cpu schedule's way to sort positions by random keys. Keys are uniform, so two radix passes over
+// their leading bits leave almost nothing to do. The order is that of a stable sort.
 #include "core/common.cl"
 
 // `keys` and `positions` lie in buckets by the keys' first `known` of `bits` bits. Bucket b starts at

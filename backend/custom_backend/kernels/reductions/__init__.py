@@ -1,1 +1,1 @@
-"""Sums, extremes, norms, running totals and histograms."""
+"""Sums, extremes, norms, scans and histograms."""

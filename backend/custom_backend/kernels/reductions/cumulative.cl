@@ -1,4 +1,4 @@
-// Running totals along each line. The walk goes over the lines' first elements; its operands are
+// An inclusive scan along each line. The walk goes over the lines' first elements; its operands are
 // out, input and, for an extreme that is INDEXED, the positions where it was last reached.
 #include "core/arithmetic.cl"
 #include "core/walk.cl"
@@ -66,7 +66,7 @@ INLINE State combine(State a, State b) {
 }
 #define VALUE_OF(state) ((state).value * ((state).is_scaled ? 0x1p48f : 1))
 #else
-// COMBINE is the joined value, or if INDEXED whether the later one wins.
+// COMBINE is the combined value, or if INDEXED whether the later one wins.
 INLINE State combine(State earlier, State later) {
   const Value a = earlier.value, b = later.value;
 #if INDEXED
@@ -90,7 +90,7 @@ INLINE State combine(State earlier, State later) {
 KERNEL cumulate(Walk lines, LineParams line, global STORAGE(OUT) *out, global const STORAGE(INPUT) *input,
                 global long *indices, global State *split_carries, long only_carries) {
 #if SHARED
-  // A work-group takes a part of a line. With several parts, a first launch leaves their totals.
+  // A work-group takes one split of a line. With several splits, a first launch reduces each.
   local State shared[GROUP];
   const int lid = get_local_id(0), lane = 0;
   for (long task = get_group_id(0); task < lines.count * line.splits; task += get_num_groups(0)) {

@@ -31,7 +31,7 @@ _STATE_BYTES = 24
 def cumulate(
     reduction_type: str, out: View, source: View, dim: int, indices: View | None = None
 ) -> None:
-    """Running totals of `source`, converted to the dtype of `out`. Extremes need `indices`.
+    """An inclusive scan of `source`, converted to the dtype of `out`. Extremes need `indices`.
 
     `source` overlaps `out` exactly or not at all.
     """
@@ -83,7 +83,7 @@ def cumulate(
 @lru_cache(maxsize=256)
 def _arithmetic(reduction_type: str, out: DType, source: DType, widens: bool) -> Macros:
     indexed, compute = reduction_type in ("amax", "amin"), out.widened
-    if widens and not indexed:  # as on the CPU: a long running total would drift otherwise
+    if widens and not indexed:  # as on the CPU: a long sum would drift otherwise
         compute = _DOUBLED.get(out, compute)
     start = (
         converted("-INFINITY", FLOAT32, compute)

@@ -1,4 +1,4 @@
-// Counts the values that fall in each of `bins` bins, in one zeroed row of tallies for each part of
+// Counts the values that fall in each of `bins` bins, in one zeroed row of counts for each chunk of
 // the walk. BIN gives the bin of `a`; one that is out of range counts nowhere.
 #include "core/arithmetic.cl"
 #include "core/walk.cl"

@@ -1,6 +1,6 @@
-// Joins the TERMs of each output with COMBINE, one part of them at a time: reduce.py joins the
-// parts in a further launch. Operand 0 of both walks is `out`. LOAD_INPUTS reads the others, each
-// at its INPUT_OFFSET.
+// Reduces the TERMs of each output with COMBINE, one split at a time: reduce.py combines the splits in
+// a further launch. Operand 0 of both walks is `out`. LOAD_INPUTS reads the others, each at its
+// INPUT_OFFSET.
 //
 // With RETRIES_WIDE, a sum that has left float32's range is made again in the WIDE dtype.
 #include "core/arithmetic.cl"
@@ -74,7 +74,7 @@ typedef struct {
 #define SPLIT_END min((split + 1) * splits.length, splits.terms)
 
 #if RETRIES_WIDE
-// One part of the output at that position, by one work-item.
+// One split of the output at that position, by one work-item.
 COLD void retry_wide(const Walk *outputs, const Walk *inputs, SplitParams splits, long output_index,
                long split, double p, double q, global STORAGE(OUT) *out PARAMETERS) {
 #define INPUT_OFFSET(k) (output.at[k] + run.at[k] + i * inputs->stride[k][0])
@@ -125,8 +125,8 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
   }
 
 #elif ALONG_INPUTS
-  // The terms of a batch are made in one loop and joined in another, with explicit vectors: Intel's
-  // compiler turns an array of running totals into gathers and scatters.
+  // The terms of a batch are made in one loop and combined in another, with explicit vectors: Intel's
+  // compiler turns an array of accumulators into gathers and scatters.
 #define BATCH 256
 #define INPUT_OFFSET(k) (output.at[k] + AT(inputs, run, k, first + i))
 #define AHEAD(k, array)                            \

@@ -34,7 +34,7 @@ from custom_backend.view import (
     strides_in_order,
 )
 
-# Terms that one task joins. A running total then sees a few hundred, which keeps sums accurate.
+# Terms that one task reduces. An accumulator then sees a few hundred, which keeps sums accurate.
 _SPLIT_ALONG_INPUTS = 1 << 16
 _GPU_SPLIT_ALONG_INPUTS = 1 << 13
 _SPLIT_ALONG_OUTPUTS = 128
@@ -60,7 +60,7 @@ class ReductionSpec(NamedTuple):
     """
 
     reduction_type: str  # sum, prod, amax, amin or xor
-    compute: DType  # of terms and totals; never a narrow float
+    compute: DType  # of terms and accumulators; never a narrow float
     inputs: tuple[DType, ...]  # each input is first converted to its dtype here
     term: str = "a"  # over the inputs a, b, c... and their row-major `position` among the terms
     project: str = "acc"
@@ -72,14 +72,14 @@ class _LaunchConfig(NamedTuple):
     outputs: Walk
     arguments: tuple[Packed, Packed]
     positions: Ints  # the offset of the operand that counts positions, if there is one
-    partial_sizes: Ints  # of the parts' totals; empty if one launch does it all
-    wide: DType  # of those totals, and of p and q
+    partial_sizes: Ints  # of the splits' partial results; empty if one launch does it all
+    wide: DType  # of those results, and of p and q
 
 
 def run_reduction(
     spec: ReductionSpec, out: View, sources: Sequence[View], dims: Ints, p: float = 0, q: float = 0
 ) -> None:
-    """Join along the sorted `dims`, which `out` lacks or has with size 1.
+    """Reduce along the sorted `dims`, which `out` lacks or has with size 1.
 
     The sources broadcast to the first one's shape, and do not overlap `out`.
     """
@@ -118,7 +118,7 @@ def _layouts(sources: Sequence[View]) -> tuple[tuple[DType, Ints, Ints], ...]:
 
 
 def _regrouped(source: View, dims: Ints) -> View:
-    """A copy in which the kept dimensions merge, and so do the joined ones."""
+    """A copy in which the kept dimensions merge, and so do the reduced ones."""
     order = sorted(range(len(source.sizes)), key=dims.__contains__)
     memory = scratch(source.device, source.sizes, source.dtype)
     target = memory.shaped(source.sizes, strides_in_order(source.sizes, order))
@@ -214,7 +214,7 @@ def _goes_along_inputs(outputs: Walk, inputs: Walk) -> bool:
 
 
 def _vector_macros(spec: ReductionSpec) -> Macros:
-    """How the cpu schedule joins vectors of terms, which arithmetic.cl cannot."""
+    """How the cpu schedule combines vectors of terms, which arithmetic.cl cannot."""
     dtype, reduction_type = spec.compute, spec.reduction_type
     if dtype.kind == "complex":
         return {"COMBINE_VECS": "combine"}

@@ -111,7 +111,7 @@ KERNEL sample(Layout layout, global const STORAGE(T) *grid, global const STORAGE
       VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
         Value acc = 0;
         UNROLL for (int k = 0; k < CORNERS; k++) {
-          // The CPU lets a coordinate that is not finite spoil a point of an image, not of a volume.
+          // On the CPU, a coordinate that is not finite gives NaN in an image, but not in a volume.
           if (AXES == 2 || at[k][lane] >= 0) acc += LOAD(at[k][lane]) * weight[k][lane];
         }
         out[ROW + lane] = ENCODE(T, acc);

@@ -97,7 +97,7 @@ KERNEL distribute(global const Key *keys, global const Key *payloads, global Key
       sorted_payloads[destination] = payloads[i];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    // A digit's last item moves its place on. A total of 256 has wrapped to 0.
+    // A digit's last work-item advances its position. A count of 256 has wrapped to 0.
     if (i < end && (count_of(before, digit) + 1) % 256 == count_of(totals, digit)) next[digit] = destination + 1;
   }
 #endif

@@ -1,1 +1,1 @@
-"""How ops are broken up before Inductor sees them."""
+"""Decompositions that run before Inductor sees a graph."""

@@ -1,4 +1,4 @@
-"""Each index is marked with its op's rule, and then used without a check."""
+"""Each index is marked with its op's bounds check, and then used unchecked."""
 
 from collections.abc import Sequence
 from typing import Any

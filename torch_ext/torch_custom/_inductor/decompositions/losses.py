@@ -1,4 +1,4 @@
-"""The loss of classes, whose gradient needs no scatter, and losses that PyTorch breaks up inexactly."""
+"""nll_loss, whose gradient needs no scatter, and losses that PyTorch decomposes inexactly."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch norm. PyTorch's forms overflow in the variance, and in powers of its inverse."""
+"""Layer, RMS, group and batch norm. PyTorch's decompositions overflow in the variance, and in powers of its inverse."""
 
 from collections.abc import Sequence
 from math import prod

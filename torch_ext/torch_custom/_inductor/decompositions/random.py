@@ -95,7 +95,7 @@ def _exponential(self: Tensor, rate: float = 1) -> Any:
 @register_decomposition(aten.native_dropout.default)
 @_unless_eager
 def _dropout(input: Tensor, p: float, train: bool | None) -> Any:
-    """A draw in a narrow dtype would round the chance."""
+    """A draw in a narrow dtype would round the probability."""
     if train is False or input.dtype not in FLOATS or not 0 <= p < 1:
         return NotImplemented
     mask = torch.rand_like(input, dtype=torch.float32) >= p

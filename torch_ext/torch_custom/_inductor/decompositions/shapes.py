@@ -1,4 +1,4 @@
-"""Ops that make or join tensors, whose forms in PyTorch lose a dtype or some precision."""
+"""Factories and concatenation, whose decompositions in PyTorch lose a dtype or some precision."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 @register_decomposition(aten.cat.default)
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    """An empty part adds no elements, but has its say in the dtype."""
+    """An empty operand adds no elements, but takes part in type promotion."""
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     parts = [part for part in tensors if not guard_or_false(part.numel() == 0)]
     if not parts or (len(parts) == len(tensors) and all(part.dtype == dtype for part in parts)):

@@ -1,4 +1,4 @@
-"""Which ops are broken up before Inductor sees them. For other devices, its table behaves as before."""
+"""Which ops are decomposed before Inductor sees them. For other devices, its table behaves as before."""
 
 import re
 from functools import partial, wraps
@@ -71,7 +71,7 @@ def register() -> None:
 
 
 def _keep_whole_for_autograd() -> None:
-    """Tracing has forms of these in Python. Upsampling's makes its gradient a scatter, and dropout's copies."""
+    """Tracing decomposes these in Python. Upsampling's gradient then becomes a scatter, and dropout copies."""
     keys = torch._C.DispatchKey
     for name in private.all_op_names():
         if (
@@ -144,7 +144,7 @@ def _no_decomposition(*_: Any, **__: Any) -> Any:
 
 
 def _unless_complex(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Inductor generates nothing for complex numbers, so the parts would be slower than the whole."""
+    """Inductor generates nothing for complex numbers, so a decomposition would be slower than the op."""
     is_complex = any(
         isinstance(leaf, Tensor) and leaf.is_complex() for leaf in private.flatten(args)[0]
     )

@@ -1,4 +1,4 @@
-"""Keeps transformers' experts on the grouped product under torch.compile.
+"""Keeps transformers' experts on the grouped matmul under torch.compile.
 
 It takes that for bfloat16 alone, and would otherwise read the groups' sizes on the host.
 """

@@ -1,4 +1,4 @@
-// A counter-based generator's state: a seed, and how far its stream has been used.
+// A counter-based generator's state: a seed and an offset.
 #include <ATen/EmptyTensor.h>
 #include <torch/library.h>
 

@@ -1,7 +1,8 @@
 """torch.distributed for custom tensors. Gloo carries the bytes, and the device does the arithmetic.
 
-`c10d_ops` turns each call into a `Plan` (plans.py), which the ranks first agree on (agreement.py)
-and then carry out in chunks (exchanges.py) over a `Link` (link.py), in their turn (lanes.py).
+`c10d_ops` turns each call into a `Collective` (collective.py). The ranks first agree on it
+(agreement.py), and then run it in chunks (exchanges.py) over a `Link` (link.py), in the order of its
+queue (queues.py).
 """
 
 from torch import distributed

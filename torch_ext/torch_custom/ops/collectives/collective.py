@@ -27,7 +27,7 @@ def signature_of(tensor: Tensor) -> str:
 
 
 class Collective:
-    """One call. The coalesced forms add several collectives to one plan."""
+    """One call. The coalesced forms add several exchanges to it."""
 
     def __init__(self, link: Link, name: str) -> None:
         self.link = link

@@ -128,7 +128,7 @@ def broadcast(link: Link, array: View, root: int) -> None:
 
 
 def _reduce_pieces(link: Link, reduction: str, pieces: Sequence[View], out: View) -> None:
-    """Rank r gets everyone's piece r, and joins them."""
+    """Reduce-scatter: rank r gets every rank's chunk r, and reduces them."""
     count, own_rank = out.numel, link.rank
     received = scratch(out.device, [count * len(link.peers)], out.dtype)
     slots = {peer: part(received, (peer - (peer > own_rank)) * count, count) for peer in link.peers}
@@ -147,8 +147,8 @@ def reduce_scatter(link: Link, reduction: str, inputs: Sequence[View], out: View
 def reduce(link: Link, reduction: str, array: View, root: int | None) -> None:
     """In place on the root, or on every rank if there is none.
 
-    Each rank joins one share and hands it on. So it sends under twice the array's size, and all
-    get the same bytes whatever their devices.
+    A reduce-scatter, then a gather. So each rank sends under twice the array's size, and all get the
+    same bytes whatever their devices.
     """
     is_wanted_here = root in (None, link.rank)
     wanted_by = [peer for peer in link.peers if root in (None, peer)]

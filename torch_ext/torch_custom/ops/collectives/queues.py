@@ -1,7 +1,7 @@
 """Runs communication in order, and off the caller's thread when the caller does not wait.
 
-A group's collectives share one lane. Sends and receives have a lane for each peer and tag, since
-the program may post them in any order. A lane has a thread only while it has work.
+A group's collectives share one queue. Sends and receives have a queue for each peer and tag, since the
+program may post them in any order. A queue has a thread only while it has work.
 """
 
 import os
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch_custom._fallback import accounting
 from torch_custom.ops.collectives.link import Link
 
-COLLECTIVES = ("collectives",)  # the name of their lane
+COLLECTIVES = ("collectives",)  # the name of their queue
 _GRACE_SECONDS = 5  # at exit, for sends and receives that nobody waited for
 
 Action = Callable[[], int | None]  # returns the sender's rank, if it is a receive
@@ -52,7 +52,7 @@ def submit(
     results: list[Tensor],
     waits: bool,
 ) -> Any:
-    """Returns a boxed Work. If the caller `waits` and the lane is free, errors are raised at once."""
+    """Returns a boxed Work. If the caller `waits` and the queue is idle, errors are raised at once."""
     has_run = threading.Event()
     if name == COLLECTIVES:  # each of their messages has a time-out
         work = torch.ops._torch_custom.new_work(results, 0)
@@ -66,7 +66,7 @@ def submit(
     with _lock:
         is_free = key not in _queues
         queue = _queues.setdefault(key, _Queue(link))
-        # A future's callback runs on the lane's thread, and may wait for a collective of its own.
+        # A future's callback runs on the queue's thread, and may wait for a collective of its own.
         is_nested = not is_free and queue.thread is threading.current_thread()
         if not (is_nested or (is_free and waits)):
             queue.jobs.append(job)

@@ -158,7 +158,7 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
         _fill_in_pairs(target, start.real, end.real, step.real, max(steps // 2, 1))
         return out
     if base is not None:
-        if out.is_complex() and step:  # as the CPU divides; the power magnifies its last place
+        if out.is_complex() and step:  # as the CPU divides; the power magnifies its rounding error
             step = (end - start) * (1 / (steps - 1))
         power, header = ("power", "pointwise/complex.cl") if out.is_complex() else ("pow", "")
         expression = f"{power}(f, {expression})"

@@ -18,7 +18,7 @@ from torch_custom.ops.indexing.index_select import bad_copy, bad_selection
 from torch_custom.ops.losses.nll_loss import BAD_TARGET
 
 _BAD_CLASS = ErrorSpec(RuntimeError, "Class values must lie in [0, {size}), but one is {value}.")
-# By op: whether a negative index counts from the end, and the complaint for a dimension.
+# By op: whether a negative index counts from the end, and the error for a dimension.
 _INDEX_SEMANTICS: dict[str, tuple[bool, Callable[[int], ErrorSpec]]] = {
     "aten::index": (True, lambda dim: out_of_bounds(IndexError, dim)),
     "aten::index_put": (True, lambda dim: out_of_bounds(IndexError, dim)),

@@ -127,7 +127,7 @@ class Update(NamedTuple):
     combine: Combine = Combine()
     include_self: bool = True
     wraps: bool = False
-    first_check: BoundsCheck | None = None  # a looser rule whose complaint takes precedence
+    first_check: BoundsCheck | None = None  # a looser check whose error takes precedence
     is_local: bool = False  # neighbouring positions write to nearby elements
 
 

@@ -38,7 +38,7 @@ class _Segments(NamedTuple):
         return totals.narrow(self.axis, 0, shape[self.axis] - 1).contiguous()
 
     def spread(self, totals: Tensor) -> Tensor:
-        """Each element's segment's total, or zero."""
+        """For each element, its segment's result, or zero."""
         shape = list(totals.shape)
         shape[self.axis] = 1
         return torch.cat([totals, totals.new_zeros(shape)], self.axis).gather(self.axis, self.ids)

@@ -31,7 +31,7 @@ _HAS_INFINITY, _HAS_NAN = -1, 1  # as in scaling.cl
 
 
 def require_within(name: str, *all_bounds: BoundsCheck) -> None:
-    """One download for them all. The earliest takes the blame."""
+    """One download for them all. The earliest failure is reported."""
     device = all_bounds[0].values.device
     with device.lock, CheckedOp(device, name) as check:
         for bounds in all_bounds:

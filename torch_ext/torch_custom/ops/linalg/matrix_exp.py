@@ -15,7 +15,7 @@ from torch_custom.ops.linalg._matrices import batched, check_dtype, check_matric
 
 
 def _series(a: Tensor) -> Tensor:
-    """Horner's rule in the cube, which takes a third of the products."""
+    """Horner's rule in the cube, which takes a third of the matmuls."""
     square, degree = a @ a, taylor_degree(DTYPES[a.dtype])
     cube = square @ a
     total = cube / float(math.factorial(degree))

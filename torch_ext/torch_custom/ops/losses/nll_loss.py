@@ -58,7 +58,7 @@ def _classes_last(tensor: Tensor) -> View:
 def _targets(
     check: CheckedOp, scores: View, target: Tensor, weight: Tensor | None, ignore_index: int
 ) -> tuple[nll_loss.Targets, BoundsCheck]:
-    """The rule is for a copy, yet to be filled, in which ignored targets are 0."""
+    """The bounds check is for a copy, yet to be filled, in which ignored targets are 0."""
     given = view_of(target)
     given = given if len(scores.sizes) > 1 else given.shaped((), ())
     factors = None if weight is None else with_last(view_of(weight), 0)

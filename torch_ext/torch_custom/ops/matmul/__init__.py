@@ -1,1 +1,1 @@
-"""Dense and grouped matrix products."""
+"""Dense and grouped matrix multiplication."""

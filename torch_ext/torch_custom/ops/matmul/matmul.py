@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""mm, bmm, addmm and the other dense matmuls."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _DTYPES = (
 
 
 def _resolved(tensor: Tensor) -> Tensor:
-    """The dispatcher passes conjugate and negative views on to products as they are."""
+    """The dispatcher passes conjugate and negative views on to matmuls as they are."""
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 

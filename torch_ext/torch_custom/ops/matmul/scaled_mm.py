@@ -1,4 +1,4 @@
-"""Products of float8 matrices, with a scale for each matrix or for each row and column."""
+"""Matmuls of float8 matrices, with a scale for each matrix or for each row and column."""
 
 from collections.abc import Sequence
 

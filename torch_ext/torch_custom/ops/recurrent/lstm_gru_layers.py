@@ -1,4 +1,4 @@
-"""Whole LSTM and GRU layers. Only the product with the previous state is made a step at a time.
+"""Whole LSTM and GRU layers. Only the matmul with the previous state is made a step at a time.
 
 PyTorch's own loop also projects the input, and sums the weights' gradients, at every step.
 """
@@ -50,7 +50,7 @@ def _steps(
     cell: _Cell, gates: Tensor, weight: Tensor, bias: Tensor | None, *state: Tensor
 ) -> Iterator[tuple[Tensor, ...]]:
     """Each step's state and workspace."""
-    if min(gates.shape[:2]) >= _WORTH_TRANSPOSING:  # else each product transposes it again
+    if min(gates.shape[:2]) >= _WORTH_TRANSPOSING:  # else each matmul transposes it again
         weight = weight.T.contiguous().T
     for own in gates.unbind():
         step = cell.forward(own, linear(state[0], weight, bias), state[-1])

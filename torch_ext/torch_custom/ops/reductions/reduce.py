@@ -47,7 +47,7 @@ def _accumulate(
     require_dtype(reduction_type, dtype, _NUMBERS)
     input_dtype, source = DTYPES[dtype], view_of(self)
     out = result_for(self, axes.shape, dtype, out)
-    # A product can pass through the subnormals and leave no trace, so it has room from the start.
+    # A product can pass through the subnormals and leave no trace, so it is wide from the start.
     compute = (
         wider_dtype(source.device, input_dtype) if reduction_type == "prod" else input_dtype.widened
     )

@@ -53,7 +53,7 @@ def _ranks(columns: Tensor) -> Tensor:
 
 
 def _lexicographic_order(rows: Tensor) -> Tensor:
-    """Joins the columns' ranks in pairs, so that wide rows take few sorts."""
+    """Combines the columns' ranks in pairs, so that wide rows take few sorts."""
     keys = rows.reshape(len(rows), -1).t()
     while len(keys) > 1:
         ranks = _ranks(keys)

@@ -1,4 +1,4 @@
-"""Products that a CSR matrix samples, or that reduce along its rows. Made of checked indexing ops."""
+"""Matmuls that a CSR matrix samples (SDDMM), or that reduce along its rows. Made of checked indexing ops."""
 
 import math
 from collections.abc import Iterator

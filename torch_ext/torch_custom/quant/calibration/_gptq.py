@@ -16,7 +16,7 @@ from torch_custom.quant.tensors._packing import packed, padded
 from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, quantize
 
 _DAMPING = 0.01  # of the inputs' mean energy, added to each one's
-_BATCH = 32  # inputs whose errors are passed on in one product
+_BATCH = 32  # inputs whose errors are passed on in one matmul
 # A block's scale is tried as if its values were this many times as large.
 _STRETCHES = {
     "mx": (1, 2, 0.5),

@@ -29,7 +29,7 @@ def forward(
     top_k_weights: Tensor,
     observe: Callable[[str, Tensor, Tensor], None] | None = None,
 ) -> Tensor:
-    """Sorts the (token, expert) pairs by expert, so that each projection is one grouped product.
+    """Sorts the (token, expert) pairs by expert, so that each projection is one grouped matmul.
 
     `observe` is shown each projection's name, its sorted inputs, and where each expert's end.
     """

@@ -1,4 +1,4 @@
-"""Stacks, joins, cuts and reorders the rows of block-scaled tensors, without decoding them."""
+"""Stacks, concatenates, slices and reorders the rows of block-scaled tensors, without decoding them."""
 
 from collections.abc import Callable, Sequence
 from math import prod
