@@ -1,5 +1,6 @@
-"""Trains a small recommender on the custom device, then makes a mistake with an index."""
+"""Trains a small recommender on the custom device, then makes two mistakes that it catches."""
 
+import numpy
 import torch
 from torch import nn
 
@@ -35,37 +36,39 @@ def train(model, users, items, ratings):
         loss = nn.functional.mse_loss(model(users, items), ratings)
         loss.backward()
         optimizer.step()
-        if step % 10 == 0:
+        if step % 20 == 0:
             print(f"  step {step:2}: loss {loss.item():.4f}")
+
+
+@torch.library.custom_op("demo::median", mutates_args=())
+def numpy_median(values: torch.Tensor) -> torch.Tensor:
+    """An op that quietly does its work on the host."""
+    return values.new_tensor(numpy.median(values.cpu().numpy()))
 
 
 def main():
     torch.manual_seed(0)
     print(f"Training on {DEVICE}: {torch.custom.get_device_name()}")
+    model = Recommender().to(DEVICE)
+    users, items, ratings = (tensor.to(DEVICE) for tensor in made_up_ratings())
     with readback.track() as tracker:
-        model = Recommender().to(DEVICE)
-        users, items, ratings = (tensor.to(DEVICE) for tensor in made_up_ratings())
-        with readback.strict():  # any op that left the device would raise
-            train(model, users, items, ratings)
+        train(model, users, items, ratings)
+    print(f"  {tracker.launches} kernel launches, {tracker.fallbacks.total()} host fallbacks")
 
-        print("\nWriting to an item that does not exist:")
-        popularity = torch.zeros(ITEMS, device=DEVICE).index_add_(
-            0, items, torch.ones_like(ratings)
-        )
-        try:
-            popularity[torch.tensor([3, ITEMS + 7], device=DEVICE)] = 0
-        except IndexError as error:
-            print(f"  IndexError: {error}")
-        print(
-            f"  Nothing was written: all {popularity.sum().item():.0f} ratings are still counted."
-        )
+    print("\nWriting to an item that does not exist:")
+    popularity = torch.zeros(ITEMS, device=DEVICE).index_add_(0, items, torch.ones_like(ratings))
+    try:
+        popularity[torch.tensor([3, ITEMS + 7], device=DEVICE)] = 0
+    except IndexError as error:
+        print(f"  IndexError: {error}")
+    print(f"  Nothing was written: all {popularity.sum().item():.0f} ratings are still counted.")
 
-        print("\nAn op without a device kernel runs on the CPU, and is counted:", flush=True)
-        blocks = (model.items.detach() > 1).to_sparse_bsr((1, 2))
-        print(
-            f"  As a block-sparse matrix, the large item factors fill {len(blocks.values())} blocks."
-        )
-    print(f"\n{tracker.report()}")
+    print("\nCalling an op that works on the host, under readback.strict():")
+    try:
+        with readback.strict():
+            numpy_median(popularity)
+    except readback.FallbackError as error:
+        print(f"  FallbackError: {error}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torch_custom import quant, readback
 
 NAME = "distilbert/distilgpt2"
 PROMPT = "The harbour town woke slowly in winter, and"
-TOKENS, FORMAT = 32, "mxfp8_e4m3"
+TOKENS, FORMAT = 12, "mxfp8_e4m3"
 
 
 def load():
@@ -17,7 +17,9 @@ def load():
     logging.disable(logging.WARNING)  # optional packages that transformers finds greet loudly
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers.utils.logging import disable_progress_bar
 
+        disable_progress_bar()
         tokenizer = AutoTokenizer.from_pretrained(NAME)
         return tokenizer, AutoModelForCausalLM.from_pretrained(NAME).to("custom")
     except ImportError:
@@ -37,12 +39,12 @@ def generate(title, tokenizer, model):
             ids = model.generate(**inputs, **settings, pad_token_id=tokenizer.eos_token_id).cpu()
     rate = TOKENS / (time.perf_counter() - start)
     megabytes = torch.custom.memory_allocated() / 1e6
-    print(f"\n{title}, {megabytes:.0f} MB on the device, {rate:.0f} tokens a second:")
-    print(f"  {tokenizer.decode(ids[0])!r}")
+    print(f"  {title}, {megabytes:.0f} MB on the device, {rate:.0f} tokens a second:")
+    print(f"    {tokenizer.decode(ids[0])!r}")
 
 
 def main():
-    print(f"\nLoading {NAME} (350 MB, downloaded once)", flush=True)
+    print(f"\nGenerating with {NAME} (350 MB, downloaded once)", flush=True)
     if loaded := load():
         tokenizer, model = loaded
         generate("float32", tokenizer, model)

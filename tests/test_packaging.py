@@ -52,10 +52,9 @@ def test_the_demo():
     losses = [float(line.split()[-1]) for line in result.stdout.splitlines() if ": loss " in line]
     assert losses[-1] < losses[0] / 20
     assert "IndexError: index 1007 is out of bounds" in result.stdout
-    assert (
-        "all 200000 ratings" in result.stdout
-        and "Readback report: 1 host fallbacks" in result.stdout
-    )
+    assert "all 200000 ratings" in result.stdout and ", 0 host fallbacks" in result.stdout
+    assert "FallbackError: demo::median" in result.stdout
+    assert len(result.stdout.splitlines()) <= 16 and "Warning" not in result.stderr
 
 
 def test_the_demo_says_when_its_model_cannot_be_downloaded(tmp_path):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import fft
 
 from agreement import WHOLE_FLOATS, agree, noise, tensors
+from custom_backend.kernels.core import constants
 from custom_backend.kernels.fft import fft as launchers
-from custom_backend.kernels.fft import tables
 from custom_backend.kernels.fft.lines import Capacity
 from torch_custom import readback
 
@@ -79,11 +79,11 @@ def test_a_repeated_transform_is_one_launch_and_makes_no_table():
 
 
 def test_a_dropped_table_outlives_the_plans_and_launches_that_use_it(monkeypatch):
-    monkeypatch.setattr(tables, "_KEPT_BYTES", 1)
+    monkeypatch.setattr(constants, "_MAX_BYTES", 1)
     signals = [noise((length,), torch.float32) for length in (1 << 21, 400, 398)]
     for x in signals * 3:
         torch.testing.assert_close(fft.rfft(x.custom()).cpu(), fft.rfft(x), rtol=1e-4, atol=0.02)
-    assert len(tables._tables) == 1
+    assert len(constants._entries) == 1
 
 
 @pytest.mark.parametrize("shape", [(1, 100_003), (64, 10_007), (1, 3**11), (2, 1 << 18), (9, 441)])

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from agreement import assert_same
-from custom_backend.kernels.fft import tables
+from custom_backend.kernels.core import constants
 from torch_custom import readback
 
 THEIR_REFUSAL = "capturable is False"  # torch 2.16 refuses those of its own optimizers first
@@ -346,7 +346,7 @@ def test_a_graph_keeps_the_host_memory_behind_a_foreign_input():
 def test_a_graph_keeps_tables_that_python_has_dropped():
     x = torch.ones(127, dtype=torch.complex64, device="custom")
     graph, spectrum = captured(lambda: torch.fft.fft(x))
-    tables._tables.clear()
+    constants._entries.clear()
     graph.replay()
     assert spectrum.equal(torch.fft.fft(x))
 

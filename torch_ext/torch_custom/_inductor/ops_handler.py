@@ -51,7 +51,9 @@ class Store(NamedTuple):
 class Pass:
     accumulators: list[Accumulator] = field(default_factory=list)
     effects: list[Value] = field(default_factory=list)
-    retry_effects: list[Value] = field(default_factory=list)  # the statements that run again if a float32 sum leaves its range
+    retry_effects: list[Value] = field(
+        default_factory=list
+    )  # run again if a float32 sum leaves its range
 
 
 class KernelOpsHandler:

@@ -1,7 +1,7 @@
 """Lowerings of the reductions of floats, with the range that the eager kernels have.
 
 A sum is written in float64. Its kernel adds in float32 first, and goes through the terms again only if
-that sum has left the range: see `Accumulator.quick`.
+that sum has left the range: see `Accumulator.float32_acc`.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
-"""The constants of Fourier transforms. They depend on lengths alone, and the recent ones are kept."""
+"""The constants of Fourier transforms. They depend on lengths alone."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -9,35 +7,19 @@ from typing import Any
 import numpy
 
 from custom_backend.dtypes import DType
-from custom_backend.runtime import devices
+from custom_backend.kernels.core import constants
 from custom_backend.runtime.device import Device
-from custom_backend.view import Ints, View, contiguous_strides
-
-_KEPT_BYTES, _MAX_KEPT = 64 << 20, 1024
-_lock = threading.Lock()
-_tables: OrderedDict[tuple[object, ...], View] = OrderedDict()
-devices.keep_in_forked_child(_tables)
+from custom_backend.view import Ints, View
 
 
 def table(device: Device, dtype: DType, make: Callable[..., Any], *arguments: Any) -> View:
     """`make(real, *arguments)`, where `real` is a NumPy type that is wider than the parts of `dtype`."""
-    key = (device, dtype, make, *arguments)
-    with _lock:
-        if key in _tables:
-            _tables.move_to_end(key)
-            return _tables[key]
+    return constants.cached(_upload, device, dtype, make, *arguments)
+
+
+def _upload(device: Device, dtype: DType, make: Callable[..., Any], *arguments: Any) -> View:
     wide = make(numpy.longdouble if dtype.needs_float64 else numpy.float64, *arguments)
-    values = wide.astype(dtype.name, order="C")
-    buffer = device.table(values.reshape(-1).view(numpy.uint8).data)
-    made = View(buffer, 0, values.shape, contiguous_strides(values.shape), dtype)
-    with _lock:
-        _tables[key] = made
-        while len(_tables) > 1 and (
-            len(_tables) > _MAX_KEPT
-            or sum(view.buffer.nbytes for view in _tables.values()) > _KEPT_BYTES
-        ):
-            _tables.popitem(last=False)
-    return made
+    return constants.upload(device, wide, dtype)
 
 
 def _powers(real: Any, exponents: Any, order: int, is_forward: bool) -> Any:

@@ -14,7 +14,9 @@ from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.variables import number
 from custom_backend.view import View, scratch, span
 
-_LONGEST_SUM = 2048  # terms that one accumulator takes in turn, beyond which its rounding errors add up
+_LONGEST_SUM = (
+    2048  # terms that one accumulator takes in turn, beyond which its rounding errors add up
+)
 _EVERY_STAGE = -1
 _MAX_SPLITS = 1024
 _MIN_GPU_STEPS = 16

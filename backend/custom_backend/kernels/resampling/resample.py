@@ -4,7 +4,6 @@ Every output gathers its own inputs, also in a gradient, so results do not vary 
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -12,11 +11,11 @@ import numpy as np
 
 from custom_backend.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from custom_backend.kernels.copy.copy import apart_from, copy, fill_zero
+from custom_backend.kernels.core import constants
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import in_memory_order
 from custom_backend.kernels.resampling import taps
-from custom_backend.runtime import devices
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
 from custom_backend.view import Ints, View, scratch, scratch_like
@@ -54,11 +53,9 @@ def without_axes(source: View, sizes: Ints, dims: Sequence[int]) -> View:
     return source.shaped(sizes, [0 if d in dims else s for d, s in enumerate(source.strides)])
 
 
-def uploaded(device: Device, values: taps.Array, dtype: DType, lasting: bool = False) -> View:
-    """A `lasting` array stays out of the allocator's cache and statistics."""
+def uploaded(device: Device, values: taps.Array, dtype: DType) -> View:
+    """In scratch memory."""
     values = np.ascontiguousarray(values, dtype=dtype.name)
-    if lasting:
-        return View(device.table(values.data.cast("B")), 0, values.shape, (1,), dtype)
     view = scratch(device, values.shape, dtype)
     device.upload(view.buffer, 0, values.data.cast("B"))
     return view
@@ -120,7 +117,8 @@ def _resample_pair(out: View, source: View, axes: Sequence[Axis]) -> bool:
         and not walk.inner.size % 16  # chunks are multiples of 64, so no run splits a vector
     )
     tables = [
-        _kept_table(device, axis._replace(dim=0), out.sizes[axis.dim], weight) for axis in axes
+        constants.cached(_small_table, device, axis._replace(dim=0), out.sizes[axis.dim], weight)
+        for axis in axes
     ]
     inner, outer = tables
     if not (inner and outer) or inner.weights_divide != outer.weights_divide:
@@ -187,22 +185,18 @@ def _resample_axis(out: View, source: View, axis: Axis) -> None:
 
 def _table(device: Device, axis: Axis, length: int, weight: DType) -> _Table:
     axis = axis._replace(dim=0)
-    kept = _kept_table(device, axis, length, weight)
-    return kept or _upload(device, _taps_of(axis, length), weight, lasting=False)
+    kept = constants.cached(_small_table, device, axis, length, weight)
+    return kept or _upload(device, _taps_of(axis, length), weight, uploaded)
 
 
-@lru_cache(maxsize=128)
-def _kept_table(device: Device, axis: Axis, length: int, weight: DType) -> _Table | None:
-    """An upload waits for the queue, so small tables stay on the device."""
+def _small_table(device: Device, axis: Axis, length: int, weight: DType) -> _Table | None:
+    """None for one that is too large to keep."""
     if length > _LARGEST_KEPT_TABLE:
         return None
     found = _taps_of(axis, length)
     if len(found.sources) > _LARGEST_KEPT_TABLE:
         return None
-    return _upload(device, found, weight, lasting=True)
-
-
-devices.keep_in_forked_child(_kept_table)
+    return _upload(device, found, weight, constants.upload)
 
 
 def _taps_of(axis: Axis, length: int) -> taps.Taps:
@@ -210,10 +204,10 @@ def _taps_of(axis: Axis, length: int) -> taps.Taps:
     return taps.transposed(found, length) if axis.backward else found
 
 
-def _upload(device: Device, found: taps.Taps, weight: DType, lasting: bool) -> _Table:
+def _upload(device: Device, found: taps.Taps, weight: DType, upload: Callable[..., View]) -> _Table:
     return _Table(
-        uploaded(device, np.concatenate([found.sources, found.begin, found.end]), INT64, lasting),
-        uploaded(device, np.concatenate([found.weights, found.divisors]), weight, lasting),
+        upload(device, np.concatenate([found.sources, found.begin, found.end]), INT64),
+        upload(device, np.concatenate([found.weights, found.divisors]), weight),
         len(found.sources),
         int((found.end - found.begin).sum()),
         found.weights_divide,
