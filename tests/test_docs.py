@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -35,3 +36,23 @@ def test_the_links_lead_somewhere():
         file, _, anchor = link.partition("#")
         target = page.parent / (file or page.name)
         assert target.exists() and (not anchor or anchor in anchors_of(target)), (page, link)
+
+
+def test_the_files_that_they_name_exist():
+    paths = [str(path) for path in ROOT.glob("*/**/*.*") if ".venv" not in path.parts]
+    pattern = r"`([\w/]+\.(?:py|cl|cpp|h))`"
+    named = {name for page in PAGES for name in re.findall(pattern, page.read_text())}
+    assert len(named) > 100
+    assert not {name for name in named if not any(path.endswith(f"/{name}") for path in paths)}
+
+
+def test_the_speed_tables_are_those_of_the_stored_run(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    import publish
+
+    run = json.loads(publish.STORED.read_text())
+    assert publish.refusal(run) is None
+    blocks, pages = publish.blocks_of(run), [page.read_text() for page in publish.PAGES]
+    assert [publish.filled(page, blocks) for page in pages] == pages, "run bench/publish.py"
+    shown = [found[2] for page in pages for found in publish.BLOCK.finditer(page)]
+    assert sorted(shown) == sorted(blocks)
