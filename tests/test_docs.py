@@ -39,9 +39,10 @@ def test_the_links_lead_somewhere():
 
 
 def test_the_files_that_they_name_exist():
-    paths = [str(path) for path in ROOT.glob("*/**/*.*") if ".venv" not in path.parts]
+    paths = [str(path) for path in ROOT.glob("[a-z]*/**/*.*")]
     pattern = r"`([\w/]+\.(?:py|cl|cpp|h))`"
-    named = {name for page in PAGES for name in re.findall(pattern, page.read_text())}
+    pages = [page.read_text() for page in ROOT.glob("docs/*.md")]
+    named = {name for page in pages for name in re.findall(pattern, page)}
     assert len(named) > 100
     assert not {name for name in named if not any(path.endswith(f"/{name}") for path in paths)}
 
