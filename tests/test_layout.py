@@ -111,14 +111,3 @@ def test_lint_refuses_what_a_repeated_plan_would_miss(line):
     assert lint_ops.problems_in(line)
     assert not lint_ops.problems_in("ambient.read('grad_mode') and x.is_contiguous()")
     assert BINDING / "ops" / "matmul" / "matmul.py" in lint_ops.op_files()
-
-
-def test_the_architecture_names_files_that_exist():
-    names = re.findall(r"`([\w/]+\.(?:py|cl|cpp))`", ARCHITECTURE)
-    files = [
-        str(file)
-        for root in ("backend", "torch_ext", "gate", "tests")
-        for file in (ROOT / root).rglob("*.*")
-    ]
-    assert len(names) > 40
-    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []

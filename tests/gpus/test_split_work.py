@@ -120,7 +120,7 @@ def test_a_scatter_whose_groups_hold_one_digit(group):
 
 @pytest.mark.parametrize("group", [32], indirect=True)
 def test_a_matrix_is_scaled_and_its_vectors_arranged(group, monkeypatch):
-    monkeypatch.setitem(team.BLOCKING, "gpu", team.BLOCKING["gpu"]._replace(whole=16))
+    monkeypatch.setitem(team.BLOCKING, "gpu", team.BLOCKING["gpu"]._replace(unblocked=16))
     a = noise((math.isqrt(8 * group) + 1,) * 2, torch.float32)
     a = (a + a.T) * 1e25
     values, vectors = (result.cpu().double() for result in torch.linalg.eigh(a.tril().custom()))

@@ -4,7 +4,7 @@
 #include "core/walk.cl"
 
 typedef STORAGE(KEY) Key;
-typedef STORAGE(POSITION) Position;
+typedef STORAGE(POSITION) SortIndex;
 #define MAX_KEY (~(Key)0)
 #define MAX_POSITION (POSITION_BYTES == 8 ? LONG_MAX : UINT_MAX)
 
@@ -43,7 +43,7 @@ INLINE Key key_of(STORAGE(T) stored, long flip) {
 
 typedef struct {
   global Key *keys;
-  global Position *positions;
+  global SortIndex *positions;
 } Pairs;
 
 #ifdef BUILD_sort_lines
@@ -87,7 +87,7 @@ INLINE void radix_sort(Pairs *pairs, Pairs *spare, long count) {
   }
   for (int shift = 0; shift < 8 * sizeof(Key) && (high - low) >> shift; shift += 8) {
     const Pairs from = *pairs, to = *spare;
-    Position next[256] = {0}, total = 0;
+    SortIndex next[256] = {0}, total = 0;
     for (long i = 0; i < count; i++) next[((from.keys[i] - low) >> shift) & 255]++;
     for (int digit = 0; digit < 256; digit++) {
       total += next[digit];
@@ -95,7 +95,7 @@ INLINE void radix_sort(Pairs *pairs, Pairs *spare, long count) {
     }
     for (long i = 0; i < count; i++) {
       const Key key = from.keys[i];
-      const Position rank = next[((key - low) >> shift) & 255]++;
+      const SortIndex rank = next[((key - low) >> shift) & 255]++;
       to.keys[rank] = key;
       to.positions[rank] = from.positions[i];
     }
@@ -106,7 +106,7 @@ INLINE void radix_sort(Pairs *pairs, Pairs *spare, long count) {
 // The cpu schedule. Each work-item has two buffers of `capacity` pairs. When one fills, it is sorted
 // and cut down to those wanted, and only keys below the last of them can join.
 KERNEL sort_lines(Walk lines, LineParams line, global const STORAGE(T) *input, global STORAGE(T) *values,
-                   global long *indices, global Key *keys, global Position *positions, long capacity) {
+                   global long *indices, global Key *keys, global SortIndex *positions, long capacity) {
   const long mine = 2 * capacity * get_global_id(0);
   Pairs pairs = {keys + mine, positions + mine}, spare = {keys + mine + capacity, positions + mine + capacity};
   FOR_EACH_TASK(line_index, lines.count) {
@@ -169,10 +169,10 @@ KERNEL select_few(Walk lines, LineParams line, global const STORAGE(T) *input, g
 #ifdef BUILD_sort_tiles
 // A bitonic sort in local memory. `width` is a power of two, and a tile holds whole runs.
 KERNEL sort_tiles(Walk lines, LineParams line, global const STORAGE(T) *input, global Key *keys,
-                   global Position *positions, long width, long kept, long kept_length,
-                   global const Key *earlier_keys, global const Position *earlier_positions) {
+                   global SortIndex *positions, long width, long kept, long kept_length,
+                   global const Key *earlier_keys, global const SortIndex *earlier_positions) {
   local Key tile_keys[TILE];
-  local Position tile_positions[TILE];
+  local SortIndex tile_positions[TILE];
   const long padded = (line.length + width - 1) / width * width;
   for (long first = get_group_id(0) * TILE; first < lines.count * padded; first += get_num_groups(0) * TILE) {
     for (int slot = get_local_id(0); slot < TILE; slot += GROUP) {
@@ -194,7 +194,7 @@ KERNEL sort_tiles(Walk lines, LineParams line, global const STORAGE(T) *input, g
           const int low = 2 * pair - (pair & (distance - 1));
           const int high = low ^ (distance == size / 2 ? size - 1 : distance);
           const Key a = tile_keys[low], b = tile_keys[high];
-          const Position first_position = tile_positions[low], second_position = tile_positions[high];
+          const SortIndex first_position = tile_positions[low], second_position = tile_positions[high];
           if (b < a || (a == b && second_position < first_position)) {
             tile_keys[low] = b, tile_keys[high] = a;
             tile_positions[low] = second_position, tile_positions[high] = first_position;
@@ -218,8 +218,8 @@ KERNEL sort_tiles(Walk lines, LineParams line, global const STORAGE(T) *input, g
 
 #ifdef BUILD_merge_runs
 // Each pair finds its rank in the neighbouring run. Those beyond the wanted ones drop out.
-KERNEL merge_runs(LineParams line, long count, global const Key *keys, global const Position *positions,
-                  global Key *merged_keys, global Position *merged_positions, long width) {
+KERNEL merge_runs(LineParams line, long count, global const Key *keys, global const SortIndex *positions,
+                  global Key *merged_keys, global SortIndex *merged_positions, long width) {
   FOR_EACH_TASK(at, count) {
     const long n = at % line.length, own = n & (width - 1), other = (n - own) ^ width;
     if (own >= line.wanted) continue;
@@ -240,7 +240,7 @@ KERNEL merge_runs(LineParams line, long count, global const Key *keys, global co
 
 #ifdef BUILD_collect
 KERNEL collect(Walk lines, LineParams line, global const STORAGE(T) *input, global STORAGE(T) *values,
-               global long *indices, global const Position *positions) {
+               global long *indices, global const SortIndex *positions) {
   FOR_EACH_TASK(task, lines.count * line.wanted) {
     const long line_index = task / line.wanted, rank = task % line.wanted;
     const Run run = element_at(&lines, line_index);
