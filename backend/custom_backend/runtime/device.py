@@ -16,7 +16,7 @@ from custom_backend.runtime.schedule import Schedule, choose, this_thread
 from custom_backend.runtime.signals import handlers_preserved
 from custom_backend.runtime.variables import ARGUMENT_PATCH, ArgumentPatch
 
-_GRID = native.layouts.packer("Grid", "rank", "items", "group")
+_GRID = native.layouts.packer("Grid", "rank", "items", "group", "is_divisible")
 _THREAD_LOCAL_EXEC = 1 << 31  # Intel's queue property: a command is done when its call returns
 _KERNELS_GROUP = cl.kernel_work_group_info.WORK_GROUP_SIZE
 _COMPLETE = cl.command_execution_status.COMPLETE
@@ -54,16 +54,21 @@ class Device:
                 timed = cl.command_queue_properties.PROFILING_ENABLE
                 self._queue = cl.CommandQueue(self.context, properties=timed)
                 self._side_queue = cl.CommandQueue(self.context)  # so as not to wait for kernels
-                self._inline_queue = None
-                if "cl_intel_exec_by_local_thread" in info.handle.extensions.split():
-                    flags: Any = _THREAD_LOCAL_EXEC
-                    self._inline_queue = cl.CommandQueue(self.context, properties=flags)
+                runs_inline = "cl_intel_exec_by_local_thread" in info.handle.extensions.split()
+                flags: Any = _THREAD_LOCAL_EXEC
+                self._inline_queues = [
+                    cl.CommandQueue(self.context, properties=flags)
+                    for _ in range(self._schedule.units if runs_inline else 0)
+                ]
         except cl.Error as error:
             raise self._translated(error) from None
-        inline_queue = self._inline_queue and self._inline_queue.int_ptr
-        self.queue: int = native.open_queue(index, self._queue.int_ptr, inline_queue)
+        handles = array("Q", [queue.int_ptr for queue in self._inline_queues])
+        self.queue: int = native.open_queue(
+            index, self._queue.int_ptr, handles.tobytes(), len(handles)
+        )
         self.state = native.state_of(self.queue).contents
         self.state.has_one_core = self._schedule.units == 1
+        self.state.max_host_threads = len(self._inline_queues) if info.is_native_cpu else 0
         # See Note [The device lock] in csrc/queue.h.
         self.lock = native.lock_of(self.queue)
         self.deferring_lock = native.lock_of(self.queue, "lock_deferring")
@@ -80,6 +85,12 @@ class Device:
     def schedule(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self.state.schedule += 1  # part of every plan's key
+
+    @property
+    def uses_host_threads(self) -> bool:
+        """See Note [Kernels on the host's threads] in csrc/host_threads.h."""
+        state = self.state
+        return self._schedule.is_cpu and state.max_host_threads > 0 and not state.is_shared
 
     @property
     def has_fast_float64(self) -> bool:
@@ -172,7 +183,9 @@ class Device:
     def launch(self, kernel: cl.Kernel, items: int, *arguments: Argument) -> None:
         """Enqueue at least `items` work-items, in groups of the schedule's size."""
         group = self.schedule.group
-        self.launch_grid(kernel, (items + -items % group,), (group,), arguments)
+        self.launch_grid(
+            kernel, (items + -items % group,), (group,), arguments, self._schedule.is_cpu
+        )
 
     def launch_grid(
         self,
@@ -180,6 +193,7 @@ class Device:
         items: Sequence[int],
         group: Sequence[int],
         arguments: Sequence[Argument],
+        is_divisible: bool = False,
     ) -> None:
         """In up to three dimensions. Without a `group`, the runtime chooses one."""
         self._refuse_fork()
@@ -198,7 +212,7 @@ class Device:
             sizes.append(len(argument))
             parts.append(argument)
         items_3d, group_3d = (*items, 1, 1)[:3], (*group, 0, 0, 0)[:3]
-        grid, data = _GRID.pack(len(items), *items_3d, *group_3d), b"".join(parts)
+        grid, data = _GRID.pack(len(items), *items_3d, *group_3d, is_divisible), b"".join(parts)
         code = native.launch(
             self.queue, kernel.int_ptr, grid, sizes.tobytes(), len(sizes),
             data, len(data), b"".join(starmap(ARGUMENT_PATCH.pack, patches)) if patches else None, len(patches),
@@ -229,8 +243,10 @@ class Device:
 
     def mark(self) -> cl.Event:
         """An event that completes with everything enqueued so far."""
+        is_reached = self.uses_host_threads and self.is_idle()
         event = self._call(cl.enqueue_marker, self._queue)
-        self._call(self._queue.flush)
+        # Kernels on the host's threads would delay the worker that reads the marker's time.
+        self._call(event.wait if is_reached else self._queue.flush)
         return event
 
     def has_reached(self, event: cl.Event) -> bool:

@@ -44,7 +44,7 @@ def _share_the_loader() -> None:
 _share_the_loader()
 _ARRAY = (c_char_p, c_size_t)
 _TRANSFER = (c_void_p, c_void_p, c_size_t, c_size_t, c_void_p)
-open_queue = _bound(_quick, "open", c_void_p, c_int, c_void_p, c_void_p)
+open_queue = _bound(_quick, "open", c_void_p, c_int, c_void_p, c_char_p, c_size_t)
 state_of = _bound(_quick, "state", ctypes.POINTER(layouts.structure("State")), c_void_p)
 abandon = _bound(_quick, "abandon", None, c_void_p)
 owns_lock = _bound(_quick, "owns_lock", c_int, c_void_p)

@@ -13,6 +13,12 @@
 #else
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 #endif
+#if NATIVE_CPU
+// A launch may arrive as several ranges of work-items. See Note [Kernels on the host's threads].
+#define get_global_size(dim) (get_global_offset(1) ? get_global_offset(1) : get_global_size(0))
+#define get_num_groups(dim) get_global_size(0)
+#define get_group_id(dim) get_global_id(0)
+#endif
 #define INLINE static inline __attribute__((always_inline))
 // For a path that is seldom taken. On a GPU, a call would keep its arguments in scratch memory on every path.
 #if CPU_SCHEDULE

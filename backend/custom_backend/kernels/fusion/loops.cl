@@ -33,7 +33,7 @@ INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 // offset is 0, and keeps the sum from becoming a bitwise or, which Intel's runtime takes for a gather.
 #define FOR_EACH_LANE(body)                                                             \
   {                                                                                     \
-    const long whole = count & ~15, tail = whole + get_global_offset(0);                \
+    const long whole = count & ~15, tail = whole + get_global_offset(2);                \
     LANE_LOOP for (long lane = 0; lane < whole; lane++) { body }                        \
     if (whole < count) LANE_LOOP for (long rest = 0; rest < 16; rest++) {               \
       const long lane = tail + rest;                                                    \

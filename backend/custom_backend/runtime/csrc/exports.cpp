@@ -25,7 +25,9 @@ int32_t code_of(Action action) {
 
 extern "C" {
 
-Queue* custom_open(int index, cl_queue main, cl_queue inline_queue) { return new Queue(index, main, inline_queue); }
+Queue* custom_open(int index, cl_queue main, const cl_queue* inline_queues, size_t count) {
+  return new Queue(index, main, {inline_queues, inline_queues + count});
+}
 Queue::State* custom_state(Queue* queue) { return &queue->state; }
 void custom_abandon(Queue* queue) { queue->abandon(); }
 void custom_lock(Queue* queue) { queue->lock(); }

@@ -4,7 +4,7 @@
 #include <new>
 #include <utility>
 
-#include "stacks.h"
+#include "host_threads.h"
 
 extern "C" {  // from the running interpreter, so that its headers need not be installed
 int PyGILState_Check();
@@ -17,10 +17,11 @@ namespace custom {
 OpenCL custom_opencl;
 Shared custom_shared;
 Listener* listener = nullptr;
-std::atomic<void (*)(Queue&, cl_kernel, cl_event)> launch_observer = nullptr;
+const ThreadPool* thread_pool = nullptr;
+std::atomic<void (*)(Queue&, cl_kernel, cl_event, int64_t)> launch_observer = nullptr;
 
 constexpr int64_t kMaxQueuedLaunches = 1024;  // behind a slow kernel, each holds host memory
-constexpr size_t kSmallTransfer = 64 << 10;
+constexpr size_t kSmallTransfer = 64 << 10, kTransferChunk = 256 << 10;
 
 template <typename Wait>
 static void without_gil(Wait wait) {
@@ -74,7 +75,13 @@ void wait_and_release(cl_event event) {
 
 // Waking a worker costs more than a small command does, and on one core it only competes with the caller.
 // The order holds, because nothing is pending before such a command, and it is done when its call returns.
-bool Queue::may_run_inline() { return inline_queue_ && !state.is_shared && has_large_stack() && is_done(last_); }
+bool Queue::may_run_inline() { return has_inline_queues() && has_large_stack() && is_done(last_); }
+
+// 0 if the work cannot run on the host's threads.
+size_t Queue::host_threads_for(size_t items) const {
+  if (!state.max_host_threads || !thread_pool || !has_inline_queues() || !has_large_stack()) return 0;
+  return items == 1 ? 1 : std::min<size_t>(items, std::min(state.max_host_threads, thread_pool->threads()));
+}
 
 void Queue::keep_last(cl_event event) {
   if (!event) return;
@@ -82,7 +89,7 @@ void Queue::keep_last(cl_event event) {
 }
 
 void Queue::keep_last_large(cl_event event) {
-  if (!inline_queue_) return;
+  if (inline_queues_.empty()) return;
   cl.RetainEvent(event);
   if (const cl_event before = std::exchange(last_large_, event)) cl.ReleaseEvent(before);
 }
@@ -108,17 +115,35 @@ void Queue::launch(const Launch& launch) {
   std::lock_guard guard(*this);
   if (listener && listener->takes(*this, launch)) return;
   set_arguments(launch);
+  launch.grid.is_divisible && host_threads_for(1) ? launch_on_host_threads(launch) : launch_in_queue(launch);
+  shared.launches++;
+}
+
+// See Note [Kernels on the host's threads].
+void Queue::launch_on_host_threads(const Launch& launch) {
+  if (!is_done(last_)) finish();
   const auto observer = launch_observer.load(std::memory_order_relaxed);
-  const bool is_small = (launch.grid.count() == 1 || state.has_one_core) && !observer && inline_queue_ && !state.is_shared;
+  const auto start = observer ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point();
+  const size_t items = launch.grid.items[0], threads = host_threads_for(items);
+  const auto run_range = [&](size_t thread, size_t first, size_t count) {
+    const size_t offset[] = {first, items}, size[] = {count, 1}, group[] = {1, 1};
+    return cl.EnqueueNDRangeKernel(inline_queues_[thread], launch.kernel, 2, offset, size, group, 0, nullptr, nullptr);
+  };
+  check(threads > 1 ? share_among_threads(items, threads, run_range) : run_range(0, 0, items));
+  if (observer) observer(*this, launch.kernel, nullptr, (std::chrono::steady_clock::now() - start).count());
+}
+
+void Queue::launch_in_queue(const Launch& launch) {
+  const auto observer = launch_observer.load(std::memory_order_relaxed);
+  const bool is_small = (launch.grid.count() == 1 || state.has_one_core) && !observer && has_inline_queues();
   // Drain a queue that holds only small launches. Otherwise each would find it busy, and none would ever run inline.
   if (is_small && last_ && is_done(last_large_)) finish();
   const bool runs_inline = is_small && may_run_inline();
   const Grid& grid = launch.grid;
   cl_event event = nullptr;
-  check(cl.EnqueueNDRangeKernel(runs_inline ? inline_queue_ : main_, launch.kernel, grid.rank, nullptr, grid.items,
+  check(cl.EnqueueNDRangeKernel(runs_inline ? inline_queues_[0] : main_, launch.kernel, grid.rank, nullptr, grid.items,
                                 grid.group[0] ? grid.group : nullptr, 0, nullptr, runs_inline ? nullptr : &event));
-  shared.launches++;
-  if (observer) observer(*this, launch.kernel, event);
+  if (observer) observer(*this, launch.kernel, event, 0);
   if (!is_small) keep_last_large(event);
   keep_last(event);
   if (!runs_inline) check(cl.Flush(main_));  // a driver may hold a launch until then
@@ -127,34 +152,51 @@ void Queue::launch(const Launch& launch) {
 
 // Blocks and never polls, because Intel's runtime uses the waiting thread as a worker. Other threads may enqueue meanwhile.
 template <typename Command>
-void Queue::wait(size_t bytes, Command command) {
+void Queue::wait(Command command) {
   std::unique_lock guard(*this);
   state.queued_launches = 0;
-  if ((bytes <= kSmallTransfer || state.has_one_core) && may_run_inline()) return check(command(inline_queue_));
   guard.unlock();
-  check(on_large_stack([&] { return command(main_); }));
+  check(on_large_stack(command));
   guard.lock();
   is_done(last_);  // a wait can succeed though a kernel was killed
+}
+
+// `command(queue, first, count)` moves those bytes, and returns when they have arrived.
+template <typename Command>
+void Queue::transfer(size_t bytes, Command command) {
+  const size_t chunks = (bytes + kTransferChunk - 1) / kTransferChunk;
+  if (std::lock_guard guard(*this); may_run_inline()) {
+    state.queued_launches = 0;
+    const size_t threads = host_threads_for(chunks);
+    if (threads > 1) {
+      return check(share_among_threads(chunks, threads, [&](size_t thread, size_t first, size_t count) {
+        const size_t start = first * kTransferChunk;
+        return command(inline_queues_[thread], start, std::min(count * kTransferChunk, bytes - start));
+      }));
+    }
+    if (threads || bytes <= kSmallTransfer || state.has_one_core) return check(command(inline_queues_[0], 0, bytes));
+  }
+  wait([&] { return command(main_, 0, bytes); });
 }
 
 // A blocking write returns once the host's memory is free again, which may be before the buffer is
 // written: a driver may keep a copy. That suits a small one, and a large one is waited for.
 void Queue::upload(const Upload& upload) {
   if (listener && listener->takes(*this, upload)) return;
-  const auto write = [&](cl_queue queue, bool blocks, cl_event* event) {
-    return cl.EnqueueWriteBuffer(queue, upload.buffer, blocks, upload.offset, upload.bytes, upload.host, 0, nullptr,
-                                 event);
+  const auto write = [&](cl_queue queue, size_t first, size_t count, bool blocks, cl_event* event) {
+    return cl.EnqueueWriteBuffer(queue, upload.buffer, blocks, upload.offset + first, count,
+                                 static_cast<const char*>(upload.host) + first, 0, nullptr, event);
   };
   if (upload.bytes > kSmallTransfer) {
-    wait(upload.bytes, [&](cl_queue queue) {
-      const int32_t code = write(queue, false, nullptr);
-      return code ? code : cl.Finish(queue);
+    transfer(upload.bytes, [&](cl_queue queue, size_t first, size_t count) {
+      const int32_t code = write(queue, first, count, queue != main_, nullptr);
+      return code || queue != main_ ? code : cl.Finish(queue);
     });
   } else if (std::lock_guard guard(*this); may_run_inline()) {
-    check(write(inline_queue_, true, nullptr));
+    check(write(inline_queues_[0], 0, upload.bytes, true, nullptr));
   } else {
     cl_event event = nullptr;
-    check(on_large_stack([&] { return write(main_, true, &event); }));
+    check(on_large_stack([&] { return write(main_, 0, upload.bytes, true, &event); }));
     keep_last(event);
   }
   shared.uploads++;
@@ -162,8 +204,10 @@ void Queue::upload(const Upload& upload) {
 }
 
 void Queue::download(void* host, cl_mem buffer, size_t offset, size_t bytes) {
-  wait(bytes,
-       [&](cl_queue queue) { return cl.EnqueueReadBuffer(queue, buffer, true, offset, bytes, host, 0, nullptr, nullptr); });
+  transfer(bytes, [&](cl_queue queue, size_t first, size_t count) {
+    return cl.EnqueueReadBuffer(queue, buffer, true, offset + first, count, static_cast<char*>(host) + first, 0, nullptr,
+                                nullptr);
+  });
   shared.downloads++;
   shared.download_bytes += bytes;
 }
@@ -183,7 +227,7 @@ cl_event Queue::start_copy(cl_mem buffer, size_t offset, size_t bytes, void* hos
 }
 
 void Queue::finish() {
-  wait(SIZE_MAX, [&](cl_queue) { return cl.Finish(main_); });
+  wait([&] { return cl.Finish(main_); });
 }
 
 bool Queue::is_idle() {

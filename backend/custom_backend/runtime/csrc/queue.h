@@ -41,6 +41,7 @@ struct ArgumentPatch {
 
 struct Grid {
   size_t rank, items[3], group[3];  // a group of 0 is left to the runtime
+  size_t is_divisible;              // into ranges of work-items: see Note [Kernels on the host's threads]
 
   size_t count() const { return items[0] * items[1] * items[2]; }
   bool operator==(const Grid&) const = default;
@@ -84,7 +85,8 @@ struct Shared {
 extern "C" Shared custom_shared;
 inline Shared& shared = custom_shared;
 extern Listener* listener;
-extern std::atomic<void (*)(Queue&, cl_kernel, cl_event)> launch_observer;
+// Told of each launch. One that has already run has no event, but the nanoseconds that it took.
+extern std::atomic<void (*)(Queue&, cl_kernel, cl_event, int64_t)> launch_observer;
 
 // Neither reports a failure: the queue's next wait does.
 bool has_ended(cl_event);
@@ -96,12 +98,14 @@ class Queue {
   struct State {
     cl_mem status = nullptr;
     int64_t status_bytes = 0, flag_offset = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
+    int64_t max_host_threads = 0;  // 0 leaves launches of several work-items to the runtime's pool
     bool may_hold_stale_error = false, has_deferred_checks = false;
     bool is_forked = false, has_one_core = false, is_shared = false;
   } state;
   const int index;
 
-  Queue(int index, cl_queue main, cl_queue inline_queue) : index(index), main_(main), inline_queue_(inline_queue) {}
+  Queue(int index, cl_queue main, std::vector<cl_queue> inline_queues)
+      : index(index), main_(main), inline_queues_(std::move(inline_queues)) {}
 
   // See Note [The device lock].
   void lock();
@@ -124,14 +128,21 @@ class Queue {
     int64_t buffers_made = -1;
   };
 
+  bool has_inline_queues() const { return !inline_queues_.empty() && !state.is_shared; }
   bool may_run_inline();
+  size_t host_threads_for(size_t items) const;
+  void launch_on_host_threads(const Launch&);
+  void launch_in_queue(const Launch&);
+  template <typename Command>
+  void transfer(size_t bytes, Command);
   void keep_last(cl_event);
   void keep_last_large(cl_event);
   void set_arguments(const Launch&);
   template <typename Command>
-  void wait(size_t bytes, Command);
+  void wait(Command);
 
-  const cl_queue main_, inline_queue_;
+  const cl_queue main_;
+  const std::vector<cl_queue> inline_queues_;  // one for each thread. Their commands run in the call that enqueues them
   cl_event last_ = nullptr;  // the newest command on the main queue, or null once that is known to be empty
   cl_event last_large_ = nullptr;  // the newest launch of several work-items, or asynchronous copy
   std::unordered_map<cl_kernel, Arguments> arguments_;

@@ -20,7 +20,7 @@ using libkineto::ActivityType;
 struct Timed {
   custom::Queue* queue;
   custom::cl_kernel kernel;
-  custom::cl_event event;
+  custom::cl_event event;  // null if the launch ran on the host's threads, and so on its clock
   int64_t noted, op;  // on the host's clock, just after it was queued
   int64_t queued = 0, start = 0, end = 0;
 };
@@ -29,17 +29,19 @@ thread_local std::vector<uint64_t> profiled_ops;  // those that this thread is i
 std::mutex timed_mutex;
 std::vector<Timed>& timed_launches = *new std::vector<Timed>();
 
-void note_launch(custom::Queue& queue, custom::cl_kernel kernel, custom::cl_event event) {
+void note_launch(custom::Queue& queue, custom::cl_kernel kernel, custom::cl_event event, int64_t duration) {
   const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
-  custom::cl.RetainEvent(event);
+  if (event) custom::cl.RetainEvent(event);
   std::lock_guard lock(timed_mutex);
   timed_launches.push_back({&queue, kernel, event, now.count(), profiled_ops.empty() ? 0 : int64_t(profiled_ops.back())});
+  if (!event) timed_launches.back().start = now.count() - duration, timed_launches.back().end = now.count();
 }
 
 // Waits for them, and moves their times to the host's clock.
 void read_times(std::vector<Timed>& launches) {
   std::map<custom::Queue*, int64_t> leads;  // the least gap is nearest the clocks' difference
   for (Timed& timed : launches) {
+    if (!timed.event) continue;
     if (!leads.contains(timed.queue)) translating(*timed.queue, [&] { timed.queue->finish(); });
     for (auto [name, time] : {std::pair(custom::kQueuedAt, &timed.queued), std::pair(custom::kStartedAt, &timed.start),
                               std::pair(custom::kEndedAt, &timed.end)}) {
@@ -49,7 +51,9 @@ void read_times(std::vector<Timed>& launches) {
     auto& lead = leads.try_emplace(timed.queue, INT64_MAX).first->second;
     lead = std::min(lead, timed.noted - timed.queued);
   }
-  for (Timed& timed : launches) timed.start += leads[timed.queue], timed.end += leads[timed.queue];
+  for (Timed& timed : launches) {
+    if (timed.event) timed.start += leads[timed.queue], timed.end += leads[timed.queue];
+  }
 }
 
 class Session final : public libkineto::IActivityProfilerSession {
