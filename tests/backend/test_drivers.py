@@ -234,9 +234,9 @@ def test_a_kernel_with_a_smaller_group_shrinks_no_other_ops(small_groups, monkey
     names.add("matmul")
     groups, launch = set(), device.launch_grid
 
-    def noting(kernel, items, group, arguments):
+    def noting(kernel, items, group, *rest):
         groups.add((kernel.function_name, *group))
-        launch(kernel, items, group, arguments)
+        launch(kernel, items, group, *rest)
 
     monkeypatch.setattr(device, "launch_grid", noting)
     agree(lambda a: ((a * 2) @ (a[:40] + 1) - 1, a @ a.T), noise((70, 40), torch.int32))

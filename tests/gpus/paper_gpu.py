@@ -106,7 +106,7 @@ class PaperGpu:
         file = file or ("fusion/flex_attention.cl" if name == "forward" else "fusion/loops.cl")
         return Program(f"{file} {name if is_written else 'generated'}", _without_comments(source))
 
-    def _launch(self, program, items, group, arguments):
+    def _launch(self, program, items, group, arguments, is_divisible=False):
         native.mark_uncacheable("nothing was launched")
         buffers = dict.fromkeys(argument for argument in arguments if type(argument) is Buffer)
         operands = [getattr(buffer, "elements", 0) for buffer in buffers]

@@ -1,12 +1,14 @@
 """Optimizers, mixed precision and the profiler."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch import nn, optim
 
 from agreement import agree, noise
+from torch_custom import readback
 
 X = noise((9, 21), torch.float32)
 
@@ -36,9 +38,60 @@ def trained(optimizer, **options):
         (optim.Adagrad, {"lr_decay": 0.3, "weight_decay": 0.1}),
     ],
 )
-def test_fused_optimizers(optimizer, options):
+@pytest.mark.parametrize("fused", [True, None])
+def test_fused_optimizers(optimizer, options, fused):
     oracle = trained(optimizer, **options)
-    agree(trained(optimizer, fused=True, **options), X, oracle=oracle, rtol=1e-5, atol=1e-5)
+    agree(trained(optimizer, fused=fused, **options), X, oracle=oracle, rtol=1e-5, atol=1e-5)
+
+
+def with_gradients(device="custom", count=3):
+    parameters = [nn.Parameter(X.to(device, copy=True)) for _ in range(count)]
+    for parameter in parameters:
+        parameter.grad = parameter.detach() / 2
+    return parameters
+
+
+@pytest.mark.parametrize("optimizer", [optim.Adam, optim.AdamW, partial(optim.SGD, momentum=0.9)])
+def test_a_default_step_is_one_planned_op_while_a_schedule_changes_its_numbers(optimizer):
+    def run(device):
+        parameters = with_gradients(device)
+        steps = optimizer(parameters, lr=0.1)
+        schedule = optim.lr_scheduler.OneCycleLR(steps, 0.1, total_steps=10)
+        for _ in range(6):
+            with readback.track() as seen:
+                steps.step()
+            schedule.step()
+        return parameters, steps.state_dict()["state"], seen
+
+    *results, seen = run("custom")
+    assert (seen.hits, seen.misses, seen.uploads) == (1, 0, 0) and seen.launches <= 3
+    assert all(state["step"].is_cpu for state in results[1].values() if "step" in state)
+    torch.testing.assert_close(results, list(run("cpu")[:2]), check_device=False)
+
+
+@pytest.mark.parametrize("optimizer", [optim.Adam, partial(optim.SGD, lr=0.1, momentum=0.9)])
+def test_a_default_step_leaves_to_pytorch_what_does_not_fuse(optimizer):
+    def run(x):
+        plain, narrow, late, expanded = (x.clone(), x.bfloat16(), x.clone(), x.clone())
+        tensors = [plain, narrow, x.cpu().clone(), torch.complex(x, x), late]
+        groups = [[nn.Parameter(tensor) for tensor in tensors], [nn.Parameter(expanded)]]
+        steps = optimizer([{"params": group} for group in groups])
+        for step in range(3):
+            for parameter in groups[0] if step else groups[0][:-1]:
+                parameter.grad = parameter.detach() / 2
+            groups[1][0].grad = x[0].expand_as(x)
+            steps.step()
+        return [parameter.detach().to(x.device) for group in groups for parameter in group]
+
+    torch.testing.assert_close(run(X.custom()), run(X), check_device=False)
+
+
+def test_a_backward_pass_notices_a_default_step():
+    [parameter] = with_gradients(count=1)
+    loss = parameter.square().sum()
+    optim.Adam([parameter]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("optimizer", [optim.AdamW, optim.RMSprop])

@@ -13,7 +13,7 @@
 // A moment keeps `first` of itself and gains `first_gain` of what is new. The host supplies the gain
 // and the logarithm, which lose digits if they are worked out from a rounded 0.999.
 typedef struct {
-  Value lr, lr_decay, decay, decoupled_decay, eps;
+  Value step, lr, lr_decay, decay, decoupled_decay, eps;
   Value first, first_gain, first_log, second, second_gain, second_log;
   Value maximize, nesterov, is_first_step;
 } Settings;
@@ -27,7 +27,7 @@ KERNEL update(Walk walk, Settings given, Scalars at, global STORAGE(T) *paramete
               global const float *steps, global const float *rates, global const float *scales,
               global const float *overflows) {
   if (at.overflow >= 0 && overflows[at.overflow] == 1) return;
-  const Value step = at.step < 0 ? 1 : steps[at.step], lr = at.lr < 0 ? given.lr : rates[at.lr];
+  const Value step = at.step < 0 ? given.step : steps[at.step], lr = at.lr < 0 ? given.lr : rates[at.lr];
   const Value scale = at.scale < 0 ? 1 : scales[at.scale];
   const Value step_size = RULE == ADAM ? lr / -expm1(step * given.first_log) : lr / (1 + (step - 1) * given.lr_decay);
   const Value correction = sqrt(-expm1(step * given.second_log));

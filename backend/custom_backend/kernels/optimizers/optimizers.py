@@ -9,6 +9,7 @@ from custom_backend.kernels.core.walk import in_memory_order
 from custom_backend.view import View
 
 _SCALARS = block("optimizers/optimizers.cl", "Scalars")
+SETTINGS = tuple(block("optimizers/optimizers.cl", "Settings", Value="float").spans)
 _MAX_ARRAYS = 5
 
 
@@ -17,7 +18,8 @@ def update(
 ) -> None:
     """One step for a parameter, its gradient and its states.
 
-    `scalars` are the step count, learning rate, gradient scale and overflow flag, in float32.
+    `scalars` are the step count, learning rate, gradient scale and overflow flag, in float32. Without
+    the first two, those of `settings` count.
     """
     parameter, device = arrays[0], arrays[0].device
     if not parameter.numel:

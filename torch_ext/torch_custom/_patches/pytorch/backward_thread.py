@@ -26,5 +26,8 @@ def _run_backward(run: Callable[..., Any], _: None, args: Any, kwargs: Any) -> A
 
 
 def install() -> None:
-    for module in (torch.autograd, torch.autograd.graph):  # torch.compile restores both from the second
+    for module in (
+        torch.autograd,
+        torch.autograd.graph,
+    ):  # torch.compile restores both from the second
         wrapt.wrap_function_wrapper(module, "_engine_run_backward", _run_backward)

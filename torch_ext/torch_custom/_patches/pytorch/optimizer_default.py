@@ -1,16 +1,101 @@
-"""Makes optimizers step one parameter at a time unless asked otherwise, as they do on the CPU.
+"""Chooses how an optimizer steps when it is given neither `foreach` nor `fused`.
 
-The device's foreach ops are loops over tensors, so they are no faster, and a foreach step holds its
-temporaries for all the parameters at once.
+Adam, AdamW and SGD take the fused kernel, which needs no temporaries. Unlike with `fused=True`, their
+state stays that of the default step, with its counts on the CPU. Other optimizers take one parameter
+at a time, as on the CPU, since a foreach step holds its temporaries for all the parameters at once.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_custom.ops.optimizers import optimizers
+
+_Lists = tuple[list[Any], ...]
+_Options = dict[str, Any]
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The default step rounds a narrow float after each op, and the fused kernel only once.
+_DTYPES = (torch.float32, torch.float64)
+_OTHER_PATHS = ("foreach", "fused", "grad_scale", "found_inf")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def _adam(lists: _Lists, options: _Options) -> bool:
+    *arrays, counts = lists
+    if not all(count.is_cpu for count in counts):
+        return False
+    numbers = (options[name] for name in ("beta1", "beta2", "weight_decay", "eps", "maximize"))
+    settings = optimizers.adam_settings(options["decoupled_weight_decay"], *numbers)
+    steps = [count.item() + 1.0 for count in counts]
+    if not optimizers.try_step("ADAM", arrays, steps, settings, options["lr"]):
+        return False
+    torch._foreach_add_(counts, _ONE, alpha=1.0)
+    return True
+
+
+def _sgd(lists: _Lists, options: _Options) -> bool:
+    numbers = (options[name] for name in ("weight_decay", "momentum", "dampening"))
+    settings = optimizers.sgd_settings(*numbers, options["nesterov"], options["maximize"])
+    return optimizers.try_step(
+        "SGD", lists if options["momentum"] else lists[:2], [], settings, options["lr"]
+    )
+
+
+def _is_default_step(options: _Options) -> bool:
+    return (
+        all(options.get(name, True) is None for name in _OTHER_PATHS)
+        and not (options.get("capturable") or options.get("differentiable"))
+        and not any(isinstance(value, Tensor) for value in options.values())
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def _is_fusable(parameter: Any, grad: Any, *states: Any) -> bool:
+    return (
+        type(parameter) in _PLAIN_TYPES
+        and type(grad) is Tensor
+        and parameter.is_custom
+        and parameter.dtype in _DTYPES
+        and parameter.layout is grad.layout is torch.strided
+        and all(type(state) is Tensor for state in states)  # SGD's is None before its first step
+    )
+
+
+def _with_fused_step(
+    usual_step: Callable[..., None], fused_step: Callable[[_Lists, _Options], bool]
+) -> Callable[..., None]:
+    # Not a wrapt wrapper, since Dynamo traces through this.
+    @wraps(usual_step)
+    def step(*lists: list[Any], **options: Any) -> None:
+        if torch.compiler.is_compiling() or not lists or not _is_default_step(options):
+            return usual_step(*lists, **options)
+        # A list is empty if the options need no such state.
+        fusable = list(map(_is_fusable, *(items for items in lists if items))) if lists[0] else []
+        fused = tuple(list(compress(items, fusable)) for items in lists)
+        has_repeats = len(set(map(id, fused[0]))) < len(fused[0])
+        if not fused[0] or has_repeats or not fused_step(fused, options):
+            return usual_step(*lists, **options)
+        torch.autograd.graph.increment_version(fused[0])
+        positions = [position for position, is_fused in enumerate(fusable) if not is_fused]
+        if positions:
+            rest = [[items[position] for position in positions] if items else [] for items in lists]
+            usual_step(*rest, **options)
+            for items, stepped in zip(lists, rest, strict=True):  # SGD puts new state in its list
+                for position, item in zip(positions, stepped, strict=False):
+                    items[position] = item
+
+    return step
 
 
 def install() -> None:
-    optimizers, name = (
-        import_module("torch.optim.optimizer"),
-        "_get_foreach_kernels_supported_devices",
-    )
-    if supported := getattr(optimizers, name, None):
-        setattr(optimizers, name, lambda: [device for device in supported() if device != "custom"])
+    for name, fused_step in (("adam", _adam), ("sgd", _sgd)):
+        module = import_module(f"torch.optim.{name}")
+        setattr(module, name, _with_fused_step(getattr(module, name), fused_step))
+    base, name = import_module("torch.optim.optimizer"), "_get_foreach_kernels_supported_devices"
+    if supported := getattr(base, name, None):
+        setattr(base, name, lambda: [device for device in supported() if device != "custom"])

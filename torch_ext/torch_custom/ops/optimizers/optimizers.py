@@ -3,20 +3,31 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from custom_backend.kernels.optimizers import optimizers
 from torch_custom._device.memory import view_of
-from torch_custom._dispatch.placement import same_device, writable
-from torch_custom._dispatch.registration import kernel
+from torch_custom._dispatch.placement import is_expanded, same_device, writable
+from torch_custom._dispatch.registration import define, kernel
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 
 
 def _check_scalar(name: str, scalar: Tensor, dtype: torch.dtype, device: torch.device) -> None:
     if scalar.numel() != 1 or scalar.dtype != dtype or scalar.device != device:
         raise RuntimeError(f"{name} must be a {dtype} tensor of one element on {device}.")
+
+
+def _misfit(group: Sequence[Tensor]) -> str:
+    """Why a parameter, its gradient and its states cannot take a fused step, or ""."""
+    first = group[0]
+    if any(tensor.device != first.device for tensor in group):
+        return "Expected all tensors to be on the same device."
+    if any((tensor.shape, tensor.dtype) != (first.shape, first.dtype) for tensor in group):
+        return "A parameter, its gradient and its states must match in shape and dtype."
+    return ""
 
 
 def _step(
@@ -35,11 +46,9 @@ def _step(
     for group in groups:
         same_device(*group)
         require_dtype("fused optimizer", group[0].dtype, FLOATS)
+        if misfit := _misfit(group):
+            raise RuntimeError(misfit)
         for tensor in group:
-            if (tensor.shape, tensor.dtype) != (group[0].shape, group[0].dtype):
-                raise RuntimeError(
-                    "A parameter, its gradient and its states must match in shape and dtype."
-                )
             writable(tensor)
     for number, group in enumerate(groups):
         on_device = isinstance(lr, Tensor) and not lr.is_cpu
@@ -61,6 +70,56 @@ def _step(
         )
 
 
+_STEP_WITH_NUMBERS = define(
+    "_torch_custom::optimizer_step(str rule, Tensor(a!)[] tensors, int count, float[] steps, float[] settings) -> bool"
+)
+
+
+def try_step(
+    rule: str,
+    lists: Sequence[list[Tensor]],
+    steps: list[float],
+    settings: dict[str, float],
+    lr: float,
+) -> bool:
+    """A fused step whose step counts are on the host. If it returns False, it has changed nothing."""
+    settings = settings | {"lr": lr}
+    numbers = [float(settings.get(name, 0)) for name in optimizers.SETTINGS]
+    return _STEP_WITH_NUMBERS(rule, list(chain(*lists)), len(lists[0]), steps, numbers)
+
+
+# Schedulers change the learning rate and the momentum, so every number is a parameter of the plan.
+@kernel(_STEP_WITH_NUMBERS.name(), parameters=["steps", "settings"])
+def _step_with_numbers(
+    rule: str, tensors: list[Tensor], count: int, steps: list[float], settings: list[float]
+) -> bool:
+    groups = [tensors[number::count] for number in range(count)]
+    if any(map(_misfit, groups)) or any(map(is_expanded, tensors)):
+        return False
+    named = dict(zip(optimizers.SETTINGS, settings, strict=True))
+    for number, group in enumerate(groups):
+        step = {"step": steps[number]} if steps else {}
+        optimizers.update(rule, [view_of(tensor) for tensor in group], [None] * 4, named | step)
+    return True
+
+
+def adam_settings(
+    is_decoupled: bool, beta1: float, beta2: float, weight_decay: float, eps: float, maximize: bool
+) -> dict[str, float]:
+    settings = {"decoupled_decay" if is_decoupled else "decay": weight_decay, "eps": eps}
+    for name, beta in (("first", beta1), ("second", beta2)):
+        logarithm = math.log(beta) if beta > 0 else -math.inf
+        settings |= {name: beta, f"{name}_gain": 1 - beta, f"{name}_log": logarithm}
+    return settings | {"maximize": maximize}
+
+
+def sgd_settings(
+    weight_decay: float, momentum: float, dampening: float, nesterov: bool, maximize: bool
+) -> dict[str, float]:
+    settings = {"decay": weight_decay, "first": momentum, "first_gain": 1 - dampening}
+    return settings | {"maximize": maximize, "nesterov": nesterov}
+
+
 def _adam(
     is_decoupled: bool,
     self: list[Tensor],
@@ -79,12 +138,9 @@ def _adam(
     maximize: bool,
     **scaling: Tensor | None,
 ) -> None:
-    settings = {"decoupled_decay" if is_decoupled else "decay": weight_decay, "eps": eps}
-    for name, beta in (("first", beta1), ("second", beta2)):
-        logarithm = math.log(beta) if beta > 0 else -math.inf
-        settings |= {name: beta, f"{name}_gain": 1 - beta, f"{name}_log": logarithm}
+    settings = adam_settings(is_decoupled, beta1, beta2, weight_decay, eps, maximize)
     lists = [self, grads, exp_avgs, exp_avg_sqs, *[max_exp_avg_sqs] * amsgrad]
-    _step("ADAM", lists, state_steps, settings | {"maximize": maximize}, lr, **scaling)
+    _step("ADAM", lists, state_steps, settings, lr, **scaling)
 
 
 kernel("_fused_adam_", "_fused_adam_.tensor_lr", parameters=["lr"])(partial(_adam, False))
@@ -106,8 +162,8 @@ def sgd(
     is_first_step: bool,
     **scaling: Tensor | None,
 ) -> None:
-    settings = {"decay": weight_decay, "first": momentum, "first_gain": 1 - dampening}
-    settings |= {"maximize": maximize, "nesterov": nesterov, "is_first_step": is_first_step}
+    settings = sgd_settings(weight_decay, momentum, dampening, nesterov, maximize)
+    settings["is_first_step"] = is_first_step
     _step(
         "SGD",
         [self, grads, *[momentum_buffer_list] * bool(momentum)],
