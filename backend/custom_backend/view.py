@@ -1,13 +1,13 @@
 """Plain descriptions of operands: what launchers take in place of tensors."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from custom_backend.dtypes import BITS, DType
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.device import Device
+from custom_backend.runtime.sizes import cache_by_sizes, maximum
 from custom_backend.runtime.variables import Packed, current_offset
 
 Ints = tuple[int, ...]
@@ -57,12 +57,21 @@ class View(NamedTuple):
     def may_overlap(self, other: "View") -> bool:
         if self.buffer is not other.buffer:
             return False
-        mine, theirs = self.byte_range(), other.byte_range()
-        return max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
+        mine, theirs = self.first_byte, other.first_byte
+        return max(mine, theirs) < min(mine + self.nbytes, theirs + other.nbytes)
 
-    def byte_range(self) -> range:
-        start = current_offset(self.offset) * self.dtype.size
-        return range(start, start + span(self.sizes, self.strides) * self.dtype.size)
+    def has_span_of(self, other: "View") -> bool:
+        mine, theirs = (self.first_byte, self.nbytes), (other.first_byte, other.nbytes)
+        return self.buffer is other.buffer and mine == theirs
+
+    @property
+    def first_byte(self) -> int:
+        return current_offset(self.offset) * self.dtype.size
+
+    @property
+    def nbytes(self) -> int:
+        """From the first element to the end of the last."""
+        return span(self.sizes, self.strides) * self.dtype.size
 
 
 class Constant(NamedTuple):
@@ -75,13 +84,13 @@ class Constant(NamedTuple):
 def scratch(device: Device, sizes: Sequence[int], dtype: DType) -> View:
     """Uninitialised contiguous memory that lasts as long as the view."""
     sizes = tuple(sizes)
-    buffer, owner = device.borrow(max(prod(sizes), 1) * dtype.size)
+    buffer, owner = device.borrow(maximum(prod(sizes), 1) * dtype.size)
     return View(buffer, 0, sizes, contiguous_strides(sizes), dtype, owner)
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def contiguous_strides(sizes: Ints) -> Ints:
-    return tuple(prod(max(size, 1) for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
+    return tuple(prod(size or 1 for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
 def strides_in_order(sizes: Ints, order: Sequence[int]) -> Ints:
@@ -105,7 +114,7 @@ def broadcast_strides(sizes: Ints, strides: Ints, rank: int) -> Ints:
     return (0,) * (rank - len(sizes)) + tuple(own)
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def span(sizes: Ints, strides: Ints) -> int:
     """The number of elements from the first to the last that a layout touches."""
     if 0 in sizes:
@@ -113,7 +122,7 @@ def span(sizes: Ints, strides: Ints) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def may_overlap_itself(sizes: Ints, strides: Ints) -> bool:
     """False only where every position is sure to have its own element."""
     reach = 0

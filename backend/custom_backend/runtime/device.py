@@ -14,7 +14,8 @@ from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.discovery import DeviceInfo
 from custom_backend.runtime.schedule import Schedule, choose, this_thread
 from custom_backend.runtime.signals import handlers_preserved
-from custom_backend.runtime.variables import ARGUMENT_PATCH, ArgumentPatch
+from custom_backend.runtime.sizes import Size
+from custom_backend.runtime.variables import ARGUMENT_PATCH, PATCH_KINDS, ArgumentPatch
 
 _GRID = native.layouts.packer("Grid", "rank", "items", "group", "is_divisible")
 _THREAD_LOCAL_EXEC = 1 << 31  # Intel's queue property: a command is done when its call returns
@@ -184,7 +185,11 @@ class Device:
         """Enqueue at least `items` work-items, in groups of the schedule's size."""
         group = self.schedule.group
         self.launch_grid(
-            kernel, (items + -items % group,), (group,), arguments, self._schedule.is_cpu
+            kernel,
+            ((items + (group - 1)) // group * group,),
+            (group,),
+            arguments,
+            self._schedule.is_cpu,
         )
 
     def launch_grid(
@@ -211,6 +216,10 @@ class Device:
                 argument = argument.value
             sizes.append(len(argument))
             parts.append(argument)
+        count: Any = items[0]
+        if type(count) is Size:
+            patches.append((0, PATCH_KINDS["kGridSize"], count.register, 0))
+            items = (count.value, *items[1:])
         items_3d, group_3d = (*items, 1, 1)[:3], (*group, 0, 0, 0)[:3]
         grid, data = _GRID.pack(len(items), *items_3d, *group_3d, is_divisible), b"".join(parts)
         code = native.launch(
@@ -230,10 +239,10 @@ class Device:
         buffer: Buffer,
         offset: int,
         purpose: counters.Purpose,
-        ends_check: bool = False,
+        keeps_plan: bool = False,
     ) -> None:
-        """The op may branch on the data, so it gets no plan, unless this read only `ends_check`."""
-        if not ends_check:
+        """The op may branch on the data, so it gets no plan, unless the caller tells the recording of it."""
+        if not keeps_plan:
             native.mark_uncacheable("it reads from the device")
         counters.announce_download(purpose, host.nbytes)
         self._natively(native.download, buffer.int_ptr, offset, host.nbytes, _address_of(host))

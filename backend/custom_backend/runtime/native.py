@@ -55,6 +55,8 @@ upload = _bound(_waiting, "upload", c_int, *_TRANSFER)
 download = _bound(_waiting, "download", c_int, *_TRANSFER)
 finish = _bound(_waiting, "finish", c_int, c_void_p)
 is_idle = _bound(_waiting, "is_idle", c_int, c_void_p)
+knows_sizes = _bound(_quick, "knows_sizes", c_int, c_size_t, c_void_p)
+note_size_read = _bound(_quick, "note_size_read", None, *_TRANSFER)
 _note = _bound(_quick, "note", c_int, c_void_p, c_int, c_int64, c_char_p)
 
 
@@ -74,6 +76,11 @@ def mark_uncacheable(reason: str) -> None:
 def specialize_offset(address: int) -> None:
     """Make the running ops' plans valid only for the present offset of the operand at `address`."""
     _note(None, _NOTES["kSpecialize"], address, None)
+
+
+def note_size_register(register: int) -> None:
+    """In a trace, it holds the bytes of the last allocation or upload, or the offset of the last size read."""
+    _note(None, _NOTES["kSizeRegister"], register, None)
 
 
 def note_check(queue: int) -> int:

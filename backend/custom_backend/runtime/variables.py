@@ -16,8 +16,8 @@ from custom_backend.runtime import native
 
 ArgumentPatch = tuple[int, int, int, int]
 ARGUMENT_PATCH = native.layouts.packer("ArgumentPatch", "at", "kind", "source", "unit")
-_KINDS = native.layouts.enums["PatchKind"]
-_NUMBER_KINDS = {"f": _KINDS["kFloat"], "d": _KINDS["kDouble"], "q": _KINDS["kLong"]}
+PATCH_KINDS = native.layouts.enums["PatchKind"]
+_NUMBER_KINDS = {"f": PATCH_KINDS["kFloat"], "d": PATCH_KINDS["kDouble"], "q": PATCH_KINDS["kLong"]}
 _C_TYPES: dict[str, Any] = {"f": ctypes.c_float, "d": ctypes.c_double, "q": ctypes.c_int64}
 
 
@@ -41,10 +41,10 @@ Packed = bytes | PatchableBytes
 
 def philox_argument(value: bytes, draw: int) -> PatchableBytes:
     """The seed and offset of a generator's draw, which each later call makes anew."""
-    return PatchableBytes(value, [(0, _KINDS["kPhiloxState"], draw, 0)])
+    return PatchableBytes(value, [(0, PATCH_KINDS["kPhiloxState"], draw, 0)])
 
 
-class _Variable:
+class Variable:
     __slots__ = ("value",)
     value: Any
 
@@ -64,15 +64,15 @@ def _specializing(function: Callable[..., Any], is_reflected: bool = False) -> C
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "lshift", "rshift"):
-    setattr(_Variable, f"__{_name}__", _specializing(getattr(operator, f"__{_name}__")))
-    setattr(_Variable, f"__r{_name}__", _specializing(getattr(operator, f"__{_name}__"), True))
+    setattr(Variable, f"__{_name}__", _specializing(getattr(operator, f"__{_name}__")))
+    setattr(Variable, f"__r{_name}__", _specializing(getattr(operator, f"__{_name}__"), True))
 for _name in ("neg", "pos", "abs", "index", "eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(_Variable, f"__{_name}__", _specializing(getattr(operator, _name)))
+    setattr(Variable, f"__{_name}__", _specializing(getattr(operator, _name)))
 for _builtin in (bool, int, float, complex, hash, repr, format, round):
-    setattr(_Variable, f"__{_builtin.__name__}__", _specializing(_builtin))
+    setattr(Variable, f"__{_builtin.__name__}__", _specializing(_builtin))
 
 
-class Offset(_Variable):
+class Offset(Variable):
     """Where a view starts in its buffer, in elements of `unit` bytes. It moves with its operand."""
 
     __slots__ = ("address", "unit")
@@ -86,7 +86,7 @@ class Offset(_Variable):
 
     def patches_at(self, at: int, code: str) -> list[ArgumentPatch]:
         if code == "q":
-            return [(at, _KINDS["kOffset"], self.address, self.unit)]
+            return [(at, PATCH_KINDS["kOffset"], self.address, self.unit)]
         self.specialized()
         return []
 
@@ -99,7 +99,7 @@ class Offset(_Variable):
     __radd__ = __add__
 
 
-class Scalar(_Variable):
+class Scalar(Variable):
     """An op's numeric argument. A comparison only narrows the range that the plan is valid for."""
 
     __slots__ = ("high", "is_specialized", "low", "position")
@@ -144,7 +144,7 @@ def _guarding(compare: Callable[[Any, Any], Any]) -> Callable[[Scalar, Any], Any
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Scalar, f"__{_name}__", _guarding(getattr(operator, _name)))
 
-_PATCHABLE_TYPES = frozenset((Offset, Scalar, PatchableBytes))
+PATCHABLE_TYPES: set[type] = {Offset, Scalar, PatchableBytes}
 
 
 def current_offset(offset: int) -> int:
@@ -161,7 +161,7 @@ def real_view_offset(offset: Any) -> Any:
 
 def number(value: Any, code: str) -> Packed:
     """A `float`, `double` or `long` by its code in `struct`, converted as C converts it."""
-    if type(value) in _PATCHABLE_TYPES:
+    if type(value) in PATCHABLE_TYPES:
         return PatchableBytes(bytes(_C_TYPES[code](value.value)), value.patches_at(0, code))
     return bytes(_C_TYPES[code](value))
 
@@ -177,11 +177,11 @@ class PatchableStruct:
         self.unpack = self._struct.unpack
 
     def pack(self, *values: Any) -> Packed:
-        if _PATCHABLE_TYPES.isdisjoint(map(type, values)):
+        if PATCHABLE_TYPES.isdisjoint(map(type, values)):
             return self._struct.pack(*values)
         plain, patches = [], []
         for value, (code, at) in zip(values, self._fields, strict=True):
-            if type(value) in _PATCHABLE_TYPES:
+            if type(value) in PATCHABLE_TYPES:
                 patches += value.patches_at(at, code)
                 value = value.value
             plain.append(value)

@@ -111,6 +111,10 @@ storage_at: Callable[[int, torch.device, int], Any] = _C._construct_storage_from
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 
 
+def impl_address(tensor: Tensor) -> int:
+    return tensor._cdata
+
+
 def storage_identity(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

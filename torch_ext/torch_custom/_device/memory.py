@@ -10,6 +10,7 @@ from custom_backend.dtypes import DType
 from custom_backend.runtime import devices
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.device import Device
+from custom_backend.runtime.sizes import current
 from custom_backend.runtime.variables import Offset
 from custom_backend.view import View, span
 from torch_custom._shim.library import OFFSET_BITS
@@ -66,7 +67,9 @@ def view_of(tensor: torch.Tensor) -> View:
         )
     if not length:
         return View(devices.get(tensor.get_device()).placeholder, 0, sizes, strides, dtype)
-    if buffer is None or offset + length > buffer.nbytes:
+    if (
+        buffer is None or offset + current(length) > buffer.nbytes
+    ):  # the shim checks a plan's operands
         raise RuntimeError(
             f"A tensor of shape {list(sizes)} reaches beyond its storage of "
             f"{tensor.untyped_storage().nbytes()} bytes, which has been resized or freed."
@@ -82,7 +85,7 @@ def _offset_at(address: int, unit: int) -> Any:
 
 def host_bytes(tensor: torch.Tensor) -> memoryview:
     """A CPU tensor's memory, from its first element to its last. Keep the tensor alive meanwhile."""
-    length = span(tuple(tensor.shape), tensor.stride()) * tensor.element_size()
+    length = current(span(tuple(tensor.shape), tensor.stride()) * tensor.element_size())
     held = tensor.untyped_storage().nbytes()
     if tensor.storage_offset() * tensor.element_size() + length > held:
         raise RuntimeError(

@@ -70,7 +70,7 @@ def start_download(host: torch.Tensor, source: View) -> bool:
 
 
 def _start(view: View, host: torch.Tensor, nbytes: int, writes_host: bool) -> None:
-    device, offset = view.device, view.byte_range().start
+    device, offset = view.device, view.first_byte
     code = shim.start_copy(
         device.queue, view.buffer.int_ptr, offset, nbytes, host.data_ptr(), writes_host
     )

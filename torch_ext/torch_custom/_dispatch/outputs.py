@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core.bounds import CheckedOp
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import (
     Ints,
     channels_last_strides,
@@ -143,7 +143,7 @@ def elementwise_strides(shape: Ints, tensors: Sequence[Tensor], has_number: bool
     )
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def _elementwise_strides(
     shape: Ints, layouts: tuple[tuple[Ints, Ints], ...], has_number: bool
 ) -> Ints:
@@ -168,7 +168,7 @@ def _agree(shape: Ints, first: Ints, second: Ints) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def strides_following(shape: Ints, *inputs: Ints) -> Ints:
     """Dense strides in the order of the inputs' own, as PyTorch picks for elementwise results."""
 

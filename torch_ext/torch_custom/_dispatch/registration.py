@@ -15,6 +15,7 @@ import torch
 
 from torch_custom._compat import private
 from torch_custom._compat.private import OpOverload, Schema
+from torch_custom._dispatch import tracing
 from torch_custom._dispatch.outputs import with_out_rules
 from torch_custom._dispatch.parameters import with_parameters
 from torch_custom._dispatch.restart import with_fitting_groups
@@ -168,7 +169,8 @@ def _entry(name: str, serve: _Function, sees_tracing: bool = False) -> _Function
             return private.with_lazy_bits(run, *args, **kwargs)
         is_plain = not (has_subclass(args) or (kwargs and has_subclass(kwargs.values())))
         is_direct = is_plain or (sees_tracing and is_traced((*args, *kwargs.values())))
-        result = with_fitting_groups(name, serve if is_direct else aliased, args, kwargs)
+        call = partial(with_fitting_groups, name, serve if is_direct else aliased, args, kwargs)
+        result = tracing.run(name, call) if shim.trace_depth() else call()
         return _on_host(op_named(name), *args, **kwargs) if result is NotImplemented else result
 
     return private.hidden_from_dynamo(run)

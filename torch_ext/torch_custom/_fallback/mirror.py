@@ -87,8 +87,8 @@ class Mirror:
             if needs_values:
                 move(self._hosts[key], tensor)
         elif views:
-            start = min(view.byte_range().start for view in views) // _ALIGNMENT * _ALIGNMENT
-            length = max(view.byte_range().stop for view in views) - start
+            start = min(view.first_byte for view in views) // _ALIGNMENT * _ALIGNMENT
+            length = max(view.first_byte + view.nbytes for view in views) - start
             memory = torch.empty(length, dtype=torch.uint8, device="cpu")
             if needs_values:
                 source = View(views[0].buffer, start, (length,), (1,), UINT8)
@@ -110,7 +110,7 @@ def _has_gaps(view: View, large_only: bool) -> bool:
     """Large gaps are those that would cost more to download than to close on the device."""
     wanted = view.numel * view.dtype.size
     limit = max(4 * wanted, 1 << 16) if large_only else wanted
-    return 0 not in view.strides and len(view.byte_range()) > limit
+    return 0 not in view.strides and view.nbytes > limit
 
 
 def _alias(memory: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:

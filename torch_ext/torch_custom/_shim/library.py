@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,6 +39,8 @@ wait_for_copies.argtypes = _ADDRESS, _SIZE, ctypes.c_bool
 wrap_dlpack_api = _library.custom_wrap_dlpack_api
 wrap_dlpack_api.restype, wrap_dlpack_api.argtypes = _ADDRESS, [_ADDRESS]
 draw = torch.ops._torch_custom.draw.default
+trace_inputs = torch.ops._torch_custom.trace_inputs.default
+trace_depth, abandon_trace = _quick.custom_trace_depth, _quick.custom_abandon_trace
 _library.custom_op_stack.restype = ctypes.c_char_p
 
 
@@ -78,6 +82,18 @@ def exchange_replay_mode(mode: str) -> str:
     if previous is None:
         raise ValueError(f"TORCH_CUSTOM_REPLAY must be 0, 1 or verify, not {mode!r}.")
     return previous.decode()
+
+
+def _int64s(values: Sequence[int]) -> tuple[bytes, ctypes.c_size_t]:
+    return array("q", values).tobytes(), _SIZE(len(values))
+
+
+def set_size_program(words: Sequence[int]) -> None:
+    _quick.custom_set_size_program(*_int64s(words))
+
+
+def set_result_registers(result: torch.Tensor, registers: Sequence[int]) -> None:
+    _quick.custom_set_result_registers(_ADDRESS(private.impl_address(result)), *_int64s(registers))
 
 
 def keyed_settings() -> frozenset[str]:

@@ -1,7 +1,6 @@
 """Launches attention on the gpu schedule: attention_tiled.cl, attention_group_decode.cl and split-KV."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks,
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling, tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import View, scratch
 
 _FILE = "attention/attention_tiled.cl"
@@ -135,7 +135,7 @@ def _config(problem: Attention, tables: int) -> _Config:
     return _largest_config(device, choices, dtype, widest, tables)
 
 
-@lru_cache(maxsize=256)
+@cache_by_sizes(256)
 def _largest_config(
     device: Device, choices: tuple[Tiling, ...], dtype: DType, widest: int, tables: int
 ) -> _Config:

@@ -44,7 +44,7 @@ def apart_from(target: View, source: View, in_step: bool = False) -> View:
     if not source.may_overlap(target):
         return source
     layouts = [
-        (view.byte_range(), view.sizes, view.strides, view.dtype.size) for view in (target, source)
+        (view.first_byte, view.sizes, view.strides, view.dtype.size) for view in (target, source)
     ]
     if in_step and layouts[0] == layouts[1]:
         return source

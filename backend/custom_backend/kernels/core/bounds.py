@@ -263,7 +263,7 @@ def read_element_or_raise(element: View, purpose: Purpose) -> bytes | None:
     with element.device.lock:
         copy_scalar = kernel(element.device, "core/bounds.cl", "copy_scalar")
         element.device.launch(
-            copy_scalar, 1, status.record, element.buffer, *longs(element.byte_range().start, size)
+            copy_scalar, 1, status.record, element.buffer, *longs(element.first_byte, size)
         )
         return status.raise_pending(purpose)[:size]
 

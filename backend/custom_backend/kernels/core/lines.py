@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from custom_backend.kernels.core.walk import Walk, cached_walk, ceil_div, work_items
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import maximum, minimum
 from custom_backend.view import View
 
 _LONGEST_SHARE = 32  # of a row for one work-item, while some of a GPU's units have no row
@@ -19,7 +20,7 @@ def over_lines(views: Sequence[View]) -> Walk:
 def items_for(schedule: Schedule, tasks: int, cost: int) -> int:
     """How many work-items share tasks that each cost as much as `cost` plain elements."""
     if schedule.is_cpu:
-        return min(tasks, work_items(schedule, tasks * max(cost, 1)))
+        return minimum(tasks, work_items(schedule, tasks * maximum(cost, 1)))
     return work_items(schedule, tasks)
 
 

@@ -1,7 +1,7 @@
 """Works out how a kernel steps through strided operands: the host's half of walk.cl."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import chain
 from math import prod
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from custom_backend.errors import TooManyDimensionsError
 from custom_backend.kernels.core.parameters import block
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes, maximum, minimum
 from custom_backend.runtime.variables import Packed, PatchableStruct
 from custom_backend.view import Ints, View
 
@@ -41,13 +42,13 @@ def merged(dims: Iterable[Dim]) -> list[Dim]:
 
 
 def ceil_div(count: int, divisor: int) -> int:
-    return -(-count // divisor)
+    return (count + (divisor - 1)) // divisor
 
 
 def chunk_size(schedule: Schedule, count: int, multiple: int = 64) -> int:
     """Consecutive positions for each work-group, when `count` of them are shared out."""
     least = GRAIN if schedule.is_cpu else 4 * schedule.group
-    chunk = max(ceil_div(count, schedule.chunks), least)
+    chunk = maximum(ceil_div(count, schedule.chunks), least)
     return ceil_div(chunk, multiple) * multiple
 
 
@@ -55,7 +56,7 @@ def work_items(schedule: Schedule, count: int) -> int:
     """How many work-items share `count` positions."""
     if schedule.is_cpu:
         return ceil_div(count, chunk_size(schedule, count))
-    return min(count, schedule.units * schedule.sizes.groups_per_unit * schedule.group)
+    return minimum(count, schedule.units * schedule.sizes.groups_per_unit * schedule.group)
 
 
 class Walk:
@@ -151,7 +152,7 @@ def in_row_major_order(device: Device, sizes: Ints, *strides: Ints) -> Walk:
     return cached_walk(device, device.schedule, sizes, strides, False)
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def cached_walk(
     device: Device, _: Schedule, sizes: Ints, strides: tuple[Ints, ...], reorder: bool
 ) -> Walk:

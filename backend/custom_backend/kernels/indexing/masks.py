@@ -1,7 +1,5 @@
 """Launches masks.cl: everything that a boolean mask selects."""
 
-import sys
-
 from custom_backend.dtypes import INT64
 from custom_backend.kernels.copy.copy import fill_zero
 from custom_backend.kernels.core import bounds, transfers
@@ -33,7 +31,7 @@ class Selection:
         """The number of set positions, at the cost of one download."""
         if not self._mask.numel:
             return 0
-        return int.from_bytes(transfers.read_element(self.total, "size"), sys.byteorder)
+        return transfers.read_sizes(self.total)[0]
 
     def select(self, packed: View, data: View) -> None:
         """Fill the 1-D `packed` with the elements of `data` at the set positions."""

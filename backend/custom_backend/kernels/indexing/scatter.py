@@ -3,7 +3,6 @@
 `table` has the shape of `values`, with a stride of 0 along the dimensions that the index supplies.
 """
 
-from functools import lru_cache
 from math import prod
 
 from custom_backend.kernels.core.library import kernel, longs
@@ -15,6 +14,7 @@ from custom_backend.kernels.indexing.segments import scatter_sorted
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Ints, View
 
 
@@ -92,7 +92,7 @@ def _operands(walk: Walk, table: View, slots: Slots, values: View) -> list[Argum
     ]
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def _in_independent_chunks(
     device: Device, _: Schedule, sizes: Ints, strides: tuple[Ints, ...], slot_stride: int
 ) -> Walk:

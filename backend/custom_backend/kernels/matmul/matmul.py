@@ -1,7 +1,6 @@
 """Launches matmul.cl: batched GEMM of strided matrices."""
 
 import struct
-from functools import lru_cache
 from typing import NamedTuple, cast
 
 from custom_backend.dtypes import INT32, UINT8, DType
@@ -24,6 +23,7 @@ from custom_backend.kernels.matmul.partition import (
     split_length,
 )
 from custom_backend.kernels.matmul.tiles import Tiling, byte_tiling, dot_tiling
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
@@ -138,7 +138,7 @@ def _matvec_block(tiles: Tiling, b_along_k: bool) -> int:
     return max(tiles.schedule.group // 32, 1) if b_along_k else min(tiles.schedule.group, 32)
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def _few_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: int) -> _Config:
     columns = widest
     if tiles.schedule.is_cpu:
@@ -153,7 +153,7 @@ def _few_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: 
     return _Config(m, columns, ceil_div(k, splits), splits)
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def _many_rows_config(tiles: Tiling, batch: int, m: int, n: int, k: int) -> _Config:
     """A small result with a long k, such as a weight's gradient, uses split-K."""
     whole_tiles = batch * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)

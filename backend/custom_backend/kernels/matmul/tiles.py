@@ -9,6 +9,7 @@ from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul import dots
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes
 
 MR = 6  # MR in micro_kernel.cl
 _GROUPS_PER_UNIT = 64
@@ -114,7 +115,7 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool)
     return Tiling(schedule, lanes, vectors, sizes.tile_rows, columns, sizes.tile_depth)
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def _cpu_tile_shape(tiling: Tiling, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
     """The even tiling that the slowest core would finish soonest."""
     units = min(tiling.schedule.units, max(batch * m * n * k // _MIN_TASK_SIZE, 1))

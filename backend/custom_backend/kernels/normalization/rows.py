@@ -1,7 +1,6 @@
 """Launches the kernels that are built on rows.cl: softmax.cl and layer_norm.cl."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, contiguous_strides, scratch
 
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
     groups: int = 0  # and the rows in a sample
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def is_contiguous(sizes: Ints, strides: Ints) -> bool:
     triples = zip(sizes, strides, contiguous_strides(sizes), strict=True)
     return all(size == 1 or stride == wanted for size, stride, wanted in triples)
@@ -172,7 +172,7 @@ def _launch(
         device.launch(program, items, *arguments, *longs(stage, splits), partials.buffer)
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def _prepare(
     device: Device,
     schedule: Schedule,

@@ -1,7 +1,6 @@
 """Launches pointwise.cl: any formula over broadcast, strided and converted inputs."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from string import ascii_lowercase
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from custom_backend.kernels.core.walk import Walk, cached_walk
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Constant, Ints, View, broadcast_strides
 
 
@@ -71,7 +71,7 @@ def apply(
     device.launch(program, walk.items, walk.at(*offsets), *arguments)
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def _prepare(
     device: Device,
     schedule: Schedule,

@@ -14,6 +14,7 @@ from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, contiguous_strides, scratch
 
@@ -74,7 +75,7 @@ class _Config(NamedTuple):
     unit_step: bool
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def _config(
     device: Device, _: Schedule, format: Format, sizes: Ints, strides: Ints, axis: int, block: int
 ) -> _Config:

@@ -1,7 +1,6 @@
 """Launches draw.cl: any formula over a random number and broadcast inputs."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from string import ascii_lowercase
 from typing import Literal, NamedTuple
 
@@ -16,6 +15,7 @@ from custom_backend.kernels.random.philox import PhiloxState
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Constant, Ints, View, contiguous_strides, is_dense, scratch
 
 _REJECTION_COST = 16  # in ordinary draws, for sharing out the work
@@ -94,7 +94,9 @@ def _staging(like: View, strides: Ints) -> View:
 def _in_step(view: View, strides: Ints, targets: list[View]) -> View:
     """`view`, or a copy, laid out as the targets and sharing elements with them only one to one."""
     if _follows(view, strides) and all(
-        view.byte_range() == target.byte_range() for target in targets if view.may_overlap(target)
+        (view.first_byte, view.nbytes) == (target.first_byte, target.nbytes)
+        for target in targets
+        if view.may_overlap(target)
     ):
         return view
     staged = _staging(view, strides)
@@ -102,7 +104,7 @@ def _in_step(view: View, strides: Ints, targets: list[View]) -> View:
     return staged
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def _prepare(
     device: Device,
     _: Schedule,

@@ -1,7 +1,7 @@
 """Launches reduce.cl, as a tree of launches whose shape depends only on the layout."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from math import prod
 from string import ascii_lowercase
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import Dim, Walk, ceil_div, work_items
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import (
     Ints,
@@ -130,7 +131,7 @@ def _without(values: Ints, dims: Ints) -> Ints:
     return tuple([value for dim, value in enumerate(values) if dim not in dims])
 
 
-@lru_cache(maxsize=2048)
+@cache_by_sizes(2048)
 def _launch_config(
     device: Device,
     schedule: Schedule,

@@ -52,8 +52,9 @@ std::string describe_layouts() {
   FOR_EACH_OPENCL_FUNCTION(FUNCTION_FIELD)
 
   VALUE(PatchKind, kOffset), VALUE(PatchKind, kFloat), VALUE(PatchKind, kDouble), VALUE(PatchKind, kLong);
-  VALUE(PatchKind, kPhiloxState);
+  VALUE(PatchKind, kPhiloxState), VALUE(PatchKind, kSize), VALUE(PatchKind, kGridSize);
   VALUE(Note, kUncacheable), VALUE(Note, kSpecialize), VALUE(Note, kCheck), VALUE(Note, kErrorRecorded);
+  VALUE(Note, kSizeRegister);
   VALUE(Flag, kClear), VALUE(Flag, kRaised), VALUE(Flag, kUnread), VALUE(Flag, kCaptured);
   return text;
 }

@@ -32,11 +32,11 @@ namespace custom {
 
 // A place in a launch's arguments that is rewritten each time a plan runs. See Note [Plans and their keys].
 struct ArgumentPatch {
-  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState };
+  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState, kSize, kGridSize };
   uint32_t at;  // in `Launch::data`
   Kind kind;
-  int64_t source;  // an address in the operand, the position of the op's argument, or a draw's serial number
-  int64_t unit;    // the element size in bytes, for an offset
+  int64_t source;  // an address in the operand, the position of the op's argument, a draw's serial number, or a register
+  int64_t unit;    // for an offset, the element size in bytes, and for a size, its type's code in Python's `struct`
 };
 
 struct Grid {
@@ -62,16 +62,26 @@ struct Upload {
 };
 
 // What Python tells the recording of an op.
-enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded };
+enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded, kSizeRegister };
 // What is known of the status record's flag where a check ends. kCaptured: nothing has run, and a graph will read it.
 enum class Flag : int { kClear, kRaised, kUnread, kCaptured };
 
 class Queue;
 
+// A download of int64s that decide sizes.
+struct SizeRead {
+  cl_mem buffer;
+  size_t offset, count;
+  int64_t* values;
+};
+
 // The shim, which records work for plans and captures it for graphs. A command is not run if `takes` returns true.
 struct Listener {
   virtual bool takes(Queue&, const Launch&) = 0;
   virtual bool takes(Queue&, const Upload&) = 0;
+  // True if it has filled in the values, since this call has read them before. If not, `has_read` follows the download.
+  virtual bool knows(const SizeRead&) = 0;
+  virtual void has_read(Queue&, const SizeRead&) = 0;
   // Only the answer to kCheck matters.
   virtual Flag note(Queue*, Note, int64_t address, const char* reason) = 0;
 };

@@ -1,16 +1,18 @@
 // The dispatcher's entry to each op: runs a plan, or has Python make one. See Note [Plans and their keys].
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <torch/library.h>
 
 #include "plan_cache.h"
+#include "tracing.h"
 
 namespace shim {
 namespace {
 
-// No device has this key, so kernels that registration.py puts there are reached only from here.
-constexpr auto kPythonKey = c10::DispatchKey::PrivateUse3;
+// A trace allocates all that the call did once more. Beside this much work, a miss costs little.
+constexpr size_t kMaxTracedBytes = 32 << 20;
 constexpr const char* kNewField[kFields] = {"a new shape",          "a new dtype",   "new strides",
                                             "a new argument value", "a new overlap", "a new mode"};
 enum class Replay : int { kOff, kOn, kVerify };
@@ -23,7 +25,14 @@ const char* reason_to_plan_anew(const Signature& call) {
   if (call.refusal) return call.refusal;
   if (queue_of(call.device).state.is_forked) return "the process was forked";
   if (is_capturing(call.device)) return "a graph is being captured";
-  return Recording::failed ? "a check failed" : nullptr;
+  if (Recording::is_dry_run()) return "it is being traced";
+  return Recording::retried ? "an op around it started again" : nullptr;
+}
+
+// Python then has to clear the status record or raise its error first.
+bool is_check_pending(const Plan& plan, const custom::Queue::State& state, const Signature& call) {
+  if (!plan.sizes_read.empty() && state.has_deferred_checks) return true;
+  return plan.uses_status && (state.may_hold_stale_error || (state.has_deferred_checks && !call.is_deferred));
 }
 
 class Entry : public c10::OperatorKernel {
@@ -37,22 +46,26 @@ class Entry : public c10::OperatorKernel {
 
     custom::Queue& queue = queue_of(call.device);
     std::unique_lock lock(queue);
-    bool is_known;
-    const auto plan = plans_by_device[call.device].find(call, is_known);
-    const char* const reason = plan ? nullptr : is_known ? "a new number or offset that steers it" : what_is_new(call);
-    for (size_t field = 0; field < kFields; field++) previous_[field].store(call.digests[field], std::memory_order_relaxed);
-    if (!plan) {
-      lock.unlock();
-      return plan_and_keep(op, *stack, call, reason);
-    }
-    if (plan->uses_status && (queue.state.may_hold_stale_error || (queue.state.has_deferred_checks && !call.is_deferred))) {
-      return without_plan(op, *stack, call, "an earlier check is pending");
-    }
-    if (replay_mode == Replay::kVerify) return verify(op, *stack, call, *plan);
+    Downloaded downloaded;
     c10::SmallVector<c10::IValue, 4> results;
-    if (const int flags_read = translating(queue, [&] { return plan->run(call, queue, results); })) {
+    while (true) {  // again only if a plan is not for the sizes that it has read
+      bool is_known;
+      const auto plan = plans_by_device[call.device].find(call, downloaded.sizes, is_known);
+      const char* const reason = plan                        ? nullptr
+                                 : !downloaded.sizes.empty() ? "a new size that it read"
+                                 : is_known                  ? "a new number or offset that steers it"
+                                                             : what_is_new(call);
+      for (size_t field = 0; field < kFields; field++) previous_[field].store(call.digests[field], std::memory_order_relaxed);
+      if (!plan) {
+        // The lock keeps the operands as they were when their sizes were read.
+        if (downloaded.sizes.empty()) lock.unlock();
+        return plan_and_keep(op, *stack, call, reason, downloaded);
+      }
+      if (is_check_pending(*plan, queue.state, call)) return without_plan(op, *stack, call, "an earlier check is pending");
+      if (replay_mode == Replay::kVerify) return verify(op, *stack, call, *plan);
+      if (translating(queue, [&] { return plan->run(call, queue, downloaded, results); })) break;
       // Python finds the bad index and raises the exception. The lock keeps the indices as they are.
-      return without_plan(op, *stack, call, "a check failed", flags_read);
+      if (downloaded.flags) return without_plan(op, *stack, call, "a check failed", downloaded);
     }
     lock.unlock();
     custom::shared.hits++;
@@ -87,42 +100,58 @@ class Entry : public c10::OperatorKernel {
   }
 
   static void count_miss(const c10::OperatorHandle& op, const char* reason) {
-    if (custom::shared.is_tracked) call_python("count_miss", {c10::toString(op.operator_name()), reason});
+    if (custom::shared.is_tracked && !Recording::is_dry_run()) call_python("count_miss", {c10::toString(op.operator_name()), reason});
   }
 
   static void without_plan(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call,
-                           const char* reason, int flags_read = 0) {
+                           const char* reason, const Downloaded& downloaded = {}) {
     const auto held = arguments_of(op, stack);
     {
-      Recording recording(call, reason);
-      if (flags_read) recording.flags_read = flags_read, Recording::failed = &recording;
+      Recording recording(call, reason, downloaded);
       in_python(op, stack, recording, nullptr);
     }
     count_miss(op, reason);
   }
 
-  static const char* plan_anew(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, Plan& plan) {
-    Recording recording(call, nullptr);
+  static const char* plan_anew(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, Plan& plan,
+                               const Downloaded& downloaded = {}) {
+    Recording recording(call, nullptr, downloaded);
     return in_python(op, stack, recording, &plan);
   }
 
   static void plan_and_keep(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call,
-                            const char* reason) {
+                            const char* reason, const Downloaded& downloaded) {
     const auto held = arguments_of(op, stack);
     auto plan = std::make_shared<Plan>();
-    const char* refusal = plan_anew(op, stack, call, *plan);
+    const char* refusal = plan_anew(op, stack, call, *plan, downloaded);
     if (!refusal) {
       std::lock_guard lock(queue_of(call.device));
-      refusal = plans_by_device[call.device].keep(call, std::move(plan));
+      // One that has read sizes is for those alone, which no key holds.
+      if (plan->sizes_read.empty()) refusal = plans_by_device[call.device].keep(call, plan);
+      if (!refusal) trace_if_due(op, held, call, *plan);
     }
     count_miss(op, refusal ? refusal : reason);
   }
 
+  static void trace_if_due(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, const Signature& call,
+                           const Plan& exact) {
+    const auto& state = queue_of(call.device).state;
+    if (!exact.grown.empty() || exact.allocated_bytes() > kMaxTracedBytes || Signature::fields_left_out) return;
+    if (state.may_hold_stale_error || is_check_pending(exact, state, call)) return;
+    if (at::globalContext().deterministicAlgorithms()) return;  // C++ would then fill new memory, unseen
+    PlanCache& plans = plans_by_device[call.device];
+    const auto is_dynamic = plans.sizes_to_trace(call, !exact.sizes_read.empty(), replay_mode == Replay::kVerify);
+    if (!is_dynamic) return;
+    if (auto plan = trace_plan(op, arguments, call, *is_dynamic, exact, exact.sizes_read)) plans.keep(call, std::move(plan));
+  }
+
   // The call runs in Python, and the cached plan must be what that run would have left.
-  static void verify(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, const Plan& cached) {
+  static void verify(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, Plan& cached) {
     const auto held = arguments_of(op, stack);
     Plan fresh;
     const char* const refusal = plan_anew(op, stack, call, fresh);
+    // The sizes that it has now read may be another variant's.
+    if (!refusal && !cached.admits(call, fresh.sizes_read)) return count_miss(op, "a new size that it read");
     const std::string difference =
         refusal ? c10::str("this call can have none, since ", refusal) : difference_between(cached, fresh, call);
     TORCH_CHECK(difference.empty(), "TORCH_CUSTOM_REPLAY=verify found a wrong plan for ", op.operator_name(), ": ",

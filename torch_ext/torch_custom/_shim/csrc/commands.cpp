@@ -55,13 +55,16 @@ Interpreter::Interpreter(CommandList& list, custom::Queue& queue, const Bindings
   for (size_t n = 0; n < bindings.regions.size(); n++) buffers_[n] = bindings.regions[n].buffer;
 }
 
-bool Interpreter::run() {
+bool Interpreter::run(c10::function_ref<bool()> on_sizes) {
   // If the run is broken off, the next checked op clears the record. See Note [The status record].
   if (list_.checks) queue_.state.may_hold_stale_error = true;
   for (size_t n = 0; n < list_.commands.size(); n++) {
     if (const auto* found = std::get_if<command::Check>(&list_.commands[n])) {
       if (!check(*found, n + 1)) return false;
       n += found->error_commands;
+    } else if (const auto* read = std::get_if<command::ReadSizes>(&list_.commands[n])) {
+      read_sizes(*read);
+      if (!on_sizes()) return false;
     } else {
       execute(list_.commands[n]);
     }
@@ -72,7 +75,7 @@ bool Interpreter::run() {
 
 bool Interpreter::check(const command::Check& check, size_t next) {
   Recording::add(CheckEnd{});
-  flags_read += check.reads_flag;
+  flags_read_ += check.reads_flag;
   if (check.reads_flag && !is_flag_raised(queue_)) return true;
   if (check.error_commands || !check.reads_flag) {
     for (size_t n = next; n < next + check.error_commands; n++) execute(list_.commands[n]);
@@ -80,7 +83,19 @@ bool Interpreter::check(const command::Check& check, size_t next) {
     queue_.state.has_deferred_checks = true;
     if (check.reads_flag) queue_.state.may_hold_stale_error = false;
   }
+  if (check.reads_flag) downloaded.flags = flags_read_;
   return !check.reads_flag;
+}
+
+void Interpreter::read_sizes(const command::ReadSizes& read) {
+  auto& sizes = downloaded.sizes;
+  const size_t first = std::exchange(sizes_read_, sizes_read_ + read.count);
+  if (sizes.size() < sizes_read_) {
+    sizes.resize(sizes_read_);
+    download(queue_, &sizes[first], buffers_[read.slot], read.offset, read.count * sizeof(int64_t), "size");
+  }
+  if (!Recording::is_active()) return;
+  Recording::add(SizeRead{buffers_[read.slot], read.offset, {&sizes[first], &sizes[first] + read.count}});
 }
 
 void Interpreter::execute(Command& command) {
@@ -97,7 +112,7 @@ void Interpreter::execute(Command& command) {
                  [&](command::Draw& draw) {
                    draws_.push_back(draw_from(draw.generator ? *draw.generator : *bindings_.generator));
                  },
-                 [](command::Check&) { TORCH_INTERNAL_ASSERT(false, "Checks do not nest."); },
+                 [](auto&) { TORCH_INTERNAL_ASSERT(false, "Checks and reads are run's own."); },
              },
              command);
 }

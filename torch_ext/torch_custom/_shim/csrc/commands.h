@@ -12,6 +12,8 @@
 // are borrowed, from the device, which never frees one.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "recording.h"
 
 namespace shim {
@@ -63,6 +65,12 @@ struct Draw {
   c10::intrusive_ptr<c10::GeneratorImpl> generator;  // null for the one in the bindings
 };
 
+// Downloads int64s that decide sizes. See Note [Plans for changing sizes].
+struct ReadSizes {
+  int slot;
+  size_t offset, count;
+};
+
 // Follows the kernels of a bounds check. The next `error_commands` commands record its first bad index.
 struct Check {
   bool reads_flag;  // then they run only if it is raised, and nothing runs after them
@@ -71,8 +79,8 @@ struct Check {
 
 }  // namespace command
 
-using Command =
-    std::variant<command::Launch, command::Upload, command::Allocate, command::Free, command::Draw, command::Check>;
+using Command = std::variant<command::Launch, command::Upload, command::Allocate, command::Free, command::Draw,
+                             command::ReadSizes, command::Check>;
 
 class CommandList {
  public:
@@ -99,18 +107,19 @@ class CommandList {
 class Interpreter {
  public:
   Interpreter(CommandList&, custom::Queue&, const Bindings&);
-  // False if it stopped at a check that failed.
-  bool run();
+  // False if it stopped: at a check that failed, or where `on_sizes` refused those that it has read.
+  bool run(c10::function_ref<bool()> on_sizes = nullptr);
   // The memory that the run allocated for a slot, and left.
   c10::DataPtr take(int slot) { return std::move(memory_[slot]); }
 
   static void patch(command::Launch&, const Bindings&, c10::ArrayRef<custom::cl_mem> buffers,
                     c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws);
 
-  int flags_read = 0;
+  Downloaded downloaded;  // its sizes may be given in advance
 
  private:
   bool check(const command::Check&, size_t next);
+  void read_sizes(const command::ReadSizes&);
   void execute(Command&);
   void upload(const command::Upload&);
 
@@ -120,6 +129,8 @@ class Interpreter {
   c10::SmallVector<custom::cl_mem, 12> buffers_;
   c10::SmallVector<c10::DataPtr, 12> memory_;
   c10::SmallVector<std::pair<PhiloxState, int64_t>, 2> draws_;
+  int flags_read_ = 0;
+  size_t sizes_read_ = 0;
 };
 
 }  // namespace shim

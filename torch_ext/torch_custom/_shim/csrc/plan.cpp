@@ -1,6 +1,8 @@
 // Runs a plan on a new call's operands.
 #include "plan.h"
 
+#include <c10/util/ScopeExit.h>
+
 namespace shim {
 namespace {
 
@@ -65,7 +67,7 @@ class Results {
 
 }  // namespace
 
-bool Plan::admits(const Signature& call) const {
+bool Plan::admits(const Signature& call, c10::ArrayRef<int64_t> sizes_read) {
   for (size_t n = 0; n < regions.size(); n++) {
     const int64_t shift = offset_in_block(call.regions[n].start) - regions[n].offset;
     if (shift && (regions[n].is_specialized || shift % regions[n].unit)) return false;
@@ -79,23 +81,57 @@ bool Plan::admits(const Signature& call) const {
   for (const auto& [operand, fresh] : grown) {
     if (call.operands[operand].tensor->storage().use_count() > 1 && grown.size() > 1) return false;
   }
+  // A run may call Python, and a finalizer there this same op.
+  return sizes.instructions.empty() || (!is_running && take_sizes(call, sizes_read));
+}
+
+bool Plan::take_sizes(const Signature& call, c10::ArrayRef<int64_t> sizes_read) {
+  Registers registers;
+  if (!sizes.evaluate(call.sizes, sizes_read, registers)) return false;
+  for (const SizePatch& patch : size_patches) {
+    if (static_cast<size_t>(patch.source) >= registers.size()) continue;  // it follows a read that is yet to come
+    const int64_t value = registers[patch.source];
+    const auto store = [&](auto typed) { std::memcpy(patch.place, &typed, sizeof typed); };
+    switch (patch.code) {
+      case 'f': store(static_cast<float>(value)); break;
+      case 'd': store(static_cast<double>(value)); break;
+      case 'i':
+      case 'I': store(static_cast<int32_t>(value)); break;
+      default: store(value);
+    }
+  }
   return true;
 }
 
-int Plan::run(const Signature& call, custom::Queue& queue, c10::SmallVectorImpl<c10::IValue>& out) {
+bool Plan::run(const Signature& call, custom::Queue& queue, Downloaded& downloaded, c10::SmallVectorImpl<c10::IValue>& out) {
   for (size_t n = 0; Recording::is_active() && n < regions.size(); n++) {
     if (regions[n].is_specialized) Recording::add(SpecializedOffset{call.regions[n].start});
   }
   Interpreter interpreter(list, queue, bindings_of(call));
-  if (!interpreter.run()) return interpreter.flags_read;
+  interpreter.downloaded = downloaded;
+  const auto restore = c10::make_scope_exit([&, was_running = std::exchange(is_running, true)] { is_running = was_running; });
+  if (!interpreter.run([&] { return take_sizes(call, interpreter.downloaded.sizes); })) {
+    downloaded = interpreter.downloaded;
+    if (!downloaded.flags) Recording::mark_all_uncacheable("an op in it started again");
+    return false;
+  }
   Results made(*this, call, interpreter);
   for (const auto& [operand, fresh] : grown) made.grow(*call.operands[operand].tensor, fresh);
   for (const Result& result : results) out.push_back(made.value_of(result));
-  return 0;
+  return true;
+}
+
+size_t Plan::allocated_bytes() const {
+  size_t total = 0;
+  for (const Command& command : list.commands) {
+    if (const auto* allocate = std::get_if<command::Allocate>(&command)) total += allocate->bytes;
+  }
+  return total;
 }
 
 size_t Plan::bytes() const {
   size_t total = sizeof *this + list.bytes() + bytes_of(regions) + bytes_of(numbers) + bytes_of(fresh) + bytes_of(grown);
+  total += bytes_of(sizes.instructions) + bytes_of(size_patches);
   for (const Result& result : results) total += sizeof result + bytes_of(result.items);
   return total;
 }

@@ -17,14 +17,16 @@
 // Python gets offsets and numbers as the objects of variables.py. Packing one into a kernel argument records an
 // ArgumentPatch, which each run fills in. Comparing a number adds a guard on its range, and any other use specializes
 // the plan on the value. So op code that knows nothing of this costs a cache miss at worst, never a wrong result.
-// One key can have several plans, and `Plan::admits` checks the guards of each.
+// One key can have several plans, and `Plan::admits` checks the guards of each. Sizes can be parameters too: see
+// Note [Plans for changing sizes].
 //
 // planning.cpp makes a plan only if it can account for every buffer, draw and result of the recording. An op that
-// downloads anything but the status record gets none, since it may have branched on the data. If a bounds check fails
+// downloads anything but the status record or a size gets none, since it may have branched on the data. If a bounds check fails
 // during a run, the op runs again in Python, which raises the exception.
 #pragma once
 
 #include "commands.h"
+#include "size_program.h"
 
 namespace shim {
 
@@ -63,25 +65,44 @@ struct Plan {
     std::optional<Geometry> view{};  // its offset counts from the operand's
   };
 
+  // A place in this plan that takes a register.
+  struct SizePatch {
+    void* place;
+    int64_t source;
+    char code;  // of its type, as in Python's `struct`
+  };
+
   CommandList list;
+  SizeProgram sizes;  // empty unless the plan is dynamic
+  std::vector<SizePatch> size_patches;
   std::vector<OffsetConstraint> regions;
   std::vector<Range> numbers;
   std::vector<Fresh> fresh;
   std::vector<std::pair<int, Fresh>> grown;  // operands without memory that the op resized
   std::vector<Result> results;
-  bool uses_status = false;
+  std::vector<int64_t> sizes_read;  // in the recorded call
+  bool uses_status = false, is_running = false;
 
-  bool admits(const Signature&) const;
-  // With the queue's lock held. If a check fails, stops there and returns how many flags it has read.
-  int run(const Signature&, custom::Queue&, c10::SmallVectorImpl<c10::IValue>& out);
+  // With the queue's lock held. A dynamic plan that admits a call has taken on its sizes.
+  bool admits(const Signature&, c10::ArrayRef<int64_t> sizes_read);
+  // Right after `admits`. False if a check failed, or a guard on a size that it read.
+  bool run(const Signature&, custom::Queue&, Downloaded&, c10::SmallVectorImpl<c10::IValue>& out);
+  size_t allocated_bytes() const;
   // Without its tables.
   size_t bytes() const;
+
+ private:
+  bool take_sizes(const Signature&, c10::ArrayRef<int64_t> sizes_read);
 };
+
+// For each result of a trace that has them, the registers of its sizes and then of its strides.
+using GeometryRegisters = std::unordered_map<const c10::TensorImpl*, std::vector<int64_t>>;
 
 inline Bindings bindings_of(const Signature& call) { return {call.regions, call.numbers, call.uploads, call.generator}; }
 
 // Fills in `plan`, or returns why there can be none. `before` describes the operands as they were before the call.
-const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Geometry> before, c10::ArrayRef<c10::IValue> results);
+const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Geometry> before, c10::ArrayRef<c10::IValue> results,
+                      const GeometryRegisters* = nullptr);
 
 // How the two plans would serve this call differently, or an empty string. With the queue's lock held.
 std::string difference_between(const Plan& cached, const Plan& fresh, const Signature&);

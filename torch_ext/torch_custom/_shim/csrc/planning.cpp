@@ -8,8 +8,8 @@ namespace {
 
 class Planner {
  public:
-  Planner(Plan& plan, const Recording& recording)
-      : plan_(plan), list_(plan.list), call_(recording.signature) {
+  Planner(Plan& plan, const Recording& recording, const GeometryRegisters* geometries)
+      : plan_(plan), list_(plan.list), call_(recording.signature), geometries_(geometries) {
     for (const Region& region : call_.regions) {
       plan.regions.push_back({offset_in_block(region.start)});
       slots_.emplace(region.buffer, list_.slots++);
@@ -38,6 +38,10 @@ class Planner {
     for (const custom::ArgumentPatch& patch : recorded.patches) {
       if (patch.kind == custom::ArgumentPatch::kOffset) {
         patch_offset(*launch, patch);
+      } else if (patch.kind == custom::ArgumentPatch::kSize) {
+        plan_.size_patches.push_back({&launch->launch.data[patch.at], patch.source, static_cast<char>(patch.unit)});
+      } else if (patch.kind == custom::ArgumentPatch::kGridSize) {
+        plan_.size_patches.push_back({&launch->launch.grid.items[0], patch.source, 'Q'});
       } else if (patch.kind != custom::ArgumentPatch::kPhiloxState) {
         patch_number(*launch, patch);
       }
@@ -63,14 +67,26 @@ class Planner {
     if (upload.slot == kNoSlot || (!is_operand && (transfer.copy.empty() || !call_.uploads.empty()))) {
       refusal = "it uploads what it has computed";
     }
-    list_.commands.push_back(std::move(upload));
+    last_size_ = &std::get<command::Upload>(list_.commands.emplace_back(std::move(upload))).bytes;
   }
 
   void operator()(const Allocation& allocation) {
-    list_.commands.push_back(command::Allocate{list_.slots, allocation.bytes});
+    last_size_ = &std::get<command::Allocate>(list_.commands.emplace_back(command::Allocate{list_.slots, allocation.bytes})).bytes;
     slots_[allocation.buffer] = list_.slots++;
     held_++;
   }
+
+  void operator()(const SizeRead& read) {
+    const command::ReadSizes command{slot_of(read.buffer), read.offset, read.values.size()};
+    // A run that reads other sizes starts again, so what comes before the read must be harmless.
+    if (!is_allocation(command.slot) || has_drawn_ || list_.checks || call_.writes_operands()) {
+      refusal = "it reads from the device";
+    }
+    last_size_ = &std::get<command::ReadSizes>(list_.commands.emplace_back(command)).offset;
+    plan_.sizes_read.insert(plan_.sizes_read.end(), read.values.begin(), read.values.end());
+  }
+
+  void operator()(const SizeRegister& size) { plan_.size_patches.push_back({last_size_, size.number, 'Q'}); }
 
   void operator()(const Release& release) {
     const int slot = slot_of(release.buffer);
@@ -143,11 +159,13 @@ class Planner {
     for (size_t n = 0; own.end && n < call_.operands.size(); n++) {
       const Operand& base = call_.operands[n];
       if (own.start < base.start || own.end > base.end || base.tensor->dtype() != tensor->dtype()) continue;
+      if (geometries_ && geometries_->contains(tensor)) refusal = "a result is a view of an operand";
       Geometry view(*tensor);
       view.offset -= base.tensor->storage_offset();
       return {Plan::Result::kView, {}, static_cast<int>(n), {}, view};
     }
     plan_.fresh.push_back(fresh(*tensor));
+    fresh_tensors_.push_back(tensor);
     return {Plan::Result::kFresh, {}, static_cast<int>(plan_.fresh.size() - 1)};
   }
 
@@ -157,9 +175,27 @@ class Planner {
     if (errors_recorded_ != (call_.is_deferred ? list_.checks : 0)) refusal = "the bounds check mode changed";
     if (!list_.uses_every_draw()) refusal = "it draws on the host";
     plan_.uses_status = list_.tables.contains(queue_of(call_.device).state.status);
+    for (size_t n = 0; geometries_ && n < plan_.fresh.size(); n++) patch_geometry(plan_.fresh[n], fresh_tensors_[n]);
   }
 
  private:
+  void patch_geometry(Plan::Fresh& fresh, const c10::TensorImpl* tensor) {
+    if (const auto found = geometries_->find(tensor); found != geometries_->end()) {
+      const size_t rank = fresh.geometry.sizes.size();
+      for (size_t dim = 0; dim < rank; dim++) {
+        plan_.size_patches.push_back({&fresh.geometry.sizes[dim], found->second.at(dim), 'q'});
+        plan_.size_patches.push_back({&fresh.geometry.strides[dim], found->second.at(rank + dim), 'q'});
+      }
+    }
+    // Its storage has the bytes of its allocation.
+    for (const Command& command : list_.commands) {
+      const auto* allocate = std::get_if<command::Allocate>(&command);
+      if (!allocate || allocate->slot != fresh.slot) continue;
+      const auto patch = std::ranges::find(plan_.size_patches, &allocate->bytes, &Plan::SizePatch::place);
+      if (patch != plan_.size_patches.end()) plan_.size_patches.push_back({&fresh.storage_bytes, patch->source, 'Q'});
+    }
+  }
+
   int slot_of(custom::cl_mem buffer) const {
     const auto found = slots_.find(buffer);
     return found == slots_.end() ? kNoSlot : found->second;
@@ -211,6 +247,9 @@ class Planner {
   Plan& plan_;
   CommandList& list_;
   const Signature& call_;
+  const GeometryRegisters* const geometries_;
+  c10::SmallVector<const c10::TensorImpl*, 4> fresh_tensors_;
+  size_t* last_size_ = nullptr;
   ska::flat_hash_map<custom::cl_mem, int> slots_;
   c10::SmallVector<bool, 2> is_uploaded_;
   c10::SmallVector<int, 4> kept_;
@@ -221,9 +260,9 @@ class Planner {
 }  // namespace
 
 const char* make_plan(Plan& plan, const Recording& recording, c10::ArrayRef<Geometry> before,
-                      c10::ArrayRef<c10::IValue> results) {
-  Planner planner(plan, recording);
-  plan.list.commands.reserve(recording.events().size());
+                      c10::ArrayRef<c10::IValue> results, const GeometryRegisters* geometries) {
+  Planner planner(plan, recording, geometries);
+  plan.list.commands.reserve(recording.events().size());  // so that no command moves, since patches point into them
   for (const Event& event : recording.events()) {
     std::visit(planner, event);
     if (planner.refusal) return planner.refusal;

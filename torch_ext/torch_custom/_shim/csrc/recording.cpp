@@ -12,7 +12,8 @@ constexpr uint64_t kOffsetStep = 4;  // code written for CUDA's generator, DTens
 std::atomic<int64_t> last_draw = 0;
 
 bool is_number(const custom::ArgumentPatch& patch) {
-  return patch.kind != custom::ArgumentPatch::kOffset && patch.kind != custom::ArgumentPatch::kPhiloxState;
+  using custom::ArgumentPatch;
+  return patch.kind == ArgumentPatch::kFloat || patch.kind == ArgumentPatch::kDouble || patch.kind == ArgumentPatch::kLong;
 }
 
 void record(custom::Queue& queue, Event event) {
@@ -26,33 +27,49 @@ struct Listener final : custom::Listener {
   bool takes(custom::Queue& queue, const Launch& launch) override {
     if (is_capturing(queue.index)) return capture(queue, RecordedLaunch(launch)), true;
     if (Recording::is_active()) record(queue, RecordedLaunch(launch));
-    return false;
+    return Recording::is_dry_run();
   }
 
   bool takes(custom::Queue& queue, const custom::Upload& upload) override {
     const bool is_captured = is_capturing(queue.index);
     // A buffer that is not the allocator's is a table, which is written once and then kept.
-    if (!(is_captured || Recording::is_active()) || !is_block(upload.buffer)) return false;
+    if (!(is_captured || Recording::is_active() || Recording::is_dry_run()) || !is_block(upload.buffer)) return false;
     Transfer transfer{upload};
     if ((is_captured || upload.bytes <= kLargestCopiedUpload) && !Recording::uploaded_from(upload.host)) {
       const auto* bytes = static_cast<const char*>(upload.host);
       transfer.copy.assign(bytes, bytes + upload.bytes);
     }
     is_captured ? capture(queue, std::move(transfer)) : record(queue, transfer);
-    return is_captured;
+    return is_captured || Recording::is_dry_run();
+  }
+
+  bool knows(const custom::SizeRead& read) override {
+    Recording* const retried = Recording::retried;
+    if (!retried || retried->downloaded.sizes.size() < read.count) return false;
+    auto& sizes = retried->downloaded.sizes;
+    std::copy_n(sizes.begin(), read.count, read.values);
+    sizes.erase(sizes.begin(), sizes.begin() + read.count);
+    if (sizes.empty() && !retried->downloaded.flags) Recording::retried = nullptr;
+    return true;
+  }
+
+  void has_read(custom::Queue& queue, const custom::SizeRead& read) override {
+    record(queue, SizeRead{read.buffer, read.offset, {read.values, read.values + read.count}});
   }
 
   custom::Flag note(custom::Queue* queue, custom::Note note, int64_t address, const char* reason) override {
     using custom::Flag, custom::Note;
     if (note == Note::kUncacheable) Recording::mark_all_uncacheable(reason);
     if (note == Note::kSpecialize) Recording::add(SpecializedOffset{static_cast<uintptr_t>(address)});
+    if (note == Note::kSizeRegister) Recording::add(SizeRegister{address});
     if (note != Note::kCheck && note != Note::kErrorRecorded) return Flag::kUnread;
     const Event end = note == Note::kCheck ? Event(CheckEnd{}) : Event(ErrorRecorded{});
     if (is_capturing(queue->index)) return capture(*queue, end), Flag::kCaptured;
     record(*queue, end);
-    Recording* const failed = Recording::failed;
-    if (note != Note::kCheck || !failed || !failed->flags_read) return Flag::kUnread;
-    return --failed->flags_read ? Flag::kClear : Flag::kRaised;
+    if (Recording::is_dry_run()) return Flag::kClear;
+    Recording* const retried = Recording::retried;
+    if (note != Note::kCheck || !retried || !retried->downloaded.flags) return Flag::kUnread;
+    return --retried->downloaded.flags ? Flag::kClear : Flag::kRaised;
   }
 };
 
@@ -75,20 +92,34 @@ TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
 
 }  // namespace
 
-Recording::Recording(const Signature& signature, const char* refusal)
+Recording::Recording(const Signature& signature, const char* refusal, Downloaded earlier)
     : signature(signature),
       refusal(refusal),
+      downloaded(std::move(earlier)),
       outer_(innermost_),
       events_(outer_ ? outer_->events_ : &own_events_),
       first_(events_->size()) {
   innermost_ = this;
   live_ += !refusal;
+  if (downloaded.flags || !downloaded.sizes.empty()) retried = this;
+}
+
+Recording::DryRun::DryRun()
+    : innermost_(std::exchange(Recording::innermost_, nullptr)),
+      retried_(std::exchange(retried, nullptr)),
+      live_(std::exchange(Recording::live_, 0)) {
+  is_dry_run_ = true;
+}
+
+Recording::DryRun::~DryRun() {
+  Recording::innermost_ = innermost_, retried = retried_, Recording::live_ = live_;
+  is_dry_run_ = false;
 }
 
 Recording::~Recording() {
   innermost_ = outer_;
   live_ -= !refusal;
-  if (failed == this) failed = nullptr;
+  if (retried == this) retried = nullptr;
   if (!live_) events_->erase(events_->begin() + first_, events_->end());
   // To the outer ops, this one's numbers are constants.
   for (size_t n = first_; n < events_->size(); n++) {
@@ -136,7 +167,7 @@ void note_release(custom::cl_mem buffer) {
 std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl& generator) {
   std::lock_guard lock(generator.mutex_);
   const PhiloxState state{generator.current_seed(), generator.get_offset()};
-  generator.set_offset(state.offset + kOffsetStep);
+  if (!Recording::is_dry_run()) generator.set_offset(state.offset + kOffsetStep);
   const int64_t serial = ++last_draw;
   if (Recording::is_active()) Recording::add(Draw{serial, &generator});
   return {state, serial};

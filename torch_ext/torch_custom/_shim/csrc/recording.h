@@ -37,7 +37,23 @@ struct SpecializedOffset {
 };
 struct CheckEnd {};  // the kernels of a bounds check have been launched
 struct ErrorRecorded {};   // and those that record its first bad index
-using Event = std::variant<RecordedLaunch, Transfer, Allocation, Release, Draw, SpecializedOffset, CheckEnd, ErrorRecorded>;
+struct SizeRead {
+  custom::cl_mem buffer;
+  size_t offset;
+  std::vector<int64_t> values;
+};
+// In a trace, it holds the bytes of the last allocation or transfer, or the offset of the last size read.
+struct SizeRegister {
+  int64_t number;
+};
+using Event = std::variant<RecordedLaunch, Transfer, Allocation, Release, Draw, SpecializedOffset, CheckEnd, ErrorRecorded,
+                           SizeRead, SizeRegister>;
+
+// What an earlier attempt at a call has downloaded, so that the next need not.
+struct Downloaded {
+  int flags = 0;  // all were clear but the last
+  c10::SmallVector<int64_t, 2> sizes{};
+};
 
 template <typename... Cases>
 struct Match : Cases... {
@@ -56,10 +72,23 @@ struct Range {
 class Recording {
  public:
   // A `refusal` means that nothing is kept for this op itself.
-  Recording(const Signature&, const char* refusal);
+  Recording(const Signature&, const char* refusal, Downloaded = {});
   Recording(const Recording&) = delete;
   ~Recording();
 
+  // While one exists, nothing reaches the device, and the recordings around it see nothing.
+  class DryRun {
+   public:
+    DryRun();
+    DryRun(const DryRun&) = delete;
+    ~DryRun();
+
+   private:
+    Recording *const innermost_, *const retried_;
+    const int live_;
+  };
+
+  static bool is_dry_run() { return is_dry_run_; }
   static Recording* innermost() { return innermost_; }
   static bool is_active() { return live_; }
   static void add(Event);
@@ -72,13 +101,14 @@ class Recording {
   const Signature& signature;
   const char* refusal;
   c10::SmallVector<Range, 4> ranges;
-  // Set while a plan that met a bad index is run again in Python: the flags that it has read, all clear but the last.
-  int flags_read = 0;
-  static inline thread_local Recording* failed = nullptr;
+  Downloaded downloaded;
+  // The recording of a call that starts again, until it has used all that is `downloaded`.
+  static inline thread_local Recording* retried = nullptr;
 
  private:
   static inline thread_local Recording* innermost_ = nullptr;
   static inline thread_local int live_ = 0;
+  static inline thread_local bool is_dry_run_ = false;
   Recording* const outer_;
   std::vector<Event> own_events_, *const events_;
   const size_t first_;

@@ -18,6 +18,8 @@ constexpr double kLargestExact = 0x1p53;
 
 constexpr int kItemStep = 64;  // item n of a list has the list's position plus (n + 1) steps
 
+uint64_t mixed(uint64_t digest, int64_t word) { return (std::rotl(digest, 23) ^ word) * 0x9E3779B97F4A7C15 + 1; }
+
 bool has_bit(uint64_t bits, int position) { return bits >> position % kItemStep & 1; }
 
 }  // namespace
@@ -35,7 +37,8 @@ Operand operand_of(c10::TensorImpl& tensor) {
   return {&tensor, start, start + (last + 1) * unit};
 }
 
-Signature::Signature(const void* op, const Traits& traits, c10::ArrayRef<c10::IValue> arguments) : traits_(traits) {
+Signature::Signature(const void* op, const Traits& traits, c10::ArrayRef<c10::IValue> arguments)
+    : traits_(traits), key_digest_(reinterpret_cast<uint64_t>(op)) {
   key.push_back(reinterpret_cast<int64_t>(op));
   for (size_t position = 0; position < arguments.size(); position++) add_value(arguments[position], position);
   if (!refusal && device < 0) refusal = "it has no operand on the device";
@@ -47,7 +50,15 @@ Signature::Signature(const void* op, const Traits& traits, c10::ArrayRef<c10::IV
 inline void Signature::add(Field field, int64_t word) {
   if (fields_left_out >> field & 1) return;
   key.push_back(word);
-  digests[field] = (std::rotl(digests[field], 23) ^ word) * 0x9E3779B97F4A7C15 + 1;
+  digests[field] = mixed(digests[field], word);
+  key_digest_ = mixed(key_digest_, word);
+}
+
+inline void Signature::add_size(Field field, int64_t size) {
+  if (fields_left_out >> field & 1) return;
+  add(field, std::min<int64_t>(size, 2));
+  sizes.push_back(size);
+  digests[field] = mixed(digests[field], size);
 }
 
 uint64_t Signature::hash() const {
@@ -114,8 +125,9 @@ void Signature::add_tensor(const at::Tensor& given, int position) {
   add(kDtype, static_cast<int64_t>(given.scalar_type()));
   add(kMode, tensor.key_set().raw_repr());
   add(kShape, tensor.dim());
-  for (const int64_t size : tensor.sizes()) add(kShape, size);
-  for (const int64_t stride : tensor.strides()) add(kStrides, stride);
+  for (const int64_t size : tensor.sizes()) add_size(kShape, size);
+  for (const int64_t stride : tensor.strides()) add_size(kStrides, stride);
+  tensors.push_back(&tensor);
 
   const Operand operand = operand_of(tensor);
   const auto memory = reinterpret_cast<uintptr_t>(tensor.storage().data());

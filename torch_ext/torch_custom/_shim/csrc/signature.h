@@ -37,13 +37,17 @@ class Signature {
  public:
   Signature(const void* op, const Traits&, c10::ArrayRef<c10::IValue> arguments);
   int region_at(uintptr_t address) const;
+  bool writes_operands() const { return traits_.written; }
   uint64_t hash() const;
+  uint64_t hash_without_sizes() const { return key_digest_ ^ key_digest_ >> 32; }
 
   const char* refusal = nullptr;  // why the call can have no plan
   c10::DeviceIndex device = -1;
   bool is_deferred = false;
   uint64_t settings = 0;
-  c10::SmallVector<int64_t, 96> key;
+  c10::SmallVector<int64_t, 96> key;    // it says of each size and stride only whether it is 0, 1 or more
+  c10::SmallVector<int64_t, 32> sizes;  // of each of `tensors`, followed by its strides
+  c10::SmallVector<c10::TensorImpl*, 8> tensors;
   std::array<uint64_t, kFields> digests{};
 
   c10::SmallVector<Operand, 8> operands;  // on the device, in the order of the arguments
@@ -56,6 +60,7 @@ class Signature {
 
  private:
   void add(Field, int64_t word);
+  void add_size(Field, int64_t size);
   void add_value(const c10::IValue&, int position);
   void add_tensor(const at::Tensor&, int position);
   void add_host_tensor(const at::Tensor&, int position);
@@ -64,6 +69,7 @@ class Signature {
   void add_modes();
 
   const Traits& traits_;
+  uint64_t key_digest_;
 };
 
 // settings.cpp. The ambient state that every key holds, in one word.

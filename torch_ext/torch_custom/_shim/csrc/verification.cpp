@@ -66,6 +66,9 @@ std::string difference_between(const Plan& cached, const Plan& fresh, const Sign
       [&](const command::Draw& a, const command::Draw& b) {
         return unless(a.generator == b.generator, "draws from another generator");
       },
+      [&](const ReadSizes& a, const ReadSizes& b) {
+        return unless(std::tie(a.slot, a.offset, a.count) == std::tie(b.slot, b.offset, b.count), "reads other sizes");
+      },
       [&](const Check& a, const Check& b) { return unless(a.reads_flag == b.reads_flag, "checks in another mode"); },
       [](const auto&, const auto&) { return std::string("is of another kind"); },
   };

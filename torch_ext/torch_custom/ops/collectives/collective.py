@@ -206,7 +206,7 @@ def real_parts(tensor: Tensor, reduction: str) -> Tensor:
 
 
 def _coincide(first: View, second: View) -> bool:
-    return first.buffer is second.buffer and first.byte_range() == second.byte_range()
+    return first.has_span_of(second)
 
 
 def _apart(source: View, targets: Iterable[View]) -> View:

@@ -1,11 +1,11 @@
 """Argument rules that many ops share, with the CPU's exception types."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Ints
 
 _SCALAR_TYPE_NAMES = {
@@ -43,7 +43,7 @@ def wrap_dim(dim: int, rank: int) -> int:
     return dim % rank
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def broadcast_shapes(*shapes: Ints) -> Ints:
     rank = max(map(len, shapes), default=0)
     result = [1] * rank

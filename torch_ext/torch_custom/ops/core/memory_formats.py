@@ -1,9 +1,8 @@
 """Channels first or last."""
 
-from functools import lru_cache
-
 from torch import Tensor
 
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Ints, channels_last_strides, contiguous_strides
 
 
@@ -12,7 +11,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     return has_channels_last_strides(tensor.shape, tensor.stride())
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def has_channels_last_strides(shape: Ints, strides: Ints) -> bool:
     if len(shape) not in (4, 5) or not strides[1]:
         return False

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from custom_backend.kernels.normalization.rows import Rows, normalize, normalize_backward, packed
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Ints, View, contiguous_strides
 from torch_custom._compat.installed_cpu import accepts
 from torch_custom._device.memory import view_of
@@ -47,7 +47,7 @@ def _parameter_dtype(
     return found or own
 
 
-@lru_cache(maxsize=1024)
+@cache_by_sizes(1024)
 def _trailing_rows(shape: Ints, normalized: Ints) -> tuple[Rows, Ints]:
     """The rows, and the shape of their moments."""
     if not normalized:

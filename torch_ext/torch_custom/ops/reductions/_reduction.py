@@ -1,7 +1,6 @@
 """What every reduction shares: its dimensions and the launch."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.core import transfers
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
+from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Ints, View
 from torch_custom._device.memory import host_bytes, view_of
 from torch_custom.ops.core import checks
@@ -33,7 +33,7 @@ def axes_of(self: Tensor, dim: Dims, keepdim: bool, empty_means_all: bool = True
     return _axes(self.shape, None if every else tuple(dim or ()), keepdim)
 
 
-@lru_cache(maxsize=4096)
+@cache_by_sizes(4096)
 def _axes(shape: Ints, dims: Ints | None, keepdim: bool) -> Axes:
     rank = len(shape)
     if rank > _MAX_DIMS and dims is not None:

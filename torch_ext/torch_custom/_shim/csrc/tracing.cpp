@@ -1,0 +1,81 @@
+#include "tracing.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+namespace shim {
+namespace {
+
+struct Trace {
+  const Recording& recording;
+  const std::vector<bool>& is_dynamic;
+  Plan& plan;
+  GeometryRegisters geometries{};
+  bool is_abandoned = false;
+};
+
+thread_local Trace* current_trace = nullptr;
+
+at::Tensor tensor_of(c10::TensorImpl* tensor) {
+  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
+}
+
+TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
+  // The tensors whose sizes and strides are the first registers, and which of those may change.
+  library.def("trace_inputs() -> (Tensor[], int[])", [] {
+    std::vector<at::Tensor> tensors;
+    for (c10::TensorImpl* tensor : current_trace->recording.signature.tensors) tensors.push_back(tensor_of(tensor));
+    return std::tuple(tensors, std::vector<int64_t>(current_trace->is_dynamic.begin(), current_trace->is_dynamic.end()));
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<Plan> trace_plan(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, const Signature& call,
+                                 const std::vector<bool>& is_dynamic, const Plan& exact, c10::ArrayRef<int64_t> read) {
+  const Recording::DryRun dry_run;
+  auto plan = std::make_shared<Plan>();
+  torch::jit::Stack stack(arguments.begin(), arguments.end());
+  c10::SmallVector<Geometry, 4> before;
+  for (const Operand& operand : call.operands) before.emplace_back(*operand.tensor);
+  Recording recording(call, nullptr, {.sizes = {read.begin(), read.end()}});
+  Trace trace{recording, is_dynamic, *plan};
+
+  // Python's own clean-up of its mode can be skipped by an interrupt.
+  const auto restore = c10::make_scope_exit([modes = at::impl::PythonTorchFunctionTLS::get_state()] {
+    at::impl::PythonTorchFunctionTLS::set_state(modes);
+    current_trace = nullptr;
+  });
+  at::impl::PythonTorchFunctionTLS::set_state({});
+  current_trace = &trace;
+  try {
+    op.callBoxedForDispatchKey(kPythonKey, stack);
+  } catch (...) {
+    if (trace.is_abandoned) return nullptr;
+    throw;
+  }
+  if (recording.refusal || plan->sizes.instructions.empty()) return nullptr;
+  if (make_plan(*plan, recording, before, stack, &trace.geometries)) return nullptr;
+  return plan->admits(call, read) && difference_between(*plan, exact, call).empty() ? plan : nullptr;
+}
+
+// 0 outside a trace, 1 in the op that is being traced, and 2 in an op that this calls.
+SHIM_EXPORT int custom_trace_depth() {
+  return !current_trace ? 0 : Recording::innermost() == &current_trace->recording ? 1 : 2;
+}
+
+// The exception that Python is about to raise only ends the trace.
+SHIM_EXPORT void custom_abandon_trace() { current_trace->is_abandoned = true; }
+
+// Three words for each instruction.
+SHIM_EXPORT void custom_set_size_program(const int64_t* words, size_t count) {
+  for (size_t n = 0; n < count; n += 3) current_trace->plan.sizes.instructions.push_back({words[n], words[n + 1], words[n + 2]});
+}
+
+// The registers of a result's sizes, and then of its strides.
+SHIM_EXPORT void custom_set_result_registers(const c10::TensorImpl* tensor, const int64_t* registers, size_t count) {
+  current_trace->geometries[tensor].assign(registers, registers + count);
+}
+
+}  // namespace shim
