@@ -83,6 +83,10 @@ class Size(Variable):
     def __bool__(self) -> bool:
         return self != 0
 
+    def bit_length(self) -> int:
+        bits = self.value.bit_length()
+        return bits if 1 << bits >> 1 <= self < 1 << bits else int(self).bit_length()
+
     def __neg__(self) -> Any:
         return 0 - self
 

@@ -5,6 +5,7 @@ values. It returns NotImplemented for a form that it does not know. Its argument
 checks in the real call, so it only has to make the comparisons that those checks make.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from math import prod
@@ -196,8 +197,14 @@ def _contiguous(tensor: Tensor, memory_format: Any = torch.contiguous_format) ->
 
 @_serving(COMPOSITES, "to")
 def _to(tensor: Tensor, *args: Any, **options: Any) -> Any:
-    if options or len(args) != 1 or not isinstance(args[0], torch.dtype):
+    if options or len(args) != 1:
         return NotImplemented
+    if not isinstance(args[0], torch.dtype):
+        return (
+            tensor
+            if isinstance(args[0], torch.device) and args[0] == tensor.device
+            else NotImplemented
+        )
     return tensor if args[0] == tensor.dtype else _clone(tensor, dtype=args[0])
 
 
@@ -206,8 +213,8 @@ def _reshape(tensor: Tensor, *size: Any, **named: Any) -> Any:
     shape = _ints(size)
     if named or not all(isinstance(size, int) for size in shape) or not tensor.numel():
         return NotImplemented
-    known = prod(size for size in shape if size != -1)
-    shape = tuple(tensor.numel() // known if size == -1 else size for size in shape)
+    rest = prod(size for size in shape if size != -1)
+    shape = tuple(tensor.numel() // rest if size == -1 else size for size in shape)
     if prod(shape) != tensor.numel() or tensor.stride() != contiguous_strides(tuple(tensor.shape)):
         return NotImplemented
     return tensor.as_strided(shape, contiguous_strides(shape))
@@ -280,3 +287,34 @@ def _select(known: Geometries, tensor: Tensor, dim: int, index: int) -> Any:
     shift = index * strides[dim]
     shape, strides = ((*each[:dim], *each[dim + 1 :]) for each in (shape, strides))
     return _view(known, tensor, shape, strides, shift)
+
+
+@_serving(RULES, "squeeze")
+def _squeeze(known: Geometries, tensor: Tensor, dim: Any = None) -> Any:
+    if not (isinstance(dim, int) and tensor.dim() and known.get(tensor)[0][dim] == 1):
+        return NotImplemented
+    return _select(known, tensor, dim, 0)
+
+
+@_serving(COMPOSITES, "__getitem__")
+def _subscript(tensor: Tensor, key: Any) -> Any:
+    dim = 0
+    for item in key if isinstance(key, tuple) else (key,):
+        if item is None:
+            tensor, dim = tensor.unsqueeze(dim), dim + 1
+        elif isinstance(item, slice) and item.step is None:
+            size = tensor.size(dim)
+            start, stop = _bound(item.start, 0, size), _bound(item.stop, size, size)
+            tensor, dim = tensor.narrow(dim, start, max(stop - start, 0)), dim + 1
+        elif isinstance(item, int) and not isinstance(item, bool):
+            tensor = tensor.select(dim, item + tensor.size(dim) if item < 0 else item)
+        else:
+            return NotImplemented
+    return tensor
+
+
+def _bound(given: Any, default: int, size: int) -> int:
+    if given is None:
+        return default
+    given = given if type(given) is Size else operator.index(given)
+    return max(given + size, 0) if given < 0 else min(given, size)

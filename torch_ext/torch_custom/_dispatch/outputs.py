@@ -154,7 +154,7 @@ def _elementwise_strides(
         for wanted in usual:
             if 0 in shape or all(_agree(shape, own, wanted) for _, own in layouts):
                 return wanted
-        if len(set(layouts)) == 1 and is_dense(shape, layouts[0][1]):
+        if all(layout == layouts[0] for layout in layouts) and is_dense(shape, layouts[0][1]):
             return layouts[0][1]
     inputs = []
     for sizes, strides in layouts:

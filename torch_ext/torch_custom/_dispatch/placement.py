@@ -67,8 +67,8 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     """As far as the CPU can tell."""
     if first is second or not share_storage(first, second):
         return first is second
-    mine, theirs = _dense_bytes(first), _dense_bytes(second)
-    return max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
+    (start, end), (other_start, other_end) = _dense_bytes(first), _dense_bytes(second)
+    return max(start, other_start) < min(end, other_end)
 
 
 def is_same_view(first: Tensor, second: Tensor) -> bool:
@@ -85,11 +85,12 @@ def is_same_view(first: Tensor, second: Tensor) -> bool:
     return share_storage(first, second) and appearance(first) == appearance(second)
 
 
-def _dense_bytes(tensor: Tensor) -> range:
-    if not is_dense(tuple(tensor.shape), tensor.stride()):
-        return range(0)
+def _dense_bytes(tensor: Tensor) -> tuple[int, int]:
+    """The start and the end. Both are 0 for a layout with gaps, or without elements."""
+    if not (tensor.numel() and is_dense(tuple(tensor.shape), tensor.stride())):
+        return 0, 0
     start = tensor.storage_offset() * tensor.element_size()
-    return range(start, start + tensor.numel() * tensor.element_size())
+    return start, start + tensor.numel() * tensor.element_size()
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

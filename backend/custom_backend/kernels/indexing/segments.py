@@ -50,7 +50,9 @@ def scatter_sorted(
         scratch(device, [columns.count if count > chunk_size else 1], table.dtype.widened)
         for _ in range(2)
     ]
-    for begin in range(0, count, chunk_size):
+    end = 0
+    while end < count:
+        begin = end
         end = min(begin + chunk_size, count)
         chunk = _CHUNK_PARAMS.pack(
             begin=begin,

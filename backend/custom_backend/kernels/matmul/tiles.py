@@ -1,6 +1,6 @@
 """Cuts a GEMM into tiles: the host's half of gemm.cl, micro_kernel.cl and group_tile.cl."""
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from custom_backend.dtypes import BFLOAT16, INT32, DType
@@ -9,13 +9,15 @@ from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul import dots
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
-from custom_backend.runtime.sizes import cache_by_sizes
+from custom_backend.runtime.sizes import cache_by_sizes, maximum, minimum
 
 MR = 6  # MR in micro_kernel.cl
 _GROUPS_PER_UNIT = 64
 _MIN_TASK_SIZE = 1 << 19  # fewer multiplications are not worth waking another core for
 _PACKING_ROWS = 24  # packing a column of B costs about as much as multiplying it by this many rows
 _PACKING_COLUMNS = 16  # likewise for a row of A
+
+_RADIX = 4096  # above any tile's rows or columns
 
 
 class Tiling(NamedTuple):
@@ -60,7 +62,7 @@ class Tiling(NamedTuple):
 
     def items(self, tiles: int) -> int:
         """The launch size for FOR_EACH_TILE."""
-        return min(tiles, self.schedule.units * _GROUPS_PER_UNIT) * self.schedule.group
+        return minimum(tiles, self.schedule.units * _GROUPS_PER_UNIT) * self.schedule.group
 
     def tile_shape(self, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
         """The rows and columns of a tile, for `batch` matmuls of m x k by k x n."""
@@ -118,18 +120,20 @@ def _tiling(device: Device, schedule: Schedule, dtype: DType, has_vectors: bool)
 @cache_by_sizes(4096)
 def _cpu_tile_shape(tiling: Tiling, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
     """The even tiling that the slowest core would finish soonest."""
-    units = min(tiling.schedule.units, max(batch * m * n * k // _MIN_TASK_SIZE, 1))
+    units = minimum(tiling.schedule.units, maximum(batch * m * n * k // _MIN_TASK_SIZE, 1))
 
-    def sizes(length: int, largest: int, multiple: int) -> set[int]:
+    def candidates(length: int, largest: int, multiple: int) -> list[int]:
         fewest = ceil_div(length, largest)
-        counts = {fewest + 1, *(fewest << doubling for doubling in range(units.bit_length() + 1))}
-        return {ceil_div(ceil_div(length, count), multiple) * multiple for count in counts}
+        counts = [fewest + 1, *(fewest << doubling for doubling in range(units.bit_length() + 1))]
+        return [ceil_div(ceil_div(length, count), multiple) * multiple for count in counts]
 
-    def cost(tile: tuple[int, int]) -> tuple[int, int]:
-        rows, columns = tile
+    def rank(rows: int, columns: int) -> int:
+        """Digits of the cost, the narrowness and the rows. A number, so that one plan serves every winner."""
         rounds = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), units)
-        return rounds * (rows + _PACKING_ROWS) * (min(columns, n) + _PACKING_COLUMNS), -columns
+        cost = rounds * (rows + _PACKING_ROWS) * (minimum(columns, n) + _PACKING_COLUMNS)
+        return (cost * _RADIX + (_RADIX - columns)) * _RADIX + rows
 
-    heights = sizes(max(m, 1), tiling.rows, MR)
-    widths = sizes(max(n, 1), tiling.columns, tiling.lanes * tiling.vectors)
-    return min(((rows, columns) for rows in heights for columns in widths), key=cost)
+    heights = candidates(maximum(m, 1), tiling.rows, MR)
+    widths = candidates(maximum(n, 1), tiling.columns, tiling.lanes * tiling.vectors)
+    best = reduce(minimum, [rank(rows, columns) for rows in heights for columns in widths])
+    return best % _RADIX, _RADIX - best // _RADIX % _RADIX

@@ -94,9 +94,7 @@ def _staging(like: View, strides: Ints) -> View:
 def _in_step(view: View, strides: Ints, targets: list[View]) -> View:
     """`view`, or a copy, laid out as the targets and sharing elements with them only one to one."""
     if _follows(view, strides) and all(
-        (view.first_byte, view.nbytes) == (target.first_byte, target.nbytes)
-        for target in targets
-        if view.may_overlap(target)
+        view.has_span_of(target) for target in targets if view.may_overlap(target)
     ):
         return view
     staged = _staging(view, strides)

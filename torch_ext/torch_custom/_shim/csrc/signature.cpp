@@ -127,7 +127,7 @@ void Signature::add_tensor(const at::Tensor& given, int position) {
   add(kShape, tensor.dim());
   for (const int64_t size : tensor.sizes()) add_size(kShape, size);
   for (const int64_t stride : tensor.strides()) add_size(kStrides, stride);
-  tensors.push_back(&tensor);
+  if (tensor.dim()) tensors.push_back(&tensor);
 
   const Operand operand = operand_of(tensor);
   const auto memory = reinterpret_cast<uintptr_t>(tensor.storage().data());

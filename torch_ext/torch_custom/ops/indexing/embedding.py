@@ -12,12 +12,12 @@ from custom_backend.kernels.indexing.gather import gather
 from custom_backend.kernels.indexing.indices import Axis, resolve, run_bounds_check
 from custom_backend.kernels.indexing.scatter import scatter
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
+from custom_backend.runtime.variables import number
 from custom_backend.view import View, scratch
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
-from torch_custom.ops.core.scalars import element_bytes
 from torch_custom.ops.indexing._access import OUT_OF_RANGE, spread_along, table_along
 
 _SUM, _MEAN, _MAX = range(3)
@@ -136,7 +136,7 @@ def _checked_bounds(check: CheckedOp, offsets: Tensor, bag_count: int, id_count:
     """Where each bag starts, and where the last one ends."""
     given = view_of(offsets)
     bounds = scratch(check.device, [bag_count + 1], INT64)
-    fill(bounds.shaped([1], [1], bag_count), element_bytes(id_count, torch.int64))
+    fill(bounds.shaped([1], [1], bag_count), number(id_count, "q"))
     copy(bounds.shaped(given.sizes, [1]), given)
     lengths = scratch(check.device, [bag_count], INT64)
     ends_and_starts = [bounds.shaped([bag_count], [1], shift) for shift in (1, 0)]

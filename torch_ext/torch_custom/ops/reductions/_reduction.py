@@ -76,6 +76,8 @@ def reduce_into(
 
 def read_numbers(numbers: Tensor) -> list[float]:
     """Values that decide a result's size or range, in one download."""
+    if numbers.dtype == torch.int64 and numbers.numel():
+        return [*transfers.read_sizes(view_of(numbers.contiguous()))]
     host = torch.empty(numbers.numel(), dtype=numbers.dtype, device="cpu")
     if len(host):
         transfers.download(host_bytes(host), view_of(numbers.contiguous()), "size")

@@ -22,7 +22,7 @@ def _starts(differs: Tensor) -> Tensor:
 def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> _Triple:
     """Collapse runs of equal rows. `order` says where each row came from."""
     nothing = rows.new_empty(0, dtype=torch.int64)
-    if not len(rows):
+    if not rows.size(0):
         return rows.clone(), nothing, nothing.clone()
     differs = rows[1:] != rows[:-1]
     starts = _starts(differs.flatten(1).any(1) if rows.dim() > 1 else differs)
@@ -32,7 +32,7 @@ def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> _T
         runs = starts.cumsum(0) - 1
         runs = runs if order is None else torch.empty_like(runs).scatter_(0, order, runs)
     if counts:
-        lengths = torch.cat([firsts[1:], firsts.new_full((1,), len(rows))]) - firsts
+        lengths = torch.cat([firsts[1:], firsts.new_full((1,), rows.size(0))]) - firsts
     return rows.index_select(0, firsts), runs, lengths
 
 
