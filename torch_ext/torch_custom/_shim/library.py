@@ -72,6 +72,10 @@ def autocast(name: str, rule: str) -> None:
     _library.custom_autocast(name.encode(), rule.encode())
 
 
+def redispatch(name: str, key: str, other_key: str) -> None:
+    _library.custom_redispatch(name.encode(), key.encode(), other_key.encode())
+
+
 def skip_idle_autograd(name: str) -> None:
     _library.custom_skip_idle_autograd(name.encode())
 

@@ -14,53 +14,68 @@ typedef STORAGE(T) Element;
 #define MEAN 1
 #define MAX 2
 
-// Operands: out (and winners, laid out alike), the weight's column, the bag's number.
-KERNEL reduce_bags(Walk walk, global Element *out, global Index *max_indices, global Index *sizes,
-                   global const Element *weight, long row_stride, global const Index *ids,
-                   long id_count, global const long *bounds, global const Element *per_sample_weights,
-                   long padding, long width, global const Status *status) {
+#define BAG_PARAMETERS                                                                                    \
+  global Element *out, global Index *max_indices, global Index *sizes, global const Element *weight,      \
+      long row_stride, global const Index *ids, long id_count, global const long *bounds,                 \
+      global const Element *per_sample_weights, long padding, long width
+#define BAG_ARGUMENTS out, max_indices, sizes, weight, row_stride, ids, id_count, bounds, per_sample_weights, padding, width
+
+// `lanes` columns of one bag, from the run's element `done`.
+INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const int lanes, bool failed, BAG_PARAMETERS) {
+  const long bag = AT(*walk, *run, 2, done), end = failed ? 0 : bounds[bag + 1];
+  Value acc[LANES];
+  Index max_index[LANES];
+  for (int lane = 0; lane < lanes; lane++) acc[lane] = max_index[lane] = 0;
+  long size = 0;
+  for (long n = failed ? 0 : bounds[bag]; n < end; n++) {
+    global const Element *columns = weight + AT(*walk, *run, 1, done);
+    if (NATIVE_CPU && n + IDS_AHEAD < id_count) {
+      prefetch_row(columns + ids[n + IDS_AHEAD] * row_stride, lanes * sizeof(Element));
+    }
+    const long id = ids[n];
+    if (id == padding) continue;
+    VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+      const Value value = DECODE(T, columns[id * row_stride + lane * STEP(*walk, 1)]);
+#if MODE == MAX
+      const bool wins = size == 0 || value > acc[lane];
+      acc[lane] = wins ? value : acc[lane];
+      max_index[lane] = wins ? id : max_index[lane];
+#elif HAS_PER_SAMPLE_WEIGHTS
+      acc[lane] = add_scaled(acc[lane], value, DECODE(T, per_sample_weights[n]));
+#else
+      acc[lane] += value;
+#endif
+    }
+    size++;
+  }
+  for (int lane = 0; lane < lanes; lane++) {
+    const long at = AT(*walk, *run, 0, done + lane);
+#if TIES_AWAY
+    if (!isnan(acc[lane])) acc[lane] = as_float((as_uint(acc[lane]) + 0x8000) & 0xffff0000);
+#endif
+    if (MODE == MEAN && size) acc[lane] = mean_of(acc[lane], size);
+    out[at] = ENCODE(T, acc[lane]);
+    if (MODE == MAX) max_indices[at] = max_index[lane];
+  }
+  if (AT(*walk, *run, 0, done) == bag * width) sizes[bag] = size;
+}
+
+// Operands: out (and max_indices, laid out alike), the weight's column, the bag's number.
+KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, global const Status *status) {
   const bool failed = status->raised;
   FOR_EACH_RUN(walk, run) {
     // Runs cross bags only where the rows are one element wide.
     const long max_lanes = STEP(walk, 2) ? 1 : LANES;
-    for (long done = 0; done < run.length; done += max_lanes) {
-      const int lanes = min(run.length - done, max_lanes);
-      const long bag = AT(walk, run, 2, done), end = failed ? 0 : bounds[bag + 1];
-      Value acc[LANES];
-      Index max_index[LANES];
-      for (int lane = 0; lane < lanes; lane++) acc[lane] = max_index[lane] = 0;
-      long size = 0;
-      for (long n = failed ? 0 : bounds[bag]; n < end; n++) {
-        global const Element *columns = weight + AT(walk, run, 1, done);
-        if (NATIVE_CPU && n + IDS_AHEAD < id_count) {
-          prefetch_row(columns + ids[n + IDS_AHEAD] * row_stride, lanes * sizeof(Element));
-        }
-        const long id = ids[n];
-        if (id == padding) continue;
-        VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-          const Value value = DECODE(T, columns[id * row_stride + lane * STEP(walk, 1)]);
-#if MODE == MAX
-          const bool wins = size == 0 || value > acc[lane];
-          acc[lane] = wins ? value : acc[lane];
-          max_index[lane] = wins ? id : max_index[lane];
-#elif HAS_PER_SAMPLE_WEIGHTS
-          acc[lane] = add_scaled(acc[lane], value, DECODE(T, per_sample_weights[n]));
-#else
-          acc[lane] += value;
+    long done = 0;
+    // A constant count keeps the accumulators in registers.
+#define TAKE_WHOLE(lanes)                                         \
+  for (; lanes <= min(run.length - done, max_lanes); done += lanes) \
+    reduce_columns(&walk, &run, done, lanes, failed, BAG_ARGUMENTS);
+#if NATIVE_CPU
+    TAKE_WHOLE(64) TAKE_WHOLE(32) TAKE_WHOLE(16)
 #endif
-        }
-        size++;
-      }
-      for (int lane = 0; lane < lanes; lane++) {
-        const long at = AT(walk, run, 0, done + lane);
-#if TIES_AWAY
-        if (!isnan(acc[lane])) acc[lane] = as_float((as_uint(acc[lane]) + 0x8000) & 0xffff0000);
-#endif
-        if (MODE == MEAN && size) acc[lane] = mean_of(acc[lane], size);
-        out[at] = ENCODE(T, acc[lane]);
-        if (MODE == MAX) max_indices[at] = max_index[lane];
-      }
-      if (AT(walk, run, 0, done) == bag * width) sizes[bag] = size;
+    for (; done < run.length; done += max_lanes) {
+      reduce_columns(&walk, &run, done, min(run.length - done, max_lanes), failed, BAG_ARGUMENTS);
     }
   }
 }

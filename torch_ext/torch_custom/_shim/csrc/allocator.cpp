@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <map>
+#include <set>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -17,7 +18,8 @@ namespace {
 constexpr uintptr_t kAddressTag = uintptr_t{1} << 62;
 constexpr size_t kMaxBlocks = size_t{1} << (62 - kOffsetBits);
 constexpr size_t kSmallestBlock = 512;
-constexpr size_t kLeastOutgrownBytes = size_t{64} << 10;
+constexpr size_t kLeastOutgrownBytes = size_t{64} << 10, kMaxFluctuatingBytes = size_t{16} << 20;
+constexpr size_t kCoarseClasses = 4;  // between two powers of two
 constexpr size_t kAlwaysCachedBytes = size_t{256} << 20;
 
 using c10::CachingAllocator::Stat;
@@ -41,6 +43,7 @@ struct Pool {
   std::multimap<size_t, size_t> cached;  // block numbers by size
   std::vector<size_t> leaving;           // never handed out again: Python may have dropped their buffers
   DeviceStats stats;
+  std::set<size_t> outgrown;  // size classes that have been released for a larger block
   custom::Queue* queue = nullptr;
   // Freed, but still held by graphs: block numbers by their owner and size.
   std::multimap<std::pair<c10::MempoolId_t, size_t>, size_t> parked;
@@ -189,7 +192,11 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   void emptyCache(c10::MempoolId_t) override {
-    for (Pool& pool : pools_) release_cached(pool);
+    for (Pool& pool : pools_) {
+      release_cached(pool);
+      std::lock_guard lock(mutex);
+      pool.outgrown.clear();
+    }
     release_pinned();
   }
 
@@ -244,10 +251,18 @@ class Allocator final : public c10::DeviceAllocator {
     const size_t idle = pool.reserved() - pool.allocated() - pool.parked_bytes;
     const bool is_crowded =
         pool.reserved() + bytes > pool.budget() || idle > std::max(pool.most_allocated, kAlwaysCachedBytes);
+    // A size that was outgrown and comes again shows that sizes go up and down, so smaller blocks will be needed too.
+    const bool has_come_back = pool.outgrown.contains(bytes);
+    if (has_come_back) bytes = std::min(size_class(requested, kCoarseClasses), pool.largest_block);
+    const bool outgrows = !has_come_back && requested >= kLeastOutgrownBytes;
+    for (auto block = pool.cached.lower_bound(bytes - bytes / 5); outgrows && block != pool.cached.end(); ++block) {
+      if (block->first >= requested || block->first > kMaxFluctuatingBytes) break;
+      pool.outgrown.insert(block->first);
+    }
     lock.unlock();
     if (is_crowded) {
       release_cached(pool);
-    } else if (requested >= kLeastOutgrownBytes) {
+    } else if (outgrows) {
       // A tensor that keeps growing, such as a KV cache, leaves these. The new block can serve for them.
       release_cached(pool, bytes - bytes / 5, requested);
     }
@@ -384,8 +399,8 @@ const bool allocator_registered = [] {
 }  // namespace
 
 // Sixteen sizes to each doubling: changing shapes reuse blocks, and at most 1/16 is wasted.
-size_t size_class(size_t bytes) {
-  const size_t step = std::max(kSmallestBlock, std::bit_floor(bytes) / 16);
+size_t size_class(size_t bytes, size_t classes) {
+  const size_t step = std::max(kSmallestBlock, std::bit_floor(bytes) / classes);
   return (bytes + step - 1) / step * step;
 }
 

@@ -33,7 +33,8 @@ c10::DeviceIndex current_device();
 // The current device for -1. Raises unless the device exists.
 c10::DeviceIndex checked_device(c10::DeviceIndex index);
 
-size_t size_class(size_t bytes);
+// Rounds up to one of `classes` sizes between two powers of two.
+size_t size_class(size_t bytes, size_t classes = 16);
 c10::Allocator* device_allocator();
 c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* buffer = nullptr);
 custom::Queue& queue_of(c10::DeviceIndex index);

@@ -16,7 +16,7 @@ from custom_backend.runtime.variables import number
 from custom_backend.view import View, scratch
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
-from torch_custom._dispatch.registration import kernel
+from torch_custom._dispatch.registration import define, kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.indexing._access import OUT_OF_RANGE, spread_along, table_along
 
@@ -212,7 +212,9 @@ def embedding_bag(
 
 def _with_zero_row(grad: Tensor) -> Tensor:
     """Ids after the last offset are in no bag; they point at this row."""
-    return torch.cat([grad, grad.new_zeros(1, grad.shape[1])])
+    padded = grad.new_zeros(grad.shape[0] + 1, grad.shape[1])
+    padded[:-1].copy_(grad)
+    return padded
 
 
 def _rows_of_bags(
@@ -263,6 +265,29 @@ def embedding_bag_dense_backward(
     return grad_weight
 
 
+_SPARSE_ROWS = define(
+    "_torch_custom::rows_of_bags(Tensor grad, Tensor indices, Tensor offset2bag, Tensor bag_size, int mode, "
+    "Tensor? per_sample_weights) -> Tensor"
+)
+
+
+# An op of its own, since one with a sparse result has no plan.
+@kernel(_SPARSE_ROWS.name())
+def _sparse_rows(
+    grad: Tensor,
+    indices: Tensor,
+    offset2bag: Tensor,
+    bag_size: Tensor,
+    mode: int,
+    per_sample_weights: Tensor | None,
+) -> Tensor:
+    same_device(grad, indices, offset2bag, bag_size, per_sample_weights)
+    _check_ids("offset2bag", offset2bag)
+    device = view_of(grad).device
+    with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
+        return _rows_of_bags(check, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
+
+
 @kernel("_embedding_bag_backward")
 def embedding_bag_backward(
     grad: Tensor,
@@ -281,13 +306,7 @@ def embedding_bag_backward(
     if sparse:
         if mode == _MAX:
             raise RuntimeError("max mode does not support sparse weights")
-        same_device(grad, indices, offset2bag, bag_size, per_sample_weights)
-        _check_ids("offset2bag", offset2bag)
-        device = view_of(grad).device
-        with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
-            rows = _rows_of_bags(
-                check, grad, indices, offset2bag, bag_size, mode, per_sample_weights
-            )
+        rows = _SPARSE_ROWS(grad, indices, offset2bag, bag_size, mode, per_sample_weights)
         return torch.ops.aten.embedding_sparse_backward(
             rows, indices.reshape(-1), num_weights, padding_idx, scale_grad_by_freq
         )

@@ -18,6 +18,10 @@ from torch_custom.ops.sparse._routes import route_the_rest
 from torch_custom.ops.sparse.csr_matmul import chunks
 
 aten = torch.ops.aten
+_WIDE_FLOATS = (
+    torch.float32,
+    torch.float64,
+)  # index_add rounds narrow ones less often than the CPU's add
 
 
 def coo(indices: Tensor, values: Tensor, shape: Any, is_coalesced: bool) -> Tensor:
@@ -105,6 +109,10 @@ def add(self: Operand, other: Operand, *, alpha: Number = 1, out: Tensor) -> Any
         return NotImplemented
     same_device(self, other, out)
     indices, values = other._indices(), other._values()
+    if out is self and _is_dense(self) and indices.size(0) == 1 and self.dtype in _WIDE_FLOATS:
+        return self.index_add_(
+            0, indices[0], values, alpha=alpha
+        )  # an embedding's update, in one op
     values = values if alpha == 1 else torch.zeros_like(values).add_(values, alpha=alpha)
     if _is_dense(self) and _is_dense(out):
         if out is self:
