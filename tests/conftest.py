@@ -114,3 +114,11 @@ def pytest_sessionfinish():
     if record := os.environ.get("TEST_KERNEL_RECORD"):
         with open(record, "a") as file:
             file.write("".join(f"{name}\n" for name in library.built_kernels()))
+
+
+@pytest.fixture
+def queued(monkeypatch):
+    """As on a GPU: launches wait in the queue, and backward passes run on autograd's thread."""
+    state = devices.get(0).state
+    monkeypatch.setattr(state, "has_one_core", False)
+    monkeypatch.setattr(state, "max_host_threads", 0)

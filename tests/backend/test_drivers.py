@@ -94,12 +94,6 @@ def replaced(name, arguments, double):
         setattr(native.opencl, name, real)
 
 
-@pytest.fixture
-def queued(monkeypatch):
-    """Even where the process has one core."""
-    monkeypatch.setattr(devices.get(0).state, "has_one_core", False)
-
-
 @pytest.mark.parametrize("wait", [lambda _: torch.custom.synchronize(), lambda x: x.cpu()])
 def test_a_killed_kernel_is_an_exception(wait, queued):
     def killed(real, event, name, size, value, length):

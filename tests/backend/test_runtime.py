@@ -104,7 +104,7 @@ def test_a_small_launch_waits_for_an_upload_that_is_behind_a_slow_kernel():
 
 
 @pytest.mark.runtime
-def test_the_queue_stays_short():
+def test_the_queue_stays_short(queued):
     device, x = devices.get(0), torch.zeros(1, device="custom")
     depths = [device.state.queued_launches for _ in range(1024 + 9) if x.add_(1) is x]
     assert max(depths) == 1023 and 0 in depths

@@ -245,7 +245,7 @@ def test_while_an_error_is_pending():
     assert not any(read.any() for read in reads)
 
 
-def test_the_mode_holds_on_autograds_threads():
+def test_the_mode_holds_on_autograds_threads(queued):
     x, i = on_device(1, 1)
     picked = x.requires_grad_()[i]
     with torch.custom.bounds_check("deferred"), readback.track() as seen:

@@ -89,7 +89,7 @@ def test_growing_shapes_do_not_pile_up_in_the_cache():
     assert float(processes.output_of(code)) <= 2
 
 
-def test_a_freed_block_is_reused_while_kernels_are_queued():
+def test_a_freed_block_is_reused_while_kernels_are_queued(queued):
     x = torch.zeros(1000, device="custom")
     x + 1
     grown = torch.custom.memory_stats()["num_device_alloc"]

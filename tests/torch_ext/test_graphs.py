@@ -245,7 +245,7 @@ def test_other_threads_use_the_device_during_a_capture():
     assert (seen, counts.launches, x.item()) == ([5], 1, 2)
 
 
-def test_a_capture_leaves_another_threads_backward_pass_alone():
+def test_a_capture_leaves_another_threads_backward_pass_alone(queued):
     weight, x, seen = on_device(1.0, 1.0).requires_grad_(), on_device(3.0, 4.0), []
 
     def train():

@@ -25,7 +25,8 @@ def test_exit_straight_after_a_backward_pass():
             statuses += [os.waitpid(child, 0)[1] for child in children]
         print(set(statuses))
     """
-    assert processes.output_of(code) == "{0}"
+    # On this schedule the passes run on autograd's thread.
+    assert processes.output_of(code, TORCH_CUSTOM_SCHEDULE="gpu") == "{0}"
 
 
 def test_signal_handlers_survive_start_up():
@@ -105,7 +106,7 @@ def test_running_out_of_address_space_is_an_ordinary_error():
     assert processes.output_of(code) == "[2.0, 2.0, 2.0, 2.0]"
 
 
-def test_an_index_error_crosses_autograds_thread():
+def test_an_index_error_crosses_autograds_thread(queued):
     x, i = torch.ones(3, device="custom", requires_grad=True), torch.tensor([1], device="custom")
     picked = x[i]
     i.data.fill_(9)

@@ -146,7 +146,7 @@ def test_strict_refuses_before_anything_is_read_or_written():
     hosted(x)
 
 
-def test_strict_holds_on_autograds_threads():
+def test_strict_holds_on_autograds_threads(queued):
     x, threads = X.to("custom").requires_grad_(), []
     y = x * 2
     y.register_hook(lambda grad: threads.append(threading.get_ident()) or hosted(grad))

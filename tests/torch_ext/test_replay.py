@@ -123,16 +123,17 @@ def test_an_op_that_warns_warns_every_time():
 
 def test_hits_and_misses_are_reported_with_reasons():
     x = X.to("custom")
+    shim.reset_plans()
     x * x
     with readback.track() as seen:
         for tensor in (x, x[:2], x[:2].view(torch.int32), x, x):
             tensor * tensor
-        x.nonzero()
+        x.cpu()
     assert (seen.hits, seen.misses) == (3, 3)
     assert set(seen.miss_reasons) == {
         ("aten::mul.Tensor", "a new shape"),
         ("aten::mul.Tensor", "a new dtype"),
-        ("aten::nonzero", "it reads from the device"),
+        ("aten::copy_", "it writes to the host"),
     }
     assert "3 hits, 3 misses" in seen.report() and "mul.Tensor: a new shape" in seen.report()
 
@@ -203,14 +204,17 @@ def test_checks_still_hold_after_a_similar_call():
 def test_the_least_recently_used_plan_is_evicted():
     x = torch.ones(40, device="custom")
     shim.reset_plans()
-    x * x
+    x.roll(1, 0)
     shim.reset_plans(most_bytes=shim.plan_bytes(0) * 9 // 2)
-    with readback.track() as seen:
-        for size in range(2, 30):
-            x * x, x[:size] * x[:size]
-        assert seen.hits == 27
-        x[:2] * x[:2], x[:29] * x[:29]
-    assert seen.hits == 28
+
+    def is_planned(shift):
+        with readback.track() as seen:
+            x.roll(shift, 0)
+        return not seen.misses
+
+    seen = [(is_planned(1), is_planned(shift)) for shift in range(2, 30)]
+    assert seen == [(False, False)] + [(True, False)] * 27
+    assert is_planned(29) and not is_planned(2)
 
 
 def test_tables_count_towards_the_cache_of_plans():

@@ -71,7 +71,7 @@ class Size(Variable):
         self.program.apply("=", self, self.value)
         return self.value
 
-    def patches_at(self, at: int, code: str) -> list[ArgumentPatch]:
+    def patches_at(self: Any, at: int, code: str) -> list[ArgumentPatch]:
         low, high = _RANGES.get(code, (None, None))
         if (low is not None and self < low) or (high is not None and self >= high):
             raise OverflowError(f"{self.value} does not fit a kernel's argument.")
@@ -83,11 +83,11 @@ class Size(Variable):
     def __bool__(self) -> bool:
         return self != 0
 
-    def bit_length(self) -> int:
+    def bit_length(self: Any) -> int:
         bits = self.value.bit_length()
         return bits if 1 << bits >> 1 <= self < 1 << bits else int(self).bit_length()
 
-    def __neg__(self) -> Any:
+    def __neg__(self: Any) -> Any:
         return 0 - self
 
     def __mod__(self, divisor: Any) -> Any:
@@ -156,14 +156,14 @@ def current(size: Any) -> Any:
 
 def minimum(first: int, second: int) -> int:
     """As `min`, but one plan serves both outcomes."""
-    if type(first) is Size or type(second) is Size:  # type: ignore[comparison-overlap]
+    if type(first) is Size or type(second) is Size:
         return _recorded("m", min, first, second)
     return first if first < second else second
 
 
 def maximum(first: int, second: int) -> int:
     """As `max`, but one plan serves both outcomes."""
-    if type(first) is Size or type(second) is Size:  # type: ignore[comparison-overlap]
+    if type(first) is Size or type(second) is Size:
         return _recorded("M", max, first, second)
     return first if first > second else second
 

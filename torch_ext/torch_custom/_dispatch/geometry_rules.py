@@ -26,7 +26,7 @@ class Geometries:
         self._known: dict[int, tuple[weakref.ref[Tensor], Ints, Ints]] = {}
 
     def set(self, tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        if any(type(size) is Size for size in (*shape, *strides)):  # type: ignore[comparison-overlap]
+        if any(type(size) is Size for size in (*shape, *strides)):
             self._known[id(tensor)] = weakref.ref(tensor), tuple(shape), tuple(strides)
         return tensor
 

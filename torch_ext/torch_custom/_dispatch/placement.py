@@ -89,7 +89,7 @@ def _dense_bytes(tensor: Tensor) -> tuple[int, int]:
     """The start and the end. Both are 0 for a layout with gaps, or without elements."""
     if not (tensor.numel() and is_dense(tuple(tensor.shape), tensor.stride())):
         return 0, 0
-    start = tensor.storage_offset() * tensor.element_size()
+    start = int(tensor.storage_offset()) * tensor.element_size()
     return start, start + tensor.numel() * tensor.element_size()
 
 

@@ -34,7 +34,7 @@ class _Call:
 
 class _Trace(TorchFunctionMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         tensors, is_dynamic = shim.trace_inputs()
         self.program = sizes.this_thread.program = SizeProgram(len(is_dynamic))
         self.geometries = Geometries()

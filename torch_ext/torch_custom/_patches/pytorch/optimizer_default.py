@@ -39,8 +39,8 @@ def _adam(lists: _Lists, options: _Options) -> bool:
 
 
 def _sgd(lists: _Lists, options: _Options) -> bool:
-    numbers = (options[name] for name in ("weight_decay", "momentum", "dampening"))
-    settings = optimizers.sgd_settings(*numbers, options["nesterov"], options["maximize"])
+    names = ("weight_decay", "momentum", "dampening", "nesterov", "maximize")
+    settings = optimizers.sgd_settings(*(options[name] for name in names))
     return optimizers.try_step(
         "SGD", lists if options["momentum"] else lists[:2], [], settings, options["lr"]
     )

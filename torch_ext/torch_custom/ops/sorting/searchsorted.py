@@ -6,6 +6,7 @@ from torch import Tensor
 from custom_backend.dtypes import BOOL
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.core.transfers import read_sizes
 from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.kernels.sorting.searchsorted import search
@@ -17,7 +18,6 @@ from torch_custom._shim import library as shim
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import REALS, require_dtype
 from torch_custom.ops.core.scalars import Number
-from torch_custom.ops.reductions._reduction import read_numbers
 
 _SMALL_SET = 64
 _FEW_COMPARISONS = 1 << 18
@@ -139,13 +139,11 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
     if repeats.dim() != 1:
         raise RuntimeError("repeat_interleave only accept 1D vector as repeat")
     require_dtype("repeat_interleave", repeats.dtype, checks.INDEX_DTYPES)
-    if not len(repeats):
+    if not repeats.numel():
         return torch.empty_like(repeats)
     ends = repeats.cumsum(0)
     if output_size is None:
-        least, output_size = (
-            int(number) for number in read_numbers(torch.stack([repeats.min(), ends[-1]]))
-        )
+        least, output_size = read_sizes(view_of(torch.stack([repeats.min(), ends[-1]])))
         if least < 0:
             raise RuntimeError(_NEGATIVE_REPEATS.text.format(value=least))
     else:
