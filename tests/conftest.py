@@ -122,3 +122,4 @@ def queued(monkeypatch):
     state = devices.get(0).state
     monkeypatch.setattr(state, "has_one_core", False)
     monkeypatch.setattr(state, "max_host_threads", 0)
+    monkeypatch.setattr(state, "has_svm_buffers", False)

@@ -42,6 +42,10 @@ PLANNED = {
     "scatter": lambda a, b, i: a.scatter_reduce(0, i[:, None].expand_as(b), b, "mean"),
     "embedding": lambda a, b, i: (F.embedding(i, a), F.embedding_bag(i, a, i.new_zeros(1))),
     "mask": lambda a, b, i: (a[b > 0], a[i % 3 == 0], (b > 1).nonzero(), a.masked_select(b < 1)),
+    "masked write": lambda a, b, i: a.clone().index_put_(
+        (i % 3 == 0,), b[0:1].sum(0), accumulate=True
+    ),
+    "group_norm": lambda a, b, i: F.group_norm(a[:, :, None].expand(-1, -1, 3).contiguous(), 1),
     "dropout": lambda a, b, i: F.dropout(a, 0.5),
 }
 # These read sizes too, and call ops that a trace cannot follow.
@@ -112,6 +116,21 @@ def test_new_sizes_stay_out_of_python(name):
     with replay_mode("1"):
         seen = [outcome(PLANNED[name], *operands(rows, 32))[1] for rows in sizes]
     assert sum(later.misses for later in seen[20:]) <= 3, seen[-1].miss_reasons
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_function_with_dynamic_shapes(mode):
+    def function(a, b, i):
+        return (a[i] * b).softmax(1) + a.sum(0)
+
+    compiled, misses = torch.compile(function, dynamic=True, mode=mode), []
+    for rows in random.Random(0).sample(range(70, 120), 20):
+        arguments = operands(rows, 32)
+        with readback.track() as seen:
+            result = compiled(*map(upload, arguments))
+        misses.append([op for op, _ in seen.miss_reasons if "compiled_graph" not in op])
+        torch.testing.assert_close(result.cpu(), function(*arguments), rtol=1e-4, atol=1e-4)
+    assert not any(misses[-5:])
 
 
 def test_what_python_refuses_is_refused_after_a_dynamic_plan():

@@ -19,6 +19,7 @@ from custom_backend.runtime.variables import ARGUMENT_PATCH, PATCH_KINDS, Argume
 
 _GRID = native.layouts.packer("Grid", "rank", "items", "group", "is_divisible")
 _THREAD_LOCAL_EXEC = 1 << 31  # Intel's queue property: a command is done when its call returns
+_FINE_GRAINED, _SVM_ALIGNMENT = cl.device_svm_capabilities.FINE_GRAIN_BUFFER, 128
 _KERNELS_GROUP = cl.kernel_work_group_info.WORK_GROUP_SIZE
 _COMPLETE = cl.command_execution_status.COMPLETE
 _MEMORY_CODES = (
@@ -70,6 +71,9 @@ class Device:
         self.state = native.state_of(self.queue).contents
         self.state.has_one_core = self._schedule.units == 1
         self.state.max_host_threads = len(self._inline_queues) if info.is_native_cpu else 0
+        self.state.has_svm_buffers = bool(
+            self.state.max_host_threads and info.handle.svm_capabilities & _FINE_GRAINED
+        )
         # See Note [The device lock] in csrc/queue.h.
         self.lock = native.lock_of(self.queue)
         self.deferring_lock = native.lock_of(self.queue, "lock_deferring")
@@ -100,10 +104,14 @@ class Device:
 
     def allocate(self, nbytes: int, in_own_pages: bool = True) -> Buffer:
         self._refuse_fork()
-        flags, backing = int(cl.mem_flags.READ_WRITE), None
+        flags = int(cl.mem_flags.READ_WRITE)
+        backing: Any = None
         try:
             if self.info.kind == "cpu" and in_own_pages and nbytes >= pages.SMALLEST:
                 flags, backing = flags | cl.mem_flags.USE_HOST_PTR, pages.backing(nbytes)
+            elif in_own_pages and self.state.has_svm_buffers and self.info.kind == "cpu":
+                backing = cl.fsvm_empty(self.context, nbytes, "B", alignment=_SVM_ALIGNMENT)
+                flags |= cl.mem_flags.USE_HOST_PTR
             elif self.info.kind == "cpu":
                 flags |= cl.mem_flags.ALLOC_HOST_PTR  # or PoCL aborts later when memory is short
             buffer = cl.Buffer(self.context, flags, nbytes, backing)

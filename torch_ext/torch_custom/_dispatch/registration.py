@@ -44,6 +44,7 @@ def kernel(
     on: Sequence[str] = (DENSE,),
     in_place: Sequence[str] = (),
     parameters: Sequence[str] = (),
+    sizes: Sequence[str] = (),
     uploads: Sequence[str] = (),
     planned: bool = True,
     checked: bool = False,
@@ -56,7 +57,8 @@ def kernel(
 
     Unless it is not `planned`, the shim repeats what it did for an equal call. Every number must be
     equal, but for the `parameters`: those arrive as `variables.Scalar`, which no PyTorch function
-    takes. A CPU tensor of several elements rules a plan out, unless the function only `uploads` it.
+    takes. Nor need the integers that are `sizes`: a trace passes them as it does a tensor's. A CPU tensor
+    of several elements rules a plan out, unless the function only `uploads` it.
     """
 
     def register(function: _Kernel) -> _Kernel:
@@ -68,9 +70,10 @@ def kernel(
                 schema = private.schema_named(name)
                 serve = with_out_rules(schema, own, checked)
                 serve = with_parameters(_places(schema, parameters), serve)
+                serve = tracing.with_size_arguments(_places(schema, sizes), serve)
                 entry = _entry(name, serve, _AUTOGRAD in on)
                 if planned and DENSE in on:
-                    _behind_plans(schema, name, on, entry, parameters, uploads)
+                    _behind_plans(schema, name, on, entry, (parameters, sizes, uploads))
                     continue
                 for key in on:
                     implement(name, key, entry)
@@ -143,17 +146,16 @@ def _behind_plans(
     name: str,
     keys: Sequence[str],
     entry: _Function,
-    parameters: Sequence[str],
-    uploads: Sequence[str],
+    declared: Sequence[Sequence[str]],
 ) -> None:
     implement(name, _BEHIND_PLANS, entry)
     written = [argument.name for argument in schema.arguments if argument.is_write]
     bits = [
         sum(1 << position for position, _ in _places(schema, names))
-        for names in (parameters, uploads, written)
+        for names in (*declared, written)
     ]
     for key in keys:
-        shim.serve(name, key, bits[0], bits[1], bits[2], _AUTOGRAD in keys)
+        shim.serve(name, key, bits, _AUTOGRAD in keys)
 
 
 def _qualified(name: str) -> str:

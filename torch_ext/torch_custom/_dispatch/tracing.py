@@ -6,7 +6,8 @@ go straight to another of our kernels. Any other function specializes the plan o
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from torch import SymInt, Tensor
@@ -35,19 +36,19 @@ class _Call:
 class _Trace(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        tensors, is_dynamic = shim.trace_inputs()
-        self.program = sizes.this_thread.program = SizeProgram(len(is_dynamic))
+        tensors, values, is_dynamic = shim.trace_inputs()
+        self.program = sizes.this_thread.program = SizeProgram(len(values))
         self.geometries = Geometries()
         self.running: list[str] = []
         self.call: _Call | None = None
-        registers = iter(range(len(is_dynamic)))
+        inputs = [Size(value, register, self.program) for register, value in enumerate(values)]
+        # What the tensors leave of these is for the size arguments.
+        self.inputs: Iterator[Any] = iter(
+            [size if is_dynamic[size.register] else int(size) for size in inputs]
+        )
         for tensor in tensors:
-            numbers: list[Any] = [
-                Size(value, next(registers), self.program)
-                for value in (*tensor.shape, *tensor.stride())
-            ]
-            numbers = [size if is_dynamic[size.register] else int(size) for size in numbers]
-            self.geometries.set(tensor, numbers[: tensor.dim()], numbers[tensor.dim() :])
+            shape, strides = (list(islice(self.inputs, tensor.dim())) for _ in range(2))
+            self.geometries.set(tensor, shape, strides)
         self.program.register_of(0)  # so that it is never empty
 
     def __torch_function__(
@@ -108,6 +109,8 @@ class _Trace(TorchFunctionMode):
             self.call = call
 
     def submit(self, result: Any) -> Any:
+        if next(self.inputs, None) is not None:
+            raise RuntimeError("A size argument did not reach the op.")
         leaves, structure = private.flatten(result)
         for leaf in leaves:
             if isinstance(leaf, Tensor) and self.geometries.is_dynamic(leaf):
@@ -146,3 +149,20 @@ def run(name: str, kernel: Callable[[], Any]) -> Any:
     finally:
         sizes.this_thread.program = None
         vars(_this_thread).clear()
+
+
+def with_size_arguments(
+    places: Sequence[tuple[int, str]], function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """For the positional arguments, integers or lists of them, that an op has declared as sizes."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if shim.trace_depth() != 1:
+            return function(*args, **kwargs)
+        given, inputs = list(args), _this_thread.trace.inputs
+        for position, _ in places:
+            value = given[position]
+            given[position] = [next(inputs) for _ in value] if type(value) is list else next(inputs)
+        return function(*given, **kwargs)
+
+    return run if places else function

@@ -60,11 +60,9 @@ def op_stack() -> list[Call]:
     return [Call(int(serial), op) for serial, _, op in lines if op.count("::") == 1]
 
 
-def serve(
-    name: str, key: str, parameters: int, uploads: int, written: int, composite: bool
-) -> None:
-    """Put the native entry before an op's function. The numbers have a bit for each argument."""
-    masks = map(ctypes.c_uint64, (parameters, uploads, written))
+def serve(name: str, key: str, traits: Sequence[int], composite: bool) -> None:
+    """Put the native entry before an op's function. `traits` are the masks of signature.h's `Traits`."""
+    masks = map(ctypes.c_uint64, traits)
     _library.custom_serve(*name.encode().split(b"::"), key.encode(), *masks, composite)
 
 

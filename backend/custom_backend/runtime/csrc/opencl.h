@@ -13,6 +13,7 @@ using cl_kernel = struct OpaqueKernel*;
 using cl_event = struct OpaqueEvent*;
 
 constexpr uint32_t kEventStatus = 0x11D3, kKernelName = 0x1190, kBufferSize = 0x1102;
+constexpr uint32_t kHostPointer = 0x1103, kUsesSvmPointer = 0x1109;  // the second is of OpenCL 2.0
 constexpr uint32_t kQueuedAt = 0x1280, kStartedAt = 0x1282, kEndedAt = 0x1283;
 
 // What a wait gives for a command whose status is negative.

@@ -161,6 +161,17 @@ void Queue::wait(Command command) {
   is_done(last_);  // a wait can succeed though a kernel was killed
 }
 
+// With the lock held. Null unless the buffer lies in fine-grained shared virtual memory and no command is pending.
+// The host may then copy the bytes itself, which saves a small transfer the cost of a command.
+char* Queue::host_address_of(cl_mem buffer, size_t bytes) {
+  if (!state.has_svm_buffers || state.is_shared || bytes > kSmallTransfer || !is_done(last_)) return nullptr;
+  uint32_t uses_svm = 0;
+  char* address = nullptr;
+  check(cl.GetMemObjectInfo(buffer, kUsesSvmPointer, sizeof uses_svm, &uses_svm, nullptr));
+  if (uses_svm) check(cl.GetMemObjectInfo(buffer, kHostPointer, sizeof address, &address, nullptr));
+  return address;
+}
+
 // `command(queue, first, count)` moves those bytes, and returns when they have arrived.
 template <typename Command>
 void Queue::transfer(size_t bytes, Command command) {
@@ -192,7 +203,9 @@ void Queue::upload(const Upload& upload) {
       const int32_t code = write(queue, first, count, queue != main_, nullptr);
       return code || queue != main_ ? code : cl.Finish(queue);
     });
-  } else if (std::lock_guard guard(*this); may_run_inline()) {
+  } else if (std::lock_guard guard(*this); char* const address = host_address_of(upload.buffer, upload.bytes)) {
+    std::memcpy(address + upload.offset, upload.host, upload.bytes);
+  } else if (may_run_inline()) {
     check(write(inline_queues_[0], 0, upload.bytes, true, nullptr));
   } else {
     cl_event event = nullptr;
@@ -204,10 +217,16 @@ void Queue::upload(const Upload& upload) {
 }
 
 void Queue::download(void* host, cl_mem buffer, size_t offset, size_t bytes) {
-  transfer(bytes, [&](cl_queue queue, size_t first, size_t count) {
-    return cl.EnqueueReadBuffer(queue, buffer, true, offset + first, count, static_cast<char*>(host) + first, 0, nullptr,
-                                nullptr);
-  });
+  if (std::unique_lock guard(*this); const char* const address = host_address_of(buffer, bytes)) {
+    std::memcpy(host, address + offset, bytes);
+    state.queued_launches = 0;
+  } else {
+    guard.unlock();
+    transfer(bytes, [&](cl_queue queue, size_t first, size_t count) {
+      return cl.EnqueueReadBuffer(queue, buffer, true, offset + first, count, static_cast<char*>(host) + first, 0,
+                                  nullptr, nullptr);
+    });
+  }
   shared.downloads++;
   shared.download_bytes += bytes;
 }

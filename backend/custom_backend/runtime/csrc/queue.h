@@ -110,7 +110,7 @@ class Queue {
     int64_t status_bytes = 0, flag_offset = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
     int64_t max_host_threads = 0;  // 0 leaves launches of several work-items to the runtime's pool
     bool may_hold_stale_error = false, has_deferred_checks = false;
-    bool is_forked = false, has_one_core = false, is_shared = false;
+    bool is_forked = false, has_one_core = false, is_shared = false, has_svm_buffers = false;
   } state;
   const int index;
 
@@ -140,6 +140,7 @@ class Queue {
 
   bool has_inline_queues() const { return !inline_queues_.empty() && !state.is_shared; }
   bool may_run_inline();
+  char* host_address_of(cl_mem, size_t bytes);
   size_t host_threads_for(size_t items) const;
   void launch_on_host_threads(const Launch&);
   void launch_in_queue(const Launch&);

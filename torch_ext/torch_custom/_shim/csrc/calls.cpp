@@ -193,12 +193,12 @@ class ReadElement final : public Entry {
 
 // Puts the entry in front of the op's Python kernel, which is already registered under kPythonKey.
 SHIM_EXPORT void custom_serve(const char* space, const char* name, const char* key, uint64_t parameters,
-                              uint64_t uploads, uint64_t written, bool is_composite) {
+                              uint64_t sizes, uint64_t uploads, uint64_t written, bool is_composite) {
   static auto& libraries = *new std::map<std::pair<std::string, std::string>, torch::Library>();
   auto& library = libraries
                       .try_emplace({space, key}, torch::Library::IMPL, space, c10::parseDispatchKey(key), __FILE__, __LINE__)
                       .first->second;
-  const Traits traits{parameters, uploads, written, is_composite};
+  const Traits traits{parameters, sizes, uploads, written, is_composite};
   using torch::CppFunction;
   library.impl(name, std::string_view(name) == "_local_scalar_dense"
                          ? CppFunction::makeFromBoxedFunctor(std::make_unique<ReadElement>(traits))

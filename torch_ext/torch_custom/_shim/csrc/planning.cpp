@@ -20,6 +20,9 @@ class Planner {
         if (range.position == position) plan.numbers.back() = range;
       }
     }
+    for (const Operand& operand : call_.operands) {
+      if (operand.is_written && operand.end) written_.insert(buffer_at(operand.start));
+    }
     is_uploaded_.resize(call_.uploads.size());
   }
 
@@ -32,6 +35,7 @@ class Planner {
       return;
     }
     for_each_buffer(recorded, [&](custom::cl_mem buffer, uint32_t at) {
+      note_use(buffer);
       if (const int slot = slot_of(buffer); slot != kNoSlot) return launch->slots.push_back({at, slot});
       if (!list_.tables.contains(buffer)) refusal = "it uses a tensor that is no operand";
     });
@@ -49,6 +53,7 @@ class Planner {
   }
 
   void operator()(const Transfer& transfer) {
+    note_use(transfer.buffer);
     command::Upload upload{slot_of(transfer.buffer), nullptr, transfer.offset, transfer.bytes, transfer.copy};
     if (upload.slot != kNoSlot && !is_allocation(upload.slot)) {
       upload.slot = region_holding(transfer.buffer, transfer.offset);
@@ -79,7 +84,7 @@ class Planner {
   void operator()(const SizeRead& read) {
     const command::ReadSizes command{slot_of(read.buffer), read.offset, read.values.size()};
     // A run that reads other sizes starts again, so what comes before the read must be harmless.
-    if (!is_allocation(command.slot) || has_drawn_ || list_.checks || call_.writes_operands()) {
+    if (!is_allocation(command.slot) || has_drawn_ || list_.checks || may_have_written_) {
       refusal = "it reads from the device";
     }
     last_size_ = &std::get<command::ReadSizes>(list_.commands.emplace_back(command)).offset;
@@ -201,6 +206,8 @@ class Planner {
     return found == slots_.end() ? kNoSlot : found->second;
   }
 
+  void note_use(custom::cl_mem buffer) { may_have_written_ |= written_.count(buffer); }
+
   bool is_allocation(int slot) const { return slot >= static_cast<int>(call_.regions.size()); }
 
   int region_holding(custom::cl_mem buffer, size_t offset) const {
@@ -251,10 +258,11 @@ class Planner {
   c10::SmallVector<const c10::TensorImpl*, 4> fresh_tensors_;
   size_t* last_size_ = nullptr;
   ska::flat_hash_map<custom::cl_mem, int> slots_;
+  ska::flat_hash_set<custom::cl_mem> written_;
   c10::SmallVector<bool, 2> is_uploaded_;
   c10::SmallVector<int, 4> kept_;
   int held_ = 0, errors_recorded_ = 0;
-  bool has_drawn_ = false;
+  bool has_drawn_ = false, may_have_written_ = false;
 };
 
 }  // namespace

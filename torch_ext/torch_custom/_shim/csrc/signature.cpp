@@ -41,6 +41,7 @@ Signature::Signature(const void* op, const Traits& traits, c10::ArrayRef<c10::IV
     : traits_(traits), key_digest_(reinterpret_cast<uint64_t>(op)) {
   key.push_back(reinterpret_cast<int64_t>(op));
   for (size_t position = 0; position < arguments.size(); position++) add_value(arguments[position], position);
+  for (const int64_t size : size_arguments_) add_size(kShape, size);
   if (!refusal && device < 0) refusal = "it has no operand on the device";
   if (refusal) return;
   add_regions();
@@ -85,6 +86,9 @@ void Signature::add_value(const c10::IValue& value, int position) {
     add_tensor(value.toTensor(), position);
   } else if (value.isNone() || value.isTensor()) {
     add(kValue, 'n');
+  } else if (value.isInt() && has_bit(traits_.sizes, position)) {
+    add(kValue, 'z');
+    size_arguments_.push_back(value.toInt());
   } else if (value.isInt()) {
     add_word('i', value.toInt(), true, static_cast<double>(value.toInt()));
   } else if (value.isDouble()) {
@@ -140,7 +144,7 @@ void Signature::add_tensor(const at::Tensor& given, int position) {
   } else {
     device = tensor.get_device();
     if (!operand.end) add(kShape, !memory && !tensor.storage_offset() && tensor.storage().resizable());
-    operands.push_back(operand);
+    operands.push_back({operand.tensor, operand.start, operand.end, has_bit(traits_.written, position)});
   }
 }
 

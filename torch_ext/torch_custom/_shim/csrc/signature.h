@@ -13,7 +13,7 @@ enum Field { kShape, kDtype, kStrides, kValue, kOverlap, kMode, kFields };
 
 // What an op was registered with. A bit stands for the argument at that position.
 struct Traits {
-  uint64_t parameters, uploads, written;
+  uint64_t parameters, sizes, uploads, written;
   bool is_composite;
 };
 
@@ -26,6 +26,7 @@ struct Region {
 struct Operand {
   c10::TensorImpl* tensor;
   uintptr_t start, end;  // 0 for an empty tensor
+  bool is_written = false;
 };
 
 struct Number {
@@ -37,7 +38,6 @@ class Signature {
  public:
   Signature(const void* op, const Traits&, c10::ArrayRef<c10::IValue> arguments);
   int region_at(uintptr_t address) const;
-  bool writes_operands() const { return traits_.written; }
   uint64_t hash() const;
   uint64_t hash_without_sizes() const { return key_digest_ ^ key_digest_ >> 32; }
 
@@ -46,7 +46,7 @@ class Signature {
   bool is_deferred = false;
   uint64_t settings = 0;
   c10::SmallVector<int64_t, 96> key;    // it says of each size and stride only whether it is 0, 1 or more
-  c10::SmallVector<int64_t, 32> sizes;  // of each of `tensors`, followed by its strides
+  c10::SmallVector<int64_t, 32> sizes;  // those of each of `tensors` and its strides, and then the size arguments
   c10::SmallVector<c10::TensorImpl*, 8> tensors;
   std::array<uint64_t, kFields> digests{};
 
@@ -70,6 +70,7 @@ class Signature {
 
   const Traits& traits_;
   uint64_t key_digest_;
+  c10::SmallVector<int64_t, 8> size_arguments_;
 };
 
 // settings.cpp. The ambient state that every key holds, in one word.

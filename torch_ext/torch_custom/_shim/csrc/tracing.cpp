@@ -22,11 +22,13 @@ at::Tensor tensor_of(c10::TensorImpl* tensor) {
 }
 
 TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
-  // The tensors whose sizes and strides are the first registers, and which of those may change.
-  library.def("trace_inputs() -> (Tensor[], int[])", [] {
+  // The signature's tensors, its sizes, and which of those may change.
+  library.def("trace_inputs() -> (Tensor[], int[], int[])", [] {
+    const Signature& call = current_trace->recording.signature;
     std::vector<at::Tensor> tensors;
-    for (c10::TensorImpl* tensor : current_trace->recording.signature.tensors) tensors.push_back(tensor_of(tensor));
-    return std::tuple(tensors, std::vector<int64_t>(current_trace->is_dynamic.begin(), current_trace->is_dynamic.end()));
+    for (c10::TensorImpl* tensor : call.tensors) tensors.push_back(tensor_of(tensor));
+    return std::tuple(tensors, std::vector<int64_t>(call.sizes.begin(), call.sizes.end()),
+                      std::vector<int64_t>(current_trace->is_dynamic.begin(), current_trace->is_dynamic.end()));
   });
 }
 

@@ -49,7 +49,7 @@ def _token(beside: Tensor, *_: Any) -> Tensor:
     return beside.new_empty((), dtype=torch.uint8)
 
 
-@kernel(check.name())
+@kernel(check.name(), sizes=["size"])
 def _check(index: Tensor, size: int, op: str, dim: int) -> Tensor:
     wraps, error_spec = _INDEX_SEMANTICS[op]
     values = view_of(index)

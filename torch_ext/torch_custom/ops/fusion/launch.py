@@ -32,7 +32,7 @@ def fused_kernel(*args: Any, **kwargs: Any) -> Callable[..., None]:
         return partial(private.bare_call(_fused), _kernels.index(generated))
 
 
-@kernel(_fused.name(), parameters=["numbers"])
+@kernel(_fused.name(), parameters=["numbers"], sizes=["sizes"])
 def _launch(
     number: int, written: list[Tensor], read: list[Tensor], sizes: list[int], numbers: list[float]
 ) -> None:

@@ -74,8 +74,11 @@ def nonzero(self: Tensor, *, out: Tensor | None = None) -> Tensor:
     selection, rank = Selection(mask), self.dim()
     count = selection.read_total()
     result = output(out, (count, rank), torch.int64, self.device, strides=(1, max(count, 1)))
+    coordinates = view_of(result)
+    row_stride, column_stride = coordinates.strides
     for dim in range(rank):
-        selection.addresses(view_of(result[:, dim]), tuple(int(d == dim) for d in range(rank)))
+        column = coordinates.shaped([count], [row_stride], dim * column_stride)
+        selection.addresses(column, tuple(int(d == dim) for d in range(rank)))
     return result
 
 

@@ -223,7 +223,7 @@ def _in_format_of(input: Tensor, result: Tensor) -> Tensor:
     return result
 
 
-@kernel("native_group_norm")
+@kernel("native_group_norm", sizes=["N", "HxW"])
 def group_norm(
     input: Tensor,
     weight: Tensor | None,
@@ -243,7 +243,7 @@ def group_norm(
     return _in_format_of(input, _forward(rows, input, weight, bias, eps, mean, rstd)), mean, rstd
 
 
-@kernel("native_group_norm_backward")
+@kernel("native_group_norm_backward", sizes=["N", "HxW"])
 def group_norm_backward(
     grad_out: Tensor,
     input: Tensor,
