@@ -5,6 +5,7 @@ Steps follow each other with no pause, and each ends by reading a number back.
 
 import itertools
 import math
+import multiprocessing
 import sys
 
 import torch
@@ -15,7 +16,8 @@ import harness
 from tables import HUNDREDTHS, SPEED, TEXT, WHOLE, Table
 from torch_custom import readback
 
-STEPS, ROUNDS = 40, 5
+STEPS, ROUNDS = 40, 7
+BESIDE_A_TWIN = ("graph_batches", "prepared_on_the_cpu")
 LARGEST_ERROR = 1e-3  # relative, in the numbers that the first steps read back
 
 
@@ -134,6 +136,66 @@ def masked_selection(device, loader):
     return step
 
 
+def point_clouds(device, loader):
+    """A PointNet over 8 clouds of 200 to 900 points each, pooled by cloud."""
+    points = nn.Sequential(nn.Linear(3, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 128))
+    head = nn.Linear(128, 10)
+    optimizer = torch.optim.Adam(nn.ModuleList([points, head]).to(device).parameters())
+
+    def step():
+        clouds = torch.arange(8).repeat_interleave(loader.sizes(200, 900, 8)).to(device)
+        x = points(loader.normal(len(clouds), 3).to(device))
+        index = clouds[:, None].expand_as(x)
+        pooled = x.new_zeros(8, 128).scatter_reduce(0, index, x, "amax", include_self=False)
+        return train(optimizer, F.cross_entropy(head(pooled), loader.ids(10, 8).to(device)))
+
+    return step
+
+
+def audio_clips(device, loader):
+    """A convolutional keyword spotter on 8 spectrograms of 80 to 300 frames."""
+    layers = [nn.Conv1d(40, 64, 5), nn.GELU(), nn.Conv1d(64, 64, 5, stride=2), nn.GELU()]
+    model = nn.Sequential(*layers, nn.Conv1d(64, 12, 1)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+    def step():
+        clips = loader.normal(8, 40, loader.size(80, 300)).abs().log1p().to(device)
+        words = loader.ids(12, 8).to(device)
+        return train(optimizer, F.cross_entropy(model(clips).mean(2), words))
+
+    return step
+
+
+def policy_gradient(device, loader):
+    """An actor-critic update on one episode of 50 to 500 steps."""
+    layers = [nn.Linear(16, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 5)]
+    model = nn.Sequential(*layers).to(device)
+    optimizer = torch.optim.RMSprop(model.parameters(), 1e-4)
+
+    def step():
+        length = loader.size(50, 500)
+        returns = loader.normal(length).flip(0).cumsum(0).flip(0).to(device)
+        outputs = model(loader.normal(length, 16).to(device))
+        actions = loader.ids(4, length, 1).to(device)
+        chosen = outputs[:, :4].log_softmax(1).gather(1, actions).squeeze(1)
+        advantages = returns - outputs[:, 4]
+        return train(optimizer, (advantages.square() - chosen * advantages.detach()).mean())
+
+    return step
+
+
+def retrieval(device, loader):
+    """The ten nearest of 20,000 passages, for 1 to 63 queries."""
+    passages = F.normalize(loader.normal(20_000, 128)).to(device)
+
+    def step():
+        queries = F.normalize(loader.normal(loader.size(1, 64), 128).to(device))
+        scores, found = (queries @ passages.T).topk(10)
+        return (scores.softmax(1)[:, :, None] * passages[found]).square().sum().item()
+
+    return step
+
+
 LOOPS = {
     loop.__name__: loop
     for loop in (
@@ -143,6 +205,10 @@ LOOPS = {
         prepared_on_the_cpu,
         small_training,
         masked_selection,
+        point_clouds,
+        audio_clips,
+        policy_gradient,
+        retrieval,
     )
 }
 
@@ -172,6 +238,20 @@ def seconds_a_step(name, has_one_size):
     return *(seconds / STEPS for seconds in times), seen.misses / STEPS
 
 
+def seconds_beside_a_twin(name, device):
+    """For each step, while another process runs the same loop on the same cores."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(2) as pool:
+        return max(pool.starmap(_timed_steps, [(name, device, manager.Barrier(2))] * 2, 1))
+
+
+def _timed_steps(name, device, barrier):
+    steps = harness.repeated(STEPS, make_step(name, device, has_one_size=False))
+    steps()
+    barrier.wait()
+    return harness.seconds(steps) / STEPS
+
+
 def main():
     names = harness.chosen_names(LOOPS, __doc__)
     harness.restart_with_warm_malloc()
@@ -184,6 +264,10 @@ def main():
             table.add(
                 name, 1e3 * cpu, 1e3 * device, cpu / device, misses, steady_cpu / steady_device
             )
+    with Table("two_processes", dict(list(columns.items())[:4])) as table:
+        for name in filter(BESIDE_A_TWIN.__contains__, names):
+            cpu, device = (seconds_beside_a_twin(name, device) for device in ("cpu", "custom"))
+            table.add(name, 1e3 * cpu, 1e3 * device, cpu / device)
 
 
 if __name__ == "__main__":

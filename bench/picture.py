@@ -49,9 +49,9 @@ def _panel(axes, title, speeds):
 
 
 def draw(tables, caption, path):
-    figure = Figure(figsize=(10, 5.6), layout="constrained")
+    figure = Figure(figsize=(10, 6.2), layout="constrained")
     panels = figure.subplot_mosaic(
-        [["models", "loops"], ["models", "engines"]], height_ratios=[3, 7], sharex=True
+        [["models", "loops"], ["models", "engines"]], height_ratios=[5, 7], sharex=True
     )
     _panel(
         panels["models"],

@@ -11,14 +11,26 @@ import torch_custom  # noqa: F401
 from tables import SPEED, TENTHS, TEXT, Table
 
 CALLS, ROUNDS, STEPS = 2000, 7, 100
+ROW_COUNTS = range(2, 34)
 
 
-def cases(device):
-    """Each takes the number of the call."""
+def cases(device, count=4):
+    """Each takes the number of the call. The operands have `count` rows."""
     torch.manual_seed(0)
-    shapes = [(4, 32), (4, 32), (32, 32), (32,), (64, 32), (1, 2, 4, 16), (1, 2, 6, 6)]
+    shapes = [
+        (count, 32),
+        (count, 32),
+        (32, 32),
+        (32,),
+        (64, 32),
+        (1, 2, count, 16),
+        (1, 2, count + 2, 6),
+    ]
     a, b, weight, gain, table, heads, image = (torch.randn(shape).to(device) for shape in shapes)
-    rows, columns = torch.tensor([5, 1, 9, 1]).to(device), torch.randint(32, (4, 32)).to(device)
+    rows, columns = (
+        torch.randint(32, (count,)).to(device),
+        torch.randint(32, (count, 32)).to(device),
+    )
     mask = a > 0
     return {
         "`a + b`": lambda n: a + b,
@@ -44,6 +56,16 @@ def cases(device):
         "`randn_like`": lambda n: torch.randn_like(a),
         "`max().item()`": lambda n: a.max().item(),
     }
+
+
+def with_new_sizes(device):
+    """The same calls, each at another size than the last."""
+    by_size = [cases(device, count) for count in ROW_COUNTS]
+
+    def taking_turns(calls):
+        return lambda n: calls[n % len(calls)](n)
+
+    return {name: taking_turns([each[name] for each in by_size]) for name in by_size[0]}
 
 
 def numbered_calls(call, count):
@@ -88,8 +110,9 @@ def report(name, title, pairs, count):
 
 def main():
     harness.restart_with_warm_malloc()
-    on_cpu, on_device = cases("cpu"), cases("custom")
-    report("small_ops", "Call", {name: (on_cpu[name], on_device[name]) for name in on_cpu}, CALLS)
+    for table, make in (("small_ops", cases), ("small_ops_new_sizes", with_new_sizes)):
+        on_cpu, on_device = make("cpu"), make("custom")
+        report(table, "Call", {name: (on_cpu[name], on_device[name]) for name in on_cpu}, CALLS)
     steps = {
         "Eager": (training_step("cpu"), training_step("custom")),
         "As a graph": (training_step("cpu"), captured_step()),

@@ -63,3 +63,13 @@ def test_a_backward_pass_runs_on_the_calling_thread():
     x.register_hook(lambda _: threads.append(threading.current_thread()))
     (x * 2).sum().backward()
     assert threads == [threading.current_thread()] and torch.autograd.is_multithreading_enabled()
+
+
+def test_the_cpus_flushing_of_subnormals_does_not_reach_the_device():
+    x = torch.full((1 << 20,), 1e-40).custom()
+    try:
+        torch.set_flush_denormal(True)
+        doubled = x + x
+    finally:
+        torch.set_flush_denormal(False)
+    assert doubled.cpu().min() > 0

@@ -172,7 +172,7 @@ def _entry(name: str, serve: _Function, sees_tracing: bool = False) -> _Function
         is_plain = not (has_subclass(args) or (kwargs and has_subclass(kwargs.values())))
         is_direct = is_plain or (sees_tracing and is_traced((*args, *kwargs.values())))
         call = partial(with_fitting_groups, name, serve if is_direct else aliased, args, kwargs)
-        result = tracing.run(name, call) if shim.trace_depth() else call()
+        result = tracing.run(name, call)
         return _on_host(op_named(name), *args, **kwargs) if result is NotImplemented else result
 
     return private.hidden_from_dynamo(run)

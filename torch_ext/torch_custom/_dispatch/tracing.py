@@ -135,8 +135,12 @@ _this_thread = _ThisThread()
 
 
 def run(name: str, kernel: Callable[[], Any]) -> Any:
-    """For the op that is being traced, and for those that it calls."""
-    if shim.trace_depth() > 1:
+    """Calls an op's function, under the mode if the shim is tracing it or an op around it."""
+    depth = shim.trace_depth()
+    if not depth:
+        sizes.this_thread.program = None  # in case an interrupt skipped the end of a trace
+        return kernel()
+    if depth > 1:
         return _this_thread.trace.run_inner_kernel(name, kernel)
     try:
         trace = _this_thread.trace = _Trace()

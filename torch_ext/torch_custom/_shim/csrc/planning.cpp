@@ -72,7 +72,8 @@ class Planner {
     if (upload.slot == kNoSlot || (!is_operand && (transfer.copy.empty() || !call_.uploads.empty()))) {
       refusal = "it uploads what it has computed";
     }
-    last_size_ = &std::get<command::Upload>(list_.commands.emplace_back(std::move(upload))).bytes;
+    auto& added = std::get<command::Upload>(list_.commands.emplace_back(std::move(upload)));
+    last_size_ = is_operand ? &added.bytes : nullptr;  // a copy cannot grow
   }
 
   void operator()(const Allocation& allocation) {
@@ -91,7 +92,10 @@ class Planner {
     plan_.sizes_read.insert(plan_.sizes_read.end(), read.values.begin(), read.values.end());
   }
 
-  void operator()(const SizeRegister& size) { plan_.size_patches.push_back({last_size_, size.number, 'Q'}); }
+  void operator()(const SizeRegister& size) {
+    if (!last_size_) refusal = "it uploads what it has computed";
+    plan_.size_patches.push_back({last_size_, size.number, 'Q'});
+  }
 
   void operator()(const Release& release) {
     const int slot = slot_of(release.buffer);

@@ -24,6 +24,7 @@ at::Tensor tensor_of(c10::TensorImpl* tensor) {
 TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
   // The signature's tensors, its sizes, and which of those may change.
   library.def("trace_inputs() -> (Tensor[], int[], int[])", [] {
+    TORCH_CHECK(current_trace, "No op is being traced.");
     const Signature& call = current_trace->recording.signature;
     std::vector<at::Tensor> tensors;
     for (c10::TensorImpl* tensor : call.tensors) tensors.push_back(tensor_of(tensor));
