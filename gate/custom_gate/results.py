@@ -91,7 +91,7 @@ class Run:
             return f"The gate FAILED: {count} problems"
         cases = sum(result.cases for result in self.results)
         repeated = sum(result.repeated for result in self.results)
-        again = f", {repeated} of them called twice" * bool(repeated)
+        again = f", {repeated} of them called twice" if repeated else ""
         return f"The gate passed: {cases} cases in {len(self.results)} units{again}"
 
 

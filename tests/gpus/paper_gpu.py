@@ -120,7 +120,7 @@ class PaperGpu:
         self.launches.append(Launch(program, 1, group, [], ()))
         return b"the same in every form"
 
-    def _download(self, host, buffer, offset, purpose, ends_check=False):
+    def _download(self, host, buffer, offset, purpose, keeps_plan=False):
         native.mark_uncacheable("nothing was read")
         host = host.cast("B")
         host[:] = bytes(len(host))

@@ -46,6 +46,7 @@ PLANNED = {
         (i % 3 == 0,), b[0:1].sum(0), accumulate=True
     ),
     "group_norm": lambda a, b, i: F.group_norm(a[:, :, None].expand(-1, -1, 3).contiguous(), 1),
+    "convolution": backward_of(lambda a, b, i: F.conv1d(a.T[None], b[:5].T[None], b[0, :1], 2)),
     "dropout": lambda a, b, i: F.dropout(a, 0.5),
 }
 # These read sizes too, and call ops that a trace cannot follow.

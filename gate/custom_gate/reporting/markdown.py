@@ -15,8 +15,11 @@ def render(run: Run) -> str:
         f"Device {_code(target.device)} ({_code(target.name)})",
         f"torch {_code(target.torch)}",
     ]
-    facts += [f"commit {_code(run.commit)}"] * bool(run.commit) + [f"seed {run.seed}"]
-    facts += [f"shard {_code(run.shard)}"] * bool(run.shard)
+    if run.commit:
+        facts.append(f"commit {_code(run.commit)}")
+    facts.append(f"seed {run.seed}")
+    if run.shard:
+        facts.append(f"shard {_code(run.shard)}")
     blocks = [f"## {run.conclusion}", f"{', '.join(facts)}."]
     blocks += _capped([f"- {_code(problem)}" for problem in run.problems])
     blocks += _capped([_failure(result) for result in run.results if result.problem])

@@ -208,6 +208,16 @@ def _to(tensor: Tensor, *args: Any, **options: Any) -> Any:
     return tensor if args[0] == tensor.dtype else _clone(tensor, dtype=args[0])
 
 
+@_serving(COMPOSITES, "sum")
+def _sum(tensor: Tensor, dims: Any = None, *rest: Any, **options: Any) -> Any:
+    """The `out=` form goes straight to our kernel."""
+    if not dims or rest or options.keys() - {"dtype"} or not tensor.is_floating_point():
+        return NotImplemented
+    reduced = [dim % tensor.dim() for dim in (dims if isinstance(dims, Sequence) else [dims])]
+    shape = [size for dim, size in enumerate(tensor.shape) if dim not in reduced]
+    return torch.sum(tensor, dims, **options, out=tensor.new_empty(shape, **options))
+
+
 @_serving(COMPOSITES, "view reshape")
 def _reshape(tensor: Tensor, *size: Any, **named: Any) -> Any:
     shape = _ints(size)

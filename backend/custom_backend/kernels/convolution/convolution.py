@@ -140,23 +140,26 @@ def weight_gradient(
         reduce_splits(whole, partials)
 
 
-def _phases(size: int, extent: int, axis: ConvAxis) -> list[tuple[range, range, ConvAxis]]:
+def _phases(size: int, extent: int, axis: ConvAxis) -> list[tuple[slice, slice, ConvAxis]]:
     """Each set of outputs along an axis, with the taps that reach it and the inputs that they read."""
     step, dilation, start = axis
     shared, found = gcd(step, dilation), []
     for tap in range(min(extent, step // shared)):
         back, place = divmod(tap * dilation + start, step)
         if place < size:
-            taps = range(tap, extent, step // shared)
-            found.append((range(place, size, step), taps, ConvAxis(1, -dilation // shared, -back)))
+            taps = slice(tap, extent, step // shared)
+            found.append((slice(place, size, step), taps, ConvAxis(1, -dilation // shared, -back)))
     return found
 
 
-def _sliced(view: View, last: Sequence[range]) -> View:
+def _sliced(view: View, last: Sequence[slice]) -> View:
     kept = len(view.sizes) - len(last)
     pairs = list(zip(last, view.strides[kept:], strict=True))
     return view.shaped(
-        (*view.sizes[:kept], *map(len, last)),
+        (
+            *view.sizes[:kept],
+            *(ceil_div(picked.stop - picked.start, picked.step) for picked in last),
+        ),
         (*view.strides[:kept], *(picked.step * stride for picked, stride in pairs)),
         sum(picked.start * stride for picked, stride in pairs),
     )
@@ -211,7 +214,9 @@ def _correlate(problem: Correlation, weight: View) -> None:
         matrices = flipped.shaped(sizes, (flipped.strides[0], 1, problem.outputs))
     else:
         matrices = _copied(ordered, is_done).shaped(sizes, (prod(sizes[1:]), problem.patch, 1))
-    m, n = (problem.pixels, problem.outputs)[:: 1 if problem.channels_last else -1]
+    m, n = problem.pixels, problem.outputs
+    if not problem.channels_last:
+        m, n = n, m
     tiles, dense, length = tiles_of(problem), problem.dense, problem.patch
     if not tiles.schedule.is_cpu:
         count = problem.groups * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)

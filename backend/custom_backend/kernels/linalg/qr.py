@@ -63,7 +63,8 @@ def reflect(
     if _is_short(packed):
         arguments = packed, taus, reflectors, adjoint
         return launch_tasks("qr reflect", count * columns, 4 * rows * reflectors, x, *arguments)
-    for columns_of_panel in _panels(packed, taus)[:: 1 if adjoint else -1]:
+    panels = _panels(packed, taus)
+    for columns_of_panel in panels if adjoint else reversed(panels):
         rest = after(columns_of_panel.start)
         changed = submatrix(x, rest, rest if is_identity else ALL)
         _reflect_by_panel(

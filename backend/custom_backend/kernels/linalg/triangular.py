@@ -22,7 +22,9 @@ def solve_triangular(x: View, a: View, upper: bool, unit_diagonal: bool = False)
     if not x.numel:
         return
     if order > unblocked:
-        first, second = halves(order, unblocked)[:: -1 if upper else 1]
+        first, second = halves(order, unblocked)
+        if upper:
+            first, second = second, first
         solve_triangular(submatrix(x, first), submatrix(a, first, first), upper, unit_diagonal)
         subtract_matmul(submatrix(x, second), submatrix(a, second, first), submatrix(x, first))
         solve_triangular(submatrix(x, second), submatrix(a, second, second), upper, unit_diagonal)

@@ -94,7 +94,7 @@ class Program:
             checks.insert(-1, _block(expect, [f"run(compiled, {self.failing.call})"]))
         return "\n".join(
             [
-                *["import unittest"] * bool(self.failing),
+                *(["import unittest"] if self.failing else []),
                 self.definitions(device),
                 f"compiled = torch.compile(program, fullgraph=True, dynamic={self.dynamic}, {choice})",
                 _block("def check(*call):", [compare]),

@@ -39,7 +39,9 @@ def _output_channels(input: Tensor, weight: Tensor, transposed: bool, groups: in
             f"Given groups={groups}, expected weight to be at least {groups} and divisible by "
             f"{groups} at dimension 0, but got weight of size {sizes} instead"
         )
-    in_channels, out_channels = (sizes[0], sizes[1] * groups)[:: 1 if transposed else -1]
+    out_channels, in_channels = sizes[0], sizes[1] * groups
+    if transposed:
+        in_channels, out_channels = out_channels, in_channels
     if input.shape[1] != in_channels:
         raise RuntimeError(
             f"Given {'transposed=1' if transposed else f'groups={groups}'}, weight of size {sizes}, "
@@ -164,7 +166,7 @@ def convolution_backward(
         run = convolve if transposed else convolve_transposed
         run(view_of(grad_input), gradient, view_of(weight), None, *how)
     if grad_weight is not None:
-        source, dense = (gradient, view_of(input))[:: 1 if transposed else -1]
+        source, dense = (gradient, view_of(input)) if transposed else (view_of(input), gradient)
         weight_gradient(view_of(grad_weight), source, dense, *how)
     grad_bias = None
     if output_mask[2]:

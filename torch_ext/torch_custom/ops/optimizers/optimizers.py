@@ -139,7 +139,9 @@ def _adam(
     **scaling: Tensor | None,
 ) -> None:
     settings = adam_settings(is_decoupled, beta1, beta2, weight_decay, eps, maximize)
-    lists = [self, grads, exp_avgs, exp_avg_sqs, *[max_exp_avg_sqs] * amsgrad]
+    lists = [self, grads, exp_avgs, exp_avg_sqs]
+    if amsgrad:
+        lists.append(max_exp_avg_sqs)
     _step("ADAM", lists, state_steps, settings, lr, **scaling)
 
 
@@ -166,7 +168,7 @@ def sgd(
     settings["is_first_step"] = is_first_step
     _step(
         "SGD",
-        [self, grads, *[momentum_buffer_list] * bool(momentum)],
+        [self, grads, momentum_buffer_list] if momentum else [self, grads],
         None,
         settings,
         lr,
