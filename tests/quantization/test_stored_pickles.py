@@ -1,4 +1,4 @@
-"""What `torch.save` wrote with the first release, beside the results that it gave then."""
+"""What `torch.save` wrote with each release, beside the results that it gave then."""
 
 from pathlib import Path
 
@@ -27,3 +27,9 @@ def test_packed_experts():
     stored = torch.load(DATA / "pickled-experts-1.pt", weights_only=False)
     result = stored["experts"](*(tensor.custom() for tensor in stored["inputs"]))
     assert_same(result, stored["experts_give"], rtol=1e-5, atol=1e-6)
+
+
+def test_pickles_that_name_the_modules_in_folders():
+    stored = torch.load(DATA / "pickles-2.pt", weights_only=False)
+    assert_same(stored["layers"](stored["x"].custom()), stored["layers_give"], rtol=1e-5, atol=1e-6)
+    assert_same(stored["scaled"].dequantize(), stored["decoded"])
