@@ -50,7 +50,7 @@ def uses_of_programs(gpu, makers, by_vendor=()):
     note([name for name in makers if name not in by_vendor], _WITH_FLOAT64)
     note([name for name in makers if name not in by_vendor], _WITHOUT_FLOAT64, **_ARC)
     for program, use in uses.items():  # group tiles are built for each of Intel's devices
-        if use.targets.isdisjoint(_WITHOUT_FLOAT64) and "GROUP_PRODUCT" not in program.source:
+        if use.targets.isdisjoint(_WITHOUT_FLOAT64) and "DEFINE_GROUP_GEMM" not in program.source:
             use.targets.add("pvc")
     for name, target in TARGETS.items():
         note([call for call in makers if call in by_vendor], [name], **target.facts)
