@@ -116,6 +116,12 @@ def pytest_sessionfinish():
             file.write("".join(f"{name}\n" for name in library.built_kernels()))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def on_host_threads():
+    """Otherwise timing would choose the threads. The gate and other processes leave it to that."""
+    devices.get(0).state.host_threads_kept_until = 2**62
+
+
 @pytest.fixture
 def queued(monkeypatch):
     """As on a GPU: launches wait in the queue, and backward passes run on autograd's thread."""

@@ -10,7 +10,7 @@ from agreement import noise
 from custom_backend.runtime import devices
 
 pytestmark = pytest.mark.skipif(
-    not devices.get(0).uses_host_threads, reason="this runtime has a pool of its own"
+    not devices.get(0).can_use_host_threads, reason="this runtime has a pool of its own"
 )
 
 
@@ -31,6 +31,8 @@ def test_results_do_not_depend_on_the_number_of_threads():
 
 WORKING_THREADS = """
     import pathlib
+    from custom_backend.runtime import devices
+    devices.get(0).state.host_threads_kept_until = 2**62
     def ticks():
         tasks = pathlib.Path("/proc/self/task").iterdir()
         return {task: int((task / "stat").read_text().rpartition(")")[2].split()[11]) for task in tasks}
@@ -54,8 +56,29 @@ def test_only_pytorchs_threads_work(threads):
 
 
 def test_workers_with_small_stacks_leave_the_work_to_the_caller():
-    code = 'x = torch.ones(800, 800, device="custom"); print((x @ x).sum().item())'
+    code = """
+        from custom_backend.runtime import devices
+        devices.get(0).state.host_threads_kept_until = 2**62
+        x = torch.ones(800, 800, device="custom")
+        print((x @ x).sum().item())
+    """
     assert processes.output_of(code, OMP_STACKSIZE="256K") == str(800.0**3)
+
+
+@pytest.mark.parametrize("policy", ["ACTIVE", "PASSIVE"])
+def test_they_are_taken_again_only_if_they_spin(policy):
+    code = """
+        import time
+        from custom_backend.runtime import devices
+        state, x, holds = devices.get(0).state, torch.ones(1 << 18, device="custom"), set()
+        for _ in range(300):
+            x.add_(1)
+            holds.add(state.host_threads_kept_until)
+            time.sleep(0.003)
+        print(len(holds) > 2, x.unique().tolist())
+    """
+    spins = policy == "ACTIVE" and devices.get(0).schedule.units > 1
+    assert processes.output_of(code, OMP_WAIT_POLICY=policy) == f"{spins} [301.0]"
 
 
 def test_a_backward_pass_runs_on_the_calling_thread():

@@ -92,7 +92,7 @@ class Device:
         self.state.schedule += 1  # part of every plan's key
 
     @property
-    def uses_host_threads(self) -> bool:
+    def can_use_host_threads(self) -> bool:
         """See Note [Kernels on the host's threads] in csrc/host_threads.h."""
         state = self.state
         return self._schedule.is_cpu and state.max_host_threads > 0 and not state.is_shared
@@ -260,7 +260,7 @@ class Device:
 
     def mark(self) -> cl.Event:
         """An event that completes with everything enqueued so far."""
-        is_reached = self.uses_host_threads and self.is_idle()
+        is_reached = self.can_use_host_threads and self.is_idle()
         event = self._call(cl.enqueue_marker, self._queue)
         # Kernels on the host's threads would delay the worker that reads the marker's time.
         self._call(event.wait if is_reached else self._queue.flush)

@@ -3,6 +3,10 @@
 // After a parallel CPU op, PyTorch's OpenMP threads spin for milliseconds. A CPU runtime's own workers would then
 // compete with them for the cores, and run at half speed. So where the runtime can execute a command on the thread that
 // enqueues it (cl_intel_exec_by_local_thread), our kernels run on PyTorch's threads, and its own pool stays asleep.
+// They also do whenever PyTorch is limited to fewer threads than there are cores.
+//
+// While those threads sleep, the runtime's pool is about a tenth faster, because Python then runs ahead of the kernels.
+// So the queue uses it then, and SpinWatch tells the two states apart.
 //
 // Each thread has an inline queue, and launches ranges of the work-items through a global offset. A range does not know
 // the size of the whole launch, so that travels as the offset of a second dimension, where common.cl finds it.
@@ -17,6 +21,7 @@
 #include <chrono>
 #include <vector>
 
+#include "spin_watch.h"
 #include "stacks.h"
 
 #pragma GCC visibility push(default)
@@ -37,9 +42,9 @@ extern const ThreadPool* thread_pool;
 // Each thread owns a contiguous share, so that successive launches find their data in the same core's cache. It takes
 // half of what is left at a time, and then steals from the others in the same way, which balances uneven items.
 template <typename Command>
-int32_t share_among_threads(size_t items, size_t threads, Command command) {
-  // A range that ends sooner than this is too short to pay for balancing, at about 1.5 us for each command.
-  constexpr std::chrono::microseconds kShortRange(25);
+int32_t share_among_threads(size_t items, size_t threads, SpinWatch& watch, Command command) {
+  // A range that ends sooner than this is too short to pay for balancing, at a few microseconds for each command.
+  constexpr std::chrono::microseconds kShortRange(100);
   struct alignas(64) Share {
     std::atomic<size_t> next;
     size_t end;
@@ -49,6 +54,7 @@ int32_t share_among_threads(size_t items, size_t threads, Command command) {
   std::atomic<int32_t> failure = 0;
 
   auto work = [&](size_t thread) {
+    if (thread == 1) watch.note_worker();
     if (!has_large_stack()) return;  // the caller's is large, and it steals this share
     bool takes_all = false;
     for (size_t turn = 0; turn < threads; turn++) {

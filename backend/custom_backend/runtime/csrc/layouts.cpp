@@ -43,7 +43,7 @@ std::string describe_layouts() {
   FIELD(State, status), FIELD(State, status_bytes), FIELD(State, flag_offset), FIELD(State, queued_launches);
   FIELD(State, schedule), FIELD(State, buffers_made), FIELD(State, deferring), FIELD(State, may_hold_stale_error);
   FIELD(State, has_deferred_checks), FIELD(State, is_forked), FIELD(State, has_one_core), FIELD(State, is_shared);
-  FIELD(State, max_host_threads), FIELD(State, has_svm_buffers);
+  FIELD(State, max_host_threads), FIELD(State, host_threads_kept_until), FIELD(State, has_svm_buffers);
 
   FIELD(Grid, rank), FIELD(Grid, items), FIELD(Grid, group), FIELD(Grid, is_divisible);
   FIELD(ArgumentPatch, at), FIELD(ArgumentPatch, kind), FIELD(ArgumentPatch, source), FIELD(ArgumentPatch, unit);

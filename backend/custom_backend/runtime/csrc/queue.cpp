@@ -77,10 +77,13 @@ void wait_and_release(cl_event event) {
 // The order holds, because nothing is pending before such a command, and it is done when its call returns.
 bool Queue::may_run_inline() { return has_inline_queues() && has_large_stack() && is_done(last_); }
 
-// 0 if the work cannot run on the host's threads.
-size_t Queue::host_threads_for(size_t items) const {
+// 0 if the work is for the runtime's pool.
+size_t Queue::host_threads_for(size_t items) {
   if (!state.max_host_threads || !thread_pool || !has_inline_queues() || !has_large_stack()) return 0;
-  return items == 1 ? 1 : std::min<size_t>(items, std::min(state.max_host_threads, thread_pool->threads()));
+  if (items == 1) return is_done(last_);
+  const int64_t threads = std::min(state.max_host_threads, thread_pool->threads());
+  const bool is_limited = threads < state.max_host_threads || threads == 1;
+  return is_limited || spin_watch_.may_be_spinning(state.host_threads_kept_until) ? std::min<size_t>(items, threads) : 0;
 }
 
 void Queue::keep_last(cl_event event) {
@@ -115,21 +118,22 @@ void Queue::launch(const Launch& launch) {
   std::lock_guard guard(*this);
   if (listener && listener->takes(*this, launch)) return;
   set_arguments(launch);
-  launch.grid.is_divisible && host_threads_for(1) ? launch_on_host_threads(launch) : launch_in_queue(launch);
+  const size_t threads = launch.grid.is_divisible ? host_threads_for(launch.grid.items[0]) : 0;
+  threads ? launch_on_host_threads(launch, threads) : launch_in_queue(launch);
   shared.launches++;
 }
 
 // See Note [Kernels on the host's threads].
-void Queue::launch_on_host_threads(const Launch& launch) {
+void Queue::launch_on_host_threads(const Launch& launch, size_t threads) {
   if (!is_done(last_)) finish();
   const auto observer = launch_observer.load(std::memory_order_relaxed);
   const auto start = observer ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point();
-  const size_t items = launch.grid.items[0], threads = host_threads_for(items);
+  const size_t items = launch.grid.items[0];
   const auto run_range = [&](size_t thread, size_t first, size_t count) {
     const size_t offset[] = {first, items}, size[] = {count, 1}, group[] = {1, 1};
     return cl.EnqueueNDRangeKernel(inline_queues_[thread], launch.kernel, 2, offset, size, group, 0, nullptr, nullptr);
   };
-  check(threads > 1 ? share_among_threads(items, threads, run_range) : run_range(0, 0, items));
+  check(threads > 1 ? share_among_threads(items, threads, spin_watch_, run_range) : run_range(0, 0, items));
   if (observer) observer(*this, launch.kernel, nullptr, (std::chrono::steady_clock::now() - start).count());
 }
 
@@ -180,7 +184,7 @@ void Queue::transfer(size_t bytes, Command command) {
     state.queued_launches = 0;
     const size_t threads = host_threads_for(chunks);
     if (threads > 1) {
-      return check(share_among_threads(chunks, threads, [&](size_t thread, size_t first, size_t count) {
+      return check(share_among_threads(chunks, threads, spin_watch_, [&](size_t thread, size_t first, size_t count) {
         const size_t start = first * kTransferChunk;
         return command(inline_queues_[thread], start, std::min(count * kTransferChunk, bytes - start));
       }));

@@ -26,6 +26,7 @@
 #include <vector>
 
 #include "opencl.h"
+#include "spin_watch.h"
 
 #pragma GCC visibility push(default)
 namespace custom {
@@ -109,6 +110,7 @@ class Queue {
     cl_mem status = nullptr;
     int64_t status_bytes = 0, flag_offset = 0, queued_launches = 0, schedule = 0, buffers_made = 0, deferring = 0;
     int64_t max_host_threads = 0;  // 0 leaves launches of several work-items to the runtime's pool
+    int64_t host_threads_kept_until = 0;
     bool may_hold_stale_error = false, has_deferred_checks = false;
     bool is_forked = false, has_one_core = false, is_shared = false, has_svm_buffers = false;
   } state;
@@ -141,8 +143,8 @@ class Queue {
   bool has_inline_queues() const { return !inline_queues_.empty() && !state.is_shared; }
   bool may_run_inline();
   char* host_address_of(cl_mem, size_t bytes);
-  size_t host_threads_for(size_t items) const;
-  void launch_on_host_threads(const Launch&);
+  size_t host_threads_for(size_t items);
+  void launch_on_host_threads(const Launch&, size_t threads);
   void launch_in_queue(const Launch&);
   template <typename Command>
   void transfer(size_t bytes, Command);
@@ -157,6 +159,7 @@ class Queue {
   cl_event last_ = nullptr;  // the newest command on the main queue, or null once that is known to be empty
   cl_event last_large_ = nullptr;  // the newest launch of several work-items, or asynchronous copy
   std::unordered_map<cl_kernel, Arguments> arguments_;
+  SpinWatch spin_watch_;
   std::mutex mutex_;
   std::atomic<pthread_t> owner_{};
   int depth_ = 0;

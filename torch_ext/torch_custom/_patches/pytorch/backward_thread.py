@@ -1,4 +1,4 @@
-"""Runs a backward pass on the calling thread, as on the CPU, while kernels run on PyTorch's threads.
+"""Runs a backward pass on the calling thread, as on the CPU, where kernels can run on PyTorch's threads.
 
 Autograd's device thread would start a second team of OpenMP threads, and the hand-over takes as long
 as several small ops.
@@ -15,7 +15,7 @@ from custom_backend.runtime import devices
 
 def _run_backward(run: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
     opened = devices.opened()
-    if not (opened and all(device.uses_host_threads for device in opened)):
+    if not (opened and all(device.can_use_host_threads for device in opened)):
         return run(*args, **kwargs)
     was_enabled = torch.autograd.is_multithreading_enabled()
     try:
