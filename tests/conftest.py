@@ -116,10 +116,12 @@ def pytest_sessionfinish():
             file.write("".join(f"{name}\n" for name in library.built_kernels()))
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True)
 def on_host_threads():
-    """Otherwise timing would choose the threads. The gate and other processes leave it to that."""
-    devices.get(0).state.host_threads_kept_until = 2**62
+    """Otherwise timing would choose the threads, as it does in the gate and in other processes."""
+    device = devices.get(0)
+    device.finish()
+    device.state.host_threads_kept_until, device.state.is_shared = 2**62, False
 
 
 @pytest.fixture
