@@ -41,7 +41,8 @@ def kernel(device: Device, file: str, name: str, **macros: int | str | DType) ->
         seen: set[str] = set()
         files = [with_includes(each, seen) for each in file.split()]
         source = "\n".join([*_preamble(device, name, macros, repr(macros)), *files])
-        found = _kernels[key] = device.build(source, name)
+        # If threads race to build it, all take the same one, so that their plans are equal.
+        found = _kernels.setdefault(key, device.build(source, name))
     return device.require_group_size(found)
 
 
@@ -54,7 +55,7 @@ def generated(
     if found is None:
         preamble = _preamble(device, name, macros, repr(macros) + text)
         source = "\n".join([*preamble, expand(_pasted(text, set()))])
-        found = _generated[key] = device.build(source, name)
+        found = _generated.setdefault(key, device.build(source, name))
     return device.require_group_size(found)
 
 
