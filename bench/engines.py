@@ -32,8 +32,8 @@ def images(batch):
     return lambda: nn.functional.interpolate(torch.randn(batch, 3, 14, 14), 224, mode="bilinear")
 
 
-def pretrained(name):
-    return partial(transformers.AutoModel.from_pretrained, name, dtype=torch.float32)
+def pretrained(name, kind=transformers.AutoModel):
+    return partial(kind.from_pretrained, name, dtype=torch.float32)
 
 
 def mobilenet():
@@ -54,24 +54,27 @@ MINILM, RESNET = (
     pretrained("sentence-transformers/all-MiniLM-L6-v2"),
     pretrained("microsoft/resnet-50"),
 )
+# With its classifier. Its hidden states cannot be compared in bfloat16: rounding the weights
+# alone moves a patch or two by as much as the largest value, on the CPU too.
+VIT = pretrained("google/vit-base-patch16-224", transformers.AutoModelForImageClassification)
 CASES = {
     "MiniLM-L6, 1 x 24": (MINILM, tokens(1, 24)),
     "MiniLM-L6, 16 x 128": (MINILM, tokens(16, 128)),
     "BERT-base, 1 x 128": (pretrained("google-bert/bert-base-uncased"), tokens(1, 128)),
-    "ViT-base, 1": (pretrained("google/vit-base-patch16-224"), images(1)),
+    "ViT-base, 1": (VIT, images(1)),
     "ResNet-50, 1": (RESNET, images(1)),
     "ResNet-50, 8": (RESNET, images(8)),
     "MobileNetV2, 1": (mobilenet, images(1)),
 }
 
 
-class Features(nn.Module):
+class FirstOutput(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
 
     def forward(self, x):
-        return self.model(x).last_hidden_state
+        return self.model(x)[0]
 
 
 def on_device(model, x, dtype):
@@ -108,7 +111,7 @@ def on_openvino(path, x, dtype):
 def measure(name, folder, table):
     torch.manual_seed(0)
     make_model, make_input = CASES[name]
-    model, x, path = Features(make_model()).eval(), make_input(), Path(folder, "model.onnx")
+    model, x, path = FirstOutput(make_model()).eval(), make_input(), Path(folder, "model.onnx")
     torch.onnx.export(model, (x,), path, input_names=["x"], verbose=False)
     with torch.no_grad():
         expected = model(x)

@@ -50,7 +50,9 @@ def main():
     names = parser.parse_args().names
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is named {', '.join(unknown)}; see {', '.join(BENCHMARKS)}")
-    versions = {package.name: package.version for package in metadata.distributions()}
+    versions = {
+        package.name.replace("_", "-"): package.version for package in metadata.distributions()
+    }
     run = {"commit": commit(), "date": str(date.today()), **harness.machine()}
     run["versions"] = {name: versions.get(name) for name in PEERS}
     print(json.dumps(run, indent=1))
