@@ -30,12 +30,12 @@ CPU, ENGINES = "PyTorch's CPU", "The faster of ONNX Runtime and OpenVINO"
 EITHER_MODE = "PyTorch's CPU, eager or compiled"
 HEADLINES = [
     Headline("Whole programs that repeat one shape", CPU, "models"),
-    Headline("Those under `torch.compile`", EITHER_MODE, "compiled_models"),
+    Headline("Whole programs, compiled", EITHER_MODE, "compiled_models"),
     Headline("Loops with small steps or changing sizes", CPU, "loops"),
     Headline("Compiled inference", ENGINES, "engines"),
-    Headline("A quantized language model: the prompt", "llama.cpp", "llama", "Prompt speed"),
-    Headline("Its decoding", "llama.cpp", "llama", "Decoding speed"),
-    Headline("Its whole request", "llama.cpp", "llama", "Whole request"),
+    Headline("A quantized LLM: the prompt", "llama.cpp", "llama", "Prompt speed"),
+    Headline("A quantized LLM: decoding", "llama.cpp", "llama", "Decoding speed"),
+    Headline("A quantized LLM: both together", "llama.cpp", "llama", "Whole request"),
     Headline("Indexing and scatter", CPU, "indexing"),
     Headline("Memory-bound functions, compiled", EITHER_MODE, "fusion"),
     Headline("Matmuls", "The faster of PyTorch's CPU and NumPy", "matmul"),
