@@ -28,6 +28,7 @@ class Headline(NamedTuple):
 
 CPU, ENGINES = "PyTorch's CPU", "The faster of ONNX Runtime and OpenVINO"
 EITHER_MODE = "PyTorch's CPU, eager or compiled"
+FLOAT32, LOW_PRECISION = {"Dtype": ["float32"]}, {"Dtype": ["float16", "bfloat16", "int8"]}
 HEADLINES = [
     Headline("Whole programs that repeat one shape", CPU, "models"),
     Headline("Whole programs, compiled", EITHER_MODE, "compiled_models"),
@@ -38,11 +39,19 @@ HEADLINES = [
     Headline("A quantized LLM: both together", "llama.cpp", "llama", "Whole request"),
     Headline("Indexing and scatter", CPU, "indexing"),
     Headline("Memory-bound functions, compiled", EITHER_MODE, "fusion"),
-    Headline("Matmuls", "The faster of PyTorch's CPU and NumPy", "matmul"),
-    Headline("Grouped matmuls", CPU, "grouped"),
+    # Apart by dtype: PyTorch is very slow in one that the processor has no instructions for.
+    Headline(
+        "Matmuls in float32", "The faster of PyTorch's CPU and NumPy", "matmul", where=FLOAT32
+    ),
+    Headline("Matmuls in bfloat16 and int8", CPU, "matmul", where=LOW_PRECISION),
+    Headline("Grouped matmuls in float32", CPU, "grouped", where=FLOAT32),
+    Headline("Grouped matmuls in float16 and bfloat16", CPU, "grouped", where=LOW_PRECISION),
     *(
         Headline(
-            f"Packed layers on {label}", f"{CPU} in bfloat16", "packed_layers", where={"Rows": rows}
+            f"Packed layers on {label}",
+            f"{CPU} in bfloat16",
+            "packed_layers",
+            where={"Rows": [rows]},
         )
         for label, rows in {"one row": 1, "16 rows": 16, "256 rows": 256}.items()
     ),

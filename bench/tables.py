@@ -40,13 +40,11 @@ class Table:
             Path(folder, f"{self.name}.json").write_text(json.dumps(asdict(self)))
 
     def values(self, title, where=None):
-        """A column's values, in the rows that hold the cells of `where`."""
+        """A column's values, in the rows whose cells are among those that `where` lists by title."""
         rows = [dict(zip(self.columns, row, strict=True)) for row in self.rows]
-        return [
-            row[title]
-            for row in rows
-            if row[title] is not None and row.items() >= (where or {}).items()
-        ]
+        for column, wanted in (where or {}).items():
+            rows = [row for row in rows if row[column] in wanted]
+        return [row[title] for row in rows if row[title] is not None]
 
     def markdown(self):
         return "\n".join([self._header(), *map(self._line, self.rows), self._means()]).rstrip()
