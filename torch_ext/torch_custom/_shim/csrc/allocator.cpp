@@ -423,19 +423,6 @@ c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* b
   return the_allocator.allocate_on(index, bytes, buffer);
 }
 
-void check_dtype(c10::DeviceIndex index, c10::ScalarType dtype) {
-  TORCH_CHECK_NOT_IMPLEMENTED((dtype != c10::kDouble && dtype != c10::kComplexDouble) || has_float64(index),
-                              "custom:", int{index}, " has no float64 or complex128; use float32.");
-}
-
-void resize_storage(const c10::Storage& storage, size_t bytes) {
-  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  auto replacement = the_allocator.allocate_on(storage.device().index(), bytes);
-  the_allocator.copy_data(replacement.get(), storage.data(), std::min(bytes, storage.nbytes()));
-  storage.set_data_ptr_noswap(std::move(replacement));
-  storage.set_nbytes(bytes);
-}
-
 SHIM_EXPORT void* custom_adopt(int index, custom::cl_mem buffer) {
   return the_allocator.adopt(static_cast<c10::DeviceIndex>(index), buffer);
 }

@@ -40,8 +40,6 @@ c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* b
 custom::Queue& queue_of(c10::DeviceIndex index);
 bool is_open(c10::DeviceIndex index);
 c10::Device device_of(const void* address);
-void resize_storage(const c10::Storage& storage, size_t bytes);
-void check_dtype(c10::DeviceIndex index, c10::ScalarType dtype);
 bool has_float64(c10::DeviceIndex index);
 
 // An address is a tag, a block number and a byte offset.
@@ -67,6 +65,8 @@ void note_allocation(custom::cl_mem buffer, size_t bytes);
 void note_release(custom::cl_mem buffer);
 bool is_capturing(c10::DeviceIndex index);
 c10::MempoolId_t pool_of_capture(c10::DeviceIndex index);
+
+void resize_storage(const c10::Storage& storage, size_t bytes);
 
 std::string name_of(custom::cl_kernel kernel);
 

@@ -23,6 +23,11 @@ namespace {
 using std::optional;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
+void check_dtype(c10::DeviceIndex index, c10::ScalarType dtype) {
+  TORCH_CHECK_NOT_IMPLEMENTED((dtype != c10::kDouble && dtype != c10::kComplexDouble) || has_float64(index),
+                              "custom:", int{index}, " has no float64 or complex128; use float32.");
+}
+
 c10::Device checked_options(optional<c10::ScalarType> dtype, optional<c10::Device> device, optional<bool> pinned) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   const auto index = checked_device(device ? device->index() : -1);
@@ -134,4 +139,13 @@ TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
 }
 
 }  // namespace
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  auto replacement = allocate_on(storage.device().index(), bytes);
+  device_allocator()->copy_data(replacement.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  storage.set_data_ptr_noswap(std::move(replacement));
+  storage.set_nbytes(bytes);
+}
+
 }  // namespace shim
