@@ -125,7 +125,8 @@ def test_small_parts_of_a_cat_share_a_launch(dtype):
     one = parts[0].to("custom")
     with readback.track() as seen:
         torch.stack([one] * 6)
-    assert seen.launches == 3
+        torch.stack([one] * 6, 1)
+    assert seen.launches == 1 + 3
 
 
 @pytest.mark.parametrize("bounds", [(0, 70, 1), (9, -9, -4), (3, 3, 2), (2**53, 2**53 + 5, 2)])

@@ -9,6 +9,7 @@ from torch import nn, optim
 
 from agreement import agree, noise
 from torch_custom import readback
+from torch_custom._patches.pytorch import optimizer_default
 
 X = noise((9, 21), torch.float32)
 
@@ -64,7 +65,7 @@ def test_a_default_step_is_one_planned_op_while_a_schedule_changes_its_numbers(o
         return parameters, steps.state_dict()["state"], seen
 
     *results, seen = run("custom")
-    assert (seen.hits, seen.misses, seen.uploads) == (1, 0, 0) and seen.launches <= 3
+    assert (seen.hits, seen.misses, seen.uploads) == (1, 0, 0) and seen.launches == 1
     assert all(state["step"].is_cpu for state in results[1].values() if "step" in state)
     torch.testing.assert_close(results, list(run("cpu")[:2]), check_device=False)
 
@@ -99,15 +100,54 @@ def test_foreach_optimizers(optimizer):
     agree(trained(optimizer, foreach=True), X, rtol=1e-5, atol=1e-5)
 
 
-def test_a_default_step_holds_temporaries_for_one_parameter_at_a_time():
-    parameters = [nn.Parameter(torch.ones(10_000, device="custom")) for _ in range(20)]
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        pytest.param("Adam", {"fused": True, "amsgrad": True}, marks=pytest.mark.kernels),
+        pytest.param("SGD", {"momentum": 0.9}, marks=pytest.mark.kernels),
+        *(
+            (name, {})
+            for name in ["Adam", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop"]
+        ),
+    ],
+)
+def test_many_parameters_share_launches(name, options, monkeypatch):
+    monkeypatch.setattr(optimizer_default, "_MAX_GROUP_BYTES", 3000)
+
+    def run(device):
+        parameters = [nn.Parameter(noise((n + 1,), torch.float32, n).to(device)) for n in range(48)]
+        optimizer = getattr(optim, name)(parameters, lr=0.1, **options)
+        for step in range(3):
+            for number, parameter in enumerate(parameters):  # so that their step counts differ
+                parameter.grad = parameter.detach() / 2 if step or number % 3 else None
+            with readback.track() as seen:
+                optimizer.step()
+        return parameters, seen.launches
+
+    parameters, launches = run("custom")
+    torch.testing.assert_close(parameters, run("cpu")[0], check_device=False)
+    assert launches <= (12 if name in ("Adam", "SGD") else 2 * len(parameters))
+
+
+def test_a_parameter_that_is_listed_twice_steps_twice():
+    def run(x):
+        torch._fused_sgd_(
+            [x, x], [x + 1, x + 2], [], weight_decay=0.5, momentum=0, lr=0.1, dampening=0,
+            nesterov=False, maximize=False, is_first_step=False,
+        )  # fmt: skip
+
+    agree(run, X, rtol=1e-6, atol=1e-6)
+
+
+def test_a_default_step_holds_temporaries_for_few_parameters_at_a_time():
+    parameters = [nn.Parameter(torch.ones(1 << 18, device="custom")) for _ in range(40)]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     optimizer = optim.Adagrad(parameters)
     torch.custom.reset_peak_memory_stats()
     before = torch.custom.memory_allocated()
     optimizer.step()
-    assert torch.custom.max_memory_allocated() - before < 4 * parameters[0].nbytes
+    assert torch.custom.max_memory_allocated() - before <= 12 << 20
 
 
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.kernels)])

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from agreement import agree, noise
 from torch_custom import readback
@@ -70,6 +71,24 @@ def test_whole_layers(kind, options, use):
     agree(_with_layer(kind, use, **options), noise((4, 3, 5), torch.float64), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_every_gradient_through_the_same_dropout(kind, batch_first):
+    layer = kind(2, 3, 2, bidirectional=True, dropout=0.5, batch_first=batch_first)
+    names, weights = zip(*layer.double().custom().named_parameters(), strict=True)
+
+    def run(x, state, *weights):
+        torch.manual_seed(0)
+        first = (state, state.sin()) if kind is nn.LSTM else state
+        parameters = dict(zip(names, weights, strict=True))
+        return tuple(tree_leaves(torch.func.functional_call(layer, parameters, (x, first))))
+
+    shapes = ((2, 3, 2) if batch_first else (3, 2, 2)), (4, 2, 3)
+    inputs = [noise(shape, torch.float64).custom().requires_grad_() for shape in shapes]
+    assert torch.autograd.gradcheck(run, (*inputs, *weights), fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, (*inputs, *weights), fast_mode=True)
+
+
 def test_dropout_falls_between_layers_in_training_only():
     layer, x = torch.nn.GRU(5, 6, 2, dropout=1.0).to("custom"), torch.ones(4, 3, 5, device="custom")
     assert torch.equal(layer(x)[0], layer(-x)[0])
@@ -85,5 +104,5 @@ def test_a_step_makes_one_matmul_in_each_pass():
         layer.zero_grad()
         return seen.launches
 
-    # The others: each pass's cell, the sum of two gradients, and three copies into whole tensors.
-    assert launches(9) - launches(8) == 2 + 6
+    # The others: each pass's cell, and the sum of two gradients.
+    assert launches(10) - launches(9) == 2 + 3

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from custom_backend.kernels.core import library
 from op_programs import replay_mode
 from torch_custom import readback
 from torch_custom._dispatch.registration import define, kernel
@@ -24,6 +25,15 @@ def backward_of(function):
         return result, torch.autograd.grad(result, x, result.detach())
 
     return run
+
+
+def sparse_update(a, b, i):
+    table = a.clone().requires_grad_()
+    bags = F.embedding_bag(i, table, i.new_zeros(1), mode="sum", sparse=True)
+    rows = F.embedding(i // 2, table, sparse=True)
+    (grad,) = torch.autograd.grad([bags, rows], table, [b[:1], b])
+    merged = grad.coalesce()
+    return a.add_(grad, alpha=len(i) / 8), grad, merged, b.sparse_mask(merged)
 
 
 # Each takes two matrices of one shape, and an index for each of their rows.
@@ -48,11 +58,18 @@ PLANNED = {
     "group_norm": lambda a, b, i: F.group_norm(a[:, :, None].expand(-1, -1, 3).contiguous(), 1),
     "convolution": backward_of(lambda a, b, i: F.conv1d(a.T[None], b[:5].T[None], b[0, :1], 2)),
     "dropout": lambda a, b, i: F.dropout(a, 0.5),
-}
-# These read sizes too, and call ops that a trace cannot follow.
-CALLS = PLANNED | {
     "repeat_interleave": lambda a, b, i: a.repeat_interleave(i % 3, 0),
     "unique": lambda a, b, i: (i // 2).unique(return_inverse=True, return_counts=True),
+    "arange": lambda a, b, i: a.new_zeros(()) + torch.arange(len(i), 2 * len(i), device=a.device),
+    "resized out": lambda a, b, i: (a.logsumexp(1), torch.randperm(len(i), device=a.device)),
+    "download": lambda a, b, i: (a.cpu(), b.T.contiguous().cpu(), i[1:].cpu(), a[:, ::2].cpu()),
+    "many parts": lambda a, b, i: torch.cat([a, b[1:], a, b.double()]),
+    "two indices": backward_of(lambda a, b, i: (a @ b.T)[i, i]),
+    "max_pool": backward_of(lambda a, b, i: F.max_pool2d(a[None], 2)),
+    "attention": backward_of(
+        lambda a, b, i: F.scaled_dot_product_attention(a, b, a, dropout_p=0.5)
+    ),
+    "sparse update": sparse_update,
 }
 # Beside the ends, these lie around where kernels change their path.
 EDGES = [0, 1, 2, 3, 4, 5, 12, 13, 15, 16, 17, 63, 64, 65, 255, 256, 257, 2047, 2048, 4097]
@@ -71,13 +88,16 @@ def outcome(function, *arguments):
             results = tree_leaves(function(*tree_map_only(torch.Tensor, upload, arguments)))
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
             return (type(error), str(error)), seen
-    described = [
-        (item.shape, item.stride(), item.untyped_storage().nbytes(), bytes_of(item))
-        if isinstance(item, torch.Tensor) and item.layout == torch.strided
-        else type(item)
-        for item in results
-    ]
+    described = list(map(description, results))
     return (described, seen.downloads_by_purpose, torch.custom.get_rng_state().tolist()), seen
+
+
+def description(item):
+    if isinstance(item, torch.Tensor) and item.is_sparse:
+        return item.shape, item.is_coalesced(), *map(description, (item._indices(), item._values()))
+    if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+        return item.shape, item.stride(), item.untyped_storage().nbytes(), bytes_of(item)
+    return type(item)
 
 
 def upload(tensor):
@@ -99,7 +119,7 @@ def assert_as_without_plans(function, *arguments):
 
 
 @pytest.mark.parametrize("mode", ["1", "verify"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", PLANNED)
 def test_results_are_those_of_python_bit_for_bit(name, mode):
     chance = random.Random(name + mode)
     shim.reset_plans()
@@ -107,7 +127,7 @@ def test_results_are_those_of_python_bit_for_bit(name, mode):
         for _ in range(int(os.environ.get("TEST_SIZES", "30"))):
             rows = chance.choice([chance.choice(EDGES), int(2 ** chance.uniform(1, 12))])
             columns = chance.choice([32, 32, chance.choice(EDGES[:14])])
-            assert_as_without_plans(CALLS[name], *operands(rows, columns))
+            assert_as_without_plans(PLANNED[name], *operands(rows, columns))
 
 
 @pytest.mark.parametrize("name", PLANNED)
@@ -152,7 +172,7 @@ OPAQUE = {
     "key": lambda x: {size: -size for size in range(99)}[x.size(0)],
     "text": lambda x: len(f"{x.shape[0]}"),
     "view": lambda x: x.unfold(0, 2, 2).shape[0],
-    "structured op": lambda x: torch.cat([x, x]).numel(),
+    "structured op": lambda x: x.cumsum(0).numel(),
     "function in Python": lambda x: len(torch.split(x, 3)),
 }
 _opaque = define("_torch_custom::test_opaque_size(Tensor x, str use) -> Tensor")
@@ -166,12 +186,15 @@ def test_an_op_that_knows_nothing_of_tracing_stays_right(use):
         assert _opaque(x.custom(), use).tolist() == pytest.approx([OPAQUE[use](x)] * 2)
 
 
-def test_new_sizes_add_no_plans():
+def test_new_sizes_add_no_plans_and_no_kernels():
     shim.reset_plans()
-    x = torch.ones(20_000, device="custom")
+    x, kernels = torch.ones(400, 400, device="custom"), set()
+    shapes = [(rows, columns) for rows in range(2, 402, 4) for columns in range(1, 1001)]
     with replay_mode("1"):
-        for size in range(2, 10_000):
-            (x[:size] * 2).sum()
+        for rows, columns in shapes:
+            (x.as_strided((rows, columns), (9, 1)) > 0).any()
+            kernels.add(len(library._kernels))
+    assert len(shapes) == 100_000 and max(kernels) - min(kernels) < 10
     assert shim.plan_bytes(0) < 1 << 20
 
 

@@ -128,12 +128,12 @@ def test_hits_and_misses_are_reported_with_reasons():
     with readback.track() as seen:
         for tensor in (x, x[:2], x[:2].view(torch.int32), x, x):
             tensor * tensor
-        x.cpu()
+        x.to("cpu", non_blocking=True)
     assert (seen.hits, seen.misses) == (3, 3)
     assert set(seen.miss_reasons) == {
         ("aten::mul.Tensor", "a new shape"),
         ("aten::mul.Tensor", "a new dtype"),
-        ("aten::copy_", "it writes to the host"),
+        ("aten::copy_", "it may not wait"),
     }
     assert "3 hits, 3 misses" in seen.report() and "mul.Tensor: a new shape" in seen.report()
 

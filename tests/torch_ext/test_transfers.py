@@ -116,3 +116,32 @@ def test_a_download_that_does_not_block_still_raises_a_deferred_error():
     x, bad = X.to("custom"), torch.tensor([200] * 200, device="custom")
     with torch.custom.bounds_check("deferred"), pytest.raises(IndexError, match="200"):
         x[bad].to("cpu", non_blocking=True)
+
+
+def test_a_repeated_download_stays_out_of_python_and_is_still_counted(replaying):
+    x = torch.arange(12.0, device="custom").view(4, 3)
+    for row in (1, 2, 3):
+        with readback.track() as seen:
+            assert x[row].cpu().tolist() == [3 * row, 3 * row + 1, 3 * row + 2]
+    assert (seen.misses, seen.downloads_by_purpose["explicit"]) == (0, 1)
+
+
+def test_a_repeated_download_inside_an_op_is_still_a_fallback():
+    @torch.library.custom_op("test_transfers::on_host", mutates_args=())
+    def on_host(x: torch.Tensor) -> torch.Tensor:
+        return x.cpu().sin().to(x.device)
+
+    x = torch.ones(3, device="custom")
+    for _ in range(3):
+        x.cpu()
+        with readback.strict(), pytest.raises(readback.FallbackError):
+            on_host(x)
+
+
+def test_a_repeated_download_raises_a_deferred_error():
+    x, bad = torch.ones(3, device="custom"), torch.tensor([7], device="custom")
+    with torch.custom.bounds_check("deferred"):
+        x.cpu(), x.cpu()
+        x[bad]
+        with pytest.raises(IndexError):
+            x.cpu()

@@ -17,3 +17,4 @@ class Buffer:
 
 
 Argument = Buffer | Packed
+NO_BUFFER = bytes(ctypes.c_void_p())  # for a pointer that the kernel never follows

@@ -255,6 +255,11 @@ class Device:
         counters.announce_download(purpose, host.nbytes)
         self._natively(native.download, buffer.int_ptr, offset, host.nbytes, _address_of(host))
 
+    def note_download(self, host: memoryview, buffer: Buffer, offset: int) -> bool:
+        """Tells the recording of one. True in a trace, which must not download."""
+        address = _address_of(host)
+        return bool(native.note_download(self.queue, buffer.int_ptr, offset, host.nbytes, address))
+
     def finish(self) -> None:
         self._natively(native.finish)
 

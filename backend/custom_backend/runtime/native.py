@@ -55,6 +55,7 @@ upload = _bound(_waiting, "upload", c_int, *_TRANSFER)
 download = _bound(_waiting, "download", c_int, *_TRANSFER)
 finish = _bound(_waiting, "finish", c_int, c_void_p)
 is_idle = _bound(_waiting, "is_idle", c_int, c_void_p)
+note_download = _bound(_quick, "note_download", c_int, *_TRANSFER)  # true in a trace
 knows_sizes = _bound(_quick, "knows_sizes", c_int, c_size_t, c_void_p)
 note_size_read = _bound(_quick, "note_size_read", None, *_TRANSFER)
 _note = _bound(_quick, "note", c_int, c_void_p, c_int, c_int64, c_char_p)
@@ -79,7 +80,7 @@ def specialize_offset(address: int) -> None:
 
 
 def note_size_register(register: int) -> None:
-    """In a trace, it holds the bytes of the last allocation or upload, or the offset of the last size read."""
+    """In a trace, it holds the bytes of the last allocation or transfer, or the offset of the last size read."""
     _note(None, _NOTES["kSizeRegister"], register, None)
 
 

@@ -14,6 +14,7 @@ from custom_backend.runtime.variables import PATCH_KINDS, PATCHABLE_TYPES, Argum
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _INTEGERS = (int, bool)
+_INT64 = range(-(2**63), 2**63)
 _RANGES = {"i": (-(2**31), 2**31), "I": (0, 2**32), "Q": (0, None)}
 
 
@@ -118,7 +119,8 @@ def _recorded(op: str, function: Callable[[Any, Any], Any], first: Any, second: 
     a, b = current(first), current(second)
     if op in "=<":
         holds = function(a, b)
-        program.apply(op if holds else {"=": "!", "<": "G"}[op], first, second)
+        if a in _INT64 and b in _INT64:  # no register can reach a larger constant
+            program.apply(op if holds else {"=": "!", "<": "G"}[op], first, second)
         return holds
     # Planning code multiplies by 1 and adds 0 a great deal.
     if type(second) is not Size and (op, b) in (("+", 0), ("-", 0), ("*", 1), ("/", 1)):
@@ -168,8 +170,15 @@ def maximum(first: int, second: int) -> int:
     return first if first > second else second
 
 
+def gcd(first: int, second: int) -> int:
+    """As `math.gcd`, of numbers that are not negative, but it specializes on neither."""
+    while second:
+        first, second = second, first % second
+    return first
+
+
 def note_register(size: Any) -> None:
-    """After an allocation or an upload of `size` bytes, or a size read at that offset."""
+    """After an allocation or a transfer of `size` bytes, or a size read at that offset."""
     if type(size) is Size:
         native.note_size_register(size.register)
 

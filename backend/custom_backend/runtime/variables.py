@@ -39,6 +39,15 @@ class PatchableBytes:
 Packed = bytes | PatchableBytes
 
 
+def joined(parts: Sequence[Packed]) -> Packed:
+    data, patches = b"", []
+    for part in parts:
+        if isinstance(part, PatchableBytes):
+            patches += part.patches_at(len(data))
+        data += part.value if isinstance(part, PatchableBytes) else part
+    return PatchableBytes(data, patches) if patches else data
+
+
 def philox_argument(value: bytes, draw: int) -> PatchableBytes:
     """The seed and offset of a generator's draw, which each later call makes anew."""
     return PatchableBytes(value, [(0, PATCH_KINDS["kPhiloxState"], draw, 0)])

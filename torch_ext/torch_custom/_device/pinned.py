@@ -57,12 +57,12 @@ def start_upload(target: View, host: torch.Tensor) -> bool:
 
 def start_download(host: torch.Tensor, source: View) -> bool:
     """False if the caller should block instead."""
+    native.mark_uncacheable("it may not wait")
     nbytes = host_bytes(host).nbytes
     if shim.is_capturing() or not shim.is_pinned(host.data_ptr()):
         return False
     if nbytes <= _SMALL_BYTES and source.device.is_idle():
         return False
-    native.mark_uncacheable("it reads from the device")
     bounds.raise_pending(source.device)
     counters.announce_download("explicit", nbytes)
     _start(source, host, nbytes, writes_host=True)

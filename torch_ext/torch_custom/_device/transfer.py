@@ -97,7 +97,7 @@ def _upload(target: torch.Tensor, host: torch.Tensor, non_blocking: bool) -> Non
 
 def _fetch(host: torch.Tensor, source: View, non_blocking: bool) -> None:
     if not (non_blocking and pinned.start_download(host, source)):
-        transfers.download(host_bytes(host), source, "explicit")
+        transfers.download_result(host_bytes(host), source)
 
 
 def _download(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:

@@ -8,12 +8,14 @@ checks in the real call, so it only has to make the comparisons that those check
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from custom_backend.kernels.core.walk import dims_of, merged
 from custom_backend.runtime.sizes import Size, current, note_register
 from custom_backend.view import Ints, contiguous_strides, is_dense, span
 from torch_custom._compat import private
@@ -24,10 +26,13 @@ class Geometries:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Tensor], Ints, Ints]] = {}
+        self._parts: dict[int, tuple[weakref.ref[Tensor], list[tuple[Ints, Ints]]]] = {}
 
     def set(self, tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         if any(type(size) is Size for size in (*shape, *strides)):
             self._known[id(tensor)] = weakref.ref(tensor), tuple(shape), tuple(strides)
+        else:
+            self._known.pop(id(tensor), None)
         return tensor
 
     def is_dynamic(self, tensor: Tensor) -> bool:
@@ -38,7 +43,18 @@ class Geometries:
             return self._known[id(tensor)][1:]
         return tuple(tensor.shape), tensor.stride()
 
+    def set_parts(self, sparse: Tensor, indices: Tensor, values: Tensor) -> None:
+        """A COO tensor hands out new tensors for its parts each time, so their geometry is kept with it."""
+        self._parts[id(sparse)] = weakref.ref(sparse), [self.get(indices), self.get(values)]
+
+    def parts_of(self, tensor: Tensor) -> list[tuple[Ints, Ints]]:
+        owner, parts = self._parts.get(id(tensor), (None, []))
+        return parts if owner and owner() is tensor else []
+
     def specialize(self, tensor: Tensor) -> None:
+        for shape, strides in self.parts_of(tensor):
+            for size in (*shape, *strides):
+                int(size)
         if self.is_dynamic(tensor):
             _, shape, strides = self._known.pop(id(tensor))
             for size in (*shape, *strides):
@@ -71,7 +87,7 @@ WITHOUT_SIZES = frozenset(
             """
             dim ndim dtype device layout itemsize element_size get_device is_cpu is_meta is_sparse is_nested
             is_quantized is_complex is_floating_point is_conj is_neg requires_grad data_ptr storage_offset
-            untyped_storage result_type promote_types can_cast
+            untyped_storage result_type promote_types can_cast sparse_dim dense_dim is_coalesced
             """
         ),
         private.is_zero_tensor,
@@ -126,6 +142,48 @@ def _empty_strided(known: Geometries, shape: Ints, strides: Ints, **options: Any
     if nbytes and tensor.device.type == "custom":
         note_register(nbytes)
     return known.set(tensor, shape, strides)
+
+
+@_serving(RULES, "resize_")
+def _resize(known: Geometries, tensor: Tensor, *size: Any, **options: Any) -> Any:
+    """Only of an `out=` that has no memory yet."""
+    shape = _ints(size)
+    if options or tensor.untyped_storage().nbytes() or 0 in shape or tensor.device.type != "custom":
+        return NotImplemented
+    tensor.resize_(_values(shape))
+    note_register(prod(shape) * tensor.element_size())
+    return known.set(tensor, shape, contiguous_strides(shape))
+
+
+@_serving(RULES, "as_strided_")
+def _restride(known: Geometries, tensor: Tensor, shape: Ints, strides: Ints, *offset: Any) -> Any:
+    if offset or span(tuple(shape), tuple(strides)) > span(*known.get(tensor)):
+        return NotImplemented
+    return known.set(tensor.as_strided_(_values(shape), _values(strides)), shape, strides)
+
+
+def _sparse_part(number: int, getter: Callable[[Tensor], Tensor]) -> _Rule:
+    def rule(known: Geometries, sparse: Tensor) -> Any:
+        parts = known.parts_of(sparse)
+        return known.set(getter(sparse), *parts[number]) if parts else NotImplemented
+
+    return rule
+
+
+for _number, _name in enumerate(("_indices", "_values")):
+    _serving(RULES, _name)(_sparse_part(_number, getattr(Tensor, _name)))
+
+
+@_serving(RULES, "sparse_coo_tensor")
+def _sparse_coo_tensor(
+    known: Geometries, indices: Tensor, values: Tensor, shape: Ints, **options: Any
+) -> Any:
+    dims, entries = known.get(indices)[0]
+    if known.get(values)[0] != (entries, *shape[dims:]) or indices.dtype != torch.int64:
+        return NotImplemented
+    sparse = torch.sparse_coo_tensor(indices, values, _values(shape), **options)
+    known.set_parts(sparse, indices, values)
+    return known.set(sparse, shape, (0,) * len(shape))
 
 
 def _view(known: Geometries, base: Tensor, shape: Ints, strides: Ints, shift: int = 0) -> Tensor:
@@ -208,26 +266,46 @@ def _to(tensor: Tensor, *args: Any, **options: Any) -> Any:
     return tensor if args[0] == tensor.dtype else _clone(tensor, dtype=args[0])
 
 
-@_serving(COMPOSITES, "sum")
-def _sum(tensor: Tensor, dims: Any = None, *rest: Any, **options: Any) -> Any:
-    """The `out=` form goes straight to our kernel."""
-    if not dims or rest or options.keys() - {"dtype"} or not tensor.is_floating_point():
-        return NotImplemented
-    reduced = [dim % tensor.dim() for dim in (dims if isinstance(dims, Sequence) else [dims])]
-    shape = [size for dim, size in enumerate(tensor.shape) if dim not in reduced]
-    return torch.sum(tensor, dims, **options, out=tensor.new_empty(shape, **options))
+def _strides_of_view(tensor: Tensor, shape: Ints) -> Ints | None:
+    """None if the elements do not lie so that a view can have this shape."""
+    runs = iter(merged(dims_of(tuple(tensor.shape), tensor.stride()))[::-1])
+    strides, stride, left = [], 1, 1
+    for size in reversed(shape):
+        if left == 1 and size != 1:
+            left, (stride,) = next(runs)
+        if left % size:
+            return None
+        strides.append(stride)
+        stride, left = stride * size, left // size
+    return tuple(reversed(strides))
 
 
-@_serving(COMPOSITES, "view reshape")
-def _reshape(tensor: Tensor, *size: Any, **named: Any) -> Any:
+def _reshaped(may_copy: bool, tensor: Tensor, *size: Any, **named: Any) -> Any:
     shape = _ints(size)
     if named or not all(isinstance(size, int) for size in shape) or not tensor.numel():
         return NotImplemented
     rest = prod(size for size in shape if size != -1)
     shape = tuple(tensor.numel() // rest if size == -1 else size for size in shape)
-    if prod(shape) != tensor.numel() or tensor.stride() != contiguous_strides(tuple(tensor.shape)):
+    if prod(shape) != tensor.numel():
         return NotImplemented
-    return tensor.as_strided(shape, contiguous_strides(shape))
+    if (strides := _strides_of_view(tensor, shape)) is not None:
+        return tensor.as_strided(shape, strides)
+    if not may_copy:
+        return NotImplemented
+    return tensor.contiguous().as_strided(shape, contiguous_strides(shape))
+
+
+_serving(COMPOSITES, "view")(partial(_reshaped, False))
+_serving(COMPOSITES, "reshape")(partial(_reshaped, True))
+
+
+@_serving(COMPOSITES, "flatten")
+def _flatten(tensor: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
+    shape = tuple(tensor.shape) or (1,)
+    first, stop = start_dim % len(shape), end_dim % len(shape) + 1
+    if tensor.dim() and stop == first + 1:
+        return tensor
+    return tensor.reshape(*shape[:first], prod(shape[first:stop]), *shape[stop:])
 
 
 @_serving(RULES, "permute")

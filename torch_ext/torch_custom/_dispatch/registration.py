@@ -30,7 +30,7 @@ _Kernel = TypeVar("_Kernel", bound=_Function)
 DENSE, QINT = "PrivateUse1", "QuantizedPrivateUse1"
 COO, COMPRESSED = "SparsePrivateUse1", "SparseCsrPrivateUse1"
 _AUTOGRAD, _NESTED = "AutogradPrivateUse1", "NestedTensorPrivateUse1"
-_BEHIND_PLANS = "PrivateUse3"  # no device has this key; the shim calls it on a miss
+_COMPOSITE_KEYS = (_AUTOGRAD, DENSE)  # inference mode skips the first
 _REFUSED_BY_DEFAULT = {
     COO: "sparse",
     COMPRESSED: "sparse",
@@ -45,9 +45,10 @@ def kernel(
     in_place: Sequence[str] = (),
     parameters: Sequence[str] = (),
     sizes: Sequence[str] = (),
-    uploads: Sequence[str] = (),
+    transfers: Sequence[str] = (),
     planned: bool = True,
     checked: bool = False,
+    gradient: str | None = None,
 ) -> Callable[[_Kernel], _Kernel]:
     """Serve the ops `names`, which are aten's unless they have a namespace.
 
@@ -58,7 +59,8 @@ def kernel(
     Unless it is not `planned`, the shim repeats what it did for an equal call. Every number must be
     equal, but for the `parameters`: those arrive as `variables.Scalar`, which no PyTorch function
     takes. Nor need the integers that are `sizes`: a trace passes them as it does a tensor's. A CPU tensor
-    of several elements rules a plan out, unless the function only `uploads` it.
+    of several elements rules a plan out, unless the function only `transfers` it, up or down.
+    `gradient` is for gradients.py.
     """
 
     def register(function: _Kernel) -> _Kernel:
@@ -66,14 +68,14 @@ def kernel(
             return function(self, *args, **kwargs, out=self)
 
         for overloads, own in ((names, function), (in_place, into_self)):
-            for name in map(_qualified, overloads):
+            for name in map(qualified, overloads):
                 schema = private.schema_named(name)
                 serve = with_out_rules(schema, own, checked)
                 serve = with_parameters(_places(schema, parameters), serve)
                 serve = tracing.with_size_arguments(_places(schema, sizes), serve)
                 entry = _entry(name, serve, _AUTOGRAD in on)
-                if planned and DENSE in on:
-                    _behind_plans(schema, name, on, entry, (parameters, sizes, uploads))
+                if planned and (DENSE in on or COO in on):
+                    _behind_plans(schema, name, on, entry, (parameters, sizes, transfers), gradient)
                     continue
                 for key in on:
                     implement(name, key, entry)
@@ -82,9 +84,33 @@ def kernel(
     return register
 
 
-def composite(name: str, planned: bool = True) -> Callable[[_Kernel], _Kernel]:
+def composite(name: str, **options: Any) -> Callable[[_Kernel], _Kernel]:
     """Serve an op with other ops, whose gradients then make its own."""
-    return kernel(name, on=(_AUTOGRAD, DENSE), planned=planned)  # inference mode skips the first
+    return kernel(name, on=_COMPOSITE_KEYS, **options)
+
+
+def under_transforms(name: str) -> Callable[[_Kernel], _Kernel]:
+    """As `composite`, for calls under torch.func or forward-mode AD. PyTorch's own serves the others."""
+
+    def register(function: _Kernel) -> _Kernel:
+        entry = _entry(qualified(name), function, sees_tracing=True)
+        implement(name, shim.python_key(DENSE), entry)
+        for key in _COMPOSITE_KEYS:
+            shim.serve_under_transforms(qualified(name), key)
+        return function
+
+    return register
+
+
+def redispatch_to_cpu(name: str, key: str, may_decline: bool) -> None:
+    """For a sparse op whose CPU kernel only keeps books and calls other ops.
+
+    If it `may_decline`, a call for which that kernel lacks a helper on our device runs on the host.
+    """
+    name = qualified(name)
+    if may_decline:
+        implement(name, shim.python_key(key), _entry(name, lambda *_, **__: NotImplemented))
+    shim.redispatch(name, key, key.replace("PrivateUse1", "CPU"))
 
 
 def define(schema: str, *tags: torch.Tag) -> OpOverload:
@@ -96,19 +122,12 @@ def define(schema: str, *tags: torch.Tag) -> OpOverload:
 
 def implement(name: str, key: str, function: _Function) -> None:
     """For what touches no device memory itself: a CPU reference, or a meta kernel."""
-    namespace, _, name = _qualified(name).partition("::")
+    namespace, _, name = qualified(name).partition("::")
     library(namespace).impl(name, function, key)
 
 
-def differentiate(name: str, backward: _Function, setup_context: _Function | None = None) -> None:
-    """The gradient of a `torch_custom::` op. A call that needs none stays out of Python."""
-    ours = library("torch_custom")
-    torch.library.register_autograd(name, backward, setup_context=setup_context, lib=ours)
-    shim.skip_idle_autograd(name)
-
-
 def op_named(name: str) -> OpOverload:
-    namespace, _, name = _qualified(name).partition("::")
+    namespace, _, name = qualified(name).partition("::")
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
@@ -147,18 +166,20 @@ def _behind_plans(
     keys: Sequence[str],
     entry: _Function,
     declared: Sequence[Sequence[str]],
+    gradient: str | None,
 ) -> None:
-    implement(name, _BEHIND_PLANS, entry)
+    for python_key in dict.fromkeys(map(shim.python_key, keys)):
+        implement(name, python_key, entry)
     written = [argument.name for argument in schema.arguments if argument.is_write]
     bits = [
         sum(1 << position for position, _ in _places(schema, names))
         for names in (*declared, written)
     ]
     for key in keys:
-        shim.serve(name, key, bits, _AUTOGRAD in keys)
+        shim.serve(name, key, bits, _AUTOGRAD in keys, gradient if key == _AUTOGRAD else None)
 
 
-def _qualified(name: str) -> str:
+def qualified(name: str) -> str:
     return name if "::" in name else f"aten::{name}"
 
 

@@ -49,6 +49,9 @@ class _Trace(TorchFunctionMode):
         for tensor in tensors:
             shape, strides = (list(islice(self.inputs, tensor.dim())) for _ in range(2))
             self.geometries.set(tensor, shape, strides)
+        for position, tensor in enumerate(tensors):
+            if tensor.is_sparse:
+                self.geometries.set_parts(*tensors[position : position + 3])
         self.program.register_of(0)  # so that it is never empty
 
     def __torch_function__(
@@ -113,10 +116,12 @@ class _Trace(TorchFunctionMode):
             raise RuntimeError("A size argument did not reach the op.")
         leaves, structure = private.flatten(result)
         for leaf in leaves:
-            if isinstance(leaf, Tensor) and self.geometries.is_dynamic(leaf):
-                shape, strides = self.geometries.get(leaf)
+            if not isinstance(leaf, Tensor):
+                continue
+            geometries = self.geometries.get(leaf), *self.geometries.parts_of(leaf)
+            for part, (shape, strides) in enumerate(geometries):
                 registers = [self.program.register_of(size) for size in (*shape, *strides)]
-                shim.set_result_registers(leaf, registers)
+                shim.set_result_registers(leaf, part, registers)
         result = private.unflatten(list(map(_specialized, leaves)), structure)
         instructions = self.program.instructions
         shim.set_size_program([word for op, a, b in instructions for word in (ord(op), a, b)])
@@ -155,18 +160,32 @@ def run(name: str, kernel: Callable[[], Any]) -> Any:
         vars(_this_thread).clear()
 
 
+def decline() -> None:
+    """Ends a trace at once, for an op whose dynamic plan would serve no other size."""
+    if shim.trace_depth():
+        raise RuntimeError("This op is not traced.")
+
+
 def with_size_arguments(
     places: Sequence[tuple[int, str]], function: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """For the positional arguments, integers or lists of them, that an op has declared as sizes."""
+    """For the arguments, integers or lists of them, that an op has declared as sizes."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if shim.trace_depth() != 1:
             return function(*args, **kwargs)
         given, inputs = list(args), _this_thread.trace.inputs
-        for position, _ in places:
-            value = given[position]
-            given[position] = [next(inputs) for _ in value] if type(value) is list else next(inputs)
+
+        def traced(value: Any) -> Any:
+            if type(value) is list:
+                return [next(inputs) for _ in value]
+            return next(inputs) if type(value) is int else value
+
+        for position, name in places:
+            if position < len(given):
+                given[position] = traced(given[position])
+            elif name in kwargs:
+                kwargs[name] = traced(kwargs[name])
         return function(*given, **kwargs)
 
     return run if places else function

@@ -148,6 +148,8 @@ def _on_download(purpose: counters.Purpose, nbytes: int) -> None:
     elif carries_data or trackers:
         stack = shim.op_stack()
         inside = [call for call in stack if call.op.partition(".")[0] not in _TRANSFER_OPS]
+        if carries_data and inside:  # a plan would not ask again whether it is a fallback
+            native.mark_uncacheable("it reads from the device")
         if carries_data and inside and not (_in_saved_tensor_hook() or _is_generator_state()):
             call, purpose = inside[-1], "operand"
             op = call.op

@@ -60,22 +60,36 @@ def op_stack() -> list[Call]:
     return [Call(int(serial), op) for serial, _, op in lines if op.count("::") == 1]
 
 
-def serve(name: str, key: str, traits: Sequence[int], composite: bool) -> None:
+def serve(
+    name: str, key: str, traits: Sequence[int], composite: bool, gradient: str | None = None
+) -> None:
     """Put the native entry before an op's function. `traits` are the masks of signature.h's `Traits`."""
     masks = map(ctypes.c_uint64, traits)
-    _library.custom_serve(*name.encode().split(b"::"), key.encode(), *masks, composite)
+    _library.custom_serve(
+        name.encode(), key.encode(), *masks, composite, gradient and gradient.encode()
+    )
+
+
+def python_key(key: str) -> str:
+    """Where the shim looks for the function behind its kernel for `key`."""
+    _library.custom_python_key.restype = ctypes.c_char_p
+    return _library.custom_python_key(key.encode()).decode()
+
+
+def serve_under_transforms(name: str, key: str) -> None:
+    _library.custom_serve_under_transforms(name.encode(), key.encode())
 
 
 def autocast(name: str, rule: str) -> None:
     _library.custom_autocast(name.encode(), rule.encode())
 
 
-def redispatch(name: str, key: str, other_key: str) -> None:
-    _library.custom_redispatch(name.encode(), key.encode(), other_key.encode())
+def redispatch(name: str, key: str, cpu_key: str) -> None:
+    _library.custom_redispatch(name.encode(), key.encode(), cpu_key.encode())
 
 
-def skip_idle_autograd(name: str) -> None:
-    _library.custom_skip_idle_autograd(name.encode())
+def differentiate(name: str, gradient: str) -> None:
+    _library.custom_differentiate(name.encode(), gradient.encode())
 
 
 def exchange_replay_mode(mode: str) -> str:
@@ -94,8 +108,9 @@ def set_size_program(words: Sequence[int]) -> None:
     _quick.custom_set_size_program(*_int64s(words))
 
 
-def set_result_registers(result: torch.Tensor, registers: Sequence[int]) -> None:
-    _quick.custom_set_result_registers(_ADDRESS(private.impl_address(result)), *_int64s(registers))
+def set_result_registers(result: torch.Tensor, part: int, registers: Sequence[int]) -> None:
+    address = _ADDRESS(private.impl_address(result))
+    _quick.custom_set_result_registers(address, part, *_int64s(registers))
 
 
 def keyed_settings() -> frozenset[str]:

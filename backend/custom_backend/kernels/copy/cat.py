@@ -1,11 +1,12 @@
-"""Copies the parts of a concatenation. Small ones go in twos, since a launch costs more than they do."""
+"""Copies the parts of a concatenation. Several share a launch, since that costs more than a small one does."""
 
 from collections.abc import Sequence
 
-from custom_backend.kernels.copy.copy import copy
+from custom_backend.kernels.copy.copy import copy, copy_call
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.walk import ANY_STEP, dims_of, walk_pair
-from custom_backend.view import View
+from custom_backend.kernels.pointwise.pointwise import apply_each
+from custom_backend.view import View, is_dense
 
 _MAX_PAIRED_NUMEL = 1024
 _MAX_PAIRED_DIMS = 4  # two walks of more might not fit among a kernel's arguments
@@ -13,12 +14,14 @@ _MAX_PAIRED_DIMS = 4  # two walks of more might not fit among a kernel's argumen
 
 def concatenate(target: View, parts: Sequence[View], dim: int) -> None:
     """No part overlaps the target."""
-    pending, start = None, 0
+    pending, start, dense = None, 0, []
     for part in parts:
         destination = target.shaped(part.sizes, target.strides, start * target.strides[dim])
         start += part.sizes[dim]
         is_small = 0 < part.numel <= _MAX_PAIRED_NUMEL and len(part.sizes) <= _MAX_PAIRED_DIMS
-        if not is_small or part.dtype is not target.dtype:
+        if len(parts) > 2 and _lie_alike(destination, part):
+            dense.append(copy_call(destination, part))
+        elif not is_small or part.dtype is not target.dtype:
             copy(destination, part)
         elif pending:
             _copy_two(pending, (destination, part))
@@ -27,6 +30,12 @@ def concatenate(target: View, parts: Sequence[View], dim: int) -> None:
             pending = destination, part
     if pending:
         copy(*pending)
+    apply_each(dense)
+
+
+def _lie_alike(first: View, second: View) -> bool:
+    dims = dims_of(first.sizes, first.strides, second.strides)
+    return all(a == b for _, (a, b) in dims) and is_dense(first.sizes, first.strides)
 
 
 def _copy_two(*pairs: tuple[View, View]) -> None:

@@ -2,7 +2,7 @@
 
 from custom_backend.dtypes import BITS, DType
 from custom_backend.kernels.copy.transpose import copy_by_tiles
-from custom_backend.kernels.pointwise.pointwise import Formula, apply
+from custom_backend.kernels.pointwise.pointwise import Call, Formula, apply
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Constant, View, scratch
@@ -14,16 +14,25 @@ def _identity(dtype: DType) -> Formula:
 
 def copy(target: View, source: View, status: Buffer | None = None) -> None:
     """Broadcast and convert `source` into `target`. Equal dtypes keep every bit."""
+    is_plain = status is None and target.dtype is source.dtype
+    if not (is_plain and copy_by_tiles(target.bits(), source.bits())):
+        apply(*copy_call(target, source), status)
+
+
+def copy_call(target: View, source: View) -> Call:
+    """As `copy`, for `apply_each`."""
     if target.dtype is source.dtype:
         target, source = target.bits(), source.bits()
-        if status is None and copy_by_tiles(target, source):
-            return
-    apply(_identity(source.dtype), target, [source], status)
+    return Call(_identity(source.dtype), target, [source])
+
+
+def fill_call(target: View, element: Packed) -> Call:
+    dtype = BITS[len(element)]
+    return Call(_identity(dtype), target.unexpanded().bits(), [Constant(element, dtype)])
 
 
 def fill(target: View, element: Packed, status: Buffer | None = None) -> None:
-    dtype = BITS[len(element)]
-    apply(_identity(dtype), target.unexpanded().bits(), [Constant(element, dtype)], status)
+    apply(*fill_call(target, element), status)
 
 
 def fill_zero(target: View, status: Buffer | None = None) -> None:

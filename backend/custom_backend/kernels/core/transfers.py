@@ -21,6 +21,15 @@ def download(host: memoryview, source: View, purpose: Purpose) -> None:
     source.device.download(host, source.buffer, source.first_byte, purpose)
 
 
+def download_result(host: memoryview, source: View) -> None:
+    """As `download`, at the user's request. The op must not look at `host`, and so can have a plan."""
+    device = source.device
+    bounds.raise_pending(device)
+    if not device.note_download(host, source.buffer, source.first_byte):
+        device.download(host, source.buffer, source.first_byte, "explicit", keeps_plan=True)
+    sizes.note_register(source.nbytes)
+
+
 def read_element(source: View, purpose: Purpose) -> bytes:
     """The view's first element, in exactly one download in either bounds-check mode."""
     data = bounds.read_element_or_raise(source, purpose)

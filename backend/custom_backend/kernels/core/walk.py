@@ -59,6 +59,11 @@ def work_items(schedule: Schedule, count: int) -> int:
     return minimum(count, schedule.units * schedule.sizes.groups_per_unit * schedule.group)
 
 
+def packed_steps(classes: Iterable[int]) -> int:
+    """The STEPS of walk.cl."""
+    return sum(step << 2 * operand for operand, step in enumerate(classes))
+
+
 class Walk:
     """A Walk argument, less the operands' offsets, and the macros and launch size that go with it."""
 
@@ -89,8 +94,7 @@ class Walk:
         classes = (
             step if schedule.is_cpu and step in (0, 1) else ANY_STEP for step in self.inner.strides
         )
-        steps = sum(step << 2 * operand for operand, step in enumerate(classes))
-        self.macros = {"OPERANDS": operands, "RANK": self.rank, "STEPS": steps}
+        self.macros = {"OPERANDS": operands, "RANK": self.rank, "STEPS": packed_steps(classes)}
         most = self.count if copies == 1 and not rank else most_positions
         if not schedule.is_cpu and most is not None and most < _FEW_POSITIONS:
             self.macros["FEW_POSITIONS"] = 1

@@ -81,6 +81,23 @@ KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, global const Status *status) {
 }
 #endif
 
+#ifdef BUILD_find_bounds
+// The walk is over the bags. Where the offsets leave it out, the last one ends with the ids.
+KERNEL find_bounds(Walk walk, global long *bounds, global long *lengths, global const Index *offsets, long first_offset,
+                   long stride, long offset_count, long id_count, global Status *status) {
+  bool bad = false;
+  FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
+    const long bag = AT(walk, run, 0, i), start = offsets[first_offset + bag * stride];
+    const long end = bag + 1 < offset_count ? offsets[first_offset + (bag + 1) * stride] : id_count;
+    if (bag == 0) bounds[0] = start;
+    bounds[bag + 1] = end;
+    lengths[bag] = (ulong)end - (ulong)start;
+    bad |= (bag == 0 && start != 0) || end < start || end > id_count;
+  }
+  if (bad) raise_flag(status);
+}
+#endif
+
 #ifdef BUILD_find_bags
 // The bag of each id. One that is in no bag gets the number of bags.
 KERNEL find_bags(Walk walk, global Index *bag_of, global const long *bounds, long bags) {

@@ -51,6 +51,22 @@ def reduce_bags(
     )
 
 
+def find_bounds(bounds: View, lengths: View, offsets: View, id_count: int, status: Buffer) -> None:
+    """Raises the flag unless the bounds start at 0, never decrease and stay within the ids."""
+    device, walk = bounds.device, in_memory_order(lengths)
+    program = kernel(
+        device,
+        "indexing/embedding_bag.cl",
+        "find_bounds",
+        T=FLOAT32,
+        INDEX=offsets.dtype,
+        **walk.macros,
+    )
+    numbers = longs(offsets.offset, offsets.strides[0], offsets.numel, id_count)
+    buffers = (view.buffer for view in (bounds, lengths, offsets))
+    device.launch(program, walk.items, walk.at(0), *buffers, *numbers, status)
+
+
 def find_bags(bag_of: View, bounds: View) -> None:
     device, walk = bag_of.device, in_memory_order(bag_of)
     program = kernel(

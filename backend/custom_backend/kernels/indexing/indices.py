@@ -1,7 +1,7 @@
 """Launches indices.cl: from users' indices to checked slots."""
 
 from collections.abc import Sequence
-from math import gcd
+from functools import reduce
 from typing import NamedTuple
 
 from custom_backend.dtypes import INT64, UINT8, UINT32, DType
@@ -9,6 +9,7 @@ from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import Dim, dims_of, in_memory_order, merged
 from custom_backend.runtime.buffer import Argument
+from custom_backend.runtime.sizes import gcd
 from custom_backend.view import Ints, View, scratch_like
 
 _CACHED_BYTES = 1 << 19
@@ -86,7 +87,7 @@ def slot_dtype(count: int) -> DType:
 
 def _combine(check: CheckedOp, digits: list[_Digit], skipped: int) -> Slots:
     device, shape = check.device, digits[0].bounds_check.values.sizes
-    stride = gcd(*(digit.stride for digit in digits))
+    stride = reduce(gcd, (digit.stride for digit in digits))
     weights = [digit.stride // stride if stride else 0 for digit in digits]
     count = 1 + sum(max(d.size - 1, 0) * weight for d, weight in zip(digits, weights, strict=True))
 

@@ -1,6 +1,6 @@
 // Optimizer steps in one pass over a parameter (operand 0), its gradient (1) and its states.
 #include "core/functions.cl"
-#include "core/walk.cl"
+#include "core/tensor_lists.cl"
 
 #define READ(array, operand) DECODE(T, array[AT(walk, run, operand, i)])
 #define WRITE(array, operand, value) array[AT(walk, run, operand, i)] = ENCODE(T, value)
@@ -13,28 +13,30 @@
 // A moment keeps `first` of itself and gains `first_gain` of what is new. The host supplies the gain
 // and the logarithm, which lose digits if they are worked out from a rounded 0.999.
 typedef struct {
-  Value step, lr, lr_decay, decay, decoupled_decay, eps;
+  Value lr, lr_decay, decay, decoupled_decay, eps;
   Value first, first_gain, first_log, second, second_gain, second_log;
   Value maximize, nesterov, is_first_step;
 } Settings;
 
 typedef struct {
-  long step, lr, scale, overflow;  // each is an offset, or -1 for none
+  long lr, scale, overflow;  // each is an offset, or -1 for none
 } Scalars;
 
-KERNEL update(Walk walk, Settings given, Scalars at, global STORAGE(T) *parameters, global STORAGE(T) *grads,
-              global STORAGE(T) *states, global STORAGE(T) *squares, global STORAGE(T) *max_squares,
-              global const float *steps, global const float *rates, global const float *scales,
-              global const float *overflows) {
-  if (at.overflow >= 0 && overflows[at.overflow] == 1) return;
-  const Value step = at.step < 0 ? given.step : steps[at.step], lr = at.lr < 0 ? given.lr : rates[at.lr];
-  const Value scale = at.scale < 0 ? 1 : scales[at.scale];
+// A step count is `given_step` if `step_at` is -1, and else on the device.
+#define EACH_PARAMETER(DO)                                                                                    \
+  DO(global STORAGE(T) *, parameters) DO(global STORAGE(T) *, grads) DO(global STORAGE(T) *, states)          \
+  DO(global STORAGE(T) *, squares) DO(global STORAGE(T) *, max_squares)                                       \
+  DO(global const float *, steps) DO(long, step_at) DO(Value, given_step)
+
+INLINE void update_tensor(Walk walk, Settings given, Value lr, bool unscales, Value scale, Value step,
+                          global STORAGE(T) *parameters, global STORAGE(T) *grads, global STORAGE(T) *states,
+                          global STORAGE(T) *squares, global STORAGE(T) *max_squares) {
   const Value step_size = RULE == ADAM ? lr / -expm1(step * given.first_log) : lr / (1 + (step - 1) * given.lr_decay);
   const Value correction = sqrt(-expm1(step * given.second_log));
   FOR_EACH_RUN(walk, run) FOR_EACH_BLOCK(run, first, last) {
     PREFETCH_AHEAD(run, 0, parameters, first, last);
     PREFETCH_AHEAD(run, 1, grads, first, last);
-    if (at.scale >= 0) {
+    if (unscales) {
       VECTOR_LOOP for (long i = first; i < last; i++) WRITE(grads, 1, READ(grads, 1) / scale);
     }
     VECTOR_LOOP for (long i = first; i < last; i++) {
@@ -66,18 +68,32 @@ KERNEL update(Walk walk, Settings given, Scalars at, global STORAGE(T) *paramete
     }
   }
 }
+
+KERNEL update(WALKS EACH_PARAMETER(LIST), Settings given, Scalars at, global const float *rates, global const float *scales,
+              global const float *overflows) {
+  if (at.overflow >= 0 && overflows[at.overflow] == 1) return;
+  const Value lr = at.lr < 0 ? given.lr : rates[at.lr], scale = at.scale < 0 ? 1 : scales[at.scale];
+  FOR_EACH_TENSOR {
+    EACH_PARAMETER(TAKE)
+    const Value step = step_at < 0 ? given_step : steps[step_at];
+    update_tensor(walk, given, lr, at.scale >= 0, scale, step, parameters, grads, states, squares, max_squares);
+  }
+}
 #endif
 
 #ifdef BUILD_unscale
-KERNEL unscale(Walk walk, global STORAGE(T) *grads, global const float *factors, global float *found,
+KERNEL unscale(WALKS LIST(global STORAGE(T) *, grads), global const float *factors, global float *found,
                long factor_offset, long found_offset) {
   const Value factor = factors[factor_offset];
   int overflowed = 0;
-  FOR_EACH_RUN(walk, run) {
-    VECTOR_LOOP for (long i = 0; i < run.length; i++) {
-      const Value grad = READ(grads, 0);
-      overflowed |= !(grad > -INFINITY && grad < INFINITY);
-      WRITE(grads, 0, grad * factor);
+  FOR_EACH_TENSOR {
+    TAKE(global STORAGE(T) *, grads)
+    FOR_EACH_RUN(walk, run) {
+      VECTOR_LOOP for (long i = 0; i < run.length; i++) {
+        const Value grad = READ(grads, 0);
+        overflowed |= !(grad > -INFINITY && grad < INFINITY);
+        WRITE(grads, 0, grad * factor);
+      }
     }
   }
   if (overflowed) atomic_xchg(found + found_offset, 1.0f);

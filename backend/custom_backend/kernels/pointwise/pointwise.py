@@ -1,14 +1,17 @@
 """Launches pointwise.cl: any formula over broadcast, strided and converted inputs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from string import ascii_lowercase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
 from custom_backend.dtypes import INT64, DType
 from custom_backend.kernels.core.casts import converted, rounded
-from custom_backend.kernels.core.library import kernel
+from custom_backend.kernels.core.library import Macros, kernel
+from custom_backend.kernels.core.tensor_lists import Operands, launch_each
 from custom_backend.kernels.core.walk import Walk, cached_walk
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
@@ -35,6 +38,13 @@ class Position(NamedTuple):
     steps: Ints
 
 
+class Call(NamedTuple):
+    formula: Formula
+    out: View
+    inputs: Sequence[View | Constant]
+
+
+_Input = tuple[type, DType]  # View, Position or Constant
 _Layout = tuple[DType, Ints, Ints] | tuple[DType, Ints] | tuple[DType]  # View, Position, Constant
 
 
@@ -71,6 +81,19 @@ def apply(
     device.launch(program, walk.items, walk.at(*offsets), *arguments)
 
 
+def apply_each(calls: Sequence[Call]) -> None:
+    """As `apply`, with many calls in a launch. None may write where another reads or writes."""
+    alike: dict[tuple[Any, ...], list[Operands]] = defaultdict(list)
+    for formula, out, inputs in calls:
+        views = [operand.expanded(out.sizes) for operand in inputs if isinstance(operand, View)]
+        arguments = [each.buffer if isinstance(each, View) else each.data for each in inputs]
+        kinds = tuple((type(operand), operand.dtype) for operand in inputs)
+        key = out.device, formula, out.dtype, kinds, False
+        alike[key].append(Operands([out, *views], [out.buffer, *arguments]))
+    for key, sets in alike.items():
+        launch_each(partial(_kernel, *key), sets)
+
+
 @cache_by_sizes(4096)
 def _prepare(
     device: Device,
@@ -83,32 +106,46 @@ def _prepare(
     checks_status: bool,
 ) -> tuple[cl.Kernel, Walk]:
     strides = [out_strides]
-    parameters, prefetches, loads = [], [], []
-    for name, layout, wanted in zip(ascii_lowercase, layouts, formula.inputs, strict=False):
-        dtype = layout[0]
-        if len(layout) == 1:
-            parameters.append(f", STORAGE({dtype}) {name}_in")
-            element = f"{name}_in"
-        elif len(layout) == 2:
-            element = f"AT(walk, run, {len(strides)}, i)"
+    for layout in layouts:
+        if len(layout) == 2:
             strides.append(layout[1])
-        else:
-            parameters.append(f", global const STORAGE({dtype}) *{name}_in")
-            element = f"{name}_in[AT(walk, run, {len(strides)}, i)]"
-            prefetches.append(f"PREFETCH_AHEAD(run, {len(strides)}, {name}_in, first, last);")
+        elif len(layout) == 3:
             strides.append(broadcast_strides(layout[1], layout[2], len(sizes)))
+    walk = cached_walk(device, schedule, sizes, tuple(strides), True)
+    inputs = [((Constant, Position, View)[len(layout) - 1], layout[0]) for layout in layouts]
+    return _kernel(device, formula, out, inputs, checks_status, {**walk.macros}), walk
+
+
+def _kernel(
+    device: Device,
+    formula: Formula,
+    out: DType,
+    inputs: Sequence[_Input],
+    checks_status: bool,
+    walk_macros: Macros,
+) -> cl.Kernel:
+    parameters, prefetches, loads, operand = [], [], [], 0
+    for name, (kind, dtype), wanted in zip(ascii_lowercase, inputs, formula.inputs, strict=False):
+        operand += kind is not Constant
+        if kind is Constant:
+            parameters.append(f"DO(STORAGE({dtype}), {name}_in)")
+            element = f"{name}_in"
+        elif kind is Position:
+            element = f"AT(walk, run, {operand}, i)"
+        else:
+            parameters.append(f"DO(global const STORAGE({dtype}) *, {name}_in)")
+            element = f"{name}_in[AT(walk, run, {operand}, i)]"
+            prefetches.append(f"PREFETCH_AHEAD(run, {operand}, {name}_in, first, last);")
         value = rounded(f"DECODE({dtype}, {element})", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")
-    if checks_status:
-        parameters.append(", global const Status *status")
 
     result = "result"
     if formula.result is not out:  # round to the result's dtype first, as the CPU does
         result = converted(
             rounded(result, formula.result.widened, formula.result), formula.result, out
         )
-    walk = cached_walk(device, schedule, sizes, tuple(strides), True)
-    program = kernel(
+    each_input = " ".join(f"DO({name})" for name in ascii_lowercase[: len(inputs)])
+    return kernel(
         device,
         f"{formula.header} pointwise/pointwise.cl",
         "pointwise",
@@ -116,13 +153,11 @@ def _prepare(
         OUT=out,
         RESULT=formula.result,
         CHECKS_STATUS=checks_status,
-        PARAMETERS="".join(parameters),
         PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),
         FORMULA=formula.expression,
         CONVERTED_RESULT=result,
         ON_VECTORS=formula.on_vectors,
-        **{"EACH_INPUT(DO)": " ".join(f"DO({name})" for name in ascii_lowercase[: len(layouts)])},
-        **walk.macros,
+        **{"EACH_INPUT(DO)": each_input, "EACH_PARAMETER(DO)": " ".join(parameters)},
+        **walk_macros,
     )
-    return program, walk

@@ -9,7 +9,7 @@ from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import in_memory_order
 from custom_backend.kernels.resampling.resample import coordinate, without_axes
-from custom_backend.runtime.variables import Packed
+from custom_backend.runtime.variables import Packed, joined
 from custom_backend.view import View
 
 _AXIS = block("resampling/max_pool.cl", "Axis")
@@ -89,6 +89,6 @@ def max_pool(
         indices.buffer,
         source.buffer,
         (samples or source).buffer,
-        _AXES.pack(axis=b"".join(axes)),  # type: ignore[arg-type]
+        _AXES.pack(axis=joined(axes)),
         lowest,
     )

@@ -65,6 +65,10 @@ int32_t custom_download(Queue* queue, cl_mem buffer, size_t offset, size_t bytes
   return code_of([&] { queue->download(host, buffer, offset, bytes); });
 }
 
+int32_t custom_note_download(Queue* queue, cl_mem buffer, size_t offset, size_t bytes, void* host) {
+  return listener && listener->takes(*queue, Download{buffer, offset, bytes, host});
+}
+
 int32_t custom_knows_sizes(size_t count, int64_t* values) { return listener && listener->knows({nullptr, 0, count, values}); }
 
 void custom_note_size_read(Queue* queue, cl_mem buffer, size_t offset, size_t count, int64_t* values) {

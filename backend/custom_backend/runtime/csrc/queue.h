@@ -62,6 +62,12 @@ struct Upload {
   const void* host;
 };
 
+struct Download {
+  cl_mem buffer;
+  size_t offset, bytes;
+  void* host;
+};
+
 // What Python tells the recording of an op.
 enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded, kSizeRegister };
 // What is known of the status record's flag where a check ends. kCaptured: nothing has run, and a graph will read it.
@@ -80,6 +86,7 @@ struct SizeRead {
 struct Listener {
   virtual bool takes(Queue&, const Launch&) = 0;
   virtual bool takes(Queue&, const Upload&) = 0;
+  virtual bool takes(Queue&, const Download&) = 0;  // only of one that the user has asked for
   // True if it has filled in the values, since this call has read them before. If not, `has_read` follows the download.
   virtual bool knows(const SizeRead&) = 0;
   virtual void has_read(Queue&, const SizeRead&) = 0;

@@ -1,11 +1,11 @@
 """Chooses how an optimizer steps when it is given neither `foreach` nor `fused`.
 
 Adam, AdamW and SGD take the fused kernel, which needs no temporaries. Unlike with `fused=True`, their
-state stays that of the default step, with its counts on the CPU. Other optimizers take one parameter
-at a time, as on the CPU, since a foreach step holds its temporaries for all the parameters at once.
+state stays that of the default step, with its counts on the CPU. Other optimizers take their foreach
+step. That holds its temporaries for all the parameters of a group at once, so groups are kept small.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from importlib import import_module
 from itertools import compress
@@ -22,6 +22,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The default step rounds a narrow float after each op, and the fused kernel only once.
 _DTYPES = (torch.float32, torch.float64)
 _OTHER_PATHS = ("foreach", "fused", "grad_scale", "found_inf")
+_MAX_GROUP_BYTES = 4 << 20  # of parameters, unless one is larger
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -92,10 +93,53 @@ def _with_fused_step(
     return step
 
 
+class _GroupKey(tuple[torch.device, torch.dtype]):
+    """Equal only to itself, so that several groups can have one device and dtype."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+def _spans(parameters: list[Tensor]) -> Iterator[slice]:
+    start = total = 0
+    for position, parameter in enumerate(parameters):
+        total += (nbytes := parameter.numel() * parameter.element_size())
+        if total > _MAX_GROUP_BYTES and position > start:
+            yield slice(start, position)
+            start, total = position, nbytes
+    yield slice(start, None)
+
+
+def _with_small_groups(usual: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(usual)
+    def group(*args: Any, **kwargs: Any) -> Any:
+        groups = usual(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return groups
+        divided: dict[Any, Any] = {}
+        for key, (lists, indices) in groups.items():
+            if key[0].type != "custom":
+                divided[key] = lists, indices
+                continue
+            for span in _spans(lists[0]):
+                divided[_GroupKey(key)] = [items[span] for items in lists], indices[span]
+        return divided
+
+    return group
+
+
+def _unless_compiling(supported: Callable[[], list[str]]) -> list[str]:
+    """The compiler fuses each parameter's ops, whichever step it is given."""
+    is_compiling = torch.compiler.is_compiling()
+    return [device for device in supported() if not (is_compiling and device == "custom")]
+
+
 def install() -> None:
     for name, fused_step in (("adam", _adam), ("sgd", _sgd)):
         module = import_module(f"torch.optim.{name}")
         setattr(module, name, _with_fused_step(getattr(module, name), fused_step))
     base, name = import_module("torch.optim.optimizer"), "_get_foreach_kernels_supported_devices"
     if supported := getattr(base, name, None):
-        setattr(base, name, lambda: [device for device in supported() if device != "custom"])
+        setattr(base, name, lambda: _unless_compiling(supported))
+    name = "_group_tensors_by_device_and_dtype"
+    if usual := getattr(base.Optimizer, name, None):
+        setattr(base.Optimizer, name, staticmethod(_with_small_groups(usual)))

@@ -3,9 +3,10 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
-#include <torch/library.h>
 
+#include "autograd.h"
 #include "plan_cache.h"
+#include "registration.h"
 #include "tracing.h"
 
 namespace shim {
@@ -31,13 +32,13 @@ const char* reason_to_plan_anew(const Signature& call) {
 
 // Python then has to clear the status record or raise its error first.
 bool is_check_pending(const Plan& plan, const custom::Queue::State& state, const Signature& call) {
-  if (!plan.sizes_read.empty() && state.has_deferred_checks) return true;
+  if (plan.downloads && state.has_deferred_checks) return true;
   return plan.uses_status && (state.may_hold_stale_error || (state.has_deferred_checks && !call.is_deferred));
 }
 
 class Entry : public c10::OperatorKernel {
  public:
-  explicit Entry(Traits traits) : traits_(traits) {}
+  Entry(Traits traits, c10::DispatchKey key) : traits_(traits), python_key_(python_key_for(key)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const size_t count = op.schema().arguments().size();
@@ -81,13 +82,13 @@ class Entry : public c10::OperatorKernel {
   }
 
   // Fills in `plan`, if there is one, or returns why it cannot.
-  static const char* in_python(const c10::OperatorHandle& op, torch::jit::Stack& stack, Recording& recording, Plan* plan) {
-    TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(kPythonKey), "Could not run ", op.operator_name(),
+  const char* in_python(const c10::OperatorHandle& op, torch::jit::Stack& stack, Recording& recording, Plan* plan) {
+    TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(python_key_), "Could not run ", op.operator_name(),
                                 " on the custom device, because Python is shutting down.");
     const Signature& call = recording.signature;
     c10::SmallVector<Geometry, 4> before;
     for (size_t n = 0; plan && n < call.operands.size(); n++) before.emplace_back(*call.operands[n].tensor);
-    op.callBoxedForDispatchKey(kPythonKey, stack);
+    op.callBoxedForDispatchKey(python_key_, stack);
     if (recording.refusal) return recording.refusal;
     if (call.settings != current_settings()) return "a setting changed meanwhile";
     return make_plan(*plan, recording, before, torch::jit::last(stack, op.schema().returns().size()));
@@ -103,8 +104,8 @@ class Entry : public c10::OperatorKernel {
     if (custom::shared.is_tracked && !Recording::is_dry_run()) call_python("count_miss", {c10::toString(op.operator_name()), reason});
   }
 
-  static void without_plan(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call,
-                           const char* reason, const Downloaded& downloaded = {}) {
+  void without_plan(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, const char* reason,
+                    const Downloaded& downloaded = {}) {
     const auto held = arguments_of(op, stack);
     {
       Recording recording(call, reason, downloaded);
@@ -113,14 +114,14 @@ class Entry : public c10::OperatorKernel {
     count_miss(op, reason);
   }
 
-  static const char* plan_anew(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, Plan& plan,
-                               const Downloaded& downloaded = {}) {
+  const char* plan_anew(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, Plan& plan,
+                        const Downloaded& downloaded = {}) {
     Recording recording(call, nullptr, downloaded);
     return in_python(op, stack, recording, &plan);
   }
 
-  static void plan_and_keep(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call,
-                            const char* reason, const Downloaded& downloaded) {
+  void plan_and_keep(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, const char* reason,
+                     const Downloaded& downloaded) {
     const auto held = arguments_of(op, stack);
     auto plan = std::make_shared<Plan>();
     const char* refusal = plan_anew(op, stack, call, *plan, downloaded);
@@ -133,20 +134,20 @@ class Entry : public c10::OperatorKernel {
     count_miss(op, refusal ? refusal : reason);
   }
 
-  static void trace_if_due(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, const Signature& call,
-                           const Plan& exact) {
+  void trace_if_due(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, const Signature& call,
+                    const Plan& exact) {
     const auto& state = queue_of(call.device).state;
-    if (!exact.grown.empty() || exact.allocated_bytes() > kMaxTracedBytes || Signature::fields_left_out) return;
+    if (exact.allocated_bytes() > kMaxTracedBytes || Signature::fields_left_out) return;
     if (state.may_hold_stale_error || is_check_pending(exact, state, call)) return;
     if (at::globalContext().deterministicAlgorithms()) return;  // C++ would then fill new memory, unseen
     PlanCache& plans = plans_by_device[call.device];
     const auto is_dynamic = plans.sizes_to_trace(call, !exact.sizes_read.empty(), replay_mode == Replay::kVerify);
     if (!is_dynamic) return;
-    if (auto plan = trace_plan(op, arguments, call, *is_dynamic, exact, exact.sizes_read)) plans.keep(call, std::move(plan));
+    if (auto plan = trace_plan(op, python_key_, arguments, call, *is_dynamic, exact)) plans.keep(call, std::move(plan));
   }
 
   // The call runs in Python, and the cached plan must be what that run would have left.
-  static void verify(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, Plan& cached) {
+  void verify(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Signature& call, Plan& cached) {
     const auto held = arguments_of(op, stack);
     Plan fresh;
     const char* const refusal = plan_anew(op, stack, call, fresh);
@@ -160,7 +161,21 @@ class Entry : public c10::OperatorKernel {
   }
 
   const Traits traits_;
+  const c10::DispatchKey python_key_;
   std::array<std::atomic<uint64_t>, kFields> previous_{};  // digests of the last call, to say why a call missed
+};
+
+// A composite whose calls with a gradient go to a `NativeGradient`, unless that declines them.
+class DifferentiableEntry final : public Entry {
+ public:
+  DifferentiableEntry(Traits traits, c10::DispatchKey key, const char* name) : Entry(traits, key), gradient_(name) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (!records_gradient(op, *stack) || are_transforms_active() || !gradient_.run(op, *stack)) Entry::operator()(op, keys, stack);
+  }
+
+ private:
+  const NativeGradient gradient_;
 };
 
 // `item()`: one download, and nothing to plan.
@@ -191,19 +206,17 @@ class ReadElement final : public Entry {
 
 }  // namespace
 
-// Puts the entry in front of the op's Python kernel, which is already registered under kPythonKey.
-SHIM_EXPORT void custom_serve(const char* space, const char* name, const char* key, uint64_t parameters,
-                              uint64_t sizes, uint64_t uploads, uint64_t written, bool is_composite) {
-  static auto& libraries = *new std::map<std::pair<std::string, std::string>, torch::Library>();
-  auto& library = libraries
-                      .try_emplace({space, key}, torch::Library::IMPL, space, c10::parseDispatchKey(key), __FILE__, __LINE__)
-                      .first->second;
-  const Traits traits{parameters, sizes, uploads, written, is_composite};
-  using torch::CppFunction;
-  library.impl(name, std::string_view(name) == "_local_scalar_dense"
-                         ? CppFunction::makeFromBoxedFunctor(std::make_unique<ReadElement>(traits))
-                         : CppFunction::makeFromBoxedFunctor(std::make_unique<Entry>(traits)));
+// Puts the entry in front of the op's Python kernel. `gradient` is null, or the name that a `NativeGradient` takes.
+SHIM_EXPORT void custom_serve(const char* name, const char* key_name, uint64_t parameters, uint64_t sizes, uint64_t transfers,
+                              uint64_t written, bool is_composite, const char* gradient) {
+  const Traits traits{parameters, sizes, transfers, written, is_composite};
+  const c10::DispatchKey key = c10::parseDispatchKey(key_name);
+  if (gradient) return implement(name, key, std::make_unique<DifferentiableEntry>(traits, key, gradient));
+  if (std::string_view(name) == "aten::_local_scalar_dense") return implement(name, key, std::make_unique<ReadElement>(traits, key));
+  implement(name, key, std::make_unique<Entry>(traits, key));
 }
+
+SHIM_EXPORT const char* custom_python_key(const char* key) { return c10::toString(python_key_for(c10::parseDispatchKey(key))); }
 
 // Returns the previous mode's name, or null if no mode has this name.
 SHIM_EXPORT const char* custom_exchange_replay_mode(const char* name) {

@@ -92,7 +92,7 @@ void Interpreter::read_sizes(const command::ReadSizes& read) {
   const size_t first = std::exchange(sizes_read_, sizes_read_ + read.count);
   if (sizes.size() < sizes_read_) {
     sizes.resize(sizes_read_);
-    download(queue_, &sizes[first], buffers_[read.slot], read.offset, read.count * sizeof(int64_t), "size");
+    shim::download(queue_, &sizes[first], buffers_[read.slot], read.offset, read.count * sizeof(int64_t), "size");
   }
   if (!Recording::is_active()) return;
   Recording::add(SizeRead{buffers_[read.slot], read.offset, {&sizes[first], &sizes[first] + read.count}});
@@ -105,6 +105,7 @@ void Interpreter::execute(Command& command) {
                    queue_.launch(launch.launch);
                  },
                  [&](command::Upload& found) { upload(found); },
+                 [&](command::Download& found) { download(found); },
                  [&](command::Allocate& allocate) {
                    memory_[allocate.slot] = allocate_on(queue_.index, allocate.bytes, &buffers_[allocate.slot]);
                  },
@@ -152,12 +153,24 @@ void Interpreter::upload(const command::Upload& upload) {
             wait_for_copies(bytes, upload.bytes, false);  // no op sees it, and a download may be filling it
             return bytes;
           },
-          [&](size_t position) { return reinterpret_cast<const char*>(bindings_.uploads[position].start); },
+          [&](size_t position) { return reinterpret_cast<const char*>(bindings_.host_operands[position].start); },
       },
       upload.source);
-  const bool is_region = upload.slot != kNoSlot && static_cast<size_t>(upload.slot) < bindings_.regions.size();
-  const size_t start = is_region ? offset_in_block(bindings_.regions[upload.slot].start) : 0;
-  queue_.upload({upload.slot == kNoSlot ? upload.buffer : buffers_[upload.slot], start + upload.offset, upload.bytes, host});
+  const custom::cl_mem buffer = upload.slot == kNoSlot ? upload.buffer : buffers_[upload.slot];
+  queue_.upload({buffer, start_of(upload.slot) + upload.offset, upload.bytes, host});
+}
+
+void Interpreter::download(const command::Download& download) {
+  Recording::mark_all_uncacheable("it reads from the device");
+  const Operand& target = bindings_.host_operands[download.target];
+  TORCH_INTERNAL_ASSERT(download.bytes <= target.end - target.start);
+  void* const host = reinterpret_cast<void*>(target.start);
+  shim::download(queue_, host, buffers_[download.slot], start_of(download.slot) + download.offset, download.bytes, "explicit");
+}
+
+size_t Interpreter::start_of(int slot) const {
+  const bool is_region = slot != kNoSlot && static_cast<size_t>(slot) < bindings_.regions.size();
+  return is_region ? offset_in_block(bindings_.regions[slot].start) : 0;
 }
 
 }  // namespace shim

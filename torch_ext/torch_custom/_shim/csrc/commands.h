@@ -21,7 +21,7 @@ namespace shim {
 struct Bindings {
   c10::ArrayRef<Region> regions{};
   c10::ArrayRef<Number> numbers{};
-  c10::ArrayRef<Operand> uploads{};
+  c10::ArrayRef<Operand> host_operands{};
   c10::GeneratorImpl* generator = nullptr;
 };
 
@@ -45,11 +45,17 @@ struct Upload {
     c10::Storage storage;  // read anew in each run
     size_t offset;
   };
-  using Source = std::variant<std::vector<char>, Stored, size_t>;  // the last is a position in `Bindings::uploads`
+  using Source = std::variant<std::vector<char>, Stored, size_t>;  // the last is a position in `Bindings::host_operands`
   int slot;
   custom::cl_mem buffer;  // without a slot
   size_t offset, bytes;   // in a region, the offset counts from its start
   Source source;
+};
+
+struct Download {
+  int slot;
+  size_t offset, bytes;  // as in an upload
+  size_t target;         // a position in `Bindings::host_operands`
 };
 
 struct Allocate {
@@ -79,8 +85,8 @@ struct Check {
 
 }  // namespace command
 
-using Command = std::variant<command::Launch, command::Upload, command::Allocate, command::Free, command::Draw,
-                             command::ReadSizes, command::Check>;
+using Command = std::variant<command::Launch, command::Upload, command::Download, command::Allocate, command::Free,
+                             command::Draw, command::ReadSizes, command::Check>;
 
 class CommandList {
  public:
@@ -122,6 +128,8 @@ class Interpreter {
   void read_sizes(const command::ReadSizes&);
   void execute(Command&);
   void upload(const command::Upload&);
+  void download(const command::Download&);
+  size_t start_of(int slot) const;
 
   CommandList& list_;
   custom::Queue& queue_;

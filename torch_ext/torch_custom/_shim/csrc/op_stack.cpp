@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "shim.h"
+#include "signature.h"
 
 namespace shim {
 namespace {
@@ -29,6 +29,12 @@ void leave_op(const at::RecordFunction& op, at::ObserverContext*) {
 }
 
 }  // namespace
+
+uint64_t op_stack_digest() {
+  uint64_t digest = 0;
+  for (int level = 0; level < depth; level++) digest = digest * 31 + std::hash<std::string_view>()(calls[level].op->name());
+  return digest;
+}
 
 // Every op then pays a little, so this waits until a device is opened.
 SHIM_EXPORT void custom_watch_ops() {

@@ -1,6 +1,8 @@
 // Runs a plan on a new call's operands.
 #include "plan.h"
 
+#include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
 namespace shim {
@@ -10,7 +12,7 @@ namespace {
 class Results {
  public:
   Results(const Plan& plan, const Signature& call, Interpreter& run)
-      : plan_(plan), call_(call), run_(run), storages_(plan.list.slots) {}
+      : plan_(plan), call_(call), run_(run), storages_(plan.list.slots), fresh_(plan.fresh.size()) {}
 
   void grow(c10::TensorImpl& tensor, const Plan::Fresh& fresh) {
     tensor.storage().set_data_ptr_noswap(run_.take(fresh.slot));
@@ -22,26 +24,38 @@ class Results {
   c10::IValue value_of(const Plan::Result& result) {
     switch (result.kind) {
       case Plan::Result::kOperand:
-        return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
-            call_.operands[result.index].tensor));
+        return tensor_of(call_.operands[result.index].tensor);
+      case Plan::Result::kHostOperand:
+        return tensor_of(call_.host_operands[result.index].tensor);
       case Plan::Result::kView: {
         const c10::TensorImpl& base = *call_.operands[result.index].tensor;
-        return tensor_on(base.storage(), base.dtype(), *result.view, base.storage_offset());
+        return tensor_on(base.storage(), base.dtype(), *result.geometry, base.storage_offset());
       }
       case Plan::Result::kFresh:
-        return tensor_of(plan_.fresh[result.index]);
+        if (!fresh_[result.index].defined()) fresh_[result.index] = new_tensor(plan_.fresh[result.index]);
+        return fresh_[result.index];
       case Plan::Result::kList: {
-        c10::List<at::Tensor> list;
-        for (const auto& item : result.items) list.push_back(value_of(item).toTensor());
+        auto list = result.constant.toList().copy();
+        list.reserve(result.items.size());
+        for (const auto& item : result.items) list.push_back(value_of(item));
         return list;
       }
+      case Plan::Result::kSparse:
+        return sparse_tensor(result);
       default:
         return result.constant;
     }
   }
 
  private:
-  at::Tensor tensor_of(const Plan::Fresh& fresh) {
+  at::Tensor sparse_tensor(const Plan::Result& result) {
+    const at::Tensor indices = value_of(result.items[0]).toTensor(), values = value_of(result.items[1]).toTensor();
+    const c10::DeviceGuard guard(values.device());
+    return at::_sparse_coo_tensor_with_dims_and_tensors(indices.size(0), values.dim() - 1, result.geometry->sizes, indices,
+                                                        values, values.options().layout(at::kSparse), result.constant.toBool());
+  }
+
+  at::Tensor new_tensor(const Plan::Fresh& fresh) {
     c10::Storage none;
     c10::Storage& storage = fresh.slot == kNoSlot ? none : storages_[fresh.slot];
     if (!storage) {
@@ -63,6 +77,7 @@ class Results {
   const Signature& call_;
   Interpreter& run_;
   c10::SmallVector<c10::Storage, 12> storages_;
+  c10::SmallVector<at::Tensor, 4> fresh_;
 };
 
 }  // namespace
@@ -117,6 +132,7 @@ bool Plan::run(const Signature& call, custom::Queue& queue, Downloaded& download
   }
   Results made(*this, call, interpreter);
   for (const auto& [operand, fresh] : grown) made.grow(*call.operands[operand].tensor, fresh);
+  for (const int operand : bumped) call.operands[operand].tensor->bump_version();
   for (const Result& result : results) out.push_back(made.value_of(result));
   return true;
 }
@@ -131,7 +147,7 @@ size_t Plan::allocated_bytes() const {
 
 size_t Plan::bytes() const {
   size_t total = sizeof *this + list.bytes() + bytes_of(regions) + bytes_of(numbers) + bytes_of(fresh) + bytes_of(grown);
-  total += bytes_of(sizes.instructions) + bytes_of(size_patches);
+  total += bytes_of(bumped) + bytes_of(sizes.instructions) + bytes_of(size_patches);
   for (const Result& result : results) total += sizeof result + bytes_of(result.items);
   return total;
 }

@@ -21,8 +21,8 @@
 // Note [Plans for changing sizes].
 //
 // planning.cpp makes a plan only if it can account for every buffer, draw and result of the recording. An op that
-// downloads anything but the status record or a size gets none, since it may have branched on the data. If a bounds check fails
-// during a run, the op runs again in Python, which raises the exception.
+// downloads anything but the status record, a size or its own result gets none, since it may have branched on the data.
+// If a bounds check fails during a run, the op runs again in Python, which raises the exception.
 #pragma once
 
 #include "commands.h"
@@ -58,11 +58,11 @@ struct Plan {
     bool operator==(const Fresh&) const = default;
   };
   struct Result {
-    enum { kConstant, kOperand, kView, kFresh, kList } kind = kConstant;
-    c10::IValue constant{};
+    enum { kConstant, kOperand, kHostOperand, kView, kFresh, kList, kSparse } kind = kConstant;
+    c10::IValue constant{};  // also an empty list of a list's type, or whether a sparse tensor is coalesced
     int index = 0;
-    std::vector<Result> items{};
-    std::optional<Geometry> view{};  // its offset counts from the operand's
+    std::vector<Result> items{};         // of a list, or a sparse tensor's indices and values
+    std::optional<Geometry> geometry{};  // of a sparse tensor, or of a view, whose offset counts from the operand's
   };
 
   // A place in this plan that takes a register.
@@ -79,9 +79,10 @@ struct Plan {
   std::vector<Range> numbers;
   std::vector<Fresh> fresh;
   std::vector<std::pair<int, Fresh>> grown;  // operands without memory that the op resized
+  std::vector<int> bumped;                   // operands whose version counters the op's Python moved
   std::vector<Result> results;
   std::vector<int64_t> sizes_read;  // in the recorded call
-  bool uses_status = false, is_running = false;
+  bool uses_status = false, downloads = false, is_running = false;
 
   // With the queue's lock held. A dynamic plan that admits a call has taken on its sizes.
   bool admits(const Signature&, c10::ArrayRef<int64_t> sizes_read);
@@ -98,7 +99,7 @@ struct Plan {
 // For each result of a trace that has them, the registers of its sizes and then of its strides.
 using GeometryRegisters = std::unordered_map<const c10::TensorImpl*, std::vector<int64_t>>;
 
-inline Bindings bindings_of(const Signature& call) { return {call.regions, call.numbers, call.uploads, call.generator}; }
+inline Bindings bindings_of(const Signature& call) { return {call.regions, call.numbers, call.host_operands, call.generator}; }
 
 // Fills in `plan`, or returns why there can be none. `before` describes the operands as they were before the call.
 const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Geometry> before, c10::ArrayRef<c10::IValue> results,

@@ -1,4 +1,5 @@
 // Turns a recording into a plan, or finds why the call cannot be repeated.
+#include <ATen/SparseTensorImpl.h>
 #include <c10/util/flat_hash_map.h>
 
 #include "plan.h"
@@ -23,7 +24,7 @@ class Planner {
     for (const Operand& operand : call_.operands) {
       if (operand.is_written && operand.end) written_.insert(buffer_at(operand.start));
     }
-    is_uploaded_.resize(call_.uploads.size());
+    is_transferred_.resize(call_.host_operands.size());
   }
 
   const char* refusal = nullptr;
@@ -54,26 +55,37 @@ class Planner {
 
   void operator()(const Transfer& transfer) {
     note_use(transfer.buffer);
-    command::Upload upload{slot_of(transfer.buffer), nullptr, transfer.offset, transfer.bytes, transfer.copy};
-    if (upload.slot != kNoSlot && !is_allocation(upload.slot)) {
-      upload.slot = region_holding(transfer.buffer, transfer.offset);
-      if (upload.slot != kNoSlot) upload.offset -= plan_.regions[upload.slot].offset;
-    }
+    const auto [slot, offset] = place_of(transfer.buffer, transfer.offset);
+    command::Upload upload{slot, nullptr, offset, transfer.bytes, transfer.copy};
     const auto host = reinterpret_cast<uintptr_t>(transfer.host);
     bool is_operand = false;
-    for (size_t n = 0; n < call_.uploads.size(); n++) {
+    for (size_t n = 0; n < call_.host_operands.size(); n++) {
+      const Operand& operand = call_.host_operands[n];
       // With overlapping operands, it would be ambiguous which one is uploaded.
-      if (host < call_.uploads[n].start || host >= call_.uploads[n].end) continue;
-      if (is_operand || host != call_.uploads[n].start) refusal = "it uploads a part of an operand";
+      if (host < operand.start || host >= operand.end) continue;
+      if (is_operand || host != operand.start) refusal = "it uploads a part of an operand";
       upload.source = n;
-      is_operand = is_uploaded_[n] = true;
+      is_operand = is_transferred_[n] = true;
     }
     // Without operands on the host, what is uploaded follows from the key.
-    if (upload.slot == kNoSlot || (!is_operand && (transfer.copy.empty() || !call_.uploads.empty()))) {
+    if (upload.slot == kNoSlot || (!is_operand && (transfer.copy.empty() || !call_.host_operands.empty()))) {
       refusal = "it uploads what it has computed";
     }
     auto& added = std::get<command::Upload>(list_.commands.emplace_back(std::move(upload)));
     last_size_ = is_operand ? &added.bytes : nullptr;  // a copy cannot grow
+  }
+
+  void operator()(const custom::Download& download) {
+    const auto [slot, offset] = place_of(download.buffer, download.offset);
+    const auto& operands = call_.host_operands;
+    const auto target = std::ranges::find(operands, reinterpret_cast<uintptr_t>(download.host), &Operand::start);
+    if (slot == kNoSlot || target == operands.end() || !target->is_written) {
+      refusal = "it reads from the device";
+      return;
+    }
+    const command::Download command{slot, offset, download.bytes, static_cast<size_t>(target - operands.begin())};
+    last_size_ = &std::get<command::Download>(list_.commands.emplace_back(command)).bytes;
+    plan_.downloads = may_have_written_ = is_transferred_[command.target] = true;
   }
 
   void operator()(const Allocation& allocation) {
@@ -89,6 +101,7 @@ class Planner {
       refusal = "it reads from the device";
     }
     last_size_ = &std::get<command::ReadSizes>(list_.commands.emplace_back(command)).offset;
+    plan_.downloads = true;
     plan_.sizes_read.insert(plan_.sizes_read.end(), read.values.begin(), read.values.end());
   }
 
@@ -134,6 +147,7 @@ class Planner {
   void add_operands(c10::ArrayRef<Geometry> before) {
     for (size_t n = 0; n < before.size(); n++) {
       const Operand& operand = call_.operands[n];
+      if (operand.is_written && version_of(*operand.tensor) != operand.version) plan_.bumped.push_back(n);
       const bool has_geometry = before[n].describes(*operand.tensor);
       if (has_geometry && operand_of(*operand.tensor).start == operand.start) continue;
       const auto is_twin = [&](const auto& grown) { return call_.operands[grown.first].tensor == operand.tensor; };
@@ -145,8 +159,8 @@ class Planner {
   }
 
   Plan::Result result_of(const c10::IValue& value) {
-    if (value.isTensorList()) {
-      Plan::Result list{Plan::Result::kList};
+    if (value.isTensorList() || value.isOptionalTensorList()) {
+      Plan::Result list{Plan::Result::kList, c10::impl::GenericList(value.toList().elementType())};
       for (const auto& item : value.toListRef()) list.items.push_back(result_of(item));
       return list;
     }
@@ -159,6 +173,18 @@ class Planner {
     for (size_t n = 0; n < call_.operands.size(); n++) {
       if (call_.operands[n].tensor == tensor) return {Plan::Result::kOperand, {}, static_cast<int>(n)};
     }
+    for (size_t n = 0; n < call_.host_operands.size(); n++) {
+      if (call_.host_operands[n].tensor == tensor) return {Plan::Result::kHostOperand, {}, static_cast<int>(n)};
+    }
+    if (const auto known = fresh_numbers_.find(tensor); known != fresh_numbers_.end()) {
+      return {Plan::Result::kFresh, {}, known->second};
+    }
+    if (is_plain_sparse(*tensor) && !tensor->requires_grad() && !std::ranges::count(call_.tensors, tensor)) {
+      const auto& sparse = static_cast<at::SparseTensorImpl&>(*tensor);
+      described_tensors_.push_back(tensor);
+      return {Plan::Result::kSparse, sparse.coalesced(), 0, {result_of(sparse.indices()), result_of(sparse.values())},
+              Geometry(*tensor)};
+    }
     if (!is_plain(*tensor) || tensor->device() != c10::Device(kCustom, call_.device) || tensor->is_conj() ||
         tensor->is_neg() || tensor->requires_grad()) {
       refusal = "a result is no plain tensor";
@@ -168,34 +194,52 @@ class Planner {
     for (size_t n = 0; own.end && n < call_.operands.size(); n++) {
       const Operand& base = call_.operands[n];
       if (own.start < base.start || own.end > base.end || base.tensor->dtype() != tensor->dtype()) continue;
-      if (geometries_ && geometries_->contains(tensor)) refusal = "a result is a view of an operand";
+      described_tensors_.push_back(tensor);
       Geometry view(*tensor);
       view.offset -= base.tensor->storage_offset();
       return {Plan::Result::kView, {}, static_cast<int>(n), {}, view};
     }
     plan_.fresh.push_back(fresh(*tensor));
-    fresh_tensors_.push_back(tensor);
-    return {Plan::Result::kFresh, {}, static_cast<int>(plan_.fresh.size() - 1)};
+    return {Plan::Result::kFresh, {}, fresh_numbers_[tensor] = plan_.fresh.size() - 1};
   }
 
   void conclude() {
     if (held_ != static_cast<int>(kept_.size())) refusal = "it keeps memory that is no result";
-    if (std::count(is_uploaded_.begin(), is_uploaded_.end(), false)) refusal = "an operand is on the host";
+    if (std::ranges::count(is_transferred_, false)) refusal = "an operand is on the host";
     if (errors_recorded_ != (call_.is_deferred ? list_.checks : 0)) refusal = "the bounds check mode changed";
     if (!list_.uses_every_draw()) refusal = "it draws on the host";
     plan_.uses_status = list_.tables.contains(queue_of(call_.device).state.status);
-    for (size_t n = 0; geometries_ && n < plan_.fresh.size(); n++) patch_geometry(plan_.fresh[n], fresh_tensors_[n]);
+    if (!geometries_) return;
+    for (const auto& [tensor, number] : fresh_numbers_) patch_fresh(plan_.fresh[number], tensor);
+    for (auto& [operand, fresh] : plan_.grown) {
+      const c10::TensorImpl* tensor = call_.operands[operand].tensor;
+      if (!geometries_->contains(tensor)) refusal = "it changes an operand's layout";
+      patch_fresh(fresh, tensor);
+    }
+    const auto* next_tensor = described_tensors_.begin();
+    patch_described(plan_.results, next_tensor);
   }
 
  private:
-  void patch_geometry(Plan::Fresh& fresh, const c10::TensorImpl* tensor) {
-    if (const auto found = geometries_->find(tensor); found != geometries_->end()) {
-      const size_t rank = fresh.geometry.sizes.size();
-      for (size_t dim = 0; dim < rank; dim++) {
-        plan_.size_patches.push_back({&fresh.geometry.sizes[dim], found->second.at(dim), 'q'});
-        plan_.size_patches.push_back({&fresh.geometry.strides[dim], found->second.at(rank + dim), 'q'});
-      }
+  void patch_geometry(Geometry& geometry, const c10::TensorImpl* tensor) {
+    const auto found = geometries_->find(tensor);
+    const size_t rank = found == geometries_->end() ? 0 : geometry.sizes.size();
+    for (size_t dim = 0; dim < rank; dim++) {
+      plan_.size_patches.push_back({&geometry.sizes[dim], found->second.at(dim), 'q'});
+      plan_.size_patches.push_back({&geometry.strides[dim], found->second.at(rank + dim), 'q'});
     }
+  }
+
+  // In the order in which `result_of` met them.
+  void patch_described(std::vector<Plan::Result>& results, const c10::TensorImpl* const*& next_tensor) {
+    for (Plan::Result& result : results) {
+      if (result.geometry) patch_geometry(*result.geometry, *next_tensor++);
+      patch_described(result.items, next_tensor);
+    }
+  }
+
+  void patch_fresh(Plan::Fresh& fresh, const c10::TensorImpl* tensor) {
+    patch_geometry(fresh.geometry, tensor);
     // Its storage has the bytes of its allocation.
     for (const Command& command : list_.commands) {
       const auto* allocate = std::get_if<command::Allocate>(&command);
@@ -214,9 +258,13 @@ class Planner {
 
   bool is_allocation(int slot) const { return slot >= static_cast<int>(call_.regions.size()); }
 
-  int region_holding(custom::cl_mem buffer, size_t offset) const {
-    const uintptr_t start = call_.regions[slot_of(buffer)].start;
-    return call_.region_at(start - offset_in_block(start) + offset);
+  // The slot, and the offset from its start.
+  std::pair<int, size_t> place_of(custom::cl_mem buffer, size_t offset) const {
+    const int slot = slot_of(buffer);
+    if (slot == kNoSlot || is_allocation(slot)) return {slot, offset};
+    const uintptr_t start = call_.regions[slot].start;
+    const int region = call_.region_at(start - offset_in_block(start) + offset);
+    return {region, region == kNoSlot ? 0 : offset - plan_.regions[region].offset};
   }
 
   // None for an address in the op's own memory, which never moves.
@@ -259,11 +307,12 @@ class Planner {
   CommandList& list_;
   const Signature& call_;
   const GeometryRegisters* const geometries_;
-  c10::SmallVector<const c10::TensorImpl*, 4> fresh_tensors_;
+  ska::flat_hash_map<const c10::TensorImpl*, int> fresh_numbers_;
+  c10::SmallVector<const c10::TensorImpl*, 4> described_tensors_;  // of the results that hold their own geometry
   size_t* last_size_ = nullptr;
   ska::flat_hash_map<custom::cl_mem, int> slots_;
   ska::flat_hash_set<custom::cl_mem> written_;
-  c10::SmallVector<bool, 2> is_uploaded_;
+  c10::SmallVector<bool, 2> is_transferred_;
   c10::SmallVector<int, 4> kept_;
   int held_ = 0, errors_recorded_ = 0;
   bool has_drawn_ = false, may_have_written_ = false;

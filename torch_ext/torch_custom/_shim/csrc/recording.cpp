@@ -43,6 +43,11 @@ struct Listener final : custom::Listener {
     return is_captured || Recording::is_dry_run();
   }
 
+  bool takes(custom::Queue& queue, const custom::Download& download) override {
+    record(queue, download);
+    return Recording::is_dry_run();
+  }
+
   bool knows(const custom::SizeRead& read) override {
     Recording* const retried = Recording::retried;
     if (!retried || retried->downloaded.sizes.size() < read.count) return false;
@@ -149,7 +154,7 @@ void Recording::mark_all_uncacheable(const char* reason) {
 c10::TensorImpl* Recording::uploaded_from(const void* host) {
   const auto address = reinterpret_cast<uintptr_t>(host);
   for (Recording* recording = innermost_; recording; recording = recording->outer_) {
-    for (const Operand& operand : recording->signature.uploads) {
+    for (const Operand& operand : recording->signature.host_operands) {
       if (operand.start <= address && address < operand.end) return operand.tensor;
     }
   }

@@ -46,8 +46,8 @@ struct SizeRead {
 struct SizeRegister {
   int64_t number;
 };
-using Event = std::variant<RecordedLaunch, Transfer, Allocation, Release, Draw, SpecializedOffset, CheckEnd, ErrorRecorded,
-                           SizeRead, SizeRegister>;
+using Event = std::variant<RecordedLaunch, Transfer, custom::Download, Allocation, Release, Draw, SpecializedOffset, CheckEnd,
+                           ErrorRecorded, SizeRead, SizeRegister>;
 
 // What an earlier attempt at a call has downloaded, so that the next need not.
 struct Downloaded {

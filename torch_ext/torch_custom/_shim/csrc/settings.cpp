@@ -2,18 +2,20 @@
 #include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/forward_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "signature.h"
 
-namespace torch::autograd {  // their headers bring in all of autograd
-TORCH_API int get_current_graph_task_id();
-struct TORCH_API ForwardADLevel {
-  static std::shared_ptr<ForwardADLevel> try_get_by_idx(uint64_t index);
-};
-}  // namespace torch::autograd
-
 namespace shim {
 namespace {
+
+bool is_forward_ad_active() { return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr; }
+
+bool is_functorch_active(c10::DispatchKeySet included) {
+  return included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
+         included.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+}
 
 // Calls `visit` with each setting's name, the bits that it takes, and its value. PyTorch's own composites, which
 // an op may call, read some that our ops never ask for.
@@ -28,10 +30,8 @@ void for_each_setting(Visit visit) {
   visit("autocast", 1, !keys.excluded_.has(DispatchKey::AutocastPrivateUse1));
   visit("grad_mode", 1, c10::GradMode::is_enabled());
   visit("backward_pass", 1, torch::autograd::get_current_graph_task_id() != -1);
-  visit("forward_ad", 1, torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr);
-  visit("functorch", 1,
-        keys.included_.has(DispatchKey::FuncTorchDynamicLayerFrontMode) ||
-            keys.included_.has(DispatchKey::FuncTorchDynamicLayerBackMode));
+  visit("forward_ad", 1, is_forward_ad_active());
+  visit("functorch", 1, is_functorch_active(keys.included_));
   visit("deterministic", 2, context.deterministicAlgorithms() << 1 | context.deterministicAlgorithmsWarnOnly());
   visit("fill_uninitialized_memory", 1, context.deterministicFillUninitializedMemory());
   visit("fused_attention", 2, context.userEnabledFlashSDP() << 1 | context.userEnabledMemEfficientSDP());
@@ -44,6 +44,10 @@ uint64_t current_settings() {
   uint64_t word = 0;
   for_each_setting([&](const char*, int bits, uint64_t value) { word = word << bits | value; });
   return word;
+}
+
+bool are_transforms_active() {
+  return is_functorch_active(c10::impl::tls_local_dispatch_key_set().included_) || is_forward_ad_active();
 }
 
 // Separated by spaces.

@@ -25,6 +25,14 @@ namespace shim {
 constexpr auto kCustom = c10::DeviceType::PrivateUse1;
 constexpr int kMaxDevices = 64;
 
+// Where registration.py puts the Python function for one of our keys. No device has these, so only the shim reaches them.
+constexpr c10::DispatchKey python_key_for(c10::DispatchKey key) {
+  using c10::DispatchKey;
+  return key == DispatchKey::SparsePrivateUse1      ? DispatchKey::PrivateUse2
+         : key == DispatchKey::SparseCsrPrivateUse1 ? DispatchKey::AutogradPrivateUse2
+                                                    : DispatchKey::PrivateUse3;
+}
+
 // Never call this with a mutex held: it waits for the GIL.
 std::vector<c10::IValue> call_python(const char* name, std::vector<c10::IValue> arguments = {});
 

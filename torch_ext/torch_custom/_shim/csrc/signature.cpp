@@ -1,5 +1,6 @@
 #include "signature.h"
 
+#include <ATen/SparseTensorImpl.h>
 #include <c10/core/GradMode.h>
 
 #include <bit>
@@ -26,6 +27,15 @@ bool has_bit(uint64_t bits, int position) { return bits >> position % kItemStep 
 
 bool is_plain(const c10::TensorImpl& tensor) { return !(tensor.key_set().raw_repr() & ~kPlainKeys.raw_repr()); }
 
+bool is_plain_sparse(const c10::TensorImpl& tensor) {
+  const auto other_keys = tensor.key_set().raw_repr() & ~kPlainKeys.raw_repr();
+  return other_keys == DispatchKeySet(DispatchKey::Sparse).raw_repr() && tensor.device().type() == kCustom;
+}
+
+uint32_t version_of(const c10::TensorImpl& tensor) {
+  return tensor.version_counter().enabled() ? tensor.version_counter().current_version() : 0;
+}
+
 Operand operand_of(c10::TensorImpl& tensor) {
   if (tensor.is_empty()) return {&tensor, 0, 0};
   const auto sizes = tensor.sizes(), strides = tensor.strides();
@@ -46,6 +56,10 @@ Signature::Signature(const void* op, const Traits& traits, c10::ArrayRef<c10::IV
   if (refusal) return;
   add_regions();
   add_modes();
+}
+
+Signature Signature::with_arguments(c10::ArrayRef<c10::IValue> arguments) const {
+  return Signature(reinterpret_cast<const void*>(key[0]), traits_, arguments);
 }
 
 inline void Signature::add(Field field, int64_t word) {
@@ -118,6 +132,7 @@ void Signature::add_value(const c10::IValue& value, int position) {
 void Signature::add_tensor(const at::Tensor& given, int position) {
   c10::TensorImpl& tensor = *given.unsafeGetTensorImpl();
   if (!is_plain(tensor) || !tensor.has_storage()) {
+    if (is_plain_sparse(tensor)) return add_sparse_tensor(given, position);
     refusal = "an operand is no plain tensor";
     return;
   }
@@ -144,18 +159,40 @@ void Signature::add_tensor(const at::Tensor& given, int position) {
   } else {
     device = tensor.get_device();
     if (!operand.end) add(kShape, !memory && !tensor.storage_offset() && tensor.storage().resizable());
-    operands.push_back({operand.tensor, operand.start, operand.end, has_bit(traits_.written, position)});
+    const bool is_written = has_bit(traits_.written, position);
+    operands.push_back({operand.tensor, operand.start, operand.end, is_written, is_written ? version_of(tensor) : 0});
   }
 }
 
-// Python may read its values, so they are in the key, unless the op says that it only uploads them.
+// Its indices and values are the operands. It counts as having strides of 0.
+void Signature::add_sparse_tensor(const at::Tensor& given, int position) {
+  auto& tensor = static_cast<at::SparseTensorImpl&>(*given.unsafeGetTensorImpl());
+  if (has_bit(traits_.written, position)) refusal = "it writes to a sparse tensor";
+  if (traits_.is_composite) refusal = "an operand is no plain tensor";
+  add(kValue, 'S');
+  add(kValue, tensor.coalesced());
+  add(kMode, tensor.key_set().raw_repr());
+  add(kShape, tensor.sparse_dim());
+  add(kShape, tensor.dense_dim());
+  for (const int64_t size : tensor.sizes()) add_size(kShape, size);
+  for (int64_t dim = 0; dim < tensor.dim(); dim++) add_size(kStrides, 0);
+  tensors.push_back(&tensor);
+  add_tensor(tensor.indices(), position);
+  add_tensor(tensor.values(), position);
+}
+
+// Python may read its values, so they are in the key, unless the op says that it only transfers them.
 void Signature::add_host_tensor(const at::Tensor& tensor, int position) {
   const bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
   add(kDtype, is_number);
-  if (has_bit(traits_.written, position)) {
+  const bool is_written = has_bit(traits_.written, position);
+  if (has_bit(traits_.transfers, position) && !is_number && tensor.numel()) {
+    host_operands.push_back(operand_of(*tensor.unsafeGetTensorImpl()));
+    host_operands.back().is_written = is_written;
+    // The ops around a download decide whether it is a fallback.
+    if (is_written) add(kMode, op_stack_digest());
+  } else if (is_written) {
     refusal = "it writes to the host";
-  } else if (has_bit(traits_.uploads, position) && !is_number && tensor.numel()) {
-    uploads.push_back(operand_of(*tensor.unsafeGetTensorImpl()));
   } else if (tensor.numel() > 1) {
     refusal = "an operand is on the host";
   } else if (tensor.numel()) {

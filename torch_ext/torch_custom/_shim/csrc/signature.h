@@ -13,7 +13,7 @@ enum Field { kShape, kDtype, kStrides, kValue, kOverlap, kMode, kFields };
 
 // What an op was registered with. A bit stands for the argument at that position.
 struct Traits {
-  uint64_t parameters, sizes, uploads, written;
+  uint64_t parameters, sizes, transfers, written;
   bool is_composite;
 };
 
@@ -27,6 +27,7 @@ struct Operand {
   c10::TensorImpl* tensor;
   uintptr_t start, end;  // 0 for an empty tensor
   bool is_written = false;
+  uint32_t version = 0;  // before the call
 };
 
 struct Number {
@@ -37,6 +38,7 @@ struct Number {
 class Signature {
  public:
   Signature(const void* op, const Traits&, c10::ArrayRef<c10::IValue> arguments);
+  Signature with_arguments(c10::ArrayRef<c10::IValue>) const;
   int region_at(uintptr_t address) const;
   uint64_t hash() const;
   uint64_t hash_without_sizes() const { return key_digest_ ^ key_digest_ >> 32; }
@@ -51,7 +53,7 @@ class Signature {
   std::array<uint64_t, kFields> digests{};
 
   c10::SmallVector<Operand, 8> operands;  // on the device, in the order of the arguments
-  c10::SmallVector<Operand, 2> uploads;   // on the host
+  c10::SmallVector<Operand, 2> host_operands;  // that the op only uploads, or downloads to
   c10::SmallVector<Region, 8> regions;
   c10::SmallVector<Number, 4> numbers;
   c10::GeneratorImpl* generator = nullptr;
@@ -63,6 +65,7 @@ class Signature {
   void add_size(Field, int64_t size);
   void add_value(const c10::IValue&, int position);
   void add_tensor(const at::Tensor&, int position);
+  void add_sparse_tensor(const at::Tensor&, int position);
   void add_host_tensor(const at::Tensor&, int position);
   bool add_number(double value, int position);
   void add_regions();
@@ -75,9 +78,20 @@ class Signature {
 
 // settings.cpp. The ambient state that every key holds, in one word.
 uint64_t current_settings();
+// Those of torch.func, or forward-mode AD.
+bool are_transforms_active();
+// op_stack.cpp. A hash of the names of the ops that this thread is inside.
+uint64_t op_stack_digest();
 
 // Dense and strided, with none of the wrappers of tracing, functorch or subclasses.
 bool is_plain(const c10::TensorImpl&);
+// As plain, but in COO layout and on the device.
+bool is_plain_sparse(const c10::TensorImpl&);
+// 0 for an inference tensor, which has none.
+uint32_t version_of(const c10::TensorImpl&);
+inline at::Tensor tensor_of(c10::TensorImpl* tensor) {
+  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
+}
 // The addresses that a tensor's elements span.
 Operand operand_of(c10::TensorImpl&);
 

@@ -1,6 +1,7 @@
 #include "tracing.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SparseTensorImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -17,8 +18,16 @@ struct Trace {
 
 thread_local Trace* current_trace = nullptr;
 
-at::Tensor tensor_of(c10::TensorImpl* tensor) {
-  return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
+// The real call has resized these operands, so the trace gets new ones. They have the usual shape of an empty `out=`.
+torch::jit::Stack with_grown_emptied(c10::ArrayRef<c10::IValue> arguments, const Signature& call, const Plan& exact) {
+  torch::jit::Stack stack(arguments.begin(), arguments.end());
+  for (const auto& [operand, fresh] : exact.grown) {
+    const at::Tensor grown = tensor_of(call.operands[operand].tensor), empty = grown.new_empty({0});
+    for (c10::IValue& argument : stack) {
+      if (argument.isTensor() && argument.toTensor().is_same(grown)) argument = empty;
+    }
+  }
+  return stack;
 }
 
 TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
@@ -35,11 +44,15 @@ TORCH_LIBRARY_FRAGMENT(_torch_custom, library) {
 
 }  // namespace
 
-std::shared_ptr<Plan> trace_plan(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, const Signature& call,
-                                 const std::vector<bool>& is_dynamic, const Plan& exact, c10::ArrayRef<int64_t> read) {
+std::shared_ptr<Plan> trace_plan(const c10::OperatorHandle& op, c10::DispatchKey python_key, c10::ArrayRef<c10::IValue> arguments,
+                                 const Signature& real_call, const std::vector<bool>& is_dynamic, const Plan& exact) {
+  const auto& read = exact.sizes_read;
   const Recording::DryRun dry_run;
   auto plan = std::make_shared<Plan>();
-  torch::jit::Stack stack(arguments.begin(), arguments.end());
+  const torch::jit::Stack given = with_grown_emptied(arguments, real_call, exact);
+  const Signature call = real_call.with_arguments(given);
+  if (call.key != real_call.key || call.sizes != real_call.sizes) return nullptr;
+  torch::jit::Stack stack = given;
   c10::SmallVector<Geometry, 4> before;
   for (const Operand& operand : call.operands) before.emplace_back(*operand.tensor);
   Recording recording(call, nullptr, {.sizes = {read.begin(), read.end()}});
@@ -53,7 +66,7 @@ std::shared_ptr<Plan> trace_plan(const c10::OperatorHandle& op, c10::ArrayRef<c1
   at::impl::PythonTorchFunctionTLS::set_state({});
   current_trace = &trace;
   try {
-    op.callBoxedForDispatchKey(kPythonKey, stack);
+    op.callBoxedForDispatchKey(python_key, stack);
   } catch (...) {
     if (trace.is_abandoned) return nullptr;
     throw;
@@ -76,8 +89,12 @@ SHIM_EXPORT void custom_set_size_program(const int64_t* words, size_t count) {
   for (size_t n = 0; n < count; n += 3) current_trace->plan.sizes.instructions.push_back({words[n], words[n + 1], words[n + 2]});
 }
 
-// The registers of a result's sizes, and then of its strides.
-SHIM_EXPORT void custom_set_result_registers(const c10::TensorImpl* tensor, const int64_t* registers, size_t count) {
+// The registers of a result's sizes, and then of its strides. Parts 1 and 2 are a sparse one's indices and values.
+SHIM_EXPORT void custom_set_result_registers(const c10::TensorImpl* tensor, int part, const int64_t* registers, size_t count) {
+  if (part) {
+    const auto& sparse = static_cast<const at::SparseTensorImpl&>(*tensor);
+    tensor = (part == 1 ? sparse.indices() : sparse.values()).unsafeGetTensorImpl();
+  }
   current_trace->geometries[tensor].assign(registers, registers + count);
 }
 

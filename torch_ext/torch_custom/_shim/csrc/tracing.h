@@ -7,12 +7,9 @@
 
 namespace shim {
 
-// No device has this key, so kernels that registration.py puts there are reached only from the shim.
-constexpr auto kPythonKey = c10::DispatchKey::PrivateUse3;
-
-// With the queue's lock held, after the call has run, made `exact` and `read` these sizes from the device.
+// With the queue's lock held, after the call has run and made `exact`.
 // `is_dynamic` says which of the call's sizes may change. Null if there can be no such plan.
-std::shared_ptr<Plan> trace_plan(const c10::OperatorHandle&, c10::ArrayRef<c10::IValue> arguments, const Signature&,
-                                 const std::vector<bool>& is_dynamic, const Plan& exact, c10::ArrayRef<int64_t> read);
+std::shared_ptr<Plan> trace_plan(const c10::OperatorHandle&, c10::DispatchKey python_key, c10::ArrayRef<c10::IValue> arguments,
+                                 const Signature&, const std::vector<bool>& is_dynamic, const Plan& exact);
 
 }  // namespace shim

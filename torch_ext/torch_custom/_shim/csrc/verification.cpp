@@ -40,7 +40,7 @@ bool is_same_source(const command::Upload::Source& first, const command::Upload:
 
 bool is_same_result(const Plan::Result& a, const Plan::Result& b) {
   const bool is_same_constant = a.constant.isTensor() ? b.constant.isTensor() : a.constant == b.constant;
-  return a.kind == b.kind && a.index == b.index && a.view == b.view && is_same_constant &&
+  return a.kind == b.kind && a.index == b.index && a.geometry == b.geometry && is_same_constant &&
          std::ranges::equal(a.items, b.items, is_same_result);
 }
 
@@ -62,6 +62,10 @@ std::string difference_between(const Plan& cached, const Plan& fresh, const Sign
                           is_same_source(a.source, b.source),
                       "uploads other bytes");
       },
+      [&](const Download& a, const Download& b) {
+        return unless(std::tie(a.slot, a.offset, a.bytes, a.target) == std::tie(b.slot, b.offset, b.bytes, b.target),
+                      "downloads other bytes");
+      },
       [&](const Allocate& a, const Allocate& b) { return unless(a.bytes == b.bytes, "allocates another size"); },
       [&](const command::Draw& a, const command::Draw& b) {
         return unless(a.generator == b.generator, "draws from another generator");
@@ -80,6 +84,7 @@ std::string difference_between(const Plan& cached, const Plan& fresh, const Sign
   if (kept.size() != made.size()) return c10::str("it has ", kept.size(), " commands, not ", made.size());
   const bool has_same_results = cached.fresh == fresh.fresh && cached.grown == fresh.grown &&
                                 std::ranges::equal(cached.results, fresh.results, is_same_result);
+  if (cached.bumped != fresh.bumped) return "it bumps the versions of other operands";
   return unless(has_same_results, "its results have another layout");
 }
 

@@ -1,6 +1,5 @@
 """Fused scaled_dot_product_attention. What it does not cover goes to PyTorch's composite."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ from custom_backend.kernels.copy.copy import fill
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._device.philox_state import reserve
 from torch_custom._dispatch import ambient
+from torch_custom._dispatch.gradients import Tensors, differentiable_composite
 from torch_custom._dispatch.placement import unexpanded
-from torch_custom._dispatch.registration import composite, define, implement, kernel
+from torch_custom._dispatch.registration import define, implement, kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS
 from torch_custom.ops.core.transforms import gradients_with_graph
@@ -99,30 +99,6 @@ implement(_attention.name(), "Meta", results_for)
 implement(_attention_backward.name(), "Meta", _gradients)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, *arguments: Any) -> Tensor:
-        out, stats = _attention(*arguments)
-        context.save_for_backward(out, stats, *arguments[:4])
-        context.settings = arguments[4:]
-        return out
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not ambient.read("grad_mode"):
-            gradients = _attention_backward(grad, *context.saved_tensors, *context.settings)
-            return *gradients, *[None] * 5
-        # For a second derivative, the composite is differentiated instead.
-        (_, _, *operands, mask), (scale, is_causal, dropout, _) = (
-            context.saved_tensors,
-            context.settings,
-        )
-        if dropout:
-            raise RuntimeError("Fused attention with dropout has no second derivative.")
-        again = partial(_composite, mask=mask, dropout=0.0, is_causal=is_causal, scale=scale)
-        return *gradients_with_graph(again, operands, grad), *[None] * 5
-
-
 def _composite(
     query: Tensor,
     key: Tensor,
@@ -167,16 +143,12 @@ def fused_batch(
         return None
     if not (checks.expands_to(k[:-3], q[:-3]) and checks.expands_to(v[:-3], q[:-3])):
         return None
-    if (
-        mask is not None
-        and not (
-            mask.dtype in (torch.bool, torch.float32, query.dtype)
-            and mask.device == query.device
-            # Its gradient would be quadratic anyway.
-            and not (mask.requires_grad and ambient.read("grad_mode"))
-            and mask.dim() >= 2
-            and checks.expands_to(mask.shape, (*q[:-1], k[-2]))
-        )
+    if mask is not None and not (
+        mask.dtype in (torch.bool, torch.float32, query.dtype)
+        and mask.device == query.device
+        and not (mask.requires_grad and ambient.read("grad_mode"))
+        and mask.dim() >= 2
+        and checks.expands_to(mask.shape, (*q[:-1], k[-2]))
     ):
         return None
     return tuple(batch)
@@ -189,7 +161,46 @@ def _as_4d(tensor: Tensor, outer: tuple[int, ...]) -> Tensor:
     return tensor.expand(*outer, *inner).reshape(-1, *inner)
 
 
-@composite("scaled_dot_product_attention")
+def _with_query_rank(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if 2 <= key.dim() == value.dim() < query.dim():
+        key, value = (tensor[(None,) * (query.dim() - tensor.dim())] for tensor in (key, value))
+    return query, key, value
+
+
+def _kernel_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensors:
+    outer = tuple(query.shape[:-3])
+    operands = [_as_4d(tensor, outer) for tensor in _with_query_rank(query, key, value)]
+    return [*operands, None if mask is None else _as_4d(unexpanded(mask), outer)]
+
+
+def _scale_for(query: Tensor, scale: float | None) -> float:
+    return query.shape[-1] ** -0.5 if scale is None else scale
+
+
+def _fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensors:
+    """The 4-D result, its statistics and the dropout's state. Empty if the kernels do not serve the call."""
+    if not 0 <= dropout <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout}")
+    if fused_batch(*_with_query_rank(query, key, value), mask, enable_gqa) is None:
+        return []
+    philox_state = _new_philox_state(query) if dropout else None
+    settings = _scale_for(query, scale), is_causal, dropout, philox_state
+    return [*_attention(*_kernel_operands(query, key, value, mask), *settings), philox_state]
+
+
+def _result_shape(query: Tensor, value: Tensor) -> tuple[int, ...]:
+    return (*query.shape[:-1], value.shape[-1])
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -201,25 +212,66 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if not 0 <= dropout_p <= 1:
-        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout_p}")
-    if 2 <= key.dim() == value.dim() < query.dim():
-        key, value = (tensor[(None,) * (query.dim() - tensor.dim())] for tensor in (key, value))
-    batch = fused_batch(query, key, value, attn_mask, enable_gqa)
-    if batch is None:
-        return _composite(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    outer = batch[:-1]
-    philox_state = _new_philox_state(query.detach()) if dropout_p else None
-    arguments = (
-        *(_as_4d(tensor, outer) for tensor in (query, key, value)),
-        None if attn_mask is None else _as_4d(unexpanded(attn_mask), outer),
-        query.shape[-1] ** -0.5 if scale is None else scale,
-        is_causal,
-        dropout_p,
-        philox_state,
-    )
-    if ambient.read("grad_mode") and any(tensor.requires_grad for tensor in (query, key, value)):
-        out = _Attention.apply(*arguments)
-    else:
-        out = _attention(*arguments)[0]
-    return out if len(batch) == 2 else _reshaped(out.contiguous(), (*batch, *out.shape[2:]))
+    """A call that needs a gradient comes here only if the kernels do not serve it."""
+    arguments = (attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if not (fused := _fused(query, key, value, *arguments)):
+        return _composite(*_with_query_rank(query, key, value), *arguments)
+    out = fused[0]
+    return out if query.dim() == 4 else _reshaped(out.contiguous(), _result_shape(query, value))
+
+
+def _saving(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any) -> Tensors:
+    if mask is not None and mask.requires_grad:  # its gradient would be quadratic anyway
+        return []
+    if not (fused := _fused(query, key, value, mask, *rest)):
+        return []
+    result = fused[0]
+    if query.dim() != 4:  # a copy, since users may change it in place
+        result = result.new_empty(_result_shape(query, value))
+        result.view(fused[0].shape).copy_(fused[0])
+    return [result, query, key, value, mask, *fused]
+
+
+def _differentiate(
+    grads: Tensors,
+    saved: Tensors,
+    _: list[bool],
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensors:
+    *inputs, mask, out, stats, philox_state = saved
+    query = inputs[0]
+    grad = grads[0] if query.dim() == 4 else grads[0].reshape(out.shape)
+    if ambient.read(
+        "grad_mode"
+    ):  # for a second derivative, the composite is differentiated instead
+        if dropout:
+            raise RuntimeError("Fused attention with dropout has no second derivative.")
+
+        def again(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            q, k, v, mask_4d = _kernel_operands(query, key, value, mask)
+            return _composite(q, k, v, mask_4d, 0.0, is_causal, scale)
+
+        return [*gradients_with_graph(again, inputs, grad), None]
+    settings = _scale_for(query, scale), is_causal, dropout, philox_state
+    found = _attention_backward(grad, out, stats, *_kernel_operands(*saved[:4]), *settings)
+    return [
+        *(_summed_to(own, tensor, query) for own, tensor in zip(found, inputs, strict=True)),
+        None,
+    ]
+
+
+def _summed_to(gradient: Tensor, operand: Tensor, query: Tensor) -> Tensor:
+    """The reverse of `_as_4d`."""
+    if tuple(gradient.shape) == tuple(operand.shape):
+        return gradient
+    if gradient.numel() == operand.numel():
+        return gradient.reshape(operand.shape)
+    return gradient.reshape(*query.shape[:-3], *gradient.shape[1:]).sum_to_size(operand.shape)
+
+
+differentiable_composite(
+    "aten::scaled_dot_product_attention", scaled_dot_product_attention, _saving, _differentiate
+)

@@ -81,10 +81,15 @@ def _fill_in_pairs(target: View, start: float, end: float, step: float, from_sta
     apply(_IN_PAIRS, target, inputs)
 
 
+def _as_int(number: float) -> int:
+    """Unlike `int`, it leaves a traced size as it is."""
+    return number if isinstance(number, int) and not isinstance(number, bool) else int(number)
+
+
 def _check_steps(start: Number, end: Number, step: Number) -> None:
     if not (step.real > 0 or step.real < 0):
         raise RuntimeError("step must be nonzero")
-    if not (math.isfinite(start.real) and math.isfinite(end.real)):
+    if not all(isinstance(limit, int) or math.isfinite(limit.real) for limit in (start, end)):
         raise RuntimeError(f"unsupported range: {start} -> {end}")
     if (end.real - start.real) * step.real < 0:
         raise RuntimeError("upper bound and lower bound inconsistent with step sign")
@@ -93,7 +98,12 @@ def _check_steps(start: Number, end: Number, step: Number) -> None:
 def _fill_steps(out: Tensor, count: float, start: Number, step: Number) -> Tensor:
     if not 0 <= count < 2**63:
         raise RuntimeError("invalid size, possible overflow?")
-    target = _target(out, int(count))
+    target = _target(out, _as_int(count))
+    if isinstance(start, int) and isinstance(step, int) and target.dtype is INT64:
+        steps = tuple(step * stride for stride in contiguous_strides(target.sizes))
+        if -(2**63) <= start < 2**63 and all(-(2**63) <= each < 2**63 for each in steps):
+            apply(Formula("a", (INT64,), INT64, INT64), target, [Position(start, steps)])
+            return out
     if _goes_in_pairs(target):
         last = start.real + step.real * (count - 1)
         _fill_in_pairs(target, start.real, last, step.real, target.numel)
@@ -121,14 +131,14 @@ def _complex_count(start: Number, end: Number, step: Number) -> float:
     return count
 
 
-@kernel("arange.start_out")
+@kernel("arange.start_out", sizes=["start", "end"])
 def arange(start: Number, end: Number, step: Number = 1, *, out: Tensor) -> Tensor:
     if out.dtype in COMPLEX and installed_cpu.accepts("complex ranges"):
         return _fill_steps(out, _complex_count(start, end, step), start, step)
     _check_steps(start, end, step)
     require_dtype("a range", out.dtype, _REAL_DTYPES)
     if out.dtype == torch.int64 and installed_cpu.counts_int64_ranges_in_integers():
-        start, end, step = (int(limit.real) for limit in (start, end, step))
+        start, end, step = (_as_int(limit.real) for limit in (start, end, step))
         if step == 0:
             raise ValueError("step must be nonzero")
     return _fill_steps(out, _count(start.real, end.real, step.real), start, step)

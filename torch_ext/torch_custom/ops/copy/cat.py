@@ -15,15 +15,15 @@ from torch_custom.ops.core import checks
 from torch_custom.ops.core.memory_formats import is_channels_last, strides_for
 
 
-@kernel("cat.out")
-def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
+@kernel("cat", "cat.out")
+def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     if not tensors:
         raise ValueError("torch.cat(): expected a non-empty list of Tensors")
     device = same_device(*tensors, out)
-    if not torch.can_cast(
-        reduce(torch.promote_types, (tensor.dtype for tensor in tensors)), out.dtype
-    ):
-        name = checks.type_name(out.dtype)
+    promoted = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    dtype = promoted if out is None else out.dtype
+    if not torch.can_cast(promoted, dtype):
+        name = checks.type_name(dtype)
         raise TypeError(f"torch.cat(): input types can't be cast to the desired output type {name}")
     for position, tensor in enumerate(tensors):
         if tensor.dim() == 0:
@@ -34,7 +34,7 @@ def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
         tensor for tensor in tensors if tensor.shape != (0,)
     ]  # such a tensor may join any shape
     if not parts:
-        return output(out, (0,), out.dtype, device)
+        return output(out, (0,), dtype, device)
 
     shape, dim = list(parts[0].shape), checks.wrap_dim(dim, parts[0].dim())
     for part in parts:
@@ -46,8 +46,10 @@ def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
                 f"Expected {shape} but got {list(part.shape)}."
             )
     shape[dim] = sum(part.shape[dim] for part in parts)
-    writable(out, *tensors)
+    if out is not None:
+        writable(out, *tensors)
     strides = strides_for(tuple(shape), all(map(is_channels_last, tensors)))
-    target = view_of(output(out, tuple(shape), out.dtype, device, strides))
+    out = output(out, tuple(shape), dtype, device, strides)
+    target = view_of(out)
     concatenate(target, [apart_from(target, view_of(part)) for part in parts], dim)
     return out

@@ -16,7 +16,7 @@ from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, element_bytes, plain
 
 
-@kernel("copy_", uploads=["src"])
+@kernel("copy_", transfers=["self", "src"])
 def copy_(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Tensor:
     if not isinstance(src, Tensor):
         src = shim.wrapped_number(src)
@@ -34,7 +34,7 @@ def copy_(self: Tensor, src: Tensor | Number, non_blocking: bool = False) -> Ten
     return self
 
 
-@kernel("_copy_from", uploads=["self"])
+@kernel("_copy_from", transfers=["self"])
 def _copy_from(self: Tensor, dst: Tensor, non_blocking: bool = False) -> Tensor:
     return copy_(dst, self, non_blocking)
 

@@ -4,20 +4,19 @@ import torch
 from torch import Tensor
 
 from custom_backend.dtypes import INT64
-from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill
+from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.indexing import embedding_bag as bags
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.gather import gather
 from custom_backend.kernels.indexing.indices import Axis, resolve, run_bounds_check
 from custom_backend.kernels.indexing.scatter import scatter
-from custom_backend.kernels.pointwise.pointwise import Formula, apply
-from custom_backend.runtime.variables import number
 from custom_backend.view import View, scratch
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
-from torch_custom._dispatch.registration import define, kernel
+from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
+from torch_custom.ops.core.sparse_tensors import coo
 from torch_custom.ops.indexing._access import OUT_OF_RANGE, spread_along, table_along
 
 _SUM, _MEAN, _MAX = range(3)
@@ -82,7 +81,7 @@ def _check_ids(name: str, ids: Tensor) -> None:
         )
 
 
-@kernel("embedding_dense_backward")
+@kernel("embedding_dense_backward", sizes=["num_weights"])
 def embedding_dense_backward(
     grad_output: Tensor,
     indices: Tensor,
@@ -136,19 +135,12 @@ def _checked_bounds(check: CheckedOp, offsets: Tensor, bag_count: int, id_count:
     """Where each bag starts, and where the last one ends."""
     given = view_of(offsets)
     bounds = scratch(check.device, [bag_count + 1], INT64)
-    fill(bounds.shaped([1], [1], bag_count), number(id_count, "q"))
-    copy(bounds.shaped(given.sizes, [1]), given)
     lengths = scratch(check.device, [bag_count], INT64)
-    ends_and_starts = [bounds.shaped([bag_count], [1], shift) for shift in (1, 0)]
-    apply(Formula("add(a, negate(b))", (INT64, INT64), INT64, INT64), lengths, ends_and_starts)
-    run_bounds_check(check, BoundsCheck(bounds.shaped([1], [1]), 0, 1, _BAD_FIRST_OFFSET))
-    run_bounds_check(
-        check,
-        BoundsCheck(
-            bounds.shaped([1], [1], given.numel - 1), -(2**62), id_count + 1, _OFFSET_PAST_END
-        ),
-    )
-    run_bounds_check(check, BoundsCheck(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
+    first, last = (bounds.shaped([1], [1], at) for at in (0, given.numel - 1))
+    check.require(BoundsCheck(first, 0, 1, _BAD_FIRST_OFFSET))
+    check.require(BoundsCheck(last, -(2**62), id_count + 1, _OFFSET_PAST_END))
+    check.require(BoundsCheck(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
+    bags.find_bounds(bounds, lengths, given, id_count, check.flag)
     return bounds
 
 
@@ -170,11 +162,14 @@ def embedding_bag(
         raise RuntimeError("include_last_offset: number of offset should be at least 1")
     ids = indices.to(torch.promote_types(indices.dtype, offsets.dtype)).reshape(-1)
     count, width = offsets.numel() - include_last_offset, weight.shape[1]
-    out, sizes = weight.new_empty(count, width), ids.new_zeros(count)
+    out, sizes, bag_of = (
+        weight.new_empty(count, width),
+        ids.new_empty(count),
+        ids.new_empty(ids.shape),
+    )
     max_indices = ids.new_empty(count, width) if mode == _MAX else ids.new_zeros(count)
-    bag_of = ids.new_zeros(ids.shape)
     if out.numel() == 0:
-        return out, bag_of, sizes, max_indices
+        return out, bag_of.zero_(), sizes.zero_(), max_indices
 
     fast_sum = (
         mode != _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
@@ -265,14 +260,6 @@ def embedding_bag_dense_backward(
     return grad_weight
 
 
-_SPARSE_ROWS = define(
-    "_torch_custom::rows_of_bags(Tensor grad, Tensor indices, Tensor offset2bag, Tensor bag_size, int mode, "
-    "Tensor? per_sample_weights) -> Tensor"
-)
-
-
-# An op of its own, since one with a sparse result has no plan.
-@kernel(_SPARSE_ROWS.name())
 def _sparse_rows(
     grad: Tensor,
     indices: Tensor,
@@ -288,7 +275,7 @@ def _sparse_rows(
         return _rows_of_bags(check, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
 
 
-@kernel("_embedding_bag_backward")
+@kernel("_embedding_bag_backward", sizes=["num_weights"])
 def embedding_bag_backward(
     grad: Tensor,
     indices: Tensor,
@@ -306,7 +293,10 @@ def embedding_bag_backward(
     if sparse:
         if mode == _MAX:
             raise RuntimeError("max mode does not support sparse weights")
-        rows = _SPARSE_ROWS(grad, indices, offset2bag, bag_size, mode, per_sample_weights)
+        rows = _sparse_rows(grad, indices, offset2bag, bag_size, mode, per_sample_weights)
+        if padding_idx == -1 and not scale_grad_by_freq:  # as below, but a trace can follow it
+            ids = indices.reshape(1, -1).to(torch.int64)
+            return coo(ids, rows, (num_weights, rows.shape[1]), False)
         return torch.ops.aten.embedding_sparse_backward(
             rows, indices.reshape(-1), num_weights, padding_idx, scale_grad_by_freq
         )

@@ -147,7 +147,7 @@ def _resolve_indexing(self: Tensor, indices: list[_Index]) -> _Indexing:
     return _Indexing(table, axes, only_a_mask=len(indices) == 1 and indices[0].is_mask)
 
 
-@kernel("index.Tensor", "index.Tensor_out", uploads=["indices"])
+@kernel("index.Tensor", "index.Tensor_out", transfers=["indices"])
 def index(self: Tensor, indices: list[Tensor | None], *, out: Tensor | None = None) -> Tensor:
     parsed = _parse(self, indices)
     check_out(out, self.dtype, self, *(index.tensor for index in parsed))
@@ -163,7 +163,7 @@ def index(self: Tensor, indices: list[Tensor | None], *, out: Tensor | None = No
     )
 
 
-@kernel("_index_put_impl_", uploads=["indices"])
+@kernel("_index_put_impl_", transfers=["indices"])
 def index_put_(
     self: Tensor,
     indices: list[Tensor | None],

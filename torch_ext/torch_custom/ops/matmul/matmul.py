@@ -9,6 +9,7 @@ from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.matmul.matmul import matmul
 from custom_backend.view import View
 from torch_custom._compat import private
+from torch_custom._compat.private import share_storage
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._dispatch import ambient
 from torch_custom._dispatch.outputs import check_out, output
@@ -181,15 +182,15 @@ def addmv(
         raise RuntimeError(
             f"vector + matrix @ vector expected, got {self.dim()}, {mat.dim()}, {vec.dim()}"
         )
-    if mat.shape[1] != len(vec) or self.numel() not in (1, len(mat)):
+    if mat.shape[1] != vec.shape[0] or self.numel() not in (1, mat.shape[0]):
         raise RuntimeError(
             f"size mismatch, got input ({self.numel()}), mat ({len(mat)}x{mat.shape[1]}), vec ({len(vec)})"
         )
     same_device(mat, out)
     for scale in (alpha, beta):
         element_bytes(scale, out.dtype)  # refuses one that it cannot hold
-    row = output(out, (len(mat),), out.dtype, out.device)[None]
-    bias = row if self.is_set_to(out) else self
+    row = output(out, (mat.shape[0],), out.dtype, out.device)[None]
+    bias = row if self is out or (share_storage(self, out) and self.is_set_to(out)) else self
     _gemm("addmv", vec[None], mat.t(), row, bias, alpha, beta)
     return out
 
@@ -200,7 +201,7 @@ def dot(self: Tensor, tensor: Tensor) -> Tensor:
         raise RuntimeError(
             f"1D tensors expected, but got {self.dim()}D and {tensor.dim()}D tensors"
         )
-    if len(self) != len(tensor):
+    if self.shape != tensor.shape:
         raise RuntimeError(
             f"inconsistent tensor size, expected tensor [{len(self)}] and src [{len(tensor)}] to "
             "have the same number of elements"

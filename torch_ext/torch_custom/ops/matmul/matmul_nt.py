@@ -11,6 +11,7 @@ from custom_backend.kernels.matmul.grouped_mm import check_strategy, grouped_mat
 from custom_backend.kernels.matmul.layouts import transposed
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch import ambient
+from torch_custom._dispatch.gradients import Tensors, differentiate
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import define, implement, kernel
 from torch_custom.ops.matmul._linear_maps import multilinear
@@ -28,26 +29,16 @@ backward_op = define(
 
 def multiply(x: Tensor, w: Tensor, ends: Tensor, strategy: str) -> Tensor:
     check_arguments(x, w, ends, strategy)
-    if ambient.are_transforms_active():
-        return _transformable(x, w, ends, strategy)
-    if ambient.read("grad_mode") and (x.requires_grad or w.requires_grad):
-        return _MatmulNT.apply(x, w, ends, strategy)
-    return _forward_op(x, w, ends, strategy)
+    product = _transformable if ambient.are_transforms_active() else _forward_op
+    return product(x, w, ends, strategy)
 
 
-class _MatmulNT(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, w: Tensor, ends: Tensor, strategy: str) -> Tensor:
-        context.save_for_backward(x, w, ends)
-        context.strategy = strategy
-        return _forward_op(x, w, ends, strategy)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, w, ends), wanted = context.saved_tensors, context.needs_input_grad[:2]
-        dx, dw = backward_op(x, w, grad, ends, context.strategy, wanted)
-        return dx if wanted[0] else None, dw if wanted[1] else None, None, None
+def _differentiate(grads: Tensors, saved: Tensors, needed: list[bool], strategy: str) -> Tensors:
+    (grad,), (x, w, ends) = grads, saved
+    if ambient.read("grad_mode"):
+        dx = _forward_op(grad, w.mT, ends, strategy) if needed[0] else None
+        return [dx, _weight_gradient(grad, x, ends, strategy) if needed[1] else None, None]
+    return [*backward_op(x, w, grad, ends, strategy, needed[:2]), None]
 
 
 def _outer_sums(grad: Tensor, x: Tensor, ends: Tensor, strategy: str) -> Tensor:
@@ -149,3 +140,4 @@ implement(_forward_op.name(), "CPU", _forward_on_cpu)
 implement(_forward_op.name(), "Meta", _new_result)
 implement(backward_op.name(), "CPU", _backward_on_cpu)
 implement(backward_op.name(), "Meta", _new_gradients)
+differentiate(_forward_op.name(), _differentiate, saves=["x", "w", "ends"])

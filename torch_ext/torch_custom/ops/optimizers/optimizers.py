@@ -1,14 +1,16 @@
-"""Fused optimizer steps, and GradScaler's ops. The foreach ops are PyTorch's loops over tensors."""
+"""Fused optimizer steps, and GradScaler's ops."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from custom_backend.kernels.optimizers import optimizers
+from custom_backend.view import View
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import is_expanded, same_device, writable
 from torch_custom._dispatch.registration import define, kernel
@@ -28,6 +30,25 @@ def _misfit(group: Sequence[Tensor]) -> str:
     if any((tensor.shape, tensor.dtype) != (first.shape, first.dtype) for tensor in group):
         return "A parameter, its gradient and its states must match in shape and dtype."
     return ""
+
+
+def _update(
+    rule: str,
+    groups: Sequence[Sequence[Tensor]],
+    steps: Sequence[Tensor | float],
+    scalars: Sequence[Tensor | None],
+    settings: dict[str, float],
+) -> None:
+    def view_on(device: torch.device, scalar: Any) -> View | Any:
+        return view_of(scalar.to(device, torch.float32)) if isinstance(scalar, Tensor) else scalar
+
+    for device in dict.fromkeys(group[0].device for group in groups):
+        own = [
+            optimizers.Group(list(map(view_of, group)), view_on(device, step))
+            for group, step in zip(groups, steps, strict=True)
+            if group[0].device == device
+        ]
+        optimizers.update(rule, own, [view_on(device, scalar) for scalar in scalars], settings)
 
 
 def _step(
@@ -50,24 +71,10 @@ def _step(
             raise RuntimeError(misfit)
         for tensor in group:
             writable(tensor)
-    for number, group in enumerate(groups):
-        on_device = isinstance(lr, Tensor) and not lr.is_cpu
-        scalars = [
-            steps[number] if steps else None,
-            lr if on_device else None,
-            grad_scale,
-            found_inf,
-        ]
-        views = [
-            view_of(scalar.to(group[0].device, torch.float32))
-            if isinstance(scalar, Tensor)
-            else None
-            for scalar in scalars
-        ]
-        rate = 0.0 if on_device else lr.item() if isinstance(lr, Tensor) else lr
-        optimizers.update(
-            rule, [view_of(tensor) for tensor in group], views, settings | {"lr": rate}
-        )
+    on_device = lr if isinstance(lr, Tensor) and not lr.is_cpu else None
+    rate = 0.0 if on_device is not None else lr.item() if isinstance(lr, Tensor) else lr
+    scalars = [on_device, grad_scale, found_inf]
+    _update(rule, groups, steps or [0] * len(groups), scalars, settings | {"lr": rate})
 
 
 _STEP_WITH_NUMBERS = define(
@@ -97,9 +104,7 @@ def _step_with_numbers(
     if any(map(_misfit, groups)) or any(map(is_expanded, tensors)):
         return False
     named = dict(zip(optimizers.SETTINGS, settings, strict=True))
-    for number, group in enumerate(groups):
-        step = {"step": steps[number]} if steps else {}
-        optimizers.update(rule, [view_of(tensor) for tensor in group], [None] * 4, named | step)
+    _update(rule, groups, steps or [0] * count, [None] * 3, named)
     return True
 
 
@@ -202,8 +207,7 @@ def check_and_unscale(self: list[Tensor], found_inf: Tensor, inv_scale: Tensor) 
     for grad in self:
         require_dtype("unscale", grad.dtype, FLOATS)
         writable(grad)
-    for grad in self:
-        optimizers.unscale(view_of(grad), view_of(inv_scale), view_of(found_inf))
+    optimizers.unscale(list(map(view_of, self)), view_of(inv_scale), view_of(found_inf))
 
 
 @kernel("_amp_update_scale_")

@@ -98,11 +98,11 @@ SUB = PointwiseSpec(
 )
 TABLE: list[tuple[str, PointwiseSpec]] = [
     (
-        "add.out add.Tensor add_.Tensor",
+        "add.out",
         PointwiseSpec("add_scaled(a, b, c)", inputs="a b c:converted", check=_check_alpha),
     ),
-    ("sub.out sub.Tensor", SUB),
-    ("div.out div.Tensor", PointwiseSpec("divide(a, b)", promotion="float", inputs="a b:wide")),
+    ("sub.out", SUB),
+    ("div.out", PointwiseSpec("divide(a, b)", promotion="float", inputs="a b:wide")),
     (
         "_add_relu.Tensor _add_relu.out _add_relu_.Tensor _add_relu.Scalar _add_relu_.Scalar",
         PointwiseSpec("maximum(add_scaled(a, b, c), 0)", "int float", inputs="a b c:converted"),
@@ -243,10 +243,10 @@ def mul(self: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     return compute("mul", _SCALAR_COMPLEX_MUL if is_lone else MUL, [self, other], out)
 
 
-@kernel("abs.out")
-def abs_(self: Tensor, *, out: Tensor) -> Tensor:
+@kernel("abs", "abs.out")
+def abs_(self: Tensor, *, out: Tensor | None = None) -> Tensor:
     """A modulus may go to any float, or to its operand's own dtype."""
-    if self.is_complex() and out.is_complex() and out.dtype != self.dtype:
+    if self.is_complex() and out is not None and out.is_complex() and out.dtype != self.dtype:
         raise RuntimeError(
             f"Found dtype {type_name(out.dtype)} but expected {type_name(self.dtype)}"
         )

@@ -92,7 +92,9 @@ def _bernoulli(
     require_dtype("bernoulli_", out.dtype, (*REALS, torch.bool))
     require_dtype("bernoulli_", p.dtype, FLOATS)
     message = "bernoulli expects all elements of p to be in [0, 1]"
-    require_none("bernoulli", p.clamp(0, 1) != p, RuntimeError, message)
+    require_none(
+        "bernoulli", torch.clamp(p, 0, 1, out=torch.empty_like(p)) != p, RuntimeError, message
+    )
     if out.shape != shape:
         out.resize_(shape)
     device = view_of(p).device
@@ -188,16 +190,18 @@ def multinomial(
     return deliver_checked(drawn, out)
 
 
-@kernel("randperm.generator_out")
+@kernel("randperm.generator_out", sizes=["n"])
 def randperm(n: int, *, generator: Generator | None = None, out: Tensor) -> Tensor:
-    require(n >= 0, f"n must be non-negative, got {n}")
+    if n < 0:
+        raise RuntimeError(f"n must be non-negative, got {n}")
     require_dtype("randperm", out.dtype, REALS)
     name = checks.type_name(out.dtype)
     if not out.is_floating_point():
         most = torch.iinfo(out.dtype).max + 1
     else:  # the CPU lets bfloat16 repeat its values
         most = n if out.dtype == torch.bfloat16 else 2 ** exact_digits(out.dtype) + 1
-    require(n <= most, f"n cannot be greater than {most} for {name} type.")
+    if n > most:
+        raise RuntimeError(f"n cannot be greater than {most} for {name} type.")
     if out.shape != (n,):
         out.resize_(n)
     writable(out)

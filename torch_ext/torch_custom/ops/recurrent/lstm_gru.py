@@ -9,9 +9,8 @@ from torch.nn.functional import linear
 from custom_backend.kernels.recurrent.lstm_gru import run_cell
 from torch_custom._compat import private
 from torch_custom._device.memory import view_of
-from torch_custom._dispatch import ambient
 from torch_custom._dispatch.placement import same_device
-from torch_custom._dispatch.registration import composite, kernel, op_named
+from torch_custom._dispatch.registration import kernel, op_named, under_transforms
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 
 
@@ -99,12 +98,12 @@ def gru_cell_backward(
 # plain ops.
 
 
-@composite("lstm_cell")
+@under_transforms("lstm_cell")
 def whole_lstm_cell(
     input: Tensor, hx: list[Tensor], w_ih: Tensor, w_hh: Tensor,
     b_ih: Tensor | None = None, b_hh: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    if not ambient.are_transforms_active() or len(hx) != 2:
+    if len(hx) != 2:  # for its error
         return private.call_cpp_composite(op_named("lstm_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
     input_gate, forget_gate, candidate, output_gate = (
         linear(input, w_ih, b_ih) + linear(hx[0], w_hh, b_hh)
@@ -113,13 +112,11 @@ def whole_lstm_cell(
     return output_gate.sigmoid() * cell.tanh(), cell
 
 
-@composite("gru_cell")
+@under_transforms("gru_cell")
 def whole_gru_cell(
     input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor,
     b_ih: Tensor | None = None, b_hh: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    if not ambient.are_transforms_active():
-        return private.call_cpp_composite(op_named("gru_cell"), input, hx, w_ih, w_hh, b_ih, b_hh)
     input_gates, hidden_gates = (
         linear(input, w_ih, b_ih).chunk(3, -1),
         linear(hx, w_hh, b_hh).chunk(3, -1),

@@ -5,6 +5,7 @@ PyTorch's own loop also projects the input, and sums the weights' gradients, at 
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_custom._compat import private
-from torch_custom._dispatch import ambient
-from torch_custom._dispatch.registration import composite, op_named
+from torch_custom._dispatch import ambient, tracing
+from torch_custom._dispatch.gradients import Tensors, differentiable_composite
+from torch_custom._dispatch.registration import op_named, under_transforms
 from torch_custom._dispatch.subclasses import is_traced
 from torch_custom.ops.core.transforms import gradients_with_graph
 
@@ -23,6 +25,7 @@ _State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell state
 
 
 class _Cell(NamedTuple):
+    states: int
     # From both kinds of gates and the last part of the state: the next state, then a workspace.
     forward: Callable[..., tuple[Tensor, ...]]
     # To the gradients of both kinds of gates and of the state, but for its path through the gates.
@@ -42,131 +45,235 @@ def _gru_backward(grads: _State, before: _State, after: _State, workspace: Tenso
     return grad_input_gates, grad_hidden_gates, [grad_hx]
 
 
-_LSTM = _Cell(aten._thnn_fused_lstm_cell.default, _lstm_backward)
-_GRU = _Cell(aten._thnn_fused_gru_cell.default, _gru_backward)
+_LSTM = _Cell(2, aten._thnn_fused_lstm_cell.default, _lstm_backward)
+_GRU = _Cell(1, aten._thnn_fused_gru_cell.default, _gru_backward)
+
+
+class _Settings(NamedTuple):
+    has_biases: bool
+    layers: int
+    dropout: float
+    train: bool
+    bidirectional: bool
+    batch_first: bool
+
+    @property
+    def directions(self) -> int:
+        return 1 + self.bidirectional
+
+    def weights_at(self, params: Sequence[Any], at: int) -> list[Any]:
+        """Of one layer and direction: those of the input and of the hidden state, then their biases."""
+        each = 2 + 2 * self.has_biases
+        return [*params[each * at : each * (at + 1)], None, None][:4]
+
+    @property
+    def dropout_scale(self) -> float:
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+def _in_order(items: Sequence[Any], is_reversed: int) -> Sequence[Any]:
+    return items[::-1] if is_reversed else items
 
 
 def _steps(
-    cell: _Cell, gates: Tensor, weight: Tensor, bias: Tensor | None, *state: Tensor
+    cell: _Cell, input: Tensor, state: _State, weights: Sequence[Tensor], is_reversed: int
 ) -> Iterator[tuple[Tensor, ...]]:
     """Each step's state and workspace."""
-    if min(gates.shape[:2]) >= _WORTH_TRANSPOSING:  # else each matmul transposes it again
-        weight = weight.T.contiguous().T
-    for own in gates.unbind():
-        step = cell.forward(own, linear(state[0], weight, bias), state[-1])
+    of_input, of_hidden, input_bias, hidden_bias = weights
+    if min(input.shape[:2]) >= _WORTH_TRANSPOSING:  # else each matmul transposes it again
+        of_hidden = of_hidden.T.contiguous().T
+    for gates in _in_order(linear(input, of_input, input_bias).unbind(), is_reversed):
+        step = cell.forward(gates, linear(state[0], of_hidden, hidden_bias), state[-1])
         state = step[:-1]
         yield step
 
 
-def _results(steps: Iterator[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-    """Every hidden state, then the last step's other state."""
-    hidden = []
-    for step in steps:
-        hidden.append(step[0])
-    return torch.stack(hidden), *(state.clone() for state in step[1:-1])
+def _run(
+    cell: _Cell,
+    settings: _Settings,
+    input: Tensor,
+    state: _State,
+    params: Sequence[Tensor],
+    history: Tensors | None = None,
+    masks: Sequence[Tensor] = (),
+) -> Tensors:
+    """The op's results. `masks` repeat an earlier call's dropout.
+
+    `history` gains each later layer's input and mask, and what `_steps` yields.
+    """
+    tracing.decline()  # the commands depend on the number of steps
+    input, last_states = input.transpose(0, 1) if settings.batch_first else input, []
+    for layer in range(settings.layers):
+        mask = None
+        if layer and masks:
+            input = input * masks[layer - 1] * settings.dropout_scale
+        elif layer and settings.dropout and settings.train:
+            input, mask = torch.native_dropout(input, settings.dropout, True)
+        if layer and history is not None:
+            history += input, mask
+        outputs = []
+        for is_reversed in range(settings.directions):
+            at, hidden = layer * settings.directions + is_reversed, []
+            first, weights = [tensor[at] for tensor in state], settings.weights_at(params, at)
+            for step in _steps(cell, input, first, weights, is_reversed):
+                hidden.append(step[0])
+                if history is not None:
+                    history += step
+            outputs.append(torch.stack(list(_in_order(hidden, is_reversed))))
+            last_states.append(step[:-1])
+        input = torch.cat(outputs, 2) if settings.bidirectional else outputs[0]
+    output = input.transpose(0, 1) if settings.batch_first else input
+    return [output, *map(torch.stack, zip(*last_states, strict=True))]
 
 
-def _plainly(cell: _Cell, *operands: Any) -> tuple[Tensor, ...]:
-    return _results(_steps(cell, *operands))
+def _steps_backward(
+    cell: _Cell,
+    grad_outputs: Sequence[Tensor],
+    grad_last: _State,
+    states: Sequence[_State],
+    workspaces: Sequence[Tensor],
+    weight: Tensor,
+) -> tuple[list[Tensor], list[Tensor], _State]:
+    """The gradients of each step's input gates and hidden gates, and of the first state."""
+    grads: Any = list(grad_last)
+    of_input_gates, of_hidden_gates = [], []
+    for time in reversed(range(len(workspaces))):
+        grads[0] = grads[0] + grad_outputs[time]
+        input_gates, hidden_gates, grads = cell.backward(
+            grads, states[time], states[time + 1], workspaces[time]
+        )
+        direct = grads[0]
+        grads[0] = hidden_gates @ weight if direct is None else direct.addmm(hidden_gates, weight)
+        of_input_gates.append(input_gates)
+        of_hidden_gates.append(hidden_gates)
+    return of_input_gates[::-1], of_hidden_gates[::-1], grads
 
 
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, cell: _Cell, *operands: Any) -> tuple[Tensor, ...]:
-        steps = list(_steps(cell, *operands))
-        context.cell, context.operands = cell, len(operands)
-        context.save_for_backward(*operands, *(tensor for step in steps for tensor in step))
-        return _results(iter(steps))
-
-    @staticmethod
-    def backward(context: Any, of_hidden: Tensor, *of_rest: Tensor) -> tuple[Tensor | None, ...]:
-        saved, cell = context.saved_tensors, context.cell
-        operands, history = saved[: context.operands], saved[context.operands :]
-        if ambient.read("grad_mode"):
-            return None, *gradients_with_graph(
-                partial(_plainly, cell), operands, (of_hidden, *of_rest)
-            )
-        _, weight, bias, *first = operands
-        width = len(first) + 1
-        states = [first, *(history[at : at + width - 1] for at in range(0, len(history), width))]
-        grads, input_gate_grads, hidden_gate_grads = [torch.zeros_like(first[0]), *of_rest], [], []
-        for time, own in reversed(list(enumerate(of_hidden.unbind()))):
-            grads[0] = grads[0] + own
-            grad_input_gates, grad_hidden_gates, grads = cell.backward(
-                grads, states[time], states[time + 1], history[width * time + width - 1]
-            )
-            direct = grads[0]
-            grads[0] = (
-                grad_hidden_gates @ weight
-                if direct is None
-                else direct.addmm(grad_hidden_gates, weight)
-            )
-            input_gate_grads.append(grad_input_gates)
-            hidden_gate_grads.append(grad_hidden_gates)
-        grad_gates = torch.stack(input_gate_grads[::-1])
-        rows = (grad_gates if cell is _LSTM else torch.stack(hidden_gate_grads[::-1])).flatten(0, 1)
-        grad_weight = None
-        if context.needs_input_grad[2]:
-            grad_weight = rows.T @ torch.cat([state[0] for state in states[:-1]])
-        return None, grad_gates, grad_weight, None if bias is None else rows.sum(0), *grads
+class _Layer(NamedTuple):
+    input: Tensor
+    mask: Tensor | None
+    steps: list[list[tuple[Tensor, ...]]]  # for each direction
 
 
-def _one_direction(
-    cell: _Cell, input: Tensor, state: _State, weights: Sequence[Tensor]
-) -> tuple[Tensor, _State]:
-    of_input, of_hidden, *biases = weights
-    input_bias, hidden_bias = biases or (None, None)
-    operands = (linear(input, of_input, input_bias), of_hidden, hidden_bias, *state)
+def _layers_in(cell: _Cell, settings: _Settings, input: Tensor, history: Tensors) -> list[_Layer]:
+    input, mask = input.transpose(0, 1) if settings.batch_first else input, None
+    items, layers = iter(history), []
+    for layer in range(settings.layers):
+        if layer:
+            input, mask = islice(items, 2)
+        steps = [
+            [tuple(islice(items, cell.states + 1)) for _ in range(len(input))]
+            for _ in range(settings.directions)
+        ]
+        layers.append(_Layer(input, mask, steps))
+    return layers
+
+
+def _differentiate(
+    cell: _Cell, grads: Tensors, saved: Tensors, needed: list[bool], *arguments: Any
+) -> Tensors:
+    tracing.decline()
+    settings, first_param = _Settings(*arguments), 1 + cell.states
+    input, state, params = saved[0], saved[1:first_param], saved[first_param : len(needed)]
+    layers = _layers_in(cell, settings, input, saved[len(needed) :])
     if ambient.read("grad_mode"):
-        hidden, *rest = _Recurrence.apply(cell, *operands)
-    else:
-        hidden, *rest = _plainly(cell, *operands)
-    return hidden, (hidden[-1], *rest)
+        masks = [layer.mask for layer in layers if layer.mask is not None]
+
+        def again(input: Tensor, *rest: Tensor) -> Tensors:
+            return _run(
+                cell, settings, input, rest[: cell.states], rest[cell.states :], None, masks
+            )
+
+        return gradients_with_graph(again, saved[: len(needed)], grads)
+
+    grad: Any = grads[0].transpose(0, 1) if settings.batch_first else grads[0]
+    grad_states: dict[int, _State] = {}
+    grad_params: dict[int, Tensors] = {}
+    for number, layer in reversed(list(enumerate(layers))):
+        grad_outputs, grad, rows = (
+            grad.chunk(settings.directions, 2),
+            None,
+            layer.input.flatten(0, 1),
+        )
+        for is_reversed, steps in enumerate(layer.steps):
+            at = number * settings.directions + is_reversed
+            of_input, of_hidden, *_ = settings.weights_at(params, at)
+            states = [[tensor[at] for tensor in state], *(step[:-1] for step in steps)]
+            *of_gates, grad_states[at] = _steps_backward(
+                cell,
+                _in_order(grad_outputs[is_reversed].unbind(), is_reversed),
+                [last[at] for last in grads[1:]],
+                states,
+                [step[-1] for step in steps],
+                of_hidden,
+            )
+            input_gates = torch.cat(list(_in_order(of_gates[0], is_reversed)))
+            hidden_gates = (
+                input_gates
+                if cell is _LSTM
+                else torch.cat(list(_in_order(of_gates[1], is_reversed)))
+            )
+            wanted = settings.weights_at(needed[first_param:], at)
+            before = [own[0] for own in _in_order(states[:-1], is_reversed)]
+            grad_params[at] = [
+                input_gates.T @ rows if wanted[0] else None,
+                hidden_gates.T @ torch.cat(before) if wanted[1] else None,
+                input_gates.sum(0) if wanted[2] else None,
+                hidden_gates.sum(0) if wanted[3] else None,
+            ][: 2 + 2 * settings.has_biases]
+            if number or needed[0]:
+                grad = input_gates @ of_input if grad is None else grad.addmm(input_gates, of_input)
+        grad = None if grad is None else grad.view(layer.input.shape)
+        if layer.mask is not None:
+            grad = aten.native_dropout_backward.default(grad, layer.mask, settings.dropout_scale)
+    order = sorted(grad_params)
+    return [
+        grad.transpose(0, 1) if settings.batch_first and grad is not None else grad,
+        *(
+            torch.stack([grad_states[at][part] for at in order]) if needed[1 + part] else None
+            for part in range(cell.states)
+        ),
+        *chain.from_iterable(grad_params[at] for at in order),
+    ]
 
 
-def _layers(
-    name: str, cell: _Cell, input: Tensor, hx: Any, params: list[Tensor], *rest: Any
-) -> Any:
-    has_biases, layers, dropout, train, bidirectional, batch_first = rest
-    state, each, directions = hx if cell is _LSTM else [hx], 2 + 2 * has_biases, 1 + bidirectional
-    if ambient.are_transforms_active():  # plain ops have every derivative and batching rule
-        return op_named(name).decompose(input, hx, params, *rest)
-    if (
+def _fits(cell: _Cell, settings: _Settings, input: Tensor, state: _State, params: Tensors) -> bool:
+    count = settings.layers * settings.directions
+    return not (
         is_traced([input])
         or ambient.read("autocast")
-        or len(params) != each * layers * directions  # as with projections
-        or len(state) != 1 + (cell is _LSTM)
+        or len(params) != (2 + 2 * settings.has_biases) * count  # as with projections
+        or len(state) != cell.states
         or any(tensor.dim() != 3 or not tensor.numel() for tensor in (input, *state))
-        or any(len(tensor) != layers * directions for tensor in state)
-    ):
-        return private.call_cpp_composite(op_named(name), input, hx, params, *rest)
-    input, last_states = input.transpose(0, 1) if batch_first else input, []
-    for layer in range(layers):
-        input = torch.dropout(input, dropout, train) if layer and dropout else input
-        outputs = []
-        for is_reversed in range(directions):
-            at = layer * directions + is_reversed
-            sequence, weights = input.flip(0) if is_reversed else input, params[each * at :][:each]
-            hidden, last = _one_direction(cell, sequence, [tensor[at] for tensor in state], weights)
-            outputs.append(hidden.flip(0) if is_reversed else hidden)
-            last_states.append(last)
-        input = torch.cat(outputs, 2) if bidirectional else outputs[0]
-    output = input.transpose(0, 1) if batch_first else input
-    return output, *map(torch.stack, zip(*last_states, strict=True))
-
-
-for _name, _cell in (("lstm.input", _LSTM), ("gru.input", _GRU)):
-    composite(_name)(partial(_layers, _name, _cell))
-
-
-def _packed_layers(name: str, *args: Any) -> Any:
-    op = op_named(name)
-    return (
-        op.decompose(*args)
-        if ambient.are_transforms_active()
-        else private.call_cpp_composite(op, *args)
+        or any(len(tensor) != count for tensor in state)
     )
 
 
-for _name in ("lstm.data", "gru.data"):
-    composite(_name)(partial(_packed_layers, _name))
+def _saving(cell: _Cell, input: Tensor, hx: Any, params: Tensors, *arguments: Any) -> Tensors:
+    settings, state = _Settings(*arguments), hx if cell is _LSTM else [hx]
+    if not _fits(cell, settings, input, state, params):
+        return []
+    saved = [input, *state, *params]
+    output, *last = _run(cell, settings, input, state, params, saved)
+    return [output.detach(), *last, *saved]  # autograd forbids changing a view in place
+
+
+def _layers(
+    name: str, cell: _Cell, input: Tensor, hx: Any, params: Tensors, *arguments: Any
+) -> Any:
+    if ambient.are_transforms_active():  # plain ops have every derivative and batching rule
+        return op_named(name).decompose(input, hx, params, *arguments)
+    settings, state = _Settings(*arguments), hx if cell is _LSTM else [hx]
+    if not _fits(cell, settings, input, state, params):
+        return private.call_cpp_composite(op_named(name), input, hx, params, *arguments)
+    return tuple(_run(cell, settings, input, state, params))
+
+
+for _op, _cell in (("aten::lstm", _LSTM), ("aten::gru", _GRU)):
+    differentiable_composite(
+        f"{_op}.input",
+        partial(_layers, f"{_op}.input", _cell),
+        partial(_saving, _cell),
+        partial(_differentiate, _cell),
+    )
+    under_transforms(f"{_op}.data")(op_named(f"{_op}.data").decompose)

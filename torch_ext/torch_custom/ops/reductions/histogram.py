@@ -7,6 +7,7 @@ from torch import Tensor
 
 from custom_backend.dtypes import UINT64
 from custom_backend.kernels.copy.copy import apart_from
+from custom_backend.kernels.core.transfers import read_sizes
 from custom_backend.kernels.reductions import histogram as histogram_kernels
 from custom_backend.kernels.reductions.reduce import ReductionSpec
 from torch_custom._device.memory import view_of
@@ -30,7 +31,7 @@ def bincount(self: Tensor, weights: Tensor | None = None, minlength: int = 0) ->
     reduce_into(
         largest, ReductionSpec("amax", UINT64, (UINT64,)), [source], axes_of(self, None, False)
     )
-    bins = int(read_numbers(largest)[0]) + 1
+    bins = read_sizes(view_of(largest))[0] + 1
     if self.dim() != 1 or bins <= 0:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
     if bins == 2**63:

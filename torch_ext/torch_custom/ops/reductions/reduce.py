@@ -57,7 +57,7 @@ def _accumulate(
     )
 
 
-kernel("sum", "sum.IntList_out")(partial(_accumulate, "sum", "a"))
+kernel("sum", "sum.dim_IntList", "sum.IntList_out")(partial(_accumulate, "sum", "a"))
 kernel("prod", "prod.int_out")(partial(_accumulate, "prod", "a"))
 
 
@@ -78,11 +78,17 @@ def nansum(
     return _accumulate("sum", term, self, dim, keepdim, dtype=dtype, out=out)
 
 
-@kernel("mean.out")
+@kernel("mean.dim", "mean.out")
 def mean(
-    self: Tensor, dim: Dims, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor
+    self: Tensor,
+    dim: Dims,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    for checked_dtype in (dtype or self.dtype, out.dtype):
+    result_dtype = (dtype or self.dtype) if out is None else out.dtype
+    for checked_dtype in (dtype or self.dtype, result_dtype):
         if not (checked_dtype.is_floating_point or checked_dtype.is_complex):
             raise RuntimeError(
                 "mean(): could not infer output dtype. Input dtype must be either a floating point "
@@ -91,10 +97,10 @@ def mean(
     axes, source, input_dtype = (
         axes_of(self, dim, keepdim),
         view_of(self),
-        DTYPES[out.dtype].widened,
+        DTYPES[result_dtype].widened,
     )
-    require_dtype("mean", out.dtype, _NUMBERS)
-    out = result_for(self, axes.shape, dtype or out.dtype, out)
+    require_dtype("mean", result_dtype, _NUMBERS)
+    out = result_for(self, axes.shape, dtype or result_dtype, out)
     return reduce_into(
         out,
         ReductionSpec("sum", input_dtype, (input_dtype,), "a", "acc / q"),
@@ -157,8 +163,8 @@ def _extreme(
     return reduce_into(out, _extreme_of(reduction_type, source), [source], axes)
 
 
-kernel("amax.out", "max", "max.unary_out")(partial(_extreme, "amax"))
-kernel("amin.out", "min", "min.unary_out")(partial(_extreme, "amin"))
+kernel("amax", "amax.out", "max", "max.unary_out")(partial(_extreme, "amax"))
+kernel("amin", "amin.out", "min", "min.unary_out")(partial(_extreme, "amin"))
 
 
 @kernel("aminmax.out", "_aminmax", "_aminmax.dim")

@@ -48,12 +48,13 @@ def _averaged_axes(
 def _avg_pool(
     axes: int, self: Tensor, kernel_size: Sizes, stride: Sizes = (), padding: Sizes = (0,),
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
-    *, out: Tensor,
+    *, out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     along, shape = _averaged_axes(
         axes, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
-    target = view_of(result_like(self, shape, out))
+    out = result_like(self, shape, out)
+    target = view_of(out)
     resample(target, view_of(self), along)
     if self.dtype == torch.int64 and target.numel:  # sums so far: integers can divide only once
         counts = [
@@ -118,7 +119,7 @@ def _adaptive_avg_pool_backward(
 
 for _axes in (2, 3):
     _mean = f"adaptive_avg_pool{_axes}d"
-    kernel(f"avg_pool{_axes}d.out")(partial(_avg_pool, _axes))
+    kernel(f"avg_pool{_axes}d", f"avg_pool{_axes}d.out")(partial(_avg_pool, _axes))
     kernel(f"avg_pool{_axes}d_backward.grad_input")(partial(_avg_pool_backward, _axes))
     kernel(f"_{_mean}", f"{_mean}.out")(partial(_adaptive_avg_pool, _axes))
     kernel(f"_{_mean}_backward")(partial(_adaptive_avg_pool_backward, _axes))

@@ -132,7 +132,9 @@ for _mode in (
     ),
 ):
     kernel(f"{_mode.op}.out")(partial(_upsample, _mode))
-    kernel(f"{_mode.op}_backward.grad_input")(partial(_upsample_backward, _mode))
+    kernel(f"{_mode.op}_backward.grad_input", sizes=["input_size"])(
+        partial(_upsample_backward, _mode)
+    )
 
 
 def _inter_area(self: Tensor, output_size: Sequence[int], *factors: Any, out: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from custom_backend.dtypes import BOOL
-from custom_backend.kernels.copy.copy import apart_from
+from custom_backend.dtypes import BOOL, INT64
+from custom_backend.kernels.copy.copy import apart_from, copy
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.transfers import read_sizes
 from custom_backend.kernels.indexing.indices import run_bounds_check
+from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.kernels.sorting.searchsorted import search
 from torch_custom._device.memory import DTYPES, view_of
@@ -134,25 +135,27 @@ def isin(
     return out
 
 
-@kernel("repeat_interleave.Tensor")
+@kernel("repeat_interleave.Tensor", sizes=["output_size"])
 def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     if repeats.dim() != 1:
         raise RuntimeError("repeat_interleave only accept 1D vector as repeat")
     require_dtype("repeat_interleave", repeats.dtype, checks.INDEX_DTYPES)
     if not repeats.numel():
         return torch.empty_like(repeats)
-    ends = repeats.cumsum(0)
+    ends = torch.cumsum(repeats, 0, out=repeats.new_empty(repeats.shape, dtype=torch.int64))
+    total = view_of(ends).shaped((), (), repeats.numel() - 1)
     if output_size is None:
-        least, output_size = read_sizes(view_of(torch.stack([repeats.min(), ends[-1]])))
+        summary = ends.new_empty(2)
+        summary[0].copy_(repeats.min())
+        copy(view_of(summary[1]), total)
+        least, output_size = read_sizes(view_of(summary))
         if least < 0:
             raise RuntimeError(_NEGATIVE_REPEATS.text.format(value=least))
     else:
-        total = view_of(ends[-1])
         with total.device.lock, CheckedOp(total.device, "aten::repeat_interleave") as check:
             run_bounds_check(check, BoundsCheck(total, output_size, output_size + 1, _WRONG_TOTAL))
             run_bounds_check(check, BoundsCheck(view_of(repeats), 0, 2**62, _NEGATIVE_REPEATS))
-    out = repeats.new_empty(output_size)
-    search(
-        view_of(out), view_of(torch.arange(output_size, device=out.device)), view_of(ends), "right"
-    )
+    out, positions = repeats.new_empty(output_size), view_of(ends.new_empty(output_size))
+    apply(Formula("a", (INT64,), INT64, INT64), positions, [Position(0, (1,))])
+    search(view_of(out), positions, view_of(ends), "right")
     return out

@@ -24,22 +24,32 @@ def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> _T
     nothing = rows.new_empty(0, dtype=torch.int64)
     if not rows.size(0):
         return rows.clone(), nothing, nothing.clone()
-    differs = rows[1:] != rows[:-1]
-    starts = _starts(differs.flatten(1).any(1) if rows.dim() > 1 else differs)
+    count = rows.size(0)
+    starts = rows.new_empty(count + 1, dtype=torch.bool).fill_(True)  # the last ends the last run
+    if rows.dim() > 1:
+        torch.any((rows[1:] != rows[:-1]).flatten(1), 1, out=starts[1:count])
+    else:
+        torch.ne(rows[1:], rows[:-1], out=starts[1:count])
     firsts = starts.nonzero().squeeze(1)
     runs, lengths = nothing, nothing.clone()
     if inverse:
-        runs = starts.cumsum(0) - 1
-        runs = runs if order is None else torch.empty_like(runs).scatter_(0, order, runs)
+        runs = torch.cumsum(starts[:count], 0, out=firsts.new_empty(count)) - 1
+        if order is not None:
+            runs = torch.empty_like(runs).index_copy_(0, order, runs)
     if counts:
-        lengths = torch.cat([firsts[1:], firsts.new_full((1,), rows.size(0))]) - firsts
-    return rows.index_select(0, firsts), runs, lengths
+        lengths = firsts[1:] - firsts[:-1]
+    return rows.index_select(0, firsts[:-1]), runs, lengths
 
 
 def _of_elements(self: Tensor, sorts: bool, inverse: bool, counts: bool) -> _Triple:
     _check_ordered(self)
-    flat = self.reshape(-1)
-    elements, order = flat.sort(stable=True) if sorts else (flat, None)
+    elements, order = self.reshape(-1), None
+    if sorts:
+        out = (
+            elements.new_empty(elements.shape),
+            elements.new_empty(elements.shape, dtype=torch.int64),
+        )
+        elements, order = torch.sort(elements, stable=True, out=out)
     values, runs, lengths = _runs(elements, order, inverse, counts)
     return values, runs.view(self.shape) if inverse else runs, lengths
 

@@ -23,6 +23,8 @@ _REDUCTIONS = {
 def chunks(entries: int, width: int) -> Iterator[slice]:
     """Ranges of entries, which bound the memory of their terms."""
     chunk = math.ceil(2**22 / max(width, 1))
+    if 0 < entries <= chunk:
+        return iter([slice(None)])
     return (slice(first, first + chunk) for first in range(0, entries, chunk))
 
 

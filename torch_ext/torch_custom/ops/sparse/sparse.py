@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from custom_backend.view import contiguous_strides
+from torch_custom._compat import private
 from torch_custom._dispatch.outputs import deliver
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import COMPRESSED, COO, kernel
+from torch_custom._fallback.host import with_wrapped_number
 from torch_custom._fallback.mirror import overwrite_sparse
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, INEXACT
-from torch_custom.ops.core.scalars import Number
+from torch_custom.ops.core.scalars import Number, plain
+from torch_custom.ops.core.sparse_tensors import coo
+from torch_custom.ops.indexing.index_select import index_add
 from torch_custom.ops.pointwise._elementwise import Operand
 from torch_custom.ops.sparse._routes import route_the_rest
 from torch_custom.ops.sparse.csr_matmul import chunks
@@ -22,12 +26,6 @@ _WIDE_FLOATS = (
     torch.float32,
     torch.float64,
 )  # index_add rounds narrow ones less often than the CPU's add
-
-
-def coo(indices: Tensor, values: Tensor, shape: Any, is_coalesced: bool) -> Tensor:
-    return torch.sparse_coo_tensor(
-        indices, values, shape, device=values.device, check_invariants=False
-    )._coalesced_(is_coalesced)
 
 
 def _is_dense(operand: Operand) -> bool:
@@ -91,17 +89,23 @@ def coalesce(self: Tensor) -> Any:
     if not _is_coo(self) or self.dtype == torch.complex32:
         return NotImplemented
     indices, values = self._indices(), self._values()
-    steps = contiguous_strides(tuple(self.shape[: len(indices)]))
-    positions = sum(
-        (row * step for row, step in zip(indices[:-1], steps, strict=False)), indices[-1]
+    steps = contiguous_strides(tuple(self.shape[: self.sparse_dim()]))
+    positions = sum((indices[dim] * step for dim, step in enumerate(steps[:-1])), indices[-1])
+    distinct, slots = aten._unique.default(positions, True, True)
+    count = distinct.shape[0]
+    sums = values.new_zeros(count, *values.shape[1:]).index_add_(0, slots, values)
+    if len(steps) == 1:
+        return coo(distinct[None], sums, self.shape, True)
+    return coo(
+        indices.new_empty(len(steps), count).index_copy_(1, slots, indices), sums, self.shape, True
     )
-    distinct, slots = positions.unique(return_inverse=True)
-    sums = values.new_zeros(len(distinct), *values.shape[1:]).index_add_(0, slots, values)
-    kept = indices.new_empty(len(indices), len(distinct)).index_copy_(1, slots, indices)
-    return coo(kept, sums, self.shape, True)
 
 
-@kernel("add.out", on=(COO,))
+def _rows_of(indices: Tensor) -> tuple[Tensor, ...]:
+    return tuple(indices[dim] for dim in range(indices.shape[0]))
+
+
+@kernel("add.out", on=(COO,), parameters=["alpha"])
 def add(self: Operand, other: Operand, *, alpha: Number = 1, out: Tensor) -> Any:
     if not (isinstance(self, Tensor) and isinstance(other, Tensor) and _is_coo(other)):
         return NotImplemented
@@ -110,22 +114,47 @@ def add(self: Operand, other: Operand, *, alpha: Number = 1, out: Tensor) -> Any
     same_device(self, other, out)
     indices, values = other._indices(), other._values()
     if out is self and _is_dense(self) and indices.size(0) == 1 and self.dtype in _WIDE_FLOATS:
-        return self.index_add_(
-            0, indices[0], values, alpha=alpha
-        )  # an embedding's update, in one op
-    values = values if alpha == 1 else torch.zeros_like(values).add_(values, alpha=alpha)
+        return index_add(
+            self, 0, indices[0], values, alpha=alpha, out=self
+        )  # an embedding's update
     if _is_dense(self) and _is_dense(out):
+        values = _scaled(values, alpha)
         if out is self:
-            return self.index_put_(tuple(indices), values, accumulate=True)
-        return deliver(self.index_put(tuple(indices), values, accumulate=True), out)
-    if not (self.is_sparse and out.is_sparse and self.sparse_dim() == len(indices)):
+            return self.index_put_(_rows_of(indices), values, accumulate=True)
+        return deliver(self.index_put(_rows_of(indices), values, accumulate=True), out)
+    if not (out.is_sparse and _are_alike(self, other)):
         return NotImplemented
-    indices, values = torch.cat([self._indices(), indices], 1), torch.cat([self._values(), values])
+    return overwrite_sparse(out, _sum(self, other, alpha))
+
+
+@kernel("add.Tensor", on=(COO,))
+def add_without_out(self: Operand, other: Operand, *, alpha: Number = 1) -> Any:
+    """As autograd adds two sparse gradients. No plan can write to a sparse `out`, but one can make a result."""
+    if isinstance(self, Tensor) and isinstance(other, Tensor) and _are_alike(self, other):
+        return _sum(self, other, alpha)
+    operands = (with_wrapped_number(operand, "Tensor") for operand in (self, other))
+    return aten.add.Tensor.redispatch(private.key_set("SparseCPU"), *operands, alpha=alpha)
+
+
+def _are_alike(self: Tensor, other: Tensor) -> bool:
+    def form(tensor: Tensor) -> tuple[Any, ...]:
+        return tuple(tensor.shape), tensor.sparse_dim(), tensor.dtype, tensor.device
+
+    return _is_coo(self) and _is_coo(other) and form(self) == form(other)
+
+
+def _scaled(values: Tensor, alpha: Number) -> Tensor:
+    return values if alpha == 1 else torch.zeros_like(values).add_(values, alpha=plain(alpha))
+
+
+def _sum(self: Tensor, other: Tensor, alpha: Number) -> Tensor:
+    indices = torch.cat([self._indices(), other._indices()], 1)
+    values = torch.cat([self._values(), _scaled(other._values(), alpha)])
     total = coo(indices, values, self.shape, False)
     # The second condition keeps a long run of sums from growing without limit.
     if (self.is_coalesced() and other.is_coalesced()) or values.numel() > self.numel():
-        total = total.coalesce()
-    return overwrite_sparse(out, total)
+        return aten._coalesce.default(total)
+    return total
 
 
 @kernel("mul.out", on=(COO,))
@@ -149,7 +178,7 @@ def sparse_mask(self: Tensor, mask: Tensor) -> Any:
         return NotImplemented
     same_device(self, mask)
     indices = mask._indices().clone()
-    return coo(indices, self[tuple(indices)], self.shape, mask.is_coalesced())
+    return coo(indices, aten.index.Tensor(self, _rows_of(indices)), self.shape, mask.is_coalesced())
 
 
 def _spmm(sparse: Tensor, dense: Tensor) -> Tensor:
@@ -159,9 +188,9 @@ def _spmm(sparse: Tensor, dense: Tensor) -> Tensor:
             0
         ]
     sparse = sparse if sparse.is_sparse else sparse.to_sparse_coo()
-    (rows, columns), values = sparse._indices(), sparse._values()
-    total = dense.new_zeros(len(sparse), dense.shape[1])
-    for at in chunks(len(values), dense.shape[1]):
+    (rows, columns), values = _rows_of(sparse._indices()), sparse._values()
+    total = dense.new_zeros(sparse.shape[0], dense.shape[1])
+    for at in chunks(values.shape[0], dense.shape[1]):
         total.index_add_(0, rows[at], dense.index_select(0, columns[at]).mul_(values[at, None]))
     return total
 

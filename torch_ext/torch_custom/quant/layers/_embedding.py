@@ -8,8 +8,8 @@ from torch import Tensor
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp
 from custom_backend.kernels.quantization.scaled_lookup import look_up
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch.gradients import differentiate, no_gradient
 from torch_custom._dispatch.placement import same_device
-from torch_custom._dispatch.registration import differentiate
 from torch_custom.ops.core.checks import INDEX_DTYPES
 from torch_custom.ops.indexing._access import OUT_OF_RANGE
 from torch_custom.quant.layers._linear import check_blocks_along_rows
@@ -60,7 +60,7 @@ scaled_embedding = _ops.define(
     cpu=_on_cpu,
     device=_on_device,
 )
-differentiate(scaled_embedding.name(), _ops.no_gradient)
+differentiate(scaled_embedding.name(), no_gradient)
 
 
 def embedding(

@@ -10,8 +10,8 @@ from custom_backend.kernels.matmul.grouped_mm import check_strategy
 from custom_backend.kernels.quantization.grouped_scaled import grouped_scaled_matmul
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.ambient import are_transforms_active
+from torch_custom._dispatch.gradients import Tensors, differentiate
 from torch_custom._dispatch.placement import same_device
-from torch_custom._dispatch.registration import differentiate
 from torch_custom.ops.matmul import matmul_nt as plain
 from torch_custom.ops.matmul._linear_maps import multilinear
 from torch_custom.ops.matmul.grouped_mm import check_ends
@@ -78,17 +78,22 @@ _matmul = _ops.define(
 )
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:4], inputs[7])
-    ctx.layout, (ctx.strategy, ctx.as_stored) = inputs[4:7], inputs[8:]
+def _backward(
+    grads: Tensors,
+    saved: Tensors,
+    needed: list[bool],
+    format: str,
+    shape: Sequence[int],
+    block: int,
+    strategy: str,
+    as_stored: bool,
+) -> Tensors:
+    *parts, ends = saved
+    dx = _matmul(grads[0], *parts, format, shape, block, ends, strategy, not as_stored)
+    return [dx, None, None, None, None]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *parts, ends = ctx.saved_tensors
-    return _matmul(grad, *parts, *ctx.layout, ends, ctx.strategy, not ctx.as_stored), *[None] * 9
-
-
-differentiate(_matmul.name(), _backward, _remember)
+differentiate(_matmul.name(), _backward, saves=[*_ops.PART_NAMES, "ends"])
 _transformable: Callable[..., Tensor] = multilinear(
     lambda *arguments: _matmul(*arguments),
     [lambda grad, x, *rest: _transformable(grad, *rest[:-1], not rest[-1])],

@@ -10,8 +10,8 @@ from torch import Tensor
 from custom_backend.kernels.quantization.integer_matmul import integer_matmul, suits
 from custom_backend.kernels.quantization.scaled_matmul import scaled_matmul
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch.gradients import Tensors, differentiate
 from torch_custom._dispatch.placement import same_device
-from torch_custom._dispatch.registration import differentiate
 from torch_custom.quant.tensors import _ops, _reference, _rules
 from torch_custom.quant.tensors._activations import check_activations, rounded
 from torch_custom.quant.tensors._ops import Parts
@@ -88,22 +88,23 @@ _matmul = _ops.define(
 )
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:4])
-    ctx.layout, ctx.as_stored = inputs[4:7], inputs[8]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(
+    grads: Tensors,
+    weight: Tensors,
+    needed: list[bool],
+    format: str,
+    shape: Sequence[int],
+    block: int,
+    as_stored: bool,
+    activations: str | None,
+) -> Tensors:
     """It passes straight through the rounding of activations."""
-    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if ctx.needs_input_grad[0]:
-        grads[0] = _matmul(grad, *ctx.saved_tensors, *ctx.layout, None, not ctx.as_stored)
-    if ctx.needs_input_grad[7]:
-        grads[7] = grad.sum_to_size(grad.shape[-1])
-    return tuple(grads)
+    (grad,), (of_input, *_, of_bias) = grads, needed
+    dx = _matmul(grad, *weight, format, shape, block, None, not as_stored) if of_input else None
+    return [dx, None, None, None, grad.sum_to_size(grad.shape[-1]) if of_bias else None]
 
 
-differentiate(_matmul.name(), _backward, _remember)
+differentiate(_matmul.name(), _backward, saves=_ops.PART_NAMES)
 
 
 def check_blocks_along_rows(weight: ScaledTensor) -> None:

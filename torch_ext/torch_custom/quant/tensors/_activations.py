@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.formats import FORMATS
-from torch_custom._dispatch.registration import differentiate
+from torch_custom._dispatch.gradients import Tensors, differentiate
 from torch_custom.quant.tensors import _ops, _reference, _rules
 from torch_custom.quant.tensors._scaled_tensor import quantize
 
@@ -43,8 +43,8 @@ round_activations = _ops.define(
 )
 
 
-def _straight_through(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return grad, None
+def _straight_through(grads: Tensors, *_: Any) -> Tensors:
+    return grads
 
 
 differentiate(round_activations.name(), _straight_through)

@@ -11,11 +11,13 @@ from custom_backend.kernels.quantization import scaled as kernels
 from custom_backend.view import Ints
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch import registration
+from torch_custom._dispatch.gradients import differentiate, no_gradient
 from torch_custom._dispatch.placement import same_device
 from torch_custom.quant.tensors import _reference, _rules
 
 library = registration.library("torch_custom")
 PARTS_SCHEMA = "Tensor elements, Tensor block_scales, Tensor? tensor_scale, str format"
+PART_NAMES = ("elements", "block_scales", "tensor_scale")
 
 
 class Parts(NamedTuple):
@@ -180,10 +182,5 @@ dequantize = define(
 )
 
 
-def no_gradient(ctx: Any, *_: Any) -> tuple[None, ...]:
-    """Codes and scales are steps."""
-    return (None,) * len(ctx.needs_input_grad)
-
-
-for _op in (quantize, find_tensor_scale, dequantize):
-    registration.differentiate(_op.name(), no_gradient)
+for _op in (quantize, find_tensor_scale, dequantize):  # codes and scales are steps
+    differentiate(_op.name(), no_gradient)
