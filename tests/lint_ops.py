@@ -28,7 +28,7 @@ RULES = {
 # These ask about their arguments, or about what cannot change.
 PURE = re.compile(
     r"torch\.(is_tensor|is_complex|is_floating_point|is_conj|is_neg|is_nonzero|distributed\.is_available)"
-    r"|torch_custom\._compat\.private\.(is_zero_tensor|has_kernel|is_dispatched)"
+    r"|torch_custom\._compat\.private\.(is_zero_tensor|is_batched|has_kernel|is_dispatched)"
     r"|torch\.compiler\.is_compiling"  # tracing runs no kernel, so it makes no plan
 )
 EXEMPT = {

@@ -85,7 +85,9 @@ def test_every_gradient_through_the_same_dropout(kind, batch_first):
 
     shapes = ((2, 3, 2) if batch_first else (3, 2, 2)), (4, 2, 3)
     inputs = [noise(shape, torch.float64).custom().requires_grad_() for shape in shapes]
-    assert torch.autograd.gradcheck(run, (*inputs, *weights), fast_mode=True)
+    assert torch.autograd.gradcheck(
+        run, (*inputs, *weights), fast_mode=True, check_batched_grad=True
+    )
     assert torch.autograd.gradgradcheck(run, (*inputs, *weights), fast_mode=True)
 
 
@@ -104,5 +106,4 @@ def test_a_step_makes_one_matmul_in_each_pass():
         layer.zero_grad()
         return seen.launches
 
-    # The others: each pass's cell, and the sum of two gradients.
-    assert launches(10) - launches(9) == 2 + 3
+    assert launches(10) - launches(9) == 2 + 2  # the others are each pass's cell

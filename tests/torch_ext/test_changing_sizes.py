@@ -27,6 +27,20 @@ def backward_of(function):
     return run
 
 
+def recurrent(op, gates, a, b):
+    """Two bidirectional layers, over as many steps as `a` has rows, and a batch that changes too."""
+    samples, generator = 5 + len(a) % 3, torch.Generator().manual_seed(0)
+    x = a[:, None].expand(-1, samples, -1)
+    shapes = [[(gates * 2, columns), (gates * 2, 2)] * 2 for columns in (a.shape[1], 4)]
+    weights = [
+        upload(torch.randn(shape, generator=generator)) for layer in shapes for shape in layer
+    ]
+    state = b.new_ones(4, samples, 2)
+    return op(
+        x, (state, state) if gates == 4 else state, weights, False, 2, 0.5, True, True, False
+    )[0]
+
+
 def sparse_update(a, b, i):
     table = a.clone().requires_grad_()
     bags = F.embedding_bag(i, table, i.new_zeros(1), mode="sum", sparse=True)
@@ -69,6 +83,8 @@ PLANNED = {
     "attention": backward_of(
         lambda a, b, i: F.scaled_dot_product_attention(a, b, a, dropout_p=0.5)
     ),
+    "lstm": backward_of(lambda a, b, i: recurrent(torch.lstm, 4, a, b)),
+    "gru": backward_of(lambda a, b, i: recurrent(torch.gru, 3, a, b)),
     "sparse update": sparse_update,
 }
 # Beside the ends, these lie around where kernels change their path.

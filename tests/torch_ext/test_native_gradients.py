@@ -99,3 +99,17 @@ def test_a_grouped_product_has_a_second_derivative():
     x, weights = (noise(shape, torch.float32) / 9 for shape in ((5, 4), (2, 3, 4)))
     ends = torch.tensor([2, 5], dtype=torch.int32)
     agree(run, x, weights, ends, oracle=by_group, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["attention", "lstm", "gru", "packed linear"])
+def test_batched_gradients(name):
+    x = torch.randn(8, 32).custom().requires_grad_()
+    result = LAYERS[name]()(x)
+    grads = torch.randn(3, *result.shape).custom()
+
+    def gradient(grad, **options):
+        return torch.autograd.grad(result, x, grad, retain_graph=True, **options)[0]
+
+    expected = torch.stack(list(map(gradient, grads)))
+    for batched in (gradient(grads, is_grads_batched=True), torch.vmap(gradient)(grads)):
+        torch.testing.assert_close(batched, expected, rtol=1e-4, atol=1e-4)

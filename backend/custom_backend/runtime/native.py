@@ -92,3 +92,12 @@ def note_check(queue: int) -> int:
 def note_error_recorded(queue: int) -> None:
     """The kernels that record the check's first bad index have been launched too."""
     _note(queue, _NOTES["kErrorRecorded"], 0, None)
+
+
+def note_loop_start(count_register: int) -> None:
+    """In a trace, the launches up to `note_loop_end` are repeated."""
+    _note(None, _NOTES["kLoopStart"], count_register, None)
+
+
+def note_loop_end() -> None:
+    _note(None, _NOTES["kLoopEnd"], 0, None)

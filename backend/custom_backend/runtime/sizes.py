@@ -113,6 +113,8 @@ def _is_integer(value: Any) -> bool:
 
 def _recorded(op: str, function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
     """One of the two is a `Size`."""
+    if op in "+*" and isinstance(second, Variable) and hasattr(type(second), "step"):
+        return NotImplemented  # a LoopOffset takes the size in
     if not (_is_integer(first) and _is_integer(second)):
         return function(*(int(item) if type(item) is Size else item for item in (first, second)))
     program = first.program if type(first) is Size else second.program

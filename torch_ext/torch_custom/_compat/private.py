@@ -129,6 +129,11 @@ def dispatches_in_python(tensor: Tensor) -> bool:
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """By either of PyTorch's two vmaps."""
+    return _C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)
+
+
 # Autograd, and settings that have no public getter for every device.
 
 

@@ -144,6 +144,11 @@ def _empty_strided(known: Geometries, shape: Ints, strides: Ints, **options: Any
     return known.set(tensor, shape, strides)
 
 
+@_serving(RULES, "detach")
+def _detach(known: Geometries, tensor: Tensor) -> Any:
+    return NotImplemented if tensor.is_sparse else known.set(tensor.detach(), *known.get(tensor))
+
+
 @_serving(RULES, "resize_")
 def _resize(known: Geometries, tensor: Tensor, *size: Any, **options: Any) -> Any:
     """Only of an `out=` that has no memory yet."""

@@ -52,6 +52,7 @@ def _define_passes(name: str, forward: _Pass, backward: _Pass) -> str:
         ("backward", backward, _BACKWARD_ARGUMENTS + others),
     ):
         op = define(f"{prefix}_{suffix}({', '.join(taken)}) -> Tensor?[]")
-        implement(op.name(), "CompositeImplicitAutograd", function)
+        for key in ("CompositeImplicitAutograd", "Batched", "FuncTorchBatched"):
+            implement(op.name(), key, function)
         composite(op.name())(function)
     return prefix

@@ -160,12 +160,6 @@ def run(name: str, kernel: Callable[[], Any]) -> Any:
         vars(_this_thread).clear()
 
 
-def decline() -> None:
-    """Ends a trace at once, for an op whose dynamic plan would serve no other size."""
-    if shim.trace_depth():
-        raise RuntimeError("This op is not traced.")
-
-
 def with_size_arguments(
     places: Sequence[tuple[int, str]], function: Callable[..., Any]
 ) -> Callable[..., Any]:

@@ -49,7 +49,8 @@ def are_independent(sets: Iterable[tuple[Sequence[View], Sequence[View]]]) -> bo
         for view in views
         if view.numel
     )
-    reach, owners, is_written = (0, 0), set(), False
+    reach, is_written = (0, 0), False
+    owners: set[int] = set()
     for buffer, start, nbytes, number, writes in spans:
         if (buffer, start) >= reach:  # nothing before it overlaps
             owners, is_written = set(), False

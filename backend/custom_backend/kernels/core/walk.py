@@ -45,9 +45,9 @@ def ceil_div(count: int, divisor: int) -> int:
     return (count + (divisor - 1)) // divisor
 
 
-def chunk_size(schedule: Schedule, count: int, multiple: int = 64) -> int:
+def chunk_size(schedule: Schedule, count: int, multiple: int = 64, grain: int | None = None) -> int:
     """Consecutive positions for each work-group, when `count` of them are shared out."""
-    least = GRAIN if schedule.is_cpu else 4 * schedule.group
+    least = (grain or GRAIN) if schedule.is_cpu else 4 * schedule.group
     chunk = maximum(ceil_div(count, schedule.chunks), least)
     return ceil_div(chunk, multiple) * multiple
 
@@ -74,11 +74,12 @@ class Walk:
         operands: int,
         *,
         multiple: int = 64,
+        grain: int | None = None,
         rank: int = 0,
         copies: int = 1,
         most_positions: int | None = None,
     ) -> None:
-        """`multiple` aligns the chunks.
+        """`multiple` aligns the chunks, and `grain` replaces GRAIN for work that is light or heavy.
 
         A kernel that takes several `copies` needs one `rank`, and is faster given their `most_positions`.
         """
@@ -87,7 +88,7 @@ class Walk:
         self.count = prod(dim.size for dim in inner_first)
         self.inner = inner_first[0]
         self.rank = max(rank, _rank_class(schedule, len(inner_first)))
-        self.chunk = chunk_size(schedule, self.count, multiple)
+        self.chunk = chunk_size(schedule, self.count, multiple, grain)
         self.chunks = ceil_div(self.count, self.chunk)
         self.items = self.chunks if schedule.is_cpu else work_items(schedule, self.count)
 
@@ -158,9 +159,14 @@ def in_row_major_order(device: Device, sizes: Ints, *strides: Ints) -> Walk:
 
 @cache_by_sizes(4096)
 def cached_walk(
-    device: Device, _: Schedule, sizes: Ints, strides: tuple[Ints, ...], reorder: bool
+    device: Device,
+    _: Schedule,
+    sizes: Ints,
+    strides: tuple[Ints, ...],
+    reorder: bool,
+    grain: int | None = None,
 ) -> Walk:
     dims = dims_of(sizes, *strides)
     if reorder:
         dims.sort(key=lambda dim: -dim.strides[0])
-    return Walk(device, dims, len(strides))
+    return Walk(device, dims, len(strides), grain=grain)

@@ -14,15 +14,6 @@ typedef VALUE(INDEX) Index;
 INLINE long floor_div(long a, long b) { return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0; }
 INLINE long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
 
-#if NATIVE_CPU && defined(__clang__)
-// Left alone, a compiler unrolls a loop over a known count of lanes, and then vectorises one around it.
-#define LANE_LOOP _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1) unroll(disable)")
-#define OUTER_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
-#else
-#define LANE_LOOP
-#define OUTER_LOOP
-#endif
-
 #define SPANS(size) (((size) + SPAN - 1) / SPAN)
 #define FOR_EACH_BLOCK(span, size)                                                               \
   OUTER_LOOP for (Index first = (span) * SPAN, end = min(first + SPAN, (Index)(size)), count;              \

@@ -9,10 +9,12 @@ typedef STORAGE(INDEX) Index;
 #ifdef BUILD_reduce_bags
 typedef STORAGE(T) Element;
 #define LANES (CPU_SCHEDULE ? 64 : 1)
-#define IDS_AHEAD 8
+#define IDS_AHEAD 16
 #define SUM 0
 #define MEAN 1
 #define MAX 2
+// Only explicit vectors stay in registers from one id to the next.
+#define SUMS_VECTORS (NATIVE_CPU && T_BYTES == 4 && MODE != MAX && STEP_CLASS(1) == 1)
 
 #define BAG_PARAMETERS                                                                                    \
   global Element *out, global Index *max_indices, global Index *sizes, global const Element *weight,      \
@@ -20,13 +22,17 @@ typedef STORAGE(T) Element;
       global const Element *per_sample_weights, long padding, long width
 #define BAG_ARGUMENTS out, max_indices, sizes, weight, row_stride, ids, id_count, bounds, per_sample_weights, padding, width
 
-// `lanes` columns of one bag, from the run's element `done`.
-INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const int lanes, bool failed, BAG_PARAMETERS) {
+// `lanes` columns of one bag, from the run's element `done`. If `is_whole`, that is a constant multiple of 16.
+INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const int lanes, const bool is_whole, bool failed,
+                           BAG_PARAMETERS) {
   const long bag = AT(*walk, *run, 2, done), end = failed ? 0 : bounds[bag + 1];
   Value acc[LANES];
   Index max_index[LANES];
-  for (int lane = 0; lane < lanes; lane++) acc[lane] = max_index[lane] = 0;
+  LANE_LOOP for (int lane = 0; lane < lanes; lane++) acc[lane] = max_index[lane] = 0;
   long size = 0;
+#if SUMS_VECTORS
+  float16 sums[LANES / 16] = {0};
+#endif
   for (long n = failed ? 0 : bounds[bag]; n < end; n++) {
     global const Element *columns = weight + AT(*walk, *run, 1, done);
     if (NATIVE_CPU && n + IDS_AHEAD < id_count) {
@@ -34,7 +40,17 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
     }
     const long id = ids[n];
     if (id == padding) continue;
-    VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+#if SUMS_VECTORS
+    if (is_whole) {
+      UNROLL for (int v = 0; v < lanes / 16; v++) {
+        const float16 values = vload16(v, columns + id * row_stride);
+        sums[v] = HAS_PER_SAMPLE_WEIGHTS ? fma(values, (float16)per_sample_weights[n], sums[v]) : sums[v] + values;
+      }
+      size++;
+      continue;
+    }
+#endif
+    LANE_LOOP for (int lane = 0; lane < lanes; lane++) {
       const Value value = DECODE(T, columns[id * row_stride + lane * STEP(*walk, 1)]);
 #if MODE == MAX
       const bool wins = size == 0 || value > acc[lane];
@@ -48,10 +64,13 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
     }
     size++;
   }
-  for (int lane = 0; lane < lanes; lane++) {
+#if SUMS_VECTORS
+  if (is_whole) UNROLL for (int v = 0; v < lanes / 16; v++) vstore16(sums[v], v, acc);
+#endif
+  LANE_LOOP for (int lane = 0; lane < lanes; lane++) {
     const long at = AT(*walk, *run, 0, done + lane);
 #if TIES_AWAY
-    if (!isnan(acc[lane])) acc[lane] = as_float((as_uint(acc[lane]) + 0x8000) & 0xffff0000);
+    if (acc[lane] == acc[lane]) acc[lane] = as_float((as_uint(acc[lane]) + 0x8000) & 0xffff0000);
 #endif
     if (MODE == MEAN && size) acc[lane] = mean_of(acc[lane], size);
     out[at] = ENCODE(T, acc[lane]);
@@ -67,15 +86,14 @@ KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, global const Status *status) {
     // Runs cross bags only where the rows are one element wide.
     const long max_lanes = STEP(walk, 2) ? 1 : LANES;
     long done = 0;
-    // A constant count keeps the accumulators in registers.
 #define TAKE_WHOLE(lanes)                                         \
   for (; lanes <= min(run.length - done, max_lanes); done += lanes) \
-    reduce_columns(&walk, &run, done, lanes, failed, BAG_ARGUMENTS);
+    reduce_columns(&walk, &run, done, lanes, true, failed, BAG_ARGUMENTS);
 #if NATIVE_CPU
-    TAKE_WHOLE(64) TAKE_WHOLE(32) TAKE_WHOLE(16)
+    TAKE_WHOLE(64) TAKE_WHOLE(48) TAKE_WHOLE(32) TAKE_WHOLE(16)
 #endif
     for (; done < run.length; done += max_lanes) {
-      reduce_columns(&walk, &run, done, min(run.length - done, max_lanes), failed, BAG_ARGUMENTS);
+      reduce_columns(&walk, &run, done, min(run.length - done, max_lanes), false, failed, BAG_ARGUMENTS);
     }
   }
 }
@@ -102,15 +120,16 @@ KERNEL find_bounds(Walk walk, global long *bounds, global long *lengths, global 
 // The bag of each id. One that is in no bag gets the number of bags.
 KERNEL find_bags(Walk walk, global Index *bag_of, global const long *bounds, long bags) {
   FOR_EACH_RUN(walk, run) {
-    for (long i = 0; i < run.length; i++) {
-      const long n = AT(walk, run, 0, i);
-      long low = 0, high = bags;
-      while (low < high) {
-        const long middle = low + (high - low) / 2;
-        if (bounds[middle + 1] > n) high = middle;
-        else low = middle + 1;
-      }
-      bag_of[n] = low;
+    long bag = 0;
+    for (long high = bags; bag < high;) {
+      const long middle = bag + (high - bag) / 2;
+      if (bounds[middle + 1] > run.at[0]) high = middle;
+      else bag = middle + 1;
+    }
+    for (long n = run.at[0], end = n + run.length; n < end; bag++) {
+      const long stop = bag < bags ? max(n, min(bounds[bag + 1], end)) : end;
+      VECTOR_LOOP for (long i = n; i < stop; i++) bag_of[i] = bag;
+      n = stop;
     }
   }
 }

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from custom_backend.dtypes import FLOAT32
 from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.walk import in_memory_order, in_row_major_order
+from custom_backend.kernels.core.walk import GRAIN, Walk, ceil_div, dims_of, in_memory_order
 from custom_backend.runtime.buffer import Buffer
+from custom_backend.runtime.sizes import maximum
 from custom_backend.view import View
 
 MODES = ("SUM", "MEAN", "MAX")
@@ -24,7 +25,9 @@ def reduce_bags(
 ) -> None:
     """Fill `out`, each bag's size and, for MAX, the id behind each element. Zeros on an error."""
     device, width = out.device, out.sizes[1]
-    walk = in_row_major_order(device, out.sizes, out.strides, (0, weight.strides[1]), (1, 0))
+    dims = dims_of(out.sizes, out.strides, (0, weight.strides[1]), (1, 0))
+    ids_in_a_bag = maximum(bags.ids.numel // out.sizes[0], 1)
+    walk = Walk(device, dims, 3, grain=ceil_div(2 * GRAIN, ids_in_a_bag))
     program = kernel(
         device,
         "indexing/embedding_bag.cl",

@@ -32,7 +32,7 @@ ROW_DOTS_ROWS = 12  # and up to this many, row_dots.cl does
 _CPU_MATVEC_BLOCK = 4096
 _MAX_MATVEC_SPLIT_LENGTH = 8192  # keeps its accumulators accurate
 _MIN_SPLIT_LENGTH = 2048
-_MIN_MATVEC_TASK_SIZE = 1 << 15
+_MIN_MATVEC_TASK_SIZE = 1 << 16
 _PARAMS = block("matmul/matmul.cl", "GemmParams")
 
 

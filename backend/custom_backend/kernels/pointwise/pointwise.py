@@ -1,5 +1,6 @@
 """Launches pointwise.cl: any formula over broadcast, strided and converted inputs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +19,11 @@ from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Constant, Ints, View, broadcast_strides
+
+# One core streams this much from its caches in the time that sharing a launch would cost.
+_ONE_CORE_BYTES = 1 << 20
+_LONG_RUN = 64
+_LIGHT_FUNCTIONS = {"add", "add_scaled", "equal", "fma", "maximum", "minimum", "multiply", "negate"}
 
 
 class Formula(NamedTuple):
@@ -112,8 +118,21 @@ def _prepare(
         elif len(layout) == 3:
             strides.append(broadcast_strides(layout[1], layout[2], len(sizes)))
     walk = cached_walk(device, schedule, sizes, tuple(strides), True)
+    if schedule.is_cpu and walk.chunks > 1 and _is_light(formula, walk):
+        moved = out.size + sum(layout[0].size for layout in layouts if len(layout) == 3)
+        if walk.count * moved <= _ONE_CORE_BYTES:
+            walk = cached_walk(device, schedule, sizes, tuple(strides), True, walk.count)
     inputs = [((Constant, Position, View)[len(layout) - 1], layout[0]) for layout in layouts]
     return _kernel(device, formula, out, inputs, checks_status, {**walk.macros}), walk
+
+
+def _is_light(formula: Formula, walk: Walk) -> bool:
+    """Whether the kernel takes about as long as a copy does."""
+    is_streaming = walk.inner.size >= _LONG_RUN and all(
+        step in (0, 1) for step in walk.inner.strides
+    )
+    calls = re.findall(r"(\w+)\(", formula.expression)
+    return is_streaming and formula.compute.kind != "complex" and _LIGHT_FUNCTIONS.issuperset(calls)
 
 
 def _kernel(

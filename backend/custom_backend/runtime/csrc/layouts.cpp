@@ -52,9 +52,9 @@ std::string describe_layouts() {
   FOR_EACH_OPENCL_FUNCTION(FUNCTION_FIELD)
 
   VALUE(PatchKind, kOffset), VALUE(PatchKind, kFloat), VALUE(PatchKind, kDouble), VALUE(PatchKind, kLong);
-  VALUE(PatchKind, kPhiloxState), VALUE(PatchKind, kSize), VALUE(PatchKind, kGridSize);
+  VALUE(PatchKind, kPhiloxState), VALUE(PatchKind, kSize), VALUE(PatchKind, kGridSize), VALUE(PatchKind, kLoopOffset);
   VALUE(Note, kUncacheable), VALUE(Note, kSpecialize), VALUE(Note, kCheck), VALUE(Note, kErrorRecorded);
-  VALUE(Note, kSizeRegister);
+  VALUE(Note, kSizeRegister), VALUE(Note, kLoopStart), VALUE(Note, kLoopEnd);
   VALUE(Flag, kClear), VALUE(Flag, kRaised), VALUE(Flag, kUnread), VALUE(Flag, kCaptured);
   return text;
 }

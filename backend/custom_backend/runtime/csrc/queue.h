@@ -33,11 +33,13 @@ namespace custom {
 
 // A place in a launch's arguments that is rewritten each time a plan runs. See Note [Plans and their keys].
 struct ArgumentPatch {
-  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState, kSize, kGridSize };
+  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState, kSize, kGridSize, kLoopOffset };
   uint32_t at;  // in `Launch::data`
   Kind kind;
   int64_t source;  // an address in the operand, the position of the op's argument, a draw's serial number, or a register
-  int64_t unit;    // for an offset, the element size in bytes, and for a size, its type's code in Python's `struct`
+  // For an offset, the element size in bytes. For a size, its type's code in Python's `struct`. For an offset that moves
+  // in a loop, the register of its step.
+  int64_t unit;
 };
 
 struct Grid {
@@ -69,7 +71,7 @@ struct Download {
 };
 
 // What Python tells the recording of an op.
-enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded, kSizeRegister };
+enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded, kSizeRegister, kLoopStart, kLoopEnd };
 // What is known of the status record's flag where a check ends. kCaptured: nothing has run, and a graph will read it.
 enum class Flag : int { kClear, kRaised, kUnread, kCaptured };
 

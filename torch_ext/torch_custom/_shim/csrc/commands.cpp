@@ -41,7 +41,7 @@ size_t CommandList::bytes() const {
   for (const Command& command : commands) {
     if (const auto* launch = std::get_if<command::Launch>(&command)) {
       total += bytes_of(launch->launch.sizes) + bytes_of(launch->launch.data) + bytes_of(launch->launch.patches) +
-               bytes_of(launch->slots) + bytes_of(launch->patches);
+               bytes_of(launch->slots) + bytes_of(launch->patches) + bytes_of(launch->loop_offsets);
     } else if (const auto* upload = std::get_if<command::Upload>(&command)) {
       if (const auto* copy = std::get_if<std::vector<char>>(&upload->source)) total += bytes_of(*copy);
     }
@@ -65,6 +65,11 @@ bool Interpreter::run(c10::function_ref<bool()> on_sizes) {
     } else if (const auto* read = std::get_if<command::ReadSizes>(&list_.commands[n])) {
       read_sizes(*read);
       if (!on_sizes()) return false;
+    } else if (const auto* loop = std::get_if<command::Loop>(&list_.commands[n])) {
+      for (size_t iteration = 0; iteration < loop->count; iteration++) {
+        for (size_t body = 1; body <= loop->launches; body++) execute(list_.commands[n + body], iteration);
+      }
+      n += loop->launches;
     } else {
       execute(list_.commands[n]);
     }
@@ -98,10 +103,10 @@ void Interpreter::read_sizes(const command::ReadSizes& read) {
   Recording::add(SizeRead{buffers_[read.slot], read.offset, {&sizes[first], &sizes[first] + read.count}});
 }
 
-void Interpreter::execute(Command& command) {
+void Interpreter::execute(Command& command, int64_t iteration) {
   std::visit(Match{
                  [&](command::Launch& launch) {
-                   patch(launch, bindings_, buffers_, draws_);
+                   patch(launch, bindings_, buffers_, draws_, iteration);
                    queue_.launch(launch.launch);
                  },
                  [&](command::Upload& found) { upload(found); },
@@ -113,16 +118,17 @@ void Interpreter::execute(Command& command) {
                  [&](command::Draw& draw) {
                    draws_.push_back(draw_from(draw.generator ? *draw.generator : *bindings_.generator));
                  },
-                 [](auto&) { TORCH_INTERNAL_ASSERT(false, "Checks and reads are run's own."); },
+                 [](auto&) { TORCH_INTERNAL_ASSERT(false, "Checks, reads and loops are run's own."); },
              },
              command);
 }
 
 void Interpreter::patch(command::Launch& command, const Bindings& bindings, c10::ArrayRef<custom::cl_mem> buffers,
-                        c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws) {
+                        c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws, int64_t iteration) {
   using custom::ArgumentPatch;
   Launch& launch = command.launch;
   for (const auto& [at, slot] : command.slots) fill(launch, at, buffers[slot]);
+  for (const auto& [at, first, step] : command.loop_offsets) fill(launch, at, first + step * iteration);
   launch.patches.clear();  // filled again in this run's terms, for an outer op that is being planned
   for (const auto& [argument, addend] : command.patches) {
     if (argument.kind == ArgumentPatch::kOffset) {

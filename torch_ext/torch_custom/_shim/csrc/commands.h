@@ -35,9 +35,14 @@ struct Launch {
     custom::ArgumentPatch argument;  // its source is the position of a region, a number or a draw
     int64_t addend;     // of an offset: its distance from the region's start
   };
+  struct LoopOffset {
+    uint32_t at;
+    int64_t first = 0, step = 0;
+  };
   custom::Launch launch;
   std::vector<std::pair<uint32_t, int>> slots{};  // a place among the arguments, and the slot that goes there
   std::vector<Patch> patches{};
+  std::vector<LoopOffset> loop_offsets{};
 };
 
 struct Upload {
@@ -77,6 +82,11 @@ struct ReadSizes {
   size_t offset, count;
 };
 
+// Runs the next `launches` commands `count` times.
+struct Loop {
+  size_t count = 0, launches = 0;
+};
+
 // Follows the kernels of a bounds check. The next `error_commands` commands record its first bad index.
 struct Check {
   bool reads_flag;  // then they run only if it is raised, and nothing runs after them
@@ -86,7 +96,7 @@ struct Check {
 }  // namespace command
 
 using Command = std::variant<command::Launch, command::Upload, command::Download, command::Allocate, command::Free,
-                             command::Draw, command::ReadSizes, command::Check>;
+                             command::Draw, command::ReadSizes, command::Loop, command::Check>;
 
 class CommandList {
  public:
@@ -119,14 +129,14 @@ class Interpreter {
   c10::DataPtr take(int slot) { return std::move(memory_[slot]); }
 
   static void patch(command::Launch&, const Bindings&, c10::ArrayRef<custom::cl_mem> buffers,
-                    c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws);
+                    c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws, int64_t iteration);
 
   Downloaded downloaded;  // its sizes may be given in advance
 
  private:
   bool check(const command::Check&, size_t next);
   void read_sizes(const command::ReadSizes&);
-  void execute(Command&);
+  void execute(Command&, int64_t iteration = 0);
   void upload(const command::Upload&);
   void download(const command::Download&);
   size_t start_of(int slot) const;

@@ -40,6 +40,7 @@ class Planner {
       if (const int slot = slot_of(buffer); slot != kNoSlot) return launch->slots.push_back({at, slot});
       if (!list_.tables.contains(buffer)) refusal = "it uses a tensor that is no operand";
     });
+    if (loop_) loop_->launches++, launch->loop_offsets.reserve(recorded.patches.size());
     for (const custom::ArgumentPatch& patch : recorded.patches) {
       if (patch.kind == custom::ArgumentPatch::kOffset) {
         patch_offset(*launch, patch);
@@ -47,6 +48,8 @@ class Planner {
         plan_.size_patches.push_back({&launch->launch.data[patch.at], patch.source, static_cast<char>(patch.unit)});
       } else if (patch.kind == custom::ArgumentPatch::kGridSize) {
         plan_.size_patches.push_back({&launch->launch.grid.items[0], patch.source, 'Q'});
+      } else if (patch.kind == custom::ArgumentPatch::kLoopOffset) {
+        patch_loop_offset(*launch, patch);
       } else if (patch.kind != custom::ArgumentPatch::kPhiloxState) {
         patch_number(*launch, patch);
       }
@@ -108,6 +111,17 @@ class Planner {
   void operator()(const SizeRegister& size) {
     if (!last_size_) refusal = "it uploads what it has computed";
     plan_.size_patches.push_back({last_size_, size.number, 'Q'});
+  }
+
+  void operator()(const LoopStart& start) {
+    if (loop_) refusal = "its loops are nested";
+    loop_ = &std::get<command::Loop>(list_.commands.emplace_back(command::Loop{}));
+    loop_start_ = list_.commands.size();
+    plan_.size_patches.push_back({&loop_->count, start.count_register, 'Q'});
+  }
+
+  void operator()(const LoopEnd&) {
+    if (list_.commands.size() - loop_start_ != std::exchange(loop_, nullptr)->launches) refusal = "a loop does more than launch";
   }
 
   void operator()(const Release& release) {
@@ -204,6 +218,7 @@ class Planner {
   }
 
   void conclude() {
+    if (loop_) refusal = "it leaves a loop early";
     if (held_ != static_cast<int>(kept_.size())) refusal = "it keeps memory that is no result";
     if (std::ranges::count(is_transferred_, false)) refusal = "an operand is on the host";
     if (errors_recorded_ != (call_.is_deferred ? list_.checks : 0)) refusal = "the bounds check mode changed";
@@ -287,6 +302,16 @@ class Planner {
     launch.patches.push_back({patch, read_at<int64_t>(launch.launch, patch.at) - start});
   }
 
+  void patch_loop_offset(command::Launch& launch, const custom::ArgumentPatch& patch) {
+    if (!loop_) {
+      refusal = "it uses an offset after its loop";
+      return;
+    }
+    auto& added = launch.loop_offsets.emplace_back(command::Launch::LoopOffset{patch.at});
+    plan_.size_patches.push_back({&added.first, patch.source, 'q'});
+    plan_.size_patches.push_back({&added.step, patch.unit, 'q'});
+  }
+
   // A number that is not among the call's parameters is in the key, and needs no patch.
   void patch_number(command::Launch& launch, const custom::ArgumentPatch& patch) {
     for (size_t n = 0; n < call_.numbers.size(); n++) {
@@ -310,6 +335,8 @@ class Planner {
   ska::flat_hash_map<const c10::TensorImpl*, int> fresh_numbers_;
   c10::SmallVector<const c10::TensorImpl*, 4> described_tensors_;  // of the results that hold their own geometry
   size_t* last_size_ = nullptr;
+  command::Loop* loop_ = nullptr;
+  size_t loop_start_ = 0;
   ska::flat_hash_map<custom::cl_mem, int> slots_;
   ska::flat_hash_set<custom::cl_mem> written_;
   c10::SmallVector<bool, 2> is_transferred_;

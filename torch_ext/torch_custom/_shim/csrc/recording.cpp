@@ -67,6 +67,8 @@ struct Listener final : custom::Listener {
     if (note == Note::kUncacheable) Recording::mark_all_uncacheable(reason);
     if (note == Note::kSpecialize) Recording::add(SpecializedOffset{static_cast<uintptr_t>(address)});
     if (note == Note::kSizeRegister) Recording::add(SizeRegister{address});
+    if (note == Note::kLoopStart) Recording::add(LoopStart{address});
+    if (note == Note::kLoopEnd) Recording::add(LoopEnd{});
     if (note != Note::kCheck && note != Note::kErrorRecorded) return Flag::kUnread;
     const Event end = note == Note::kCheck ? Event(CheckEnd{}) : Event(ErrorRecorded{});
     if (is_capturing(queue->index)) return capture(*queue, end), Flag::kCaptured;

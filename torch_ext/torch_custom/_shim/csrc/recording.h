@@ -46,8 +46,13 @@ struct SizeRead {
 struct SizeRegister {
   int64_t number;
 };
+// In a trace, the launches between these are repeated.
+struct LoopStart {
+  int64_t count_register;
+};
+struct LoopEnd {};
 using Event = std::variant<RecordedLaunch, Transfer, custom::Download, Allocation, Release, Draw, SpecializedOffset, CheckEnd,
-                           ErrorRecorded, SizeRead, SizeRegister>;
+                           ErrorRecorded, SizeRead, SizeRegister, LoopStart, LoopEnd>;
 
 // What an earlier attempt at a call has downloaded, so that the next need not.
 struct Downloaded {

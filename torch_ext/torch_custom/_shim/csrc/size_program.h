@@ -12,6 +12,9 @@
 // A later call evaluates the program. If every guard holds, the registers are written into the plan: into kernel
 // arguments, grids, allocations, uploads and the results' geometry. Otherwise another variant is tried, or traced.
 //
+// A loop over a size, as over a recurrent layer's steps, is traced once if it is written with loops.py. The plan then has
+// a Loop command, in whose launches some offsets move by a fixed step.
+//
 // A size that an op reads from the device, as `nonzero` does, is a register too. The run pauses the program until it
 // has that number. If a guard then fails, the call starts again with what it has read, so it downloads nothing twice.
 #pragma once

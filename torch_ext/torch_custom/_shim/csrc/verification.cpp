@@ -4,18 +4,27 @@
 namespace shim {
 namespace {
 
-// The commands that reach the device or the results. When memory is freed may depend on Python's collector.
-std::vector<const Command*> effective_commands(const Plan& plan) {
-  std::vector<const Command*> found;
-  for (const Command& command : plan.list.commands) {
-    if (!std::holds_alternative<command::Free>(command)) found.push_back(&command);
+// The commands that reach the device or the results, each with its iteration in a loop. When memory is freed may depend on
+// Python's collector.
+std::vector<std::pair<const Command*, int64_t>> effective_commands(const Plan& plan) {
+  std::vector<std::pair<const Command*, int64_t>> found;
+  const auto& commands = plan.list.commands;
+  for (size_t n = 0; n < commands.size(); n++) {
+    if (const auto* loop = std::get_if<command::Loop>(&commands[n])) {
+      for (size_t iteration = 0; iteration < loop->count; iteration++) {
+        for (size_t body = 1; body <= loop->launches; body++) found.emplace_back(&commands[n + body], iteration);
+      }
+      n += loop->launches;
+    } else if (!std::holds_alternative<command::Free>(commands[n])) {
+      found.emplace_back(&commands[n], 0);
+    }
   }
   return found;
 }
 
 // The arguments that a launch gets in this call. Slots and draws are given by number, and tables by size,
 // since Python may have made a table again.
-std::vector<char> arguments_of(command::Launch launch, const CommandList& list, const Signature& call) {
+std::vector<char> arguments_of(command::Launch launch, const CommandList& list, const Signature& call, int64_t iteration) {
   for_each_buffer(launch.launch, [&](custom::cl_mem buffer, uint32_t at) {
     if (list.tables.contains(buffer)) fill(launch.launch, at, ~bytes_of(list.tables.at(buffer)));
   });
@@ -25,7 +34,7 @@ std::vector<char> arguments_of(command::Launch launch, const CommandList& list, 
   for (const Command& command : list.commands) {
     if (std::holds_alternative<command::Draw>(command)) draws.push_back({{draws.size(), 0}, 0});
   }
-  Interpreter::patch(launch, bindings_of(call), buffers, draws);
+  Interpreter::patch(launch, bindings_of(call), buffers, draws, iteration);
   return launch.launch.data;
 }
 
@@ -49,12 +58,13 @@ bool is_same_result(const Plan::Result& a, const Plan::Result& b) {
 std::string difference_between(const Plan& cached, const Plan& fresh, const Signature& call) {
   using namespace command;
   const auto unless = [](bool is_same, const char* what) { return std::string(is_same ? "" : what); };
+  int64_t iteration = 0;  // only a cached plan can have a loop
   const Match compare{
       [&](const command::Launch& a, const command::Launch& b) {
         const std::string kernel = name_of(b.launch.kernel);
         if (a.launch.kernel != b.launch.kernel) return "launches another kernel than " + kernel;
         if (a.launch.grid != b.launch.grid) return "gives another grid to " + kernel;
-        const bool is_same = arguments_of(a, cached.list, call) == arguments_of(b, fresh.list, call);
+        const bool is_same = arguments_of(a, cached.list, call, iteration) == arguments_of(b, fresh.list, call, 0);
         return is_same ? std::string() : "gives other arguments to " + kernel;
       },
       [&](const Upload& a, const Upload& b) {
@@ -78,7 +88,8 @@ std::string difference_between(const Plan& cached, const Plan& fresh, const Sign
   };
   const auto kept = effective_commands(cached), made = effective_commands(fresh);
   for (size_t n = 0; n < std::min(kept.size(), made.size()); n++) {
-    const std::string difference = std::visit(compare, *kept[n], *made[n]);
+    iteration = kept[n].second;
+    const std::string difference = std::visit(compare, *kept[n].first, *made[n].first);
     if (!difference.empty()) return c10::str("its command ", n, " ", difference);
   }
   if (kept.size() != made.size()) return c10::str("it has ", kept.size(), " commands, not ", made.size());

@@ -215,7 +215,8 @@ def scaled_dot_product_attention(
     """A call that needs a gradient comes here only if the kernels do not serve it."""
     arguments = (attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not (fused := _fused(query, key, value, *arguments)):
-        return _composite(*_with_query_rank(query, key, value), *arguments)
+        query, key, value = _with_query_rank(query, key, value)
+        return _composite(query, key, value, *arguments)
     out = fused[0]
     return out if query.dim() == 4 else _reshaped(out.contiguous(), _result_shape(query, value))
 

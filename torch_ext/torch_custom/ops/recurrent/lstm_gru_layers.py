@@ -3,53 +3,30 @@
 PyTorch's own loop also projects the input, and sums the weights' gradients, at every step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from torch_custom._compat import private
-from torch_custom._dispatch import ambient, tracing
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.gradients import Tensors, differentiable_composite
 from torch_custom._dispatch.registration import op_named, under_transforms
 from torch_custom._dispatch.subclasses import is_traced
+from torch_custom.ops.core.dtypes import FLOATS
 from torch_custom.ops.core.transforms import gradients_with_graph
+from torch_custom.ops.recurrent import steps
 
-aten = torch.ops.aten
-_WORTH_TRANSPOSING = 8  # steps, and samples
-_State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell state
-
-
-class _Cell(NamedTuple):
-    states: int
-    # From both kinds of gates and the last part of the state: the next state, then a workspace.
-    forward: Callable[..., tuple[Tensor, ...]]
-    # To the gradients of both kinds of gates and of the state, but for its path through the gates.
-    backward: Callable[[_State, _State, _State, Tensor], tuple[Tensor, Tensor, list[Any]]]
+_LSTM, _GRU = "aten::lstm.input", "aten::gru.input"
 
 
-def _lstm_backward(grads: _State, before: _State, after: _State, workspace: Tensor) -> Any:
-    step = aten._thnn_fused_lstm_cell_backward_impl.default
-    grad_gates, grad_cx, _ = step(*grads, before[1], after[1], workspace, False)
-    return grad_gates, grad_gates, [None, grad_cx]
+class _Network(NamedTuple):
+    """The op, and its arguments that are not tensors."""
 
-
-def _gru_backward(grads: _State, before: _State, after: _State, workspace: Tensor) -> Any:
-    grad_input_gates, grad_hidden_gates, grad_hx, *_ = aten._thnn_fused_gru_cell_backward.default(
-        grads[0], workspace, False
-    )
-    return grad_input_gates, grad_hidden_gates, [grad_hx]
-
-
-_LSTM = _Cell(2, aten._thnn_fused_lstm_cell.default, _lstm_backward)
-_GRU = _Cell(1, aten._thnn_fused_gru_cell.default, _gru_backward)
-
-
-class _Settings(NamedTuple):
+    op: str
     has_biases: bool
     layers: int
     dropout: float
@@ -61,219 +38,187 @@ class _Settings(NamedTuple):
     def directions(self) -> int:
         return 1 + self.bidirectional
 
-    def weights_at(self, params: Sequence[Any], at: int) -> list[Any]:
-        """Of one layer and direction: those of the input and of the hidden state, then their biases."""
-        each = 2 + 2 * self.has_biases
-        return [*params[each * at : each * (at + 1)], None, None][:4]
+    @property
+    def states(self) -> int:
+        """The hidden state, and for an LSTM the cell state."""
+        return 1 + (self.op == _LSTM)
+
+    @property
+    def params_each(self) -> int:
+        return 2 + 2 * self.has_biases
 
     @property
     def dropout_scale(self) -> float:
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
+    def weights_at(self, params: Sequence[Any], at: int) -> list[Any]:
+        """Of one layer and direction: those of the input and of the hidden state, then their biases."""
+        return [*params[self.params_each * at : self.params_each * (at + 1)], None, None][:4]
 
-def _in_order(items: Sequence[Any], is_reversed: int) -> Sequence[Any]:
-    return items[::-1] if is_reversed else items
+    def time_first(self, sequences: Tensor) -> Tensor:
+        """It is its own inverse."""
+        return sequences.transpose(0, 1) if self.batch_first else sequences
 
 
-def _steps(
-    cell: _Cell, input: Tensor, state: _State, weights: Sequence[Tensor], is_reversed: int
-) -> Iterator[tuple[Tensor, ...]]:
-    """Each step's state and workspace."""
-    of_input, of_hidden, input_bias, hidden_bias = weights
-    if min(input.shape[:2]) >= _WORTH_TRANSPOSING:  # else each matmul transposes it again
-        of_hidden = of_hidden.T.contiguous().T
-    for gates in _in_order(linear(input, of_input, input_bias).unbind(), is_reversed):
-        step = cell.forward(gates, linear(state[0], of_hidden, hidden_bias), state[-1])
-        state = step[:-1]
-        yield step
+def _fits(network: _Network, input: Tensor, state: Tensors, params: Tensors) -> bool:
+    """If not, PyTorch's own loop runs, or raises its error."""
+    tensors, count = [input, *state, *params], network.layers * network.directions
+    if (
+        is_traced(tensors)
+        or ambient.read("autocast")
+        or (len(state), len(params)) != (network.states, network.params_each * count)  # projections
+        or any(tensor.dim() != 3 or not tensor.numel() for tensor in (input, *state))
+        or input.dtype not in FLOATS
+        or any(
+            (tensor.dtype, tensor.device) != (input.dtype, input.device) or tensor.is_neg()
+            for tensor in tensors
+        )
+    ):
+        return False
+    (_, samples, features), width = network.time_first(input).shape, state[0].shape[2]
+    gates, wanted = (2 + network.states) * width, [(count, samples, width)] * len(state)
+    for at in range(count):
+        columns = features if at < network.directions else network.directions * width
+        wanted += [(gates, columns), (gates, width), (gates,), (gates,)][: network.params_each]  # type: ignore[list-item]
+    return [tuple(tensor.shape) for tensor in tensors[1:]] == wanted
 
 
 def _run(
-    cell: _Cell,
-    settings: _Settings,
-    input: Tensor,
-    state: _State,
-    params: Sequence[Tensor],
-    history: Tensors | None = None,
-    masks: Sequence[Tensor] = (),
+    network: _Network, input: Tensor, state: Tensors, params: Tensors, saved: Tensors | None = None
 ) -> Tensors:
-    """The op's results. `masks` repeat an earlier call's dropout.
-
-    `history` gains each later layer's input and mask, and what `_steps` yields.
-    """
-    tracing.decline()  # the commands depend on the number of steps
-    input, last_states = input.transpose(0, 1) if settings.batch_first else input, []
-    for layer in range(settings.layers):
+    """The op's results. `saved` gains each later layer's input and dropout mask, and each direction's history."""
+    input, last_states = network.time_first(input), []
+    for layer in range(network.layers):
         mask = None
-        if layer and masks:
-            input = input * masks[layer - 1] * settings.dropout_scale
-        elif layer and settings.dropout and settings.train:
-            input, mask = torch.native_dropout(input, settings.dropout, True)
-        if layer and history is not None:
-            history += input, mask
-        outputs = []
-        for is_reversed in range(settings.directions):
-            at, hidden = layer * settings.directions + is_reversed, []
-            first, weights = [tensor[at] for tensor in state], settings.weights_at(params, at)
-            for step in _steps(cell, input, first, weights, is_reversed):
-                hidden.append(step[0])
-                if history is not None:
-                    history += step
-            outputs.append(torch.stack(list(_in_order(hidden, is_reversed))))
-            last_states.append(step[:-1])
-        input = torch.cat(outputs, 2) if settings.bidirectional else outputs[0]
-    output = input.transpose(0, 1) if settings.batch_first else input
-    return [output, *map(torch.stack, zip(*last_states, strict=True))]
+        if layer and network.dropout and network.train:
+            input, mask = torch.native_dropout(input, network.dropout, True)
+        if layer and saved is not None:
+            saved += input, mask
+        rows, outputs = input.flatten(0, 1), []
+        for direction in range(network.directions):
+            at = layer * network.directions + direction
+            of_input, of_hidden, input_bias, hidden_bias = network.weights_at(params, at)
+            gates = (
+                torch.addmm(input_bias, rows, of_input.T)
+                if network.has_biases
+                else torch.mm(rows, of_input.T)
+            ).view(*input.shape[:2], -1)
+            output, last, history = steps.forward(
+                gates, state, at, of_hidden, hidden_bias, bool(direction), saved is not None
+            )
+            outputs.append(output)
+            last_states.append(last)
+            if saved is not None:
+                saved += history
+        input = _joined(outputs, 2)
+    return [network.time_first(input), *map(_joined, zip(*last_states, strict=True))]
 
 
-def _steps_backward(
-    cell: _Cell,
-    grad_outputs: Sequence[Tensor],
-    grad_last: _State,
-    states: Sequence[_State],
-    workspaces: Sequence[Tensor],
-    weight: Tensor,
-) -> tuple[list[Tensor], list[Tensor], _State]:
-    """The gradients of each step's input gates and hidden gates, and of the first state."""
-    grads: Any = list(grad_last)
-    of_input_gates, of_hidden_gates = [], []
-    for time in reversed(range(len(workspaces))):
-        grads[0] = grads[0] + grad_outputs[time]
-        input_gates, hidden_gates, grads = cell.backward(
-            grads, states[time], states[time + 1], workspaces[time]
-        )
-        direct = grads[0]
-        grads[0] = hidden_gates @ weight if direct is None else direct.addmm(hidden_gates, weight)
-        of_input_gates.append(input_gates)
-        of_hidden_gates.append(hidden_gates)
-    return of_input_gates[::-1], of_hidden_gates[::-1], grads
+def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 class _Layer(NamedTuple):
     input: Tensor
     mask: Tensor | None
-    steps: list[list[tuple[Tensor, ...]]]  # for each direction
+    histories: list[Tensors]  # for each direction
 
 
-def _layers_in(cell: _Cell, settings: _Settings, input: Tensor, history: Tensors) -> list[_Layer]:
-    input, mask = input.transpose(0, 1) if settings.batch_first else input, None
-    items, layers = iter(history), []
-    for layer in range(settings.layers):
+def _layers_in(network: _Network, input: Tensor, saved: Tensors) -> list[_Layer]:
+    input, mask, items, layers = network.time_first(input), None, iter(saved), []
+    for layer in range(network.layers):
         if layer:
             input, mask = islice(items, 2)
-        steps = [
-            [tuple(islice(items, cell.states + 1)) for _ in range(len(input))]
-            for _ in range(settings.directions)
-        ]
-        layers.append(_Layer(input, mask, steps))
+        histories = [list(islice(items, network.states + 1)) for _ in range(network.directions)]
+        layers.append(_Layer(input, mask, histories))
     return layers
 
 
-def _differentiate(
-    cell: _Cell, grads: Tensors, saved: Tensors, needed: list[bool], *arguments: Any
+def _with_plain_ops(
+    network: _Network, layers: list[_Layer], input: Tensor, *rest: Tensor
 ) -> Tensors:
-    tracing.decline()
-    settings, first_param = _Settings(*arguments), 1 + cell.states
-    input, state, params = saved[0], saved[1:first_param], saved[first_param : len(needed)]
-    layers = _layers_in(cell, settings, input, saved[len(needed) :])
-    if ambient.read("grad_mode"):
-        masks = [layer.mask for layer in layers if layer.mask is not None]
+    """The op's results once more, from PyTorch's own loop and the same dropout."""
+    state, params, last_states = rest[: network.states], rest[network.states :], []
+    input, each = network.time_first(input), network.params_each * network.directions
+    for number, layer in enumerate(layers):
+        input = input if layer.mask is None else input * layer.mask * network.dropout_scale
+        first = [part.narrow(0, number * network.directions, network.directions) for part in state]
+        input, *last = private.call_cpp_composite(
+            op_named(network.op), input, first if network.op == _LSTM else first[0],
+            params[number * each :][:each], network.has_biases, 1, 0.0, network.train, network.bidirectional, False,
+        )  # fmt: skip
+        last_states.append(last)
+    return [network.time_first(input), *map(_joined, zip(*last_states, strict=True))]
 
-        def again(input: Tensor, *rest: Tensor) -> Tensors:
-            return _run(
-                cell, settings, input, rest[: cell.states], rest[cell.states :], None, masks
-            )
 
-        return gradients_with_graph(again, saved[: len(needed)], grads)
+def _differentiate(
+    op: str, grads: Tensors, saved: Tensors, needed: list[bool], *rest: Any
+) -> Tensors:
+    network, operands = _Network(op, *rest), saved[: len(needed)]
+    layers = _layers_in(network, saved[0], saved[len(needed) :])
+    is_plain = not (is_traced(grads) or any(map(private.is_batched, grads)))
+    if ambient.read("grad_mode") or not is_plain:
+        with torch.enable_grad():
+            return gradients_with_graph(partial(_with_plain_ops, network, layers), operands, grads)
 
-    grad: Any = grads[0].transpose(0, 1) if settings.batch_first else grads[0]
-    grad_states: dict[int, _State] = {}
-    grad_params: dict[int, Tensors] = {}
+    first_param = 1 + network.states
+    grad: Any = network.time_first(grads[0])
+    grad_states: list[Tensors] = []
+    grad_params: list[Tensors] = []
     for number, layer in reversed(list(enumerate(layers))):
-        grad_outputs, grad, rows = (
-            grad.chunk(settings.directions, 2),
-            None,
-            layer.input.flatten(0, 1),
-        )
-        for is_reversed, steps in enumerate(layer.steps):
-            at = number * settings.directions + is_reversed
-            of_input, of_hidden, *_ = settings.weights_at(params, at)
-            states = [[tensor[at] for tensor in state], *(step[:-1] for step in steps)]
-            *of_gates, grad_states[at] = _steps_backward(
-                cell,
-                _in_order(grad_outputs[is_reversed].unbind(), is_reversed),
-                [last[at] for last in grads[1:]],
-                states,
-                [step[-1] for step in steps],
-                of_hidden,
+        grad_output, grad, rows = grad, None, layer.input.flatten(0, 1)
+        for direction, history in reversed(list(enumerate(layer.histories))):
+            at = number * network.directions + direction
+            of_input, of_hidden, *_ = network.weights_at(operands[first_param:], at)
+            wanted = network.weights_at(needed[first_param:], at)
+            of_gates, of_state, of_weight = steps.backward(
+                grad_output, grads[1:], at, history, of_hidden, bool(direction), wanted[1]
             )
-            input_gates = torch.cat(list(_in_order(of_gates[0], is_reversed)))
-            hidden_gates = (
-                input_gates
-                if cell is _LSTM
-                else torch.cat(list(_in_order(of_gates[1], is_reversed)))
-            )
-            wanted = settings.weights_at(needed[first_param:], at)
-            before = [own[0] for own in _in_order(states[:-1], is_reversed)]
-            grad_params[at] = [
-                input_gates.T @ rows if wanted[0] else None,
-                hidden_gates.T @ torch.cat(before) if wanted[1] else None,
-                input_gates.sum(0) if wanted[2] else None,
-                hidden_gates.sum(0) if wanted[3] else None,
-            ][: 2 + 2 * settings.has_biases]
+            gates = of_gates[0].flatten(0, 1)
+            own = [
+                torch.mm(gates.T, rows) if wanted[0] else None,
+                of_weight,
+                gates.sum(0) if wanted[2] else None,
+                of_gates[-1].sum((0, 1)) if wanted[3] else None,
+            ]
+            grad_states.insert(0, of_state)
+            grad_params.insert(0, own[: network.params_each])
             if number or needed[0]:
-                grad = input_gates @ of_input if grad is None else grad.addmm(input_gates, of_input)
+                grad = torch.mm(gates, of_input) if grad is None else grad.addmm(gates, of_input)
         grad = None if grad is None else grad.view(layer.input.shape)
         if layer.mask is not None:
-            grad = aten.native_dropout_backward.default(grad, layer.mask, settings.dropout_scale)
-    order = sorted(grad_params)
+            grad = torch.ops.aten.native_dropout_backward.default(
+                grad, layer.mask, network.dropout_scale
+            )
+    parts = zip(zip(*grad_states, strict=True), needed[1:], strict=False)
     return [
-        grad.transpose(0, 1) if settings.batch_first and grad is not None else grad,
-        *(
-            torch.stack([grad_states[at][part] for at in order]) if needed[1 + part] else None
-            for part in range(cell.states)
-        ),
-        *chain.from_iterable(grad_params[at] for at in order),
+        None if grad is None else network.time_first(grad),
+        *(_joined(part) if is_needed else None for part, is_needed in parts),
+        *chain.from_iterable(grad_params),
     ]
 
 
-def _fits(cell: _Cell, settings: _Settings, input: Tensor, state: _State, params: Tensors) -> bool:
-    count = settings.layers * settings.directions
-    return not (
-        is_traced([input])
-        or ambient.read("autocast")
-        or len(params) != (2 + 2 * settings.has_biases) * count  # as with projections
-        or len(state) != cell.states
-        or any(tensor.dim() != 3 or not tensor.numel() for tensor in (input, *state))
-        or any(len(tensor) != count for tensor in state)
-    )
-
-
-def _saving(cell: _Cell, input: Tensor, hx: Any, params: Tensors, *arguments: Any) -> Tensors:
-    settings, state = _Settings(*arguments), hx if cell is _LSTM else [hx]
-    if not _fits(cell, settings, input, state, params):
+def _saving(op: str, input: Tensor, hx: Any, params: Tensors, *rest: Any) -> Tensors:
+    network, state = _Network(op, *rest), hx if op == _LSTM else [hx]
+    if not _fits(network, input, state, params):
         return []
     saved = [input, *state, *params]
-    output, *last = _run(cell, settings, input, state, params, saved)
+    output, *last = _run(network, input, state, params, saved)
     return [output.detach(), *last, *saved]  # autograd forbids changing a view in place
 
 
-def _layers(
-    name: str, cell: _Cell, input: Tensor, hx: Any, params: Tensors, *arguments: Any
-) -> Any:
+def _layers(op: str, input: Tensor, hx: Any, params: Tensors, *rest: Any) -> Any:
     if ambient.are_transforms_active():  # plain ops have every derivative and batching rule
-        return op_named(name).decompose(input, hx, params, *arguments)
-    settings, state = _Settings(*arguments), hx if cell is _LSTM else [hx]
-    if not _fits(cell, settings, input, state, params):
-        return private.call_cpp_composite(op_named(name), input, hx, params, *arguments)
-    return tuple(_run(cell, settings, input, state, params))
+        return op_named(op).decompose(input, hx, params, *rest)
+    network, state = _Network(op, *rest), hx if op == _LSTM else [hx]
+    if not _fits(network, input, state, params):
+        return private.call_cpp_composite(op_named(op), input, hx, params, *rest)
+    return tuple(_run(network, input, state, params))
 
 
-for _op, _cell in (("aten::lstm", _LSTM), ("aten::gru", _GRU)):
+for _op in (_LSTM, _GRU):
     differentiable_composite(
-        f"{_op}.input",
-        partial(_layers, f"{_op}.input", _cell),
-        partial(_saving, _cell),
-        partial(_differentiate, _cell),
+        _op, *(partial(each, _op) for each in (_layers, _saving, _differentiate))
     )
-    under_transforms(f"{_op}.data")(op_named(f"{_op}.data").decompose)
+    _packed = _op.replace(".input", ".data")
+    under_transforms(_packed)(op_named(_packed).decompose)
