@@ -32,18 +32,18 @@ def one_wrong_byte(x, dims):
     return x
 
 
-@replace("sqrt")
-def a_secret_download(x):
-    return x.cpu().sqrt().to(x.device)
+@replace("sqrt.out")
+def a_secret_download(x, *, out):
+    return out.resize_(x.shape).copy_(x.cpu().sqrt())
 
 
-@replace("lgamma")
-def a_killed_worker(x):
+@replace("lgamma.out")
+def a_killed_worker(x, *, out):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@replace("digamma")
-def a_hang(x):
+@replace("digamma.out")
+def a_hang(x, *, out):
     time.sleep(1000)
 
 

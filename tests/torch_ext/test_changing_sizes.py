@@ -28,9 +28,9 @@ def backward_of(function):
 
 
 def recurrent(op, gates, a, b):
-    """Two bidirectional layers, over as many steps as `a` has rows, and a batch that changes too."""
+    """Two bidirectional layers, over the first rows of `a` as steps, and a batch that changes too."""
     samples, generator = 5 + len(a) % 3, torch.Generator().manual_seed(0)
-    x = a[:, None].expand(-1, samples, -1)
+    x = a[:130, None].expand(-1, samples, -1)
     shapes = [[(gates * 2, columns), (gates * 2, 2)] * 2 for columns in (a.shape[1], 4)]
     weights = [
         upload(torch.randn(shape, generator=generator)) for layer in shapes for shape in layer

@@ -113,3 +113,20 @@ def test_batched_gradients(name):
     expected = torch.stack(list(map(gradient, grads)))
     for batched in (gradient(grads, is_grads_batched=True), torch.vmap(gradient)(grads)):
         torch.testing.assert_close(batched, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_transforms_pass_through_a_packed_layer(activations):
+    model = nn.Sequential(nn.Linear(32, 16)).custom()
+    quant.quantize_(model, "mxint8", activations=activations)
+    x, weight = torch.randn(3, 32).custom(), model[0].weight.dequantize()
+    result, tangent = torch.func.jvp(model, (x,), (x.sin(),))
+    torch.testing.assert_close(result, model(x))
+    torch.testing.assert_close(tangent, x.sin() @ weight.T)
+    torch.testing.assert_close(torch.vmap(torch.func.jacrev(model))(x), weight.expand(3, -1, -1))
+
+
+def test_a_tangent_is_never_dropped():
+    x = torch.randn(2, 32).custom()
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: torch.ops.torch_custom.round_activations(x, "int8"), (x,), (x,))

@@ -27,7 +27,7 @@ def differentiate(name: str, backward: _Pass, saves: Sequence[str] = ()) -> None
         saved = (arguments[names.index(argument)] for argument in saves)
         return [results, *saved] if isinstance(results, Tensor) else [*results, *saved]
 
-    shim.differentiate(name, _define_passes(name, forward, backward))
+    shim.differentiate(name, _define_passes(name, forward, backward), backward is no_gradient)
 
 
 def differentiable_composite(

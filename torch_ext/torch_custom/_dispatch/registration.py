@@ -68,7 +68,7 @@ def kernel(
             return function(self, *args, **kwargs, out=self)
 
         for overloads, own in ((names, function), (in_place, into_self)):
-            for name in map(qualified, overloads):
+            for name in map(_qualified, overloads):
                 schema = private.schema_named(name)
                 serve = with_out_rules(schema, own, checked)
                 serve = with_parameters(_places(schema, parameters), serve)
@@ -93,10 +93,10 @@ def under_transforms(name: str) -> Callable[[_Kernel], _Kernel]:
     """As `composite`, for calls under torch.func or forward-mode AD. PyTorch's own serves the others."""
 
     def register(function: _Kernel) -> _Kernel:
-        entry = _entry(qualified(name), function, sees_tracing=True)
+        entry = _entry(_qualified(name), function, sees_tracing=True)
         implement(name, shim.python_key(DENSE), entry)
         for key in _COMPOSITE_KEYS:
-            shim.serve_under_transforms(qualified(name), key)
+            shim.serve_under_transforms(_qualified(name), key)
         return function
 
     return register
@@ -107,7 +107,7 @@ def redispatch_to_cpu(name: str, key: str, may_decline: bool) -> None:
 
     If it `may_decline`, a call for which that kernel lacks a helper on our device runs on the host.
     """
-    name = qualified(name)
+    name = _qualified(name)
     if may_decline:
         implement(name, shim.python_key(key), _entry(name, lambda *_, **__: NotImplemented))
     shim.redispatch(name, key, key.replace("PrivateUse1", "CPU"))
@@ -122,12 +122,12 @@ def define(schema: str, *tags: torch.Tag) -> OpOverload:
 
 def implement(name: str, key: str, function: _Function) -> None:
     """For what touches no device memory itself: a CPU reference, or a meta kernel."""
-    namespace, _, name = qualified(name).partition("::")
+    namespace, _, name = _qualified(name).partition("::")
     library(namespace).impl(name, function, key)
 
 
 def op_named(name: str) -> OpOverload:
-    namespace, _, name = qualified(name).partition("::")
+    namespace, _, name = _qualified(name).partition("::")
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
@@ -179,7 +179,7 @@ def _behind_plans(
         shim.serve(name, key, bits, _AUTOGRAD in keys, gradient if key == _AUTOGRAD else None)
 
 
-def qualified(name: str) -> str:
+def _qualified(name: str) -> str:
     return name if "::" in name else f"aten::{name}"
 
 

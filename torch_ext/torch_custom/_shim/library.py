@@ -88,8 +88,8 @@ def redispatch(name: str, key: str, cpu_key: str) -> None:
     _library.custom_redispatch(name.encode(), key.encode(), cpu_key.encode())
 
 
-def differentiate(name: str, gradient: str) -> None:
-    _library.custom_differentiate(name.encode(), gradient.encode())
+def differentiate(name: str, gradient: str, is_constant: bool) -> None:
+    _library.custom_differentiate(name.encode(), gradient.encode(), is_constant)
 
 
 def exchange_replay_mode(mode: str) -> str:

@@ -111,22 +111,27 @@ bool NativeGradient::run(const c10::OperatorHandle& op, torch::jit::Stack& stack
 namespace {
 
 struct Differentiable final : c10::OperatorKernel {
-  explicit Differentiable(const char* name) : gradient(name) {}
+  Differentiable(const char* name, bool is_constant) : gradient(name), is_constant(is_constant) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+      TORCH_CHECK_NOT_IMPLEMENTED(is_constant || !argument.isTensor() || !argument.toTensor()._fw_grad(0).defined(),
+                                  op.operator_name(), " has no forward-mode derivative.");
+    }
     if (records_gradient(op, *stack) && gradient.run(op, *stack)) return;
     const at::AutoDispatchBelowAutograd below;
     op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
   }
 
   const NativeGradient gradient;
+  const bool is_constant;  // its derivative is zero
 };
 
 }  // namespace
 
 // For an op of ours that has kernels below autograd, on every device.
-SHIM_EXPORT void custom_differentiate(const char* name, const char* gradient) {
-  implement(name, c10::DispatchKey::Autograd, std::make_unique<Differentiable>(gradient));
+SHIM_EXPORT void custom_differentiate(const char* name, const char* gradient, bool is_constant) {
+  implement(name, c10::DispatchKey::Autograd, std::make_unique<Differentiable>(gradient, is_constant));
 }
 
 }  // namespace shim

@@ -168,9 +168,7 @@ void Interpreter::upload(const command::Upload& upload) {
 
 void Interpreter::download(const command::Download& download) {
   Recording::mark_all_uncacheable("it reads from the device");
-  const Operand& target = bindings_.host_operands[download.target];
-  TORCH_INTERNAL_ASSERT(download.bytes <= target.end - target.start);
-  void* const host = reinterpret_cast<void*>(target.start);
+  void* const host = reinterpret_cast<void*>(bindings_.host_operands[download.target].start);
   shim::download(queue_, host, buffers_[download.slot], start_of(download.slot) + download.offset, download.bytes, "explicit");
 }
 

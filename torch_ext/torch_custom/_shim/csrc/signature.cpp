@@ -191,6 +191,7 @@ void Signature::add_host_tensor(const at::Tensor& tensor, int position) {
     host_operands.back().is_written = is_written;
     // The ops around a download decide whether it is a fallback.
     if (is_written) add(kMode, op_stack_digest());
+    if (is_written && fields_left_out) refusal = "a wrong plan would overrun the host's memory";
   } else if (is_written) {
     refusal = "it writes to the host";
   } else if (tensor.numel() > 1) {

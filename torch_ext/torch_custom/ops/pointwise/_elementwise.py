@@ -16,11 +16,12 @@ from custom_backend.runtime import devices
 from custom_backend.runtime.variables import number
 from custom_backend.view import Constant, View
 from torch_custom._compat import private
+from torch_custom._compat.private import OpOverload
 from torch_custom._device.memory import DTYPES, TORCH_DTYPES, view_of
 from torch_custom._dispatch import ambient
 from torch_custom._dispatch.outputs import elementwise_strides, output
 from torch_custom._dispatch.placement import same_device, writable
-from torch_custom._dispatch.registration import kernel, qualified
+from torch_custom._dispatch.registration import kernel, op_named
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, require_fit
 
@@ -79,45 +80,21 @@ POINTWISE_SPECS: dict[
 
 
 def register(names: str, spec: PointwiseSpec) -> None:
-    """Serve each overload in `names`. A structured op needs only its out= overload."""
-    for named in map(qualified, names.split()):
-        packet = named.partition("::")[2].partition(".")[0]
-        POINTWISE_SPECS[packet] = spec
-        for name in (named, *_structured_forms(named)):
-            arguments = private.schema_named(name).arguments
-            numbers = [argument.name for argument in arguments if not argument.is_write]
-            kernel(name, parameters=numbers)(_kernel_for(packet, arguments, spec))
-
-
-def _structured_forms(name: str) -> list[str]:
-    """The functional and in-place overloads of an out= one.
-
-    PyTorch would derive them, but through a second dispatch, which takes time and hides sizes from a trace.
+    """Serve each overload in `names`. A structured op needs only its out= overload, though its
+    functional form is a little quicker when it is named too.
     """
-    packet, _, overload = name.partition(".")
-    if not (overload.endswith("out") or overload == "grad_input"):
-        return []
-    stem = overload.rpartition("_")[0].removesuffix("grad")
-    forms = [
-        f"{packet}{mark}.{own}".rstrip(".")
-        for mark in ("", "_")
-        for own in ([stem] if stem else ["", "Tensor"])
-    ]
-    return [form for form in forms if _inputs_of(form) == _inputs_of(name) and _is_derived(form)]
+    for name in names.split():
+        op = op_named(name)
+        POINTWISE_SPECS[op.overloadpacket.__name__] = spec
+        serve = _kernel_for(op, spec)
+        numbers = [
+            argument.name for argument in private.schema_of(op).arguments if not argument.is_write
+        ]
+        kernel(name, parameters=numbers)(serve)
 
 
-def _inputs_of(name: str) -> list[tuple[str, str]] | None:
-    if not private.is_dispatched(name):
-        return None
-    arguments = private.schema_named(name).arguments
-    return [(argument.name, str(argument.type)) for argument in arguments if not argument.is_out]
-
-
-def _is_derived(name: str) -> bool:
-    return private.has_kernel(name, "CompositeExplicitAutogradNonFunctional")
-
-
-def _kernel_for(name: str, arguments: Sequence[Any], spec: PointwiseSpec) -> Callable[..., Tensor]:
+def _kernel_for(op: OpOverload, spec: PointwiseSpec) -> Callable[..., Tensor]:
+    name, arguments = op.overloadpacket.__name__, private.schema_of(op).arguments
     inputs = [
         (argument.name, argument.default_value) for argument in arguments if not argument.is_out
     ]

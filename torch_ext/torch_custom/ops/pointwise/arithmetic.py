@@ -98,11 +98,11 @@ SUB = PointwiseSpec(
 )
 TABLE: list[tuple[str, PointwiseSpec]] = [
     (
-        "add.out",
+        "add.out add.Tensor add_.Tensor",
         PointwiseSpec("add_scaled(a, b, c)", inputs="a b c:converted", check=_check_alpha),
     ),
-    ("sub.out", SUB),
-    ("div.out", PointwiseSpec("divide(a, b)", promotion="float", inputs="a b:wide")),
+    ("sub.out sub.Tensor", SUB),
+    ("div.out div.Tensor", PointwiseSpec("divide(a, b)", promotion="float", inputs="a b:wide")),
     (
         "_add_relu.Tensor _add_relu.out _add_relu_.Tensor _add_relu.Scalar _add_relu_.Scalar",
         PointwiseSpec("maximum(add_scaled(a, b, c), 0)", "int float", inputs="a b c:converted"),

@@ -92,9 +92,7 @@ def _bernoulli(
     require_dtype("bernoulli_", out.dtype, (*REALS, torch.bool))
     require_dtype("bernoulli_", p.dtype, FLOATS)
     message = "bernoulli expects all elements of p to be in [0, 1]"
-    require_none(
-        "bernoulli", torch.clamp(p, 0, 1, out=torch.empty_like(p)) != p, RuntimeError, message
-    )
+    require_none("bernoulli", p.clamp(0, 1) != p, RuntimeError, message)
     if out.shape != shape:
         out.resize_(shape)
     device = view_of(p).device

@@ -79,7 +79,7 @@ def _fits(network: _Network, input: Tensor, state: Tensors, params: Tensors) -> 
     gates, wanted = (2 + network.states) * width, [(count, samples, width)] * len(state)
     for at in range(count):
         columns = features if at < network.directions else network.directions * width
-        wanted += [(gates, columns), (gates, width), (gates,), (gates,)][: network.params_each]  # type: ignore[list-item]
+        wanted += [(gates, columns), (gates, width), (gates,), (gates,)][: network.params_each]
     return [tuple(tensor.shape) for tensor in tensors[1:]] == wanted
 
 

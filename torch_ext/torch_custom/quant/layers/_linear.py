@@ -1,6 +1,6 @@
 """`F.linear` with a ScaledTensor for its weight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -10,10 +10,12 @@ from torch import Tensor
 from custom_backend.kernels.quantization.integer_matmul import integer_matmul, suits
 from custom_backend.kernels.quantization.scaled_matmul import scaled_matmul
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch.ambient import are_transforms_active
 from torch_custom._dispatch.gradients import Tensors, differentiate
 from torch_custom._dispatch.placement import same_device
+from torch_custom.ops.matmul._linear_maps import multilinear
 from torch_custom.quant.tensors import _ops, _reference, _rules
-from torch_custom.quant.tensors._activations import check_activations, rounded
+from torch_custom.quant.tensors._activations import check_activations, round_activations, rounded
 from torch_custom.quant.tensors._ops import Parts
 from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, torch_functions
 
@@ -105,6 +107,20 @@ def _backward(
 
 
 differentiate(_matmul.name(), _backward, saves=_ops.PART_NAMES)
+_transformable: Callable[..., Tensor] = multilinear(
+    lambda *arguments: _matmul(*arguments),
+    [lambda grad, x, *rest: _transformable(grad, *rest[:-1], not rest[-1])],
+)
+
+
+def _under_transforms(
+    input: Tensor, weight: tuple[Any, ...], bias: Tensor | None, activations: str | None
+) -> Tensor:
+    x = input.float() if activations or bias is not None else input
+    if activations:  # derivatives pass straight through
+        x = x + (round_activations(x.detach(), activations) - x).detach()
+    product = _transformable(x, *weight, None, False)
+    return (product if bias is None else product + bias).to(input.dtype)
 
 
 def check_blocks_along_rows(weight: ScaledTensor) -> None:
@@ -127,6 +143,8 @@ def multiply(
     if torch.is_autocast_enabled(input.device.type):
         input = input.to(torch.get_autocast_dtype(input.device.type))
         bias = None if bias is None else bias.to(input.dtype)
+    if are_transforms_active():
+        return _under_transforms(input, weight, bias, activations)
     return _matmul(input, *weight, bias, False, activations)
 
 
