@@ -90,10 +90,11 @@ def mean(
     result_dtype = (dtype or self.dtype) if out is None else out.dtype
     for checked_dtype in (dtype or self.dtype, result_dtype):
         if not (checked_dtype.is_floating_point or checked_dtype.is_complex):
-            raise RuntimeError(
+            text = (
                 "mean(): could not infer output dtype. Input dtype must be either a floating point "
                 f"or complex dtype. Got: {checks.type_name(checked_dtype)}"
             )
+            raise dtype_refusal(text, partial(torch.mean, dim=0), torch.int64)
     axes, source, input_dtype = (
         axes_of(self, dim, keepdim),
         view_of(self),
