@@ -13,7 +13,7 @@ from custom_backend.kernels.core.walk import ceil_div, chunk_size, in_memory_ord
 from custom_backend.runtime.buffer import NO_BUFFER, Argument, Buffer
 from custom_backend.view import Ints, View, is_dense
 
-_TENSOR_COUNTS = (16, 8, 4, 2)  # the first whose arguments fit the device is taken
+_MAX_TENSORS = 16  # in a launch, if the device has room for their arguments
 _LEAST_ARGUMENT_BYTES = 8  # a driver may pad each
 
 
@@ -86,7 +86,7 @@ def _launch_together(
     unused = [NO_BUFFER if type(each) is Buffer else bytes(len(each)) for each in sets[0].arguments]  # type: ignore[arg-type]
     bytes_each = _bytes_of(unused) + 8 * (2 + len(steps))
     room = device.max_argument_bytes - _bytes_of(shared) - 8
-    tensors = next(count for count in _TENSOR_COUNTS if count * bytes_each <= room)
+    tensors = min(room // bytes_each, _MAX_TENSORS)
     each_tensor = " ".join(f"DO({number}, type, name)" for number in range(tensors))
     lengths = {"OPERANDS": len(steps), "TENSORS": tensors}
     macros: Macros = {"RANK": 1, "STEPS": packed_steps(steps), **lengths}
