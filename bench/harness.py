@@ -2,16 +2,15 @@
 
 import argparse
 import os
-import platform
 import statistics
 import sys
 import time
-from pathlib import Path
 
 import torch
 
-# With these, glibc keeps freed memory, so the CPU is not charged for page faults on its outputs.
-WARM_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+from custom_gate.speed.measuring import processor
+from custom_gate.speed.run import WARM_MALLOC
+
 # These would keep NumPy from its best kernels.
 OPENBLAS_LIMITS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 OPENBLAS_SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "24"}  # idle threads spin 2^24 cycles, not 2^28
@@ -65,14 +64,9 @@ def dtype_name(dtype):
 
 
 def machine():
-    lines = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
-    facts = {key.strip(): value.strip() for key, _, value in lines}
-    # A virtual machine gives several generations one name.
-    generation = f"family {facts.get('cpu family')}, model {facts.get('model')}"
-    capability = torch.backends.cpu.get_cpu_capability()
     device = torch.custom.get_device_properties()
     return {
-        "processor": f"{facts.get('model name', platform.machine())} ({generation}, {capability})",
+        "processor": processor(),
         "threads": torch.get_num_threads(),
         "device": f"{device.name.strip()} ({device.runtime} {device.driver_version})",
     }

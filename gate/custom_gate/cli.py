@@ -13,10 +13,13 @@ from custom_gate.files import UsageError
 from custom_gate.reporting import dashboard, status
 from custom_gate.reporting.dashboard import program
 from custom_gate.reporting.outputs import Outputs
+from custom_gate.results import LARGE
 from custom_gate.running import merge
 from custom_gate.running.options import DEFAULT_TIMEOUT, Options, Shard
 from custom_gate.running.rerun import Rerun
 from custom_gate.running.run import BaselineUse, run_gate
+from custom_gate.speed import results as speed_results
+from custom_gate.speed.run import run_speed
 from custom_gate.upstream_files import suites_in
 
 _RESULTS = Path("gate-results")
@@ -38,15 +41,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="custom-gate", description="Compare a PyTorch device with the CPU."
     )
-    commands = parser.add_subparsers(required=True, metavar="{run,upstream,merge,report,status}")
+    commands = parser.add_subparsers(
+        required=True, metavar="{run,upstream,speed,merge,report,status}"
+    )
 
     run = commands.add_parser("run", help="run the suites and judge them against the baseline")
     run.set_defaults(command=_run)
-    _add_names(run, "--suite", "suites to run")
-    add = run.add_argument
-    add("--profile", choices=("full", "ci"), default="full", help="ci takes OpInfo in one dtype")
-    add("--seed", type=_number(0, 2**32 - 1), help="default: 0, or that of --since")
-    add("--case", type=_number(0, sys.maxsize), help="run only this case of each op")
+    _add_cases(run, "suites to run")
     _add_gating(run, _RESULTS / "results.json", _RESULTS / "junit.xml")
 
     upstream = commands.add_parser("upstream", help="run PyTorch's own test files on the device")
@@ -57,6 +58,15 @@ def _parser() -> argparse.ArgumentParser:
     _add_names(upstream, "--files", "files in it, such as nn/test_pooling, for the usual sixteen")
     _add_gating(upstream, _RESULTS / "upstream.json", _RESULTS / "upstream.xml")
 
+    speed = commands.add_parser("speed", help="time each case beside the CPU, the slowest first")
+    speed.set_defaults(command=_speed)
+    _add_cases(speed, f"suites to time instead of {LARGE}")
+    _add_selection(speed)
+    speed.add_argument("--json", type=Path, default=_RESULTS / "speed.json", metavar="FILE")
+    speed.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="earlier times: name what is slower since"
+    )
+
     joined = commands.add_parser("merge", help="join the results of a run's shards, and judge them")
     joined.set_defaults(command=_merge)
     joined.add_argument("shards", nargs="+", type=Path, metavar="RESULTS.json")
@@ -64,7 +74,9 @@ def _parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="write an HTML dashboard of one or more runs")
     report.set_defaults(command=_report)
-    report.add_argument("runs", nargs="+", type=Path, metavar="RESULTS.json")
+    report.add_argument(
+        "runs", nargs="+", type=Path, metavar="RESULTS.json", help="from run, upstream or speed"
+    )
     report.add_argument(
         "--program", type=Path, metavar="FILE", help="a report from `torch-custom run --json FILE`"
     )
@@ -89,7 +101,15 @@ def _add_names(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None
     parser.add_argument(flag, action="extend", nargs="+", default=[], metavar="NAME", help=text)
 
 
-def _add_gating(parser: argparse.ArgumentParser, json: Path, junit: Path) -> None:
+def _add_cases(parser: argparse.ArgumentParser, suites: str) -> None:
+    _add_names(parser, "--suite", suites)
+    add = parser.add_argument
+    add("--profile", choices=("full", "ci"), default="full", help="ci takes OpInfo in one dtype")
+    add("--seed", type=_number(0, 2**32 - 1), help="default: 0, or that of --since")
+    add("--case", type=_number(0, sys.maxsize), help="run only this case of each op")
+
+
+def _add_selection(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", default="custom", help="default: custom")
     add(
@@ -103,8 +123,6 @@ def _add_gating(parser: argparse.ArgumentParser, json: Path, junit: Path) -> Non
     ops = "names with their variants, patterns such as 'index_*', or =name for just that one"
     _add_names(parser, "--ops", ops)
     _add_names(parser, "--dtypes", "dtypes such as float32, or all")
-    cores = min(os.cpu_count() or 1, 8)
-    add("--jobs", type=_number(1, 1024), default=cores, help="worker processes")
     add(
         "--timeout",
         type=_number(1, 10**6),
@@ -112,8 +130,15 @@ def _add_gating(parser: argparse.ArgumentParser, json: Path, junit: Path) -> Non
         metavar="SECONDS",
         help="for each op and dtype",
     )
-    add("--shard", type=_shard, metavar="I/N", help="run the Ith of N parts, for `merge`")
+    add("--shard", type=_shard, metavar="I/N", help="run the Ith of N parts")
     add("--since", type=Path, metavar="RESULTS", help="run only what failed the gate in that run")
+
+
+def _add_gating(parser: argparse.ArgumentParser, json: Path, junit: Path) -> None:
+    _add_selection(parser)
+    add = parser.add_argument
+    cores = min(os.cpu_count() or 1, 8)
+    add("--jobs", type=_number(1, 1024), default=cores, help="worker processes")
     _add_outputs(parser, json, junit)
     add("--baseline", type=Path, metavar="FILE", help="use this instead of the shipped one")
     add("--update-baseline", action="store_true", help="record what this run finds")
@@ -163,9 +188,26 @@ def _upstream(given: argparse.Namespace) -> bool:
     return _gate(given, 0, suites=suites, tests=given.tests.absolute())
 
 
+def _speed(given: argparse.Namespace) -> bool:
+    suites = _names("--suite", given.suite) or [LARGE]
+    options, rerun = _selection(
+        given, given.seed, suites=suites, profile=given.profile, case=given.case, is_timing=True
+    )
+    return run_speed(options, given.json, given.baseline, rerun)
+
+
 def _gate(given: argparse.Namespace, seed: int | None, **own: Any) -> bool:
     if given.reason and not given.update_baseline:
         raise UsageError("--reason goes with --update-baseline")
+    options, rerun = _selection(given, seed, **own)
+    outputs = Outputs(given.json, given.junit, given.markdown)
+    use = BaselineUse(given.baseline, given.update_baseline, given.reason)
+    return run_gate(options, given.jobs, outputs, use, rerun)
+
+
+def _selection(
+    given: argparse.Namespace, seed: int | None, **own: Any
+) -> tuple[Options, Rerun | None]:
     ops, dtypes = _names("--ops", given.ops), _names("--dtypes", given.dtypes)
     rerun = Rerun.load(given.since, of_upstream="tests" in own) if given.since else None
     options = Options(
@@ -178,9 +220,7 @@ def _gate(given: argparse.Namespace, seed: int | None, **own: Any) -> bool:
         shard=given.shard,
         **own,
     )
-    outputs = Outputs(given.json, given.junit, given.markdown)
-    use = BaselineUse(given.baseline, given.update_baseline, given.reason)
-    return run_gate(rerun.narrowed(options) if rerun else options, given.jobs, outputs, use, rerun)
+    return rerun.narrowed(options) if rerun else options, rerun
 
 
 def _merge(given: argparse.Namespace) -> bool:
@@ -194,7 +234,8 @@ def _merge(given: argparse.Namespace) -> bool:
 def _report(given: argparse.Namespace) -> bool:
     if given.output.resolve() in [path.resolve() for path in (*given.runs, given.program) if path]:
         raise UsageError(f"the dashboard would overwrite {given.output}")
-    runs = [(str(path), results.load(path)) for path in given.runs]
+    readers: list[files.Reader[Any]] = [results.READER, speed_results.READER]
+    runs = [(str(path), files.read_json(path, *readers)) for path in given.runs]
     page = dashboard.render(runs, given.program and program.load(given.program))
     files.write_text(given.output, page)
     print(f"Wrote {given.output}")

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin
 
 _T = TypeVar("_T")
 
@@ -28,12 +28,26 @@ def write_text(path: Path, text: str) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
+def clear(path: Path) -> None:
+    """Fail early on an unwritable file, and leave no earlier result to be taken for a new one."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"cannot write {path}: it is not a regular file")
+    write_text(path, "")
+    path.unlink()
+
+
 def write_json(path: Path, data: object, indent: int | None) -> None:
     write_text(path, json.dumps(data, indent=indent) + "\n")
 
 
-def read_json(path: Path, format: str, version: int, parse: Callable[[dict[str, Any]], _T]) -> _T:
-    """`parse` takes every version up to `version`."""
+class Reader(NamedTuple, Generic[_T]):
+    format: str
+    version: int
+    parse: Callable[[dict[str, Any]], _T]  # takes every version up to `version`
+
+
+def read_json(path: Path, *readers: Reader[_T]) -> _T:
+    """The file may have the format of any of the readers."""
     try:
         data = json.loads(path.read_bytes())  # from bytes, any Unicode encoding is recognised
     except OSError as error:
@@ -42,8 +56,14 @@ def read_json(path: Path, format: str, version: int, parse: Callable[[dict[str, 
         raise UsageError(
             f"{path} is not valid JSON; it may be truncated or mistyped ({error})"
         ) from None
-    if not isinstance(data, dict) or data.get("format") != format:
-        raise UsageError(f"{path} is not a {format} file")
+    fitting = [
+        reader
+        for reader in readers
+        if isinstance(data, dict) and data.get("format") == reader.format
+    ]
+    if not fitting:
+        raise UsageError(f"{path} is not a {' or '.join(reader.format for reader in readers)} file")
+    _, version, parse = fitting[0]
     if data.get("version") not in range(1, version + 1):
         raise UsageError(
             f"{path} has format version {data.get('version')!r}, and this gate reads up to {version}"

@@ -13,11 +13,12 @@ ON_DEVICE, AGREES, HOST = "on device", "agrees", "host fallback"  # AGREES: plac
 UNVERIFIED, REFUSED, DISAGREES, CRASHED = "unverified", "refused", "disagrees", "crashed"
 PASSES = (ON_DEVICE, AGREES, HOST)
 FAILURES = (UNVERIFIED, REFUSED, DISAGREES, CRASHED)
-# For PyTorch's own tests: one that its file skips, and one that fails on the CPU as well.
+# What was not run on purpose, and one of PyTorch's own tests that fails on the CPU as well.
 SKIPPED, LEFT_OUT = UNCOUNTED = ("skipped", "left out")
 VERDICTS = PASSES + FAILURES + UNCOUNTED  # best to worst, as far as they count
 ANY_DTYPE = "any"
 SIZES = "sizes"  # the suite that should launch every kernel
+LARGE = "large"  # the suite that `speed` times
 
 
 class Key(NamedTuple):
@@ -117,7 +118,7 @@ def save(run: Run, path: Path) -> None:
 
 
 def load(path: Path) -> Run:
-    return files.read_json(path, FORMAT, VERSION, _parse)
+    return files.read_json(path, READER)
 
 
 def parse_extent(items: list[dict[str, Any]]) -> list[Miss]:
@@ -139,3 +140,6 @@ def _parse(data: dict[str, Any]) -> Run:
     return files.checked(
         Run, data | {"target": files.checked(Target, data["target"]), "results": results}
     )
+
+
+READER = files.Reader(FORMAT, VERSION, _parse)

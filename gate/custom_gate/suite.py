@@ -31,6 +31,11 @@ class Case:
     transfers: bool = False  # the function itself moves tensors to the CPU
     # For results that are not unique: (results, *arguments) in float64 to relative errors by name.
     residuals: Callable[..., dict[str, float]] | None = None
+    label: str = ""  # tells it from the op's other cases
+    timed: Callable[..., Any] | None = (
+        None  # `function` without the work that only serves to compare
+    )
+    draws: int | None = None  # how often to run it if it is random, instead of the usual number
 
 
 @dataclass
@@ -51,6 +56,7 @@ class Unit:
     by_default: bool = True  # otherwise it runs only when --dtypes asks for it
     in_ci: bool = True
     environment: dict[str, str] = field(default_factory=dict)  # set before its worker starts
+    skip_reason: str = ""  # if it has one, it is listed and not run
 
     @property
     def dtype_name(self) -> str:

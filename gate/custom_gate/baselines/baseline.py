@@ -189,7 +189,7 @@ def _minor_number(scope: Scope) -> int:
 
 
 def load(path: Path) -> Baseline:
-    return files.read_json(path, FORMAT, VERSION, _parse)
+    return files.read_json(path, files.Reader(FORMAT, VERSION, _parse))
 
 
 def _parse(data: dict[str, Any]) -> Baseline:

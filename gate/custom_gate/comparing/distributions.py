@@ -10,6 +10,7 @@ from custom_gate.comparing.operands import real_values
 from custom_gate.extent import Difference
 
 _FALSE_ALARM = 1e-7  # for each statistic
+FEWEST_DRAWS = 24  # below this, only the grossest difference is significant
 _BATCH_ELEMENTS = 2**16
 _STATISTICS = ("first value", "middle value", "last value", "mean", "spread", "roughness")
 
@@ -17,8 +18,8 @@ Draw = Callable[[], list[Tensor]]
 
 
 def draws_for(cases: int) -> int:
-    """An op's cases share a budget. Below 24 draws, only the grossest difference is significant."""
-    return min(max(1000 // cases, 24), 200)
+    """An op's cases share a budget."""
+    return min(max(1000 // cases, FEWEST_DRAWS), 200)
 
 
 def differences(draws: int, draw_expected: Draw, draw_actual: Draw) -> Iterator[Difference]:

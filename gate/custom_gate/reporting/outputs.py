@@ -8,7 +8,7 @@ from typing import NamedTuple
 from custom_gate import files, results
 from custom_gate.files import UsageError
 from custom_gate.reporting import junit, markdown
-from custom_gate.results import SIZES, VERDICTS, Run
+from custom_gate.results import LARGE, SIZES, SKIPPED, VERDICTS, Run
 
 
 class Outputs(NamedTuple):
@@ -21,10 +21,7 @@ class Outputs(NamedTuple):
         return [path.resolve() for path in self if path]
 
     def clear(self, spared: list[Path]) -> None:
-        """Fail early on an unwritable file, and leave no earlier result to be taken for this run's.
-
-        The `spared` files are this run's input, and stay until there is something to replace them.
-        """
+        """The `spared` files are this run's input, and stay until there is something to replace them."""
         if len(set(self.paths)) < len(self.paths):
             raise UsageError("--json, --junit and --markdown must name different files")
         inputs = [path.resolve() for path in spared]
@@ -33,10 +30,7 @@ class Outputs(NamedTuple):
                 if path != self.json:
                     raise UsageError(f"{path} holds results, and would be overwritten")
                 continue
-            if path.exists() and not path.is_file():
-                raise UsageError(f"cannot write {path}: it is not a regular file")
-            files.write_text(path, "")
-            path.unlink()
+            files.clear(path)
 
     def write(self, run: Run) -> None:
         results.save(run, self.json)
@@ -63,6 +57,10 @@ def _summarise(run: Run, written: str) -> None:
         print("Where these ops ran is unknown.")
     for note in run.notes:
         print(note)
+    skipped = [result for result in run.results if result.verdict == SKIPPED]
+    if ops := sorted({result.op for result in skipped if result.suite == LARGE}):
+        text = f"The suite {LARGE} could not grow {len(ops)} entries: {', '.join(ops)}."
+        print(textwrap.fill(text, 100))
     if run.unlaunched:
         names = ", ".join(run.unlaunched)
         print(textwrap.fill(f"Kernels that this run of {SIZES} never launched: {names}.", 100))

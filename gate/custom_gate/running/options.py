@@ -65,6 +65,7 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT
     tests: Path | None = None  # with PyTorch's test files, which then are the suites
     shard: Shard | None = None
+    is_timing: bool = False  # the cases are timed instead of compared
 
     def select(self, listings: list[Listing]) -> list[Listing]:
         """Every name that was given must match something: a typo is not a pass."""
@@ -117,7 +118,8 @@ class Options:
         ]
 
     def command_for(self, key: Key, case: int | None) -> str:
-        words = ["custom-gate", "upstream" if self.tests else "run", "--device", self.device]
+        command = "upstream" if self.tests else "speed" if self.is_timing else "run"
+        words = ["custom-gate", command, "--device", self.device]
         for module in self.imports:
             words += ["--import", module]
         unit = [f"--ops=={key.op}", "--dtypes", key.dtype]

@@ -15,6 +15,7 @@ from typing import Any
 from custom_gate.files import UsageError
 from custom_gate.results import CRASHED, Result, Target
 from custom_gate.running.options import Listing, Options
+from custom_gate.speed.results import Timing
 
 _START_SECONDS = 600  # a first import may compile a backend
 _PROCESSES = multiprocessing.get_context("spawn")
@@ -64,7 +65,7 @@ class _Worker:
         except OSError:
             self.deadline = 0  # it is dead, and `finish` will say how it died
 
-    def finish(self) -> tuple[Result, bool, set[str] | None]:
+    def finish(self) -> tuple[Any, bool, set[str] | None]:
         """The task's result, whether this worker can take another, and any unlaunched kernels."""
         assert self.task
         try:
@@ -127,17 +128,30 @@ class Pool:
         worker.pipe.send("list")
         return target, notes, worker.answer("cannot list the suites")
 
+    def machine(self) -> tuple[str, int]:
+        """The processor, and the number of PyTorch's threads."""
+        self._workers[0].pipe.send("machine")
+        return self._workers[0].answer("cannot name the processor")  # type: ignore[no-any-return]
+
     def run(self, tasks: list[Listing], jobs: int) -> Iterator[Result]:
+        return self._answers(tasks, jobs)
+
+    def time(self, tasks: list[Listing]) -> Iterator[tuple[list[Timing], list[str]]]:
+        """Each unit's timings, and what could not be timed. One worker has the machine to itself."""
+        for answer in self._answers(tasks, 1):
+            yield ([], [f"{answer.key}: {answer.detail}"]) if isinstance(answer, Result) else answer
+
+    def _answers(self, tasks: list[Listing], jobs: int) -> Iterator[Any]:
         for environment in sorted({task.environment for task in tasks}):
             group = [task for task in tasks if task.environment == environment]
-            if environment:
+            if dict(environment) != self._environment:
                 self._stop()
                 self._environment = dict(environment)
                 suites = sorted({task.key.suite for task in group})
                 self._options = replace(self._options, suites=suites)
             yield from self._run(group, jobs)
 
-    def _run(self, tasks: list[Listing], jobs: int) -> Iterator[Result]:
+    def _run(self, tasks: list[Listing], jobs: int) -> Iterator[Any]:
         waiting, idle = deque(tasks), list(self._workers)
         while waiting or len(idle) < len(self._workers):
             while waiting and (idle or len(self._workers) < jobs):

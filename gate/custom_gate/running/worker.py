@@ -26,6 +26,7 @@ from custom_gate.results import (
     HOST,
     ON_DEVICE,
     SIZES,
+    SKIPPED,
     UNVERIFIED,
     Key,
     Result,
@@ -35,6 +36,8 @@ from custom_gate.results import (
 )
 from custom_gate.running.options import Listing, Options
 from custom_gate.running.upstream import tests as upstream
+from custom_gate.speed import measuring
+from custom_gate.speed.results import Timing
 
 _REDRAW = 0x5EED5EED  # turns the seed into that of the second calls
 
@@ -54,7 +57,11 @@ def serve(pipe: Connection, options: Options, current_case: Any, log: str) -> No
     faulthandler.enable()
     while True:
         request = pipe.recv()
-        if isinstance(request, Listing):
+        if request == "machine":
+            pipe.send((measuring.processor(), torch.get_num_threads()))
+        elif isinstance(request, Listing) and options.is_timing:
+            pipe.send((_time(request, device, options), _is_usable(device), None))
+        elif isinstance(request, Listing):
             result = _run(request, device, options, current_case)
             unlaunched = placement.unlaunched_kernels(device) if result.suite == SIZES else None
             pipe.send((result, _is_usable(device), unlaunched))
@@ -66,7 +73,8 @@ def serve(pipe: Connection, options: Options, current_case: Any, log: str) -> No
 
 def _start(options: Options) -> tuple[torch.device, Target]:
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)  # with more, the CPU's order for repeated indices varies
+    if not options.is_timing:
+        torch.set_num_threads(1)  # with more, the CPU's order for repeated indices varies
     sys.path.append(os.getcwd())
     placement.load_backend(options.device)
     for module in options.imports:
@@ -142,6 +150,8 @@ def _findings(
     listing: Listing, device: torch.device, options: Options, current_case: Any, host_ops: set[str]
 ) -> dict[int | None, Finding]:
     unit = _units_of(listing.key.suite)[listing.key]
+    if unit.skip_reason:
+        return {None: Finding(SKIPPED, unit.skip_reason, computed=False)}
     try:
         cases = _drawn(unit, options.seed, options.seed)
         redrawn = dict(enumerate(_drawn(unit, options.seed, options.seed ^ _REDRAW)))
@@ -159,8 +169,10 @@ def _findings(
                 if isinstance(case, suite.Check):
                     findings[number] = try_check(case, device, host_ops)
                 else:
-                    draws = draws_for(len(cases))
-                    findings[number] = try_case(case, device, host_ops, draws, repeat)
+                    draws = case.draws or draws_for(len(cases))
+                    found = try_case(case, device, host_ops, draws, repeat)
+                    where = f"on {case.label}: " if case.label else ""
+                    findings[number] = found._replace(detail=where + found.detail)
             except Exception as error:
                 findings[number] = Finding(CRASHED, f"comparing raised {describe(error)}")
     return findings or {
@@ -168,6 +180,30 @@ def _findings(
             UNVERIFIED, "it has no cases" if options.case is None else "it has no such case"
         )
     }
+
+
+def _time(
+    listing: Listing, device: torch.device, options: Options
+) -> tuple[list[Timing], list[str]]:
+    key, unit = listing.key, _units_of(listing.key.suite)[listing.key]
+    if unit.skip_reason:
+        return [], [f"{key}: {unit.skip_reason}"]
+    try:
+        cases = _drawn(unit, options.seed, options.seed)
+    except Exception as error:
+        return [], [f"{key}: making its cases raised {describe(error)}"]
+    timings, untimed = [], []
+    for number, case in enumerate(cases):
+        if options.case not in (None, number) or isinstance(case, suite.Check) or case.is_error:
+            continue
+        try:
+            times = measuring.measure(case, device)
+        except Exception as error:
+            untimed.append(f"{key}, case {number}: it raised {describe(error)}")
+        else:
+            command = options.command_for(key, number)
+            timings.append(Timing(*key, listing.family, number, case.label, *times, command))
+    return timings, untimed
 
 
 def _drawn(unit: suite.Unit, of_shapes: int, of_values: int) -> list[Any]:

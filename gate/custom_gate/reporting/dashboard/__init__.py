@@ -7,21 +7,35 @@ from pathlib import Path
 
 from custom_gate.reporting.dashboard.program import Program
 from custom_gate.results import Run
+from custom_gate.speed.results import BACKWARD_SUFFIX, SLOW, SpeedRun
 from custom_gate.upstream_files import PREFIX
 
 # They share one scope, and each uses only those before it.
 _SCRIPTS = (
     *("elements", "address", "verdicts", "results", "names", "details"),
-    *("failures", "changes", "program", "matrix", "coverage", "page"),
+    *("failures", "changes", "speed", "program", "matrix", "coverage", "page"),
 )
 
 
-def render(runs: list[tuple[str, Run]], program: Program | None = None) -> str:
+def render(runs: list[tuple[str, Run | SpeedRun]], program: Program | None = None) -> str:
     """`runs` pairs each run with its label. The scripts show their text only as text nodes."""
     data = {
-        "runs": [{"label": label, "passed": run.passed, **asdict(run)} for label, run in runs],
+        "runs": [
+            {"label": label, "passed": run.passed, **asdict(run)}
+            for label, run in runs
+            if isinstance(run, Run)
+        ],
+        "speedRuns": [
+            {"label": label, **asdict(run), "timings": [asdict(timing) | {"speed": timing.speed} for timing in run.timings]}
+            for label, run in runs
+            if isinstance(run, SpeedRun)
+        ],
         "program": program and asdict(program),
+        # OpInfo's, kept here because reading them would load torch, and stored results lack them.
+        "aliases": json.loads(_read("aliases.json")),
         "upstreamPrefix": PREFIX,
+        "slowSpeed": SLOW,
+        "backwardSuffix": BACKWARD_SUFFIX,
     }
     parts = {
         "STYLE": _read("page.css"),

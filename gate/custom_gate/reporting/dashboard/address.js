@@ -7,8 +7,18 @@ const link = (state, ...children) => element("a", { href: addressOf(state) }, ch
 const FIRST_ROWS = 200; // PyTorch's own tests make thousands
 
 // The start of a long list, and a link that shows the rest.
-function shortened(items, state) {
-  if (state.all || items.length <= FIRST_ROWS) return [items, null];
-  const more = link({ ...state, all: "1" }, `Show the other ${number(items.length - FIRST_ROWS)}`);
-  return [items.slice(0, FIRST_ROWS), more];
+// Once all is shown, an empty marker stands in the link's place, under the list's name.
+function shortened(items, state, name) {
+  if (items.length <= FIRST_ROWS) return [items, null];
+  const end = state.all ? element("span", {}) : link({ ...state, all: "1" }, `Show the other ${number(items.length - FIRST_ROWS)}`);
+  end.dataset.list = name;
+  return [state.all ? items : items.slice(0, FIRST_ROWS), end];
+}
+
+// Takes the keyboard to the first item that the link of that name has revealed.
+function focusRevealed(name) {
+  const end = document.querySelector(`[data-list="${CSS.escape(name)}"]`), list = end?.previousElementSibling;
+  if (!list) return;
+  const items = list.matches("table") ? list.tBodies[0].rows : end.parentNode.querySelectorAll(":scope > :is(details, article:has(.mark))");
+  items[FIRST_ROWS]?.querySelector("[data-cell]:not(.blank), summary, button")?.focus();
 }

@@ -36,6 +36,8 @@ function coverageRows(name, results) {
 }
 
 function coverageView(results, state) {
+  // A malformed call that is rightly refused says nothing of where an op runs.
+  const telling = results.filter((result) => state.suite || result.suite !== "errors" || outcomeOf(result) !== "passes");
   const chart = ([title, members]) => {
     const families = groups(members, (result) => result.family)
       .map(([family, some]) => coverageRows(link({ view: "ops", suite: state.suite, family }, family), some));
@@ -43,9 +45,9 @@ function coverageView(results, state) {
     return element("section", {}, element("h2", {}, title), table("coverage", ["Family", "", "Verdicts", "Count", "Agree", "Fall back"], rows));
   };
   return [
-    quiet("Each op counts once for each dtype, with its worst verdict. Both percentages are of that count. ",
+    quiet("Each op counts once for each dtype, with its worst verdict. Malformed calls count only if they fail. Both percentages are of that count. ",
       element("b", {}, "Agree"), " is “on device”, “agrees” and “host fallback” together. ",
       element("b", {}, "Fall back"), " is “host fallback” alone."),
-    byArea(results).map(chart),
+    byArea(telling).map(chart),
   ];
 }

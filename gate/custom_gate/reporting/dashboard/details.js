@@ -30,7 +30,15 @@ function folded(summary, body, open = false) {
 const verdictSteps = (results) =>
   runs.map((run) => inRun(results, run)).map((some, index) => [index && " → ", namedMark(worstVerdict(some), failsGate(some))]);
 
+// Only the last run's standing counts: an earlier failure may have been fixed.
+function standingNote(unit) {
+  const last = unit.at(-1);
+  if (!last.problem) return null;
+  const isStale = outcomeOf(last) === "passes" && last.problem.startsWith("passes");
+  return element("span", { className: isStale ? "quiet" : "alarm" }, isStale ? " (update the baseline)" : " fails the gate");
+}
+
 function unitLine(title, unit, open) {
-  const summary = [title, ": ", verdictSteps(unit), failsGate(unit) && element("span", { className: "alarm" }, " fails the gate")];
+  const summary = [title, ": ", verdictSteps(unit), standingNote(unit)];
   return folded(summary, () => unit.map((result) => resultCard(result, result.run.name)), open);
 }

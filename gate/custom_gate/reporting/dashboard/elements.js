@@ -14,6 +14,7 @@ const quiet = (...text) => element("p", { className: "quiet" }, text);
 const code = (text) => element("code", {}, text);
 const number = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const someOf = (names, most) => names.slice(0, most).join(", ") + (names.length > most ? ` and ${number(names.length - most)} more` : "");
 
 function table(className, headings, rows) {
   return element("table", { className },
@@ -25,7 +26,8 @@ const tableRow = (name, ...cells) =>
   element("tr", {}, element("th", { scope: "row" }, name), cells.map((cell) => element("td", {}, cell)));
 
 function commandBox(command) {
-  const text = element("pre", {}, command);
+  // A browser would break a line after the hyphens of a flag.
+  const text = element("pre", {}, command.split(" ").map((word, index) => [index && " ", element("span", {}, word)]));
   const button = element("button", { type: "button" }, "Copy");
   button.onclick = async () => {
     getSelection().selectAllChildren(text);

@@ -2,14 +2,19 @@
 
 const problemCount = (run) => run.problems.length + run.results.filter((result) => result.problem).length;
 
+function fixedIn(result) {
+  const last = result.unit.at(-1);
+  return last !== result && !last.problem && outcomeOf(last) === "passes" && ` (fixed in ${last.run.name.toLowerCase()})`;
+}
+
 function newFailures(run, results, state) {
   const failing = inRun(results, run).filter((result) => result.problem);
   const hidden = problemCount(run) - run.problems.length - failing.length;
-  const [shown, more] = shortened(failing, state);
+  const [shown, more] = shortened(failing, state, `new ${run.name}`);
   return element("section", { className: "new" },
     element("h2", {}, `${run.name ? `${run.name}: ` : ""}${counted(problemCount(run), "new problem")}`),
     run.problems.map((text) => element("article", {}, element("p", {}, element("b", {}, "The run as a whole: "), text))),
-    shown.map((result) => resultCard(result, unitName(result))),
+    shown.map((result) => resultCard(result, [unitName(result), fixedIn(result)])),
     more,
     hidden && quiet(`The filters hide ${number(hidden)}.`));
 }
@@ -17,10 +22,9 @@ function newFailures(run, results, state) {
 // One entry for each reason, with the results that it explains.
 function byReason(className, title, results, reasonOf, state) {
   const line = (result) => folded([resultMark(result), " ", unitName(result), result.run.name && ` · ${result.run.name}`], () => factsOf(result));
-  const [shown, more] = shortened(groups(results, reasonOf), state);
+  const [shown, more] = shortened(groups(results, reasonOf), state, className);
   const entry = ([reason, members]) => {
-    const ops = distinct(members.map((result) => result.op));
-    const names = ops.slice(0, 3).join(", ") + (ops.length > 3 ? ` and ${number(ops.length - 3)} more` : "");
+    const names = someOf(distinct(members.map((result) => result.op)), 3);
     return folded([element("b", {}, names), `: ${reason}`], () => members.map(line));
   };
   return results.length && element("section", { className },

@@ -3,7 +3,7 @@
 const NAMESPACES = /^(torch\.)?(tensor\.|nn\.functional\.|functional\.|f\.)?/;
 
 // Ops whose aten name is not their name in Python, by stem.
-const ALIASES = [
+const ATEN_NAMES = [
   [/^__setitem__$/, "index_put"],
   [/^(to_copy|copy)$/, "to"],
   [/^(local_scalar_dense|is_nonzero)$/, "item"],
@@ -29,12 +29,24 @@ function stemOf(name) {
 // The name in `aten::add.Tensor` or `torch.ops.aten.add.Tensor`, without its overload.
 const dispatcherName = (text) => text.match(/(?:\w::|^torch\.ops\.\w+\.|^aten\.)([\w*?]+)/)?.[1];
 
+// `nn.BatchNorm2d` calls `batch_norm`, and `nn.CrossEntropyLoss` calls `cross_entropy`.
+function functionsOfModule(name) {
+  const bare = name.match(/^(?:torch\.)?(?:nn\.)?([A-Z]\w*[a-zU]\w*)$/)?.[1].toLowerCase().replace(/^lazy/, "");
+  const spellings = bare ? [bare, bare.replace(/\dd$/, ""), bare.replace(/loss$/, "")] : [];
+  const squashed = (stem) => stem.replaceAll("_", "");
+  const found = spellings.map((spelling) => [...opsByStem.keys()].filter((stem) => squashed(stem) === spelling));
+  return found.find((stems) => stems.length) ?? [];
+}
+
+const stemsByAlias = Map.groupBy(Object.entries(aliases), ([alias]) => stemOf(alias));
+
 // The stems to try for a name, the closest first. A backward op belongs to its forward op.
 function spellingsOf(name) {
   const stem = stemOf(dispatcherName(name) ?? name);
   const forward = stem.replace(/_(backward(_data)?|forward)/, "");
-  const aliases = ALIASES.filter(([pattern]) => pattern.test(forward)).map((alias) => forward.replace(...alias).split(" "));
-  return [[stem], [forward], ...aliases];
+  const renamed = ATEN_NAMES.filter(([pattern]) => pattern.test(forward)).map((pair) => forward.replace(...pair).split(" "));
+  const aliased = (stemsByAlias.get(forward) ?? []).map(([, op]) => stemOf(op));
+  return [[stem], [forward], aliased, ...renamed, functionsOfModule(name)];
 }
 
 // `div.floor_rounding` answers to `div` too. The whole name comes last.
@@ -43,11 +55,11 @@ function stemsOfOp(op) {
   return parts.map((_, last) => stemOf(parts.slice(0, last + 1).join(".")));
 }
 
-const opStems = new Map(distinct(everyResult.map((result) => result.op)).map((op) => [op, stemsOfOp(op)]));
+const opStems = new Map(distinct([...everyResult, ...timings].map((entry) => entry.op)).map((op) => [op, stemsOfOp(op)]));
 const opsByStem = Map.groupBy([...opStems].flatMap(([op, stems]) => stems.map((stem) => ({ stem, op }))), (entry) => entry.stem);
 
 const opsOfSuite = (suite) => new Set(everyResult.filter((result) => result.suite === suite).map((result) => result.op));
-const opInfoOps = opsOfSuite("opinfo");
+const opInfoOps = new Set([...opsOfSuite("opinfo"), ...opsOfSuite("large"), ...timings.map((timing) => timing.op)]);
 
 // Each op that answers to a name, with the stem by which it does. Looser spellings are tried
 // until one is OpInfo's: `convolution` is a name of the sizes suite, and also means `conv2d`.
@@ -68,7 +80,9 @@ function matcherOf(word) {
     const pattern = new RegExp(`^${source}$`, "i");
     return (result) => [result.op, ...opStems.get(result.op)].some((name) => pattern.test(name)) && NAMED;
   }
-  const named = new Set(opsNamed(word).map((match) => match.op)), stem = stemOf(plain);
+  const method = word.replace(/^\w+\./, ""); // as in `x.clip`
+  const matches = [word, method].map(opsNamed).find((found) => found.length) ?? [];
+  const named = new Set(matches.map((match) => match.op)), stem = stemOf(plain);
   return (result) => {
     if (named.has(result.op)) return NAMED;
     if (result.host_ops.some((op) => stemOf(dispatcherName(op) ?? op) === stem)) return FALLS_BACK_IN;
@@ -76,11 +90,14 @@ function matcherOf(word) {
   };
 }
 
+// `y = torch.matmul(a, b.t())` asks for `torch.matmul`.
+const withoutArguments = (text) => text.replace(/^\s*\w+ = /, "").replace(/(?<=\w)\(.*/, "");
+
 // The results that match, those of the closest ops first. In a pasted warning only its op counts.
 function search(results, text) {
   const isSentence = /::[\w.]+ [a-z]+ /.test(text);
-  const terms = (isSentence && text.match(/\w+::[\w.]+/g)) || text.split(/[\s,]+/);
-  const matchers = terms.map((term) => term.replace(/\(\)$/, "")).filter(Boolean).map(matcherOf);
+  const terms = (isSentence && text.match(/\w+::[\w.]+/g)) || withoutArguments(text).split(/[\s,]+/);
+  const matchers = terms.filter(Boolean).map(matcherOf);
   if (!matchers.length) return results;
   const closeness = new Map();
   for (const result of results) {

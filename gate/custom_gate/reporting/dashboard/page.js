@@ -3,15 +3,16 @@
 const form = byId("filters");
 const NARROWING = ["search", "suite", "family"];
 const VIEWS = new Map([
-  ["failures", { title: "Failures", draw: failuresView, filters: NARROWING, count: runs.reduce((sum, run) => sum + problemCount(run), 0) }],
+  runs.length && ["failures", { title: "Failures", draw: failuresView, filters: NARROWING, count: runs.reduce((sum, run) => sum + problemCount(run), 0) }],
   runs.length > 1 && ["changes", { title: "Changes", draw: changesView, filters: NARROWING, count: changedUnits(everyResult).length }],
   program && ["program", { title: "Your program", draw: programView, filters: [] }],
-  ["ops", { title: "Ops", draw: matrixView, filters: [...NARROWING, "verdict", ...(runs.length > 1 ? ["differ"] : [])] }],
-  ["coverage", { title: "Coverage", draw: coverageView, filters: ["suite"] }],
+  runs.length && ["ops", { title: "Ops", draw: matrixView, filters: [...NARROWING, "verdict", ...(runs.length > 1 ? ["differ"] : [])] }],
+  runs.length && ["coverage", { title: "Coverage", draw: coverageView, filters: ["suite"] }],
+  speedRuns.length && ["speed", { title: "Speed", draw: speedView, filters: ["search", "family"] }],
 ].filter(Boolean));
-const FIRST_VIEW = program ? "program" : runs.some((run) => !run.passed) ? "failures" : runs.length > 1 ? "changes" : "ops";
+const FIRST_VIEW = ["program", runs.at(-1)?.passed === false && "failures", "changes", "ops", "speed"].find((view) => VIEWS.has(view));
 
-const present = (field) => distinct(everyResult.map((result) => result[field]));
+const present = (field) => distinct([...everyResult, ...timings].map((entry) => entry[field]).filter(Boolean));
 const CHOICES = {
   suite: present("suite").sort(byName),
   family: present("family").sort(byName),
@@ -27,8 +28,8 @@ function currentState() {
   return { view, ...Object.fromEntries(filters.map((name) => [name, asked[name]])), all: asked.all };
 }
 
-function filtered({ suite, family, verdict, differ, search: text = "" }) {
-  const results = resultsByName.filter((result) =>
+function filtered({ view, suite, family, verdict, differ, search: text = "" }) {
+  const results = (view === "speed" ? timings : resultsByName).filter((result) =>
     (!suite || result.suite === suite) && (!family || result.family === family) && (!differ || result.differs));
   const rowOf = (result) => keyOf(differ ? result.suite : result.area, result.op);
   const rows = new Set(results.filter((result) => result.verdict === verdict).map(rowOf));
@@ -44,6 +45,7 @@ function showControls(state) {
     else if (control.value !== value) control.value = value;
   }
   form.hidden = !filters.length;
+  byId("key").hidden = state.view === "speed";
   Object.assign(byId("clear"), { href: addressOf({ view: state.view }), hidden: !filters.some((name) => state[name]) });
   for (const tab of byId("views").children) {
     tab.href = addressOf({ ...state, view: tab.dataset.view, all: "" });
@@ -57,9 +59,11 @@ function show() {
   const state = currentState(), { cell } = readAddress();
   if (drawn.address !== addressOf(state)) {
     showControls(state);
-    const lookUp = state.search && state.view !== "ops" && link({ ...state, view: "ops" }, "Look this up among all ops");
+    const lookUp = state.search && state.view !== "ops" && VIEWS.has("ops") && link({ ...state, view: "ops" }, "Look this up among all ops");
+    const { list } = document.activeElement.dataset;
     fill(byId("view"), lookUp, VIEWS.get(state.view).draw(filtered(state), state));
     fitMatrices();
+    if (list && state.all) focusRevealed(list);
     if (drawn.view && drawn.view !== state.view) scrollTo(0, 0);
     Object.assign(drawn, { view: state.view, address: addressOf(state), cell: null });
   }
@@ -71,17 +75,24 @@ function go(state, method = "assign") {
   show();
 }
 
-function runCard(run) {
+function factsOfRun(run, ...others) {
   const { device, name, runtime, torch } = run.target;
   const started = run.started.replace("T", " ").replace("+00:00", " UTC");
-  const facts = [device, name, `runtime ${runtime}`, `torch ${torch}`, run.commit, started, run.shard && `shard ${run.shard}`, counted(run.results.length, "result")];
+  return quiet([device, name, `runtime ${runtime}`, `torch ${torch}`, run.commit, started, ...others].filter(Boolean).join(" · "));
+}
+
+const speedCard = (run) => element("section", { className: "run" },
+  element("p", {}, element("b", {}, run.timings.length ? `speed ${ratioText(meanSpeed(run.timings))}` : "nothing timed"), " ", code(run.label)),
+  factsOfRun(run, `${counted(run.threads, "thread")} of ${run.processor}`));
+
+function runCard(run) {
   const standing = run.passed ? "gate passed" : link({ view: "failures" }, "gate FAILED");
   return element("section", { className: run.passed ? "run" : "run failed" },
     element("p", {}, element("b", {}, run.name && `${run.name}: `, standing), " ", code(run.label)),
-    quiet(facts.filter(Boolean).join(" · ")));
+    factsOfRun(run, run.shard && `shard ${run.shard}`, counted(run.results.length, "result")));
 }
 
-fill(byId("runs"), runs.map(runCard));
+fill(byId("runs"), runs.map(runCard), speedRuns.map(speedCard));
 for (const [view, { title, count }] of VIEWS) {
   const tab = element("a", {}, title, count && [" ", element("span", { className: "count" }, number(count))]);
   tab.dataset.view = view;

@@ -27,7 +27,7 @@ class Program:
 
 
 def load(path: Path) -> Program:
-    return files.read_json(path, _FORMAT, _VERSION, _parse)
+    return files.read_json(path, files.Reader(_FORMAT, _VERSION, _parse))
 
 
 def _parse(data: dict[str, Any]) -> Program:

@@ -1,6 +1,6 @@
 // The runs, and the ways in which the views group their results.
 
-const { runs, program, upstreamPrefix } = JSON.parse(byId("data").textContent);
+const { runs, speedRuns, program, aliases, upstreamPrefix, slowSpeed, backwardSuffix } = JSON.parse(byId("data").textContent);
 
 const distinct = (values) => [...new Set(values)];
 const keyOf = (...parts) => JSON.stringify(parts);
@@ -25,6 +25,8 @@ runs.forEach((run, index) => {
   for (const result of run.results) Object.assign(result, { run, area: areaOf(result) });
 });
 const everyResult = runs.flatMap((run) => run.results);
+const timings = speedRuns.at(-1)?.timings ?? [];
+for (const timing of timings) Object.assign(timing, { area: areaOf(timing), host_ops: [] });
 
 // A unit is one suite, op and dtype, with its result in each run that has one.
 const unitsOf = (results) => [...Map.groupBy(results, (result) => keyOf(result.suite, result.op, result.dtype)).values()];

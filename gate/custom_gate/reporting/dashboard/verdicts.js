@@ -8,7 +8,7 @@ const VERDICTS = new Map([
   ["refused", "R", "fails", "The device raised NotImplementedError."],
   ["disagrees", "≠", "fails", "A value, shape, dtype or exception is not the CPU's."],
   ["crashed", "✖", "fails", "Its worker died or timed out."],
-  ["skipped", "S", "uncounted", "PyTorch's test file skips it. It is not counted."],
+  ["skipped", "S", "uncounted", "PyTorch's test file skips it, or the large suite has no rule for it. It is not counted."],
   ["left out", "C", "uncounted", "PyTorch's test fails on the CPU too. It is not counted."],
 ].map(([name, symbol, outcome, meaning], rank) => [name, { symbol, outcome, meaning, rank }]));
 

@@ -1,0 +1,1 @@
+"""`custom-gate speed`: the time of each case beside the CPU's."""
