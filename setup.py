@@ -30,6 +30,7 @@ setup(
             "reporting/dashboard/*.css",
             "reporting/dashboard/*.html",
             "reporting/dashboard/*.js",
+            "reporting/dashboard/*.json",
         ],
     },
 )

@@ -8,12 +8,14 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import starmap
+from itertools import cycle, starmap
 
 SMALLEST = 32 << 10  # bytes. Smaller buffers are left to the runtime
 _HUGE_PAGE = 2 << 20
 _SHARED_BELOW, _ARENA = 2 * _HUGE_PAGE, 16 * _HUGE_PAGE
 _ALIGNMENT = 256
+_STAGGER = 4096 + 3 * _ALIGNMENT
+_staggers = cycle(range(16))
 
 
 class _Pages(mmap.mmap):
@@ -56,7 +58,9 @@ def backing(nbytes: int) -> memoryview:
     """Buffers under 4 MiB share an arena. Each gives its own pages back when it is freed."""
     global _arena, _used
     if nbytes >= _SHARED_BELOW:
-        return memoryview(_Pages(nbytes + -nbytes % _HUGE_PAGE))
+        # Operands that all start on a huge page would meet in the same cache sets and memory banks.
+        start = next(_staggers) * _STAGGER
+        return memoryview(_Pages(nbytes + start + -(nbytes + start) % _HUGE_PAGE))[start:]
     with _lock:
         if _arena is None or _used + nbytes > _ARENA:
             _arena, _used = _Pages(_ARENA), 0

@@ -33,3 +33,8 @@ def core_cache_bytes() -> int:
             if int((level / "level").read_text()) == 2:
                 return int((level / "size").read_text().strip().removesuffix("K")) << 10
     return _USUAL_CACHE
+
+
+def needs_stream_prefetch() -> bool:
+    """Asking ahead speeds up a contiguous stream on cores with AVX-512, and slows it on AMD's Zen 3."""
+    return "avx512f" in features()

@@ -62,8 +62,10 @@ class Operands:
         return self._tensors[id(value)]
 
     def _place_tensor(self, tensor: Tensor) -> Tensor:
-        if tensor.layout != torch.strided or tensor.is_quantized:
+        if tensor.is_quantized:
             return tensor.to(self._device, copy=True)
+        if tensor.layout != torch.strided:
+            return tensor.to(self._device, self._place(tensor.dtype), copy=True)
         key = (_storage_id(tensor), tensor.dtype)
         if key not in self._memory:
             whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())

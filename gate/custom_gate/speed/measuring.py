@@ -4,7 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from custom_gate.suite import Case
 
 _SECONDS_A_SERIES = 0.015
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_HEAP_BYTES = 1 << 29
 _SHORTEST_ROUND = 200e-6  # quicker calls are timed in batches, which share the wait for the device
 
 
@@ -30,7 +31,17 @@ class Times(NamedTuple):
     noise: float
 
 
+@cache
+def _warm_up() -> None:
+    """Fills the heap, which would otherwise grow during the CPU's calls, and lets new threads reach their cores."""
+    torch.ones(_HEAP_BYTES, dtype=torch.uint8)
+    values, end = torch.ones(1 << 20), time.perf_counter() + 1
+    while time.perf_counter() < end:
+        values.neg_()
+
+
 def measure(case: Case, device: torch.device) -> Times:
+    _warm_up()
     sides = [_timer(case, CPU), _timer(case, device)]
     for side in sides:
         side(1)  # builds kernels, and fills the allocator's pool
@@ -38,7 +49,8 @@ def measure(case: Case, device: torch.device) -> Times:
     calls = max(int(_SHORTEST_ROUND / slowest), 1)
     rounds = min(max(int(_SECONDS_A_SERIES / slowest / calls), _FEWEST_ROUNDS), _MOST_ROUNDS)
 
-    alone = [[side(calls) for _ in range(rounds)] for side in sides]
+    unsettled = rounds // 2  # while the other side's tensors leave the caches
+    alone = [[side(calls) for _ in range(unsettled + rounds)][unsettled:] for side in sides]
     in_turns = [[side(calls) for side in sides] for _ in range(rounds)]
     series = [*alone, *zip(*in_turns, strict=True)]
     quartiles = [statistics.quantiles(times, method="inclusive") for times in series]

@@ -22,6 +22,9 @@ def converted(value: str, source: DType, target: DType) -> str:
         return f"(({value}) != 0)"
     if target.kind == "complex":
         return f"({target}_v)(({_real_dtype(target)}_v)({value}), 0)"
+    if source.widened is FLOAT32 and target.is_integer and target.size < 4:
+        # The CPU goes through an int32, whose low bits are zero if the value does not fit.
+        return f"({target}_v)(fabs((float)({value})) < 0x1p31f ? (int)({value}) : 0)"
     if source.kind == "float" and target.is_integer and target.name not in ("int32", "int64"):
         # Going through a signed integer makes negative and large values wrap, as on the CPU.
         return f"({target}_v)(({value}) < 0 ? (ulong)(long)({value}) : (ulong)({value}))"

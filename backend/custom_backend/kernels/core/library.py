@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from custom_backend.dtypes import BY_NAME, DType
 from custom_backend.errors import UnsupportedError
-from custom_backend.runtime import devices
+from custom_backend.runtime import devices, processor
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.variables import Packed, number
 
@@ -87,6 +87,11 @@ def _preamble(device: Device, name: str, macros: Macros, naming_dtypes: str) -> 
             "USES_FLOAT64": uses_float64,
             **({} if device.info.rounds_division else {"ROUGH_DIVISION": 1}),
             **({} if device.info.has_fma else {"LACKS_FMA": 1}),
+            **(
+                {"PREFETCHES_STREAMS": 1}
+                if device.info.is_native_cpu and processor.needs_stream_prefetch()
+                else {}
+            ),
             **(conventions if "float8" in naming_dtypes else {}),
             **macros,
         }

@@ -18,9 +18,10 @@ typedef struct {
 } Run;
 
 // STEPS holds a base-4 digit for each operand: its stride along dimension 0 if that is 0 or 1,
-// else 2. Knowing it at compile time is what lets a loop over a run be vectorised.
+// 3 for -1, else 2. Knowing it at compile time is what lets a loop over a run be vectorised.
 #define STEP_CLASS(operand) ((STEPS >> (2 * (operand))) & 3)
-#define STEP(walk, operand) (STEP_CLASS(operand) == 2 ? (walk).stride[operand][0] : STEP_CLASS(operand))
+#define STEP(walk, operand) \
+  (STEP_CLASS(operand) == 2 ? (walk).stride[operand][0] : STEP_CLASS(operand) == 3 ? -1 : STEP_CLASS(operand))
 #define AT(walk, run, operand, i) ((run).at[operand] + (i) * STEP(walk, operand))
 
 #if FEW_POSITIONS  // a GPU has no instruction for 64-bit products, and a long routine for quotients
@@ -76,7 +77,9 @@ INLINE void advance(const Walk *walk, Run *run) {
 
 // A core's own prefetcher keeps too few reads in flight, and stops at every page. Going through a
 // run in blocks, and asking ahead for each contiguous operand, streams about a third faster.
+#ifndef BLOCK
 #define BLOCK 64
+#endif
 #define FOR_EACH_BLOCK(run, first, last)                                        \
   for (long first = 0, last; last = min(first + BLOCK, (run).length), first < (run).length; \
        first += BLOCK)

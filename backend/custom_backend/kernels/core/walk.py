@@ -86,14 +86,15 @@ class Walk:
         schedule = device.schedule
         inner_first = merged(dims)[::-1] or [Dim(1, (1,) * operands)]
         self.count = prod(dim.size for dim in inner_first)
-        self.inner = inner_first[0]
+        self.dims, self.inner = inner_first, inner_first[0]
         self.rank = max(rank, _rank_class(schedule, len(inner_first)))
         self.chunk = chunk_size(schedule, self.count, multiple, grain)
         self.chunks = ceil_div(self.count, self.chunk)
         self.items = self.chunks if schedule.is_cpu else work_items(schedule, self.count)
 
         classes = (
-            step if schedule.is_cpu and step in (0, 1) else ANY_STEP for step in self.inner.strides
+            step % 4 if schedule.is_cpu and step in (0, 1, -1) else ANY_STEP
+            for step in self.inner.strides
         )
         self.macros = {"OPERANDS": operands, "RANK": self.rank, "STEPS": packed_steps(classes)}
         most = self.count if copies == 1 and not rank else most_positions
@@ -109,6 +110,15 @@ class Walk:
                 f"{len(inner_first)} dimensions that cannot be merged are more than the kernel "
                 f"arguments of {device.info.name} hold."
             )
+
+    def is_dense(self, operand: int) -> bool:
+        """Whether that operand's offset grows by 1 with each position."""
+        expected = 1
+        for size, strides in self.dims:
+            if strides[operand] != expected:
+                return False
+            expected *= size
+        return True
 
     def at(self, *offsets: int) -> Packed:
         return self._layout.pack(*offsets, self._rest)

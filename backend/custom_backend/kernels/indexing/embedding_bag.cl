@@ -13,8 +13,11 @@ typedef STORAGE(T) Element;
 #define SUM 0
 #define MEAN 1
 #define MAX 2
+// For a CSR matrix's product: these weigh each row, let the first NaN win, and record a position instead of an id.
+#define AMAX 3
+#define AMIN 4
 // Only explicit vectors stay in registers from one id to the next.
-#define SUMS_VECTORS (NATIVE_CPU && T_BYTES == 4 && MODE != MAX && STEP_CLASS(1) == 1)
+#define SUMS_VECTORS (NATIVE_CPU && T_BYTES == 4 && MODE < MAX && STEP_CLASS(1) == 1)
 
 #define BAG_PARAMETERS                                                                                    \
   global Element *out, global Index *max_indices, global Index *sizes, global const Element *weight,      \
@@ -28,14 +31,14 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
   const long bag = AT(*walk, *run, 2, done), end = failed ? 0 : bounds[bag + 1];
   Value acc[LANES];
   Index max_index[LANES];
-  LANE_LOOP for (int lane = 0; lane < lanes; lane++) acc[lane] = max_index[lane] = 0;
+  LANE_LOOP for (int lane = 0; lane < lanes; lane++) acc[lane] = 0, max_index[lane] = MODE > MAX ? id_count : 0;
   long size = 0;
 #if SUMS_VECTORS
   float16 sums[LANES / 16] = {0};
 #endif
   for (long n = failed ? 0 : bounds[bag]; n < end; n++) {
     global const Element *columns = weight + AT(*walk, *run, 1, done);
-    if (NATIVE_CPU && n + IDS_AHEAD < id_count) {
+    if (NATIVE_CPU && !STEP_CLASS(2) && n + IDS_AHEAD < id_count) {
       prefetch_row(columns + ids[n + IDS_AHEAD] * row_stride, lanes * sizeof(Element));
     }
     const long id = ids[n];
@@ -56,6 +59,11 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
       const bool wins = size == 0 || value > acc[lane];
       acc[lane] = wins ? value : acc[lane];
       max_index[lane] = wins ? id : max_index[lane];
+#elif MODE > MAX
+      const Value term = value * DECODE(T, per_sample_weights[n]), held = acc[lane];
+      const bool wins = (size == 0) | (MODE == AMAX ? term > held : term < held) | ((term != term) & (held == held));
+      acc[lane] = wins ? term : held;
+      max_index[lane] = wins ? n : max_index[lane];
 #elif HAS_PER_SAMPLE_WEIGHTS
       acc[lane] = add_scaled(acc[lane], value, DECODE(T, per_sample_weights[n]));
 #else
@@ -74,13 +82,14 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
 #endif
     if (MODE == MEAN && size) acc[lane] = mean_of(acc[lane], size);
     out[at] = ENCODE(T, acc[lane]);
-    if (MODE == MAX) max_indices[at] = max_index[lane];
+    if (MODE >= MAX) max_indices[at] = max_index[lane];
   }
   if (AT(*walk, *run, 0, done) == bag * width) sizes[bag] = size;
 }
 
 // Operands: out (and max_indices, laid out alike), the weight's column, the bag's number.
-KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, global const Status *status) {
+KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, long first_id, long first_weight, global const Status *status) {
+  ids += first_id, per_sample_weights += first_weight;
   const bool failed = status->raised;
   FOR_EACH_RUN(walk, run) {
     // Runs cross bags only where the rows are one element wide.
@@ -93,7 +102,7 @@ KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, global const Status *status) {
     TAKE_WHOLE(64) TAKE_WHOLE(48) TAKE_WHOLE(32) TAKE_WHOLE(16)
 #endif
     for (; done < run.length; done += max_lanes) {
-      reduce_columns(&walk, &run, done, min(run.length - done, max_lanes), false, failed, BAG_ARGUMENTS);
+      reduce_columns(&walk, &run, done, max_lanes == 1 ? 1 : min(run.length - done, max_lanes), false, failed, BAG_ARGUMENTS);
     }
   }
 }
@@ -113,24 +122,5 @@ KERNEL find_bounds(Walk walk, global long *bounds, global long *lengths, global 
     bad |= (bag == 0 && start != 0) || end < start || end > id_count;
   }
   if (bad) raise_flag(status);
-}
-#endif
-
-#ifdef BUILD_find_bags
-// The bag of each id. One that is in no bag gets the number of bags.
-KERNEL find_bags(Walk walk, global Index *bag_of, global const long *bounds, long bags) {
-  FOR_EACH_RUN(walk, run) {
-    long bag = 0;
-    for (long high = bags; bag < high;) {
-      const long middle = bag + (high - bag) / 2;
-      if (bounds[middle + 1] > run.at[0]) high = middle;
-      else bag = middle + 1;
-    }
-    for (long n = run.at[0], end = n + run.length; n < end; bag++) {
-      const long stop = bag < bags ? max(n, min(bounds[bag + 1], end)) : end;
-      VECTOR_LOOP for (long i = n; i < stop; i++) bag_of[i] = bag;
-      n = stop;
-    }
-  }
 }
 #endif

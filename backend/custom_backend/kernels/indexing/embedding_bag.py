@@ -1,4 +1,4 @@
-"""Launches embedding_bag.cl. Every array but the weight is contiguous and starts at its buffer's start."""
+"""Launches embedding_bag.cl. Every array but the weight is contiguous, and the results are fresh."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.sizes import maximum
 from custom_backend.view import View
 
-MODES = ("SUM", "MEAN", "MAX")
+MODES = ("SUM", "MEAN", "MAX", "AMAX", "AMIN")
 
 
 class Bags(NamedTuple):
@@ -28,6 +28,7 @@ def reduce_bags(
     dims = dims_of(out.sizes, out.strides, (0, weight.strides[1]), (1, 0))
     ids_in_a_bag = maximum(bags.ids.numel // out.sizes[0], 1)
     walk = Walk(device, dims, 3, grain=ceil_div(2 * GRAIN, ids_in_a_bag))
+    sample_weights = bags.per_sample_weights or out
     program = kernel(
         device,
         "indexing/embedding_bag.cl",
@@ -48,8 +49,8 @@ def reduce_bags(
         bags.ids.buffer,
         *longs(bags.ids.numel),
         bags.bounds.buffer,
-        (bags.per_sample_weights or out).buffer,
-        *longs(bags.padding, width),
+        sample_weights.buffer,
+        *longs(bags.padding, width, bags.ids.offset, sample_weights.offset),
         status,
     )
 
@@ -68,18 +69,3 @@ def find_bounds(bounds: View, lengths: View, offsets: View, id_count: int, statu
     numbers = longs(offsets.offset, offsets.strides[0], offsets.numel, id_count)
     buffers = (view.buffer for view in (bounds, lengths, offsets))
     device.launch(program, walk.items, walk.at(0), *buffers, *numbers, status)
-
-
-def find_bags(bag_of: View, bounds: View) -> None:
-    device, walk = bag_of.device, in_memory_order(bag_of)
-    program = kernel(
-        device,
-        "indexing/embedding_bag.cl",
-        "find_bags",
-        T=FLOAT32,
-        INDEX=bag_of.dtype,
-        **walk.macros,
-    )
-    device.launch(
-        program, walk.items, walk.at(0), bag_of.buffer, bounds.buffer, *longs(bounds.numel - 1)
-    )

@@ -7,7 +7,7 @@ from custom_backend.dtypes import INT32, UINT8, DType
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
-from custom_backend.kernels.matmul import complex_matmul
+from custom_backend.kernels.matmul import complex_matmul, small_matmul
 from custom_backend.kernels.matmul.layouts import (
     BY_COLUMN,
     BY_ROW,
@@ -90,6 +90,9 @@ def matmul(
             cast(bytes, scale or packed_one(out.dtype)) for scale in (alpha, beta)
         )  # never variables
         return complex_matmul.through_reals(matmul, out, a, b, bias, *scales)
+    if small_matmul.suits(out, a, b):
+        unit = packed_one(a.dtype)
+        return small_matmul.small_matmul(out, a, b, bias, alpha or unit, beta or unit)
     has_mixed_signs = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
     is_better_transposed = (
         min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not has_mixed_signs

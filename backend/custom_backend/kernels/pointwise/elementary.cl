@@ -44,7 +44,11 @@ INLINE Value shifted_left(Value a, Value count) { return shifts_out(count) ? 0 :
 INLINE Value shifted_right(Value a, Value count) { return shifts_out(count) ? -(a < 0) : a >> count; }
 
 #elif T_IS_FLOAT
-INLINE Value stored(Value a) { return DECODE(T, ENCODE(T, a)); }
+#if T_BYTES < 4
+#define stored(a) DECODE(T, ENCODE(T, a))
+#else
+#define stored(a) (a)
+#endif
 
 INLINE Lanes floored_remainder(Lanes a, Lanes b) {
   const Lanes rest = fmod(a, b);
@@ -52,16 +56,16 @@ INLINE Lanes floored_remainder(Lanes a, Lanes b) {
 }
 
 // As Python divides. The CPU rounds a narrow float at each step, unless the divisor is a number.
-#define DEFINE_FLOORED_QUOTIENT(name, step)                                    \
-  INLINE Value name(Value a, Value b) {                                        \
-    if (b == 0) return a / b;                                                  \
-    const Value rest = step(fmod(a, b));                                       \
-    Value quotient = step(divide(step(a - rest), b));                          \
-    if (rest != 0 && (b < 0) != (rest < 0)) quotient = step(quotient - 1);     \
-    if (quotient == 0) return copysign((Value)0, a / b);                       \
-    return floor(quotient) + (quotient - floor(quotient) > 0.5f);              \
+#define DEFINE_FLOORED_QUOTIENT(name, step)                                                         \
+  INLINE Lanes name(Lanes a, Lanes b) {                                                             \
+    const Lanes rest = step(fmod(a, b)), truncated = step(QUOTIENT(step(a - rest), b));             \
+    const Lanes quotient = rest != 0 && (b < 0) != (rest < 0) ? step(truncated - 1) : truncated;    \
+    const Lanes whole = floor(quotient), nearest = quotient - whole > 0.5f ? whole + 1 : whole;     \
+    return b == 0 ? a / b : quotient == 0 ? copysign((Lanes)0, a / b) : nearest;                    \
   }
+#if T_BYTES >= 4 || !USES_VECTORS
 DEFINE_FLOORED_QUOTIENT(floored_quotient, stored)
+#endif
 DEFINE_FLOORED_QUOTIENT(wide_floored_quotient, )
 
 INLINE Value next_after(Value a, Value b) {
@@ -69,6 +73,9 @@ INLINE Value next_after(Value a, Value b) {
   if (a != a || b != b || a == b) return a != a ? a : b;
   const ushort bits = a == 0 ? (b < 0) << 15 | 1 : ENCODE(T, a) + ((a < b) == (a > 0) ? 1 : -1);
   return DECODE(T, bits);
+#elif T_BYTES == 4 && NATIVE_CPU  // a call would keep the loop scalar
+  const uint bits = a == 0 ? (uint)(b < 0) << 31 | 1 : as_uint(a) + ((a < b) == (a > 0) ? 1 : -1);
+  return a != a ? a : b != b || a == b ? b : as_float(bits);
 #else
   return nextafter(a, b);
 #endif

@@ -1,4 +1,15 @@
 // out = FORMULA(a, b, ...) at every position. pointwise.py declares and loads the inputs.
+//
+// With PACKS_RUNS, the runs are too short for vectors, and `out` is dense. So the inputs that are not dense
+// are first copied side by side for many runs, and those then count as one block.
+#if PACKS_RUNS
+#define BLOCK 256
+#define SHORT_RUN 16
+#elif !PREFETCHES_STREAMS && !ON_VECTORS
+#define BLOCK 4096
+#elif T_BYTES <= 4 && OUT_BYTES <= 4
+#define BLOCK 128  // as much as one prefetch_row covers
+#endif
 #include "pointwise/pointwise_values.cl"
 #include "core/status.cl"
 #include "core/tensor_lists.cl"
@@ -7,6 +18,14 @@
 #define DECLARE_LANES(name) Value name##_lanes[BLOCK];
 #define PAD_LANE(name) name##_lanes[lane] = name##_lanes[0];
 #define LOAD_LANES(name) const Lanes name = vload16(part, name##_lanes);
+
+#if PACKS_RUNS
+#define DECLARE_PACKED(name, type, element) type name##_packed[BLOCK];
+#define PACK(name, type, element) name##_packed[last - first + i] = element;
+#define OFFSET(operand) (walk.offset[operand] + i)
+#else
+#define OFFSET(operand) AT(walk, run, operand, i)
+#endif
 
 #if CHECKS_STATUS
 KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST), global const Status *status) {
@@ -17,9 +36,24 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
   FOR_EACH_TENSOR {
     TAKE(global STORAGE(OUT) *, out)
     EACH_PARAMETER(TAKE)
+#if PACKS_RUNS
+    long last = get_global_id(0) * walk.chunk;
+    for (Run run = run_between(&walk, last, last + walk.chunk); run.length > 0;) {
+      const long first = last;
+      EACH_PACKED(DECLARE_PACKED)
+      for (; run.length > 0 && last - first + run.length <= BLOCK; last += run.length, advance(&walk, &run)) {
+        UNROLL for (int i = 0; i < SHORT_RUN; i++) {
+          if (i == run.length) break;
+          EACH_PACKED(PACK)
+        }
+      }
+#else
     FOR_EACH_RUN(walk, run) FOR_EACH_BLOCK(run, first, last) {
+#if PREFETCHES_STREAMS
       PREFETCH_AHEAD(run, 0, out, first, last);
       PREFETCH_INPUTS
+#endif
+#endif
 #if USES_VECTORS
       EACH_INPUT(DECLARE_LANES)
       Value results[BLOCK];
@@ -36,13 +70,13 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
       }
       VECTOR_LOOP for (long i = first; i < last; i++) {
         const Value result = results[i - first];
-        out[AT(walk, run, 0, i)] = ENCODE(OUT, CONVERTED_RESULT);
+        out[OFFSET(0)] = ENCODE(OUT, CONVERTED_RESULT);
       }
 #else
       VECTOR_LOOP for (long i = first; i < last; i++) {
         LOAD_INPUTS
         const VALUE(RESULT) result = FORMULA;
-        out[AT(walk, run, 0, i)] = ENCODE(OUT, CONVERTED_RESULT);
+        out[OFFSET(0)] = ENCODE(OUT, CONVERTED_RESULT);
       }
 #endif
     }

@@ -13,7 +13,7 @@ from custom_backend.dtypes import INT64, DType
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.tensor_lists import Operands, launch_each
-from custom_backend.kernels.core.walk import Walk, cached_walk
+from custom_backend.kernels.core.walk import GRAIN, Walk, cached_walk
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
@@ -22,6 +22,7 @@ from custom_backend.view import Constant, Ints, View, broadcast_strides
 
 # One core streams this much from its caches in the time that sharing a launch would cost.
 _ONE_CORE_BYTES = 1 << 20
+_SHORT_RUN = 16  # as in pointwise.cl
 _LONG_RUN = 64
 _LIGHT_FUNCTIONS = {"add", "add_scaled", "equal", "fma", "maximum", "minimum", "multiply", "negate"}
 
@@ -123,7 +124,17 @@ def _prepare(
         if walk.count * moved <= _ONE_CORE_BYTES:
             walk = cached_walk(device, schedule, sizes, tuple(strides), True, walk.count)
     inputs = [((Constant, Position, View)[len(layout) - 1], layout[0]) for layout in layouts]
-    return _kernel(device, formula, out, inputs, checks_status, {**walk.macros}), walk
+    macros: Macros = {**walk.macros}
+    packed: list[int] = []
+    if (
+        schedule.is_cpu
+        and walk.count >= GRAIN
+        and walk.inner.size < _SHORT_RUN
+        and walk.is_dense(0)
+    ):
+        macros["PACKS_RUNS"] = True
+        packed = [operand for operand in range(len(strides)) if not walk.is_dense(operand)]
+    return _kernel(device, formula, out, inputs, checks_status, macros, packed), walk
 
 
 def _is_light(formula: Formula, walk: Walk) -> bool:
@@ -142,19 +153,25 @@ def _kernel(
     inputs: Sequence[_Input],
     checks_status: bool,
     walk_macros: Macros,
+    packed: Sequence[int] = (),
 ) -> cl.Kernel:
-    parameters, prefetches, loads, operand = [], [], [], 0
+    """`packed` has the numbers of the operands to pack, if the macros ask for that."""
+    parameters, prefetches, packs, loads, operand = [], [], [], [], 0
     for name, (kind, dtype), wanted in zip(ascii_lowercase, inputs, formula.inputs, strict=False):
         operand += kind is not Constant
         if kind is Constant:
             parameters.append(f"DO(STORAGE({dtype}), {name}_in)")
             element = f"{name}_in"
         elif kind is Position:
-            element = f"AT(walk, run, {operand}, i)"
+            element = f"OFFSET({operand})"
         else:
             parameters.append(f"DO(global const STORAGE({dtype}) *, {name}_in)")
-            element = f"{name}_in[AT(walk, run, {operand}, i)]"
+            element = f"{name}_in[OFFSET({operand})]"
             prefetches.append(f"PREFETCH_AHEAD(run, {operand}, {name}_in, first, last);")
+        if kind is not Constant and operand in packed:
+            in_run = element.replace(f"OFFSET({operand})", f"AT(walk, run, {operand}, i)")
+            packs.append(f"DO({name}, STORAGE({dtype}), {in_run})")
+            element = f"{name}_packed[i - first]"
         value = rounded(f"DECODE({dtype}, {element})", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")
 
@@ -178,5 +195,6 @@ def _kernel(
         CONVERTED_RESULT=result,
         ON_VECTORS=formula.on_vectors,
         **{"EACH_INPUT(DO)": each_input, "EACH_PARAMETER(DO)": " ".join(parameters)},
+        **({"EACH_PACKED(DO)": " ".join(packs)} if packs else {}),
         **walk_macros,
     )

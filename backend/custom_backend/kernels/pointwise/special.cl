@@ -1,5 +1,5 @@
-// Special functions, from their series, integrals and recurrences. They run in float64 where the
-// device has it, which is what makes them accurate to an ULP of a narrower type.
+// Special functions, from their series, integrals and recurrences. They run in float64 where that is
+// fast, which makes them accurate to an ULP of a narrower type. special_narrow.cl has quicker forms of some.
 #include "pointwise/pointwise_values.cl"
 
 #define EPSILON (T_BYTES == 8 ? 0x1p-53f : 0x1p-24f)
@@ -214,7 +214,7 @@ INLINE Value incomplete_gamma(Value a, Value x, bool upper) {
   if (a == 0 || isinf(x)) return !upper;
   if (x == 0 || isinf(a)) return upper;
   const Value scale = a < 30 && x < 80 ? pow(x, a) * exp(-x) / tgamma(a) : exp(a * log(x) - x - lgamma(a));
-  const int max_terms = 200 + 20 * sqrt(fmin(a, (Value)1e10f));
+  const int max_terms = 200 + 10 * sqrt(fmin(a, (Value)1e10f));
   if (upper && a < 0.5f && x < 0.5f) {  // where 1 minus the lower function would cancel
     Value term = 1, sum = 0;
     for (int k = 1; k < 18; k++) term *= -x / k, sum += term / (a + k);
@@ -230,7 +230,8 @@ INLINE Value incomplete_gamma(Value a, Value x, bool upper) {
     return upper ? 1 - sum * scale : sum * scale;
   }
   Value fraction = 0;
-  for (int k = max_terms; k > 0; k--) fraction = k * (k - a) / (x + 2 * k + 1 - a - fraction);
+  // Its error falls as exp(-4 sqrt(terms x)).
+  for (int k = max_terms - 190 + 110 / x; k > 0; k--) fraction = k * (k - a) / (x + 2 * k + 1 - a - fraction);
   const Value tail = scale / (x + 1 - a - fraction);
   return upper ? tail : 1 - tail;
 }

@@ -188,6 +188,7 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
 #else
   // Neighbouring inputs belong to neighbouring outputs, which are carried along together.
 #define LANES (CPU_SCHEDULE ? 256 : 1)
+#define ROWS 4
 #define INPUT_OFFSET(k) (run.at[k] + i * inputs.stride[k][0] + AT(outputs, output, k, lane))
 #define AHEAD(k, array)   \
   if (STEP_CLASS(k) == 1) \
@@ -200,7 +201,22 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
       Value accs[LANES] LINE_ALIGNED;
       for (int lane = 0; lane < lanes; lane++) accs[lane] = IDENTITY;
       FOR_EACH_RUN_BETWEEN(inputs, run, SPLIT_BEGIN, SPLIT_END) {
-        for (long i = 0; i < run.length; i++) {
+        long row = 0;
+#if NATIVE_CPU
+        // Several rows at once save loads and stores of the accumulators, and keep more reads in flight.
+        for (; row + ROWS <= run.length; row += ROWS) {
+          UNROLL for (long i = row; i < row + ROWS; i++) { PREFETCH_INPUTS }
+          VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
+            Value acc = accs[lane];
+            UNROLL for (int ahead = 0; ahead < ROWS; ahead++) {
+              const long i = row + ahead;
+              ACCUMULATE(acc)
+            }
+            accs[lane] = acc;
+          }
+        }
+#endif
+        for (long i = row; i < run.length; i++) {
           PREFETCH_INPUTS
           VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) ACCUMULATE(accs[lane])
         }

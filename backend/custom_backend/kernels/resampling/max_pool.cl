@@ -96,6 +96,36 @@ KERNEL max_pool(Walk walk, global STORAGE(T) *out, global long *indices,
       }
     }
 #else
+#if ACROSS_PLANES
+    // Neighbouring outputs have one window, in planes that lie side by side. The last vector may overlap the one before.
+    if (run.length >= 16) {
+      const Span planes = window(depth, run.at[COORDINATE], 0), rows = window(height, run.at[COORDINATE + 1], 0);
+      const Span columns = window(width, run.at[COORDINATE + 2], 0);
+      for (long done = 0; done < run.length; done += 16) {
+        const long first = min(done, run.length - 16);
+        float16 best = lowest;
+        int16 where = (planes.begin * height.size + rows.begin) * width.size + columns.begin;
+        for (long d = planes.begin; d < planes.end; d += depth.dilation) {
+          for (long h = rows.begin; h < rows.end; h += height.dilation) {
+            global const STORAGE(T) *row = input + run.at[PLANE_AT] + first + d * depth.stride + h * height.stride;
+            OUTER_LOOP for (long w = columns.begin; w < columns.end; w += width.dilation) {
+              float lanes[16];
+              LANE_LOOP for (int lane = 0; lane < 16; lane++) lanes[lane] = DECODE(T, row[w * width.stride + lane]);
+              const float16 values = vload16(0, lanes);
+              const int16 wins = (values > best) | (values != values);
+              best = wins ? values : best;
+              where = wins ? (int16)((d * height.size + h) * width.size + w) : where;
+            }
+          }
+        }
+        float maxima[16];
+        vstore16(best, 0, maxima);
+        LANE_LOOP for (int lane = 0; lane < 16; lane++) out[run.at[OUT_AT] + first + lane] = ENCODE(T, maxima[lane]);
+        vstore16(convert_long16(where), 0, indices + run.at[INDEX_AT] + first);
+      }
+      continue;
+    }
+#endif
     for (long i = 0; i < run.length; i++) {
 #define SAMPLE(a) DECODE(T, samples[AT(walk, run, SAMPLE_AT, i) + (SAMPLES == 2 ? 2 - a : a)])
 #define WINDOW(a) \

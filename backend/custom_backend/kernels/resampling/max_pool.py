@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from custom_backend.dtypes import FLOAT32
 from custom_backend.kernels.copy.copy import apart_from, contiguous_copy
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
@@ -67,7 +68,12 @@ def max_pool(
     )
     lane_step = 0
     slides = not adaptive and samples is None
-    if out.device.schedule.is_cpu and slides and not (deeper or lower) and padded < 2**31:
+    has_lanes = out.device.schedule.is_cpu and not (deeper or lower) and padded < 2**31
+    is_channels_last = walk.inner.strides[:3] == (1, 1, 1) and not further and walk.inner.size >= 16
+    takes_planes = (
+        has_lanes and is_channels_last and samples is None and out.dtype.widened is FLOAT32
+    )
+    if has_lanes and slides and not takes_planes:
         apart = across_planes + further * windows[-1].step * source.strides[-1]
         lane_step = apart if apart in (1, 2) else _ANY_LANE_STEP
     program = kernel(
@@ -79,6 +85,7 @@ def max_pool(
         FRACTIONAL=samples is not None,
         SAMPLES=0 if samples is None else len(windows),
         LANE_STEP=lane_step,
+        ACROSS_PLANES=takes_planes,
         **walk.macros,
     )
     out.device.launch(

@@ -37,14 +37,17 @@ struct ThreadPool {
 
 extern const ThreadPool* thread_pool;
 
+// A range that ends sooner than this is too short to pay for balancing. Each command costs several microseconds, since
+// the kernel before it has pushed the runtime out of the caches.
+constexpr std::chrono::microseconds kShortRange(400);
+
 // Calls `command(thread, first, count)` on ranges that cover [0, items), and returns an OpenCL status code.
 //
 // Each thread owns a contiguous share, so that successive launches find their data in the same core's cache. It takes
 // half of what is left at a time, and then steals from the others in the same way, which balances uneven items.
+// If the work `is_short`, each takes its whole share at once.
 template <typename Command>
-int32_t share_among_threads(size_t items, size_t threads, SpinWatch& watch, Command command) {
-  // A range that ends sooner than this is too short to pay for balancing, at a few microseconds for each command.
-  constexpr std::chrono::microseconds kShortRange(100);
+int32_t share_among_threads(size_t items, size_t threads, bool is_short, SpinWatch& watch, Command command) {
   struct alignas(64) Share {
     std::atomic<size_t> next;
     size_t end;
@@ -56,7 +59,7 @@ int32_t share_among_threads(size_t items, size_t threads, SpinWatch& watch, Comm
   auto work = [&](size_t thread) {
     if (thread == 1) watch.note_worker();
     if (!has_large_stack()) return;  // the caller's is large, and it steals this share
-    bool takes_all = false;
+    bool takes_all = is_short;
     for (size_t turn = 0; turn < threads; turn++) {
       Share& share = shares[(thread + turn) % threads];
       for (size_t first = share.next; first < share.end;) {
@@ -64,7 +67,7 @@ int32_t share_among_threads(size_t items, size_t threads, SpinWatch& watch, Comm
         if (!share.next.compare_exchange_weak(first, first + count)) continue;
         const auto start = std::chrono::steady_clock::now();
         if (const int32_t code = command(thread, first, count)) failure = code;
-        takes_all = !turn && std::chrono::steady_clock::now() - start < kShortRange;
+        takes_all = is_short || (!turn && std::chrono::steady_clock::now() - start < kShortRange / 2);
         first = share.next;
       }
     }

@@ -127,13 +127,19 @@ void Queue::launch(const Launch& launch) {
 void Queue::launch_on_host_threads(const Launch& launch, size_t threads) {
   if (!is_done(last_)) finish();
   const auto observer = launch_observer.load(std::memory_order_relaxed);
-  const auto start = observer ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point();
+  const auto start = observer || threads > 1 ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point();
   const size_t items = launch.grid.items[0];
   const auto run_range = [&](size_t thread, size_t first, size_t count) {
     const size_t offset[] = {first, items}, size[] = {count, 1}, group[] = {1, 1};
     return cl.EnqueueNDRangeKernel(inline_queues_[thread], launch.kernel, 2, offset, size, group, 0, nullptr, nullptr);
   };
-  check(threads > 1 ? share_among_threads(items, threads, spin_watch_, run_range) : run_range(0, 0, items));
+  if (threads > 1) {
+    bool& was_short = arguments_[launch.kernel].was_short;
+    check(share_among_threads(items, threads, was_short, spin_watch_, run_range));
+    was_short = std::chrono::steady_clock::now() - start < kShortRange;
+  } else {
+    check(run_range(0, 0, items));
+  }
   if (observer) observer(*this, launch.kernel, nullptr, (std::chrono::steady_clock::now() - start).count());
 }
 
@@ -184,7 +190,7 @@ void Queue::transfer(size_t bytes, Command command) {
     state.queued_launches = 0;
     const size_t threads = host_threads_for(chunks);
     if (threads > 1) {
-      return check(share_among_threads(chunks, threads, spin_watch_, [&](size_t thread, size_t first, size_t count) {
+      return check(share_among_threads(chunks, threads, false, spin_watch_, [&](size_t thread, size_t first, size_t count) {
         const size_t start = first * kTransferChunk;
         return command(inline_queues_[thread], start, std::min(count * kTransferChunk, bytes - start));
       }));

@@ -147,6 +147,7 @@ class Queue {
   struct Arguments {
     std::vector<char> data;
     int64_t buffers_made = -1;
+    bool was_short = false;  // its last launch that was shared among the host's threads
   };
 
   bool has_inline_queues() const { return !inline_queues_.empty() && !state.is_shared; }

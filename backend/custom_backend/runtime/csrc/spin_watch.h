@@ -12,7 +12,8 @@ namespace custom {
 
 // Our own launches make those threads spin too, so nothing can be learned while we use them. They are therefore kept for
 // a while, then left alone until they should have gone to sleep, and watched from then on. Each time that they are soon
-// seen running again, they are kept twice as long.
+// seen running again, they are kept twice as long. Kernels are slow while we wait for that, so even the first hold is many times
+// the longest spin.
 class SpinWatch {
  public:
   // On one of those threads.
@@ -37,7 +38,7 @@ class SpinWatch {
  private:
   static constexpr int64_t kMillisecond = 1'000'000;
   static constexpr int64_t kLongestSpin = 25 * kMillisecond, kLookInterval = kMillisecond / 4;
-  static constexpr int64_t kMinHold = 20 * kMillisecond, kMaxHold = 2560 * kMillisecond;
+  static constexpr int64_t kMinHold = 320 * kMillisecond, kMaxHold = 2560 * kMillisecond;
 
   static std::optional<int64_t> read(clockid_t clock) {
     timespec time;

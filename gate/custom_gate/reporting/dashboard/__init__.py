@@ -26,7 +26,11 @@ def render(runs: list[tuple[str, Run | SpeedRun]], program: Program | None = Non
             if isinstance(run, Run)
         ],
         "speedRuns": [
-            {"label": label, **asdict(run), "timings": [asdict(timing) | {"speed": timing.speed} for timing in run.timings]}
+            {
+                "label": label,
+                **asdict(run),
+                "timings": [asdict(timing) | {"speed": timing.speed} for timing in run.timings],
+            }
             for label, run in runs
             if isinstance(run, SpeedRun)
         ],

@@ -59,9 +59,7 @@ def _cases(op: OpInfo, dtype: torch.dtype) -> Iterator[Case]:
         cotangents = backward.arguments[0]
         if cotangents:
             timed = partial(_forward_and_backward, op, sample)
-            yield replace(
-                backward, label=label + BACKWARD_SUFFIX, timed=timed, draws=FEWEST_DRAWS
-            )
+            yield replace(backward, label=label + BACKWARD_SUFFIX, timed=timed, draws=FEWEST_DRAWS)
 
 
 def _forward(op: OpInfo, first: Any, args: Any, kwargs: dict[str, Any]) -> Any:

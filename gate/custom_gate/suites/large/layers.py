@@ -165,10 +165,8 @@ def _classification(make: Make) -> Iterator[Sample]:
     for rows, classes in (LARGE, SHORT_ROWS, (31, 32_003)):
         yield sample(make(rows, classes), indices(classes, rows))
     if "margin" not in make.op.name:
-        for x in _feature_maps(make):
-            yield sample(
-                x, indices(_CHANNELS, len(x), *x.shape[2:]), make.constant(_CHANNELS).abs()
-            )
+        labels = indices(_CHANNELS, IMAGES[0], *IMAGES[2:])
+        yield sample(make(*IMAGES), labels, make.constant(_CHANNELS).abs())
 
 
 @rule("F.multilabel_margin_loss")

@@ -99,7 +99,8 @@ class Allocator final : public c10::DeviceAllocator {
       pool.parked.emplace(std::pair(block.owner, block.bytes), number);
       pool.parked_bytes += block.bytes;
     } else {
-      pool.cached.emplace(block.bytes, number);
+      // In front of its equals, since the block that was used last is the likeliest to be in the caches.
+      pool.cached.emplace_hint(pool.cached.lower_bound(block.bytes), block.bytes, number);
     }
     report(lock, number, -1);
   }

@@ -21,7 +21,7 @@ from torch_custom.ops.core.scalars import Number, element_bytes
 
 _REAL_DTYPES = [dtype for dtype in DTYPES if not dtype.is_complex]
 # From whichever end is nearer, so that both are exact. e is the number of steps.
-_SPACED = "d < e / 2 || e == 1 ? fma(c, (Value)(PART)d, a) : fma(-c, (Value)(PART)(e - 1 - d), b)"
+_SPACED = "d < e / 2 || e == 1 ? fma(c, (Value){forth}, a) : fma(-c, (Value){back}, b)"
 
 # The start, the end and the step are pairs, which travel as complex numbers.
 _IN_PAIRS = Formula(
@@ -55,6 +55,13 @@ def _widest(target: View) -> DType:
 
 def _constants(dtype: DType, *numbers: Number) -> list[Constant]:
     return [Constant(element_bytes(number, TORCH_DTYPES[dtype]), dtype) for number in numbers]
+
+
+def _as_real(count: str, dtype: DType) -> str:
+    """An expression for a count under 2^52. Few processors have a vector instruction for the cast."""
+    if dtype.needs_float64:
+        return f"(as_double(0x4330000000000000L | ({count})) - 0x1p52)"
+    return f"(float)({count})"
 
 
 def _counting(target: View) -> Position:
@@ -110,6 +117,8 @@ def _fill_steps(out: Tensor, count: float, start: Number, step: Number) -> Tenso
         return out
     dtype = INT64 if target.dtype.is_integer else _widest(target)
     formula = Formula("add(a, multiply(b, c))", (dtype,) * 3, dtype, dtype)
+    if dtype.kind == "float":
+        formula = Formula(f"a + b * {_as_real('c', dtype)}", (dtype, dtype, INT64), dtype, dtype)
     apply(formula, target, [*_constants(dtype, start, step), _counting(target)])
     return out
 
@@ -162,7 +171,8 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
         start, end = (
             torch.full((), limit, dtype=out.dtype, device="cpu").item() for limit in (start, end)
         )
-    expression, header = _SPACED.replace("PART", f"VALUE({part})"), ""
+    expression = _SPACED.format(forth=_as_real("d", part), back=_as_real("e - 1 - d", part))
+    header = ""
     step = (end - start) / (steps - 1) if steps > 1 else 0
     if base is None and _goes_in_pairs(target):
         _fill_in_pairs(target, start.real, end.real, step.real, max(steps // 2, 1))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from custom_backend.kernels.copy.copy import apart_from, copy
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing import whole_table
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.gather import gather, gather_checking
 from custom_backend.kernels.indexing.indices import Axis, Slots, resolve
@@ -166,5 +167,9 @@ def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
                 )
                 write(target, table, slots, identity.expanded(shape), Combine(), check.flag)
             combine = change.combine._replace(counts_old=change.include_self)
-            write(target, table, slots, values, combine, check.flag)
+            whole = at_least_1d(view_of(target))
+            if whole_table.suits(whole, values, combine):
+                whole_table.scatter_in_passes(whole, change.dim, slots, values, combine, check.flag)
+            else:
+                write(target, table, slots, values, combine, check.flag)
     return target

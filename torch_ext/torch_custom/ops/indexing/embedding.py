@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from custom_backend.dtypes import INT64
-from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.indexing import embedding_bag as bags
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.gather import gather
 from custom_backend.kernels.indexing.indices import Axis, resolve, run_bounds_check
+from custom_backend.kernels.indexing.sampled_dots import sampled_dots
 from custom_backend.kernels.indexing.scatter import scatter
+from custom_backend.kernels.indexing.segment_ids import segment_ids
 from custom_backend.view import View, scratch
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
@@ -161,31 +162,47 @@ def embedding_bag(
     if include_last_offset and offsets.numel() == 0:
         raise RuntimeError("include_last_offset: number of offset should be at least 1")
     ids = indices.to(torch.promote_types(indices.dtype, offsets.dtype)).reshape(-1)
-    count, width = offsets.numel() - include_last_offset, weight.shape[1]
-    out, sizes, bag_of = (
-        weight.new_empty(count, width),
-        ids.new_empty(count),
-        ids.new_empty(ids.shape),
+    bag_of, count = ids.new_empty(ids.shape), offsets.numel() - include_last_offset
+    out, sizes, max_indices = reduce_bags(
+        weight, ids, offsets, count, mode, per_sample_weights, padding_idx, bag_of
     )
-    max_indices = ids.new_empty(count, width) if mode == _MAX else ids.new_zeros(count)
-    if out.numel() == 0:
-        return out, bag_of.zero_(), sizes.zero_(), max_indices
+    return out, bag_of, sizes, max_indices
 
+
+def reduce_bags(
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    count: int,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    padding_idx: int = -1,
+    bag_of: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`count` bags, their sizes, and what is behind each extreme. `mode` is a place in `bags.MODES`."""
+    width = weight.shape[1]
+    out, sizes = weight.new_empty(count, width), ids.new_empty(count)
+    max_indices = ids.new_empty(count, width) if mode >= _MAX else ids.new_zeros(count)
+    if out.numel() == 0:
+        if bag_of is not None:
+            bag_of.zero_()
+        return out, sizes.zero_(), max_indices
+
+    ids = ids.contiguous()
+    per_sample_weights = None if per_sample_weights is None else per_sample_weights.contiguous()
     fast_sum = (
-        mode != _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
+        mode < _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
     )
     device = view_of(out).device
     with device.lock, CheckedOp(device, "aten::embedding_bag") as check:
         bounds = _checked_bounds(check, offsets, count, ids.numel())
-        packed = contiguous_copy(view_of(ids))
+        packed = view_of(ids)
         run_bounds_check(
             check,
             BoundsCheck(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID),
         )
         check.conclude()
-        sample_weights = (
-            None if per_sample_weights is None else contiguous_copy(view_of(per_sample_weights))
-        )
+        sample_weights = None if per_sample_weights is None else view_of(per_sample_weights)
         outputs = (view_of(out), view_of(max_indices), view_of(sizes))
         bags.reduce_bags(
             *outputs,
@@ -200,9 +217,9 @@ def embedding_bag(
             mode,
             check.flag,
         )
-        if ids.numel():
-            bags.find_bags(view_of(bag_of), bounds)
-    return out, bag_of, sizes, max_indices
+        if bag_of is not None:
+            segment_ids(view_of(bag_of), bounds.shaped((count,), (1,), 1))
+    return out, sizes, max_indices
 
 
 def _with_zero_row(grad: Tensor) -> Tensor:
@@ -321,8 +338,16 @@ def embedding_bag_per_sample_weights_backward(
         _check_ids(name, ids)
     if grad.numel() == 0 or indices.numel() == 0:
         return grad.new_zeros(indices.numel())
-    device = view_of(grad).device
+    if not (grad.dim() == weight.dim() == 2 and grad.shape[1] == weight.shape[1]):
+        raise RuntimeError(
+            "embedding_bag: the gradient and the weight must be matrices of one width"
+        )
+    if grad.dtype != weight.dtype or offset2bag.numel() != indices.numel():
+        raise RuntimeError(
+            "embedding_bag: the gradient needs the weight's dtype, and each index a bag"
+        )
+    ids, bag_of, grad = indices.reshape(-1), offset2bag.reshape(-1), _with_zero_row(grad)
+    dots, device = grad.new_empty(ids.shape), view_of(grad).device
     with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
-        products = _picked_rows(check, _with_zero_row(grad), offset2bag.reshape(-1))
-        products *= _picked_rows(check, weight, indices.reshape(-1))
-    return products.sum(1).masked_fill_(indices.reshape(-1) == padding_idx, 0)
+        sampled_dots(check, *map(view_of, (dots, grad, bag_of, weight, ids)), OUT_OF_RANGE)
+    return dots.masked_fill_(ids == padding_idx, 0)

@@ -12,6 +12,7 @@ from torch_custom.ops.core import checks
 from torch_custom.ops.core.assertions import require_none
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 from torch_custom.ops.core.scalars import identity_of
+from torch_custom.ops.core.segments import ids_of_positions
 
 _REDUCTION_TYPES = {
     "sum": "sum",
@@ -79,8 +80,10 @@ def _segments(
     text = "segment_reduce(): lengths must not be negative, and must add up to data.size(axis)"
     require_none("aten::segment_reduce", broken, RuntimeError, text)
 
-    places = torch.arange(size, device=data.device).expand(*bounds.shape[:-1], size)
-    ids = (torch.searchsorted(bounds, places, right=True) - 1) % bounds.shape[-1]
+    ids = ids_of_positions(bounds[..., 1:], size)
+    if offsets is not None:
+        is_early = torch.arange(size, device=data.device) < bounds[..., :1]
+        ids.masked_fill_(is_early, lengths.shape[-1])
     inner = (1,) * (data.dim() - given.dim())
     ids = ids.view(*ids.shape, *inner).expand(data.shape)
     return _Segments(axis, ids, lengths.view(*lengths.shape, *inner))

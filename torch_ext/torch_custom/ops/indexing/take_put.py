@@ -16,6 +16,7 @@ from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.indexing import _access
 
+_ELEMENTS_AN_INDEX = 8
 _OUT_OF_RANGE = ErrorSpec(
     IndexError, "out of range: tried to access index {value} on a tensor of {size} elements."
 )
@@ -38,6 +39,8 @@ def _table_and_check(
 
 @kernel("take", "take.out")
 def take(self: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    if out is None and self.numel() <= _ELEMENTS_AN_INDEX * index.numel():
+        self = self.contiguous()  # cheaper than dividing each index by the sizes
     table, bounds_check = _table_and_check(
         "take", self, index, "tried to take from an empty tensor"
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.matmul.matmul import matmul
+from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.view import View
 from torch_custom._compat import private
 from torch_custom._compat.private import share_storage
@@ -24,6 +25,8 @@ _DTYPES = (
     *(torch.complex64, torch.complex128),
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
+# The CPU rounds each product of narrow floats.
+_CROSS = "add(DECODE(T, ENCODE(T, multiply(a, b))), negate(DECODE(T, ENCODE(T, multiply(c, d)))))"
 
 
 def _resolved(tensor: Tensor) -> Tensor:
@@ -262,5 +265,17 @@ def cross(self: Tensor, other: Tensor, *, dim: int = -1, out: Tensor) -> Tensor:
     if self.dtype != other.dtype:
         raise RuntimeError(f"linalg.cross: expected one dtype, got {self.dtype} and {other.dtype}")
     check_out(out, self.dtype, self, other)
-    a, b = ([operand.roll(shift, dim) for shift in (-1, 1)] for operand in (self, other))
-    return torch.sub(a[0] * b[1], a[1] * b[0], out=out)
+    if self.dtype not in _DTYPES:
+        raise checks.unsupported("cross", self.dtype)
+    target, dtype = view_of(out), DTYPES[self.dtype]
+    a, b = (apart_from(target, view_of(operand)) for operand in (self, other))
+    dim = checks.wrap_dim(dim, self.dim())
+
+    def part(view: View, position: int) -> View:
+        sizes = [1 if d == dim else size for d, size in enumerate(view.sizes)]
+        return view.shaped(sizes, view.strides, position % 3 * view.strides[dim])
+
+    for n in range(3):
+        factors = [part(a, n + 1), part(b, n + 2), part(a, n + 2), part(b, n + 1)]
+        apply(Formula(_CROSS, (dtype,) * 4, dtype, dtype), part(target, n), factors)
+    return out

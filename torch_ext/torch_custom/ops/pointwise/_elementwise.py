@@ -55,6 +55,9 @@ class PointwiseSpec:
     # For floats, or only for those: worth it where the expression calls OpenCL's functions.
     on_vectors: bool | torch.dtype = False
     in_float64: bool = False  # where that is fast, whatever the operands' dtype
+    narrow: str = (
+        ""  # with `in_float64`, for narrower results: an expression over special_narrow.cl
+    )
     header: str = (
         "pointwise/elementary.cl"  # what real expressions may use; complex ones have complex.cl
     )
@@ -234,6 +237,8 @@ def formula_for(
         compute, inputs = dtypes.FLOAT64, (dtypes.FLOAT64,) * len(inputs)
     header = "pointwise/complex.cl" if common.is_complex else spec.header
     on_vectors = common.is_floating_point and spec.on_vectors in (True, common)
+    if is_wide and spec.narrow and common != torch.float64:
+        expression, header, on_vectors = spec.narrow, "pointwise/special_narrow.cl", True
     return Formula(expression, inputs, compute, DTYPES[result], header, on_vectors), common, result
 
 

@@ -141,7 +141,7 @@ TABLE: list[tuple[str, PointwiseSpec]] = [
         "conj_physical.out conj_physical_",
         PointwiseSpec({ORDERED_KINDS: "a", "complex": "conjugate(a)"}, inputs="a", casts_out=False),
     ),
-    ("copysign.out", PointwiseSpec("copysign(a, b)", "float", "float", on_vectors=True)),
+    ("copysign.out", PointwiseSpec("copysign(a, b)", "float", "float")),
     ("nextafter.out", PointwiseSpec("next_after(a, b)", "float")),
     ("fmax.out", PointwiseSpec("a != a || a < b ? b : a", ORDERED_KINDS)),
     ("fmin.out", PointwiseSpec("a != a || b < a ? b : a", ORDERED_KINDS)),

@@ -29,7 +29,7 @@ def _check_divisor(operands: Sequence[Operand], dtype: torch.dtype) -> None:
 
 
 def _division(
-    integers: str, floats: str, inputs: str = "a b", on_vectors: bool = False
+    integers: str, floats: str, inputs: str = "a b", on_vectors: bool | torch.dtype = False
 ) -> PointwiseSpec:
     expressions = {INTEGER_KINDS: integers, "float": floats}
     return PointwiseSpec(expressions, inputs=inputs, check=_check_divisor, on_vectors=on_vectors)
@@ -37,7 +37,7 @@ def _division(
 
 def _rounding(function: str) -> PointwiseSpec:
     expressions = {INTEGER_KINDS: "a", "float": f"{function}(a)"}
-    return PointwiseSpec(expressions, inputs="a", casts_out=False, on_vectors=True)
+    return PointwiseSpec(expressions, inputs="a", casts_out=False)
 
 
 TABLE = [
@@ -47,7 +47,7 @@ TABLE = [
     ("round.out", _rounding("rint")),
     (
         "frac.out",
-        PointwiseSpec("a - trunc(a)", "float", inputs="a", casts_out=False, on_vectors=True),
+        PointwiseSpec("a - trunc(a)", "float", inputs="a", casts_out=False),
     ),
     ("fmod.Tensor_out", _division("truncated_remainder(a, b)", "fmod(a, b)", on_vectors=True)),
     (
@@ -62,17 +62,19 @@ for _names, _spec in TABLE:
 
 # By rounding mode, and by whether the divisor is one number, which the CPU does not round first.
 QUOTIENTS = {
-    ("floor", False): _division("floored_quotient(a, b)", "floored_quotient(a, b)"),
-    ("floor", True): _division("floored_quotient(a, b)", "wide_floored_quotient(a, b)", "a b:wide"),
+    ("floor", False): _division(
+        "floored_quotient(a, b)", "floored_quotient(a, b)", on_vectors=torch.float32
+    ),
+    ("floor", True): _division(
+        "floored_quotient(a, b)", "wide_floored_quotient(a, b)", "a b:wide", on_vectors=True
+    ),
     ("trunc", False): _division("truncated_quotient(a, b)", "trunc(stored(divide(a, b)))"),
     ("trunc", True): _division("truncated_quotient(a, b)", "trunc(divide(a, b))", "a b:wide"),
 }
 _TO_DECIMALS = PointwiseSpec(
-    "QUOTIENT(rint(a * b), b)", "float", inputs="a b:setting", casts_out=False, on_vectors=True
+    "QUOTIENT(rint(a * b), b)", "float", inputs="a b:setting", casts_out=False
 )
-_TO_TENS = PointwiseSpec(
-    "rint(QUOTIENT(a, b)) * b", "float", inputs="a b:setting", casts_out=False, on_vectors=True
-)
+_TO_TENS = PointwiseSpec("rint(QUOTIENT(a, b)) * b", "float", inputs="a b:setting", casts_out=False)
 
 
 @kernel("div.out_mode")

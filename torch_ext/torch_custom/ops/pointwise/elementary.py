@@ -25,8 +25,13 @@ def function(
     return PointwiseSpec(expressions, promotion=promotion, inputs=inputs, on_vectors=True)  # type: ignore[arg-type]
 
 
+def _simple(*arguments: str, **options: str) -> PointwiseSpec:
+    """A row that a loop vectorises by itself, which is faster than explicit vectors."""
+    return replace(function(*arguments, **options), on_vectors=False)
+
+
 _SHARED_NAMES = (
-    *("expm1", "log", "log1p", "sqrt"),
+    *("expm1", "log", "log1p"),
     *("sin", "tan", "sinh", "cosh"),
     *("asin", "acos", "atan", "asinh", "acosh", "atanh"),
 )
@@ -38,13 +43,14 @@ TABLE = [
             {"float": "tanh_of(a)", "complex": "complex_tanh(a)"}, promotion="float", inputs="a"
         ),
     ),
+    ("sqrt.out", _simple("sqrt(a)", "complex_sqrt(a)")),
     ("exp.out", replace(function("exp_of(a)", "complex_exp(a)"), on_vectors=torch.float64)),
     ("cos.out", function("cosine_of(a)", "complex_cos(a)")),
     ("exp2.out", function("exp2(a)", "complex_exp(a * LN_2)")),
     ("log2.out", function("log2(a)", "complex_log(a) / LN_2")),
     ("log10.out", function("log10(a)", "complex_log(a) / LN_10")),
-    ("rsqrt.out", function("1 / sqrt(a)", "divide(ONE, complex_sqrt(a))")),
-    ("reciprocal.out", function("1 / a", "divide(ONE, a)")),
+    ("rsqrt.out", _simple("1 / sqrt(a)", "divide(ONE, complex_sqrt(a))")),
+    ("reciprocal.out", _simple("1 / a", "divide(ONE, a)")),
     ("sigmoid.out", function("sigmoid_of(a)", "divide(ONE, plus(complex_exp(-a), 1))")),
     (
         "sinc.out",
@@ -55,7 +61,7 @@ TABLE = [
     ),
     ("erf.out", function("fabs(a) < 1 ? erf(a) : copysign(1 - erfc(fabs(a)), a)")),
     ("erfc.out", function("erfc(a)")),
-    ("lgamma.out", function("lgamma(a)")),
+    ("lgamma.out", replace(function("lgamma(a)"), in_float64=True, narrow="log_gamma(a)")),
     ("atan2.out", function("atan2(a, b)", inputs="a b")),
     ("hypot.out", function("hypot(a, b)", "", "a b", "common")),
     (
@@ -68,7 +74,7 @@ TABLE = [
     ("special_entr.out", function("a < 0 ? -INFINITY : a == 0 ? 0 : -a * log(a)")),
     (
         "angle angle.out",
-        function("a < 0 ? PI : a != a ? a : 0", "atan2(a.y, a.x)", promotion="real float"),
+        _simple("a < 0 ? PI : a != a ? a : 0", "atan2(a.y, a.x)", promotion="real float"),
     ),
 ]
 for _names, _spec in TABLE:
@@ -80,10 +86,10 @@ COMMON_POWERS: dict[Number, PointwiseSpec] = {
     1: PointwiseSpec("a"),
     2: PointwiseSpec("multiply(a, a)"),
     3: PointwiseSpec("multiply(multiply(a, a), a)"),
-    0.5: function("sqrt(a)", "complex_sqrt(a)", "a b"),
-    -0.5: function("1 / sqrt(a)", "divide(ONE, complex_sqrt(a))", "a b"),
-    -1: function("1 / a", "divide(ONE, a)", "a b"),
-    -2: function("1 / (a * a)", "divide(ONE, multiply(a, a))", "a b"),
+    0.5: _simple("sqrt(a)", "complex_sqrt(a)", "a b"),
+    -0.5: _simple("1 / sqrt(a)", "divide(ONE, complex_sqrt(a))", "a b"),
+    -1: _simple("1 / a", "divide(ONE, a)", "a b"),
+    -2: _simple("1 / (a * a)", "divide(ONE, multiply(a, a))", "a b"),
 }
 _TRUTH_POWER = PointwiseSpec("a || !b", "bool")
 _MANTISSA = PointwiseSpec("mantissa_of(a)", "float", inputs="a", casts_out=False)

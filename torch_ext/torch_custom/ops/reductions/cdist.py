@@ -13,6 +13,7 @@ from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 from torch_custom.ops.reductions._reduction import axes_of, reduce_into
 from torch_custom.ops.reductions.var_norm import norm_into
 
+_FEW_ROWS = 2  # of x1, which do not pay for a copy of x2
 # The derivative of a distance d with respect to one coordinate a, times its gradient c.
 _SIGN = "((a > b) - (a < b))"
 _GRADIENTS = {
@@ -46,6 +47,8 @@ def _pairs(x1: Tensor, x2: Tensor, p: float) -> list[Tensor]:
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     if compute_mode not in (None, 0, 1, 2):
         raise RuntimeError(f"possible modes: 0, 1, 2, but was: {compute_mode}")
+    if x2.dim() > 1 and x1.shape[-2:-1] > (_FEW_ROWS,):
+        x2 = x2.mT.contiguous().mT  # neighbouring distances then read neighbouring elements
     pairs = _pairs(x1, x2, p)
     axes = axes_of(pairs[0], -1, False)
     if not axes.terms:

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from custom_backend.dtypes import BOOL, INT64
+from custom_backend.dtypes import BOOL
 from custom_backend.kernels.copy.copy import apart_from, copy
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.transfers import read_sizes
 from custom_backend.kernels.indexing.indices import run_bounds_check
-from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.kernels.sorting.searchsorted import search
 from torch_custom._device.memory import DTYPES, view_of
@@ -19,6 +18,7 @@ from torch_custom._shim import library as shim
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import REALS, require_dtype
 from torch_custom.ops.core.scalars import Number
+from torch_custom.ops.core.segments import ids_of_positions
 
 _SMALL_SET = 64
 _FEW_COMPARISONS = 1 << 18
@@ -155,7 +155,4 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
         with total.device.lock, CheckedOp(total.device, "aten::repeat_interleave") as check:
             run_bounds_check(check, BoundsCheck(total, output_size, output_size + 1, _WRONG_TOTAL))
             run_bounds_check(check, BoundsCheck(view_of(repeats), 0, 2**62, _NEGATIVE_REPEATS))
-    out, positions = repeats.new_empty(output_size), view_of(ends.new_empty(output_size))
-    apply(Formula("a", (INT64,), INT64, INT64), positions, [Position(0, (1,))])
-    search(view_of(out), positions, view_of(ends), "right")
-    return out
+    return ids_of_positions(ends, output_size, repeats.dtype)

@@ -1,4 +1,4 @@
-"""Matmuls that a CSR matrix samples (SDDMM), or that reduce along its rows. Made of checked indexing ops."""
+"""Matmuls that a CSR matrix samples (SDDMM), or that reduce along its rows."""
 
 import math
 from collections.abc import Iterator
@@ -7,12 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from custom_backend.kernels.core.bounds import CheckedOp, ErrorSpec
+from custom_backend.kernels.indexing.embedding_bag import MODES
+from custom_backend.kernels.indexing.sampled_dots import sampled_dots
+from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import COMPRESSED, kernel
 from torch_custom._fallback.mirror import overwrite_sparse
 from torch_custom.ops.core.dtypes import COMPLEX, FLOATS, HALVES, require_dtype
 from torch_custom.ops.core.scalars import Number
+from torch_custom.ops.core.segments import ids_of_positions
+from torch_custom.ops.indexing.embedding import reduce_bags
 
+_BAD_ENTRY = ErrorSpec(
+    RuntimeError, "index {value} of a CSR matrix is out of bounds for size {size}"
+)
 _REDUCTIONS = {
     "max": "amax",
     "min": "amin",
@@ -29,10 +38,8 @@ def chunks(entries: int, width: int) -> Iterator[slice]:
 
 
 def _rows_and_columns(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    columns, ends = matrix.col_indices(), matrix.crow_indices()[..., 1:].contiguous()
-    positions = torch.arange(columns.shape[-1], device=columns.device, dtype=ends.dtype)
-    rows = torch.searchsorted(ends, positions.expand(columns.shape).contiguous(), right=True)
-    return rows, columns.long()
+    columns = matrix.col_indices()
+    return ids_of_positions(matrix.crow_indices()[..., 1:], columns.shape[-1]), columns.long()
 
 
 def _with_values(pattern: Tensor, values: Tensor) -> Tensor:
@@ -49,16 +56,22 @@ def _with_values(pattern: Tensor, values: Tensor) -> Tensor:
 
 def _sddmm(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """For each entry, the product of its row of `left` and its column's row of `right`."""
-    batch, width = left.shape[:-2], left.shape[-1]
-    indices = [index.expand(*batch, -1) for index in _rows_and_columns(pattern)]
-    products = left.new_empty(indices[0].shape)
-    for at in chunks(products.shape[-1], math.prod(batch) * width):
-        a, b = (
-            operand.gather(-2, index[..., at, None].expand(*batch, -1, width))
-            for operand, index in zip((left, right), indices, strict=True)
-        )
-        products[..., at] = a.mul_(b).sum(-1)
-    return products
+    rows, columns = (index.expand(*left.shape[:-2], -1) for index in _rows_and_columns(pattern))
+    dots = left.new_empty(rows.shape)
+    if not (dots.numel() and left.shape[-1]):
+        return dots.zero_()
+    device = view_of(dots).device
+    with device.lock, CheckedOp(device, "aten::sparse_sampled_addmm") as check:
+        sampled_dots(check, *map(view_of, (dots, left, rows, right, columns)), _BAD_ENTRY)
+    return dots
+
+
+def reduce_rows(matrix: Tensor, dense: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """Each row of a CSR matrix is a bag of weighted ids. Also gives the first entry that reaches each extreme."""
+    columns, starts = matrix.col_indices(), matrix.crow_indices()
+    values, number = matrix.values().to(dense.dtype), MODES.index(mode.upper())
+    out, _, winners = reduce_bags(dense, columns, starts, len(matrix), number, values)
+    return out, winners
 
 
 def _check(name: str, matrix: Tensor, *dense: Tensor) -> None:
@@ -141,29 +154,10 @@ def _row_lengths(matrix: Tensor) -> Tensor:
 def mm_reduce(self: Tensor, other: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
     """Also gives, for the backward pass, the first entry that reaches each extreme."""
     reduce = _reduction(self, other, reduce)
-    (rows, columns), values, dense = _rows_and_columns(self), self.values(), _widened(other)
-    count, shape = len(values), (len(self), other.shape[1])
-
-    def terms() -> Iterator[tuple[slice, Tensor, Tensor]]:
-        for at in chunks(count, shape[1]):
-            found = dense.index_select(0, columns[at]).mul_(values[at, None])
-            yield at, rows[at, None].expand(found.shape), found
-
-    if reduce in ("sum", "mean"):
-        total = dense.new_zeros(shape)
-        for at, _, found in terms():
-            total.index_add_(0, rows[at], found)
-        total = total / _row_lengths(self).clamp(min=1) if reduce == "mean" else total
-        return total.to(other.dtype), self.col_indices().new_empty(0)
-    extremes = dense.new_full(shape, -math.inf if reduce == "amax" else math.inf)
-    for _, targets, found in terms():
-        extremes.scatter_reduce_(0, targets, found, reduce)
-    winners = self.col_indices().new_full(shape, count)
-    entries = torch.arange(count, device=self.device, dtype=winners.dtype)
-    for at, targets, found in terms():
-        wins = (found == extremes.gather(0, targets)) | found.isnan()
-        winners.scatter_reduce_(0, targets, entries[at, None].where(wins, count), "amin")
-    return extremes.masked_fill_(_row_lengths(self) == 0, 0).to(other.dtype), winners
+    out, winners = reduce_rows(self, _widened(other), "sum" if reduce == "mean" else reduce)
+    if reduce == "mean":
+        out = out / _row_lengths(self).clamp(min=1)
+    return out.to(other.dtype), winners if reduce in ("amax", "amin") else winners.new_empty(0)
 
 
 @kernel("_sparse_mm_reduce_impl_backward", on=(COMPRESSED,))

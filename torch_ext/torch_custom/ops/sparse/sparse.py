@@ -15,11 +15,12 @@ from torch_custom._fallback.mirror import overwrite_sparse
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.dtypes import FLOATS, INEXACT
 from torch_custom.ops.core.scalars import Number, plain
+from torch_custom.ops.core.segments import ids_of_positions
 from torch_custom.ops.core.sparse_tensors import coo
 from torch_custom.ops.indexing.index_select import index_add
 from torch_custom.ops.pointwise._elementwise import Operand
 from torch_custom.ops.sparse._routes import route_the_rest
-from torch_custom.ops.sparse.csr_matmul import chunks
+from torch_custom.ops.sparse.csr_matmul import chunks, reduce_rows
 
 aten = torch.ops.aten
 _WIDE_FLOATS = (
@@ -77,8 +78,7 @@ def rows_and_columns(
     out: Tensor,
 ) -> Tensor:
     *batch, count = columns.shape
-    positions = torch.arange(count, device=columns.device).expand(columns.shape).contiguous()
-    rows = torch.searchsorted(starts[..., 1:].contiguous(), positions, right=True)
+    rows = ids_of_positions(starts[..., 1:], count)
     pair = [index.reshape(-1).to(out.dtype) for index in (rows, columns)]
     batch_indices = torch.ones_like(columns).nonzero().T[:-1].to(out.dtype) if batch else ()
     return deliver(torch.stack([*batch_indices, *(pair[::-1] if transpose else pair)]), out)
@@ -183,10 +183,7 @@ def sparse_mask(self: Tensor, mask: Tensor) -> Any:
 
 def _spmm(sparse: Tensor, dense: Tensor) -> Tensor:
     if sparse.layout == torch.sparse_csr and dense.dtype in FLOATS and dense.numel():
-        columns, starts = sparse.col_indices(), sparse.crow_indices()
-        return aten._embedding_bag(dense, columns, starts, False, 0, False, sparse.values(), True)[
-            0
-        ]
+        return reduce_rows(sparse, dense, "sum")[0]
     sparse = sparse if sparse.is_sparse else sparse.to_sparse_coo()
     (rows, columns), values = _rows_of(sparse._indices()), sparse._values()
     total = dense.new_zeros(sparse.shape[0], dense.shape[1])
