@@ -13,10 +13,12 @@ from custom_gate import results
 from custom_gate.baselines import baseline
 from custom_gate.files import UsageError
 from custom_gate.reporting import dashboard, markdown, status
+from custom_gate.speed import results as speed_results
 
 DATA = Path(__file__).with_name("data")
 USES = {
     "results-v1.json": lambda path: dashboard.render([("run", results.load(path))]),
+    "speed-v1.json": lambda path: dashboard.render([("run", speed_results.load(path))]),
     "baseline-v2.json": lambda path: status.render([baseline.load(path)]),
     "results-v3.json": lambda path: markdown.render(results.load(path)),
     "baseline-v4.json": lambda path: status.render([baseline.load(path)]),

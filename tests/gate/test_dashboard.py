@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +11,15 @@ from playwright.sync_api import expect, sync_playwright
 
 import processes
 from custom_gate import cli, results
+from custom_gate.speed import results as speed_results
 from gate import full_runs
+from gate.test_run import found_in, gate
 
 pytestmark = pytest.mark.xdist_group("dashboard")  # one browser
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 DATA = Path(__file__).with_name("data")
+SPEED = DATA / "speed-v1.json"
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 844}
 MARKUP = '</script><img src=x onerror="document.title=1">@DATA@<!--"]\\'
 RUN_WIDE = "the suite grouped verified nothing"
@@ -83,6 +87,11 @@ def cell(page, op, dtype="float32", group="dense"):
     return page.locator(f'[data-cell="{group}|{op}|{dtype}"]')
 
 
+def seen_in(page, op, dtype):
+    row = page.locator("tr", has=page.get_by_text(op, exact=True), has_text=dtype)
+    return row.locator("td").last.text_content()
+
+
 def search(page, text):
     page.locator("[name=search]").fill(text)
 
@@ -104,11 +113,11 @@ def test_a_failed_run_opens_on_what_is_new(page, two_runs):
 
 def test_every_change_is_shown_by_suite(page, two_runs):
     page.goto(two_runs + "#view=changes")
-    assert texts(page, ".changes h2") == ["gradients: 3 changes"]
+    assert texts(page, ".changes h2") == ["Regressions: 2", "Moved onto the device: 1"]
     assert texts(page, ".changes summary") == [
-        "mul float32: ● on device → H host fallback fails the gate",
-        "softmax float32: ● on device → ≠ disagrees fails the gate",
-        "cholesky float32: H host fallback → ● on device",
+        "mul float32, in gradients: ● on device → H host fallback fails the gate",
+        "softmax float32, in gradients: ● on device → ≠ disagrees fails the gate",
+        "cholesky float32, in gradients: H host fallback → ● on device",
     ]
     compared, changed, first_only, _ = texts(page, '.numbers tr:has-text("collectives") td')
     assert (compared, changed) == ("0", "0") and int(first_only) > 0
@@ -135,6 +144,13 @@ def test_ops_are_found_by_the_names_that_users_know(page, two_runs):
         "torch.ops.aten.mul.Tensor": ["mul"],
         "F.relu": ["nn.functional.relu"],
         "index_*": ["index_add"],
+        "nn.Dropout": ["nn.functional.dropout"],
+        "torch.nn.BatchNorm3d(8, eps=0.1)": ["nn.BatchNorm3d", "nn.functional.batch_norm"],
+        "torch.clip": ["clamp"],
+        "x.clip(0, 1)": ["clamp"],
+        "torch.concat": ["cat"],
+        "torch.inverse": ["linalg.inv"],
+        "torch.matmul(a, b)": ["matmul"],
         "aten::index.Tensor": ["index"],
     }.items():
         search(page, text)
@@ -234,6 +250,7 @@ def test_a_programs_ops_have_their_verdicts(page, tmp_path):
         "x = torch.ones(2, 2, device='custom', requires_grad=True)\n"
         "torch.nn.functional.linear(x, x).tanh().sum().backward()\n"
         "x.detach().to_sparse_csc()\n"
+        "x.bfloat16().sigmoid().backward(x.detach().bfloat16())\n"
     )
     command = [processes.SCRIPTS / "torch-custom", "run", "--json", "ops.json", "train.py"]
     assert processes.run(command, cwd=tmp_path).returncode == 0
@@ -243,9 +260,18 @@ def test_a_programs_ops_have_their_verdicts(page, tmp_path):
             ("sizes", "sum.gpu_schedule", "float32"): {"verdict": "refused"},
         }
     )
-    page.goto(report(tmp_path, [run], "--program", tmp_path / "ops.json"))
+    run.results = [result for result in run.results if result.suite != "large"]
+    times = speed_results.load(SPEED)
+    slowest = replace(times.timings[0], op="tanh", label=speed_results.BACKWARD_SUFFIX, device=9)
+    speed_results.save(replace(times, timings=[*times.timings, slowest]), tmp_path / "speed.json")
+    page.goto(report(tmp_path, [run], tmp_path / "speed.json", "--program", tmp_path / "ops.json"))
     seen = dict(zip(texts(page, "tbody th"), texts(page, "td:last-child"), strict=True))
     assert list(seen)[:3] == ["aten::to_sparse_csc", "aten::tanh", "aten::tanh_backward"]
+    assert "aten::detach" in texts(page, '[aria-label="Without a verdict"] tbody th')
+    assert "no result" not in page.locator('[aria-label="The rest"]').text_content()
+    assert texts(page, '[aria-label="The slowest ops"] tbody th')[0] == "aten::tanh_backward"
+    assert seen_in(page, "aten::sigmoid", "bfloat16") == "● on device sigmoid"
+    assert seen_in(page, "aten::sigmoid_backward", "bfloat16") == "· not run sigmoid"
     assert "fell back in aten::_to_sparse_csc" in texts(page, "tbody tr")[0]
     assert seen["aten::tanh_backward"] == "≠ disagrees tanh"
     assert seen["aten::sum"] == "R refused sum and 2 more"
@@ -265,8 +291,12 @@ def test_text_stays_text_in_every_view(page, tmp_path):
     program["ops"][0] |= {"op": MARKUP, "dtype": MARKUP, "host_ops": [MARKUP]}
     saved = json.dumps(program, indent=1).replace("\n", "\r\n")
     (tmp_path / "ops.json").write_text(saved, encoding="utf-8-sig")
-    page.goto(report(tmp_path, [first, second], "--program", tmp_path / "ops.json"))
-    for view in ("Your program", "Failures", "Changes", "Coverage", "Ops"):
+    times = speed_results.load(SPEED)
+    times.timings[0] = replace(times.timings[0], op=MARKUP, label=MARKUP, family=MARKUP)
+    speed_results.save(times, tmp_path / "speed.json")
+    others = (tmp_path / "speed.json", "--program", tmp_path / "ops.json")
+    page.goto(report(tmp_path, [first, second], *others))
+    for view in ("Your program", "Failures", "Changes", "Coverage", "Speed", "Ops"):
         page.locator("nav a", has_text=view).click()
         expect(page.locator("[aria-current]")).to_contain_text(view)
         assert MARKUP in page.locator("main").text_content() and not texts(page, "img")
@@ -283,6 +313,105 @@ def test_what_no_run_verified_and_both_colour_schemes(page, tmp_path):
     for scheme, colour in (("light", "rgb(255, 255, 255)"), ("dark", "rgb(20, 24, 29)")):
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
+        expect(page.locator("[name=search]")).to_have_css("background-color", colour)
+        hint = "(box) => getComputedStyle(box, '::placeholder').color"
+        expect(page.locator(".quiet").first).to_have_css(
+            "color", page.locator("[name=search]").evaluate(hint)
+        )
+
+
+def test_a_fix_is_shown_as_one_and_ops_that_came_or_went_are_named(page, tmp_path):
+    passing = full_runs.passing({})
+    known = next(result.key for result in passing.results if result.known_reason)
+    before = full_runs.changed(passing, {("opinfo", "mul", "float32"): {"verdict": "disagrees"}})
+    before.results = [result for result in before.results if result.op != "cos"]
+    after = full_runs.changed(passing, {known: {"verdict": "on device"}})
+    after.results = [result for result in after.results if result.key[:2] != ("opinfo", "sin")]
+    page.goto(report(tmp_path, [before, after]) + "#view=changes")
+    assert texts(page, ".changes h2") == ["Fixed: 2"] and not texts(page, ".changes .alarm")
+    assert "mul float32, in opinfo: ≠ disagrees → ● on device" in texts(page, ".changes summary")
+    went, came = (
+        section.locator("summary").all_text_contents() for section in page.locator(".alone").all()
+    )
+    assert went == ["opinfo: sin"] and "opinfo: cos" in came
+
+    page.goto(report(tmp_path, [before, passing]))
+    page.reload()
+    expect(page.locator("[aria-current]")).to_contain_text("Changes")
+
+
+def test_a_cell_opens_on_its_own_verdict_and_closes_from_anywhere(page, two_runs):
+    page.goto(two_runs + "#view=ops&search==softmax&cell=dense|softmax|float32")
+    assert texts(page, "#cell p")[0].startswith("Run 2: ≠ disagrees: A value")
+    assert texts(page, "#cell summary")[0].startswith("gradients")
+    page.keyboard.press("Escape")
+    assert not texts(page, "#cell")
+
+    search(page, "=svd")
+    for size in (DESKTOP, PHONE):
+        page.set_viewport_size(size)
+        expect(cell(page, "svd", "bfloat16")).to_be_visible()
+    cell(page, "svd", "bfloat16").click()
+    assert "not run" in texts(page, "#cell p")[0]
+
+
+def test_focus_goes_on_to_the_rows_that_a_link_reveals(page, two_runs):
+    page.goto(two_runs + "#view=ops&suite=gradients")
+    page.locator("#view > section > a").first.press("Enter")
+    expect(page.locator("[data-cell]:focus")).to_have_count(1)
+    assert page.evaluate("document.activeElement.parentNode.sectionRowIndex") == 200
+
+
+def test_on_a_phone_a_command_breaks_only_between_words(page, two_runs):
+    page.set_viewport_size(PHONE)
+    page.goto(two_runs)
+    lines = page.locator(".command span").evaluate_all(
+        "(words) => words.map((word) => word.getClientRects().length)"
+    )
+    assert lines and set(lines) == {1}
+
+
+def test_malformed_calls_do_not_count_against_coverage(page, tmp_path):
+    run = full_runs.passing({})
+    run.results = [
+        result
+        for result in run.results
+        if result.family == "fft" and result.suite != "sizes" and result.dtype in ("float32", "any")
+    ]
+    page.goto(report(tmp_path, [run]) + "#view=coverage")
+    assert any(result.suite == "errors" for result in run.results)
+    assert page.locator(".bar").first.get_attribute("aria-label") == "20 on device"
+
+
+def test_speed_beside_the_verdicts_and_by_itself(page, tmp_path):
+    timings = speed_results.load(SPEED).timings
+    page.goto(report(tmp_path, [full_runs.passing({})], SPEED) + "#view=ops&search==cumsum")
+    speeds = [timing.speed for timing in timings if timing.op == "cumsum"]
+    shown = float(cell(page, "cumsum").locator(".ratio").text_content().removesuffix("x"))
+    assert shown == pytest.approx(statistics.geometric_mean(speeds), abs=0.05)
+    cell(page, "cumsum").click()
+    assert len(texts(page, "#cell .timings tbody tr")) == len(speeds)
+
+    page.goto(report(tmp_path, [], SPEED))
+    page.reload()
+    assert texts(page, "nav a") == ["Speed"]
+    assert texts(page, ".timings b") == [timing.op for timing in timings]
+    assert sum(map(int, filter(None, texts(page, ".histogram small")))) == len(timings)
+    page.set_viewport_size(PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    search(page, "torch.cumsum")
+    assert set(texts(page, ".timings b")) == {"cumsum"}
+
+
+@pytest.mark.slow
+def test_a_copied_command_reproduces_its_failure(page, tmp_path):
+    failed = gate(tmp_path, "run --import planted_faults --suite planted --ops =square --jobs 1")
+    page.goto(report(tmp_path, [found_in(tmp_path)]))
+    page.locator(".new button").click()
+    expect(page.locator(".new button")).to_have_text("Copied")
+    copied, (seen, _) = page.evaluate("navigator.clipboard.readText()"), texts(page, ".new pre")
+    again = gate(tmp_path, copied.partition("custom-gate ")[2])
+    assert failed.returncode == again.returncode == 1 and seen in again.stdout
 
 
 @pytest.mark.parametrize(

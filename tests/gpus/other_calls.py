@@ -27,6 +27,7 @@ CPU_SCHEDULE_ONLY = {
     "indexing/buckets.cl write_buckets",
     "indexing/scatter.cl scatter_in_order",
     "linalg/triangular.cl substitute_many",
+    "matmul/small_matmul.cl small_matmul",
     "quantization/integer_matvec.cl integer_matvec",
     "random/randperm.cl sort_buckets",
     "sorting/sort.cl sort_lines",

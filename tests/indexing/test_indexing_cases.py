@@ -254,3 +254,31 @@ def test_gradients_stay_on_the_device(op):
 )
 def test_malformed_calls_raise_the_cpus_type(misuse):
     agree(misuse, noise((4, 5), torch.float32), torch.tensor([2, 2, 0]), raises=True)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_a_narrow_table_that_most_positions_reach(whole_rows, reduce, dtype):
+    index = picks(3001, 12_007, 3)
+    x, values = ((noise(shape, torch.int8) % 8).to(dtype) for shape in ((3001, 4), index.shape))
+
+    def update(x, index, values):
+        index = index[:, :1].expand(-1, 3) if whole_rows else index
+        return x[:, 1:].scatter_reduce_(0, index, values, reduce, include_self=whole_rows)
+
+    agree(update, x, index, values)
+    index[-1] = 3001
+    agree(update, x, index, values, raises=True)
+
+
+def test_a_deferred_error_leaves_a_mean_unwritten():
+    x = torch.arange(4.0).custom()
+    with pytest.raises(RuntimeError, match="out of bounds"), torch.custom.bounds_check("deferred"):
+        x.scatter_reduce_(0, torch.tensor([0, 0, 1, 4]).custom(), x + 1, "mean")
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+def test_repeats_of_every_length_around_a_vector():
+    agree(torch.repeat_interleave, torch.tensor([0, 0, 15, 16, 17, 0, 1, 40, 2, 0, 3, 0]))

@@ -102,3 +102,21 @@ def test_long_sums_are_as_accurate_as_the_cpus():
 )
 def test_bad_operands_are_refused(misuse):
     agree(misuse, whole((2, 3)), raises=True)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.complex64])
+@pytest.mark.parametrize("batch, m, k, n", [(513, 2, 3, 4), (513, 1, 37, 1), (1, 515, 7, 1)])
+def test_many_small_products(batch, m, k, n, dtype):
+    a, b, bias = (
+        whole((batch, m, k), dtype),
+        whole((batch, n, k), dtype, 1),
+        whole((m, 1), dtype, 2),
+    )
+    agree(lambda a, b: (a @ b.mT) + 0, a, b)
+    agree(
+        lambda a, b, bias: torch.baddbmm(bias, a, b.mT.contiguous(), alpha=2, beta=-1) + 0,
+        a,
+        b,
+        bias,
+    )

@@ -130,3 +130,29 @@ def test_a_users_out_is_checked(misuse):
 def test_mixed_devices_are_refused():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(3, device="custom") + torch.ones(3)
+
+
+@pytest.mark.parametrize("width", [2, 7, 15])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, row: x[:, 1:] * row,
+        lambda x, row: x[:, 1:].flip(1),
+        lambda x, row: x[:, 1:].contiguous().add_(x[:, :1]),
+        lambda x, row: x[:, 1:].tril(-500),
+        lambda x, row: torch.fmod(x[:, 1:], row),
+        lambda x, row: x.view(3, -1, x.shape[1])[:, 1:, 1:].to(torch.int16),
+    ],
+    ids=["broadcast", "reversed", "in place", "positions", "on vectors", "three dimensions"],
+)
+def test_many_short_rows(function, width):
+    rows = 3 * (6001 // width + 2)
+    agree(function, noise((rows, width + 1), torch.float32), noise((width,), torch.float32, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_floats_wrap_into_narrow_integers(dtype):
+    agree(
+        lambda x: x.to(dtype),
+        torch.tensor([-1.5, 255.9, 256, -129, 40000.5, -70000, 2.0**30 + 128] * 5),
+    )

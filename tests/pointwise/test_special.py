@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import special
 
-from agreement import WHOLE_FLOATS, agree
+from agreement import WHOLE_FLOATS, agree, assert_same
+from custom_backend.runtime import devices
 
 WAVES = {
     special.bessel_j0: partial(mpmath.besselj, 0),
@@ -58,3 +59,47 @@ def test_the_upper_gamma_function_of_a_small_shape_does_not_cancel():
     a, x = torch.cartesian_prod(torch.logspace(-9, 1, 9), torch.logspace(-3, 1, 9)).to(dtype).T
     true = exact(lambda a, x: mpmath.gammainc(a, x, regularized=True), a, x)
     assert within(torch.igammac(a.custom(), x.custom()), true, true, 32)
+
+
+def _scaled(function, sign):
+    return lambda order, x: function(order, x) * mpmath.exp(sign * abs(x))
+
+
+POSITIVE = torch.cat(
+    [torch.logspace(-30, 0, 31), torch.linspace(1.01, 12, 150), torch.tensor([40.0, 80])]
+)
+SIGNED = torch.cat([POSITIVE, -POSITIVE[24:-2] - 0.003])
+PROBABILITIES = torch.cat([torch.logspace(-37, -1, 73), torch.linspace(0.11, 0.9999, 90)])
+FITTED = {
+    "erfinv": (mpmath.erfinv, torch.cat([-PROBABILITIES, 1 - torch.logspace(-7, -1, 50)])),
+    "ndtri": (lambda p: mpmath.sqrt(2) * mpmath.erfinv(2 * mpmath.mpf(p) - 1), PROBABILITIES[40:]),
+    "gammaln": (
+        lambda x: mpmath.loggamma(x).real,
+        torch.cat([SIGNED, torch.tensor([1e30, 1.000001])]),
+    ),
+    "digamma": (mpmath.digamma, torch.cat([SIGNED, torch.tensor([3e38])])),
+    "i0": (partial(mpmath.besseli, 0), SIGNED),
+    "i1": (partial(mpmath.besseli, 1), SIGNED),
+    "i0e": (partial(_scaled(mpmath.besseli, -1), 0), torch.cat([SIGNED, torch.tensor([1e9])])),
+    "i1e": (partial(_scaled(mpmath.besseli, -1), 1), torch.cat([SIGNED, torch.tensor([1e9])])),
+    "modified_bessel_k0": (partial(mpmath.besselk, 0), POSITIVE[::4]),
+    "scaled_modified_bessel_k1": (partial(_scaled(mpmath.besselk, 1), 1), POSITIVE[::4]),
+}
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_float32_results_are_right_to_two_ulps_where_float64_is_fast(name):
+    if not devices.get(0).has_fast_float64:
+        pytest.skip("this device computes them in float32")
+    function, x = FITTED[name]
+    true = exact(function, x)
+    assert within(getattr(special, name)(x.custom()), true, true.abs(), 2)
+
+
+@pytest.mark.parametrize(
+    "op", [*(getattr(special, name) for name in FITTED), partial(special.polygamma, 1)]
+)
+def test_float32_and_float64_agree_at_poles_and_limits(op):
+    x = torch.tensor([0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 1e-40, 200, math.inf, -math.inf, math.nan])
+    wide = op(x.custom().to(WHOLE_FLOATS[-1])).float().cpu()
+    assert_same(op(x.custom()), wide, rtol=1e-6, atol=0)

@@ -169,3 +169,12 @@ def test_interpolation_by_areas(size):
         rtol=1e-5,
         atol=1e-5,
     )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_maxima_across_many_channels_keep_the_first_tie_and_the_last_nan(dtype):
+    x = noise((1, 5, 6, 21), dtype).round().permute(0, 3, 1, 2)
+    x[0, 3, 1:3, 2], x[0, 20] = torch.nan, -torch.inf
+    agree(partial(F.max_pool2d, kernel_size=3, stride=2, padding=1, return_indices=True), x)
+    agree(partial(F.adaptive_max_pool2d, output_size=(2, 4), return_indices=True), x)

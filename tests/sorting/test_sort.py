@@ -109,3 +109,15 @@ def test_bad_calls(function):
 
 def test_negative_ids_are_named():
     assert "non-negative" in same_error(torch.bincount, torch.tensor([3, -2]))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("length", [0, 1, 2, 7, 8, 9])
+def test_searches_probe_as_the_cpus_do_even_in_an_unsorted_line(length):
+    line, values = noise((length,), torch.float32).round(), noise((70,), torch.float32, 1).round()
+    values[5] = math.nan
+    agree(
+        lambda *pair: [torch.searchsorted(*pair, right=right) for right in (False, True)],
+        line,
+        values,
+    )

@@ -171,3 +171,33 @@ def test_the_host_gets_no_bad_coordinate_and_takes_unsorted_ones(monkeypatch):
     coo._indices()[1, 0] = 3
     with pytest.raises(RuntimeError, match=r"index 3 .* out of bounds for size 3"):
         coo @ coo
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("width", [1, 37])
+def test_csr_products_by_rows_and_by_entries(width):
+    matrix = MATRIX.round().index_fill(0, torch.tensor([2]), 0)
+    left, right = (noise((rows, width), torch.int8, rows).float() for rows in MATRIX.shape)
+    for reduce in ("sum", "mean", "amax", "amin"):
+        agree(
+            lambda a, b, how=reduce: torch.sparse.mm(a.to_sparse_csr(), b, how),
+            matrix,
+            right,
+            **CLOSE,
+        )
+    agree(
+        lambda a, x, y: torch.sparse.sampled_addmm(a.to_sparse_csr(), x, y.T).values(),
+        matrix,
+        left,
+        right,
+    )
+
+
+def test_a_bad_column_of_a_csr_matrix_is_an_error():
+    parts = [torch.tensor(part).custom() for part in ([0, 1, 2], [0, 9], [1.0, 2])]
+    matrix = torch.sparse_csr_tensor(*parts, (2, 3), check_invariants=False, device="custom")
+    dense = torch.ones(3, 4, device="custom")
+    with pytest.raises(RuntimeError, match="index 9 of a CSR matrix is out of bounds for size 3"):
+        torch.sparse.sampled_addmm(matrix, dense[:2], dense.T)
+    with pytest.raises(RuntimeError, match="to be 9"):
+        torch.sparse.mm(matrix, dense, "amax")

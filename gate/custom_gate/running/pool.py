@@ -131,7 +131,7 @@ class Pool:
     def machine(self) -> tuple[str, int]:
         """The processor, and the number of PyTorch's threads."""
         self._workers[0].pipe.send("machine")
-        return self._workers[0].answer("cannot name the processor")  # type: ignore[no-any-return]
+        return self._workers[0].answer("cannot name the processor")
 
     def run(self, tasks: list[Listing], jobs: int) -> Iterator[Result]:
         return self._answers(tasks, jobs)

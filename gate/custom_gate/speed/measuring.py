@@ -18,7 +18,7 @@ from custom_gate.suite import Case
 _SECONDS_A_SERIES = 0.015
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _HEAP_BYTES = 1 << 29
-_SHORTEST_ROUND = 200e-6  # quicker calls are timed in batches, which share the wait for the device
+_SHORTEST_ROUND = 400e-6  # quicker calls are timed in batches, which share the wait for the device
 
 
 class Times(NamedTuple):
@@ -46,6 +46,8 @@ def measure(case: Case, device: torch.device) -> Times:
     for side in sides:
         side(1)  # builds kernels, and fills the allocator's pool
     slowest = max(side(1) for side in sides)
+    if slowest < _SHORTEST_ROUND:  # much of that was cold caches, and the wait
+        slowest = max(side(10) for side in sides)
     calls = max(int(_SHORTEST_ROUND / slowest), 1)
     rounds = min(max(int(_SECONDS_A_SERIES / slowest / calls), _FEWEST_ROUNDS), _MOST_ROUNDS)
 

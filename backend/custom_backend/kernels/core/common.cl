@@ -61,6 +61,9 @@ INLINE float exact_fma(float a, float b, float c) { return fma(a, b, c); }
 #include "core/quotient.cl"
 
 #define CACHE_LINE 64
+#ifndef PREFETCHES_STREAMS  // set by library.py where asking ahead helps a contiguous stream
+#define PREFETCHES_STREAMS 0
+#endif
 
 // Asks for a row, or for the start of a long one. A hint, so the address need not be valid.
 INLINE void prefetch_row(global const void *row, long bytes) {

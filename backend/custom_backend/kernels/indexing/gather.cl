@@ -34,7 +34,7 @@ KERNEL gather(Walk walk, global Element *out, global const Element *table,
   FOR_EACH_RUN(walk, run) {
 #if STEP_CLASS(2) == 0
     // One index serves the whole run: copy a row.
-    if (NATIVE_CPU && run.coordinate[1] + ROWS_AHEAD < walk.size[1]) {
+    if (NATIVE_CPU && (PREFETCHES_ROWS || PREFETCHES_STREAMS) && run.coordinate[1] + ROWS_AHEAD < walk.size[1]) {
       const long later = wrapped(index[run.at[2] + ROWS_AHEAD * walk.stride[2][1]], size);
       const long bytes = run.length * sizeof(Element);
       prefetch_row(table + run.at[1] + ROWS_AHEAD * walk.stride[1][1] + later * stride, bytes);

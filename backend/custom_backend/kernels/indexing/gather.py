@@ -53,6 +53,7 @@ def _launch(
         T=BITS[out.dtype.size],
         INDEX=index.dtype,
         CHECKING=checking,
+        PREFETCHES_ROWS=not slots.stay_in_cache(out.dtype),
         NEAR=vectorises,
         UNIT_STRIDE=vectorises and slots.stride == 1,
         WRAPS=not vectorises or low < 0,

@@ -10,12 +10,12 @@ from custom_backend.view import View
 
 def sampled_dots(
     check: CheckedOp,
+    error: ErrorSpec,
     out: View,
     left: View,
     rows: View,
     right: View,
     columns: View,
-    error: ErrorSpec,
 ) -> None:
     """`out`, which is not empty, and the indices are batch x pairs. The tables are batch x rows x width."""
     for index, table in ((rows, left), (columns, right)):

@@ -5,17 +5,21 @@
 
 from math import prod
 
+from custom_backend.dtypes import INT64
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import GRAIN, Walk, dims_of, in_row_major_order, merged
 from custom_backend.kernels.indexing.buckets import scatter_bucketed, writes_rows
 from custom_backend.kernels.indexing.combine import Combine
-from custom_backend.kernels.indexing.indices import Slots
+from custom_backend.kernels.indexing.indices import Slots, slot_dtype
 from custom_backend.kernels.indexing.segments import scatter_sorted
+from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.sizes import cache_by_sizes
-from custom_backend.view import Ints, View
+from custom_backend.view import Constant, Ints, View, scratch, span
+
+_SHORT_RUN = 16
 
 
 def scatter(
@@ -43,11 +47,34 @@ def scatter(
         scatter_sorted(table, slots, values, combine, status)
     else:
         walk = _in_independent_chunks(device, schedule, table.sizes, strides, slots.stride)
+        if _has_short_colliding_runs(walk, schedule) and walk.count >= 2 * GRAIN:
+            table, slots = _flattened(table, slots)
+            strides = (table.strides, values.strides, slots.view.strides)
+            walk = _in_independent_chunks(device, schedule, table.sizes, strides, slots.stride)
         leaves_cores_idle = writes_rows(walk) and walk.chunks < schedule.units
         if walk.count >= 2 * GRAIN and (leaves_cores_idle or not slots.stay_in_cache(table.dtype)):
             scatter_bucketed(walk, table, slots, values, combine, status)
         else:
             _scatter_in_order(walk, table, slots, values, combine, status)
+
+
+def _has_short_colliding_runs(walk: Walk, schedule: Schedule) -> bool:
+    """As when each element of a narrow table's rows has its own index."""
+    table_step, _, slot_step = walk.inner.strides
+    is_short = table_step != 0 and slot_step != 0 and walk.inner.size < _SHORT_RUN
+    return is_short and walk.chunks < schedule.units
+
+
+def _flattened(table: View, slots: Slots) -> tuple[View, Slots]:
+    """Slots that count the table's elements, so that all the positions make one run."""
+    limit = span(table.sizes, table.strides) + (slots.limit - 1) * slots.stride
+    flat = scratch(table.device, table.sizes, slot_dtype(limit))
+    numbers = [Constant(value, INT64) for value in longs(slots.limit, slots.stride)]
+    formula = Formula("(ulong)a < c ? a * d + b : -1", (INT64,) * 4, INT64, INT64)
+    apply(formula, flat, [slots.view, Position(0, table.strides), *numbers])
+    return table.shaped(table.sizes, (0,) * len(table.sizes)), Slots(
+        flat, limit, 1, slots.are_local
+    )
 
 
 def scatter_serially(

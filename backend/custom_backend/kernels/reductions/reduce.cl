@@ -53,8 +53,12 @@ typedef PASTE(SCALAR, 16) Vec;
 #endif
 
 #if TERM_IS_VECTORIZED
-INLINE Vec terms_at(global const Value *at) {
+INLINE Vec terms_at(global const STORAGE(STORED) *at) {
+#if STORED_BYTES < T_BYTES  // bfloat16
+  const Vec a = as_float16(convert_uint16(vload16(0, at)) << 16);
+#else
   const Vec a = LOAD_VEC(at);
+#endif
   return TERM;
 }
 #endif
@@ -143,10 +147,10 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
         const int count = min(run.length - first, (long)BATCH);
         Vec batch = IDENTITY;
 #if TERM_IS_VECTORIZED && STEP_CLASS(1) == 1
-        global const Value *stored = a_in + output.at[1] + run.at[1] + first;
+        global const STORAGE(STORED) *stored = a_in + output.at[1] + run.at[1] + first;
         int i = 0;
         for (; i + 4 * WIDTH <= count; i += 4 * WIDTH) {
-          prefetch_row(stored + i + 16 * BLOCK, 4 * sizeof(Vec));
+          prefetch_row(stored + i + 16 * BLOCK, 4 * WIDTH * sizeof *stored);
           Vec a = terms_at(stored + i), b = terms_at(stored + i + WIDTH);
           Vec c = terms_at(stored + i + 2 * WIDTH), d = terms_at(stored + i + 3 * WIDTH);
           a = COMBINE_VECS(a, b), c = COMBINE_VECS(c, d), a = COMBINE_VECS(a, c);
@@ -157,7 +161,7 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
           batch = COMBINE_VECS(batch, vec);
         }
         for (; i < count; i++) {
-          const Value a = stored[i];
+          const Value a = DECODE(STORED, stored[i]);
           rest = combine(rest, TERM);
         }
 #else

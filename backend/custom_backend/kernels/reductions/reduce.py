@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from custom_backend.dtypes import FLOAT32, FLOAT64, DType
+from custom_backend.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from custom_backend.errors import TooManyDimensionsError
 from custom_backend.kernels.copy.copy import copy
 from custom_backend.kernels.core.casts import converted, rounded
@@ -230,6 +230,16 @@ def _vector_macros(spec: ReductionSpec) -> Macros:
     return {"SCALAR": scalar_name(dtype), "COMBINE_VECS(a, b)": f"({expression})"}
 
 
+def _has_vector_terms(spec: ReductionSpec, stored: DType) -> bool:
+    is_loadable = stored is spec.compute or (stored is BFLOAT16 and spec.compute is FLOAT32)
+    return (
+        spec.term in _VECTORIZED_TERMS
+        and is_loadable
+        and spec.inputs[0] in (stored, spec.compute)
+        and spec.compute.kind not in ("bool", "complex")
+    )
+
+
 def _program(
     device: Device,
     spec: ReductionSpec,
@@ -274,9 +284,8 @@ def _program(
         COMBINE=COMBINE_EXPRESSIONS[spec.reduction_type],
         IDENTITY=identity(spec.reduction_type, spec.compute),
         TERM=spec.term,
-        TERM_IS_VECTORIZED=spec.term in _VECTORIZED_TERMS
-        and stored[0] is spec.inputs[0] is spec.compute
-        and spec.compute.kind not in ("bool", "complex"),
+        TERM_IS_VECTORIZED=_has_vector_terms(spec, stored[0]),
+        STORED=stored[0],
         CONVERTED_RESULT=converted(f"({spec.project})", spec.compute, out),
         ALONG_INPUTS=along_inputs,
         PARAMETERS="".join(parameters),

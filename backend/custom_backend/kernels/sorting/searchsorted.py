@@ -1,5 +1,6 @@
 """Launches searchsorted.cl."""
 
+from custom_backend.dtypes import INT32, INT64
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.lines import items_for
 from custom_backend.kernels.core.walk import ceil_div, in_memory_order
@@ -27,6 +28,7 @@ def search(out: View, values: View, sequence: View, side: str) -> None:
         "search",
         T=values.dtype,
         OUT=out.dtype,
+        PLACE=INT32 if length < 2**31 else INT64,
         GOES_RIGHT=_GOES_RIGHT[side],
         TASK_SIZE=task_size,
         **walk.macros,

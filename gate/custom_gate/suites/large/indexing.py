@@ -21,7 +21,7 @@ from custom_gate.suites.large.rules import (
 )
 
 # The indexed tensor's shape, the dimension, and how many indices there are.
-_ACCESSES = (
+_ACCESSES: tuple[tuple[tuple[int, ...], int, int], ...] = (
     ((50_021, 64), 0, 35_003),
     ((101, 48), 0, 30_011),
     ((50_021,), 0, 1_000_003),
@@ -51,7 +51,7 @@ def _by_slices(make: Make) -> Iterator[Sample]:
             shape = _resized(shape, dim, max(shape[dim], count + 5))
             index = torch.randperm(shape[dim])[:count]
         source = _source(make, _resized(shape, dim, count))
-        rest: list[Any] = {"index_select": [], "index_fill": [3]}.get(name, [source])  # type: ignore[assignment]
+        rest: list[Any] = {"index_select": [], "index_fill": [3]}.get(name, [source])
         yield sample(make(*shape), dim, index, *rest, *_reducing(make))
 
 

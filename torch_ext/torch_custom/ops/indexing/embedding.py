@@ -349,5 +349,5 @@ def embedding_bag_per_sample_weights_backward(
     ids, bag_of, grad = indices.reshape(-1), offset2bag.reshape(-1), _with_zero_row(grad)
     dots, device = grad.new_empty(ids.shape), view_of(grad).device
     with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
-        sampled_dots(check, *map(view_of, (dots, grad, bag_of, weight, ids)), OUT_OF_RANGE)
+        sampled_dots(check, OUT_OF_RANGE, *map(view_of, (dots, grad, bag_of, weight, ids)))
     return dots.masked_fill_(ids == padding_idx, 0)

@@ -62,7 +62,7 @@ def _sddmm(pattern: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return dots.zero_()
     device = view_of(dots).device
     with device.lock, CheckedOp(device, "aten::sparse_sampled_addmm") as check:
-        sampled_dots(check, *map(view_of, (dots, left, rows, right, columns)), _BAD_ENTRY)
+        sampled_dots(check, _BAD_ENTRY, *map(view_of, (dots, left, rows, right, columns)))
     return dots
 
 
