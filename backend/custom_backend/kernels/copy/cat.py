@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from custom_backend.kernels.copy.copy import copy, copy_call
 from custom_backend.kernels.core.library import kernel
+from custom_backend.kernels.core.tensor_lists import steps_of
 from custom_backend.kernels.core.walk import ANY_STEP, dims_of, walk_pair
 from custom_backend.kernels.pointwise.pointwise import apply_each
-from custom_backend.view import View, is_dense
+from custom_backend.view import View
 
 _MAX_PAIRED_NUMEL = 1024
 _MAX_PAIRED_DIMS = 4  # two walks of more might not fit among a kernel's arguments
@@ -19,7 +20,7 @@ def concatenate(target: View, parts: Sequence[View], dim: int) -> None:
         destination = target.shaped(part.sizes, target.strides, start * target.strides[dim])
         start += part.sizes[dim]
         is_small = 0 < part.numel <= _MAX_PAIRED_NUMEL and len(part.sizes) <= _MAX_PAIRED_DIMS
-        if len(parts) > 2 and _lie_alike(destination, part):
+        if len(parts) > 2 and steps_of([destination, part]) == (1, 1):
             dense.append(copy_call(destination, part))
         elif not is_small or part.dtype is not target.dtype:
             copy(destination, part)
@@ -31,11 +32,6 @@ def concatenate(target: View, parts: Sequence[View], dim: int) -> None:
     if pending:
         copy(*pending)
     apply_each(dense)
-
-
-def _lie_alike(first: View, second: View) -> bool:
-    dims = dims_of(first.sizes, first.strides, second.strides)
-    return all(a == b for _, (a, b) in dims) and is_dense(first.sizes, first.strides)
 
 
 def _copy_two(*pairs: tuple[View, View]) -> None:

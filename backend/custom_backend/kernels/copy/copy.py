@@ -1,8 +1,8 @@
 """Copies, casts and fills for any layout."""
 
-from custom_backend.dtypes import BITS, DType
+from custom_backend.dtypes import BITS, INT64, DType
 from custom_backend.kernels.copy.transpose import copy_by_tiles
-from custom_backend.kernels.pointwise.pointwise import Call, Formula, apply
+from custom_backend.kernels.pointwise.pointwise import Call, Formula, Position, apply
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Constant, View, scratch
@@ -58,3 +58,7 @@ def apart_from(target: View, source: View, in_step: bool = False) -> View:
     if in_step and layouts[0] == layouts[1]:
         return source
     return contiguous_copy(source.unexpanded()).expanded(source.sizes)
+
+
+def fill_positions(target: View, position: Position) -> None:
+    apply(_identity(INT64), target, [position])

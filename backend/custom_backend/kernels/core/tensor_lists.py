@@ -29,7 +29,7 @@ def launch_each(
     by_steps: dict[Ints | None, list[Operands]] = defaultdict(list)
     for operands in sets:
         if operands.views[0].numel:
-            by_steps[_steps_of(operands.views)].append(operands)
+            by_steps[steps_of(operands.views)].append(operands)
     for steps, alike in by_steps.items():
         if steps is not None and len(alike) > 1:
             _launch_together(build, alike, steps, shared)
@@ -61,7 +61,7 @@ def are_independent(sets: Iterable[tuple[Sequence[View], Sequence[View]]]) -> bo
     return True
 
 
-def _steps_of(views: Sequence[View]) -> Ints | None:
+def steps_of(views: Sequence[View]) -> Ints | None:
     """1 for a view that lies as the first does, and 0 for one element. None unless all are, and the first is dense."""
     sizes, first = views[0].sizes, views[0].strides
     steps = []

@@ -1,9 +1,10 @@
 """A random permutation: the positions, sorted by random keys. Both schedules give the same one."""
 
 from custom_backend.dtypes import INT64, UINT32
+from custom_backend.kernels.copy.copy import fill_positions
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import GRAIN
-from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
+from custom_backend.kernels.pointwise.pointwise import Position
 from custom_backend.kernels.random.draw import SamplerSpec, draw
 from custom_backend.kernels.random.philox import PhiloxState
 from custom_backend.kernels.sorting.radix_pairs import CPU_DIGIT_BITS, radix_pass, sort_pairs
@@ -20,7 +21,7 @@ def permutation(device: Device, rng_state: PhiloxState, count: int) -> View:
     bits = min((count.bit_length() + _SPARE_KEY_BITS + 7) // 8 * 8, 64)  # whole bytes
     known = CPU_DIGIT_BITS if count > GRAIN else 0
     if known or not device.schedule.is_cpu:
-        apply(Formula("a", (INT64,), INT64, INT64), positions, [Position(0, (1,))])
+        fill_positions(positions, Position(0, (1,)))
     if not device.schedule.is_cpu:
         return sort_pairs(keys, positions, bits)[1]
 

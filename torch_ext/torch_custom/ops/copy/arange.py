@@ -8,6 +8,7 @@ from torch import Tensor
 
 from custom_backend import dtypes
 from custom_backend.dtypes import COMPLEX64, FLOAT32, INT64, DType
+from custom_backend.kernels.copy.copy import fill_positions
 from custom_backend.kernels.pointwise.pointwise import Formula, Position, apply
 from custom_backend.view import Constant, View, contiguous_strides
 from torch_custom._compat import installed_cpu
@@ -109,7 +110,7 @@ def _fill_steps(out: Tensor, count: float, start: Number, step: Number) -> Tenso
     if isinstance(start, int) and isinstance(step, int) and target.dtype is INT64:
         steps = tuple(step * stride for stride in contiguous_strides(target.sizes))
         if -(2**63) <= start < 2**63 and all(-(2**63) <= each < 2**63 for each in steps):
-            apply(Formula("a", (INT64,), INT64, INT64), target, [Position(start, steps)])
+            fill_positions(target, Position(start, steps))
             return out
     if _goes_in_pairs(target):
         last = start.real + step.real * (count - 1)
