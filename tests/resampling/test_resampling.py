@@ -178,3 +178,30 @@ def test_maxima_across_many_channels_keep_the_first_tie_and_the_last_nan(dtype):
     x[0, 3, 1:3, 2], x[0, 20] = torch.nan, -torch.inf
     agree(partial(F.max_pool2d, kernel_size=3, stride=2, padding=1, return_indices=True), x)
     agree(partial(F.adaptive_max_pool2d, output_size=(2, 4), return_indices=True), x)
+
+
+@pytest.mark.parametrize(
+    "function, rank",
+    [
+        (partial(F.pixel_unshuffle, downscale_factor=2), 4),
+        (partial(F.avg_pool3d, kernel_size=2), 5),
+        (lambda x: F.conv3d(x.long(), x[:, :, :3, :3, :3].long()), 5),
+        (lambda x: aten._prelu_kernel_backward(x.contiguous(), x, x[:1, :1, :1, :1])[0], 4),
+        (
+            lambda x: aten.adaptive_max_pool3d_backward(
+                (y := F.adaptive_max_pool3d(x, 2, True))[0], x, y[1]
+            ),
+            5,
+        ),
+    ],
+    ids=[
+        "pixel_unshuffle",
+        "avg_pool3d",
+        "conv3d",
+        "prelu backward",
+        "adaptive_max_pool3d backward",
+    ],
+)
+def test_results_of_channels_last_inputs_have_the_cpus_strides(function, rank):
+    x = noise((2, *[4] * (rank - 2), 3), torch.float32).round().movedim(-1, 1)
+    assert agree(function, x).stride() == function(x).stride()

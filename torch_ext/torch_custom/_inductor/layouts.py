@@ -11,13 +11,17 @@ from torch._inductor.virtualized import V
 
 from torch_custom._inductor import lowerings
 from torch_custom._inductor.formulas import names_in
-from torch_custom.ops.core.memory_formats import has_channels_last_strides, strides_for
+from torch_custom.ops.core.memory_formats import (
+    convolution_keeps_format,
+    has_channels_last_strides,
+    strides_for,
+)
 
 aten = torch.ops.aten
 
 # The two agree on these only if the operands are contiguous.
 NEED_CONTIGUOUS = names_in("""
-    _segment_reduce_backward adaptive_max_pool3d_backward channel_shuffle max_unpool2d
+    _segment_reduce_backward channel_shuffle max_unpool2d
     multilabel_margin_loss_forward nll_loss2d_forward normal reflection_pad2d_backward
     reflection_pad3d reflection_pad3d_backward replication_pad2d_backward replication_pad3d
     replication_pad3d_backward
@@ -46,6 +50,8 @@ def convolution(op: Any, /, *args: Any) -> Any:
             for part in (layout.size, layout.stride)
         )
         channels_last |= has_channels_last_strides(*hints)
+    source = operands[index]
+    channels_last &= convolution_keeps_format(len(source.get_size()), source.get_dtype())
     results = lowerings.eager(op, *operands)
     for result in results[:2] if isinstance(results, list | tuple) else [results]:
         if result is not None and channels_last:

@@ -149,6 +149,8 @@ INLINE Lanes log_sigmoid_derivative(Lanes a) {
   return a < 0 ? 1 - ratio : ratio;
 }
 
+INLINE Value unfused(Value a, Value b, Value c) { return a * b + c; }
+
 // Exact at both ends.
 INLINE Value interpolated(Value from, Value to, Value weight) {
   const bool near_start = weight < 0.5f && weight > -0.5f;

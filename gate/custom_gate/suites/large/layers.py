@@ -105,6 +105,8 @@ def _resizing(make: Make) -> Iterator[Sample]:
 def _grid_sampling(make: Make) -> Iterator[Sample]:
     settings = (0, 0, False) if make.op.name.startswith("grid") else ("bilinear", "zeros", False)
     for x in _feature_maps(make):
+        if make.dtype.itemsize == 2 and not x.is_contiguous():
+            continue  # the CPU is no oracle: it gives NaNs there, which vary from run to run
         grid = make(len(x), *x.shape[2:], x.dim() - 2, low=-1.1, high=1.1)
         yield sample(x, grid, *settings)
 
@@ -191,7 +193,12 @@ calls(
         "native_group_norm": lambda make: [
             sample(make(*IMAGES), make(48), make(48), 8, 48, IMAGES[2] * IMAGES[3], 8, 1e-5)
         ],
-        "F.local_response_norm": lambda make: [sample(x, 5) for x in _feature_maps(make)],
+        "F.local_response_norm": lambda make: [
+            sample(make(*_FEATURE_MAPS[1]), 5),
+            *(
+                [] if make.dtype == torch.bfloat16 else [sample(make(*IMAGES), 5)]
+            ),  # the CPU refuses it
+        ],
         "F.unfold": lambda make: [sample(x[:2], 3, padding=1) for x in _feature_maps(make)],
         "_upsample_bilinear2d_aa": lambda make: [
             sample(x, output_size=(17, 19), align_corners=False) for x in _feature_maps(make)

@@ -39,6 +39,8 @@ def _along(make: Make) -> Iterator[tuple[Tensor, int]]:
 def _options(make: Make, x: Tensor) -> dict[str, Any]:
     if make.op.name.startswith("masked."):
         return {"mask": mask(*x.shape, share=0.9)}
+    if "_safe_softmax" in make.op.name and make.is_integer:
+        return {"dtype": torch.float32}
     return {"dtype": torch.float64} if make.op.variant_test_name == "with_dtype" else {}
 
 

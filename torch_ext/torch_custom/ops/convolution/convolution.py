@@ -17,7 +17,7 @@ from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core.dtypes import REALS, require_dtype
-from torch_custom.ops.core.memory_formats import is_channels_last
+from torch_custom.ops.core.memory_formats import convolution_keeps_format, is_channels_last
 from torch_custom.ops.resampling._spatial import check_gradient, per_axis, result_like
 
 Sizes = Sequence[int]
@@ -111,6 +111,11 @@ def _check_type(name: str, tensor: Tensor, input: Tensor) -> None:
         )
 
 
+def _has_channels_last(input: Tensor, weight: Tensor) -> bool:
+    is_asked_for = is_channels_last(input) or is_channels_last(weight)
+    return is_asked_for and convolution_keeps_format(input.dim(), input.dtype)
+
+
 @kernel("convolution", "_convolution")
 def convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes,
@@ -128,7 +133,7 @@ def convolution(
                 f"Given weight of size {list(weight.shape)}, expected bias to be 1-dimensional with "
                 f"{channels} elements, but got bias of size {list(bias.shape)} instead"
             )
-    channels_last = is_channels_last(input) or is_channels_last(weight)
+    channels_last = _has_channels_last(input, weight)
     out = result_like(input, shape, channels_last=channels_last)
     if out.numel():
         run = convolve_transposed if transposed else convolve
@@ -149,7 +154,7 @@ def convolution_backward(
         input, weight, stride, padding, dilation, transposed, output_padding, groups
     )
     check_gradient("convolution_backward", grad_output, shape, input)
-    channels_last = is_channels_last(input) or is_channels_last(weight)
+    channels_last = _has_channels_last(input, weight)
     grad_input, grad_weight = (
         result_like(like, like.shape, channels_last=channels_last) if wanted else None
         for like, wanted in zip((input, weight), output_mask, strict=False)

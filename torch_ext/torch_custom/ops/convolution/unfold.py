@@ -137,3 +137,22 @@ def channel_shuffle(self: Tensor, groups: int) -> Tensor:
     source = self.unflatten(1, (groups, each)).transpose(1, 2)
     copy(view_of(out.unflatten(1, (each, groups))), view_of(source))
     return out
+
+
+@kernel("pixel_unshuffle")
+def pixel_unshuffle(self: Tensor, downscale_factor: int) -> Tensor:
+    """PyTorch's generic form would lose the memory format."""
+    step = downscale_factor
+    if self.dim() < 3 or step <= 0 or self.shape[-2] % step or self.shape[-1] % step:
+        raise RuntimeError(
+            "pixel_unshuffle expects at least 3 dimensions, and a positive downscale_factor that divides "
+            f"the last two, but got {list(self.shape)} and {step}"
+        )
+    *batch, channels, height, width = self.shape
+    height, width = height // step, width // step
+    out = result_like(self, (*batch, channels * step * step, height, width))
+    source = (
+        self.unflatten(-1, (width, step)).unflatten(-3, (height, step)).movedim((-3, -1), (-4, -3))
+    )
+    copy(view_of(out.unflatten(-3, (channels, step, step))), view_of(source))
+    return out

@@ -22,7 +22,7 @@ from torch_custom.ops.core.scalars import Number, element_bytes
 
 _REAL_DTYPES = [dtype for dtype in DTYPES if not dtype.is_complex]
 # From whichever end is nearer, so that both are exact. e is the number of steps.
-_SPACED = "d < e / 2 || e == 1 ? fma(c, (Value){forth}, a) : fma(-c, (Value){back}, b)"
+_SPACED = "d < e / 2 || e == 1 ? {fma}(c, (Value){forth}, a) : {fma}(-c, (Value){back}, b)"
 
 # The start, the end and the step are pairs, which travel as complex numbers.
 _IN_PAIRS = Formula(
@@ -172,7 +172,11 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
         start, end = (
             torch.full((), limit, dtype=out.dtype, device="cpu").item() for limit in (start, end)
         )
-    expression = _SPACED.format(forth=_as_real("d", part), back=_as_real("e - 1 - d", part))
+    # The CPU rounds a real logspace's product, which decides on which side of an integer a power falls.
+    fma = "fma" if base is None or out.is_complex() else "unfused"
+    expression = _SPACED.format(
+        fma=fma, forth=_as_real("d", part), back=_as_real("e - 1 - d", part)
+    )
     header = ""
     step = (end - start) / (steps - 1) if steps > 1 else 0
     if base is None and _goes_in_pairs(target):
@@ -181,7 +185,11 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
     if base is not None:
         if out.is_complex() and step:  # as the CPU divides; the power magnifies its rounding error
             step = (end - start) * (1 / (steps - 1))
-        power, header = ("power", "pointwise/complex.cl") if out.is_complex() else ("pow", "")
+        power, header = (
+            ("power", "pointwise/complex.cl")
+            if out.is_complex()
+            else ("pow", "pointwise/elementary.cl")
+        )
         expression = f"{power}(f, {expression})"
     inputs = [
         *_constants(dtype, start, end, step),

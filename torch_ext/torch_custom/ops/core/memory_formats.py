@@ -1,5 +1,6 @@
 """Channels first or last."""
 
+import torch
 from torch import Tensor
 
 from custom_backend.runtime.sizes import cache_by_sizes
@@ -21,6 +22,11 @@ def has_channels_last_strides(shape: Ints, strides: Ints) -> bool:
             return False
         least = strides[dim] * shape[dim]
     return True
+
+
+def convolution_keeps_format(rank: int, dtype: torch.dtype) -> bool:
+    """On every processor, the CPU keeps the channels of a volume last only in float32."""
+    return rank < 5 or dtype == torch.float32
 
 
 def strides_for(shape: Ints, channels_last: bool) -> Ints:

@@ -144,8 +144,8 @@ _LOGIT_BACKWARD = _piecewise(
     "b < c || b > 1 - c ? d : a / (b * (1 - b))", "a b c:setting d:setting"
 )
 _PRELU_BACKWARD = (
-    _piecewise("b > 0 ? a : a * c", "a b c"),
-    _piecewise("b > 0 ? 0 : a * b", "a b c"),
+    _piecewise("a > 0 ? c : c * b", "a b c"),
+    _piecewise("a > 0 ? 0 : c * a", "a b c"),
 )
 _GATED = _smooth("a * sigmoid_of(b)", "a b")
 _GLU_GATE_BACKWARD = _smooth("(1 - sigmoid_of(c)) * sigmoid_of(c) * b * a", "a b c")
@@ -221,7 +221,7 @@ def logit_backward(
 
 @kernel("_prelu_kernel_backward")
 def prelu_backward(grad_output: Tensor, self: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    operands = [grad_output, self, weight]
+    operands = [self, weight, grad_output]  # the first decides the strides
     return tuple(compute("prelu_backward", spec, operands, None) for spec in _PRELU_BACKWARD)
 
 

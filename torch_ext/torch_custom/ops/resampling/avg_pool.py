@@ -14,6 +14,7 @@ from custom_backend.view import Ints
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core.dtypes import FLOATS, require_dtype
+from torch_custom.ops.core.memory_formats import is_channels_last
 from torch_custom.ops.resampling._pooling import (
     Sizes,
     adaptive_shape,
@@ -53,7 +54,7 @@ def _avg_pool(
     along, shape = _averaged_axes(
         axes, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
-    out = result_like(self, shape, out)
+    out = result_like(self, shape, out, None, axes == 2 and is_channels_last(self))
     target = view_of(out)
     resample(target, view_of(self), along)
     if self.dtype == torch.int64 and target.numel:  # sums so far: integers can divide only once

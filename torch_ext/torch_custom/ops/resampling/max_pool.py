@@ -166,7 +166,8 @@ def _max_backward(
     if "adaptive" in name:
         check_adaptive_gradient(op, grad_output)
     require_dtype(op, self.dtype, FLOATS)
-    channels_last = "fractional" not in name and keeps_channels_last(self, axes)
+    is_always_contiguous = "fractional" in name or name == "adaptive_max_pool3d"
+    channels_last = not is_always_contiguous and keeps_channels_last(self, axes)
     return _spread(op, axes, grad_output, rest[-1], self.shape, "sum", channels_last, grad_input)
 
 
