@@ -62,7 +62,8 @@ def read_json(path: Path, *readers: Reader[_T]) -> _T:
         if isinstance(data, dict) and data.get("format") == reader.format
     ]
     if not fitting:
-        raise UsageError(f"{path} is not a {' or '.join(reader.format for reader in readers)} file")
+        kinds = " or ".join(f"a {reader.format} file" for reader in readers)
+        raise UsageError(f"{path} is not {kinds}")
     _, version, parse = fitting[0]
     if data.get("version") not in range(1, version + 1):
         raise UsageError(

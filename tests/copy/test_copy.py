@@ -152,3 +152,12 @@ def test_large_transpositions_go_by_tiles(dtype):
 @pytest.mark.parametrize("number", [2, 2.5, True])
 def test_copy_from_a_number(number):
     agree(lambda x: x.copy_(number), torch.zeros(2, 3))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_many_rows_are_joined_from_parts_of_any_width(dtype):
+    parts = [noise((5, 27, width), dtype, width) for width in (1, 3, 17, 0, 2, 40, 1, 5, 4, 9)]
+    agree(lambda *parts: torch.cat([*parts, parts[2][..., 2:9]], -1), *parts)
+    agree(lambda x, y: torch.stack([x, y[..., :3], x[:1, :1].expand_as(x)], 2), *parts[1:3])
+    agree(lambda x: torch.cat([x[None].movedim(-1, 1)] * 2, 1), parts[2])

@@ -22,6 +22,7 @@ CPU_SCHEDULE_ONLY = {
     "attention/attention_few_queries.cl few_queries",
     "convolution/winograd.cl correlate",
     "convolution/winograd.cl transform_weights",
+    "copy/cat_rows.cl cat_rows",
     "indexing/buckets.cl count_writes",
     "indexing/buckets.cl partition_writes",
     "indexing/buckets.cl write_buckets",

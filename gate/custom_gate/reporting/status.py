@@ -35,6 +35,7 @@ _MEANINGS = {
     REFUSED: "Raised `NotImplementedError`",
     DISAGREES: "Gave another outcome; if marginal, only on some processors",
     CRASHED: "Killed its process or timed out",
+    SKIPPED: "Was not run: the `large` suite has no rule for it",
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from custom_backend.kernels.copy.cat_rows import copy_by_rows
 from custom_backend.kernels.copy.copy import copy, copy_call
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.tensor_lists import steps_of
@@ -15,10 +16,14 @@ _MAX_PAIRED_DIMS = 4  # two walks of more might not fit among a kernel's argumen
 
 def concatenate(target: View, parts: Sequence[View], dim: int) -> None:
     """No part overlaps the target."""
-    pending, start, dense = None, 0, []
+    pairs, start = [], 0
     for part in parts:
-        destination = target.shaped(part.sizes, target.strides, start * target.strides[dim])
+        pairs.append((target.shaped(part.sizes, target.strides, start * target.strides[dim]), part))
         start += part.sizes[dim]
+    if copy_by_rows(pairs, dim):
+        return
+    pending, dense = None, []
+    for destination, part in pairs:
         is_small = 0 < part.numel <= _MAX_PAIRED_NUMEL and len(part.sizes) <= _MAX_PAIRED_DIMS
         if len(parts) > 2 and steps_of([destination, part]) == (1, 1):
             dense.append(copy_call(destination, part))

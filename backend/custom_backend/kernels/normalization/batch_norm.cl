@@ -178,12 +178,16 @@ INLINE Wide group_sum(local Wide *shared, Wide own) {
 #define IS_LEADER true
 #endif
 
-// Kahan's compensated sum.
+// Kahan's compensated sum, unless a wider dtype makes that needless.
 typedef struct { Wide value, compensation; } KahanSum;
 INLINE void add_to(KahanSum *acc, Wide value) {
+#if WIDE_BYTES > T_BYTES
+  acc->value += value;
+#else
   const Wide corrected = value - acc->compensation, next = acc->value + corrected;
   acc->compensation = isfinite(next) ? (next - acc->value) - corrected : 0;
   acc->value = next;
+#endif
 }
 
 #ifdef BUILD_forward_coefficients

@@ -267,6 +267,8 @@ def cross(self: Tensor, other: Tensor, *, dim: int = -1, out: Tensor) -> Tensor:
     check_out(out, self.dtype, self, other)
     if self.dtype not in _DTYPES:
         raise checks.unsupported("cross", self.dtype)
+    shape = checks.broadcast_shapes(tuple(self.shape), tuple(other.shape))
+    out = output(out, shape, self.dtype, same_device(self, other))
     target, dtype = view_of(out), DTYPES[self.dtype]
     a, b = (apart_from(target, view_of(operand)) for operand in (self, other))
     dim = checks.wrap_dim(dim, self.dim())

@@ -30,14 +30,12 @@ def _runs(rows: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> _T
         torch.any((rows[1:] != rows[:-1]).flatten(1), 1, out=starts[1:count])
     else:
         torch.ne(rows[1:], rows[:-1], out=starts[1:count])
+    firsts = starts.nonzero().squeeze(1)
     runs, lengths = nothing, nothing.clone()
     if inverse:
-        runs = torch.cumsum(starts[:count], 0, out=nothing.new_empty(count)) - 1
+        runs = torch.cumsum(starts[:count], 0, out=firsts.new_empty(count)) - 1
         if order is not None:
             runs = torch.empty_like(runs).index_copy_(0, order, runs)
-    if rows.dim() == 1 and not counts:
-        return rows.masked_select(starts[:count]), runs, lengths
-    firsts = starts.nonzero().squeeze(1)
     if counts:
         lengths = firsts[1:] - firsts[:-1]
     return rows.index_select(0, firsts[:-1]), runs, lengths
