@@ -62,6 +62,11 @@ def _ranges_and_special_functions(x):
     x.digamma(), x.lgamma(), x.erfinv(), x.i0()
 
 
+def _weights_of_bags(grad, table):
+    ids = _places(grad, 65536)
+    torch.ops.aten._embedding_bag_per_sample_weights_backward(grad, table, ids, ids[:1], ids, 0)
+
+
 def _ldl(a):
     linalg.ldl_solve(*linalg.ldl_factor_ex(a)[:2], a)
 
@@ -117,6 +122,7 @@ def makers():
         with_gradients(partial(F.grid_sample, mode=mode, align_corners=False))(image, grid)
 
     return dict(multiplying()) | {
+        "weights of bags": on(_weights_of_bags, (4096, 64), (1000, 64)),
         "attention, 512 wide, with dropout": on(wide_heads, *[(1, 4, 256, 512)] * 3),
         "flex_attention": flex,
         "compiled, dynamic": dynamic,
