@@ -87,10 +87,18 @@ FITTED = {
 }
 
 
-@pytest.mark.parametrize("name", FITTED)
-def test_float32_results_are_right_to_two_ulps_where_float64_is_fast(name):
+@pytest.fixture
+def fitted():
     if not devices.get(0).has_fast_float64:
-        pytest.skip("this device computes them in float32")
+        pytest.skip("only a device with fast float64 uses the polynomials")
+
+
+def test_k1_of_a_subnormal_overflows():
+    agree(special.modified_bessel_k1, torch.tensor([1e-40, 1e-38]), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", FITTED)
+def test_fitted_functions_are_right_to_two_ulps(name, fitted):
     function, x = FITTED[name]
     true = exact(function, x)
     assert within(getattr(special, name)(x.custom()), true, true.abs(), 2)
@@ -99,7 +107,7 @@ def test_float32_results_are_right_to_two_ulps_where_float64_is_fast(name):
 @pytest.mark.parametrize(
     "op", [*(getattr(special, name) for name in FITTED), partial(special.polygamma, 1)]
 )
-def test_float32_and_float64_agree_at_poles_and_limits(op):
+def test_fitted_functions_agree_with_float64_at_poles_and_limits(op, fitted):
     x = torch.tensor([0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 1e-40, 200, math.inf, -math.inf, math.nan])
     wide = op(x.custom().to(WHOLE_FLOATS[-1])).float().cpu()
     assert_same(op(x.custom()), wide, rtol=1e-6, atol=0)

@@ -119,6 +119,7 @@ INLINE Value bessel_i(int order, Value a, bool scaled) {
 // exp(a) K(a), by the trapezoid rule on the integral of exp(-a (cosh t - 1)) cosh(order t).
 INLINE Value scaled_bessel_k(Value order, Value a) {
   if (!(a > 0) || isinf(a)) return a == 0 ? INFINITY : a > 0 ? 0 : NAN;
+  if (order == 1 && a < 1e-20f) return 1 / a;  // where the integrand may overflow
   const Value step = fmin((Value)0.1875f, 0.5f / sqrt(a));
   Value sum = 0.5f, compensation = 0, decay = 0;
   for (int k = 1; k < MAX_TERMS && decay < 50; k++) {
