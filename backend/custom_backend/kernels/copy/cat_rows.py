@@ -11,6 +11,7 @@ from custom_backend.view import View
 
 _PARAMS = block("copy/cat_rows.cl", "RowParts")
 _PARTS = 8  # in a launch, as in cat_rows.cl
+_LONG_COLUMN = 1024
 _ELEMENTS_A_COST = 4  # a copy is light, so a small one stays on one core
 
 
@@ -34,6 +35,8 @@ def copy_by_rows(pairs: Sequence[tuple[View, View]], dim: int) -> bool:
         if not rows or rows.count < target.device.schedule.chunks:
             return False
         layouts.append(rows)
+    if layouts[0].count >= _LONG_COLUMN and all(rows.width == 1 for rows in layouts):
+        return False  # each part is then one long strided run
     for first in range(0, len(pairs), _PARTS):
         _launch(pairs[first : first + _PARTS], layouts[first : first + _PARTS])
     return True
