@@ -15,8 +15,8 @@ _LONG_COLUMN = 1024
 _ELEMENTS_A_COST = 4  # a copy is light, so a small one stays on one core
 
 
-class _Rows(NamedTuple):
-    count: int
+class _Layout(NamedTuple):
+    rows: int
     target_stride: int
     source_stride: int
     width: int
@@ -31,18 +31,18 @@ def copy_by_rows(pairs: Sequence[tuple[View, View]], dim: int) -> bool:
     order = sorted(range(len(target.sizes)), key=lambda d: -target.strides[d])
     layouts = []
     for destination, part in pairs:
-        rows = _as_rows(destination, part, order, order.index(dim))
-        if not rows or rows.count < target.device.schedule.chunks:
+        layout = _as_rows(destination, part, order, order.index(dim))
+        if not layout or layout.rows < target.device.schedule.chunks:
             return False
-        layouts.append(rows)
-    if layouts[0].count >= _LONG_COLUMN and all(rows.width == 1 for rows in layouts):
+        layouts.append(layout)
+    if layouts[0].rows >= _LONG_COLUMN and all(layout.width == 1 for layout in layouts):
         return False  # each part is then one long strided run
     for first in range(0, len(pairs), _PARTS):
         _launch(pairs[first : first + _PARTS], layouts[first : first + _PARTS])
     return True
 
 
-def _as_rows(destination: View, part: View, order: list[int], split: int) -> _Rows | None:
+def _as_rows(destination: View, part: View, order: list[int], split: int) -> _Layout | None:
     """The dimensions before `split` in `order` number the rows."""
     layout = (part.sizes, destination.strides, part.strides)
     outer, inner = (
@@ -53,21 +53,21 @@ def _as_rows(destination: View, part: View, order: list[int], split: int) -> _Ro
     if len(outer) != 1 or not is_contiguous or part.dtype is not destination.dtype:
         return None
     count, (target_stride, source_stride) = outer[0]
-    return _Rows(count, target_stride, source_stride, inner[0].size if inner else 1)
+    return _Layout(count, target_stride, source_stride, inner[0].size if inner else 1)
 
 
-def _launch(pairs: Sequence[tuple[View, View]], layouts: list[_Rows]) -> None:
+def _launch(pairs: Sequence[tuple[View, View]], layouts: list[_Layout]) -> None:
     (target, source), unused = pairs[0], _PARTS - len(pairs)
-    device, widths, zeros = target.device, [rows.width for rows in layouts], [0] * unused
+    device, widths, zeros = target.device, [layout.width for layout in layouts], [0] * unused
     device.launch(
         kernel(device, "copy/cat_rows.cl", "cat_rows", T=target.bits().dtype),
-        items_for(device.schedule, layouts[0].count, sum(widths) // _ELEMENTS_A_COST + len(pairs)),
+        items_for(device.schedule, layouts[0].rows, sum(widths) // _ELEMENTS_A_COST + len(pairs)),
         _PARAMS.pack(
-            rows=layouts[0].count,
+            rows=layouts[0].rows,
             row_stride=layouts[0].target_stride,
             target=[destination.offset for destination, _ in pairs] + zeros,
             source=[part.offset for _, part in pairs] + zeros,
-            source_stride=[rows.source_stride for rows in layouts] + zeros,
+            source_stride=[layout.source_stride for layout in layouts] + zeros,
             width=widths + zeros,
         ),
         target.buffer,
