@@ -8,8 +8,8 @@ import time
 
 import torch
 
+from custom_gate.running.speed import WARM_MALLOC
 from custom_gate.speed.measuring import processor
-from custom_gate.speed.run import WARM_MALLOC
 
 # These would keep NumPy from its best kernels.
 OPENBLAS_LIMITS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

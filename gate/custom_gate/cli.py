@@ -18,8 +18,8 @@ from custom_gate.running import merge
 from custom_gate.running.options import DEFAULT_TIMEOUT, Options, Shard
 from custom_gate.running.rerun import Rerun
 from custom_gate.running.run import BaselineUse, run_gate
+from custom_gate.running.speed import run_speed
 from custom_gate.speed import results as speed_results
-from custom_gate.speed.run import run_speed
 from custom_gate.upstream_files import suites_in
 
 _RESULTS = Path("gate-results")

@@ -1,1 +1,1 @@
-"""`custom-gate speed`: the time of each case beside the CPU's."""
+"""Timing a case beside the CPU, and the results of that."""

@@ -1,4 +1,4 @@
-"""Selects the cases, has one worker time them, and compares them with an earlier run."""
+"""`custom-gate speed`: select, have one worker time the cases, and compare with an earlier run."""
 
 import os
 from collections.abc import Iterable
