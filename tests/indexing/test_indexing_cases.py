@@ -8,6 +8,8 @@ import torch
 from agreement import agree, noise
 from custom_backend.kernels.core import walk as walks
 from custom_backend.kernels.indexing import scatter, segments
+from custom_backend.kernels.pointwise import pointwise
+from torch_custom._shim import library as shim
 
 pytestmark = pytest.mark.kernels
 
@@ -56,8 +58,12 @@ def test_large_work_along_inner_dimensions():
 
 
 @pytest.mark.parametrize("width", [(), (3,)])
-def test_many_chunks_of_small_work(monkeypatch, width):
+def test_many_chunks_of_small_work(monkeypatch, request, width):
     """Small enough for a simulator, yet divided as large work is."""
+    # What is cached now would serve later tests with this grain.
+    request.addfinalizer(shim.reset_plans)
+    for cached in (walks.cached_walk, pointwise._prepare, scatter._in_independent_chunks):
+        request.addfinalizer(cached.cache_clear)
     for module in (walks, scatter):
         monkeypatch.setattr(module, "GRAIN", 16)
     monkeypatch.setattr("custom_backend.kernels.indexing.indices._CACHED_BYTES", 0)
