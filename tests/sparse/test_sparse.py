@@ -201,3 +201,11 @@ def test_a_bad_column_of_a_csr_matrix_is_an_error():
         torch.sparse.sampled_addmm(matrix, dense[:2], dense.T)
     with pytest.raises(RuntimeError, match="to be 9"):
         torch.sparse.mm(matrix, dense, "amax")
+
+
+@pytest.mark.parametrize("starts, values", [([0, 1, 2], [1.0]), ([0, 2], [1.0, 2])])
+def test_csr_parts_of_wrong_lengths_are_refused(starts, values):
+    parts = [torch.tensor(part).custom() for part in (starts, [0, 1], values)]
+    matrix = torch.sparse_csr_tensor(*parts, (2, 3), check_invariants=False, device="custom")
+    with pytest.raises(RuntimeError, match="A CSR matrix of 2 rows cannot have"):
+        torch.sparse.mm(matrix, torch.ones(3, 4, device="custom"), "sum")

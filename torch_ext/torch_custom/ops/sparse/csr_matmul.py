@@ -70,6 +70,11 @@ def reduce_rows(matrix: Tensor, dense: Tensor, mode: str) -> tuple[Tensor, Tenso
     """Each row of a CSR matrix is a bag of weighted ids. Also gives the first entry that reaches each extreme."""
     columns, starts = matrix.col_indices(), matrix.crow_indices()
     values, number = matrix.values().to(dense.dtype), MODES.index(mode.upper())
+    if starts.shape != (len(matrix) + 1,) or values.shape != columns.shape:
+        raise RuntimeError(
+            f"A CSR matrix of {len(matrix)} rows cannot have {starts.numel()} row offsets, "
+            f"{columns.numel()} column indices and {values.numel()} values"
+        )
     out, _, winners = reduce_bags(dense, columns, starts, len(matrix), number, values)
     return out, winners
 
