@@ -53,7 +53,7 @@ def _cases(op: OpInfo, dtype: torch.dtype) -> Iterator[Case]:
 
         if not any(tensor.requires_grad for tensor in tensors_in((sample.input, sample.args))):
             continue
-        if op.name.startswith(("linalg.", "svd", "pca", "lu")):  # which leaves out open signs
+        if op.name.startswith(("linalg.", "svd", "lu")):  # which leaves out open signs
             sample.output_process_fn_grad = samples(op, dtype, True)[-1].output_process_fn_grad
         backward = gradients.gradient_case(op, sample, op)
         cotangents = backward.arguments[0]

@@ -12,6 +12,7 @@ from custom_gate.suites.large.rules import (
     SHORT_ROWS,
     SQUARE,
     Make,
+    Rule,
     calls,
     rule,
     sample,
@@ -76,14 +77,13 @@ def _triangular(shape: tuple[int, ...]) -> Tensor:
 
 
 _Matrix = Callable[[tuple[int, ...]], Tensor]
-_Rule = Callable[[Make], list[Sample]]
 
 
-def _of(matrix: _Matrix, *args: Any, **kwargs: Any) -> _Rule:
+def _of(matrix: _Matrix, *args: Any, **kwargs: Any) -> Rule:
     return lambda make: [sample(make.leaf(matrix(shape)), *args, **kwargs) for shape in _SYSTEMS]
 
 
-def _solving(matrix: _Matrix, arguments: Callable[[Tensor, Tensor], Sample]) -> _Rule:
+def _solving(matrix: _Matrix, arguments: Callable[[Tensor, Tensor], Sample]) -> Rule:
     """`arguments` takes the matrix and the right-hand sides."""
     return lambda make: [
         arguments(make.leaf(matrix(shape)), make(*shape[:-1], shape[-1] // 4)) for shape in _SYSTEMS

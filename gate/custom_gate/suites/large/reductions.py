@@ -16,6 +16,7 @@ from custom_gate.suites.large.rules import (
     SHORT_ROWS,
     SQUARE,
     Make,
+    Rule,
     calls,
     channels_last,
     indices,
@@ -87,7 +88,7 @@ def _norm(make: Make) -> Iterator[Sample]:
 
 def _each(
     arguments: Callable[[Make, Tensor, int], tuple[Any, ...]],
-) -> Callable[[Make], list[Sample]]:
+) -> Rule:
     return lambda make: [sample(x, *arguments(make, x, dim)) for x, dim in _along(make)]
 
 

@@ -1,6 +1,6 @@
 """A rule makes the large samples of a kind of op. This finds an entry's rule, and draws its tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.testing import make_tensor
 
 from custom_gate.suites._database import OpInfo, Sample
 
-# No size is a multiple of a vector's width, so every kernel has a tail. LARGE has over 2^21 elements.
+# Last dimensions are odd, so that vector loops have a tail. LARGE has over 2^21 elements.
 LARGE = (2203, 1021)
 SQUARE = (1003, 997)
 SHORT_ROWS = (100_003, 7)
@@ -50,7 +50,7 @@ class Make:
         return self.leaf(1 + torch.randn(shape) / 500)
 
 
-Rule = Callable[[Make], Iterator[Sample]]
+Rule = Callable[[Make], Iterable[Sample]]
 
 _by_name: dict[str, Rule] = {}
 _by_class: dict[type, Rule] = {}
@@ -72,10 +72,10 @@ def rule_for(op: OpInfo) -> Rule | None:
     return _by_name.get(op.full_name) or _by_name.get(op.name) or next(of_class, None)
 
 
-def calls(table: dict[str, Callable[[Make], list[Sample]]]) -> None:
+def calls(table: dict[str, Rule]) -> None:
     """Registers rules that are short enough for a table."""
     for names, samples in table.items():
-        rule(names)(lambda make, samples=samples: iter(samples(make)))  # type: ignore[misc]
+        rule(names)(samples)
 
 
 def sample(first: Any, *args: Any, **kwargs: Any) -> Sample:

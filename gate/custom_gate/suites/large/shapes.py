@@ -1,6 +1,5 @@
 """Rules for ops that only move elements or view them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from custom_gate.suites._database import Sample
@@ -11,6 +10,7 @@ from custom_gate.suites.large.rules import (
     SHORT_ROWS,
     SQUARE,
     Make,
+    Rule,
     calls,
     channels_last,
     sample,
@@ -18,15 +18,14 @@ from custom_gate.suites.large.rules import (
     transposed,
 )
 
-_Rule = Callable[[Make], list[Sample]]
 _ROWS, _COLUMNS = LARGE
 
 
-def _on(shape: tuple[int, ...], *args: Any, **kwargs: Any) -> _Rule:
+def _on(shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Rule:
     return lambda make: [sample(make(*shape), *args, **kwargs)]
 
 
-def _on_matrices(*args: Any) -> _Rule:
+def _on_matrices(*args: Any) -> Rule:
     return lambda make: [
         sample(x, *args) for x in (make(*LARGE), make(*SHORT_ROWS), transposed(make(*SQUARE)))
     ]

@@ -25,7 +25,7 @@ def has_channels_last_strides(shape: Ints, strides: Ints) -> bool:
 
 
 def convolution_keeps_format(rank: int, dtype: torch.dtype) -> bool:
-    """On every processor, the CPU keeps the channels of a volume last only in float32."""
+    """float32 is the only dtype in which the CPU keeps a volume's channels last on every processor."""
     return rank < 5 or dtype == torch.float32
 
 
