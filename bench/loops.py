@@ -6,7 +6,9 @@ Steps follow each other with no pause, and each ends by reading a number back.
 import itertools
 import math
 import multiprocessing
+import statistics
 import sys
+import time
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +17,10 @@ from torch import nn
 import harness
 from tables import HUNDREDTHS, SPEED, TEXT, WHOLE, Table
 from torch_custom import readback
+from torch_custom._shim.library import reset_plans
 
 STEPS, ROUNDS = 40, 7
+SIZES_A_ROUND, STEPS_AT_A_SIZE = 8, 4
 BESIDE_A_TWIN = ("graph_batches", "prepared_on_the_cpu")
 LARGEST_ERROR = 1e-3  # relative, in the numbers that the first steps read back
 
@@ -24,13 +28,14 @@ LARGEST_ERROR = 1e-3  # relative, in the numbers that the first steps read back
 class Loader:
     """Draws batches on the CPU. Equal seeds give both sides the same ones."""
 
-    def __init__(self, has_one_size):
+    def __init__(self):
         self._values = torch.Generator().manual_seed(1)
         self._sizes = torch.Generator()
-        self._seeds = itertools.repeat(2) if has_one_size else itertools.count(2)
+        self._seeds = itertools.count(2)
 
-    def start_step(self):
-        self._sizes.manual_seed(next(self._seeds))
+    def start_step(self, seed):
+        """The seed decides the sizes. None draws new ones."""
+        self._sizes.manual_seed(next(self._seeds) if seed is None else seed)
 
     def sizes(self, low, high, *shape):
         return torch.randint(low, high, shape, generator=self._sizes)
@@ -213,20 +218,20 @@ LOOPS = {
 }
 
 
-def make_step(name, device, has_one_size):
+def make_step(name, device):
     torch.manual_seed(0)
-    loader = Loader(has_one_size)
+    loader = Loader()
     body = LOOPS[name](device, loader)
 
-    def step():
-        loader.start_step()
+    def step(seed=None):
+        loader.start_step(seed)
         return body()
 
     return step
 
 
-def seconds_a_step(name, has_one_size):
-    on_cpu, on_device = (make_step(name, device, has_one_size) for device in ("cpu", "custom"))
+def seconds_a_step(name, on_device):
+    on_cpu = make_step(name, "cpu")
     for _ in range(3):
         if not math.isclose(on_cpu(), on_device(), rel_tol=LARGEST_ERROR):
             sys.exit(f"{name} disagrees with the CPU")
@@ -238,6 +243,33 @@ def seconds_a_step(name, has_one_size):
     return *(seconds / STEPS for seconds in times), seen.misses / STEPS
 
 
+def cost_of_changing_sizes(name, step, pool):
+    """The time of steps at new sizes, over that of the same steps in a process that has seen no other size."""
+    ratios = []
+    for first in range(10_000, 10_000 + ROUNDS * SIZES_A_ROUND, SIZES_A_ROUND):
+        seeds = range(first, first + SIZES_A_ROUND)
+        at_one_size = pool.apply(_seconds_at_each_size, (name, seeds))
+        harness.seconds(harness.repeated(STEPS_AT_A_SIZE, step))  # brings it back into the caches
+        ratios.append(_seconds_of_steps(step, seeds) / at_one_size)
+    return statistics.median(ratios)
+
+
+def _seconds_at_each_size(name, seeds):
+    step, total = make_step(name, "custom"), 0
+    for seed in seeds:
+        reset_plans()
+        _seconds_of_steps(step, [seed] * STEPS_AT_A_SIZE)
+        total += _seconds_of_steps(step, [seed] * STEPS_AT_A_SIZE) / STEPS_AT_A_SIZE
+    return total
+
+
+def _seconds_of_steps(step, seeds):
+    start = time.perf_counter()
+    for seed in seeds:
+        step(seed)
+    return time.perf_counter() - start
+
+
 def seconds_beside_a_twin(name, device):
     """For each step, while another process runs the same loop on the same cores."""
     context = multiprocessing.get_context("spawn")
@@ -246,7 +278,7 @@ def seconds_beside_a_twin(name, device):
 
 
 def _timed_steps(name, device, barrier):
-    steps = harness.repeated(STEPS, make_step(name, device, has_one_size=False))
+    steps = harness.repeated(STEPS, make_step(name, device))
     steps()
     barrier.wait()
     return harness.seconds(steps) / STEPS
@@ -256,14 +288,14 @@ def main():
     names = harness.chosen_names(LOOPS, __doc__)
     harness.restart_with_warm_malloc()
     columns = {"Loop": TEXT, "CPU ms": HUNDREDTHS, "Device ms": HUNDREDTHS, "Speed": SPEED}
-    columns |= {"Plan misses a step": WHOLE, "Speed at one size": SPEED}
-    with Table("loops", columns) as table, readback.strict():
+    columns |= {"Plan misses a step": WHOLE, "Time, changing over one size": HUNDREDTHS}
+    pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool, Table("loops", columns) as table, readback.strict():
         for name in names:
-            cpu, device, misses = seconds_a_step(name, has_one_size=False)
-            steady_cpu, steady_device, _ = seconds_a_step(name, has_one_size=True)
-            table.add(
-                name, 1e3 * cpu, 1e3 * device, cpu / device, misses, steady_cpu / steady_device
-            )
+            step = make_step(name, "custom")
+            cpu, device, misses = seconds_a_step(name, step)
+            cost = cost_of_changing_sizes(name, step, pool)
+            table.add(name, 1e3 * cpu, 1e3 * device, cpu / device, misses, cost)
     with Table("two_processes", dict(list(columns.items())[:4])) as table:
         for name in filter(BESIDE_A_TWIN.__contains__, names):
             cpu, device = (seconds_beside_a_twin(name, device) for device in ("cpu", "custom"))
