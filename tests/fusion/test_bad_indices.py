@@ -34,7 +34,10 @@ def test_each_op_raises_what_it_does_in_eager_mode(name):
     function, bad = USES[name]
     fused = compiled(function)
     error = agree(fused, TABLE, ids(bad), oracle=function, raises=True)
-    assert name in str(error) and "in a compiled graph" in str(error)
+    assert f" {bad}, at position [" in error.__notes__[0]
+    assert (
+        name in error.__notes__[1] and f"in a compiled graph, at {__file__}:" in error.__notes__[1]
+    )
     agree(fused, TABLE, ids(), oracle=function, **CLOSE)
 
 

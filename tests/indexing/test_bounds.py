@@ -206,7 +206,8 @@ def test_deferred_raises_on_leaving_and_changes_nothing(op):
         i.zero_()  # the message must not depend on the index still being there
         reached_the_end = True
     assert reached_the_end
-    assert str(raised.value).startswith(f"{expected.value} (found in aten::")
+    assert str(raised.value) == str(expected.value)
+    assert "index 7, at position [" in raised.value.__notes__[0]
     assert_same(x, X)
 
 
@@ -226,9 +227,8 @@ def test_deferred_raises_once_at_the_next_wait(wait):
         with pytest.raises(IndexError) as raised:
             wait(x)
         wait(x)
-    assert_expected_inline(
-        str(raised.value),
-        """index out of range in self (found in aten::index_select, which ran under bounds_check("deferred"))""",
+    assert (
+        'aten::index_select, which ran under bounds_check("deferred")' in raised.value.__notes__[1]
     )
 
 

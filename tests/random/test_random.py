@@ -331,7 +331,7 @@ def test_the_limit_on_categories():
 def test_a_deferred_check_downloads_nothing_and_guards_the_write():
     x, bad = X.custom(), (-X).custom()
     with (
-        pytest.raises(RuntimeError, match=r"element < 0.*found in multinomial"),
+        pytest.raises(RuntimeError, match=r"(?s)element < 0.*Found in multinomial"),
         torch.custom.bounds_check("deferred"),
     ):
         with readback.track() as seen:

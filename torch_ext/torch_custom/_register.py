@@ -10,7 +10,7 @@ from custom_backend import errors
 from torch_custom import _inductor, _patches, _pickles, ops
 from torch_custom._compat import installed_cpu, private
 from torch_custom._device import exchange, exit, module, pinned
-from torch_custom._dispatch import autocast, registration
+from torch_custom._dispatch import autocast, origins, registration
 from torch_custom._fallback import accounting
 from torch_custom.ops.fusion.user_kernels import compile_shader
 
@@ -32,6 +32,7 @@ def register() -> None:
     installed_cpu.install()
     pinned.install()
     accounting.install()
+    origins.install()
     registration.choose_replay()
     registration.install_fallbacks()
     autocast.install()

@@ -104,6 +104,14 @@ def uncompiled(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+# Modules.
+
+MODULE_CALL = (
+    torch.nn.Module._call_impl.__code__
+)  # on the stack once for each module that is running
+COMPILED_MODULE_ATTRIBUTE = "_orig_mod"
+
+
 # Tensors.
 
 share_storage: Callable[[Tensor, Tensor], bool] = _C._is_alias_of

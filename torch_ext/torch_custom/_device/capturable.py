@@ -87,6 +87,7 @@ def watch_optimizers() -> None:
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     _snapshots.pop(optimizer, None)  # of a step that raised
     if shim.is_capturing():
+        shim.note_captured_step()
         _snapshots[optimizer] = _Snapshot(optimizer)
 
 

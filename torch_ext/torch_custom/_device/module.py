@@ -12,7 +12,7 @@ from torch import OutOfMemoryError
 from custom_backend.kernels.core import bounds
 from custom_backend.runtime import devices
 from torch_custom._compat import private
-from torch_custom._device import amp, callbacks, nvtx, op_watch
+from torch_custom._device import amp, callbacks, nvtx, op_watch, step_guard
 from torch_custom._device.graphed import make_graphed_callables
 from torch_custom._device.graphs import Graph, graph, graph_pool_handle, is_current_stream_capturing
 from torch_custom._shim import library as shim
@@ -93,8 +93,11 @@ def bounds_check(mode: Literal["immediate", "deferred"]) -> AbstractContextManag
     """Choose, for the whole process, when a bad index raises.
 
     "immediate" raises at the call, for one small download an op. "deferred" downloads nothing,
-    and raises at the next download or synchronize, or on leaving the block.
+    and raises at the next download or synchronize, or on leaving the block. Until then, no
+    optimizer's step changes anything.
     """
+    if mode == "deferred":
+        step_guard.watch_optimizers()
     return bounds.mode(mode)
 
 

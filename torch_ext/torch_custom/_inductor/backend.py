@@ -21,7 +21,7 @@ from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.utils import get_all_devices
 
-from torch_custom._inductor import copies, input_writes, joint, routes, scalars, settings  # noqa: F401
+from torch_custom._inductor import copies, input_writes, joint, origins, routes, scalars, settings  # noqa: F401
 from torch_custom._inductor.decompositions import table
 from torch_custom._inductor.graphs import is_on_device
 from torch_custom._inductor.scheduling import Scheduling
@@ -50,6 +50,7 @@ class _Pass(CustomGraphModulePass):
         routes.record_graph_info(module)
         copies.remove_needless(module.graph)
         input_writes.order(module)
+        origins.mark(module)
         routes.choose(module.graph)
 
     def uuid(self) -> str:

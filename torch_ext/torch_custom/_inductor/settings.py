@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 import custom_backend
 from custom_backend.runtime import devices
 from torch_custom._device import module as custom
-from torch_custom._inductor import aliasing, guards, one_hot, result_views, saved
+from torch_custom._inductor import aliasing, guards, one_hot, origins, result_views, saved
 from torch_custom._inductor.graphs import all_nodes, tensors_of, value_of
 
 _OPTIONS = {
@@ -60,6 +60,7 @@ def compile_graph(
     around = result_views.split_off(module)
     options = {name: value for name, value in _OPTIONS.items() if hasattr(config, name)}
     tag = _compiler_config.cache_key_tag + _TAG + _cache_key(module)
+    tag += origins.TAG + origins.make_table(module)
     with ExitStack() as stack:
         stack.enter_context(_compiler_config.patch(cache_key_tag=tag))
         if any(isinstance(value_of(node), torch.SymFloat) for node in all_nodes(module)):

@@ -9,11 +9,12 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPython
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
+from torch_custom._inductor import origins
 from torch_custom._inductor.routes import graph_info
 from torch_custom._inductor.saved import SAVED_VIEWS
 
 _HEADER = """
-from torch_custom.ops.fusion.calls import Replayed, with_one_check, with_shared_versions
+from torch_custom.ops.fusion.calls import Replayed, at_origin, with_one_check, with_origins, with_shared_versions
 from torch_custom._inductor.strides import assert_alignment, assert_size_stride, assert_tensor_metadata
 from torch_custom.ops.fusion.launch import fused_kernel
 """
@@ -24,6 +25,12 @@ class _OnOurDevices(PythonWrapperCodegen):
         """Inductor leaves out the index, because its GPUs run under a device guard."""
         line = super().make_allocation(name, device, *args, **kwargs)
         return line.replace("device='custom'", f"device='{device}'")
+
+    def generate_fallback_kernel(self, node: ir.FallbackKernel) -> None:
+        if origins.POSITION in node.fx_node.meta:
+            position = node.fx_node.meta[origins.POSITION]
+            self.writeline(f"at_origin({origins.table_name()!r}, {position})")
+        super().generate_fallback_kernel(node)
 
 
 class _Subgraph(_OnOurDevices, SubgraphPythonWrapperCodegen):
@@ -46,6 +53,8 @@ class Wrapper(_OnOurDevices):
             _kinds(V.graph.graph_outputs),
         )
         is_alone = len(info.devices) == 1
+        if info.has_checks:
+            result.writeline("call = with_origins(call)")
         if (
             config.triton.cudagraphs
             and info.may_replay

@@ -24,6 +24,9 @@ _quick.custom_is_capturing.restype = ctypes.c_bool
 _quick.custom_new_graph.restype = ctypes.c_void_p
 set_number_range = _quick.custom_set_number_range
 set_number_range.argtypes = ctypes.c_int, ctypes.c_double, ctypes.c_double
+compiled_node, set_compiled_node = _quick.custom_compiled_node, _quick.custom_set_compiled_node
+compiled_node.restype, set_compiled_node.argtypes = ctypes.c_int64, [ctypes.c_int64]
+note_captured_step = _library.custom_note_captured_step
 adopt, disown = _library.custom_adopt, _library.custom_disown
 adopt.restype, adopt.argtypes, disown.argtypes = (
     ctypes.c_void_p,

@@ -3,7 +3,11 @@
 
 KERNEL clear(global Status *status, long keeps_recorded) {
   if (get_global_id(0) == 0 && !(keeps_recorded && status->recorded))
-    status->raised = status->recorded = status->precedence = 0;
+    status->raised = status->recorded = status->precedence = status->skipped_steps = 0;
+}
+
+KERNEL count_skipped_step(global Status *status) {
+  if (get_global_id(0) == 0 && status->raised) status->skipped_steps++;
 }
 
 KERNEL copy_scalar(global Status *status, global const uchar *source, long offset, long size) {

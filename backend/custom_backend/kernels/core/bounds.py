@@ -22,15 +22,17 @@ also read, say what the record may hold:
                           If the next checked op finds it set, an op was interrupted, or its error has
                           been raised already. So that op clears the record first.
 
+While deferred checks are unread, an optimizer's kernel is a write kernel too: see `guard_step`.
+
 All of this happens under the device's lock: see Note [The device lock] in runtime/csrc/queue.h.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from custom_backend.kernels.core import first_error
+from custom_backend.kernels.core import first_error, origins
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.parameters import block
 from custom_backend.runtime import devices, native
@@ -43,10 +45,11 @@ MODES = ("immediate", "deferred")
 # What an error says about where it was found, by how its check ran.
 _SETTINGS = {
     "immediate": "",
-    "deferred": ' (found in {}, which ran under bounds_check("deferred"))',
-    "captured": " (found in {}, in the replay of a graph)",
-    "compiled": " (found in {}, in a compiled graph)",
+    "deferred": ', which ran under bounds_check("deferred")',
+    "captured": ", in the replay of a graph",
+    "compiled": ", in a compiled graph",
 }
+_MAX_GUARDED_STEPS = 1024  # between two reads of the record
 _RECORD = block("core/status.cl", "Status")
 
 
@@ -55,6 +58,7 @@ class ErrorSpec(NamedTuple):
 
     exception: type[Exception]
     text: str
+    subject: str = "index"  # what a note calls the value. Empty for a flag
 
 
 class BoundsCheck(NamedTuple):
@@ -64,6 +68,7 @@ class BoundsCheck(NamedTuple):
     low: int
     size: int
     error_spec: ErrorSpec
+    index_dims: slice = slice(None)  # the others only repeat the user's tensor
 
 
 class _Site(NamedTuple):
@@ -83,6 +88,7 @@ class _Status:
         self.device, self.state = device, device.state
         self.record = self._cleared()
         self.never_raised = self._cleared()
+        self.undo_steps: list[Callable[[], None]] = []  # for those that `guard_step` has let by
         self.state.status, self.state.status_bytes = self.record.int_ptr, _RECORD.size
         self.state.flag_offset = _RECORD.spans["raised"].start
 
@@ -106,16 +112,22 @@ class _Status:
         self.clean()
         found = self.read(purpose)
         if not found["raised"]:
+            self.undo_steps.clear()
             self.state.has_deferred_checks = False
             return found["scalar"]
         self.raise_error(found)
 
     def raise_error(self, found: dict[str, Any]) -> NoReturn:
-        op, (exception, text), setting = _sites[found["site"]]
-        text = text.format(**found, largest=found["size"] - 1) + _SETTINGS[setting].format(op)
+        op, (exception, text, subject), setting = _sites[found["site"]]
         if setting == "captured" and exception is RuntimeError:
             exception = ReplayError
-        error = exception(text)
+        error = exception(text.format(**found, largest=found["size"] - 1))
+        for note in first_error.describe(subject, found):
+            error.add_note(note)
+        error.add_note(f"Found in {op}{_SETTINGS[setting]}{origins.describe(found)}.")
+        steps, self.undo_steps = self.undo_steps, []
+        for undo in steps[::-1][: found["skipped_steps"]]:
+            undo()
         self.state.may_hold_stale_error, self.state.has_deferred_checks = True, False
         try:
             raise error
@@ -211,15 +223,17 @@ class CheckedOp:
 
     def _record_first_error(self, setting: str) -> None:
         checks = [(stage, check) for stage, group in enumerate(self._stages) for check in group]
+        origin = origins.argument(setting == "captured" or native.shared.is_deferred)
         for count, (stage, check) in enumerate(checks, 1):
             site = _number_of(_Site(self._op, check.error_spec, setting))
             first_error.find(
                 self.flag,
                 check.values,
-                check.low,
-                check.size,
+                check.index_dims,
+                (check.low, check.size),
                 stage,
                 site,
+                origin,
                 is_last=count == len(checks),
             )
 
@@ -232,6 +246,22 @@ def unguarded(device: Device) -> Buffer:
 def flag_of(device: Device) -> Buffer:
     """For a kernel that checks nothing itself, but must not write once an earlier check has failed."""
     return _status(device).record
+
+
+def has_unread_checks(device: Device) -> bool:
+    return bool(device.state.has_deferred_checks)
+
+
+def guard_step(device: Device, undo: Callable[[], None]) -> None:
+    """Follows an optimizer's kernels that were given `flag_of`, under one hold of the device's lock.
+
+    Only the device knows yet whether they did anything. If not, `undo` is called before the error is raised.
+    """
+    status = _status(device)
+    device.launch(kernel(device, "core/bounds.cl", "count_skipped_step"), 1, status.record)
+    status.undo_steps.append(undo)
+    if len(status.undo_steps) >= _MAX_GUARDED_STEPS:
+        status.raise_pending()
 
 
 def end_deferring(device: Device) -> None:
@@ -247,6 +277,15 @@ def raise_pending(device: Device) -> None:
         with device.lock:
             if status.state.has_deferred_checks:
                 status.raise_pending()
+
+
+def raise_all_pending(remaining: list[Device]) -> None:
+    """Every device is cleared, even when the first one raises."""
+    if remaining:
+        try:
+            raise_pending(remaining[0])
+        finally:
+            raise_all_pending(remaining[1:])
 
 
 def make_ready(device: Device) -> None:
@@ -277,18 +316,9 @@ def mode(name: str) -> Iterator[None]:
         _modes.append(entry)
         native.shared.is_deferred = name == "deferred"
         if name == "immediate":
-            _raise_all_pending(devices.opened())
+            raise_all_pending(devices.opened())
         yield
     finally:
         _modes.remove(entry)
         native.shared.is_deferred = _modes[-1][1] == "deferred"
-        _raise_all_pending(devices.opened())
-
-
-def _raise_all_pending(remaining: list[Device]) -> None:
-    """Every device is cleared, even when the first one raises."""
-    if remaining:
-        try:
-            raise_pending(remaining[0])
-        finally:
-            _raise_all_pending(remaining[1:])
+        raise_all_pending(devices.opened())

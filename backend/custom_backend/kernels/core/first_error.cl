@@ -4,7 +4,7 @@
 #include "core/walk.cl"
 
 KERNEL find(Walk walk, global const STORAGE(INDEX) *index, long low, long size, long stage,
-            long site, long is_last, global Status *status) {
+            long site, long is_last, IndexShape shape, Origin origin, global Status *status) {
   // Core atomics are 32-bit, so the items elect the one that found the earliest bad index, which stores it.
   local int winner;
   const int me = get_local_id(0);
@@ -34,7 +34,10 @@ KERNEL find(Walk walk, global const STORAGE(INDEX) *index, long low, long size, 
     status->site = site;
     status->position = position;
     status->value = value;
+    status->low = low;
     status->size = size;
+    status->shape = shape;
+    status->origin = origin;
   }
   if (me == 0 && wanted && is_last) status->recorded = 1;
 }

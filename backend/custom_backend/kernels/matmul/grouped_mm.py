@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from custom_backend.dtypes import FLOAT32, INT64
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.core.first_error import UNLIMITED
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
@@ -23,10 +24,14 @@ _PARAMS = block("matmul/grouped_mm.cl", "GroupedGemmParams")
 _LAYOUTS = block("matmul/grouped_strided.cl", "Layouts")
 _LARGER_THAN_CACHES = 32 << 20  # bytes
 _OUT_OF_RANGE = ErrorSpec(
-    RuntimeError, "Group {position} ends at {value}, which is outside the range [0, {largest}]."
+    RuntimeError,
+    "Group {position} ends at {value}, which is outside the range [0, {largest}].",
+    "group end",
 )
 _DECREASING = ErrorSpec(
-    RuntimeError, "Group ends must not decrease, but group {position} has length {value}."
+    RuntimeError,
+    "Group ends must not decrease, but group {position} has length {value}.",
+    "group length",
 )
 
 
@@ -87,7 +92,7 @@ def launch_groups(
     in_range = BoundsCheck(ends, 0, sizes[ragged] + 1, _OUT_OF_RANGE)
     lengths = scratch(device, [groups], INT64)
     if groups:
-        check.require(in_range, BoundsCheck(lengths, 0, 2**32, _DECREASING))
+        check.require(in_range, BoundsCheck(lengths, 0, UNLIMITED, _DECREASING))
 
     average = sizes | {ragged: ceil_div(sizes[ragged], max(groups, 1))}
     rows, columns = tiles.tile_shape(max(groups, 1), *average.values())

@@ -1,5 +1,6 @@
 // Optimizer steps in one pass over a parameter (operand 0), its gradient (1) and its states.
 #include "core/functions.cl"
+#include "core/status.cl"
 #include "core/tensor_lists.cl"
 
 #define READ(array, operand) DECODE(T, array[AT(walk, run, operand, i)])
@@ -70,8 +71,8 @@ INLINE void update_tensor(Walk walk, Settings given, Value lr, bool unscales, Va
 }
 
 KERNEL update(WALKS EACH_PARAMETER(LIST), Settings given, Scalars at, global const float *rates, global const float *scales,
-              global const float *overflows) {
-  if (at.overflow >= 0 && overflows[at.overflow] == 1) return;
+              global const float *overflows, global const Status *status) {
+  if (status->raised || (at.overflow >= 0 && overflows[at.overflow] == 1)) return;
   const Value lr = at.lr < 0 ? given.lr : rates[at.lr], scale = at.scale < 0 ? 1 : scales[at.scale];
   FOR_EACH_TENSOR {
     EACH_PARAMETER(TAKE)

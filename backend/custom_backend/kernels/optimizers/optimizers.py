@@ -10,7 +10,7 @@ from custom_backend.kernels.core.library import Macros, kernel, longs
 from custom_backend.kernels.core.numbers import scalar_name
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.tensor_lists import Operands, are_independent, launch_each
-from custom_backend.runtime.buffer import NO_BUFFER, Argument
+from custom_backend.runtime.buffer import NO_BUFFER, Argument, Buffer
 from custom_backend.runtime.variables import number
 from custom_backend.view import View
 
@@ -26,17 +26,22 @@ class Group(NamedTuple):
 
 
 def update(
-    rule: str, groups: Sequence[Group], scalars: Sequence[View | None], settings: dict[str, float]
+    rule: str,
+    groups: Sequence[Group],
+    scalars: Sequence[View | None],
+    settings: dict[str, float],
+    flag: Buffer,
 ) -> None:
     """One step for each group. All are on one device.
 
     `scalars` are the learning rate, gradient scale and overflow flag, in float32. Without the first,
-    that of `settings` counts.
+    that of `settings` counts. Nothing is written if `flag` is raised.
     """
     lr, scale, overflow = (scalar.offset if scalar else -1 for scalar in scalars)
     shared = [
         _SCALARS.pack(lr=lr, scale=scale, overflow=overflow),
         *(scalar.buffer if scalar else NO_BUFFER for scalar in scalars),
+        flag,
     ]
     for batch in _batches(map(_operands_of, groups)):
         declared = block(_FILE, "Settings", Value=scalar_name(batch[0].views[0].dtype))

@@ -15,9 +15,11 @@ _COLUMN_HEIGHT = 16
 _STAGES = 3
 _SAMPLE_COST = 64  # in elements read, for sharing out the work
 _BAD_WEIGHT = ErrorSpec(
-    RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0"
+    RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0", ""
 )
-_NO_WEIGHT = ErrorSpec(RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
+_NO_WEIGHT = ErrorSpec(
+    RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)", ""
+)
 
 
 class Distributions:

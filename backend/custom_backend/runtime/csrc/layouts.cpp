@@ -53,6 +53,7 @@ std::string describe_layouts() {
 
   VALUE(PatchKind, kOffset), VALUE(PatchKind, kFloat), VALUE(PatchKind, kDouble), VALUE(PatchKind, kLong);
   VALUE(PatchKind, kPhiloxState), VALUE(PatchKind, kSize), VALUE(PatchKind, kGridSize), VALUE(PatchKind, kLoopOffset);
+  VALUE(PatchKind, kOrigin);
   VALUE(Note, kUncacheable), VALUE(Note, kSpecialize), VALUE(Note, kCheck), VALUE(Note, kErrorRecorded);
   VALUE(Note, kSizeRegister), VALUE(Note, kLoopStart), VALUE(Note, kLoopEnd);
   VALUE(Flag, kClear), VALUE(Flag, kRaised), VALUE(Flag, kUnread), VALUE(Flag, kCaptured);

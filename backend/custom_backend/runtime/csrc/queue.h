@@ -33,10 +33,10 @@ namespace custom {
 
 // A place in a launch's arguments that is rewritten each time a plan runs. See Note [Plans and their keys].
 struct ArgumentPatch {
-  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState, kSize, kGridSize, kLoopOffset };
+  enum Kind : uint32_t { kOffset, kFloat, kDouble, kLong, kPhiloxState, kSize, kGridSize, kLoopOffset, kOrigin };
   uint32_t at;  // in `Launch::data`
   Kind kind;
-  int64_t source;  // an address in the operand, the position of the op's argument, a draw's serial number, or a register
+  int64_t source;  // an address in the operand, the position of the op's argument, a draw's serial number, a register or a node
   // For an offset, the element size in bytes. For a size, its type's code in Python's `struct`. For an offset that moves
   // in a loop, the register of its step.
   int64_t unit;

@@ -106,7 +106,7 @@ void Interpreter::read_sizes(const command::ReadSizes& read) {
 void Interpreter::execute(Command& command, int64_t iteration) {
   std::visit(Match{
                  [&](command::Launch& launch) {
-                   patch(launch, bindings_, buffers_, draws_, iteration);
+                   patch(launch, bindings_, buffers_, draws_, iteration, caller);
                    queue_.launch(launch.launch);
                  },
                  [&](command::Upload& found) { upload(found); },
@@ -124,7 +124,7 @@ void Interpreter::execute(Command& command, int64_t iteration) {
 }
 
 void Interpreter::patch(command::Launch& command, const Bindings& bindings, c10::ArrayRef<custom::cl_mem> buffers,
-                        c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws, int64_t iteration) {
+                        c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws, int64_t iteration, int64_t caller) {
   using custom::ArgumentPatch;
   Launch& launch = command.launch;
   for (const auto& [at, slot] : command.slots) fill(launch, at, buffers[slot]);
@@ -138,6 +138,10 @@ void Interpreter::patch(command::Launch& command, const Bindings& bindings, c10:
     } else if (argument.kind == ArgumentPatch::kPhiloxState) {
       fill(launch, argument.at, draws[argument.source].first);
       launch.patches.push_back({argument.at, argument.kind, draws[argument.source].second, 0});
+    } else if (argument.kind == ArgumentPatch::kOrigin) {
+      const int64_t node = argument.source ? argument.source : compiled_node;
+      fill(launch, argument.at, Origin{node, caller});
+      launch.patches.push_back({argument.at, argument.kind, node, 0});
     } else if (const double number = bindings.numbers[argument.source].value; argument.kind == ArgumentPatch::kFloat) {
       fill(launch, argument.at, static_cast<float>(number));
     } else if (argument.kind == ArgumentPatch::kDouble) {

@@ -32,7 +32,7 @@ namespace command {
 
 struct Launch {
   struct Patch {
-    custom::ArgumentPatch argument;  // its source is the position of a region, a number or a draw
+    custom::ArgumentPatch argument;  // its source is the position of a region, a number or a draw, or a fixed node
     int64_t addend;     // of an offset: its distance from the region's start
   };
   struct LoopOffset {
@@ -129,9 +129,10 @@ class Interpreter {
   c10::DataPtr take(int slot) { return std::move(memory_[slot]); }
 
   static void patch(command::Launch&, const Bindings&, c10::ArrayRef<custom::cl_mem> buffers,
-                    c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws, int64_t iteration);
+                    c10::ArrayRef<std::pair<PhiloxState, int64_t>> draws, int64_t iteration, int64_t caller = 0);
 
   Downloaded downloaded;  // its sizes may be given in advance
+  int64_t caller = 0;     // see Note [Where an error comes from]
 
  private:
   bool check(const command::Check&, size_t next);

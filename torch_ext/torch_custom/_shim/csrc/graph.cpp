@@ -90,6 +90,8 @@ class Graph {
     if (queue.state.is_forked) call_python("synchronize", {device_});  // which says so
     std::unique_lock lock(queue);
     if (queue.state.may_hold_stale_error) call_python("prepare_replay", {device_});
+    const bool follows_unread_checks = steps_optimizer && queue.state.has_deferred_checks;
+    if (follows_unread_checks && translating(queue, [&] { return is_flag_raised(queue); })) return;
     if (translating(queue, [&] { return Interpreter(*list_, queue, {}).run(); })) return;
     TORCH_CHECK_INDEX(queue.state.has_deferred_checks, "An index is out of range, in the replay of a graph.");
     if (!custom::shared.is_deferred) call_python("synchronize", {device_});  // which raises the error
@@ -101,7 +103,7 @@ class Graph {
     if (state_ == kCapturing) end();
     list_.reset();
     state_ = kEmpty;
-    is_broken = false;
+    is_broken = steps_optimizer = false;
   }
 
   void require_capture(const char* action) const {
@@ -131,6 +133,7 @@ class Graph {
   }
 
   bool is_broken = false;  // something was refused during the capture
+  bool steps_optimizer = false;  // then it does nothing while an error is pending
 
  private:
   void hold(custom::cl_mem buffer) {
@@ -205,6 +208,14 @@ c10::MempoolId_t pool_of_capture(c10::DeviceIndex index) {
 
 SHIM_EXPORT Graph* custom_new_graph() { return new Graph(); }
 SHIM_EXPORT void custom_delete_graph(Graph* graph) { delete graph; }
+
+SHIM_EXPORT void custom_note_captured_step() {
+  for (c10::DeviceIndex index = 0; index < kMaxDevices; index++) {
+    if (!is_capturing(index)) continue;
+    std::lock_guard lock(queue_of(index));
+    if (Graph* graph = captures[index]) graph->steps_optimizer = true;
+  }
+}
 
 // Whether any of this thread's work is being captured. If `breaks`, that capture can no longer be replayed.
 SHIM_EXPORT bool custom_is_capturing(bool breaks) {

@@ -125,6 +125,7 @@ bool Plan::run(const Signature& call, custom::Queue& queue, Downloaded& download
   Interpreter interpreter(list, queue, bindings_of(call));
   interpreter.downloaded = downloaded;
   const auto restore = c10::make_scope_exit([&, was_running = std::exchange(is_running, true)] { is_running = was_running; });
+  if (list.checks && custom::shared.is_deferred) interpreter.caller = call_python("number_of_caller", {})[0].toInt();
   if (!interpreter.run([&] { return take_sizes(call, interpreter.downloaded.sizes); })) {
     downloaded = interpreter.downloaded;
     if (!downloaded.flags) Recording::mark_all_uncacheable("an op in it started again");

@@ -50,6 +50,9 @@ class Planner {
         plan_.size_patches.push_back({&launch->launch.grid.items[0], patch.source, 'Q'});
       } else if (patch.kind == custom::ArgumentPatch::kLoopOffset) {
         patch_loop_offset(*launch, patch);
+      } else if (patch.kind == custom::ArgumentPatch::kOrigin) {
+        // A node belongs to the plan only if the op set it itself, as a compiled graph does.
+        launch->patches.push_back({{patch.at, patch.kind, patch.source == compiled_node ? 0 : patch.source, 0}, 0});
       } else if (patch.kind != custom::ArgumentPatch::kPhiloxState) {
         patch_number(*launch, patch);
       }

@@ -201,11 +201,14 @@ void download(custom::Queue& queue, void* host, custom::cl_mem buffer, size_t of
 }
 
 bool is_flag_raised(custom::Queue& queue) {
-  int32_t record[32];
+  int32_t record[64];
   TORCH_INTERNAL_ASSERT(queue.state.status_bytes <= int64_t{sizeof record});
   download(queue, record, queue.state.status, 0, queue.state.status_bytes, "status");
   return record[queue.state.flag_offset / sizeof *record];
 }
+
+SHIM_EXPORT void custom_set_compiled_node(int64_t node) { compiled_node = node; }
+SHIM_EXPORT int64_t custom_compiled_node() { return compiled_node; }
 
 SHIM_EXPORT void custom_set_number_range(int position, double low, double high) {
   if (Recording* recording = Recording::innermost()) recording->ranges.push_back({position, low, high});

@@ -119,6 +119,12 @@ class Recording {
   const size_t first_;
 };
 
+// See Note [Where an error comes from].
+inline thread_local int64_t compiled_node = 0;
+struct Origin {
+  int64_t node, caller;
+};
+
 struct PhiloxState {
   uint64_t seed, offset;
 };

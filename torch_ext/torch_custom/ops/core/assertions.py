@@ -12,7 +12,7 @@ from torch_custom._dispatch.registration import kernel
 def require_none(op: str, broken: Tensor, exception: type[Exception], text: str) -> None:
     """Raise, as a bounds check would, if any element of the bool tensor is set."""
     flags = view_of(broken).typed(UINT8)
-    error_spec = ErrorSpec(exception, text.replace("{", "{{").replace("}", "}}"))
+    error_spec = ErrorSpec(exception, text.replace("{", "{{").replace("}", "}}"), "")
     with flags.device.lock, CheckedOp(flags.device, op) as check:
         run_bounds_check(check, BoundsCheck(flags, 0, 1, error_spec))
 

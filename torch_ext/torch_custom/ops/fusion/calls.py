@@ -12,6 +12,7 @@ from custom_backend.kernels.core import bounds
 from custom_backend.runtime import devices
 from torch_custom._compat import private
 from torch_custom._dispatch.registration import define, implement, kernel
+from torch_custom._shim import library as shim
 
 Call = Callable[[list[Any]], Sequence[Any]]  # it empties its list, so that inputs are freed early
 
@@ -22,6 +23,24 @@ implement(_graph.name(), "Autograd", torch.library.fallthrough_kernel)
 _call_graph = private.bare_call(_graph)
 _numbers = itertools.count()
 _graphs: "weakref.WeakValueDictionary[int, Replayed]" = weakref.WeakValueDictionary()
+origin_tables: dict[str, list[int]] = {}  # made by _inductor/origins.py
+
+
+def at_origin(table_name: str, position: int | None) -> None:
+    """Precedes an op that may fail. A graph that was compiled in another process may have no table."""
+    table = origin_tables.get(table_name)
+    shim.set_compiled_node(table[position] if table and position is not None else 0)
+
+
+def with_origins(call: Call) -> Call:
+    def run(args: list[Any]) -> Sequence[Any]:
+        outer = shim.compiled_node()
+        try:
+            return call(args)
+        finally:
+            shim.set_compiled_node(outer)
+
+    return run
 
 
 def with_one_check(call: Call, index: int) -> Call:

@@ -17,7 +17,9 @@ from torch_custom.ops.indexing._access import OUT_OF_RANGE, out_of_bounds
 from torch_custom.ops.indexing.index_select import bad_copy, bad_selection
 from torch_custom.ops.losses.nll_loss import BAD_TARGET
 
-_BAD_CLASS = ErrorSpec(RuntimeError, "Class values must lie in [0, {size}), but one is {value}.")
+_BAD_CLASS = ErrorSpec(
+    RuntimeError, "Class values must lie in [0, {size}), but one is {value}.", "class"
+)
 # By op: whether a negative index counts from the end, and the error for a dimension.
 _INDEX_SEMANTICS: dict[str, tuple[bool, Callable[[int], ErrorSpec]]] = {
     "aten::index": (True, lambda dim: out_of_bounds(IndexError, dim)),

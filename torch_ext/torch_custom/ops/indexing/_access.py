@@ -47,6 +47,12 @@ def spread_along(index: Tensor, shape: Ints, dim: int) -> View:
     return view.shaped(shape, [view.strides[0] if d == dim else 0 for d in range(len(shape))])
 
 
+def check_along(
+    index: Tensor, shape: Ints, dim: int, size: int, error_spec: ErrorSpec
+) -> BoundsCheck:
+    return BoundsCheck(spread_along(index, shape, dim), 0, size, error_spec, slice(dim, dim + 1))
+
+
 def table_along(tensor: Tensor, shape: Ints, dim: int) -> tuple[View, int]:
     """The tensor as gather and scatter take it, and the stride that the index multiplies."""
     view = at_least_1d(view_of(tensor))
@@ -130,6 +136,7 @@ class Update(NamedTuple):
     wraps: bool = False
     first_check: BoundsCheck | None = None  # a looser check whose error takes precedence
     is_local: bool = False  # neighbouring positions write to nearby elements
+    has_vector: bool = False  # `positions` is a 1-D index, spread along `dim`
 
 
 def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
@@ -147,8 +154,9 @@ def update(self: Tensor, change: Update, out: Tensor | None) -> Tensor:
             if change.first_check:
                 check.require(change.first_check)
             size = size_along(self, change.dim)
+            dims = slice(change.dim, change.dim + 1) if change.has_vector else slice(None)
             bounds_check = BoundsCheck(
-                change.positions, -size if change.wraps else 0, size, change.error_spec
+                change.positions, -size if change.wraps else 0, size, change.error_spec, dims
             )
             slots = resolve(check, [Axis(bounds_check, 1)])
             check.conclude()

@@ -1,4 +1,6 @@
-"""Embeddings and bags of them. The forward `embedding` is PyTorch's composite of index_select."""
+"""Embeddings and bags of them."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.sparse_tensors import coo
-from torch_custom.ops.indexing._access import OUT_OF_RANGE, spread_along, table_along
+from torch_custom.ops.indexing._access import OUT_OF_RANGE, check_along, read, table_along
 
 _SUM, _MEAN, _MAX = range(3)
 _BAD_ID = ErrorSpec(
@@ -33,23 +35,24 @@ _BAD_FIRST_OFFSET = ErrorSpec(
     RuntimeError,
     "offsets[0] has to be 0, i.e., the first sequence in the mini-batch has to start from position 0. "
     "However, got {value}",
+    "offset",
 )
 _OFFSET_PAST_END = ErrorSpec(
     RuntimeError,
     "offsets[-1] can not be greater than input's length {largest} but got offsets[-1] of {value}",
+    "",
 )
 _DECREASING_OFFSETS = ErrorSpec(
     RuntimeError,
     "embedding_bag: offsets must not decrease, but bag {position} has a length of {value}",
+    "bag length",
 )
 
 
 def _rows_axis(table: Tensor, rows: Tensor, width: int) -> tuple[View, Axis]:
     shape = (rows.numel(), width)
     view, stride = table_along(table, shape, 0)
-    return view, Axis(
-        BoundsCheck(spread_along(rows, shape, 0), 0, table.shape[0], OUT_OF_RANGE), stride
-    )
+    return view, Axis(check_along(rows, shape, 0, table.shape[0], OUT_OF_RANGE), stride)
 
 
 def _picked_rows(check: CheckedOp, table: Tensor, rows: Tensor) -> Tensor:
@@ -80,6 +83,27 @@ def _check_ids(name: str, ids: Tensor) -> None:
         raise RuntimeError(
             f"Expected {name} to be a Long or Int tensor, but got {checks.type_name(ids.dtype)}"
         )
+
+
+@kernel("embedding")
+def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    """The indices keep their shape, so that an error gives a position in it."""
+    same_device(weight, indices)
+    if weight.dim() != 2:
+        raise RuntimeError("'weight' must be 2-D")
+    if indices.dtype not in checks.INDEX_DTYPES:
+        raise RuntimeError(
+            "Expected tensor for argument #1 'indices' to have one of the following scalar types: Long, "
+            f"Int; but got {indices.type()} instead (while checking arguments for embedding)"
+        )
+    shape, rank = (*indices.shape, weight.shape[1]), indices.dim()
+    if not weight.numel():  # index_select checks the indices even so
+        return weight.index_select(0, indices.reshape(-1)).view(shape)
+    ids, rows = view_of(indices), view_of(weight)
+    spread = ids.shaped(shape, (*ids.strides, 0))
+    axis = Axis(BoundsCheck(spread, 0, weight.shape[0], OUT_OF_RANGE, slice(rank)), rows.strides[0])
+    table = rows.shaped(shape, (*(0,) * rank, rows.strides[1]))
+    return read("aten::embedding", weight, table, [axis], shape, None)
 
 
 @kernel("embedding_dense_backward", sizes=["num_weights"])
@@ -139,7 +163,7 @@ def _checked_bounds(check: CheckedOp, offsets: Tensor, bag_count: int, id_count:
     lengths = scratch(check.device, [bag_count], INT64)
     first, last = (bounds.shaped([1], [1], at) for at in (0, given.numel - 1))
     check.require(BoundsCheck(first, 0, 1, _BAD_FIRST_OFFSET))
-    check.require(BoundsCheck(last, -(2**62), id_count + 1, _OFFSET_PAST_END))
+    check.require(BoundsCheck(last, -(2**62), id_count + 1, _OFFSET_PAST_END, slice(0)))
     check.require(BoundsCheck(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
     bags.find_bounds(bounds, lengths, given, id_count, check.flag)
     return bounds

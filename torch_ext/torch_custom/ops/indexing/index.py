@@ -137,12 +137,10 @@ def _resolve_indexing(self: Tensor, indices: list[_Index]) -> _Indexing:
     shape = around(picked, whole.sizes)
     for number, (bounds_check, stride) in enumerate(axes):
         strides = around(bounds_check.values.expanded(picked).strides, (0,) * self.dim())
-        axes[number] = Axis(
-            bounds_check._replace(
-                values=_access.at_least_1d(bounds_check.values.shaped(shape, strides))
-            ),
-            stride,
-        )
+        values = _access.at_least_1d(bounds_check.values.shaped(shape, strides))
+        end = place + len(picked)
+        own_dims = slice(end - len(bounds_check.values.sizes), end)
+        axes[number] = Axis(bounds_check._replace(values=values, index_dims=own_dims), stride)
     table = whole.shaped(shape, around((0,) * len(picked), whole.strides))
     return _Indexing(table, axes, only_a_mask=len(indices) == 1 and indices[0].is_mask)
 

@@ -102,7 +102,7 @@ def index_select(self: Tensor, dim: int, index: Tensor, *, out: Tensor | None = 
     table, stride = _access.table_along(self, shape, dim)
     stays_contiguous = out is None or out.shape != shape or out.is_contiguous()
     error_spec = bad_selection(dim) if stays_contiguous else OUT_OF_RANGE
-    axis = Axis(BoundsCheck(spread_along(index, shape, dim), 0, size, error_spec), stride)
+    axis = Axis(_access.check_along(index, shape, dim, size, error_spec), stride)
     return _access.read("aten::index_select", self, table, [axis], shape if self.dim() else (), out)
 
 
@@ -128,9 +128,8 @@ def index_add(
     if alpha != 1:
         scale = element_bytes(alpha, TORCH_DTYPES[DTYPES[self.dtype].widened])
         combine = Combine("scaled_sum", wide=True, scale=scale)
-    return _access.update(
-        self, Update("aten::index_add", dim, positions, values, error_spec, combine), out
-    )
+    change = Update("aten::index_add", dim, positions, values, error_spec, combine, has_vector=True)
+    return _access.update(self, change, out)
 
 
 @kernel("index_reduce", "index_reduce.out", in_place=("index_reduce_",))
@@ -153,13 +152,21 @@ def index_reduce(
     positions, values = _source("index_reduce_", self, dim, index, source, out, RuntimeError)
     combine = Combine(reduce, wide=reduce == "mean")
     change = Update(
-        "aten::index_reduce", dim, positions, values, OUT_OF_RANGE, combine, include_self
+        "aten::index_reduce",
+        dim,
+        positions,
+        values,
+        OUT_OF_RANGE,
+        combine,
+        include_self,
+        has_vector=True,
     )
     if not include_self:  # the CPU starts with an index_fill_, which lets negative indices by
         size = size_along(self, dim)
-        change = change._replace(
-            first_check=BoundsCheck(positions, -size, size, out_of_bounds(IndexError, dim))
+        looser = _access.check_along(
+            index, positions.sizes, dim, size, out_of_bounds(IndexError, dim)
         )
+        change = change._replace(first_check=looser._replace(low=-size))
     return _access.update(self, change, out)
 
 
@@ -175,7 +182,7 @@ def index_copy(
         )
     _check_vector("index_copy_", index, (torch.int64,))
     positions, values = _source("index_copy_", self, dim, index, source, out, IndexError)
-    change = Update("aten::index_copy", dim, positions, values, bad_copy(dim))
+    change = Update("aten::index_copy", dim, positions, values, bad_copy(dim), has_vector=True)
     return _access.update(self, change, out)
 
 
@@ -201,6 +208,12 @@ def index_fill_(self: Tensor, dim: int, index: Tensor, value: Number | Tensor) -
     positions = spread_along(index, _picked_shape(self, dim, index), dim)
     values = element_on(positions.device, value, self.dtype).expanded(positions.sizes)
     change = Update(
-        "aten::index_fill_", dim, positions, values, out_of_bounds(IndexError, dim), wraps=True
+        "aten::index_fill_",
+        dim,
+        positions,
+        values,
+        out_of_bounds(IndexError, dim),
+        wraps=True,
+        has_vector=True,
     )
     return _access.update(self, change, self)

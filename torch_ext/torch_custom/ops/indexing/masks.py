@@ -24,7 +24,9 @@ from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, element_bytes, element_on
 
-_SHORT_SOURCE = ErrorSpec(RuntimeError, "Number of elements of source < number of ones in mask")
+_SHORT_SOURCE = ErrorSpec(
+    RuntimeError, "Number of elements of source < number of ones in mask", "number of ones"
+)
 
 
 def _check_mask(op: str, self: Tensor, mask: Tensor) -> None:

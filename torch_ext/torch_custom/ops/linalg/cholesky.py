@@ -101,8 +101,10 @@ def _check_pivots(name: str, pivots: Tensor, order: int) -> None:
     zeros = view_of(pivots == 0).typed(UINT8)
     failures.require_within(
         name,
-        BoundsCheck(view_of(pivots), -order, order + 1, ErrorSpec(RuntimeError, text + "{value}.")),
-        BoundsCheck(zeros, 0, 1, ErrorSpec(RuntimeError, text + "0.")),
+        BoundsCheck(
+            view_of(pivots), -order, order + 1, ErrorSpec(RuntimeError, text + "{value}.", "pivot")
+        ),
+        BoundsCheck(zeros, 0, 1, ErrorSpec(RuntimeError, text + "0.", "")),
     )
 
 

@@ -42,7 +42,7 @@ def _info_bounds(
     name: str, info: Tensor, allowed: range, error: type[Exception], cause: str
 ) -> BoundsCheck:
     element = "(Batch element {position}): " if info.dim() else ""
-    error_spec = ErrorSpec(error, f"{name}: {element}{cause}")
+    error_spec = ErrorSpec(error, f"{name}: {element}{cause}", "")
     return BoundsCheck(view_of(info), allowed.start, allowed.stop, error_spec)
 
 

@@ -54,7 +54,7 @@ def _check_pivots(name: str, lu: Tensor, pivots: Tensor) -> None:
         )
     text = f"Pivots given to {name} must be between 1 and {rows} inclusive, but one is {{value}}."
     failures.require_within(
-        name, BoundsCheck(view_of(pivots), 1, rows + 1, ErrorSpec(RuntimeError, text))
+        name, BoundsCheck(view_of(pivots), 1, rows + 1, ErrorSpec(RuntimeError, text, "pivot"))
     )
 
 

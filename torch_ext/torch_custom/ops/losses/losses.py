@@ -39,7 +39,7 @@ _ENTROPY = (
 )
 
 _OUTSIDE_UNIT = {
-    name: ErrorSpec(RuntimeError, f"all elements of {name} should be between 0 and 1")
+    name: ErrorSpec(RuntimeError, f"all elements of {name} should be between 0 and 1", "")
     for name in ("input", "target")
 }
 

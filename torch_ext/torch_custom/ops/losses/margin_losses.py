@@ -15,7 +15,9 @@ from torch_custom.ops.core.dtypes import FLOATS, require_dtype
 from torch_custom.ops.losses._class_losses import check_companions, check_weight
 from torch_custom.ops.reductions._reduction import MEAN, NONE, axes_of, reduce_into
 
-_BAD_MARGIN_TARGET = ErrorSpec(RuntimeError, "target out of range: {value}, with {size} classes")
+_BAD_MARGIN_TARGET = ErrorSpec(
+    RuntimeError, "target out of range: {value}, with {size} classes", "target"
+)
 
 
 def _margin_scores(op: str, self: Tensor) -> Tensor:

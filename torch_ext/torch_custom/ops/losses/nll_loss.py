@@ -24,7 +24,7 @@ from torch_custom.ops.core import checks
 from torch_custom.ops.losses._class_losses import check_companions, check_weight
 from torch_custom.ops.reductions._reduction import MEAN, NONE
 
-BAD_TARGET = ErrorSpec(IndexError, "Target {value} is out of bounds.")
+BAD_TARGET = ErrorSpec(IndexError, "Target {value} is out of bounds.", "target")
 
 
 def _check_nll_loss(spatial: bool, self: Tensor, target: Tensor, weight: Tensor | None) -> None:

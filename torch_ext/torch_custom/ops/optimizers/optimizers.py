@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from custom_backend.kernels.core import bounds
 from custom_backend.kernels.optimizers import optimizers
+from custom_backend.runtime import devices
 from custom_backend.view import View
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import is_expanded, same_device, writable
@@ -38,6 +40,7 @@ def _update(
     steps: Sequence[Tensor | float],
     scalars: Sequence[Tensor | None],
     settings: dict[str, float],
+    is_guarded: bool = False,
 ) -> None:
     def view_on(device: torch.device, scalar: Any) -> View | Any:
         return view_of(scalar.to(device, torch.float32)) if isinstance(scalar, Tensor) else scalar
@@ -48,7 +51,8 @@ def _update(
             for group, step in zip(groups, steps, strict=True)
             if group[0].device == device
         ]
-        optimizers.update(rule, own, [view_on(device, scalar) for scalar in scalars], settings)
+        flag = (bounds.flag_of if is_guarded else bounds.unguarded)(devices.get(device.index))
+        optimizers.update(rule, own, [view_on(device, each) for each in scalars], settings, flag)
 
 
 def _step(
@@ -78,7 +82,7 @@ def _step(
 
 
 _STEP_WITH_NUMBERS = define(
-    "_torch_custom::optimizer_step(str rule, Tensor(a!)[] tensors, int count, float[] steps, float[] settings) -> bool"
+    "_torch_custom::optimizer_step(str rule, Tensor(a!)[] tensors, int count, float[] steps, float[] settings, bool is_guarded) -> bool"
 )
 
 
@@ -88,23 +92,32 @@ def try_step(
     steps: list[float],
     settings: dict[str, float],
     lr: float,
+    is_guarded: bool,
 ) -> bool:
-    """A fused step whose step counts are on the host. If it returns False, it has changed nothing."""
+    """A fused step whose step counts are on the host. If it returns False, it has changed nothing.
+
+    One that `is_guarded` writes nothing while an error is pending.
+    """
     settings = settings | {"lr": lr}
     numbers = [float(settings.get(name, 0)) for name in optimizers.SETTINGS]
-    return _STEP_WITH_NUMBERS(rule, list(chain(*lists)), len(lists[0]), steps, numbers)
+    return _STEP_WITH_NUMBERS(rule, list(chain(*lists)), len(lists[0]), steps, numbers, is_guarded)
 
 
 # Schedulers change the learning rate and the momentum, so every number is a parameter of the plan.
 @kernel(_STEP_WITH_NUMBERS.name(), parameters=["steps", "settings"])
 def _step_with_numbers(
-    rule: str, tensors: list[Tensor], count: int, steps: list[float], settings: list[float]
+    rule: str,
+    tensors: list[Tensor],
+    count: int,
+    steps: list[float],
+    settings: list[float],
+    is_guarded: bool,
 ) -> bool:
     groups = [tensors[number::count] for number in range(count)]
     if any(map(_misfit, groups)) or any(map(is_expanded, tensors)):
         return False
     named = dict(zip(optimizers.SETTINGS, settings, strict=True))
-    _update(rule, groups, steps or [0] * count, [None] * 3, named)
+    _update(rule, groups, steps or [0] * count, [None] * 3, named, is_guarded)
     return True
 
 

@@ -39,7 +39,9 @@ def along(axis: int, like: Tensor, per_channel: Tensor) -> Tensor:
 def require_between(op: str, values: Tensor, low: int, high: int, text: str) -> None:
     view = view_of(values)
     with view.device.lock, CheckedOp(view.device, op) as check:
-        run_bounds_check(check, BoundsCheck(view, low, high + 1, ErrorSpec(RuntimeError, text)))
+        run_bounds_check(
+            check, BoundsCheck(view, low, high + 1, ErrorSpec(RuntimeError, text, "zero point"))
+        )
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:

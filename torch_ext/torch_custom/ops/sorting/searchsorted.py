@@ -6,6 +6,7 @@ from torch import Tensor
 from custom_backend.dtypes import BOOL
 from custom_backend.kernels.copy.copy import apart_from, copy
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.core.first_error import UNLIMITED
 from custom_backend.kernels.core.transfers import read_sizes
 from custom_backend.kernels.indexing.indices import run_bounds_check
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
@@ -22,9 +23,11 @@ from torch_custom.ops.core.segments import ids_of_positions
 
 _SMALL_SET = 64
 _FEW_COMPARISONS = 1 << 18
-_NEGATIVE_REPEATS = ErrorSpec(RuntimeError, "repeats can not be negative, but one is {value}")
+_NEGATIVE_REPEATS = ErrorSpec(
+    RuntimeError, "repeats can not be negative, but one is {value}", "repeat count"
+)
 _WRONG_TOTAL = ErrorSpec(
-    RuntimeError, "allocated size does not match required size: {largest} against {value}"
+    RuntimeError, "allocated size does not match required size: {largest} against {value}", "total"
 )
 
 
@@ -154,5 +157,5 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
     else:
         with total.device.lock, CheckedOp(total.device, "aten::repeat_interleave") as check:
             run_bounds_check(check, BoundsCheck(total, output_size, output_size + 1, _WRONG_TOTAL))
-            run_bounds_check(check, BoundsCheck(view_of(repeats), 0, 2**62, _NEGATIVE_REPEATS))
+            run_bounds_check(check, BoundsCheck(view_of(repeats), 0, UNLIMITED, _NEGATIVE_REPEATS))
     return ids_of_positions(ends, output_size, repeats.dtype)

@@ -45,7 +45,7 @@ def _on_cpu(ids: Tensor, table: Parts, dtype: torch.dtype) -> Tensor:
 
 def _on_device(ids: Tensor, table: Parts, dtype: torch.dtype) -> Tensor:
     out = _empty(ids, table, dtype)
-    bounds = BoundsCheck(view_of(ids.contiguous().view(-1)), 0, table.shape[0], OUT_OF_RANGE)
+    bounds = BoundsCheck(view_of(ids.contiguous()), 0, table.shape[0], OUT_OF_RANGE)
     target, packed = view_of(out), table.on_device()
     with target.device.lock, CheckedOp(target.device, "scaled_embedding") as check:
         look_up(check, target, packed, bounds)
