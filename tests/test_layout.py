@@ -37,7 +37,7 @@ def sources_outside(*folders):
 
 def test_a_family_has_one_name_everywhere():
     assert folders_of(BINDING / "ops") == set(LEVELS)
-    assert folders_of(KERNELS) == set(LEVELS) - {"sparse"}
+    assert folders_of(KERNELS) == set(LEVELS)
     assert folders_of(ROOT / "tests") == {*LEVELS, "backend", "gate", "gpus", "torch_ext"}
     assert all(f"`{family}`" in ARCHITECTURE for family in LEVELS)
     assert [file.name for file in (*KERNELS.glob("*.*"), *BINDING.glob("ops/*.*"))] == [

@@ -161,3 +161,16 @@ def test_many_rows_are_joined_from_parts_of_any_width(dtype):
     agree(lambda *parts: torch.cat([*parts, parts[2][..., 2:9]], -1), *parts)
     agree(lambda x, y: torch.stack([x, y[..., :3], x[:1, :1].expand_as(x)], 2), *parts[1:3])
     agree(lambda x: torch.cat([x[None].movedim(-1, 1)] * 2, 1), parts[2])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("count", [9, 33, pytest.param(300, marks=pytest.mark.large)])
+def test_cat_of_many_parts_with_some_empty(count):
+    lengths = [n * 7 % 11 for n in range(count)]
+    rows = noise((sum(lengths), 3 if count < 99 else 70), torch.int16)
+    agree(lambda x: torch.cat(x.split(lengths)[::-1]), rows)
+    agree(
+        lambda x, out: torch.cat(x.split(lengths)[::-1], out=out[1:]),
+        rows,
+        torch.cat([rows[:1], rows]),
+    )

@@ -82,21 +82,20 @@ def test_a_sparse_parameter_moves_with_its_module():
     assert_same(holder[0].cpu().detach().to_dense(), MATRIX)
 
 
-@pytest.mark.parametrize("convert", LAYOUTS)
-def test_other_ops_are_counted_fallbacks(convert, monkeypatch):
+def test_other_ops_are_counted_fallbacks_that_get_no_bad_index(monkeypatch):
     monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
-    ours, other = (convert(matrix).to("custom") for matrix in (MATRIX, MATRIX.flip(0)))
+    ours, dense = MATRIX.to_sparse().to("custom"), MATRIX.T.to("custom")
     with readback.track() as seen:
-        ours.mul_(other)
-    assert seen.fallbacks == {"aten::mul.out": 1}
-    assert_same(ours.to_dense(), MATRIX * MATRIX.flip(0))
-
-
-def test_changing_the_compressed_dimension(monkeypatch):
-    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
-    columns = MATRIX.to("custom").to_sparse_csr().to_sparse_csc()
-    assert_same(columns.ccol_indices(), MATRIX.to_sparse_csc().ccol_indices())
-    assert_same(columns.to_sparse().to_dense(), MATRIX)
+        product = torch.hspmm(ours, dense)
+    assert seen.fallbacks == {"aten::hspmm": 1}
+    assert_same(product.to_dense(), MATRIX @ MATRIX.T, **CLOSE)
+    ours._indices()[1, 0] = 9
+    with pytest.raises(RuntimeError, match=r"index 9 .* out of bounds for size 9"):
+        torch.hspmm(ours, dense)
+    rows = MATRIX[:, :7].triu().to_sparse_csr().to("custom")
+    rows.crow_indices()[1] = 99
+    with pytest.raises(RuntimeError, match="out of range or out of order"):
+        torch.triangular_solve(dense[:7], rows)
 
 
 def test_an_op_that_takes_no_sparse_tensor_is_named():
@@ -125,54 +124,6 @@ def test_a_sampled_matmul_of_batches():
     agree(scores, MATRIX, a, b[..., 1:], raises=True)
 
 
-COMPRESSED = {
-    "csr": torch.Tensor.to_sparse_csr,
-    "csc": torch.Tensor.to_sparse_csc,
-    "bsr": lambda x: x.to_sparse_bsr((2, 2)),
-    "bsc": lambda x: x.to_sparse_bsc((2, 2)),
-}
-
-
-@pytest.mark.parametrize("convert", [*LAYOUTS, COMPRESSED["csc"]])
-def test_a_sparse_matrix_times_itself(convert, monkeypatch):
-    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
-    theirs = convert(MATRIX[:, :7])
-    ours = theirs.to("custom")
-    with readback.track() as seen:
-        square = ours @ ours
-    assert seen.fallbacks.total() == 1 and square.layout == (theirs @ theirs).layout
-    assert_same((square @ ours).to_dense(), (theirs @ theirs @ theirs).to_dense(), **CLOSE)
-
-
-@pytest.mark.parametrize("layout", COMPRESSED)
-@pytest.mark.parametrize(
-    "part, place, value", [(0, 0, 1), (0, 1, 99), (0, -1, 99), (1, 0, -1), (1, -1, 6)]
-)
-def test_the_host_gets_no_bad_compressed_index(layout, part, place, value, monkeypatch):
-    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
-    good = COMPRESSED[layout](MATRIX[:6, :6]).to("custom")
-    bad, names = good.clone(), ("crow", "col") if layout.endswith("r") else ("ccol", "row")
-    getattr(bad, f"{names[part]}_indices")()[place] = value
-    for use in (torch.mm, torch.Tensor.mul_):
-        with pytest.raises(RuntimeError, match=r"out of (bounds|range)"):
-            use(good, bad)
-    assert_same(good.cpu().to_dense(), MATRIX[:6, :6])
-
-
-def test_the_host_gets_no_bad_coordinate_and_takes_unsorted_ones(monkeypatch):
-    monkeypatch.setenv("TORCH_CUSTOM_FALLBACK", "allow")
-    indices, values = torch.tensor([[2, 0, 0], [0, 2, 1]]).custom(), MATRIX[0, :3].custom() + 1
-    coo = torch.sparse_coo_tensor(indices, values, (3, 3), check_invariants=False)
-    starts, dense = indices.new_tensor([0, 2, 2, 3]), coo.to_dense()
-    columns = indices.new_tensor([2, 1, 0])
-    csr = torch.sparse_csr_tensor(starts, columns, values.roll(-1), device="custom")
-    for sparse in (coo._coalesced_(True), csr):
-        assert_same((sparse @ sparse).to_dense(), (dense @ dense).cpu(), **CLOSE)
-    coo._indices()[1, 0] = 3
-    with pytest.raises(RuntimeError, match=r"index 3 .* out of bounds for size 3"):
-        coo @ coo
-
-
 @pytest.mark.kernels
 @pytest.mark.parametrize("width", [1, 37])
 def test_csr_products_by_rows_and_by_entries(width):
@@ -197,9 +148,9 @@ def test_a_bad_column_of_a_csr_matrix_is_an_error():
     parts = [torch.tensor(part).custom() for part in ([0, 1, 2], [0, 9], [1.0, 2])]
     matrix = torch.sparse_csr_tensor(*parts, (2, 3), check_invariants=False, device="custom")
     dense = torch.ones(3, 4, device="custom")
-    with pytest.raises(RuntimeError, match="index 9 of a CSR matrix is out of bounds for size 3"):
+    with pytest.raises(RuntimeError, match="index 9 of a sparse tensor is out of bounds"):
         torch.sparse.sampled_addmm(matrix, dense[:2], dense.T)
-    with pytest.raises(RuntimeError, match="to be 9"):
+    with pytest.raises(RuntimeError, match="index 9 of a sparse tensor is out of bounds"):
         torch.sparse.mm(matrix, dense, "amax")
 
 
@@ -207,5 +158,5 @@ def test_a_bad_column_of_a_csr_matrix_is_an_error():
 def test_csr_parts_of_wrong_lengths_are_refused(starts, values):
     parts = [torch.tensor(part).custom() for part in (starts, [0, 1], values)]
     matrix = torch.sparse_csr_tensor(*parts, (2, 3), check_invariants=False, device="custom")
-    with pytest.raises(RuntimeError, match="A CSR matrix of 2 rows cannot have"):
+    with pytest.raises(RuntimeError, match=r"do not make a torch\.sparse_csr tensor"):
         torch.sparse.mm(matrix, torch.ones(3, 4, device="custom"), "sum")

@@ -63,20 +63,17 @@ def test_transformers_offloads_its_cache():
     assert offloaded.equal(model.generate(prompt, max_new_tokens=4))
 
 
-def test_torchvisions_ops_compute_in_float32_under_autocast(tmp_path):
-    """With a stand-in, since no build of torchvision fits the CPU's torch. Like the real op, it takes one dtype."""
+def test_torchvisions_ops_get_kernels_when_it_is_imported(tmp_path):
+    """With a stand-in, since no build of torchvision fits the CPU's torch."""
     (tmp_path / "torchvision.py").write_text(
         "import torch\n"
         "library = torch.library.Library('torchvision', 'DEF')\n"
-        "library.define('roi_pool(Tensor input, Tensor rois) -> (Tensor, Tensor)')\n"
-        "library.impl('roi_pool', lambda x, rois: (x.dot(rois), rois.argmax()), 'CPU')\n"
+        "library.define('nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor')\n"
     )
     code = """
         import torchvision
-        x = torch.tensor([1.0, 2.0], device="custom")
-        with torch.autocast("custom", torch.bfloat16):
-            pooled, position = torch.ops.torchvision.roi_pool(x.bfloat16(), x)
-        print(pooled.item(), pooled.dtype, position.dtype)
+        boxes = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]], device="custom")
+        print(torch.ops.torchvision.nms(boxes, boxes[:, 3], 0.5).tolist())
     """
     result = processes.run(processes.python(code), tmp_path)
-    assert result.stdout == "5.0 torch.bfloat16 torch.int64\n", result.stderr
+    assert result.stdout == "[2, 1]\n", result.stderr

@@ -72,6 +72,11 @@ def call_generic(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
+def call_autograd(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own autograd kernel, where ours stands in front of it."""
+    return op._op_dk(_C.DispatchKey.Autograd, *args, **kwargs)
+
+
 def backend_keys(device: torch.device) -> Any:
     return key_set(_C._dispatch_key_for_device(device.type))
 

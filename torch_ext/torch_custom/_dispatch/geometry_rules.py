@@ -41,11 +41,13 @@ class Geometries:
     def get(self, tensor: Tensor) -> tuple[Ints, Ints]:
         if self.is_dynamic(tensor):
             return self._known[id(tensor)][1:]
-        return tuple(tensor.shape), tensor.stride()
+        return tuple(tensor.shape), tensor.stride() if tensor.layout == torch.strided else (
+            0,
+        ) * tensor.dim()
 
-    def set_parts(self, sparse: Tensor, indices: Tensor, values: Tensor) -> None:
-        """A COO tensor hands out new tensors for its parts each time, so their geometry is kept with it."""
-        self._parts[id(sparse)] = weakref.ref(sparse), [self.get(indices), self.get(values)]
+    def set_parts(self, sparse: Tensor, *parts: Tensor) -> None:
+        """A sparse tensor hands out new tensors for its parts each time, so their geometry is kept with it."""
+        self._parts[id(sparse)] = weakref.ref(sparse), list(map(self.get, parts))
 
     def parts_of(self, tensor: Tensor) -> list[tuple[Ints, Ints]]:
         owner, parts = self._parts.get(id(tensor), (None, []))
@@ -146,7 +148,11 @@ def _empty_strided(known: Geometries, shape: Ints, strides: Ints, **options: Any
 
 @_serving(RULES, "detach")
 def _detach(known: Geometries, tensor: Tensor) -> Any:
-    return NotImplemented if tensor.is_sparse else known.set(tensor.detach(), *known.get(tensor))
+    return (
+        NotImplemented
+        if tensor.layout != torch.strided
+        else known.set(tensor.detach(), *known.get(tensor))
+    )
 
 
 @_serving(RULES, "resize_")
@@ -175,8 +181,30 @@ def _sparse_part(number: int, getter: Callable[[Tensor], Tensor]) -> _Rule:
     return rule
 
 
-for _number, _name in enumerate(("_indices", "_values")):
-    _serving(RULES, _name)(_sparse_part(_number, getattr(Tensor, _name)))
+for _names, _number in {
+    "_indices crow_indices ccol_indices": 0,
+    "col_indices row_indices": 1,
+    "_values values": -1,
+}.items():
+    for _name in _names.split():
+        RULES[getattr(Tensor, _name)] = _sparse_part(_number, getattr(Tensor, _name))
+
+
+@_serving(RULES, "_nnz")
+def _nnz(known: Geometries, sparse: Tensor) -> Any:
+    parts = known.parts_of(sparse)  # the last indices end in a dimension of entries
+    return parts[-2][0][-1] if parts else NotImplemented
+
+
+@_serving(RULES, "sparse_compressed_tensor")
+def _sparse_compressed_tensor(
+    known: Geometries, starts: Tensor, plain: Tensor, values: Tensor, shape: Ints, **options: Any
+) -> Any:
+    if options.get("check_invariants", True):
+        return NotImplemented
+    sparse = torch.sparse_compressed_tensor(starts, plain, values, _values(shape), **options)
+    known.set_parts(sparse, starts, plain, values)
+    return known.set(sparse, shape, (0,) * len(shape))
 
 
 @_serving(RULES, "sparse_coo_tensor")

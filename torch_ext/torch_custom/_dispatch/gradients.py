@@ -18,14 +18,16 @@ _Pass = Callable[..., Tensors]
 _BACKWARD_ARGUMENTS = ["Tensor[] grads", "Tensor?[] saved", "bool[] needed"]
 
 
-def differentiate(name: str, backward: _Pass, saves: Sequence[str] = ()) -> None:
-    """For an op of ours, on every device. It `saves` the arguments of those names."""
+def differentiate(name: str, backward: _Pass, saves: Sequence[str | int] = ()) -> None:
+    """For an op of ours, on every device. It `saves` arguments by name, and results by number."""
     op, names = op_named(name), [argument.name for argument in private.schema_named(name).arguments]
 
     def forward(*arguments: Any) -> Tensors:
         results = op(*arguments)
-        saved = (arguments[names.index(argument)] for argument in saves)
-        return [results, *saved] if isinstance(results, Tensor) else [*results, *saved]
+        results = [results] if isinstance(results, Tensor) else list(results)
+        return results + [
+            results[key] if isinstance(key, int) else arguments[names.index(key)] for key in saves
+        ]
 
     shim.differentiate(name, _define_passes(name, forward, backward), backward is no_gradient)
 

@@ -9,7 +9,7 @@ The dispatcher leaves out arguments that equal their defaults, so kernels repeat
 import os
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -29,8 +29,8 @@ _Kernel = TypeVar("_Kernel", bound=_Function)
 # The kinds of tensor that a kernel can be `on`.
 DENSE, QINT = "PrivateUse1", "QuantizedPrivateUse1"
 COO, COMPRESSED = "SparsePrivateUse1", "SparseCsrPrivateUse1"
-_AUTOGRAD, _NESTED = "AutogradPrivateUse1", "NestedTensorPrivateUse1"
-_COMPOSITE_KEYS = (_AUTOGRAD, DENSE)  # inference mode skips the first
+AUTOGRAD, _NESTED = "AutogradPrivateUse1", "NestedTensorPrivateUse1"
+_COMPOSITE_KEYS = (AUTOGRAD, DENSE)  # inference mode skips the first
 _REFUSED_BY_DEFAULT = {
     COO: "sparse",
     COMPRESSED: "sparse",
@@ -73,13 +73,28 @@ def kernel(
                 serve = with_out_rules(schema, own, checked)
                 serve = with_parameters(_places(schema, parameters), serve)
                 serve = tracing.with_size_arguments(_places(schema, sizes), serve)
-                entry = _entry(name, serve, _AUTOGRAD in on)
-                if planned and (DENSE in on or COO in on):
+                entry = _entry(name, serve, AUTOGRAD in on)
+                if planned and not {DENSE, COO, COMPRESSED}.isdisjoint(on):
                     _behind_plans(schema, name, on, entry, (parameters, sizes, transfers), gradient)
                     continue
                 for key in on:
                     implement(name, key, entry)
         return function
+
+    return register
+
+
+def internal_op(schema: str, **options: Any) -> Callable[[_Kernel], _Kernel]:
+    """Gives a function of dense tensors a plan, as the op `_torch_custom::schema`, which callers then reach.
+
+    A trace goes straight to the function, since an op would specialize the sizes among its arguments.
+    """
+    op = define(f"_torch_custom::{schema}")
+
+    def register(function: _Kernel) -> _Kernel:
+        kernel(op.name(), **options)(function)
+        planned = private.bare_call(op)
+        return cast(_Kernel, lambda *args: (function if shim.trace_depth() else planned)(*args))
 
     return register
 
@@ -176,7 +191,7 @@ def _behind_plans(
         for names in (*declared, written)
     ]
     for key in keys:
-        shim.serve(name, key, bits, _AUTOGRAD in keys, gradient if key == _AUTOGRAD else None)
+        shim.serve(name, key, bits, AUTOGRAD in keys, gradient if key == AUTOGRAD else None)
 
 
 def _qualified(name: str) -> str:

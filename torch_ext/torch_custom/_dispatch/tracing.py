@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -50,8 +51,10 @@ class _Trace(TorchFunctionMode):
             shape, strides = (list(islice(self.inputs, tensor.dim())) for _ in range(2))
             self.geometries.set(tensor, shape, strides)
         for position, tensor in enumerate(tensors):
-            if tensor.is_sparse:
-                self.geometries.set_parts(*tensors[position : position + 3])
+            if tensor.layout != torch.strided:
+                self.geometries.set_parts(
+                    *tensors[position : position + (3 if tensor.is_sparse else 4)]
+                )
         self.program.register_of(0)  # so that it is never empty
 
     def __torch_function__(

@@ -4,8 +4,9 @@ PyTorch's own check also wants each row's indices sorted and distinct. Its kerne
 them make tensors that are not.
 """
 
-import torch
 from torch import Tensor
+
+from torch_custom._device.compressed import form_of, indices_of
 
 
 def check(host: Tensor) -> None:
@@ -25,22 +26,8 @@ def _check_coo(host: Tensor) -> None:
 
 
 def _check_compressed(host: Tensor) -> None:
-    by_rows = host.layout in (torch.sparse_csr, torch.sparse_bsr)
-    starts = host.crow_indices() if by_rows else host.ccol_indices()
-    plain = host.col_indices() if by_rows else host.row_indices()
-    rank, values = starts.dim() - 1, host.values()
-    batch, matrix, dense = host.shape[:rank], host.shape[rank : rank + 2], host.shape[rank + 2 :]
-    is_blocked = host.layout in (torch.sparse_bsr, torch.sparse_bsc)
-    block = values.shape[rank + 1 : rank + 3] if is_blocked else ()
-    count = plain.shape[-1] if plain.dim() else 0
-    sizes = [size // max(side, 1) for size, side in zip(matrix, block or (1, 1), strict=False)]
-    lines, width = sizes if by_rows else reversed(sizes)
-    found = [list(part.shape) for part in (starts, plain, values)]
-    if found != [[*batch, lines + 1], [*batch, count], [*batch, count, *block, *dense]]:
-        raise RuntimeError(
-            f"Indices and values of shapes {found} do not make a {host.layout} tensor of shape "
-            f"{list(host.shape)}."
-        )
+    width, (starts, plain) = form_of(host).sizes[1], indices_of(host)
+    count = plain.shape[-1]
     falls = starts[..., 1:] < starts[..., :-1]
     if starts[..., 0].any() or (starts[..., -1] != count).any() or falls.any():
         raise RuntimeError(

@@ -20,14 +20,28 @@ typedef struct {
   int count, lanes;  // of its rows; and with padding
 } Block;
 
-INLINE Block block_of(long task, long heads, long rows) {
-  const long blocks = (rows + BLOCK_M - 1) / BLOCK_M, first = task % blocks * BLOCK_M;
+INLINE Block block_at(long b, long h, long first, long rows) {
   const int count = clamp(rows - first, 0L, (long)BLOCK_M);
-  return (Block){task / blocks / heads, task / blocks % heads, first, count, padded_width(count)};
+  return (Block){b, h, first, count, padded_width(count)};
 }
 
+// `rows` is `queries` or `keys`.
+#if JAGGED
+#define BLOCK_COUNT(rows) (params.rows / BLOCK_M + params.batch)
+#define TAKE_BLOCK(task, heads, rows, owns_keys)                           \
+  const long first_row = ENTER_SEQUENCE(task / (heads), owns_keys);        \
+  const Block block = block_at(0, task % (heads), first_row, params.rows); \
+  if (!block.count) continue
+#else
+#define BLOCK_COUNT(rows) (params.batch * ((params.rows + BLOCK_M - 1) / BLOCK_M))
+#define TAKE_BLOCK(task, heads, rows, owns_keys)                     \
+  const long blocks = (params.rows + BLOCK_M - 1) / BLOCK_M;         \
+  const Block block = block_at(task / blocks / (heads), task / blocks % (heads), task % blocks * BLOCK_M, params.rows)
+#endif
+
 #define FOR_EACH_ROW_BLOCK(task, heads, rows) \
-  for (long task = get_group_id(0); task < params.batch * (heads) * (((rows) + BLOCK_M - 1) / BLOCK_M); task += get_num_groups(0))
+  KEEP_WHOLE;                                 \
+  for (long task = get_group_id(0), tasks = (heads) * BLOCK_COUNT(rows); task < tasks; task += get_num_groups(0))
 
 // A lane's row. Padding lanes repeat the last, so that they read nothing out of range.
 INLINE long row_of(Block block, int lane) { return block.first + min(lane, block.count - 1); }
@@ -156,9 +170,9 @@ INLINE long keys_seen_by(const AttentionParams *params, Block block) {
 
 // Loads a task's `queries`, and declares where they and their keys lie.
 #define TAKE_QUERIES(task)                                                                      \
-  const Block block = block_of(task, params.heads, params.queries);                                 \
+  TAKE_BLOCK(task, params.heads, queries, false);                                               \
   const long b = block.b, h = block.h, kv_head = h / params.heads_per_key;                         \
-  const long head_row = (b * params.heads + h) * params.queries, keys = keys_seen_by(&params, block); \
+  const long head_row = HEAD_ROW(b, h), keys = keys_seen_by(&params, block); \
   global const STORAGE(MASK) *head_mask = ROW(mask, params.mask, b, h, 0);                         \
   load_panel(queries, block, ROW(query, params.query, b, h, 0), params.query.row, params.width);        \
   pair_panel(queries, params.width, block)
@@ -171,7 +185,7 @@ KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
   DECLARE_PANEL(queries);
   DECLARE_PANEL(accs);
   Value weights[STAGE * BLOCK_M] ALIGNED, running_max[BLOCK_M], sum[BLOCK_M], next_max[BLOCK_M], scratch[BLOCK_M];
-  FOR_EACH_ROW_BLOCK(task, params.heads, params.queries) {
+  FOR_EACH_ROW_BLOCK(task, params.heads, queries) {
     TAKE_QUERIES(task);
     clear(accs, params.value_width);
     FOR_EACH_LANE(lane) running_max[lane] = next_max[lane] = -INFINITY, sum[lane] = 0;
@@ -228,7 +242,7 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
   DECLARE_PANEL(accs);
   DECLARE_PANEL(mean_keys);
   Value weights[STAGE * BLOCK_M] ALIGNED, grad_scores[STAGE * BLOCK_M] ALIGNED, row_max[BLOCK_M], inv_sum[BLOCK_M], delta[BLOCK_M], error[BLOCK_M];
-  FOR_EACH_ROW_BLOCK(task, params.heads, params.queries) {
+  FOR_EACH_ROW_BLOCK(task, params.heads, queries) {
     TAKE_QUERIES(task);
     load_panel(grads, block, ROW(grad, params.grad, b, h, 0), params.grad.row, params.value_width);
     load_panel(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width);
@@ -284,8 +298,8 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
   DECLARE_PANEL(value_accs);
   Value weights[STAGE * BLOCK_M] ALIGNED, grad_scores[STAGE * BLOCK_M] ALIGNED, factor[BLOCK_M];
   const long key_heads = params.heads / params.heads_per_key;
-  FOR_EACH_ROW_BLOCK(task, key_heads, params.keys) {
-    const Block block = block_of(task, key_heads, params.keys);
+  FOR_EACH_ROW_BLOCK(task, key_heads, keys) {
+    TAKE_BLOCK(task, key_heads, keys, true);
     const long b = block.b, kv_head = block.h;
     load_panel(keys, block, ROW(key, params.key, b, kv_head, 0), params.key.row, params.width);
     load_panel(values, block, ROW(value, params.value, b, kv_head, 0), params.value.row, params.value_width);
@@ -304,7 +318,7 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
         dot_rows(weights, queries, count, keys, params.width, block);
         dot_rows(grad_scores, grads, count, values, params.value_width, block);
         for (int r = 0; r < count; r++) {
-          const long row = (b * params.heads + h) * params.queries + q + r;
+          const long row = HEAD_ROW(b, h) + q + r;
           const Value row_max = stats[row].row_max, inv_sum = stats[row].inv_sum, delta = deltas[row];
           FOR_EACH_LANE(lane) {
             const int at = r * BLOCK_M + lane;

@@ -23,15 +23,20 @@ def _suits_vectors(problem: Attention) -> bool:
     return lanes > 1 and queries <= _FEW_QUERIES_IN_VECTORS and is_whole
 
 
+def _is_decoding(problem: Attention) -> bool:
+    has_few_queries = _suits_vectors(problem) or problem.query.sizes[2] <= _FEW_QUERIES
+    return has_few_queries and not problem.sequences
+
+
 def forward(problem: Attention) -> None:
     (batch, heads, queries, width), value = problem.query.sizes, problem.value
     _, key_heads, keys, _ = value.sizes
-    if _suits_vectors(problem):
+    if not _is_decoding(problem):
+        forward_with(problem.build, problem, [])
+    elif _suits_vectors(problem):
         sets = batch * key_heads * ceil_div(heads // key_heads * queries, _QUERIES_AT_ONCE)
         tasks = min(sets, ceil_div(sets * keys * width, _MIN_TASK_SIZE))
         _launch(problem.build, "attention_few_queries", "few_queries", problem, tasks)
-    elif queries > _FEW_QUERIES:
-        forward_with(problem.build, problem, [])
     elif value.device.schedule.is_cpu:
         _launch(problem.build, "attention_decode", "decode", problem, batch * heads * queries)
     else:
@@ -41,7 +46,7 @@ def forward(problem: Attention) -> None:
 def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> None:
     """Launches any build of a `forward` kernel. `more` has the arguments for its MORE_PARAMETERS."""
     if problem.query.device.schedule.is_cpu:
-        _launch(build, "attention", "forward", problem, _blocks(problem.query), more)
+        _launch(build, "attention", "forward", problem, _blocks(problem, problem.query), more)
     else:
         tiled.forward(build, problem, more)
 
@@ -49,7 +54,7 @@ def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> 
 def backward(
     problem: Attention, grad: View, grad_query: View, grad_key: View, grad_value: View
 ) -> None:
-    if _suits_vectors(problem) or problem.query.sizes[2] <= _FEW_QUERIES:
+    if _is_decoding(problem):
         # The decode kernels sum each score in another order, so the backward pass cannot use their
         # statistics.
         out, stats = (
@@ -65,14 +70,16 @@ def backward(
     ):
         more = [view.buffer for view in (grad, deltas, *results)]
         if grad.device.schedule.is_cpu:
-            _launch(problem.build, "attention", name, problem, _blocks(results[0]), more, grads)
+            _launch(
+                problem.build, "attention", name, problem, _blocks(problem, results[0]), more, grads
+            )
         else:
             tiled.gradient(name, problem, results, more, grads)
 
 
-def _blocks(operand: View) -> int:
-    tiles, (batch, heads, rows, _) = tiling(operand.device, operand.dtype), operand.sizes
-    return batch * heads * ceil_div(rows, tiles.lanes * tiles.vectors)
+def _blocks(problem: Attention, operand: View) -> int:
+    tiles = tiling(operand.device, operand.dtype)
+    return problem.blocks(operand, tiles.lanes * tiles.vectors)
 
 
 def _launch(

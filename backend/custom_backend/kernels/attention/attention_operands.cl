@@ -13,6 +13,7 @@
 // The backward pass recomputes the weights from each query's softmax statistics. Those are the max and
 // 1 / sum, stored apart: in their logsumexp, a large max would round the sum away.
 #include "core/functions.cl"
+#include "core/status.cl"
 #include "random/philox.cl"
 
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
   long batch, heads, heads_per_key, queries, keys, width, value_width;
   long is_causal;
   long drop_below;  // a weight is dropped if its random word is below this
+  long rows_before, all_keys;  // see Note [Attention over sequences]
 } AttentionParams;
 
 // A query's softmax statistics: its weights are exp(score - row_max) * inv_sum.
@@ -37,7 +39,53 @@ typedef struct {
 #define ATTENTION_PARAMETERS                                                                       \
   AttentionParams params, Value scale, Value dropout_scale, global const STORAGE(T) *query, global const STORAGE(T) *key, \
       global const STORAGE(T) *value, global const STORAGE(MASK) *mask, global STORAGE(T) *out,    \
-      global SoftmaxStats *stats, global const PhiloxState *philox_state
+      global SoftmaxStats *stats, global const PhiloxState *philox_state SEQUENCE_PARAMETERS
+
+// Note [Attention over sequences]
+//
+// With JAGGED, the batch is `batch` sequences that lie end to end, and `queries` and `keys` count the rows of them all.
+// A task narrows its copy of the parameters to one sequence, and goes on as if that were a batch of one.
+//
+// The host knows no length, so it cannot count the blocks of rows. Sequence s has the block numbers from
+// start / block + s. Those leave room for its own, and waste at most one, whose task does nothing.
+#if JAGGED
+#define SEQUENCE_PARAMETERS , global const long *query_bounds, global const long *key_bounds, global const Status *status
+#define HEAD_ROW(b, h) (params.rows_before + (h) * params.queries)
+#define KEY_PITCH(params) (params)->all_keys
+
+// Returns the block's first row, which may be past the end of its sequence. After a failed check, one
+// sequence has all the rows that tasks own and none of the others, so every result is zero.
+INLINE long enter_sequence(AttentionParams *params, const AttentionParams *whole, long number, int block,
+                           const bool owns_keys SEQUENCE_PARAMETERS) {
+  global const long *owned = owns_keys ? key_bounds : query_bounds;
+  *params = *whole;
+  if (status->raised) {
+    params->queries *= !owns_keys, params->keys *= owns_keys;
+    return number * block;
+  }
+  long s = 0;
+  for (long high = whole->batch; high - s > 1;) {
+    const long middle = s + (high - s) / 2;
+    if (owned[middle] / block + middle <= number) s = middle;
+    else high = middle;
+  }
+  const long q = query_bounds[s], k = key_bounds[s];
+  params->queries = query_bounds[s + 1] - q, params->keys = key_bounds[s + 1] - k;
+  params->rows_before = q * params->heads;
+#define SKIP_ROWS(name, count) params->name.offset += (count) * params->name.row
+  SKIP_ROWS(query, q), SKIP_ROWS(out, q), SKIP_ROWS(grad, q), SKIP_ROWS(grad_query, q);
+  SKIP_ROWS(key, k), SKIP_ROWS(value, k), SKIP_ROWS(grad_key, k), SKIP_ROWS(grad_value, k);
+  return (number - owned[s] / block - s) * block;
+}
+#define KEEP_WHOLE const AttentionParams whole = params
+#define ENTER_SEQUENCE(number, owns_keys) \
+  enter_sequence(&params, &whole, number, BLOCK_M, owns_keys, query_bounds, key_bounds, status)
+#else
+#define SEQUENCE_PARAMETERS
+#define HEAD_ROW(b, h) (((b) * params.heads + (h)) * params.queries)
+#define KEY_PITCH(params) (params)->keys
+#define KEEP_WHOLE
+#endif
 
 // What an element of a mask adds to its score.
 #if MASK_IS_BOOL
@@ -62,7 +110,7 @@ INLINE Value masked(const AttentionParams *params, global const STORAGE(MASK) *m
 INLINE Value dropout_factor(const AttentionParams *params, global const PhiloxState *philox_state, long row, long k, Value dropout_scale) {
 #if HAS_DROPOUT
   uint words[4];
-  philox(*philox_state, row * params->keys + k, words);
+  philox(*philox_state, row * KEY_PITCH(params) + k, words);
   return words[0] < params->drop_below ? 0 : dropout_scale;
 #else
   return 1;

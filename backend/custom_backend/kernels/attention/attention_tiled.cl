@@ -126,6 +126,16 @@ INLINE Task task_of(long number, long heads, long rows, int width, long splits) 
                 number % slices * SLICE};
 }
 
+// `rows` is `queries` or `keys`. Sequences are never split along their keys.
+#if JAGGED
+#define TAKE_TASK(number, heads, rows, owns_keys, width, splits)                                                  \
+  const long slices = ((width) + SLICE - 1) / SLICE, start = ENTER_SEQUENCE(number / slices / (heads), owns_keys); \
+  if (start >= params.rows) continue;                                                                             \
+  const Task task = {0, number / slices % (heads), start, 0, min(params.rows - start, (long)BLOCK_M), number % slices * SLICE}
+#else
+#define TAKE_TASK(number, heads, rows, owns_keys, width, splits) const Task task = task_of(number, heads, params.rows, width, splits)
+#endif
+
 INLINE long keys_seen_by(const AttentionParams *params, Task task) {
   return params->is_causal ? min(params->keys, task.start + task.count) : params->keys;
 }
@@ -136,10 +146,11 @@ KERNEL forward(ATTENTION_PARAMETERS, SPLIT_PARAMETERS MORE_PARAMETERS) {
   local Stage stage;
   DECLARE_WEIGHTS(weights);
   local Value per_item[GROUP], per_row[BLOCK_M];
+  KEEP_WHOLE;
   FOR_EACH_TILE(number, chunk) {
-    const Task task = task_of(number, params.heads, params.queries, params.value_width, splits.count);
+    TAKE_TASK(number, params.heads, queries, false, params.value_width, splits.count);
     const long b = task.b, h = task.h, kv_head = h / params.heads_per_key, q = task.start + MY_ROW;
-    const long first_row = (b * params.heads + h) * params.queries + task.start;
+    const long first_row = HEAD_ROW(b, h) + task.start;
     const long end = min(keys_seen_by(&params, task), (task.split + 1) * splits.length);
     Value accs[ACC_COUNT(BLOCK_M, SLICE)], running_max = -INFINITY, sum = 0;
     FOR_EACH_ACC(i) accs[i] = 0;
@@ -203,10 +214,11 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, LaunchChunk chunk, global const STOR
   DECLARE_WEIGHTS(weights);
   DECLARE_WEIGHTS(grad_scores);
   local Value per_item[GROUP], per_row[BLOCK_M];
+  KEEP_WHOLE;
   FOR_EACH_TILE(number, chunk) {
-    const Task task = task_of(number, params.heads, params.queries, params.width, 1);
+    TAKE_TASK(number, params.heads, queries, false, params.width, 1);
     const long b = task.b, h = task.h, kv_head = h / params.heads_per_key, end = keys_seen_by(&params, task);
-    const long q = task.start + min(MY_ROW, task.count - 1), my_row = (b * params.heads + h) * params.queries + q;
+    const long q = task.start + min(MY_ROW, task.count - 1), my_row = HEAD_ROW(b, h) + q;
     const SoftmaxStats row_stats = stats[my_row];
     Value accs[ACC_COUNT(BLOCK_M, SLICE)], mean_keys[ACC_COUNT(BLOCK_M, SLICE)], delta = 0, error = 0;
     FOR_EACH_ACC(i) accs[i] = mean_keys[i] = 0;
@@ -262,8 +274,9 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, LaunchChunk chunk, global const STORAG
   local Stage stage;
   DECLARE_WEIGHTS(weights);
   DECLARE_WEIGHTS(grad_scores);
+  KEEP_WHOLE;
   FOR_EACH_TILE(number, chunk) {
-    const Task task = task_of(number, params.heads / params.heads_per_key, params.keys, max(params.width, params.value_width), 1);
+    TAKE_TASK(number, params.heads / params.heads_per_key, keys, true, max(params.width, params.value_width), 1);
     const long b = task.b, kv_head = task.h, k = task.start + MY_ROW;
     Value key_accs[ACC_COUNT(BLOCK_M, SLICE)], value_accs[ACC_COUNT(BLOCK_M, SLICE)];
     FOR_EACH_ACC(i) key_accs[i] = value_accs[i] = 0;
@@ -271,7 +284,7 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, LaunchChunk chunk, global const STORAG
     FOR_EACH_STEP(long, h, kv_head * params.heads_per_key, (kv_head + 1) * params.heads_per_key, 1) {
       for (long q = params.is_causal ? task.start : 0; q < params.queries; q += STAGE) {
         const int count = min(params.queries - q, (long)STAGE), my_count = MY_ROW < task.count ? count : 0;
-        const long first_row = (b * params.heads + h) * params.queries + q;
+        const long first_row = HEAD_ROW(b, h) + q;
         const Block queries = BLOCK_OF(query, b, h, q, count, params.width);
         const Block grads = BLOCK_OF(grad, b, h, q, count, params.value_width);
         Value scores[ACC_COUNT(BLOCK_M, STAGE)], grad_weights[ACC_COUNT(BLOCK_M, STAGE)];

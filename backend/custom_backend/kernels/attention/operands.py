@@ -8,8 +8,9 @@ import pyopencl as cl
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.numbers import real_argument
 from custom_backend.kernels.core.parameters import block
+from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.random.philox import threshold
-from custom_backend.runtime.buffer import Argument
+from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View
 
@@ -17,6 +18,14 @@ _PARAMS = block("attention/attention_operands.cl", "AttentionParams")
 _ROWS = block("attention/attention_operands.cl", "Rows")
 
 Build = Callable[[str, str, Macros], cl.Kernel]  # from a file, a kernel's name and its macros
+
+
+class Sequences(NamedTuple):
+    """For a batch of one, whose rows these checked bounds cut into sequences that attend apart."""
+
+    query_bounds: View
+    key_bounds: View
+    status: Buffer
 
 
 class Attention(NamedTuple):
@@ -35,6 +44,14 @@ class Attention(NamedTuple):
     is_causal: bool
     dropout: float
     philox_state: View | None  # dropout's Philox state, which the backward pass reads again
+    sequences: Sequences | None = None
+
+    def blocks(self, operand: View, block_rows: int) -> int:
+        """Of the operand's rows, over all its heads. See Note [Attention over sequences]."""
+        batch, heads, rows, _ = operand.sizes
+        if self.sequences:
+            return heads * (rows // block_rows + self.sequences.query_bounds.numel - 1)
+        return batch * heads * ceil_div(rows, block_rows)
 
     @property
     def width_class(self) -> int:
@@ -48,6 +65,7 @@ class Attention(NamedTuple):
             "MASK": (self.mask or self.query).dtype,
             "HAS_MASK": self.mask is not None,
             "HAS_DROPOUT": self.dropout > 0,
+            **({"JAGGED": True} if self.sequences else {}),
         }
 
     def build(self, file: str, name: str, macros: Macros) -> cl.Kernel:
@@ -62,20 +80,22 @@ class Attention(NamedTuple):
             query=_rows(query), key=_rows(self.key), value=_rows(value), out=_rows(self.out),
             mask=_rows(mask), mask_column=mask.strides[3],
             grad=grad, grad_query=grad_query, grad_key=grad_key, grad_value=grad_value,
-            batch=batch, heads=heads, heads_per_key=heads // key_heads, queries=queries, keys=keys,
+            batch=self.sequences.query_bounds.numel - 1 if self.sequences else batch,
+            rows_before=0, all_keys=keys, heads=heads, heads_per_key=heads // key_heads, queries=queries, keys=keys,
             width=width, value_width=value_width,
             is_causal=self.is_causal, drop_below=threshold(self.dropout),
         )  # fmt: skip
 
     def arguments(self, grads: Sequence[View] = ()) -> list[Argument]:
         """The ATTENTION_PARAMETERS."""
-        query, key, value, mask, out, stats, scale, _, dropout, philox_state = self
+        query, key, value, mask, out, stats, scale, _, dropout, philox_state, sequences = self
         return [
             self.params(grads),
             real_argument(scale, query.dtype),
             real_argument(1 / (1 - dropout) if dropout < 1 else 0, query.dtype),
             *(view.buffer for view in (query, key, value, mask or query, out, stats)),
             philox_state.buffer if philox_state else query.device.placeholder,
+            *([sequences[0].buffer, sequences[1].buffer, sequences.status] if sequences else []),
         ]
 
 

@@ -62,15 +62,14 @@ class _Config(NamedTuple):
         )
         return words * word_bytes + 256  # each array is aligned
 
-    def tasks(self, block_m: View, width: int) -> int:
-        batch, heads, rows, _ = block_m.sizes
-        return batch * heads * ceil_div(rows, self.block_m) * ceil_div(width, self.slice)
+    def tasks(self, problem: Attention, owned: View, width: int) -> int:
+        return problem.blocks(owned, self.block_m) * ceil_div(width, self.slice)
 
 
 def forward(build: Build, problem: Attention, more: Sequence[Argument]) -> None:
     config = _config(problem, tables=1)
     program = build(_FILE, "forward", problem.macros | config.macros)
-    tasks = config.tasks(problem.query, problem.value.sizes[3])
+    tasks = config.tasks(problem, problem.query, problem.value.sizes[3])
     cost = config.block_m * (problem.query.sizes[3] + config.slice)
     _launch_split_kv(program, problem, tasks, config.stage, cost, more)
 
@@ -88,7 +87,7 @@ def gradient(
 ) -> None:  # fmt: skip
     config, query, key = _config(problem, tables=2), problem.query, problem.key
     program = problem.build(_FILE, name, problem.macros | config.macros)
-    tasks = config.tasks(results[0], max(result.sizes[3] for result in results))
+    tasks = config.tasks(problem, results[0], max(result.sizes[3] for result in results))
     group_rows = query.sizes[1] // key.sizes[1] * query.sizes[2]
     others = key.sizes[2] if name == "query_gradient" else group_rows
     cost = 2 * config.block_m * (problem.width_class + config.slice) * others
@@ -105,7 +104,8 @@ def _launch_split_kv(
     out, stats, keys = problem.out, problem.stats, problem.key.sizes[2]
     device, schedule = out.device, out.device.schedule
     # Splits for the sake of length alone would make memory grow as the square of the sequence.
-    length = split_length(schedule, tasks, keys) if tasks < schedule.units else keys
+    is_split = tasks < schedule.units and not problem.sequences
+    length = split_length(schedule, tasks, keys) if is_split else keys
     length = ceil_div(length, stage) * stage
     count = ceil_div(keys, length)
     splits, partials = _SPLITS.pack(count=count, length=length), stats

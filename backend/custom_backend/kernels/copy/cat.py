@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from custom_backend.kernels.copy.cat_flat import copy_end_to_end
 from custom_backend.kernels.copy.cat_rows import copy_by_rows
 from custom_backend.kernels.copy.copy import copy, copy_call
 from custom_backend.kernels.core.library import kernel
@@ -16,6 +17,8 @@ _MAX_PAIRED_DIMS = 4  # two walks of more might not fit among a kernel's argumen
 
 def concatenate(target: View, parts: Sequence[View], dim: int) -> None:
     """No part overlaps the target."""
+    if copy_end_to_end(target, parts, dim):
+        return
     pairs, start = [], 0
     for part in parts:
         pairs.append((target.shaped(part.sizes, target.strides, start * target.strides[dim]), part))

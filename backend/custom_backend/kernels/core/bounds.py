@@ -248,6 +248,13 @@ def flag_of(device: Device) -> Buffer:
     return _status(device).record
 
 
+def defers_checks(device: Device) -> bool:
+    """Then an op should download nothing that it can do without."""
+    return bool(
+        native.shared.is_deferred or (native.owns_lock(device.queue) and device.state.deferring)
+    )
+
+
 def has_unread_checks(device: Device) -> bool:
     return bool(device.state.has_deferred_checks)
 

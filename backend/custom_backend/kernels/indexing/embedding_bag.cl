@@ -6,7 +6,6 @@
 
 typedef STORAGE(INDEX) Index;
 
-#ifdef BUILD_reduce_bags
 typedef STORAGE(T) Element;
 #define LANES (CPU_SCHEDULE ? 64 : 1)
 #define IDS_AHEAD 16
@@ -106,21 +105,3 @@ KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, long first_id, long first_weight, 
     }
   }
 }
-#endif
-
-#ifdef BUILD_find_bounds
-// The walk is over the bags. Where the offsets leave it out, the last one ends with the ids.
-KERNEL find_bounds(Walk walk, global long *bounds, global long *lengths, global const Index *offsets, long first_offset,
-                   long stride, long offset_count, long id_count, global Status *status) {
-  bool bad = false;
-  FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
-    const long bag = AT(walk, run, 0, i), start = offsets[first_offset + bag * stride];
-    const long end = bag + 1 < offset_count ? offsets[first_offset + (bag + 1) * stride] : id_count;
-    if (bag == 0) bounds[0] = start;
-    bounds[bag + 1] = end;
-    lengths[bag] = (ulong)end - (ulong)start;
-    bad |= (bag == 0 && start != 0) || end < start || end > id_count;
-  }
-  if (bad) raise_flag(status);
-}
-#endif

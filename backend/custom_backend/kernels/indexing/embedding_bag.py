@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from custom_backend.dtypes import FLOAT32
 from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.walk import GRAIN, Walk, ceil_div, dims_of, in_memory_order
+from custom_backend.kernels.core.walk import GRAIN, Walk, ceil_div, dims_of
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.sizes import maximum
 from custom_backend.view import View
@@ -53,19 +52,3 @@ def reduce_bags(
         *longs(bags.padding, width, bags.ids.offset, sample_weights.offset),
         status,
     )
-
-
-def find_bounds(bounds: View, lengths: View, offsets: View, id_count: int, status: Buffer) -> None:
-    """Raises the flag unless the bounds start at 0, never decrease and stay within the ids."""
-    device, walk = bounds.device, in_memory_order(lengths)
-    program = kernel(
-        device,
-        "indexing/embedding_bag.cl",
-        "find_bounds",
-        T=FLOAT32,
-        INDEX=offsets.dtype,
-        **walk.macros,
-    )
-    numbers = longs(offsets.offset, offsets.strides[0], offsets.numel, id_count)
-    buffers = (view.buffer for view in (bounds, lengths, offsets))
-    device.launch(program, walk.items, walk.at(0), *buffers, *numbers, status)

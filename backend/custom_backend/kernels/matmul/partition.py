@@ -38,6 +38,16 @@ def launch_chunks(
         yield end - first, _LAUNCH_CHUNK.pack(first=first, end=end)
 
 
+def serial_chunks(schedule: Schedule, steps: int, cost: int) -> Iterator[tuple[int, int]]:
+    """For steps that must run in order, and each take a work-group `cost` multiplications: a range for each launch."""
+    if schedule.is_cpu:
+        yield 0, steps
+        return
+    launches = max(ceil_div(steps, max(_LONGEST_LAUNCH // max(cost, 1), 1)), 1)
+    for number in range(launches):
+        yield number * steps // launches, (number + 1) * steps // launches
+
+
 def split_length(schedule: Schedule, tiles: int, length: int) -> int:
     """The split-K length for `tiles` sums of `length` steps that keeps every compute unit busy."""
     splits = ceil_div(length, _MAX_SPLIT_LENGTH)

@@ -64,7 +64,9 @@ bool Interpreter::run(c10::function_ref<bool()> on_sizes) {
       n += found->error_commands;
     } else if (const auto* read = std::get_if<command::ReadSizes>(&list_.commands[n])) {
       read_sizes(*read);
-      if (!on_sizes()) return false;
+      if (on_sizes()) continue;
+      if (list_.checks) queue_.state.may_hold_stale_error = false;  // sizes are read before any check
+      return false;
     } else if (const auto* loop = std::get_if<command::Loop>(&list_.commands[n])) {
       for (size_t iteration = 0; iteration < loop->count; iteration++) {
         for (size_t body = 1; body <= loop->launches; body++) execute(list_.commands[n + body], iteration);

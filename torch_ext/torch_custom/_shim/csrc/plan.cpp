@@ -1,6 +1,7 @@
 // Runs a plan on a new call's operands.
 #include "plan.h"
 
+#include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -49,10 +50,15 @@ class Results {
 
  private:
   at::Tensor sparse_tensor(const Plan::Result& result) {
-    const at::Tensor indices = value_of(result.items[0]).toTensor(), values = value_of(result.items[1]).toTensor();
+    const at::Tensor indices = value_of(result.items[0]).toTensor(), values = value_of(result.items.back()).toTensor();
     const c10::DeviceGuard guard(values.device());
-    return at::_sparse_coo_tensor_with_dims_and_tensors(indices.size(0), values.dim() - 1, result.geometry->sizes, indices,
-                                                        values, values.options().layout(at::kSparse), result.constant.toBool());
+    const int64_t form = result.constant.toInt();
+    const auto options = values.options().layout(static_cast<at::Layout>(form / 2));
+    const auto& sizes = result.geometry->sizes;
+    if (options.layout() == at::kSparse) {
+      return at::_sparse_coo_tensor_with_dims_and_tensors(indices.size(0), values.dim() - 1, sizes, indices, values, options, form % 2);
+    }
+    return at::_sparse_compressed_tensor_unsafe(indices, value_of(result.items[1]).toTensor(), values, sizes, options);
   }
 
   at::Tensor new_tensor(const Plan::Fresh& fresh) {

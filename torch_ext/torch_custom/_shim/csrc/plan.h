@@ -36,7 +36,9 @@ struct Geometry {
   int64_t offset;
 
   explicit Geometry(const c10::TensorImpl& tensor)
-      : sizes(tensor.sizes()), strides(tensor.strides()), offset(tensor.storage_offset()) {}
+      : sizes(tensor.sizes()), strides(sizes.size(), 0), offset(tensor.storage_offset()) {
+    if (!tensor.is_sparse_compressed()) strides = c10::DimVector(tensor.strides());
+  }
   bool describes(const c10::TensorImpl& tensor) const {
     return tensor.sizes().equals(sizes) && tensor.strides().equals(strides) && tensor.storage_offset() == offset;
   }
@@ -59,7 +61,7 @@ struct Plan {
   };
   struct Result {
     enum { kConstant, kOperand, kHostOperand, kView, kFresh, kList, kSparse } kind = kConstant;
-    c10::IValue constant{};  // also an empty list of a list's type, or whether a sparse tensor is coalesced
+    c10::IValue constant{};  // also an empty list of a list's type, or a sparse tensor's `form_of`
     int index = 0;
     std::vector<Result> items{};         // of a list, or a sparse tensor's indices and values
     std::optional<Geometry> geometry{};  // of a sparse tensor, or of a view, whose offset counts from the operand's

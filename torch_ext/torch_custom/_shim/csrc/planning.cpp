@@ -1,5 +1,4 @@
 // Turns a recording into a plan, or finds why the call cannot be repeated.
-#include <ATen/SparseTensorImpl.h>
 #include <c10/util/flat_hash_map.h>
 
 #include "plan.h"
@@ -197,10 +196,10 @@ class Planner {
       return {Plan::Result::kFresh, {}, known->second};
     }
     if (is_plain_sparse(*tensor) && !tensor->requires_grad() && !std::ranges::count(call_.tensors, tensor)) {
-      const auto& sparse = static_cast<at::SparseTensorImpl&>(*tensor);
       described_tensors_.push_back(tensor);
-      return {Plan::Result::kSparse, sparse.coalesced(), 0, {result_of(sparse.indices()), result_of(sparse.values())},
-              Geometry(*tensor)};
+      Plan::Result sparse{Plan::Result::kSparse, form_of(*tensor), 0, {}, Geometry(*tensor)};
+      for (const at::Tensor& part : parts_of(*tensor)) sparse.items.push_back(result_of(part));
+      return sparse;
     }
     if (!is_plain(*tensor) || tensor->device() != c10::Device(kCustom, call_.device) || tensor->is_conj() ||
         tensor->is_neg() || tensor->requires_grad()) {

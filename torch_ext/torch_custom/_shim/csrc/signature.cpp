@@ -1,5 +1,6 @@
 #include "signature.h"
 
+#include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <c10/core/GradMode.h>
 
@@ -29,7 +30,22 @@ bool is_plain(const c10::TensorImpl& tensor) { return !(tensor.key_set().raw_rep
 
 bool is_plain_sparse(const c10::TensorImpl& tensor) {
   const auto other_keys = tensor.key_set().raw_repr() & ~kPlainKeys.raw_repr();
-  return other_keys == DispatchKeySet(DispatchKey::Sparse).raw_repr() && tensor.device().type() == kCustom;
+  const auto layout_key = tensor.is_sparse() ? DispatchKey::Sparse : DispatchKey::SparseCsr;
+  return other_keys == DispatchKeySet(layout_key).raw_repr() && tensor.device().type() == kCustom;
+}
+
+c10::SmallVector<at::Tensor, 3> parts_of(const c10::TensorImpl& tensor) {
+  if (tensor.is_sparse()) {
+    const auto& coo = static_cast<const at::SparseTensorImpl&>(tensor);
+    return {coo.indices(), coo.values()};
+  }
+  const auto& compressed = static_cast<const at::SparseCsrTensorImpl&>(tensor);
+  return {compressed.compressed_indices(), compressed.plain_indices(), compressed.values()};
+}
+
+int64_t form_of(const c10::TensorImpl& tensor) {
+  const bool is_coalesced = tensor.is_sparse() && static_cast<const at::SparseTensorImpl&>(tensor).coalesced();
+  return 2 * static_cast<int64_t>(tensor.layout()) + is_coalesced;
 }
 
 uint32_t version_of(const c10::TensorImpl& tensor) {
@@ -166,19 +182,21 @@ void Signature::add_tensor(const at::Tensor& given, int position) {
 
 // Its indices and values are the operands. It counts as having strides of 0.
 void Signature::add_sparse_tensor(const at::Tensor& given, int position) {
-  auto& tensor = static_cast<at::SparseTensorImpl&>(*given.unsafeGetTensorImpl());
+  c10::TensorImpl& tensor = *given.unsafeGetTensorImpl();
   if (has_bit(traits_.written, position)) refusal = "it writes to a sparse tensor";
   if (traits_.is_composite) refusal = "an operand is no plain tensor";
   add(kValue, 'S');
-  add(kValue, tensor.coalesced());
+  add(kValue, form_of(tensor));
   add(kMode, tensor.key_set().raw_repr());
-  add(kShape, tensor.sparse_dim());
-  add(kShape, tensor.dense_dim());
+  add(kShape, tensor.dim());
+  if (tensor.is_sparse()) add(kShape, static_cast<at::SparseTensorImpl&>(tensor).sparse_dim());
   for (const int64_t size : tensor.sizes()) add_size(kShape, size);
   for (int64_t dim = 0; dim < tensor.dim(); dim++) add_size(kStrides, 0);
   tensors.push_back(&tensor);
-  add_tensor(tensor.indices(), position);
-  add_tensor(tensor.values(), position);
+  for (const at::Tensor& part : parts_of(tensor)) {
+    if (!part.dim()) refusal = "an operand is no plain tensor";
+    add_tensor(part, position);
+  }
 }
 
 // Python may read its values, so they are in the key, unless the op says that it only transfers them.

@@ -85,8 +85,12 @@ uint64_t op_stack_digest();
 
 // Dense and strided, with none of the wrappers of tracing, functorch or subclasses.
 bool is_plain(const c10::TensorImpl&);
-// As plain, but in COO layout and on the device.
+// As plain, but in COO or a compressed layout, and on the device.
 bool is_plain_sparse(const c10::TensorImpl&);
+// Of such a tensor: its indices, one or two, and then its values.
+c10::SmallVector<at::Tensor, 3> parts_of(const c10::TensorImpl&);
+// Twice its layout, plus 1 if it is coalesced.
+int64_t form_of(const c10::TensorImpl&);
 // 0 for an inference tensor, which has none.
 uint32_t version_of(const c10::TensorImpl&);
 inline at::Tensor tensor_of(c10::TensorImpl* tensor) {

@@ -1,7 +1,6 @@
 #include "tracing.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/SparseTensorImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -89,12 +88,9 @@ SHIM_EXPORT void custom_set_size_program(const int64_t* words, size_t count) {
   for (size_t n = 0; n < count; n += 3) current_trace->plan.sizes.instructions.push_back({words[n], words[n + 1], words[n + 2]});
 }
 
-// The registers of a result's sizes, and then of its strides. Parts 1 and 2 are a sparse one's indices and values.
+// The registers of a result's sizes, and then of its strides. Parts from 1 are a sparse one's indices and values.
 SHIM_EXPORT void custom_set_result_registers(const c10::TensorImpl* tensor, int part, const int64_t* registers, size_t count) {
-  if (part) {
-    const auto& sparse = static_cast<const at::SparseTensorImpl&>(*tensor);
-    tensor = (part == 1 ? sparse.indices() : sparse.values()).unsafeGetTensorImpl();
-  }
+  if (part) tensor = parts_of(*tensor)[part - 1].unsafeGetTensorImpl();
   current_trace->geometries[tensor].assign(registers, registers + count);
 }
 

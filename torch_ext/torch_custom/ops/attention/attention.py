@@ -27,7 +27,7 @@ _attention_backward = define(
     "_torch_custom::attention_backward(Tensor grad, Tensor out, Tensor stats, "
     f"{_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
 )
-_new_philox_state = define(
+new_philox_state = define(
     "_torch_custom::new_philox_state(Tensor beside) -> Tensor", torch.Tag.nondeterministic_seeded
 )
 _reshaped = torch.ops.aten._unsafe_view.default  # users may change it in place, unlike a view
@@ -47,18 +47,18 @@ def results_for(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Ten
     return _rows_like(query, value.shape[3]), query.new_empty(*query.shape[:3], 2, dtype=wide)
 
 
-def _gradients(grad: Tensor, out: Tensor, stats: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+def gradients_for(grad: Tensor, out: Tensor, stats: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     return tuple(_rows_like(operand, operand.shape[3]) for operand in operands[:3])
 
 
-def _with_contiguous_rows(tensor: Tensor) -> Tensor:
+def with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
 def problem_of(out: Tensor, stats: Tensor, *arguments: Any) -> Attention:
     *operands, mask, scale, is_causal, dropout, philox_state = arguments
     query, key, value, result = (
-        view_of(_with_contiguous_rows(tensor)) for tensor in (*operands, out)
+        view_of(with_contiguous_rows(tensor)) for tensor in (*operands, out)
     )
     mask = None if mask is None else view_of(mask).expanded((*query.sizes[:3], key.sizes[2]))
     stats_view, philox_state = (
@@ -70,7 +70,7 @@ def problem_of(out: Tensor, stats: Tensor, *arguments: Any) -> Attention:
     )
 
 
-@kernel(_new_philox_state.name())
+@kernel(new_philox_state.name())
 def _draw_philox_state(beside: Tensor) -> Tensor:
     """On the device, so that each replay of a plan or a graph gets a new one."""
     philox_state = beside.new_empty(2, dtype=torch.int64)
@@ -88,15 +88,15 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 @kernel(_attention_backward.name())
 def _backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    gradients = _gradients(grad, *arguments)
-    views = (view_of(tensor) for tensor in (_with_contiguous_rows(grad), *gradients))
+    gradients = gradients_for(grad, *arguments)
+    views = (view_of(tensor) for tensor in (with_contiguous_rows(grad), *gradients))
     attention.backward(problem_of(*arguments), *views)
     return gradients
 
 
-implement(_new_philox_state.name(), "Meta", lambda beside: beside.new_empty(2, dtype=torch.int64))
+implement(new_philox_state.name(), "Meta", lambda beside: beside.new_empty(2, dtype=torch.int64))
 implement(_attention.name(), "Meta", results_for)
-implement(_attention_backward.name(), "Meta", _gradients)
+implement(_attention_backward.name(), "Meta", gradients_for)
 
 
 def _composite(
@@ -173,7 +173,7 @@ def _kernel_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     return [*operands, None if mask is None else _as_4d(unexpanded(mask), outer)]
 
 
-def _scale_for(query: Tensor, scale: float | None) -> float:
+def scale_for(query: Tensor, scale: float | None) -> float:
     return query.shape[-1] ** -0.5 if scale is None else scale
 
 
@@ -192,8 +192,8 @@ def _fused(
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {dropout}")
     if fused_batch(*_with_query_rank(query, key, value), mask, enable_gqa) is None:
         return []
-    philox_state = _new_philox_state(query) if dropout else None
-    settings = _scale_for(query, scale), is_causal, dropout, philox_state
+    philox_state = new_philox_state(query) if dropout else None
+    settings = scale_for(query, scale), is_causal, dropout, philox_state
     return [*_attention(*_kernel_operands(query, key, value, mask), *settings), philox_state]
 
 
@@ -256,7 +256,7 @@ def _differentiate(
             return _composite(q, k, v, mask_4d, 0.0, is_causal, scale)
 
         return [*gradients_with_graph(again, inputs, grad), None]
-    settings = _scale_for(query, scale), is_causal, dropout, philox_state
+    settings = scale_for(query, scale), is_causal, dropout, philox_state
     found = _attention_backward(grad, out, stats, *_kernel_operands(*saved[:4]), *settings)
     return [
         *(_summed_to(own, tensor, query) for own, tensor in zip(found, inputs, strict=True)),

@@ -20,36 +20,37 @@ def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Te
     if not tensors:
         raise ValueError("torch.cat(): expected a non-empty list of Tensors")
     device = same_device(*tensors, out)
-    promoted = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    promoted = reduce(torch.promote_types, dict.fromkeys(tensor.dtype for tensor in tensors))
     dtype = promoted if out is None else out.dtype
     if not torch.can_cast(promoted, dtype):
         name = checks.type_name(dtype)
         raise TypeError(f"torch.cat(): input types can't be cast to the desired output type {name}")
-    for position, tensor in enumerate(tensors):
-        if tensor.dim() == 0:
+    parts = []
+    for position, part in enumerate(map(view_of, tensors)):
+        if not part.sizes:
             raise RuntimeError(
                 f"zero-dimensional tensor (at position {position}) cannot be concatenated"
             )
-    parts = [
-        tensor for tensor in tensors if tensor.shape != (0,)
-    ]  # such a tensor may join any shape
+        if part.sizes != (0,):  # such a tensor may join any shape
+            parts.append(part)
     if not parts:
         return output(out, (0,), dtype, device)
 
-    shape, dim = list(parts[0].shape), checks.wrap_dim(dim, parts[0].dim())
-    for part in parts:
-        if part.dim() != len(shape) or any(
-            size != shape[d] for d, size in enumerate(part.shape) if d != dim
-        ):
+    shape, dim = list(parts[0].sizes), checks.wrap_dim(dim, len(parts[0].sizes))
+    others = parts[0].sizes[:dim], parts[0].sizes[dim + 1 :]
+    for _, _, sizes, *_ in parts:
+        if len(sizes) != len(shape) or (sizes[:dim], sizes[dim + 1 :]) != others:
             raise RuntimeError(
                 f"Sizes of tensors must match except in dimension {dim}. "
-                f"Expected {shape} but got {list(part.shape)}."
+                f"Expected {shape} but got {list(sizes)}."
             )
-    shape[dim] = sum(part.shape[dim] for part in parts)
+    shape[dim] = sum(part.sizes[dim] for part in parts)
     if out is not None:
         writable(out, *tensors)
     strides = strides_for(tuple(shape), all(map(is_channels_last, tensors)))
-    out = output(out, tuple(shape), dtype, device, strides)
-    target = view_of(out)
-    concatenate(target, [apart_from(target, view_of(part)) for part in parts], dim)
-    return out
+    result = output(out, tuple(shape), dtype, device, strides)
+    target = view_of(result)
+    if out is not None:  # resizing it may have moved a part that shares its storage
+        parts = [apart_from(target, view_of(part)) for part in tensors if part.shape != (0,)]
+    concatenate(target, parts, dim)
+    return result

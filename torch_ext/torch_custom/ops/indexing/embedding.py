@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from custom_backend.dtypes import INT64
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.indexing import embedding_bag as bags
 from custom_backend.kernels.indexing.combine import Combine
 from custom_backend.kernels.indexing.gather import gather
 from custom_backend.kernels.indexing.indices import Axis, resolve, run_bounds_check
+from custom_backend.kernels.indexing.offsets import OffsetRules, checked_bounds
 from custom_backend.kernels.indexing.sampled_dots import sampled_dots
 from custom_backend.kernels.indexing.scatter import scatter
 from custom_backend.kernels.indexing.segment_ids import segment_ids
-from custom_backend.view import View, scratch
+from custom_backend.view import View
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
@@ -46,6 +46,9 @@ _DECREASING_OFFSETS = ErrorSpec(
     RuntimeError,
     "embedding_bag: offsets must not decrease, but bag {position} has a length of {value}",
     "bag length",
+)
+_OFFSETS = OffsetRules(
+    _BAD_FIRST_OFFSET, _OFFSET_PAST_END, _DECREASING_OFFSETS, ends_at_total=False
 )
 
 
@@ -156,19 +159,6 @@ def _check_bags(
         )
 
 
-def _checked_bounds(check: CheckedOp, offsets: Tensor, bag_count: int, id_count: int) -> View:
-    """Where each bag starts, and where the last one ends."""
-    given = view_of(offsets)
-    bounds = scratch(check.device, [bag_count + 1], INT64)
-    lengths = scratch(check.device, [bag_count], INT64)
-    first, last = (bounds.shaped([1], [1], at) for at in (0, given.numel - 1))
-    check.require(BoundsCheck(first, 0, 1, _BAD_FIRST_OFFSET))
-    check.require(BoundsCheck(last, -(2**62), id_count + 1, _OFFSET_PAST_END, slice(0)))
-    check.require(BoundsCheck(lengths, 0, id_count + 1, _DECREASING_OFFSETS))
-    bags.find_bounds(bounds, lengths, given, id_count, check.flag)
-    return bounds
-
-
 @kernel("_embedding_bag", "_embedding_bag_forward_only")
 def embedding_bag(
     weight: Tensor,
@@ -187,63 +177,35 @@ def embedding_bag(
         raise RuntimeError("include_last_offset: number of offset should be at least 1")
     ids = indices.to(torch.promote_types(indices.dtype, offsets.dtype)).reshape(-1)
     bag_of, count = ids.new_empty(ids.shape), offsets.numel() - include_last_offset
-    out, sizes, max_indices = reduce_bags(
-        weight, ids, offsets, count, mode, per_sample_weights, padding_idx, bag_of
-    )
-    return out, bag_of, sizes, max_indices
-
-
-def reduce_bags(
-    weight: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    count: int,
-    mode: int,
-    per_sample_weights: Tensor | None,
-    padding_idx: int = -1,
-    bag_of: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`count` bags, their sizes, and what is behind each extreme. `mode` is a place in `bags.MODES`."""
-    width = weight.shape[1]
-    out, sizes = weight.new_empty(count, width), ids.new_empty(count)
-    max_indices = ids.new_empty(count, width) if mode >= _MAX else ids.new_zeros(count)
+    out, sizes, max_indices = results_for_bags(weight, ids, count, mode)
     if out.numel() == 0:
-        if bag_of is not None:
-            bag_of.zero_()
-        return out, sizes.zero_(), max_indices
+        return out, bag_of.zero_(), sizes.zero_(), max_indices
 
-    ids = ids.contiguous()
-    per_sample_weights = None if per_sample_weights is None else per_sample_weights.contiguous()
+    packed = view_of(ids.contiguous())
     fast_sum = (
         mode < _MAX and weight.dtype != torch.float64 and padding_idx < 0 and weight.stride(1) == 1
     )
-    device = view_of(out).device
-    with device.lock, CheckedOp(device, "aten::embedding_bag") as check:
-        bounds = _checked_bounds(check, offsets, count, ids.numel())
-        packed = view_of(ids)
-        run_bounds_check(
-            check,
-            BoundsCheck(packed, 0, weight.shape[0], _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID),
-        )
+    with packed.device.lock, CheckedOp(packed.device, "aten::embedding_bag") as check:
+        bounds = checked_bounds(check, _OFFSETS, view_of(offsets), count, packed.numel)
+        bad_id = _BAD_ID_IN_FAST_SUM if fast_sum else _BAD_ID
+        run_bounds_check(check, BoundsCheck(packed, 0, weight.shape[0], bad_id))
         check.conclude()
-        sample_weights = None if per_sample_weights is None else view_of(per_sample_weights)
-        outputs = (view_of(out), view_of(max_indices), view_of(sizes))
-        bags.reduce_bags(
-            *outputs,
-            view_of(weight),
-            bags.Bags(
-                packed,
-                bounds,
-                sample_weights,
-                padding_idx,
-                fast_sum and out.dtype == torch.bfloat16,
-            ),
-            mode,
-            check.flag,
-        )
-        if bag_of is not None:
-            segment_ids(view_of(bag_of), bounds.shaped((count,), (1,), 1))
-    return out, sizes, max_indices
+        weights = None if per_sample_weights is None else view_of(per_sample_weights.contiguous())
+        ties_away = fast_sum and out.dtype == torch.bfloat16
+        given = bags.Bags(packed, bounds, weights, padding_idx, ties_away)
+        results = view_of(out), view_of(max_indices), view_of(sizes)
+        bags.reduce_bags(*results, view_of(weight), given, mode, check.flag)
+        segment_ids(view_of(bag_of), bounds.shaped((count,), (1,), 1))
+    return out, bag_of, sizes, max_indices
+
+
+def results_for_bags(
+    weight: Tensor, ids: Tensor, count: int, mode: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For `count` bags, their sizes, and what is behind each extreme. `mode` is a place in `bags.MODES`."""
+    width = weight.shape[1]
+    max_indices = ids.new_empty(count, width) if mode >= _MAX else ids.new_zeros(count)
+    return weight.new_empty(count, width), ids.new_empty(count), max_indices
 
 
 def _with_zero_row(grad: Tensor) -> Tensor:

@@ -82,7 +82,8 @@ def _step(
 
 
 _STEP_WITH_NUMBERS = define(
-    "_torch_custom::optimizer_step(str rule, Tensor(a!)[] tensors, int count, float[] steps, float[] settings, bool is_guarded) -> bool"
+    "_torch_custom::optimizer_step(str rule, Tensor(a!)[] tensors, int count, float[] steps, "
+    "float[] settings, bool is_guarded) -> bool"
 )
 
 

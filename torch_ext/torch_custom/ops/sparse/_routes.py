@@ -5,13 +5,16 @@ from typing import Any
 from torch_custom._compat import private
 from torch_custom._dispatch.registration import COMPRESSED, COO, kernel, redispatch_to_cpu
 
+# Their kernels come first.
+from torch_custom.ops.sparse import arithmetic, conversions, csr_matmul, matmul, reductions  # noqa: F401
+
 # PyTorch's kernels for these touch no element themselves, but keep books and call other ops.
 # A trailing underscore and the out= form are implied.
 _ON_VALUES = """abs angle asin asinh atan atanh ceil conj_physical _conj_physical deg2rad erf erfinv
     expm1 floor frac isinf isnan isneginf isposinf log1p nan_to_num neg rad2deg relu round sgn sign
     signbit sin sinh sqrt tan tanh threshold_backward trunc"""
 _ON_STRUCTURE = """clone copy empty empty_like resize_as_sparse zero
-    _to_dense _to_sparse _to_sparse_csc _to_sparse_csr add mul sum"""
+    add mul sum"""
 _DEVICE_NEUTRAL = {
     COO: f"""{_ON_VALUES} {_ON_STRUCTURE} copy_sparse_to_sparse
         sparse_resize sparse_resize_and_clear zeros any cat div floor_divide mm mv narrow_copy
@@ -22,10 +25,9 @@ _DEVICE_NEUTRAL = {
 _ACCESSORS = """dense_dim sparse_dim _nnz values _values indices _indices _dimI _dimV is_coalesced _coalesced_
     _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
     ccol_indices col_indices crow_indices row_indices"""
-_LOOPS_ON_THE_CPU = ("add.out", "mul.out")
 
 
-def route_the_rest() -> None:
+def _route_the_rest() -> None:
     """By name, since a composite for dense tensors would take precedence over a fallback."""
     for key, neutral in _DEVICE_NEUTRAL.items():
         families, cpu_key = set(neutral.split()), key.replace("PrivateUse1", "CPU")
@@ -35,7 +37,7 @@ def route_the_rest() -> None:
                 continue
             if name in _ACCESSORS.split():
                 redispatch_to_cpu(name, key, may_decline=False)
-            elif name.partition(".")[0].rstrip("_") in families and name not in _LOOPS_ON_THE_CPU:
+            elif name.partition(".")[0].rstrip("_") in families:
                 redispatch_to_cpu(name, key, may_decline=True)
             else:
                 kernel(name, on=[key], planned=False)(_on_host)
@@ -43,3 +45,6 @@ def route_the_rest() -> None:
 
 def _on_host(*args: Any, **kwargs: Any) -> Any:
     return NotImplemented
+
+
+_route_the_rest()

@@ -1,0 +1,1 @@
+"""Sequences of different lengths that lie end to end."""

@@ -1,0 +1,1 @@
+"""What sparse tensors need beyond indexing and sorting."""

@@ -1,0 +1,1 @@
+"""What torchvision's detection ops need, in float32 and float64."""

@@ -1,0 +1,1 @@
+"""What jagged nested tensors need, on their values and offsets. _patches/pytorch/jagged.py calls it."""
