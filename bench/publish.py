@@ -1,4 +1,4 @@
-"""Rewrites the speed tables of the README and the docs, and the picture, from the stored run.
+"""Rewrites the speed tables of the README and the docs, and the picture, from the stored runs.
 
 A page holds a table between `<!-- bench: NAME -->` and `<!-- /bench -->`.
 """
@@ -38,6 +38,9 @@ HEADLINES = [
     Headline("A quantized LLM: decoding", "llama.cpp", "llama", "Decoding speed"),
     Headline("A quantized LLM: both together", "llama.cpp", "llama", "Whole request"),
     Headline("Indexing and scatter", CPU, "indexing"),
+    Headline("Jagged tensors", CPU, "jagged"),
+    Headline("Sparse tensors", CPU, "sparse"),
+    Headline("Detection ops", "torchvision's CPU kernels", "vision"),
     Headline("Memory-bound functions, compiled", EITHER_MODE, "fusion"),
     # Apart by dtype: PyTorch is very slow in one that the processor has no instructions for.
     Headline(
@@ -64,8 +67,8 @@ HEADLINES = [
 ]
 
 
-def tables_of(run):
-    return {table["name"]: Table(**table) for table in run["tables"]}
+def tables_of(runs):
+    return {table["name"]: Table(**table) for run in runs for table in run["tables"]}
 
 
 def headlines(tables):
@@ -80,28 +83,55 @@ def headlines(tables):
 
 
 def machine_of(run):
-    return f"{run['threads']} cores of {run['processor']}, at commit {run['commit']}"
+    return f"{run['threads']} cores of {run['processor']}"
 
 
-def blocks_of(run):
-    tables = tables_of(run)
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    facts = {"Commit": run["commit"], "Date": run["date"], "Processor": run["processor"]}
-    facts |= {"Threads": run["threads"], "Device": run["device"], "Peers": versions}
-    tables["run"] = Table("run", {"The run": TEXT, "": TEXT}, list(facts.items()))
-    blocks = {name: table.markdown() for name, table in tables.items()}
-    return blocks | {"headlines": f"On {machine_of(run)}:\n\n{headlines(tables).markdown()}"}
+def sources(runs):
+    """Which commit and which peers each table is of."""
+    rows = [
+        [
+            run["commit"],
+            run["date"],
+            ", ".join(f"`{table['name']}`" for table in run["tables"]),
+            run["device"],
+            ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version),
+        ]
+        for run in runs
+    ]
+    return Table("run", dict.fromkeys(["Commit", "Date", "Tables", "Device", "Peers"], TEXT), rows)
+
+
+def blocks_of(runs):
+    tables = tables_of(runs)
+    summaries = {"run": sources(runs), "headlines": headlines(tables)}
+    return {name: table.markdown() for name, table in tables.items()} | {
+        name: f"On {machine_of(runs[0])}:\n\n{table.markdown()}"
+        for name, table in summaries.items()
+    }
+
+
+def updated(runs, latest):
+    """The latest run, then what it leaves of the earlier ones."""
+    replaced = tables_of([latest])
+    left = [
+        run | {"tables": [table for table in run["tables"] if table["name"] not in replaced]}
+        for run in runs
+    ]
+    return [latest, *(run for run in left if run["tables"])]
 
 
 def filled(page, blocks):
     return BLOCK.sub(lambda found: f"{found[1]}{blocks[found[2]]}\n{found[3]}", page)
 
 
-def refusal(run):
-    if run["missing"]:
-        return f"it lacks {', '.join(run['missing'])}"
-    if not re.fullmatch(r"[0-9a-f]+", run["commit"]):
-        return f"it is not of a commit ({run['commit'] or 'no git'})"
+def refusal(runs):
+    for run in runs:
+        if run["failed"]:
+            return f"{', '.join(run['failed'])} failed in it"
+        if not re.fullmatch(r"[0-9a-f]+", run["commit"]):
+            return f"it is not of a commit ({run['commit'] or 'no git'})"
+        if machine_of(run) != machine_of(runs[0]):
+            return f"it would stand beside {', '.join(tables_of([run]))} from {machine_of(run)}"
     return None
 
 
@@ -109,17 +139,18 @@ def main():
     import picture  # matplotlib is slow to import, and the test of the pages does not draw
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", nargs="?", type=Path, default=STORED, help="a new run to store")
-    path = parser.parse_args().run
-    if not path.is_file():
-        parser.error(f"there is no {path}; `make bench` writes one")
-    run = json.loads(path.read_text())
-    if reason := refusal(run):
-        parser.error(f"{path} cannot be published: {reason}")
-    blocks = blocks_of(run)
+    parser.add_argument("run", nargs="?", type=Path, help="a new run to store")
+    path, runs = parser.parse_args().run, json.loads(STORED.read_text())
+    if path:
+        if not path.is_file():
+            parser.error(f"there is no {path}; `make bench` writes one")
+        runs = updated(runs, json.loads(path.read_text()))
+        if reason := refusal(runs):
+            parser.error(f"{path} cannot be published: {reason}")
+    blocks = blocks_of(runs)
     pages = {page: filled(page.read_text(), blocks) for page in PAGES}
-    picture.draw(tables_of(run), f"Speed on {machine_of(run)}", ROOT / "docs" / "speed.png")
-    STORED.write_text(json.dumps(run, indent=1) + "\n")
+    picture.draw(tables_of(runs), f"Speed on {machine_of(runs[0])}", ROOT / "docs" / "speed.png")
+    STORED.write_text(json.dumps(runs, indent=1) + "\n")
     for page, text in pages.items():
         page.write_text(text)
 

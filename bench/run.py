@@ -1,6 +1,7 @@
 """Runs benchmarks, each in a process of its own, and stores their tables as one run."""
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -27,6 +28,8 @@ BENCHMARKS = [
     "fusion",
     "compiled_models",
     "indexing",
+    "ragged",
+    "vision",
     "matmul",
     "grouped",
     "quant",
@@ -36,7 +39,7 @@ BENCHMARKS = [
     "random_numbers",
     "linalg",
 ]
-PEERS = ["torch", "numpy", "onnxruntime", "openvino", "llama-cpp-python", "torchao"]
+PEERS = ["torch", "numpy", "onnxruntime", "openvino", "llama-cpp-python", "torchao", "torchvision"]
 
 
 def commit():
@@ -50,6 +53,9 @@ def main():
     names = parser.parse_args().names
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is named {', '.join(unknown)}; see {', '.join(BENCHMARKS)}")
+    if "vision" in names and not importlib.util.find_spec("torchvision"):
+        print("Leaving out vision, which needs torchvision.")
+        names = [name for name in names if name != "vision"]
     versions = {
         package.name.replace("_", "-"): package.version for package in metadata.distributions()
     }
@@ -65,7 +71,7 @@ def main():
             if subprocess.run(command, env=os.environ | {FOLDER_VARIABLE: folder}).returncode:
                 failed.append(name)
         run["tables"] = [json.loads(file.read_text()) for file in sorted(Path(folder).iterdir())]
-    run["missing"] = [name for name in BENCHMARKS if name in failed or name not in names]
+    run["failed"] = failed
     LATEST.parent.mkdir(exist_ok=True)
     LATEST.write_text(json.dumps(run) + "\n")
     print(f"\nWrote {LATEST}")

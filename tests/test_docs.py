@@ -47,13 +47,30 @@ def test_the_files_that_they_name_exist():
     assert not {name for name in named if not any(path.endswith(f"/{name}") for path in paths)}
 
 
-def test_the_speed_tables_are_those_of_the_stored_run(monkeypatch):
+def test_the_speed_tables_are_those_of_the_stored_runs(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "bench")
     import publish
 
-    run = json.loads(publish.STORED.read_text())
-    assert publish.refusal(run) is None
-    blocks, pages = publish.blocks_of(run), [page.read_text() for page in publish.PAGES]
+    runs = json.loads(publish.STORED.read_text())
+    assert publish.refusal(runs) is None
+    blocks, pages = publish.blocks_of(runs), [page.read_text() for page in publish.PAGES]
     assert [publish.filled(page, blocks) for page in pages] == pages, "run bench/publish.py"
     shown = [found[2] for page in pages for found in publish.BLOCK.finditer(page)]
     assert sorted(shown) == sorted(blocks)
+
+
+def test_a_run_replaces_its_own_tables_and_never_mixes_processors(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    import publish
+
+    stored = json.loads(publish.STORED.read_text())
+    table = {"name": "loops", "columns": {}, "rows": []}
+    latest = stored[0] | {"commit": "abc", "tables": [table]}
+    runs = publish.updated(stored, latest)
+    assert publish.refusal(runs) is None
+    assert publish.tables_of(runs) == publish.tables_of(stored) | publish.tables_of([latest])
+
+    elsewhere = latest | {"processor": "another"}
+    assert "would stand beside" in publish.refusal(publish.updated(stored, elsewhere))
+    whole = elsewhere | {"tables": [table for run in stored for table in run["tables"]]}
+    assert publish.updated(stored, whole) == [whole]
