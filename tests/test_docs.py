@@ -19,7 +19,7 @@ def test_the_examples_run(tmp_path):
     command = [sys.executable, ROOT / "tests" / "doc_examples.py", *PAGES]
     result = processes.run(command, cwd=tmp_path, **one_rank)
     assert result.returncode == 0, result.stderr
-    assert "Counter({'aten::_to_sparse_bsr': 1})" in result.stdout
+    assert "Counter({'aten::_spdiags': 1})" in result.stdout
 
 
 def anchors_of(page):

@@ -272,3 +272,22 @@ def test_a_graph_on_the_cpu_keeps_inductors_own_settings():
     for device in ("cpu", "custom"):
         compiled(lambda x: x.clone().view(4, 16).T.mm(x), options=options)(TABLE.to(device))
     assert [matches for matches, _ in seen] == [True, False] and seen[0][1] < seen[1][1]
+
+
+@pytest.mark.parametrize("has_last", [False, True])
+def test_embedding_bags_give_what_their_meta_kernel_says(has_last):
+    def bags(table, ids, offsets):
+        options = {"offsets": offsets, "include_last_offset": has_last}
+        modes = ("sum", "mean", "max")
+        return sum(functional.embedding_bag(ids, table, mode=mode, **options) for mode in modes)
+
+    operands = TABLE, tensor([3, 0, 1, 3, 2]), tensor([0, 2, 2, 5])
+    found = with_gradients(compiled(bags))(*on_device(*operands))
+    torch.testing.assert_close(found, with_gradients(bags)(*operands), check_device=False)
+    for mode in range(3):
+        options = {"mode": mode, "include_last_offset": has_last}
+        found, said = (
+            torch.ops.aten._embedding_bag(*(each.to(device) for each in operands), **options)
+            for device in ("custom", "meta")
+        )
+        assert [each.shape for each in found] == [each.shape for each in said]

@@ -19,7 +19,8 @@ class TestMadeUp(TestCase):
         self.assertEqual(torch.ones(2, device=device, dtype=dtypes[0]).sum().dtype, dtypes[1])
 
     def test_hosted(self, device):
-        self.assertEqual(torch.eye(2, device=device).to_sparse_csc().values().sum().item(), 2)
+        x = torch.eye(2, device=device)
+        self.assertEqual(torch._compute_linear_combination(x, x).sum().item(), 2)
 
     def test_wrong(self, device):
         self.assertEqual(self.device_type, "cpu")

@@ -249,7 +249,7 @@ def test_a_programs_ops_have_their_verdicts(page, tmp_path):
         "import torch\n"
         "x = torch.ones(2, 2, device='custom', requires_grad=True)\n"
         "torch.nn.functional.linear(x, x).tanh().sum().backward()\n"
-        "x.detach().to_sparse_csc()\n"
+        "torch._compute_linear_combination(x.detach(), x.detach())\n"
         "x.bfloat16().sigmoid().backward(x.detach().bfloat16())\n"
     )
     command = [processes.SCRIPTS / "torch-custom", "run", "--json", "ops.json", "train.py"]
@@ -266,13 +266,17 @@ def test_a_programs_ops_have_their_verdicts(page, tmp_path):
     speed_results.save(replace(times, timings=[*times.timings, slowest]), tmp_path / "speed.json")
     page.goto(report(tmp_path, [run], tmp_path / "speed.json", "--program", tmp_path / "ops.json"))
     seen = dict(zip(texts(page, "tbody th"), texts(page, "td:last-child"), strict=True))
-    assert list(seen)[:3] == ["aten::to_sparse_csc", "aten::tanh", "aten::tanh_backward"]
+    assert list(seen)[:3] == [
+        "aten::_compute_linear_combination",
+        "aten::tanh",
+        "aten::tanh_backward",
+    ]
     assert "aten::detach" in texts(page, '[aria-label="Without a verdict"] tbody th')
     assert "no result" not in page.locator('[aria-label="The rest"]').text_content()
     assert texts(page, '[aria-label="The slowest ops"] tbody th')[0] == "aten::tanh_backward"
     assert seen_in(page, "aten::sigmoid", "bfloat16") == "● on device sigmoid"
     assert seen_in(page, "aten::sigmoid_backward", "bfloat16") == "· not run sigmoid"
-    assert "fell back in aten::_to_sparse_csc" in texts(page, "tbody tr")[0]
+    assert "fell back in aten::_compute_linear_combination" in texts(page, "tbody tr")[0]
     assert seen["aten::tanh_backward"] == "≠ disagrees tanh"
     assert seen["aten::sum"] == "R refused sum and 2 more"
     assert seen["aten::linear"] == "● on device nn.functional.linear"

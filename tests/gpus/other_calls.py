@@ -13,6 +13,10 @@ from custom_backend.kernels.core import library
 from torch_custom import quant
 from torch_custom._device.memory import view_of
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
+from torch_custom.ops.jagged import attention as jagged_attention
+from torch_custom.ops.jagged import reductions as jagged_reductions
+from torch_custom.ops.sparse import _indices, _spmm
+from torch_custom.ops.vision import deform_conv2d, nms, rois
 
 CPU_SCHEDULE_ONLY = {
     "attention/attention.cl forward",
@@ -32,6 +36,8 @@ CPU_SCHEDULE_ONLY = {
     "quantization/integer_matvec.cl integer_matvec",
     "random/randperm.cl sort_buckets",
     "sorting/sort.cl sort_lines",
+    "sparse/spgemm.cl compute_entries",
+    "sparse/spgemm.cl count_entries",
 }
 
 
@@ -50,11 +56,12 @@ def _packed_experts(x, w):
 
 
 def _bounds_checks(x):
-    """A sealed error is cleared only after a real failure."""
+    """An error is cleared, and a step skipped, only after a real failure."""
     with torch.custom.bounds_check("deferred"):
         x[_places(x, 3)].sum().item()
     device = view_of(x).device
-    device.launch(library.kernel(device, "core/bounds.cl", "clear"), 1)
+    for name in ("clear", "count_skipped_step"):
+        device.launch(library.kernel(device, "core/bounds.cl", name), 1)
 
 
 def _ranges_and_special_functions(x):
@@ -77,6 +84,42 @@ def _modified_attention(query):
 
 def _fused_lookup(table, rows):
     return F.layer_norm(F.dropout(table[rows].erf()), table.shape[1:]).cumsum(0).argmax(1)
+
+
+def _sequences(rows):
+    offsets = _places(rows, 257)
+    padded = torch.ops.aten._jagged_to_padded_dense_forward(rows, [offsets], [100])
+    torch.ops.aten._padded_dense_to_jagged_forward(padded, [offsets], len(rows))
+    with_gradients(lambda x: jagged_reductions.jagged_softmax(x, offsets))(rows)
+    jagged_reductions.jagged_sum(rows, offsets, True)
+    jagged_reductions.jagged_reduce(rows, offsets, "amax", True)
+
+
+def _attention_over_sequences(heads):
+    offsets, settings = _places(heads, 257), (0.0, True, None, False)
+    with_gradients(lambda x: jagged_attention.attend([x] * 3, offsets, offsets, *settings))(heads)
+
+
+def _sparse_matrices(values, vector):
+    starts, columns = _places(values, len(vector) + 1), _places(values, len(values))
+    _spmm.spmv(starts, columns, values, vector, len(vector))
+    _indices.compress(columns, len(vector), True, False)
+    _indices.survey(columns[None], [len(vector)])
+    _indices.match_keys(columns, columns)
+
+
+def _regions(images, boxes):
+    bins = boxes, 0.125, 7, 7
+    rois.roi_align_backward(rois.roi_align(images, *bins, 2, True), *bins, *images.shape, 2, True)
+    pooled, winners = rois.roi_pool(images, *bins)
+    rois.roi_pool_backward(pooled, boxes, winners, *bins[1:], *images.shape)
+    nms.nms(boxes[:, 1:], boxes[:, 0], 0.5)
+
+
+def _deformable(*operands):
+    options = 1, 1, 1, 1, 1, 1, 1, 1, True
+    out = deform_conv2d.deform_conv2d(*operands, *options)
+    deform_conv2d.deform_conv2d_backward(out, *operands, *options)
 
 
 def multiplying():
@@ -141,5 +184,13 @@ def makers():
         "grid_sample": on(sample, (2, 8, 32, 32), (2, 32, 32, 2)),
         "grid_sample, bicubic": on(partial(sample, mode="bicubic"), (2, 8, 32, 32), (2, 32, 32, 2)),
         "ranges and special functions": on(_ranges_and_special_functions, (4096,)),
+        "sequences": on(_sequences, (10_000, 128)),
+        "attention over sequences": on(_attention_over_sequences, (4, 10_000, 32)),
+        "cat of many": on(lambda x: torch.cat(x.split(40)), (10_000, 128)),
+        "sparse matrices": on(_sparse_matrices, (200_000,), (20_000,)),
+        "regions": on(_regions, (2, 128, 50, 70), (200, 5)),
+        "deformable convolution": on(
+            _deformable, (2, 64, 40, 50), (64, 64, 3, 3), (2, 18, 40, 50), (2, 9, 40, 50), (64,)
+        ),
         "searchsorted": on(torch.searchsorted, (4096,), (512,)),
     }

@@ -30,9 +30,9 @@ def test_run_reports_by_op_and_line_costliest_first(tmp_path):
     code = """\
         import sys, torch, helper
         x = torch.ones(helper.SIZE, device="custom", requires_grad=True)
-        x[None, :3].to_sparse_bsr(1)
-        x[None].to_sparse_csc()
-        x.register_hook(lambda grad: (grad[None, :50] * 2).to_sparse_csc().values().sum() + grad); x.sum().backward()
+        torch.sparse.spdiags(x[:3].detach(), torch.tensor([0], device="custom"), (3, 3))
+        torch._compute_linear_combination(x.detach()[None], x.detach()[None, :1])
+        x.register_hook(lambda grad: torch._compute_linear_combination(grad[None, :50] * 2, grad[None, :1]).sum() + grad); x.sum().backward()
         print(__name__, sys.argv[1:])
         sys.exit(7)
     """
@@ -40,8 +40,8 @@ def test_run_reports_by_op_and_line_costliest_first(tmp_path):
     assert (result.returncode, result.stdout) == (7, "__main__ ['--help', 'a b']\n")
     report = result.stderr[result.stderr.index("Readback report: 3 host fallbacks") :]
     order = [
-        "aten::_to_sparse_csc",
-        "aten::_to_sparse_bsr",
+        "aten::_compute_linear_combination",
+        "aten::_spdiags",
         "my script.py:4",
         "my script.py:5",
         "my script.py:3",
@@ -65,7 +65,7 @@ def test_run_writes_the_ops_that_used_the_device(tmp_path):
         for _ in range(3):
             torch.nn.functional.linear(x, x).tanh().sum().backward()
         torch.where(x > 0, x.half(), 0)
-        x.detach().to_sparse_csc()
+        torch.sspaddmm(x.detach().to_sparse(), x.detach().to_sparse(), x.detach())
         x.detach().to_sparse().neg()
         sys.exit(7)
     """
@@ -74,13 +74,13 @@ def test_run_writes_the_ops_that_used_the_device(tmp_path):
     assert result.returncode == 7, result.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert report["command"] == "'a b.py' --json"
-    assert report["fallbacks"] == {"aten::_to_sparse_csc": 1}
+    assert report["fallbacks"] == {"aten::sspaddmm.out": 1}
     assert report["hits"] > 0 and report["misses"] > 0
     ops = {entry.pop("op"): tuple(entry.values()) for entry in report["ops"]}
     assert ops["aten::linear"] == ops["aten::tanh_backward"] == ("float32", "dense", 3, [])
     assert ops["aten::ones"] == ("float32", "dense", 1, [])
     assert ops["aten::where.ScalarOther"] == ("float16", "dense", 1, [])
-    assert ops["aten::to_sparse_csc"] == ("float32", "dense", 1, ["aten::_to_sparse_csc"])
+    assert ops["aten::sspaddmm"] == ("float32", "sparse", 1, ["aten::sspaddmm.out"])
     assert ops["aten::neg"] == ("float32", "sparse", 1, [])
     assert not {"aten::cos", "aten::matmul"} & set(ops)  # on the CPU; inside linear
 

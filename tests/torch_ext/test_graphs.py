@@ -164,7 +164,7 @@ def test_each_replay_draws_what_eager_calls_would():
         (lambda x: x.cpu(), "download"),
         (lambda x: x[0, 0].item(), "download"),
         (lambda x: x.nonzero(), "download"),
-        (lambda x: x.to_sparse_csc(), "falls back to the host"),
+        (lambda x: torch._compute_linear_combination(x, x), "falls back to the host"),
     ],
 )
 def test_leaving_the_device_is_refused_with_the_users_line(action, cause):

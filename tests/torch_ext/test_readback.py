@@ -205,7 +205,7 @@ def test_counts_are_live_then_final():
 
 def test_host_ops_follows_the_dispatcher():
     listed = readback.host_ops()
-    assert {"aten::_compute_linear_combination", "aten::_to_sparse_bsr"} <= set(listed)
+    assert {"aten::_compute_linear_combination", "aten::_spdiags"} <= set(listed)
     assert not {"aten::index.Tensor_out", "aten::add.out", "aten::view", "aten::clone"} & set(
         listed
     )

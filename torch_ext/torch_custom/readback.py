@@ -49,7 +49,7 @@ def track() -> Iterator[Tracker]:
 def host_ops() -> list[str]:
     """The aten ops that run on the CPU, named as in `Tracker.fallbacks`.
 
-    An op that is not listed may still be composed of one that is: `to_sparse_bsr` of `aten::_to_sparse_bsr`.
+    An op that is not listed may still be composed of one that is: `sparse.spdiags` of `aten::_spdiags`.
     """
     without_route = {
         op

@@ -140,7 +140,10 @@ def _host_list(baseline: Baseline) -> list[str]:
         hosted = (key for key, entry in baseline.entries.items() if entry.verdict == HOST)
         names = sorted({key.op for key in hosted if (key.suite == _SPARSE) == is_sparse})
         if not names:
-            lines += ["", f"On {kind} tensors, no op runs on the CPU, forward or backward."]
+            lines += [
+                "",
+                f"On {kind} tensors, none of the gate's ops runs on the CPU, forward or backward.",
+            ]
             continue
         lines += [
             "",

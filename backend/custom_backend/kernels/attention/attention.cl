@@ -40,7 +40,6 @@ INLINE Block block_at(long b, long h, long first, long rows) {
 #endif
 
 #define FOR_EACH_ROW_BLOCK(task, heads, rows) \
-  KEEP_WHOLE;                                 \
   for (long task = get_group_id(0), tasks = (heads) * BLOCK_COUNT(rows); task < tasks; task += get_num_groups(0))
 
 // A lane's row. Padding lanes repeat the last, so that they read nothing out of range.

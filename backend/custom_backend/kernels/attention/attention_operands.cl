@@ -26,7 +26,7 @@ typedef struct {
   long batch, heads, heads_per_key, queries, keys, width, value_width;
   long is_causal;
   long drop_below;  // a weight is dropped if its random word is below this
-  long rows_before, all_keys;  // see Note [Attention over sequences]
+  long first_query, first_key, all_keys;  // see Note [Attention over sequences]
 } AttentionParams;
 
 // A query's softmax statistics: its weights are exp(score - row_max) * inv_sum.
@@ -50,41 +50,37 @@ typedef struct {
 // start / block + s. Those leave room for its own, and waste at most one, whose task does nothing.
 #if JAGGED
 #define SEQUENCE_PARAMETERS , global const long *query_bounds, global const long *key_bounds, global const Status *status
-#define HEAD_ROW(b, h) (params.rows_before + (h) * params.queries)
+#define HEAD_ROW(b, h) (params.first_query * params.heads + (h) * params.queries)
 #define KEY_PITCH(params) (params)->all_keys
 
 // Returns the block's first row, which may be past the end of its sequence. After a failed check, one
 // sequence has all the rows that tasks own and none of the others, so every result is zero.
-INLINE long enter_sequence(AttentionParams *params, const AttentionParams *whole, long number, int block,
-                           const bool owns_keys SEQUENCE_PARAMETERS) {
+INLINE long enter_sequence(AttentionParams *params, long number, int block, const bool owns_keys SEQUENCE_PARAMETERS) {
   global const long *owned = owns_keys ? key_bounds : query_bounds;
-  *params = *whole;
   if (status->raised) {
     params->queries *= !owns_keys, params->keys *= owns_keys;
     return number * block;
   }
   long s = 0;
-  for (long high = whole->batch; high - s > 1;) {
+  for (long high = params->batch; high - s > 1;) {
     const long middle = s + (high - s) / 2;
     if (owned[middle] / block + middle <= number) s = middle;
     else high = middle;
   }
-  const long q = query_bounds[s], k = key_bounds[s];
-  params->queries = query_bounds[s + 1] - q, params->keys = key_bounds[s + 1] - k;
-  params->rows_before = q * params->heads;
+  // Offsets move on from the last task's sequence, since a copy of the struct would take scratch memory on a GPU.
+  const long q = query_bounds[s] - params->first_query, k = key_bounds[s] - params->first_key;
+  params->first_query += q, params->queries = query_bounds[s + 1] - params->first_query;
+  params->first_key += k, params->keys = key_bounds[s + 1] - params->first_key;
 #define SKIP_ROWS(name, count) params->name.offset += (count) * params->name.row
   SKIP_ROWS(query, q), SKIP_ROWS(out, q), SKIP_ROWS(grad, q), SKIP_ROWS(grad_query, q);
   SKIP_ROWS(key, k), SKIP_ROWS(value, k), SKIP_ROWS(grad_key, k), SKIP_ROWS(grad_value, k);
   return (number - owned[s] / block - s) * block;
 }
-#define KEEP_WHOLE const AttentionParams whole = params
-#define ENTER_SEQUENCE(number, owns_keys) \
-  enter_sequence(&params, &whole, number, BLOCK_M, owns_keys, query_bounds, key_bounds, status)
+#define ENTER_SEQUENCE(number, owns_keys) enter_sequence(&params, number, BLOCK_M, owns_keys, query_bounds, key_bounds, status)
 #else
 #define SEQUENCE_PARAMETERS
 #define HEAD_ROW(b, h) (((b) * params.heads + (h)) * params.queries)
 #define KEY_PITCH(params) (params)->keys
-#define KEEP_WHOLE
 #endif
 
 // What an element of a mask adds to its score.

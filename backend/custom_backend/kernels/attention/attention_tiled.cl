@@ -146,7 +146,6 @@ KERNEL forward(ATTENTION_PARAMETERS, SPLIT_PARAMETERS MORE_PARAMETERS) {
   local Stage stage;
   DECLARE_WEIGHTS(weights);
   local Value per_item[GROUP], per_row[BLOCK_M];
-  KEEP_WHOLE;
   FOR_EACH_TILE(number, chunk) {
     TAKE_TASK(number, params.heads, queries, false, params.value_width, splits.count);
     const long b = task.b, h = task.h, kv_head = h / params.heads_per_key, q = task.start + MY_ROW;
@@ -214,7 +213,6 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, LaunchChunk chunk, global const STOR
   DECLARE_WEIGHTS(weights);
   DECLARE_WEIGHTS(grad_scores);
   local Value per_item[GROUP], per_row[BLOCK_M];
-  KEEP_WHOLE;
   FOR_EACH_TILE(number, chunk) {
     TAKE_TASK(number, params.heads, queries, false, params.width, 1);
     const long b = task.b, h = task.h, kv_head = h / params.heads_per_key, end = keys_seen_by(&params, task);
@@ -274,7 +272,6 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, LaunchChunk chunk, global const STORAG
   local Stage stage;
   DECLARE_WEIGHTS(weights);
   DECLARE_WEIGHTS(grad_scores);
-  KEEP_WHOLE;
   FOR_EACH_TILE(number, chunk) {
     TAKE_TASK(number, params.heads / params.heads_per_key, keys, true, max(params.width, params.value_width), 1);
     const long b = task.b, kv_head = task.h, k = task.start + MY_ROW;

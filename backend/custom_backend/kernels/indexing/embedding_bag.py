@@ -43,7 +43,10 @@ def reduce_bags(
         program,
         walk.items,
         walk.at(0, weight.offset, 0),
-        *(view.buffer for view in (out, max_indices, sizes, weight)),
+        *(
+            view.buffer
+            for view in (out, max_indices if max_indices.numel else sizes, sizes, weight)
+        ),
         *longs(weight.strides[0]),
         bags.ids.buffer,
         *longs(bags.ids.numel),

@@ -171,13 +171,18 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The bags, then for the backward pass each id's bag, each bag's size and each maximum's id."""
+    """The bags, then for the backward pass each id's bag, each bag's size and each maximum's id.
+
+    Those have the meta kernel's shapes, which compiled code checks, and which are not the CPU's.
+    """
     _check_bags(weight, indices, offsets, mode, per_sample_weights)
     if include_last_offset and offsets.numel() == 0:
         raise RuntimeError("include_last_offset: number of offset should be at least 1")
     ids = indices.to(torch.promote_types(indices.dtype, offsets.dtype)).reshape(-1)
     bag_of, count = ids.new_empty(ids.shape), offsets.numel() - include_last_offset
     out, sizes, max_indices = results_for_bags(weight, ids, count, mode)
+    if include_last_offset:
+        sizes = ids.new_zeros(count + 1)
     if out.numel() == 0:
         return out, bag_of.zero_(), sizes.zero_(), max_indices
 
@@ -204,7 +209,7 @@ def results_for_bags(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For `count` bags, their sizes, and what is behind each extreme. `mode` is a place in `bags.MODES`."""
     width = weight.shape[1]
-    max_indices = ids.new_empty(count, width) if mode >= _MAX else ids.new_zeros(count)
+    max_indices = ids.new_empty(count, width) if mode >= _MAX else ids.new_empty(0)
     return weight.new_empty(count, width), ids.new_empty(count), max_indices
 
 
@@ -228,7 +233,8 @@ def _rows_of_bags(
     if offset2bag.shape != (indices.numel(),):
         raise RuntimeError("embedding_bag: offset2bag needs one value for each index")
     if mode == _MEAN:
-        grad = grad / bag_size.masked_fill(bag_size == 0, 1).unsqueeze(1)
+        sizes = bag_size[: grad.shape[0]]
+        grad = grad / sizes.masked_fill(sizes == 0, 1).unsqueeze(1)
     rows = _picked_rows(check, _with_zero_row(grad), offset2bag)
     return rows if per_sample_weights is None else rows.mul_(per_sample_weights.unsqueeze(1))
 
@@ -253,9 +259,8 @@ def embedding_bag_dense_backward(
     if grad.numel() == 0 or indices.numel() == 0:
         return grad_weight
     if mode == _MAX:
-        return grad_weight.scatter_add_(
-            0, maximum_indices, grad.masked_fill((bag_size == 0).unsqueeze(1), 0)
-        )
+        is_empty = bag_size[: grad.shape[0]].unsqueeze(1) == 0
+        return grad_weight.scatter_add_(0, maximum_indices, grad.masked_fill(is_empty, 0))
     device = view_of(grad).device
     with device.lock, CheckedOp(device, "aten::embedding_bag_backward") as check:
         rows = _rows_of_bags(check, grad, indices, offset2bag, bag_size, mode, per_sample_weights)
