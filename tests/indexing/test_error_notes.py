@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import inspect
+import weakref
 from functools import partial
 
 import pytest
@@ -290,3 +292,17 @@ def test_the_default_steps_still_do_not_wait(name, downloads):
         with readback.track() as seen:
             step(batch)
     assert seen.downloads == downloads
+
+
+def test_looking_up_a_line_keeps_no_tensor_of_its_frame():
+    def look_up():
+        table = torch.ones(5, 2, device="custom")
+        table[ids(2, 3)]
+        return weakref.ref(table)
+
+    gc.disable()
+    try:
+        with torch.custom.bounds_check("deferred"):
+            assert [look_up()() for _ in range(3)] == [None] * 3
+    finally:
+        gc.enable()

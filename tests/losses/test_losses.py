@@ -66,7 +66,7 @@ def test_bad_class_is_deferred():
     x, target = torch.ones(2, 5, device="custom"), torch.tensor([1, 9], device="custom")
     with torch.custom.bounds_check("deferred"):
         loss = functional.cross_entropy(x, target)
-        with pytest.raises(IndexError, match=r"Target 9 is out of bounds.*nll_loss"):
+        with pytest.raises(IndexError, match=r"(?s)Target 9 is out of bounds.*nll_loss"):
             loss.item()
 
 

@@ -111,8 +111,9 @@ def test_shifts_beyond_the_width():
 
 
 def test_an_assertion_keeps_the_users_text():
-    with pytest.raises(RuntimeError, match=r"^a \{value\} b$"):
+    with pytest.raises(RuntimeError) as caught:
         torch._assert_async(torch.zeros((), device="custom"), "a {value} b")
+    assert str(caught.value) == "a {value} b"
 
 
 def test_numbers_are_checked_against_the_promoted_dtype():

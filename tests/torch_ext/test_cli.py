@@ -28,11 +28,11 @@ def test_info_without_a_runtime_says_what_to_install(tmp_path):
 def test_run_reports_by_op_and_line_costliest_first(tmp_path):
     (tmp_path / "helper.py").write_text("SIZE = 1000")
     code = """\
-        import sys, torch, helper
+        import sys, torch, helper; from torch import _compute_linear_combination as hosted
         x = torch.ones(helper.SIZE, device="custom", requires_grad=True)
         torch.sparse.spdiags(x[:3].detach(), torch.tensor([0], device="custom"), (3, 3))
-        torch._compute_linear_combination(x.detach()[None], x.detach()[None, :1])
-        x.register_hook(lambda grad: torch._compute_linear_combination(grad[None, :50] * 2, grad[None, :1]).sum() + grad); x.sum().backward()
+        hosted(x.detach()[None], x.detach()[None, :1])
+        x.register_hook(lambda grad: hosted(grad[None, :50] * 2, grad[None, :1]).sum() + grad); x.sum().backward()
         print(__name__, sys.argv[1:])
         sys.exit(7)
     """

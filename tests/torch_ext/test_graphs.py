@@ -112,7 +112,7 @@ def test_a_captured_training_step_equals_eager_steps_to_the_bit(options):
 
 
 @pytest.mark.parametrize("mode", ["immediate", "deferred"])
-@pytest.mark.parametrize("operand, op", [("tokens", "index_select"), ("labels", "nll_loss")])
+@pytest.mark.parametrize("operand, op", [("tokens", "embedding"), ("labels", "nll_loss")])
 def test_a_bad_batch_never_reaches_the_weights(mode, operand, op):
     run = Training(capturable=True)
     graph, _ = captured(run.step)
@@ -131,7 +131,7 @@ def test_a_bad_batch_never_reaches_the_weights(mode, operand, op):
 def test_an_op_that_raises_runtime_error_alone_raises_both_in_a_replay():
     x, index = on_device(1.0, 2.0), on_device(7)
     graph, _ = captured(lambda: (x.gather(0, index), x.zero_()))
-    with pytest.raises(IndexError, match=r"index 7 .*gather") as caught:
+    with pytest.raises(IndexError, match=r"(?s)index 7 .*gather") as caught:
         graph.replay()
     assert isinstance(caught.value, RuntimeError) and x.tolist() == [1, 2]
 

@@ -12,23 +12,27 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import processes
 from agreement import assert_same, noise
+from custom_backend.runtime import native
 from op_programs import default_dtype, replay_mode
 from torch_custom import quant, readback
 from torch_custom._dispatch import ambient
 from torch_custom._dispatch.registration import define, implement, kernel
+from torch_custom._fallback import user_code
 from torch_custom._shim import library as shim
 
 X = noise((4, 6), torch.float32).round()
 
 
 def python_functions_in(action):
-    """Those of ours that it enters."""
+    """Those of ours that it enters, apart from looking up the line of a check that is deferred."""
     entered = []
 
     def note(frame, event, _):
         ours = ("torch_custom", "custom_backend", "torch._library")
         if event == "call" and frame.f_globals["__name__"].startswith(ours):
-            entered.append(frame.f_code.co_name)
+            stack = (each.f_code.co_name for each in user_code.frames(frame))
+            if not (native.shared.is_deferred and "number_of_caller" in stack):
+                entered.append(frame.f_code.co_name)
 
     sys.setprofile(note)
     try:

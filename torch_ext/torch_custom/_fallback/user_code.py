@@ -44,7 +44,8 @@ def frames(innermost: FrameType | None) -> Iterator[FrameType]:
 
 def current_stack() -> list[FrameType]:
     """Innermost first. One of autograd's threads goes on with that of the `backward()` that it works for."""
-    stack = list(frames(sys._getframe(1)))
+    # Without the caller's frame: by holding the list it would make a cycle, and keep every frame's tensors.
+    stack = list(frames(sys._getframe(1).f_back))
     if private.is_in_backward_pass() and not any(map(_runs_backward, stack)):
         waiting = filter(_runs_backward, sys._current_frames().values())
         stack += frames(next(waiting, None))
