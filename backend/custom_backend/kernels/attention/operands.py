@@ -81,7 +81,8 @@ class Attention(NamedTuple):
             mask=_rows(mask), mask_column=mask.strides[3],
             grad=grad, grad_query=grad_query, grad_key=grad_key, grad_value=grad_value,
             batch=self.sequences.query_bounds.numel - 1 if self.sequences else batch,
-            first_query=0, first_key=0, all_keys=keys, heads=heads, heads_per_key=heads // key_heads, queries=queries, keys=keys,
+            first_query=0, first_key=0, all_keys=keys,
+            heads=heads, heads_per_key=heads // key_heads, queries=queries, keys=keys,
             width=width, value_width=value_width,
             is_causal=self.is_causal, drop_below=threshold(self.dropout),
         )  # fmt: skip

@@ -65,7 +65,7 @@ KERNEL count_entries(PRODUCT_PARAMETERS, global long *counts, global long *last_
 
 // Replaces a list of words that are not zero by the list of their set bits, and returns its length.
 // The lengths of single words are too random for a branch.
-INLINE long expand(global long *restrict bits, global const long *restrict words, long count, global ulong *restrict level) {
+INLINE long expand(global long *bits, global const long *words, long count, global ulong *level) {
   long found = 0;
   OUTER_LOOP for (long n = 0; n < count; n++) {
     const long first = words[n] * 64;

@@ -142,7 +142,8 @@ KERNEL roi_align_backward(ROI_PARAMETERS, global const Value *grad, long first_g
 INLINE long2 pixels_of(Value low, Value high, long bin, long bins, long size) {
   const long start = convert_int_sat(round(low));
   const Value bin_size = divide(max(convert_int_sat(round(high)) - start + 1, 1L), bins);
-  return clamp((long2)((long)floor(bin * bin_size), (long)ceil((bin + 1) * bin_size)) + start, 0L, size);
+  const long first = start + (long)floor(bin * bin_size), end = start + (long)ceil((bin + 1) * bin_size);
+  return (long2)(clamp(first, 0L, size), clamp(end, 0L, size));
 }
 
 KERNEL roi_pool(ROI_PARAMETERS, global Value *pooled, global int *winners) {
