@@ -115,6 +115,7 @@ def sweep(work, is_first_call):
         if not interrupted(at_event(number), work):
             return number
         check()
+        torch.custom.empty_cache()  # or blocks left to release would add events as fast as they are swept
 
 
 def sweep_deferred():
