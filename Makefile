@@ -8,9 +8,9 @@ export GPU_COMPILERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-custom/gpu-
 OCLGRIND_ICD ?= /usr/lib/oclgrind/liboclgrind-rt-icd.so
 
 # Idle OpenMP threads that spin would starve the other test processes.
-test test-slow test-verify test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-rusticl-arithmetic test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
+test test-slow test-verify-binding test-verify-others test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-oclgrind test-rusticl test-rusticl-arithmetic test-limits upstream upstream-ci: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: test-verify test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl test-rusticl-arithmetic record-gpu-figures
+.PHONY: test-verify test-verify-binding test-verify-others test-asan test-intel-gpu test-pocl-cpu test-pocl-gpu test-gpus test-rusticl test-rusticl-arithmetic record-gpu-figures
 .PHONY: demo test test-slow test-runtimes test-oclgrind test-limits lint bench publish-bench gate gate-ci upstream upstream-ci status setup
 
 demo: .venv/.ready-demo
@@ -57,8 +57,13 @@ test-oclgrind: $(READY)
 	$(BIN)/python tests/unsimulated_kernels.py build/simulated
 
 # Every hit is planned again in Python, and compared with the cached plan.
-test-verify: $(READY)
-	TORCH_CUSTOM_REPLAY=verify $(PYTEST) -m 'not slow'
+test-verify: test-verify-binding test-verify-others
+
+test-verify-binding: $(READY)
+	TORCH_CUSTOM_REPLAY=verify $(PYTEST) -m 'not slow' tests/torch_ext
+
+test-verify-others: $(READY)
+	TORCH_CUSTOM_REPLAY=verify $(PYTEST) -m 'not slow' --ignore tests/torch_ext
 
 # The C++ is built with AddressSanitizer, in a cache of its own. Python was not, so the library is preloaded,
 # with the C++ runtime whose exceptions it intercepts. Python and the OpenCL runtimes leak by design at exit,
