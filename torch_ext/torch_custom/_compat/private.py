@@ -111,9 +111,8 @@ def uncompiled(function: _Function) -> _Function:
 
 # Modules.
 
-MODULE_CALL = (
-    torch.nn.Module._call_impl.__code__
-)  # on the stack once for each module that is running
+# On the stack once for each module that is running.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 COMPILED_MODULE_ATTRIBUTE = "_orig_mod"
 
 

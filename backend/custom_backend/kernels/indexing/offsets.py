@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from custom_backend.dtypes import INT64
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
+from custom_backend.kernels.core.first_error import UNLIMITED
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import in_memory_order
 from custom_backend.view import View, scratch
@@ -31,7 +32,7 @@ def checked_bounds(
     device = check.device
     bounds, lengths = scratch(device, [count + 1], INT64), scratch(device, [count], INT64)
     max_first = 0 if rules.starts_at_zero else total
-    min_last = total if rules.ends_at_total else -(2**62)
+    min_last = total if rules.ends_at_total else -UNLIMITED
     max_length = total if max_length is None else max_length
     first, last = (bounds.shaped([1], [1], at) for at in (0, offsets.numel - 1))
     check.require(BoundsCheck(first, 0, max_first + 1, rules.bad_first))

@@ -17,9 +17,8 @@ from torch_custom.ops.sparse._spmm import chunks
 from torch_custom.ops.sparse.conversions import from_coordinates
 
 DTYPES = (torch.float32, torch.float64, *COMPLEX)
-_Parts = tuple[
-    Tensor, Tensor, Tensor
-]  # of a CSR matrix, checked: int64 starts and columns, and values
+# Of a CSR matrix, checked: int64 starts and columns, and values.
+_Parts = tuple[Tensor, Tensor, Tensor]
 
 
 @internal_op(

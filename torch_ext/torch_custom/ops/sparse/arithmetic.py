@@ -27,7 +27,7 @@ aten = torch.ops.aten
 _WIDE_FLOATS = (torch.float32, torch.float64)
 
 
-def _is_dense(operand: Operand) -> bool:
+def is_dense(operand: Operand) -> bool:
     return not isinstance(operand, Tensor) or operand.layout == torch.strided
 
 
@@ -37,7 +37,7 @@ def _require_one_shape(op: str, self: Tensor, other: Tensor) -> None:
         raise RuntimeError(
             f"{op}: expected operands of one size, but got {list(self.shape)} and {list(other.shape)}"
         )
-    if not (_is_dense(self) or _is_dense(other)) and self.dense_dim() != other.dense_dim():
+    if not (is_dense(self) or is_dense(other)) and self.dense_dim() != other.dense_dim():
         raise RuntimeError(f"{op}: expected operands with the same number of dense dimensions")
 
 
@@ -57,13 +57,13 @@ def _scaled(values: Tensor, alpha: Number) -> Tensor:
 @kernel("add.out", on=(COO, COMPRESSED), parameters=["alpha"])
 def add(self: Operand, other: Operand, *, alpha: Number = 1, out: Tensor) -> Any:
     if not (isinstance(self, Tensor) and isinstance(other, Tensor)) or (
-        self.is_sparse and _is_dense(other)
+        self.is_sparse and is_dense(other)
     ):
         raise RuntimeError("add(sparse, dense) is not supported. Use add(dense, sparse) instead.")
     _require_one_shape("add", self, other)
     same_device(self, out)
     dtype = _common_dtype("add", self, other, out)
-    if _is_dense(self) or _is_dense(other):
+    if is_dense(self) or is_dense(other):
         return _add_with_dense(self, other, alpha, dtype, out)
     if not self.layout == other.layout == out.layout:
         raise RuntimeError(
@@ -75,9 +75,9 @@ def add(self: Operand, other: Operand, *, alpha: Number = 1, out: Tensor) -> Any
 def _add_with_dense(
     self: Tensor, other: Tensor, alpha: Number, dtype: torch.dtype, out: Tensor
 ) -> Tensor:
-    if not _is_dense(out) or (_is_dense(self) and _is_dense(other)):
+    if not is_dense(out) or (is_dense(self) and is_dense(other)):
         raise RuntimeError("add: expected 'out' to be strided, as an operand is")
-    if _is_dense(other):
+    if is_dense(other):
         self, other, alpha = _scaled(other.to(dtype), alpha), self, 1
     is_in_place = out is self and dtype == out.dtype
     if (
@@ -168,16 +168,16 @@ def _like(pattern: Tensor, result: Tensor) -> Tensor:
 @kernel("mul.out", on=(COO, COMPRESSED), planned=False)
 def multiply(self: Any, other: Any, *, out: Tensor) -> Tensor:
     dtype = _common_dtype("mul", self, other, out)
-    if _is_dense(self) or (not _is_dense(other) and self.dim() < other.dim()):
+    if is_dense(self) or (not is_dense(other) and self.dim() < other.dim()):
         self, other = other, self
     if self.layout != out.layout:
         raise RuntimeError(
             f"mul: expected a result in the layout {self.layout}, but got {out.layout}"
         )
     same_device(self, out)
-    if _is_dense(other) or not other.dim():
+    if is_dense(other) or not other.dim():
         product = _times_dense(
-            self.to_sparse(), other if _is_dense(other) else other.to_dense(), dtype
+            self.to_sparse(), other if is_dense(other) else other.to_dense(), dtype
         )
     else:
         product = _times_sparse(self, other)
@@ -186,7 +186,7 @@ def multiply(self: Any, other: Any, *, out: Tensor) -> Tensor:
 
 @kernel("sparse_mask", on=(COO, COMPRESSED))
 def sparse_mask(self: Tensor, mask: Tensor) -> Tensor:
-    if _is_dense(mask) or (mask.is_sparse and not (self.is_sparse or _is_dense(self))):
+    if is_dense(mask) or (mask.is_sparse and not (self.is_sparse or is_dense(self))):
         raise RuntimeError(f"sparse_mask: a {self.layout} tensor cannot take a {mask.layout} mask")
     _require_one_shape("sparse_mask", self, mask)
     if mask.is_sparse:
@@ -196,7 +196,7 @@ def sparse_mask(self: Tensor, mask: Tensor) -> Tensor:
         else:
             values = _entries.read_at(self, rows_of(indices), indices.shape[1])
         return coo(indices.clone(), values, self.shape, mask.is_coalesced())
-    if _is_dense(self) or self.is_sparse:
+    if is_dense(self) or self.is_sparse:
         values = sparse_mask(self, mask.to_sparse())._values()
         return _entries.with_values(mask, values.reshape(mask.values().shape))
     ones = _entries.with_values(mask, torch.ones_like(mask.values(), dtype=self.dtype))

@@ -18,16 +18,12 @@ from torch_custom.ops.core.scalars import Number
 from torch_custom.ops.sparse import _entries, _spgemm
 from torch_custom.ops.sparse._indices import decompress
 from torch_custom.ops.sparse._spmm import csr_matmul, spmv, times_dense
-from torch_custom.ops.sparse.arithmetic import sparse_sum
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided
+from torch_custom.ops.sparse.arithmetic import is_dense, sparse_sum
 
 
 def _check_factors(op: str, mat1: Tensor, mat2: Tensor, rank: int = 2) -> None:
     same_device(mat1, mat2)
-    sparse = [tensor for tensor in (mat1, mat2) if not _is_dense(tensor)]
+    sparse = [tensor for tensor in (mat1, mat2) if not is_dense(tensor)]
     if not mat1.dim() == mat2.dim() == rank or any(tensor.dense_dim() for tensor in sparse):
         raise RuntimeError(
             f"{op}: expected {rank}-D operands with scalar entries, but got {mat1.dim()}-D and {mat2.dim()}-D ones"
@@ -68,9 +64,9 @@ def _times_dense(sparse: Tensor, dense: Tensor) -> Tensor:
 
 def _product(op: str, mat1: Tensor, mat2: Tensor) -> Tensor:
     _check_factors(op, mat1, mat2)
-    if _is_dense(mat2):
-        return mat1 @ mat2 if _is_dense(mat1) else _times_dense(mat1, mat2)
-    if _is_dense(mat1):
+    if is_dense(mat2):
+        return mat1 @ mat2 if is_dense(mat1) else _times_dense(mat1, mat2)
+    if is_dense(mat1):
         return _times_dense(mat2.t(), mat1.T).T.contiguous()
     return _spgemm.multiply(mat1, mat2)
 
@@ -83,22 +79,22 @@ def _finished(product: Tensor, self: Tensor, beta: Number, alpha: Number) -> Ten
             f"addmm: a {self.dtype} tensor of shape {list(self.shape)} cannot be added to a {product.dtype} "
             f"product of shape {list(product.shape)}"
         )
-    if _is_dense(self):
+    if is_dense(self):
         product = product.to_dense()
-    elif _is_dense(product) or self.is_sparse or self.shape != product.shape:
+    elif is_dense(product) or self.is_sparse or self.shape != product.shape:
         raise RuntimeError(
             f"addmm: a {self.layout} tensor cannot be added to a {product.layout} product"
         )
     product = product if alpha == 1 else product.mul_(alpha)
-    if _is_dense(self):
+    if is_dense(self):
         return product.add_(self, alpha=beta) if beta else product
     return (sparse_sum(product, self, beta) if beta else product).to_sparse(layout=self.layout)
 
 
 def _delivered(result: Tensor, out: Tensor | None) -> Tensor:
-    if out is None or _is_dense(out):
+    if out is None or is_dense(out):
         return deliver(result if out is None else result.to_dense(), out)
-    if _is_dense(result) or out.dtype != result.dtype:
+    if is_dense(result) or out.dtype != result.dtype:
         raise RuntimeError(
             f"A {result.dtype} {result.layout} product cannot go to a {out.dtype} {out.layout} tensor"
         )
@@ -130,7 +126,7 @@ def coo_times_coo(self: Tensor, other: Tensor) -> Tensor:
 
 @kernel("mv", on=(COMPRESSED,))
 def mv(self: Tensor, vec: Tensor) -> Tensor:
-    if vec.dim() != 1 or not _is_dense(vec):
+    if vec.dim() != 1 or not is_dense(vec):
         raise RuntimeError(
             f"mv: Expected vec to be strided and 1-D, but got {vec.dim()} dimensions"
         )
@@ -147,7 +143,7 @@ def addmv(
 @kernel("bmm", "bmm.out", on=(COO,), planned=False)
 def bmm(self: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As one matrix, with the batch's along its diagonal."""
-    if not _is_dense(mat2):
+    if not is_dense(mat2):
         raise RuntimeError("bmm_sparse: Tensor 'mat2' must be dense")
     _check_factors("bmm", self, mat2, 3)
     (count, height, inner), ((matrices, rows, columns), values) = (
@@ -165,7 +161,7 @@ def bmm(self: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
 def addmm_with_sparse_gradient(self: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor:
     """PyTorch's gradient for a COO matrix passes through a dense one of its size."""
     is_learned = mat1.is_sparse and mat1.requires_grad and ambient.read("grad_mode")
-    if not (is_learned and _is_dense(self) and _is_dense(mat2)):
+    if not (is_learned and is_dense(self) and is_dense(mat2)):
         return private.call_autograd(
             torch.ops.aten._sparse_addmm.default, self, mat1, mat2, **scales
         )
