@@ -131,10 +131,10 @@ def build(monkeypatch, tmp_path):
 
     def compiled(**changes):
         before = counters.totals()["builds"]
-        program = programs.build(
+        built = programs.build(
             devices.get(0).context, dataclasses.replace(devices.describe(0), **changes), SOURCE, "k"
         )
-        assert cl.Kernel(program, "k").num_args == 1
+        assert built.kernel.num_args == 1
         return counters.totals()["builds"] > before
 
     return SimpleNamespace(compiled=compiled, root=tmp_path / "cache")

@@ -136,6 +136,10 @@ class Device:
             self.state.is_shared = True
         return self._queue
 
+    def note_sharing(self, memory: cl.Buffer) -> None:
+        """Other code can now write to it unseen."""
+        native.note_sharing(self.queue, memory.int_ptr)
+
     def table(self, host: memoryview) -> Buffer:
         """Constants. The runtime owns their memory, since a plan may hold it longer than Python does."""
         buffer = self.allocate(host.nbytes, in_own_pages=False)
@@ -155,14 +159,20 @@ class Device:
     def build(self, source: str, name: str) -> cl.Kernel:
         self._refuse_fork()
         with self.lock:
-            program = stacks.on_large_stack(programs.build, self.context, self.info, source, name)
-            kernel = cl.Kernel(program, name)
+            program, kernel, const_arguments = stacks.on_large_stack(
+                programs.build, self.context, self.info, source, name
+            )
+            native.set_const_arguments(self.queue, kernel.int_ptr, const_arguments)
             # Plans hold bare handles, and on Intel's runtime a kernel does not keep its program.
             self._built.append((program, kernel))
             allowed: Any = kernel.get_work_group_info(_KERNELS_GROUP, self.info.handle)
             if allowed < self.schedule.group:
                 self._smaller_groups[kernel] = allowed
             return kernel
+
+    def set_packer(self, kernel: cl.Kernel, packer: cl.Kernel) -> None:
+        """See Note [Packed weights] in csrc/packed_weights.h."""
+        native.set_packer(self.queue, kernel.int_ptr, packer.int_ptr, packer.num_args)
 
     def require_group_size(self, kernel: cl.Kernel) -> cl.Kernel:
         """A kernel that needs many registers may be allowed fewer items than the device is."""

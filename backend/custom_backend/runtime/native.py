@@ -1,7 +1,7 @@
 """Loads csrc/, the owner of each device's queue and lock and of the counters. It knows no ops."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p, py_object
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p, py_object
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,9 @@ abandon = _bound(_quick, "abandon", None, c_void_p)
 owns_lock = _bound(_quick, "owns_lock", c_int, c_void_p)
 has_large_stack = _bound(_quick, "has_large_stack", c_int)
 count_build = _bound(_quick, "count_build", None)
+set_const_arguments = _bound(_quick, "set_const_arguments", None, c_void_p, c_void_p, c_uint64)
+set_packer = _bound(_quick, "set_packer", None, c_void_p, c_void_p, c_void_p, c_size_t)
+note_sharing = _bound(_quick, "note_sharing", None, c_void_p, c_void_p)
 launch = _bound(_waiting, "launch", c_int, c_void_p, c_void_p, c_char_p, *_ARRAY * 3)
 upload = _bound(_waiting, "upload", c_int, *_TRANSFER)
 download = _bound(_waiting, "download", c_int, *_TRANSFER)

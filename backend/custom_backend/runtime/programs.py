@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import struct
 import sys
 import tempfile
 import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 from pyopencl import _cl
@@ -23,8 +24,15 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _UNCACHED_RUNTIMES = ("pocl", "oclgrind")
 _COMPILER_VARIABLES = ("AMD_OCL_BUILD_OPTIONS", "CL_CONFIG_CPU_TARGET_ARCH", "IGC_")
 _NOTICE_AFTER_SECONDS = 1.5
+_ARGUMENT_BITS = struct.Struct("Q")
 
 _seconds_building = 0.0
+
+
+class Built(NamedTuple):
+    program: cl.Program
+    kernel: cl.Kernel
+    const_arguments: int  # a bit for each pointer that the kernel is known not to write through
 
 
 def options_for(info: DeviceInfo) -> list[str]:
@@ -36,16 +44,27 @@ def options_for(info: DeviceInfo) -> list[str]:
     return options
 
 
-def build(context: cl.Context, info: DeviceInfo, source: str, name: str) -> cl.Program:
-    options = options_for(info)
-    path = None if info.runtime in _UNCACHED_RUNTIMES else binary_path(info, options, source)
-    if path and (binary := load(path)):
+def build(context: cl.Context, info: DeviceInfo, source: str, name: str) -> Built:
+    # Only a program from source can be asked about its arguments, so the answer is kept with its binary.
+    more = ["-cl-kernel-arg-info"] if info.is_native_cpu else []
+    subject = options_for(info), source, _ARGUMENT_BITS.format
+    path = None if info.runtime in _UNCACHED_RUNTIMES else binary_path(info, *subject)
+    if path and (kept := load(path)):
         with suppress(cl.Error):
-            return built(context, info, binary)
-    program = from_source(context, info, source, f"The kernel {name}")
+            program = built(context, info, kept[_ARGUMENT_BITS.size :])
+            return Built(program, cl.Kernel(program, name), *_ARGUMENT_BITS.unpack_from(kept))
+    program = from_source(context, info, source, f"The kernel {name}", *more)
+    kernel = cl.Kernel(program, name)
+    bits = _const_arguments(kernel) if more else 0
     if path:
-        store(path, program.binaries[0])
-    return program
+        store(path, _ARGUMENT_BITS.pack(bits) + program.binaries[0])
+    return Built(program, kernel, bits)
+
+
+def _const_arguments(kernel: cl.Kernel) -> int:
+    positions = range(min(kernel.num_args, 8 * _ARGUMENT_BITS.size))
+    found: Any = [kernel.get_arg_info(n, cl.kernel_arg_info.TYPE_QUALIFIER) for n in positions]
+    return sum(1 << n for n in positions if found[n] & cl.kernel_arg_type_qualifier.CONST)
 
 
 def from_source(

@@ -31,9 +31,10 @@ def opencl_queue(device: torch.device | str | int | None = None) -> cl.CommandQu
     return devices.get(module.index_of(device)).shared_queue()
 
 
-def place_of(tensor: Tensor) -> tuple[cl.Buffer, int]:
+def _exported(tensor: Tensor) -> tuple[cl.Buffer, int]:
     """Its buffer, and the byte at which its first element lies."""
     view = view_of(tensor)
+    view.device.note_sharing(view.buffer.memory)
     return view.buffer.memory, current_offset(view.offset) * view.dtype.size
 
 
@@ -52,6 +53,7 @@ def tensor_over(buffer: Any, offset: int, form: Tensor, owner: object) -> Tensor
     result = torch.empty(0, dtype=form.dtype, device=place)
     with device.lock:
         address = shim.adopt(device.index, buffer.int_ptr)
+        device.note_sharing(buffer)
         storage = private.storage_at(address, place, buffer.size)
         if (block := address >> OFFSET_BITS) not in memory.blocks or block in _adoptions:
             memory.blocks.setdefault(block, device.wrap_buffer(buffer))
@@ -107,7 +109,7 @@ def to_pyopencl(tensor: Tensor) -> "Array":
         )
     dtype, (buffer, offset) = (
         torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype,
-        place_of(tensor),
+        _exported(tensor),
     )
     queue, strides = (
         opencl_queue(tensor.device),

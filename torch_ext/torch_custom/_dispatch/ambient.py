@@ -21,6 +21,7 @@ _KEYED = shim.keyed_settings()
 _GETTERS: dict[str, Callable[[], Any]] = {
     "autocast": lambda: torch.is_autocast_enabled("custom"),
     "backward_pass": private.is_in_backward_pass,
+    "bfloat16_matmul": lambda: torch.backends.mkldnn.matmul.fp32_precision == "bf16",  # type: ignore[attr-defined]
     "current_device": torch.accelerator.current_device_index,
     "default_dtype": torch.get_default_dtype,
     "forward_ad": private.is_forward_ad_active,

@@ -21,7 +21,8 @@ from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.utils import get_all_devices
 
-from torch_custom._inductor import copies, input_writes, joint, origins, routes, scalars, settings  # noqa: F401
+from torch_custom._compat.private import OpOverload, schema_of
+from torch_custom._inductor import copies, epilogues, input_writes, joint, origins, projections, routes, scalars, settings  # noqa: F401
 from torch_custom._inductor.decompositions import table
 from torch_custom._inductor.graphs import is_on_device
 from torch_custom._inductor.scheduling import Scheduling
@@ -42,6 +43,12 @@ _NEEDED: dict[Any, str] = {
 }
 
 
+def _writes_in_place(graph: torch.fx.Graph) -> bool:
+    """Other than in the copies at its end. If not, its ops can be moved."""
+    ops = {node.target for node in graph.nodes} - {torch.ops.aten.copy_.default}
+    return any(isinstance(op, OpOverload) and schema_of(op).is_mutable for op in ops)
+
+
 class _Pass(CustomGraphModulePass):
     """Inductor runs it on graphs that take or return a tensor of the device."""
 
@@ -49,6 +56,10 @@ class _Pass(CustomGraphModulePass):
         routes.place_checks(module.graph)
         routes.record_graph_info(module)
         copies.remove_needless(module.graph)
+        if settings.IS_INFERENCE in module.meta and not _writes_in_place(module.graph):
+            epilogues.fuse(module, module.meta[settings.IS_INFERENCE])
+            if module.meta[settings.IS_INFERENCE]:
+                projections.merge(module.graph)
         input_writes.order(module)
         origins.mark(module)
         routes.choose(module.graph)

@@ -30,6 +30,12 @@ def tensors_of(*values: Any) -> list[Tensor]:
     return [leaf for leaf in found if isinstance(leaf, Tensor)]
 
 
+def numel_hint(tensor: Tensor) -> int:
+    """In the call that is being compiled. 0 if it depends on the data."""
+    count: Any = tensor.numel()
+    return count if isinstance(count, int) else count.node.hint or 0
+
+
 def storage_of(value: Any) -> int | None:
     """Tells apart the memory of tensors, or of the fakes that nodes stand for."""
     value = value_of(value) if isinstance(value, Node) else value
@@ -106,6 +112,12 @@ def is_view(node: Any) -> bool:
     return isinstance(node.target, OpOverload) and (
         node.target.is_view or name_of(node) in UNMARKED_VIEWS
     )
+
+
+def depends_on_storage(node: Node) -> bool:
+    """Whether what it does depends on where its operand's elements lie."""
+    names = ("as_strided", "resize", "view_as_complex", "set")
+    return node.target is aten.view.dtype or name_of(node).startswith(names)
 
 
 def base_of(node: Any) -> Node:

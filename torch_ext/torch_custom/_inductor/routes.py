@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._inductor.lowering import fallback_node_due_to_unsupported_type
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -27,6 +26,7 @@ from torch_custom._inductor.graphs import (
     is_on_device,
     is_view,
     name_of,
+    numel_hint,
     tensors_of,
     uses_of,
     value_of,
@@ -113,6 +113,15 @@ def _call_of(node: Node) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
     call = call_of(node.target, args, kwargs) if isinstance(node.target, OpOverload) else None
     return call if call and node.meta["val"].device.type == "custom" else None
+
+
+def call_on_nodes(node: Node) -> Any:
+    """As `call_of`, with nodes in place of their fakes."""
+    call = _call_of(node)
+    nodes = {id(value_of(operand)): operand for operand in node.all_input_nodes}
+    if not call or len(nodes) < len(node.all_input_nodes):
+        return None
+    return call._replace(operands=[nodes.get(id(operand), operand) for operand in call.operands])
 
 
 def _is_lowered(node: Node) -> bool:
@@ -277,14 +286,8 @@ def _realize_table(node: Any) -> None:
     is_computed = isinstance(table.target, Lowered | OpOverload) and not getattr(
         table.target, "is_view", False
     )
-    if is_computed and _numel_hint(picked) >= 2 * _numel_hint(whole):
+    if is_computed and numel_hint(picked) >= 2 * numel_hint(whole):
         table.meta["inductor_realize_to_strides"] = True
-
-
-def _numel_hint(tensor: Tensor) -> int:
-    """In the call that is being compiled. 0 if it depends on the data."""
-    count: Any = tensor.numel()
-    return count if isinstance(count, int) else count.node.hint or 0
 
 
 def _realize_on_host(node: Node) -> None:

@@ -34,6 +34,7 @@ _OPTIONS = {
     # See strides.py.
     "size_asserts": True,
 }
+IS_INFERENCE = "torch_custom_is_inference"  # in the meta of each graph that is no subgraph
 _TAG = " torch-custom "
 _compiler_config: Any = torch.compiler.config
 
@@ -76,7 +77,8 @@ def _compile_part(
     inner_compile: Callable[..., Any], tag: str, module: GraphModule, inputs: Any, **kwargs: Any
 ) -> Any:
     """For a forward or a backward graph. The second is compiled when it is first run."""
-    if not kwargs.get("is_inference"):
+    module.meta[IS_INFERENCE] = bool(kwargs.get("is_inference"))
+    if not module.meta[IS_INFERENCE]:
         saved.protect(module, kwargs.get("is_backward", False))
     with _compiler_config.patch(cache_key_tag=tag):
         return inner_compile(module, inputs, **kwargs)

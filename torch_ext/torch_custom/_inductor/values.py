@@ -181,7 +181,7 @@ class Values:
         return self._functions[formula, on_lanes]
 
     def definitions(self) -> list[str]:
-        """Of the functions, in the sections of fusion/sections.py."""
+        """Of the functions, in the sections of core/sections.py."""
         sections: dict[str, list[str]] = {}
         for (formula, on_lanes), name in self._functions.items():
             heading = f"#pragma arithmetic({formula.compute}, {'lanes' if on_lanes else 'single'})"

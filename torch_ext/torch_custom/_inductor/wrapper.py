@@ -10,12 +10,14 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 from torch_custom._inductor import origins
+from torch_custom._inductor.epilogues import EPILOGUES
 from torch_custom._inductor.routes import graph_info
 from torch_custom._inductor.saved import SAVED_VIEWS
 
 _HEADER = """
 from torch_custom.ops.fusion.calls import Replayed, at_origin, with_one_check, with_origins, with_shared_versions
 from torch_custom._inductor.strides import assert_alignment, assert_size_stride, assert_tensor_metadata
+from torch_custom.ops.fusion.epilogues import define_epilogue
 from torch_custom.ops.fusion.launch import fused_kernel
 """
 
@@ -53,6 +55,8 @@ class Wrapper(_OnOurDevices):
             _kinds(V.graph.graph_outputs),
         )
         is_alone = len(info.devices) == 1
+        for number, (source, extents) in V.graph.orig_gm.meta.get(EPILOGUES, {}).items():
+            result.writeline(f"define_epilogue({number}, {source!r}, {extents!r})")
         if info.has_checks:
             result.writeline("call = with_origins(call)")
         if (

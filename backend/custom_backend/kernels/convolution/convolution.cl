@@ -8,17 +8,22 @@
 #include "convolution/correlation.cl"
 
 #define PLANAR_CPU (CPU_SCHEDULE && !CHANNELS_LAST)
-#ifndef DENSE
-#define DENSE T
+#ifdef BUILD_correlate
+typedef STORAGE(OUT) Dense;
+typedef const STORAGE(T) Weight;
+#else
+typedef const STORAGE(T) Dense;
+typedef STORAGE(OUT) Weight;
 #endif
 
 typedef struct {
   const ConvParams *params;
-  global const STORAGE(T) *input, *bias;
-  global STORAGE(DENSE) *dense;
-  global STORAGE(WEIGHT) *weight;  // of the group
+  global const STORAGE(T) *input;
+  global Dense *dense;
+  global Weight *weight;  // of the group
   long group, first_output;
-  bool takes_bias;
+  Epilogue epilogue;
+  global const char *packed;
 #if PLANAR_CPU
   Pixels *pixels;
 #endif
@@ -32,21 +37,17 @@ INLINE Value im2col_element(const Problem *problem, long k, long pixel) {
   return at < 0 ? 0 : found;
 }
 
-INLINE global STORAGE(DENSE) *dense_of(const Problem *problem, long channel, long pixel) {
+INLINE global Dense *dense_of(const Problem *problem, long channel, long pixel) {
   const ConvParams *params = problem->params;
   return problem->dense + dense_at(params, coords_of(pixel, params->length), problem->first_output + channel);
 }
 
-INLINE global STORAGE(WEIGHT) *weight_of(const Problem *problem, long channel, long k) {
+INLINE global Weight *weight_of(const Problem *problem, long channel, long k) {
   const ConvParams *params = problem->params;
   return problem->weight + (WEIGHT_ALONG_K ? channel * params->weight_row + k : channel + k * params->weight_step);
 }
 
 #ifdef BUILD_correlate
-INLINE void store_dense(const Problem *problem, long channel, long pixel, Value acc) {
-  const Value bias = bias_of(problem->params, problem->bias, problem->first_output + channel);
-  *dense_of(problem, channel, pixel) = ENCODE(DENSE, problem->takes_bias ? add(acc, bias) : acc);
-}
 #define CUSTOM_STORE_ROW
 #if CHANNELS_LAST
 #define A_ALONG_K 1
@@ -54,7 +55,7 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 #define CUSTOM_PACK_A
 #define load_a(problem, m, k) im2col_element(problem, k, m)
 #define load_b(problem, k, n) DECODE(T, *weight_of(problem, n, k))
-#define store_c(problem, m, n, acc) store_dense(problem, n, m, acc)
+#define address_of_c(problem, m, n) dense_of(problem, n, m)
 #else
 #define A_ALONG_K WEIGHT_ALONG_K
 #define B_ALONG_K 0
@@ -64,7 +65,7 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 #endif
 #define load_a(problem, m, k) DECODE(T, *weight_of(problem, m, k))
 #define load_b im2col_element
-#define store_c store_dense
+#define address_of_c dense_of
 #endif
 #else
 #define A_ALONG_K !CHANNELS_LAST
@@ -73,7 +74,7 @@ INLINE void store_dense(const Problem *problem, long channel, long pixel, Value 
 #define CUSTOM_PACK_B
 #define load_a(problem, m, k) DECODE(T, *dense_of(problem, m, k))
 #define load_b(problem, k, n) im2col_element(problem, n, k)
-#define store_c(problem, m, n, acc) (*weight_of(problem, m, n) = ENCODE(WEIGHT, acc))
+#define address_of_c weight_of
 #endif
 
 #include "matmul/gemm.cl"
@@ -103,10 +104,10 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
   }
 }
 
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs) {
+INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs) {
   const long channel = problem->first_output + m;
-  write_dense(problem->params, problem->dense, problem->pixels, channel, accs,
-              bias_of(problem->params, problem->bias, channel));
+  write_dense(problem->params, &problem->epilogue, problem->dense + problem->first_output * problem->params->dense.channel,
+              problem->pixels, m, accs);
   prefetch_dense(problem->params, problem->dense, problem->pixels, channel + MR);
 }
 
@@ -120,8 +121,8 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
   }
 }
 
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs) {
-  write_channels(problem->params, dense_of(problem, n, m), accs, problem->bias, problem->first_output + n, width);
+INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs) {
+  write_channels(problem->params, &problem->epilogue, columns, dense_of(problem, n, m), m, n, accs, width);
 }
 
 #elif !CHANNELS_LAST
@@ -183,41 +184,32 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
 #endif
 #endif
 
-// With split-K, each split has a result of its own.
+// The batch is the groups.
 #ifdef BUILD_correlate
 KERNEL correlate(
 #else
 KERNEL weight_gradient(
 #endif
-    ConvParams params, global const STORAGE(T) *input, global STORAGE(DENSE) *dense, global STORAGE(WEIGHT) *weight,
-    global const STORAGE(T) *bias, global const int *is_done, long may_be_done, LaunchChunk chunk) {
+    PACKED_PARAMETERS ConvParams params, global const STORAGE(T) *input, global Dense *dense, global Weight *weight,
+    global const int *is_done, GRID_PARAMETERS) {
   GEMM_WORKSPACE(workspace);
-  if (CPU_SCHEDULE && may_be_done && *is_done) return;
-#ifdef BUILD_correlate
-  const long rows = CHANNELS_LAST ? params.pixels : params.outputs;
-  const long columns = CHANNELS_LAST ? params.outputs : params.pixels, depth = params.inputs * params.taps;
-#else
-  const long rows = params.outputs, columns = params.inputs * params.taps, depth = params.pixels;
-#endif
-  const long down = (rows + params.tile_rows - 1) / params.tile_rows;
-  const long across = (columns + params.tile_columns - 1) / params.tile_columns;
+  if (CPU_SCHEDULE && is_done && *is_done) return;
   FOR_EACH_TILE(number, chunk) {
-    const long matrix = number / (down * across), split = matrix / params.groups, group = matrix % params.groups;
-    const long m = number % down * params.tile_rows, n = number / down % across * params.tile_columns;
-    const Tile tile = {m, n, min(params.tile_rows, rows - m), min(params.tile_columns, columns - n),
-                       split * params.split_length, min((split + 1) * params.split_length, depth)};
+    const Tile tile = tile_at(&grid, number);
+    Problem problem = {&params, input, dense, weight + params.weight_at + tile.item * params.weight_group, tile.item,
+                       tile.item * params.outputs, EPILOGUE_OF(0, tile.split), PACKED_MATRIX(tile.item, grid.k)};
 #ifdef BUILD_correlate
-    const long dense_offset = split * params.groups * params.outputs * params.pixels, weight_offset = group * params.weight_group;
+    problem.dense += tile.split * grid.split_stride;
+    if (CHANNELS_LAST) problem.epilogue.first_column = problem.first_output;
+    else problem.epilogue.first_row = problem.first_output;
 #else
-    const long dense_offset = 0, weight_offset = matrix * params.weight_group;
+    problem.weight += tile.split * grid.split_stride;
 #endif
-    Problem problem = {&params, input, bias, dense + dense_offset, weight + params.weight_at + weight_offset,
-                       group, group * params.outputs, !split};
 #if PLANAR_CPU
     Pixels pixels;
     problem.pixels = &pixels;
 #ifdef BUILD_correlate
-    locate_pixels(&params, &pixels, n, tile.columns);
+    locate_pixels(&params, &pixels, tile.n, tile.columns);
 #endif
 #endif
     multiply_tile(&problem, tile, &workspace);

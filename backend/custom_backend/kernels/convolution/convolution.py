@@ -13,12 +13,19 @@ from custom_backend.kernels.convolution.correlation import (
     Config,
     ConvAxis,
     Correlation,
+    arguments,
     launch,
+    shared_macros,
     tiles_of,
 )
 from custom_backend.kernels.copy.copy import contiguous_copy, copy, fill_zero
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div, dims_of, merged, work_items
+from custom_backend.kernels.matmul.epilogue import Epilogue, FusedOps
+from custom_backend.kernels.matmul.gemm import Gemm, launch_gemm, tile_grid
+from custom_backend.kernels.matmul.layouts import transposed
+from custom_backend.kernels.matmul.matmul import linear
+from custom_backend.kernels.matmul.packed_weights import can_pack, packer_for_gemm, panels
 from custom_backend.kernels.matmul.partition import (
     UNTILED_COST,
     launch_chunks,
@@ -26,20 +33,35 @@ from custom_backend.kernels.matmul.partition import (
     split_length,
 )
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
+from custom_backend.runtime.buffer import NO_BUFFER, Argument
+from custom_backend.runtime.sizes import minimum
 from custom_backend.runtime.variables import Packed
-from custom_backend.view import Ints, View, scratch, strides_in_order
+from custom_backend.view import Ints, View, scratch
 
+_FILE = "convolution/convolution.cl"
 _MIN_SPLIT_LENGTH = 1024  # pixels
+_PANEL, _MAX_PANELS, _STRIP, _MAX_TAPS = 16, 16, 6, 128  # as in depthwise_packed.cl
+_MIN_TASK_SIZE = 1 << 16  # of that kernel, in multiplications
 _DEPTHWISE_BLOCK = 256  # BLOCK in depthwise.cl
 
 
 def convolve(
     out: View, source: View, weight: View, bias: View | None, conv_axes: Sequence[ConvAxis], groups: int,
-    channels_last: bool,
+    channels_last: bool, fused: FusedOps | None = None, reuses_weights: bool = False,
 ) -> None:  # fmt: skip
-    source, bias = _arranged(source, channels_last), _packed(bias)
-    problem = Correlation(source, out, weight.sizes[2:], conv_axes, groups, channels_last, bias)
+    """Ops are `fused` only where channels are last. Their rows are the pixels."""
+    source, epilogue = _arranged(source, channels_last), _epilogue(bias, channels_last, fused)
+    problem = Correlation(
+        source, out, weight.sizes[2:], conv_axes, groups, channels_last, epilogue, reuses_weights
+    )
     _correlate(problem, _grouped(weight, groups))
+
+
+def _epilogue(bias: View | None, channels_last: bool, fused: FusedOps | None = None) -> Epilogue:
+    if bias:
+        row = bias.shaped((1, 1, *bias.sizes), (0, 0, *bias.strides))
+        bias = row if channels_last else transposed(row)
+    return Epilogue(bias, fused=fused)
 
 
 def convolve_transposed(
@@ -47,13 +69,13 @@ def convolve_transposed(
     channels_last: bool,
 ) -> None:  # fmt: skip
     """The transpose of `convolve`. Outputs that the same taps reach form a correlation of their own."""
-    source, bias = _arranged(source, channels_last), _packed(bias)
+    source, epilogue = _arranged(source, channels_last), _epilogue(bias, channels_last)
     weight = _permuted(_grouped(weight, groups), (0, 2, 1, *range(3, len(conv_axes) + 3)))
     phases = list(map(_phases, out.sizes[2:], weight.sizes[3:], conv_axes))
     axes = zip(phases, conv_axes, out.sizes[2:], strict=True)
     if any(len(found) < min(axis.step, size) for found, axis, size in axes):
         if bias:
-            copy(out, bias.shaped((*bias.sizes, *[1] * len(conv_axes)), (1, *[0] * len(conv_axes))))
+            copy(out, bias.shaped((*bias.sizes, *[1] * len(conv_axes)), (*bias.strides, *[0] * len(conv_axes))))
         else:
             fill_zero(out)
     is_needed = None
@@ -61,7 +83,7 @@ def convolve_transposed(
         places, taps, phase_axes = zip(*phase, strict=True)
         dense, phase_weight = _sliced(out, places), _sliced(weight, taps)
         problem = Correlation(
-            source, dense, phase_weight.sizes[3:], phase_axes, groups, channels_last, bias
+            source, dense, phase_weight.sizes[3:], phase_axes, groups, channels_last, epilogue
         )
         _correlate(problem, phase_weight)
         if weight.dtype.kind == "float" and _reads_padding(problem):
@@ -115,29 +137,23 @@ def weight_gradient(
     """`gradient` is that of `convolve(source)`."""
     source, gradient = (_arranged(view, channels_last) for view in (source, gradient))
     problem = Correlation(source, gradient, out.sizes[2:], conv_axes, groups, channels_last)
-    device, wide = out.device, out.dtype.widened
-    channels, patch, pixels = out.sizes[0], problem.patch, problem.pixels
-    whole = out.shaped((1, channels, patch), (0, patch, 1))
-    if problem.is_depthwise:
-        block, length = _depthwise_task_shape(problem, sums_pixels=True)
-        partials = scratch(device, (ceil_div(pixels, length), channels, patch), wide)
-        if channels_last:
-            partials = partials.shaped(partials.sizes, (channels * patch, 1, channels))
-        _launch_depthwise("weight_gradient", problem, partials, block, length)
-    else:
-        tiles, outputs = tiles_of(problem), problem.outputs
-        count = groups * ceil_div(outputs, tiles.rows) * ceil_div(patch, tiles.columns)
-        if device.schedule.is_cpu:
-            splits = max(min(pixels // _MIN_SPLIT_LENGTH, 8 * device.schedule.units // count), 1)
-            length = ceil_div(pixels, splits)
-        else:
-            length = split_length(device.schedule, count, pixels)
-        splits = ceil_div(pixels, length)
-        partials = whole if splits == 1 else scratch(device, (splits, channels, patch), wide)
-        matrices = partials.shaped((splits * groups, outputs, patch), (outputs * patch, patch, 1))
-        _launch_gemm("weight_gradient", problem, matrices, (outputs, patch, pixels), length)
-    if partials is not whole:
-        reduce_splits(whole, partials)
+    device, (outputs, patch, pixels) = out.device, (problem.outputs, problem.patch, problem.pixels)
+    if not problem.is_depthwise:
+        tiles, splits = tiles_of(problem), pixels // _MIN_SPLIT_LENGTH
+        splits = max(min(splits, 8 * device.schedule.units // tiles.count(groups, outputs, patch)), 1)
+        grid = tile_grid(tiles, groups, outputs, patch, pixels, splits)
+
+        def operands(target: View) -> tuple[Macros, Sequence[Argument]]:
+            return _gemm_operands(problem, target)
+
+        matrices = out.shaped((groups, outputs, patch), (outputs * patch, patch, 1))
+        return launch_gemm(Gemm(_FILE, "weight_gradient", source.dtype, tiles, grid, operands), matrices)
+    channels, (block, length) = out.sizes[0], _depthwise_task_shape(problem, sums_pixels=True)
+    partials = scratch(device, (ceil_div(pixels, length), channels, patch), out.dtype.widened)
+    if channels_last:
+        partials = partials.shaped(partials.sizes, (channels * patch, 1, channels))
+    _launch_depthwise("weight_gradient", problem, partials, block, length)
+    reduce_splits(out.shaped((channels, patch), (patch, 1)), partials)
 
 
 def _phases(size: int, extent: int, axis: ConvAxis) -> list[tuple[slice, slice, ConvAxis]]:
@@ -176,10 +192,6 @@ def _grouped(weight: View, groups: int) -> View:
     )
 
 
-def _packed(bias: View | None) -> View | None:
-    return contiguous_copy(bias) if bias and bias.strides != (1,) else bias
-
-
 def _arranged(view: View, channels_last: bool) -> View:
     """With neighbours in memory along the channels, or along the last axis."""
     rank = len(view.sizes)
@@ -194,48 +206,57 @@ def _arranged(view: View, channels_last: bool) -> View:
 
 def _correlate(problem: Correlation, weight: View) -> None:
     """`weight` is (groups, outputs, inputs, taps...)."""
-    rank = len(weight.sizes)
+    rank, tiles = len(weight.sizes), tiles_of(problem)
     along_k = (*range(3, rank), 2) if problem.channels_last else tuple(range(2, rank))
     if problem.is_depthwise:
-        weight = _permuted(weight, (*along_k, 0, 1) if problem.channels_last else (0, 1, *along_k))
-        if _stride_as_one(weight.sizes, weight.strides) != 1:
-            weight = contiguous_copy(weight)
-        block, length = _depthwise_task_shape(problem, sums_pixels=False)
-        _launch_depthwise("correlate", problem, weight, block, length)
-        return
-    is_done = winograd.correlate(problem, weight) if winograd.suits(problem) else None
+        return _correlate_depthwise(problem, weight, along_k)
+    if rows := _as_matrices(problem):
+        return linear(*rows, [_permuted(weight.shaped(weight.sizes[:3], weight.strides[:3]), (0, 2, 1))], problem.epilogue)
+    size, packer = winograd.tile_size(problem), None
+    is_done = winograd.correlate(problem, weight, size) if size else None
+    if problem.channels_last and not size and can_pack(tiles, weight):
+        packer = packer_for_gemm(tiles, weight.dtype, [_permuted(weight, (0, *along_k, 1))], True)
+        matrices = weight.shaped((1, 1, 1), (0, 0, 1))  # never read
+    else:
+        matrices = _weight_matrices(problem, weight, along_k, is_done)
+    m, n = (problem.pixels, problem.outputs) if problem.channels_last else (problem.outputs, problem.pixels)
+    grid = tile_grid(tiles, problem.groups, m, n, problem.patch)
+
+    def operands(target: View) -> tuple[Macros, Sequence[Argument]]:
+        return _gemm_operands(problem._replace(dense=target), matrices, is_done)
+
+    gemm = Gemm(_FILE, "correlate", weight.dtype, tiles, grid, operands, problem.epilogue, packer)
+    launch_gemm(gemm, problem.dense)
+
+
+def _as_matrices(problem: Correlation) -> tuple[View, View] | None:
+    """The output and the input, if the correlation is a plain GEMM of them."""
+    views = problem.dense, problem.source
+    if not (problem.channels_last and problem.groups == 1 and problem.patch == problem.inputs):
+        return None
+    if problem.dense.sizes[2:] != problem.source.sizes[2:] or any(axis.step != 1 or axis.start for axis in problem.conv_axes):
+        return None
+    found = []
+    for view in views:
+        (batch, channels, *axes), (image, _, *steps) = view.sizes, view.strides
+        row = _stride_as_one((batch, *axes), (image, *steps))
+        if row is None:
+            return None
+        found.append(view.shaped((1, problem.pixels, channels), (0, row, 1)))
+    return found[0], found[1]
+
+
+def _weight_matrices(problem: Correlation, weight: View, along_k: Ints, is_done: View | None) -> View:
+    """As (groups, outputs, k), and contiguous along one of the last two."""
     sizes = (problem.groups, problem.outputs, problem.patch)
     ordered = _permuted(weight, (0, 1, *along_k))
     step = _stride_as_one(ordered.sizes[2:], ordered.strides[2:])
     if step is not None and 1 in (step, weight.strides[1]):
-        matrices = weight.shaped(sizes, (*weight.strides[:2], step))
-    elif weight.strides[1] == 1:
+        return weight.shaped(sizes, (*weight.strides[:2], step))
+    if weight.strides[1] == 1:
         flipped = _copied(_permuted(weight, (0, *along_k, 1)), is_done)
-        matrices = flipped.shaped(sizes, (flipped.strides[0], 1, problem.outputs))
-    else:
-        matrices = _copied(ordered, is_done).shaped(sizes, (prod(sizes[1:]), problem.patch, 1))
-    m, n = problem.pixels, problem.outputs
-    if not problem.channels_last:
-        m, n = n, m
-    tiles, dense, length = tiles_of(problem), problem.dense, problem.patch
-    if not tiles.schedule.is_cpu:
-        count = problem.groups * ceil_div(m, tiles.rows) * ceil_div(n, tiles.columns)
-        length = split_length(tiles.schedule, count, problem.patch)
-    if length >= problem.patch:
-        _launch_gemm("correlate", problem, matrices, (m, n, problem.patch), length, is_done)
-        return
-    # The splits lie one after another, as more images would.
-    images = ceil_div(problem.patch, length) * dense.sizes[0]
-    partials = _fresh((images, *dense.sizes[1:]), dense, problem.channels_last)
-    first = problem._replace(dense=partials.shaped(dense.sizes, partials.strides))
-    _launch_gemm("correlate", first, matrices, (m, n, problem.patch), length)
-    reduce_splits(dense, partials)
-
-
-def _fresh(sizes: Ints, like: View, channels_last: bool) -> View:
-    order = (0, *range(2, len(sizes)), 1) if channels_last else range(len(sizes))
-    memory = scratch(like.device, sizes, like.dtype.widened)
-    return memory.shaped(sizes, strides_in_order(sizes, order))
+        return flipped.shaped(sizes, (flipped.strides[0], 1, problem.outputs))
+    return _copied(ordered, is_done).shaped(sizes, (prod(sizes[1:]), problem.patch, 1))
 
 
 def _copied(weight: View, unless: View | None) -> View:
@@ -250,33 +271,36 @@ def _stride_as_one(sizes: Ints, strides: Ints) -> int | None:
     return None if len(dims) > 1 else dims[0].strides[0] if dims else 1
 
 
-def _launch_gemm(
-    name: str, problem: Correlation, weight: View, sizes: Ints, length: int,
-    is_done: View | None = None,
-) -> None:  # fmt: skip
-    (m, n, k), tiles = sizes, tiles_of(problem)
-    splits = ceil_div(k, length)
-    rows, columns = tiles.tile_shape(splits * problem.groups, m, n, length)
-    tasks = splits * problem.groups * ceil_div(m, rows) * ceil_div(n, columns)
-    macros: Macros = {"WEIGHT": weight.dtype, "WEIGHT_ALONG_K": weight.strides[2] == 1}
-    if problem.dense.dtype is not problem.source.dtype:
-        macros["DENSE"] = problem.dense.dtype
-    flag = ((is_done or weight).buffer, *longs(is_done is not None))
-    group, row, step = weight.strides
-    config = Config(group, row, step, rows, columns, length, splits)
-    file, dtype = "convolution/convolution.cl", problem.source.dtype
-    for count, chunk in launch_chunks(tiles.schedule, tasks, rows * columns * length, dtype):
-        launch(
-            file,
-            name,
-            problem,
-            weight,
-            config,
-            tiles.items(count),
-            macros | tiles.macros,
-            *flag,
-            chunk,
-        )
+def _gemm_operands(
+    problem: Correlation, weight: View, is_done: View | None = None
+) -> tuple[Macros, Sequence[Argument]]:
+    macros = shared_macros(problem) | tiles_of(problem).macros | {"WEIGHT_ALONG_K": weight.strides[2] == 1}
+    flag = is_done.buffer if is_done else NO_BUFFER
+    return macros, (*arguments(problem, weight, Config(*weight.strides)), flag)
+
+
+def _correlate_depthwise(problem: Correlation, weight: View, along_k: Ints) -> None:
+    channels, schedule = problem.groups, weight.device.schedule
+    if (
+        problem.channels_last
+        and can_pack(tiles_of(problem), weight)
+        and problem.inputs == problem.outputs == 1
+        and channels >= _PANEL
+        and problem.patch <= _MAX_TAPS
+    ):
+        filters = _permuted(weight, (1, *along_k, 0))
+        packer = panels([filters], weight.dtype, _PANEL, channels - _PANEL, zeros=channels)
+        blocks, work = ceil_div(channels, _MAX_PANELS * _PANEL), problem.dense.numel * problem.patch
+        wanted = ceil_div(minimum(ceil_div(work, _MIN_TASK_SIZE), schedule.chunks), blocks)
+        length = ceil_div(problem.pixels, wanted * _STRIP) * _STRIP
+        splits = ceil_div(problem.pixels, length)
+        config = Config(tile_rows=ceil_div(channels, blocks * _PANEL), split_length=length, splits=splits)
+        file, items = "convolution/depthwise_packed.cl", splits * blocks
+        return launch(file, "correlate", problem, weight, config, items, {}, packer=packer)
+    weight = _permuted(weight, (*along_k, 0, 1) if problem.channels_last else (0, 1, *along_k))
+    if _stride_as_one(weight.sizes, weight.strides) != 1:
+        weight = contiguous_copy(weight)
+    _launch_depthwise("correlate", problem, weight, *_depthwise_task_shape(problem, sums_pixels=False))
 
 
 def _depthwise_task_shape(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:

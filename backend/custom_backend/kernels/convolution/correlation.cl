@@ -4,8 +4,11 @@
 //   patch[(c, tap), image, p] = input[image, c, p * step + tap * dilation + start], or 0 outside
 //
 // A pixel counts (image, p). With CHANNELS_LAST, k counts (tap, c). The im2col matrix, `patch`, is never stored.
+// To the epilogue, `dense` is a matrix of pixels by channels with CHANNELS_LAST, and otherwise its transpose.
+#include "matmul/epilogue.cl"
 #include "matmul/launch_chunk.cl"
 #include "matmul/micro_kernel.cl"
+#include "matmul/packed_weights.cl"
 
 typedef struct {
   long at, image, channel, axis[3];  // an offset, and strides
@@ -18,8 +21,7 @@ typedef struct {
   long length[3], size[3], extent[3], step[3], dilation[3], start[3];
   Strides input, dense;
   long input_end;
-  long weight_at, bias_at;  // no bias: -1
-  long weight_group, weight_row, weight_step;
+  long weight_at, weight_group, weight_row, weight_step;
   long tile_rows, tile_columns, split_length, splits;
 } ConvParams;
 
@@ -77,8 +79,8 @@ INLINE long input_at(const ConvParams *params, Coords pixel, Coords tap, long ch
   return inside ? at : -1;
 }
 
-INLINE Value bias_of(const ConvParams *params, global const STORAGE(T) *bias, long channel) {
-  return params->bias_at < 0 ? 0 : DECODE(T, bias[params->bias_at + channel]);
+INLINE void store_dense(const Epilogue *epilogue, global STORAGE(OUT) *to, long channel, long pixel, Value acc) {
+  store_element(epilogue, to, CHANNELS_LAST ? pixel : channel, CHANNELS_LAST ? channel : pixel, acc);
 }
 
 #if CPU_SCHEDULE
@@ -110,34 +112,18 @@ INLINE void read_run(Value *to, global const STORAGE(T) *from, int count) {
   VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = DECODE(T, from[i]);
 }
 
-INLINE void write_run(global STORAGE(T) *to, long step, const Value *from, Value bias, int count) {
-  if (step != 1) {
-    _Pragma("unroll 4") for (int i = 0; i < count; i++, to += step) *to = ENCODE(T, add(from[i], bias));
-#if LANES > 1 && T_BYTES > 2
-  } else if (count >= LANES) {
-    FOR_EACH_VECTOR(i, count) STORE_ANYWHERE(LOAD_ANYWHERE(from + i) + bias, to + i);
-#endif
-  } else {
-    VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = ENCODE(T, add(from[i], bias));
-  }
+INLINE void prefetch_bytes(global const void *start, long bytes) {
+  _Pragma("nounroll") for (long i = 0; i < bytes; i += CACHE_LINE) PREFETCH((global const char *)start + i);
 }
-
-INLINE void prefetch_run(global const STORAGE(T) *start, long count) {
-  _Pragma("nounroll") for (long i = 0; i < count; i += CACHE_LINE / T_BYTES) PREFETCH(start + i);
-}
+#define prefetch_run(start, count) prefetch_bytes(start, (count) * sizeof *(start))
 
 #if CHANNELS_LAST
 #define PIXELS_AHEAD 12
 
-INLINE void write_channels(const ConvParams *params, global STORAGE(T) *to, const Value *from,
-                           global const STORAGE(T) *bias, long first, int count) {
+INLINE void write_channels(const ConvParams *params, const Epilogue *epilogue, const Columns *columns, global STORAGE(OUT) *to,
+                           long pixel, long channel, const Value *accs, int count) {
   prefetch_run(to + PIXELS_AHEAD * params->dense.axis[2], count);
-  if (params->bias_at < 0) {
-    write_run(to, 1, from, 0, count);
-    return;
-  }
-  bias += params->bias_at + first;
-  VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = ENCODE(T, add(from[i], DECODE(T, bias[i])));
+  store_run(epilogue, columns, to, 1, pixel, channel, accs, count);
 }
 
 // line[i] = patch[k + i, pixel], where `tap` is k's place.
@@ -313,8 +299,9 @@ INLINE void prefetch_line(global const STORAGE(T) *input, const Pixels *pixels, 
   }
 }
 
-INLINE void prefetch_dense(const ConvParams *params, global const STORAGE(T) *dense, const Pixels *pixels,
-                           long channel) {
+// Only results of dtype T come here.
+INLINE void prefetch_dense(const ConvParams *params, global const void *memory, const Pixels *pixels, long channel) {
+  global const STORAGE(T) *dense = memory;
   for (int r = 0; r < pixels->runs; r++) {
     prefetch_run(dense + pixels->run[r].at + channel * params->dense.channel,
                  pixels->run[r].count * min(params->dense.axis[2], 4L));
@@ -329,11 +316,17 @@ INLINE void read_dense(const ConvParams *params, global const STORAGE(T) *dense,
   }
 }
 
-INLINE void write_dense(const ConvParams *params, global STORAGE(T) *dense, const Pixels *pixels, long channel,
-                        const Value *line, Value bias) {
+// Nothing is fused into this layout, so there are no columns to prepare.
+INLINE void write_pixels(const Epilogue *epilogue, global STORAGE(OUT) *to, long step, long channel, const Value *accs, int count) {
+  if (step == 1) store_run(epilogue, 0, to, 1, channel, 0, accs, count);
+  else _Pragma("unroll 4") for (int i = 0; i < count; i++) store_element(epilogue, to + i * step, channel, 0, accs[i]);
+}
+
+INLINE void write_dense(const ConvParams *params, const Epilogue *epilogue, global STORAGE(OUT) *dense, const Pixels *pixels,
+                        long channel, const Value *line) {
   for (int r = 0; r < pixels->runs; r++) {
-    write_run(dense + pixels->run[r].at + channel * params->dense.channel, params->dense.axis[2],
-              line + pixels->run[r].first, bias, pixels->run[r].count);
+    write_pixels(epilogue, dense + pixels->run[r].at + channel * params->dense.channel, params->dense.axis[2], channel,
+                 line + pixels->run[r].first, pixels->run[r].count);
   }
 }
 #endif

@@ -5,8 +5,10 @@ from math import prod
 from typing import NamedTuple
 
 from custom_backend.errors import UnsupportedError
-from custom_backend.kernels.core.library import Macros, kernel
+from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.core.parameters import block
+from custom_backend.kernels.matmul.epilogue import PLAIN, Epilogue
+from custom_backend.kernels.matmul.packed_weights import Packer, attach
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.variables import Packed
@@ -36,7 +38,8 @@ class Correlation(NamedTuple):
     conv_axes: Sequence[ConvAxis]
     groups: int
     channels_last: bool
-    bias: View | None = None
+    epilogue: Epilogue = PLAIN
+    reuses_weights: bool = False  # later calls are expected to find them packed
 
     @property
     def inputs(self) -> int:
@@ -86,6 +89,7 @@ def shared_macros(problem: Correlation) -> Macros:
         "T": source.dtype,
         "AXES": max(len(problem.conv_axes), 2),
         "CHANNELS_LAST": problem.channels_last,
+        "BIAS_STEP": int(problem.channels_last),
         "LANE_STEP": step if planar_cpu and step <= 2 else 0,
         **tiles_of(problem).untiled.macros,
     }
@@ -93,11 +97,21 @@ def shared_macros(problem: Correlation) -> Macros:
 
 def launch(
     file: str, name: str, problem: Correlation, weight: View, config: Config, items: int,
-    macros: Macros, *more: Argument,
+    macros: Macros, *more: Argument, packer: Packer | None = None,
 ) -> None:  # fmt: skip
-    source, dense, extents, conv_axes, groups, _, bias = problem
+    """For the kernels that are no GEMM."""
+    dense, epilogue = problem.dense, problem.epilogue
+    macros = shared_macros(problem) | macros | (packer.macros if packer else {})
+    program = epilogue.kernel(dense, file, name, macros)
+    first, last = attach(program, packer, dense), epilogue.arguments(problem.source.dtype)
+    dense.device.launch(program, items, *first, *arguments(problem, weight, config), *more, *last)
+
+
+def arguments(problem: Correlation, weight: View, config: Config) -> tuple[Argument, ...]:
+    """The ConvParams, and the three arrays."""
+    source, dense, extents, conv_axes, groups, *_ = problem
     _check_limits(problem)
-    device, spare = source.device, 3 - len(conv_axes)
+    spare = 3 - len(conv_axes)
     steps, dilations, starts = zip(*[ConvAxis(1, 1, 0)] * spare, *conv_axes, strict=True)
     length, size, extent = (
         (1,) * spare + tuple(sizes) for sizes in (dense.sizes[2:], source.sizes[2:], extents)
@@ -107,12 +121,10 @@ def launch(
         taps=prod(extents), pixels=problem.pixels, length=length, size=size, extent=extent,
         step=steps, dilation=dilations, start=starts,
         input=_strides(source), input_end=source.offset + span(source.sizes, source.strides),
-        dense=_strides(dense), weight_at=weight.offset, bias_at=bias.offset if bias else -1,
+        dense=_strides(dense), weight_at=weight.offset,
         **config._asdict(),
     )  # fmt: skip
-    program = kernel(device, file, name, **shared_macros(problem) | macros)
-    buffers = (view.buffer for view in (source, dense, weight, bias or source))
-    device.launch(program, items, params, *buffers, *more)
+    return params, source.buffer, dense.buffer, weight.buffer
 
 
 def _strides(view: View) -> Packed:

@@ -56,7 +56,7 @@
   }
 #endif
 
-#define HAS_STRIPS (CPU_SCHEDULE && CHANNELS_LAST && ONE_TO_ONE && LANES > 1)
+#define HAS_STRIPS (BUILD_weight_gradient && CPU_SCHEDULE && CHANNELS_LAST && ONE_TO_ONE && LANES > 1)
 #if HAS_STRIPS
 // A strip of pixels in one row stays in registers, a vector of channels at a time.
 #define STRIP 8
@@ -106,8 +106,9 @@ INLINE long row_at(const ConvParams *params, Coords pixel, int d, int h, long ch
 #endif
 
 #ifdef BUILD_correlate
-KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORAGE(T) *dense,
-                 global const STORAGE(T) *weight, global const STORAGE(T) *bias, LaunchChunk chunk) {
+KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORAGE(OUT) *dense,
+                 global const STORAGE(T) *weight, LaunchChunk chunk, EPILOGUE_PARAMETERS) {
+  const Epilogue epilogue = EPILOGUE_OF(0, 0);
   weight += params.weight_at;
   FOR_EACH_BLOCK {
 #if CPU_SCHEDULE && !CHANNELS_LAST
@@ -123,27 +124,13 @@ KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORA
         if (k < TOGETHER) prefetch_dense(&params, dense, &pixels, top + k);
       }
       for (int c = 0; c < members; c++) {
-        write_dense(&params, dense, &pixels, top + c, (const Value *)acc[c], bias_of(&params, bias, top + c));
+        write_dense(&params, &epilogue, dense, &pixels, top + c, (const Value *)acc[c]);
       }
     }
 #else
-#if HAS_STRIPS
-    if (channels % LANES == 0) {
-      FOR_EACH_STRIP_VECTOR {
-        Vector acc[STRIP], factor;
-        FOR_EACH_OF_STRIP(p) acc[p] = 0;
-        FOR_EACH_STRIP_TAP(factor = read_vector(weight + WEIGHT_AT(channel, k)),
-                           acc[p] = fma(factor, patch, acc[p]), )
-        const Vector offset = params.bias_at < 0 ? (Vector)0 : read_vector(bias + params.bias_at + channel);
-        global STORAGE(T) *to = dense + dense_at(&params, pixel, channel);
-        FOR_EACH_OF_STRIP(p) if (p < width) {
-          const Vector result = acc[p] + offset;
-          write_run(to + p * params.dense.axis[2], 1, (const Value *)&result, 0, LANES);
-          PREFETCH(to + (STRIP + p) * params.dense.axis[2]);
-        }
-      }
-      continue;
-    }
+#if CHANNELS_LAST
+    Columns columns;
+    prepare_columns(&columns, &epilogue, low, channels);
 #endif
     const int lanes = CPU_SCHEDULE ? channels : 1;
     Coords pixel = coords_of(first, params.length);
@@ -162,11 +149,11 @@ KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORA
           }
         }
       }
-      global STORAGE(T) *row = dense + dense_at(&params, pixel, low);
-      if (params.bias_at >= 0) VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-        acc[lane] = add(acc[lane], DECODE(T, bias[params.bias_at + low + lane]));
-      }
-      VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) row[lane] = ENCODE(T, acc[lane]);
+#if CHANNELS_LAST
+      store_run(&epilogue, &columns, dense + dense_at(&params, pixel, low), 1, first + p, low, acc, lanes);
+#else
+      store_dense(&epilogue, dense + dense_at(&params, pixel, low), low, first + p, acc[0]);
+#endif
     }
 #endif
   }
@@ -176,7 +163,7 @@ KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORA
 #ifdef BUILD_weight_gradient
 // Each split of the pixels gives a partial gradient.
 KERNEL weight_gradient(ConvParams params, global const STORAGE(T) *input, global const STORAGE(T) *dense,
-                       global Value *partials, global const STORAGE(T) *unused, LaunchChunk chunk) {
+                       global Value *partials, LaunchChunk chunk, EPILOGUE_PARAMETERS) {
   FOR_EACH_BLOCK {
     global Value *out = partials + split * CHANNELS * PATCH;
 #if CPU_SCHEDULE && !CHANNELS_LAST

@@ -1,20 +1,52 @@
-// 3 x 3 correlations on the cpu schedule, by Winograd's F(2 x 2, 3 x 3): 16 multiplications make a tile
-// of 2 x 2 outputs in place of 36. The parameters describe each such tile as one pixel, with 4 x 4 taps
-// and step 2.
+// 3 x 3 correlations on the cpu schedule, by Winograd's F(TILE x TILE, 3 x 3). 16 multiplications make a tile of 2 x 2
+// outputs in place of 36, and 36 make one of 4 x 4 in place of 144. The parameters describe each such tile as one pixel,
+// with SIDE x SIDE taps and step TILE.
 //
 // The transforms turn an infinity into NaN, and multiply every input of a window by every tap before
-// terms cancel. So a result that is not finite clears `is_done`, as do weights that mask some inputs,
-// and convolution.cl then computes the output again.
+// terms cancel. The larger tile does so with the inputs of the whole tile. So these clear `is_done`: a result that is
+// not finite, weights that mask some inputs, and a larger tile whose outputs differ much in size. convolution.cl then
+// computes the output again.
 #include "convolution/correlation.cl"
 
-#define POINTS 16
+#define SIDE (TILE + 2)
+#define POINTS (SIDE * SIDE)
 #define BLOCK 64  // input channels that are transformed at once
-#define MAX_OUTPUTS 256
+// The larger tile evaluates at 0, infinity and plus or minus these, which lose less precision than 1 and 2.
+#define NEAR 0.625f
+#define FAR 1.5f
+
+// The transformed weights are a packed copy: see Note [Packed weights]. They start with this.
+typedef struct {
+  int masks[PACKER_ITEMS];  // whether each work-item has met weights that mask some inputs
+  float zeros[BLOCK];
+} Header;
+
+// `outer` and `inner` are the inputs and the outputs with CHANNELS_LAST, and otherwise the reverse.
+typedef struct {
+  long bytes, at;
+  long outer, inner, outer_stride, inner_stride, down, across;
+  long point_stride, row_stride;  // of the points, without CHANNELS_LAST
+} Filters;
+
+// Blocks of input channels are even, so none is shorter than a vector.
+#define BLOCKS_OF(inputs) (((inputs) + BLOCK - 1) / BLOCK)
+#define BLOCK_START(inputs, block) ((inputs) * (block) / BLOCKS_OF(inputs))
+// With CHANNELS_LAST, points lie in the order in which they are read: by block, panel of outputs, point and input.
+#define PANEL_AT(outputs, low, depth, column) (((low) * (((outputs) + NR - 1) / NR) + (column) / NR * (depth)) * POINTS * NR)
 
 #ifdef BUILD_transform_weights
-// One of the four values that three weights give along an axis.
-INLINE Vector transform_taps(int point, Vector a, Vector b, Vector c) {
-  return point == 0 ? a : point == 1 ? (a + c + b) / 2 : point == 2 ? (a + c - b) / 2 : c;
+INLINE void transform_taps(Vector a, Vector b, Vector c, Vector *points) {
+#if TILE == 2
+  points[0] = a, points[1] = (a + c + b) / 2, points[2] = (a + c - b) / 2, points[3] = c;
+#else
+  points[0] = a / (NEAR * NEAR * FAR * FAR), points[5] = c;
+  UNROLL for (int i = 0; i < 2; i++) {
+    const float x = i ? FAR : NEAR, other = i ? NEAR : FAR, divisor = 2 * x * x * (x * x - other * other);
+    const Vector even = fma((Vector)(x * x), c, a);
+    points[1 + 2 * i] = fma((Vector)x, b, even) / divisor;
+    points[2 + 2 * i] = fma((Vector)-x, b, even) / divisor;
+  }
+#endif
 }
 
 #define MAGNITUDE(x) ((x) < 0 ? -(x) : (x))
@@ -42,81 +74,131 @@ INLINE bool masks_inputs(Value (*taps)[3][3][LANES], int rows) {
   return sum_of_lanes(masked) != 0;
 }
 
-// To (POINTS, outputs, inputs), or (POINTS, inputs, outputs) with CHANNELS_LAST, in padded rows.
-// `outer` and `inner` name the channels by their place there. A task takes LANES of both.
-KERNEL transform_weights(global Value *out, global const STORAGE(T) *weight, global int *is_done, long at,
-                         long outer, long inner, long outer_stride, long inner_stride, long down,
-                         long across, long point_stride, long row_stride) {
-  for (long top = get_global_id(0) * LANES; top < outer; top += get_global_size(0) * LANES) {
+INLINE long place_of(const Filters *filters, int point, long row, long column) {
+  if (!CHANNELS_LAST) return point * filters->point_stride + row * filters->row_stride + column;
+  const long block = ((row + 1) * BLOCKS_OF(filters->outer) - 1) / filters->outer, low = BLOCK_START(filters->outer, block);
+  const long depth = BLOCK_START(filters->outer, block + 1) - low;
+  return PANEL_AT(filters->inner, low, depth, column) + (point * depth + row - low) * NR + column % NR;
+}
+
+// A task takes LANES of both kinds of channels. Without CHANNELS_LAST, the result is (POINTS, outputs, inputs) in padded rows.
+KERNEL transform_weights(global Header *header, Filters filters, global const STORAGE(T) *weight) {
+  global Value *out = (global Value *)(header + 1);
+  const long outer = filters.outer, inner = filters.inner, padded = CHANNELS_LAST ? (inner + NR - 1) / NR * NR : inner;
+  const long across = (padded + LANES - 1) / LANES;
+  bool masks = false;
+  FOR_EACH_TASK(task, (outer + LANES - 1) / LANES * across) {
+    const long top = task / across * LANES, left = task % across * LANES;
     const int rows = min(outer - top, (long)LANES);
-    for (long left = 0; left < inner; left += LANES) {
-      Value taps[LANES][3][3][LANES] ALIGNED;
-      for (int lane = 0; lane < LANES; lane++) {
-        global const STORAGE(T) *filter = weight + at + top * outer_stride + min(left + lane, inner - 1) * inner_stride;
-        _Pragma("nounroll") for (int r = 0; r < rows; r++, filter += outer_stride) {
-          PREFETCH(filter + LANES * inner_stride);
-          UNROLL for (int t = 0; t < 9; t++) taps[r][t / 3][t % 3][lane] = DECODE(T, filter[t / 3 * down + t % 3 * across]);
+    Value taps[LANES][3][3][LANES] ALIGNED;
+    for (int lane = 0; lane < LANES; lane++) {
+      global const STORAGE(T) *filter =
+          weight + filters.at + top * filters.outer_stride + min(left + lane, inner - 1) * filters.inner_stride;
+      _Pragma("nounroll") for (int r = 0; r < rows; r++, filter += filters.outer_stride) {
+        PREFETCH(filter + LANES * filters.inner_stride);
+        UNROLL for (int t = 0; t < 9; t++) {
+          taps[r][t / 3][t % 3][lane] = DECODE(T, filter[t / 3 * filters.down + t % 3 * filters.across]);
         }
       }
-      if (masks_inputs(taps, rows)) atomic_and(is_done, 0);
-      for (int r = 0; r < rows; r++) UNROLL for (int h = 0; h < 4; h++) {
-        Vector row[3];
-        UNROLL for (int w = 0; w < 3; w++) {
-          row[w] = transform_taps(h, LOAD_VECTOR(taps[r][0][w]), LOAD_VECTOR(taps[r][1][w]), LOAD_VECTOR(taps[r][2][w]));
-        }
-        UNROLL for (int w = 0; w < 4; w++) {
-          global Value *to = out + (4 * h + w) * point_stride + (top + r) * row_stride + left;
-          STORE_ANYWHERE(transform_taps(w, row[0], row[1], row[2]), to);
+    }
+    masks |= masks_inputs(taps, rows);
+    for (int r = 0; r < rows; r++) {
+      global Value *to = out + place_of(&filters, 0, top + r, left);
+      const long apart = out + place_of(&filters, 1, top + r, left) - to;
+      Vector columns[3][SIDE], row[SIDE];
+      UNROLL for (int w = 0; w < 3; w++) {
+        transform_taps(LOAD_VECTOR(taps[r][0][w]), LOAD_VECTOR(taps[r][1][w]), LOAD_VECTOR(taps[r][2][w]), columns[w]);
+      }
+      UNROLL for (int h = 0; h < SIDE; h++) {
+        transform_taps(columns[0][h], columns[1][h], columns[2][h], row);
+        UNROLL for (int w = 0; w < SIDE; w++, to += apart) {
+          STORE_ANYWHERE(row[w], to);
           PREFETCH(to + LANES);
         }
       }
     }
   }
+  header->masks[get_global_id(0)] = masks;
+  for (int i = get_global_id(0); i < BLOCK; i += PACKER_ITEMS) header->zeros[i] = 0;
 }
 #else
 
-// 4 x 4 inputs to their points, which lie `apart`.
-INLINE void store_points(Vector taps[4][4], Value *points, int apart) {
-  UNROLL for (int h = 0; h < 4; h++) {
-    Vector row[4];
-    UNROLL for (int w = 0; w < 4; w++) {
-      row[w] = h == 0 ? taps[0][w] - taps[2][w] : h == 1 ? taps[1][w] + taps[2][w]
-             : h == 2 ? taps[2][w] - taps[1][w] : taps[1][w] - taps[3][w];
-    }
-    STORE_VECTOR(row[0] - row[2], points + (4 * h) * apart);
-    STORE_VECTOR(row[1] + row[2], points + (4 * h + 1) * apart);
-    STORE_VECTOR(row[2] - row[1], points + (4 * h + 2) * apart);
-    STORE_VECTOR(row[1] - row[3], points + (4 * h + 3) * apart);
+#define PLUS_TIMES(sum, factor, vector) fma((Vector)(factor), vector, sum)
+
+// Along one axis, from inputs to points.
+INLINE void transform_line(const Vector *d, Vector *points) {
+#if TILE == 2
+  points[0] = d[0] - d[2], points[1] = d[1] + d[2], points[2] = d[2] - d[1], points[3] = d[1] - d[3];
+#else
+  UNROLL for (int i = 0; i < 2; i++) {
+    const float x = i ? FAR : NEAR, other = i ? NEAR : FAR;
+    const Vector even = PLUS_TIMES(d[4], -other * other, d[2]), odd = PLUS_TIMES(d[3], -other * other, d[1]);
+    points[1 + 2 * i] = PLUS_TIMES(even, x, odd);
+    points[2 + 2 * i] = PLUS_TIMES(even, -x, odd);
+    points[5 * i] = PLUS_TIMES(PLUS_TIMES(d[4 + i], -NEAR * NEAR - FAR * FAR, d[2 + i]), NEAR * NEAR * FAR * FAR, d[i]);
+  }
+#endif
+}
+
+// And from products to outputs.
+INLINE void untransform_line(const Vector *p, Vector *outputs) {
+#if TILE == 2
+  outputs[0] = p[0] + p[1] + p[2], outputs[1] = p[1] - p[2] - p[3];
+#else
+  const Vector near_sum = p[1] + p[2], near_difference = p[1] - p[2], far_sum = p[3] + p[4], far_difference = p[3] - p[4];
+  outputs[0] = p[0] + near_sum + far_sum;
+  outputs[1] = PLUS_TIMES(NEAR * near_difference, FAR, far_difference);
+  outputs[2] = PLUS_TIMES(NEAR * NEAR * near_sum, FAR * FAR, far_sum);
+  outputs[3] = PLUS_TIMES(PLUS_TIMES(p[5], NEAR * NEAR * NEAR, near_difference), FAR * FAR * FAR, far_difference);
+#endif
+}
+
+// Both axes. `input` is an expression of h and w, and the points lie `apart`.
+#define STORE_POINTS(input, points, apart)                                       \
+  {                                                                              \
+    Vector halfway[SIDE][SIDE], line[SIDE], found[SIDE];                         \
+    UNROLL for (int w = 0; w < SIDE; w++) {                                      \
+      UNROLL for (int h = 0; h < SIDE; h++) line[h] = input;                     \
+      transform_line(line, halfway[w]);                                          \
+    }                                                                            \
+    UNROLL for (int h = 0; h < SIDE; h++) {                                      \
+      UNROLL for (int w = 0; w < SIDE; w++) line[w] = halfway[w][h];             \
+      transform_line(line, found);                                               \
+      UNROLL for (int w = 0; w < SIDE; w++) STORE_ANYWHERE(found[w], (points) + (SIDE * h + w) * (apart)); \
+    }                                                                            \
+  }
+
+// The products of a tile lie NR apart.
+INLINE void untransform(const Value *products, Vector outputs[TILE][TILE]) {
+  Vector halfway[SIDE][TILE], line[SIDE];
+  UNROLL for (int w = 0; w < SIDE; w++) {
+    UNROLL for (int h = 0; h < SIDE; h++) line[h] = LOAD_VECTOR(products + (SIDE * h + w) * NR);
+    untransform_line(line, halfway[w]);
+  }
+  UNROLL for (int h = 0; h < TILE; h++) {
+    UNROLL for (int w = 0; w < SIDE; w++) line[w] = halfway[w][h];
+    untransform_line(line, outputs[h]);
   }
 }
 
-// The output transform: from the products at the points, which lie `apart`, to one row of their tile.
-INLINE void output_row(const Value *points, int apart, int h, Vector *left, Vector *right) {
-  Vector sum[4];
-  UNROLL for (int w = 0; w < 4; w++) {
-    const Vector a = LOAD_VECTOR(points + (4 * h + w) * apart), b = LOAD_VECTOR(points + (4 * h + 4 + w) * apart);
-    const Vector c = LOAD_VECTOR(points + (4 * h + 8 + w) * apart);
-    sum[w] = h ? a - b - c : a + b + c;
-  }
-  *left = sum[0] + sum[1] + sum[2];
-  *right = sum[1] - sum[2] - sum[3];
-}
+#define FOR_EACH_INPUT_BLOCK(params, low, depth)                                                       \
+  for (int blocks = BLOCKS_OF((params)->inputs), block = 0, low, depth;                                \
+       low = BLOCK_START((params)->inputs, block), depth = BLOCK_START((params)->inputs, block + 1) - low, \
+       block < blocks; block++)
+
+// The parameters' dense strides step from tile to tile; the output is `height` x `width`.
+#define ROW_STRIDE(params) ((params)->dense.axis[1] / TILE)
+
+#define TASK_PARAMETERS                                                                                            \
+  const ConvParams *params, const Epilogue *epilogue, global const STORAGE(T) *input, global STORAGE(OUT) *dense,  \
+      global const Header *header, long m, int outputs, long first, int count, int height, int width
+
+#if !CHANNELS_LAST
+#define APART (BLOCK * NR + LANES)  // a power of two would put all the points in one cache set
 
 INLINE void copy_vectors(Value *to, global const Value *from, int count) {
   FOR_EACH_VECTOR(i, count) STORE_ANYWHERE(LOAD_ANYWHERE(from + i), to + i);
 }
-
-// Blocks of input channels are even, so none is shorter than a vector.
-#define FOR_EACH_INPUT_BLOCK(params, low, depth)                                             \
-  for (int blocks = ((params)->inputs + BLOCK - 1) / BLOCK, block = 0, low, depth;           \
-       low = (params)->inputs * block / blocks, depth = (params)->inputs * (block + 1) / blocks - low, \
-       block < blocks; block++)
-
-// The parameters' dense strides step from tile to tile; the output is `height` x `width`.
-#define ROW_STRIDE(params) ((params)->dense.axis[1] / 2)
-
-#if !CHANNELS_LAST
-#define APART (BLOCK * NR + LANES)  // a power of two would put all the points in one cache set
 
 INLINE Vector zip_halves(Vector left, Vector right, const int high) {
   Vector both;
@@ -136,15 +218,14 @@ INLINE void transform_inputs(const ConvParams *params, global const STORAGE(T) *
     }
   }
   for (int v = 0; v < VECTORS; v++) {
-    if (v < output_tiles->vectors) store_points(taps[v], points + v * LANES, APART);
+    if (v < output_tiles->vectors) STORE_POINTS(taps[v][h][w], points + v * LANES, APART)
     else for (int point = 0; point < POINTS; point++) STORE_VECTOR((Vector)0, points + v * LANES + point * APART);
   }
 }
 
-// Returns NaN in some lane if a result is not finite.
-INLINE Vector multiply_tiles(const ConvParams *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
-                               global const Value *weight, global const STORAGE(T) *bias, long m,
-                               int outputs, long first, int count, int height, int width) {
+// Returns whether the results can be trusted.
+INLINE bool multiply_tiles(TASK_PARAMETERS) {
+  global const Value *weight = (global const Value *)(header + 1);
   Value points[POINTS * APART] ALIGNED, factors[MR * BLOCK] ALIGNED;
   Value products[MR][POINTS * NR + LANES] ALIGNED;
   Vector accs[MAX_OUTPUTS][2][2 * VECTORS], nonfinite = 0;
@@ -167,117 +248,122 @@ INLINE Vector multiply_tiles(const ConvParams *params, global const STORAGE(T) *
         multiply_panels(&panels, depth, count);
       }
       for (int r = 0; r < rows; r++) {
-        for (int v = 0; v < output_tiles.vectors; v++) UNROLL for (int h = 0; h < 2; h++) {
-          Vector left, right, *acc = accs[top + r][h] + 2 * v;
-          output_row(products[r] + v * LANES, NR, h, &left, &right);
-          nonfinite += (left + right) * 0;
-          UNROLL for (int i = 0; i < 2; i++) acc[i] = (block ? acc[i] : (Vector)0) + zip_halves(left, right, i);
+        for (int v = 0; v < output_tiles.vectors; v++) {
+          Vector found[2][2];
+          untransform(products[r] + v * LANES, found);
+          UNROLL for (int h = 0; h < 2; h++) {
+            Vector *acc = accs[top + r][h] + 2 * v;
+            nonfinite += (found[h][0] + found[h][1]) * 0;
+            UNROLL for (int i = 0; i < 2; i++) acc[i] = (block ? acc[i] : (Vector)0) + zip_halves(found[h][0], found[h][1], i);
+          }
         }
         if (block < blocks - 1) continue;
-        const Value offset = bias_of(params, bias, m + top + r);
         Coords output_tile = coords_of(first, params->length);
         for (int done = 0, run; done < count; done += run, advance(&output_tile, run, params->length)) {
           run = min(count - done, (int)params->length[2] - output_tile.axis[2]);
           for (int h = 0; h < 2 && 2 * output_tile.axis[1] + h < height; h++) {
-            global STORAGE(T) *row = dense + dense_at(params, output_tile, m + top + r) + h * ROW_STRIDE(params);
-            write_run(row, 1, (const Value *)accs[top + r][h] + 2 * done, offset,
-                      min(2 * run, width - 2 * output_tile.axis[2]));
+            global STORAGE(OUT) *row = dense + dense_at(params, output_tile, m + top + r) + h * ROW_STRIDE(params);
+            write_pixels(epilogue, row, 1, m + top + r, (const Value *)accs[top + r][h] + 2 * done,
+                         min(2 * run, width - 2 * output_tile.axis[2]));
             for (int i = 0; i <= 2 * run; i += LANES) PREFETCH(row + MR * params->dense.channel + i);
           }
         }
       }
     }
   }
-  return nonfinite;
+  return sum_of_lanes(nonfinite) == 0;
 }
 
 #else
-#define TILES (6 * MR)
-#define APART (TILES * BLOCK + LANES)
+#define APART (MAX_TILES * BLOCK + LANES)
+#define MAX_SPREAD 32  // between the largest and the smallest output of a larger tile, summed over channels
 
 // Channels go a vector at a time, and the last vector overlaps the one before it.
-INLINE void transform_inputs(const ConvParams *params, global const STORAGE(T) *input, Coords output_tile, long low,
-                             int depth, Value *points) {
-  long at[4][4];
-  UNROLL for (int h = 0; h < 4; h++) UNROLL for (int w = 0; w < 4; w++) {
-    at[h][w] = input_at(params, output_tile, (Coords){0, {0, h, w}}, low);
+INLINE void transform_inputs(const ConvParams *params, global const STORAGE(T) *input, global const STORAGE(T) *zeros,
+                             Coords output_tile, int depth, Value *points) {
+  global const STORAGE(T) *taps[SIDE][SIDE];
+  UNROLL for (int h = 0; h < SIDE; h++) UNROLL for (int w = 0; w < SIDE; w++) {
+    const long at = input_at(params, output_tile, (Coords){0, {0, h, w}}, 0);
+    taps[h][w] = at < 0 ? zeros : input + at;
   }
-  for (int c = 0; c < depth; c += LANES) {
-    const int start = min(c, depth - LANES);
-    Vector taps[4][4];
-    UNROLL for (int h = 0; h < 4; h++) UNROLL for (int w = 0; w < 4; w++) {
-      taps[h][w] = at[h][w] < 0 ? (Vector)0 : read_vector(input + at[h][w] + start);
-      if (w >= 2) PREFETCH(input + at[h][w] + start + 4 * params->input.axis[2]);
+  const long ahead = TILE * params->input.axis[2];
+  FOR_EACH_VECTOR(c, depth) {
+    UNROLL for (int h = 0; h < SIDE; h++) UNROLL for (int w = 2; w < SIDE; w++) {
+      if (c % (CACHE_LINE / T_BYTES) < LANES) PREFETCH(taps[h][w] + ahead + c);
     }
-    store_points(taps, points + c, APART);
-    for (int point = 0; start < c && point < POINTS; point++) {
-      STORE_ANYWHERE(LOAD_VECTOR(points + point * APART + c), points + point * APART + start);
-    }
+    STORE_POINTS(read_vector(taps[h][w] + c), points + c, APART)
   }
 }
 
-// Returns NaN in some lane if a result is not finite.
-INLINE Vector multiply_tiles(const ConvParams *params, global const STORAGE(T) *input, global STORAGE(T) *dense,
-                               global const Value *weight, global const STORAGE(T) *bias, long m,
-                               int outputs, long first, int count, int height, int width) {
-  Value points[POINTS * APART] ALIGNED, factors[BLOCK * NR] ALIGNED;
-  Value products[TILES][POINTS * NR + LANES] ALIGNED;
-  Vector accs[TILES][2][2][MAX_OUTPUTS / LANES], nonfinite = 0;
-  for (int i = 0; i < BLOCK * NR; i += LANES) STORE_VECTOR((Vector)0, factors + i);
+// Returns whether the results can be trusted.
+INLINE bool multiply_tiles(TASK_PARAMETERS) {
+  Value points[POINTS * APART] ALIGNED, products[MAX_TILES][POINTS * NR + LANES] ALIGNED;
+  Vector accs[MAX_TILES][TILE][TILE][MAX_OUTPUTS / LANES + 1];
+  const int passes = (count + MR - 1) / MR, pace = (NR * sizeof(Value) + passes - 1) / passes;
+  for (int point = 0; point < POINTS; point++) for (int i = count * BLOCK; i < passes * MR * BLOCK; i += LANES) {
+    STORE_VECTOR((Vector)0, points + point * APART + i);
+  }
   FOR_EACH_INPUT_BLOCK(params, low, depth) {
-    for (int s = 0; s < (count + MR - 1) / MR * MR; s++) {
-      transform_inputs(params, input, coords_of(first + min(s, count - 1), params->length), low, depth, points + s * BLOCK);
+    Coords output_tile = coords_of(first, params->length);
+    for (int s = 0; s < count; s++, advance(&output_tile, 1, params->length)) {
+      transform_inputs(params, input + low, (global const STORAGE(T) *)header->zeros, output_tile, depth, points + s * BLOCK);
     }
+    global const Value *weight = (global const Value *)(header + 1) + PANEL_AT(params->outputs, (long)low, depth, m);
     for (int j = 0; j < outputs; j += NR) {
       const int columns = min(outputs - j, NR);
-      for (int point = 0; point < POINTS; point++) {
-        for (int c = 0; c < depth; c++) {
-          global const Value *from = weight + point * params->weight_group + (low + c) * params->weight_row + m + j;
-          if (columns >= LANES) copy_vectors(factors + c * NR, from, columns);
-          else for (int i = 0; i < columns; i++) factors[c * NR + i] = from[i];
-          UNROLL for (int v = 0; v < VECTORS; v++) PREFETCH(from + params->weight_group + v * LANES);
-        }
-        for (int s = 0; s < count; s += MR) {
-          const Panels panels = {points + point * APART + s * BLOCK, BLOCK, 1, factors, NR, 0, 0,
-                                 products[s] + point * NR, POINTS * NR + LANES};
-          multiply_panels(&panels, depth, columns);
-        }
+      for (int point = 0; point < POINTS; point++, weight += depth * NR) for (int s = 0; s < count; s += MR) {
+        const Panels panels = {points + point * APART + s * BLOCK, BLOCK, 1, 0, 0, 0, 0, products[s] + point * NR,
+                               POINTS * NR + LANES, 0, (global const char *)weight,
+                               (global const char *)(weight + 2 * depth * NR) + s / MR * depth * pace, pace};
+        multiply_packed_panels(&panels, depth, count - s, columns, false);
       }
-      for (int s = 0; s < count; s++) for (int i = 0; i < columns; i += LANES) UNROLL for (int h = 0; h < 2; h++) {
-        Vector sides[2];
-        output_row(products[s] + i, NR, h, sides, sides + 1);
-        nonfinite += (sides[0] + sides[1]) * 0;
-        UNROLL for (int w = 0; w < 2; w++) {
+      for (int s = 0; s < count; s++) for (int i = 0; i < columns; i += LANES) {
+        Vector found[TILE][TILE];
+        untransform(products[s] + i, found);
+        UNROLL for (int h = 0; h < TILE; h++) UNROLL for (int w = 0; w < TILE; w++) {
           Vector *acc = accs[s][h][w] + (j + i) / LANES;
-          *acc = (block ? *acc : (Vector)0) + sides[w];
+          *acc = block ? *acc + found[h][w] : found[h][w];
         }
       }
     }
   }
-  for (int s = 0; s < count; s++) {
-    const Coords output_tile = coords_of(first + s, params->length);
-    for (int h = 0; h < 2 && 2 * output_tile.axis[1] + h < height; h++) {
-      for (int w = 0; w < 2 && 2 * output_tile.axis[2] + w < width; w++) {
-        const long at = dense_at(params, output_tile, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / 2);
-        write_channels(params, dense + at, (const Value *)accs[s][h][w], bias, m, outputs);
-      }
+  Columns columns;
+  prepare_columns(&columns, epilogue, m, outputs);
+  bool is_trusted = true;
+  Coords output_tile = coords_of(first, params->length);
+  for (int s = 0; s < count; s++, advance(&output_tile, 1, params->length)) {
+    const int top = TILE * output_tile.axis[1], left = TILE * output_tile.axis[2];
+    Value least = INFINITY, most = 0;
+    for (int h = 0; h < TILE && top + h < height; h++) for (int w = 0; w < TILE && left + w < width; w++) {
+      Vector magnitudes = 0;
+      for (int v = 0; v * LANES < outputs; v++) magnitudes += AS_FLOAT_ACC(AS_WORDS(accs[s][h][w][v]) & 0x7fffffff);
+      const Value size = sum_of_lanes(magnitudes);
+      is_trusted &= size < INFINITY;
+      least = min(least, size), most = max(most, size);
+      const long at = dense_at(params, output_tile, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / TILE);
+      const long pixel = ((long)output_tile.outer * height + top + h) * width + left + w;
+      write_channels(params, epilogue, &columns, dense + at, pixel, m, (const Value *)accs[s][h][w], outputs);
     }
+    is_trusted &= TILE == 2 || most <= MAX_SPREAD * least;
   }
-  return nonfinite;
+  return is_trusted;
 }
 #endif
 
-KERNEL correlate(ConvParams params, global const STORAGE(T) *input, global STORAGE(T) *dense,
-                 global const Value *weight, global const STORAGE(T) *bias, global int *is_done, long height,
-                 long width) {
+KERNEL correlate(global const Header *header, Filters filters, global const STORAGE(T) *source, ConvParams params,
+                 global const STORAGE(T) *input, global STORAGE(OUT) *dense, global const STORAGE(T) *unpacked,
+                 global int *is_done, long height, long width, EPILOGUE_PARAMETERS) {
+  const Epilogue epilogue = EPILOGUE_OF(0, 0);
+  int masks = 0;
+  for (int i = 0; i < PACKER_ITEMS; i++) masks |= header->masks[i];
+  if (masks) atomic_and(is_done, 0);
   if (!atomic_or(is_done, 0)) return;
   const long down = (params.outputs + params.tile_rows - 1) / params.tile_rows;
   for (long task = get_global_id(0), first; first = task / down * params.tile_columns, first < params.pixels;
        task += get_global_size(0)) {
     const long m = task % down * params.tile_rows;
-    const Vector nonfinite = multiply_tiles(&params, input, dense, weight, bias, m, min(params.tile_rows, params.outputs - m),
-                                            first, min(params.tile_columns, params.pixels - first), height, width);
-    if (sum_of_lanes(nonfinite) != 0) atomic_and(is_done, 0);
+    const int outputs = min(params.tile_rows, params.outputs - m), count = min(params.tile_columns, params.pixels - first);
+    if (!multiply_tiles(&params, &epilogue, input, dense, header, m, outputs, first, count, height, width)) atomic_and(is_done, 0);
   }
 }
 #endif

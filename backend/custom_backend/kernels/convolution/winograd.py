@@ -1,6 +1,6 @@
 """Launches winograd.cl, for the 3 x 3 correlations that repay its transforms."""
 
-from custom_backend.dtypes import FLOAT32, INT32
+from custom_backend.dtypes import FLOAT32, INT32, UINT8
 from custom_backend.kernels.convolution.correlation import (
     Config,
     ConvAxis,
@@ -10,86 +10,101 @@ from custom_backend.kernels.convolution.correlation import (
     tiles_of,
 )
 from custom_backend.kernels.copy.copy import fill
-from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.walk import ceil_div, work_items
+from custom_backend.kernels.core.library import Macros, kernel, longs
+from custom_backend.kernels.core.parameters import block
+from custom_backend.kernels.core.walk import ceil_div
+from custom_backend.kernels.matmul.packed_weights import Packer
 from custom_backend.kernels.matmul.tiles import MR
 from custom_backend.view import View, scratch
 
-_POINTS, _MAX_OUTPUTS, _TILES = 16, 256, 6 * MR  # as in winograd.cl
+_FILE = "convolution/winograd.cl"
+_FILTERS, _HEADER = block(_FILE, "Filters"), block(_FILE, "Header", PACKER_ITEMS=64, BLOCK=64)
+_MAX_OUTPUTS = {False: 256, True: 128}  # of a task, by whether channels are last
+_MAX_TILES = {2: 9 * MR, 4: 4 * MR}  # likewise, with channels last and by the tile's size
 _MIN_CHANNELS = 32
-_MIN_PIXELS = 512
+_MIN_PIXELS = 512  # that repay transforming the weights for one call
+_MEMORY_TILES = 16  # reading weights from memory takes as long as multiplying them by this many tiles
+_TRANSFORM_COST = 24  # of each point of an input or an output, in multiplications
 
 
-def suits(problem: Correlation) -> bool:
+def tile_size(problem: Correlation) -> int:
+    """2 or 4, or 0 if the correlation is better done directly."""
     device, dense = problem.source.device, problem.dense
-    return (
+    if not (
         problem.extents == (3, 3)
         and device.schedule.is_cpu
         and device.info.is_native_cpu
-        and dense.dtype.widened is FLOAT32
+        and problem.source.dtype.widened is FLOAT32
         and problem.groups == 1
         and all(axis.step == abs(axis.dilation) == 1 for axis in problem.conv_axes)
         and (problem.channels_last or dense.strides[3] == 1)
         and min(problem.inputs, problem.outputs) >= _MIN_CHANNELS
         and min(dense.sizes[2:]) >= 4
-        and problem.pixels >= _MIN_PIXELS
-    )
+    ):
+        return 0
+    if not (problem.reuses_weights and problem.channels_last):
+        return 2 if problem.pixels >= _MIN_PIXELS else 0
+    return min((0, 2, 4), key=lambda size: _cost(problem, size))
 
 
-def correlate(problem: Correlation, weight: View) -> View:
+def _cost(problem: Correlation, size: int) -> int:
+    (batch, _, height, width), pairs = problem.dense.sizes, problem.inputs * problem.outputs
+    if not size:
+        return 9 * pairs * max(problem.pixels, _MEMORY_TILES)
+    count = batch * ceil_div(height, size) * ceil_div(width, size)
+    transforms = _TRANSFORM_COST * count * (problem.inputs + problem.outputs)
+    return (size + 2) ** 2 * (pairs * max(count, _MEMORY_TILES) + transforms)
+
+
+def correlate(problem: Correlation, weight: View, size: int) -> View:
     """`weight` is (1, outputs, inputs, 3, 3). Returns a flag that is set if the result is valid."""
-    dense, device = problem.dense, weight.device
+    dense, device, tiles = problem.dense, weight.device, tiles_of(problem)
     (batch, outputs, height, width), (image, channel, row, column) = dense.sizes, dense.strides
-    sizes = (batch, outputs, ceil_div(height, 2), ceil_div(width, 2))
+    sizes = (batch, outputs, ceil_div(height, size), ceil_div(width, size))
     output_tiles = problem._replace(
-        dense=dense.shaped(sizes, (image, channel, 2 * row, 2 * column)),
-        extents=(4, 4),
-        conv_axes=[ConvAxis(2, 1, axis.start + axis.dilation - 1) for axis in problem.conv_axes],
+        dense=dense.shaped(sizes, (image, channel, size * row, size * column)),
+        extents=(size + 2, size + 2),
+        conv_axes=[ConvAxis(size, 1, axis.start + axis.dilation - 1) for axis in problem.conv_axes],
     )
     is_done = scratch(device, (), INT32)
     fill(is_done, (1).to_bytes(4, "little"))
-    points = _transformed(problem, weight, is_done)
 
-    tiles = tiles_of(problem)
-    panel = tiles.lanes * tiles.vectors
-    columns, multiple = (_TILES, panel) if problem.channels_last else (panel, MR)
-    across = ceil_div(output_tiles.pixels, columns)
-    fewest = ceil_div(outputs, _MAX_OUTPUTS)
-    down = max(fewest, min(ceil_div(4 * device.schedule.units, across), ceil_div(outputs, 128)))
-    rows = min(ceil_div(ceil_div(outputs, down), multiple) * multiple, _MAX_OUTPUTS)
-    items = tiles.items(across * ceil_div(outputs, rows))
-    group, row, step = points.strides
-    config = Config(group, row, step, rows, columns)
-    launch(
-        "convolution/winograd.cl",
-        "correlate",
-        output_tiles,
-        points,
-        config,
-        items,
-        {},
-        is_done.buffer,
-        *longs(height, width),
-    )
+    most, count = _MAX_OUTPUTS[problem.channels_last], output_tiles.pixels
+    if problem.channels_last:
+        limits = tiles._replace(rows=_MAX_TILES[size], columns=most)
+        columns, rows = limits.tile_shape(1, count, outputs, problem.inputs * (size + 2) ** 2)
+    else:
+        columns = tiles.lanes * tiles.vectors
+        wanted = ceil_div(4 * device.schedule.units, ceil_div(count, columns))
+        down = max(ceil_div(outputs, most), min(wanted, ceil_div(outputs, 128)))
+        rows = min(ceil_div(ceil_div(outputs, down), MR) * MR, most)
+    items = tiles.items(ceil_div(count, columns) * ceil_div(outputs, rows))
+    packer, point_stride, row_stride = _transformer(problem, weight, size)
+    config = Config(point_stride, row_stride, 1, rows, columns)
+    macros: Macros = {"TILE": size, "MAX_OUTPUTS": most, "MAX_TILES": _MAX_TILES[size]}
+    more = is_done.buffer, *longs(height, width)
+    launch(_FILE, "correlate", output_tiles, weight, config, items, macros, *more, packer=packer)
     return is_done
 
 
-def _transformed(problem: Correlation, weight: View, is_done: View) -> View:
-    device = weight.device
-    outer, inner = (2, 1) if problem.channels_last else (1, 2)
-    # Odd numbers of cache lines keep rows and points from crowding into a few cache sets.
-    rows, row = weight.sizes[outer] | 1, (ceil_div(weight.sizes[inner], 16) | 1) * 16
-    points = scratch(device, (_POINTS, rows, row), FLOAT32)
+def _transformer(problem: Correlation, weight: View, size: int) -> tuple[Packer, int, int]:
+    """With the strides between points and between rows that it gives, where channels are first."""
+    tiles, (outer, inner) = tiles_of(problem), (2, 1) if problem.channels_last else (1, 2)
+    rows, columns, panel = weight.sizes[outer], weight.sizes[inner], tiles.lanes * tiles.vectors
+    if problem.channels_last:
+        row_stride = ceil_div(columns, panel) * panel
+        point_stride = rows * row_stride
+    else:  # odd numbers of cache lines keep rows and points from crowding into a few cache sets
+        row_stride = (ceil_div(columns, 16) | 1) * 16
+        point_stride = (rows | 1) * row_stride
+    nbytes = _HEADER.size + (size + 2) ** 2 * point_stride * FLOAT32.size
     # A gradient's taps run backwards.
     down, across = (s.dilation * weight.strides[3 + a] for a, s in enumerate(problem.conv_axes))
-    first = weight.offset - 2 * (min(down, 0) + min(across, 0))
-    strides = weight.strides[outer], weight.strides[inner], down, across
-    device.launch(
-        kernel(device, "convolution/winograd.cl", "transform_weights", **shared_macros(problem)),
-        work_items(device.schedule, points.numel),
-        points.buffer,
-        weight.buffer,
-        is_done.buffer,
-        *longs(first, weight.sizes[outer], weight.sizes[inner], *strides, *points.strides[:2]),
-    )
-    return points
+    filters = _FILTERS.pack(
+        bytes=nbytes, at=weight.offset - 2 * (min(down, 0) + min(across, 0)), down=down, across=across,
+        outer=rows, inner=columns, outer_stride=weight.strides[outer], inner_stride=weight.strides[inner],
+        point_stride=point_stride, row_stride=row_stride,
+    )  # fmt: skip
+    memory = scratch(weight.device, (nbytes,), UINT8)
+    program = kernel(weight.device, _FILE, "transform_weights", TILE=size, **shared_macros(problem))
+    return Packer(program, (memory.buffer, filters, weight.buffer), memory), point_stride, row_stride

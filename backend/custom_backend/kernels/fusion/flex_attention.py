@@ -6,8 +6,8 @@ import pyopencl as cl
 
 from custom_backend.kernels.attention import attention
 from custom_backend.kernels.attention.operands import Attention
-from custom_backend.kernels.core.library import Macros, definitions, generated, longs
-from custom_backend.kernels.fusion.sections import with_sections
+from custom_backend.kernels.core.library import Macros, longs
+from custom_backend.kernels.core.sections import with_prelude
 from custom_backend.runtime.buffer import Argument
 from custom_backend.view import View
 
@@ -16,9 +16,8 @@ def forward(problem: Attention, source: str, captured: Sequence[View], has_bad_i
     """`source` takes each captured view as a pointer, its offset, its sizes and its strides."""
 
     def build(file: str, name: str, macros: Macros) -> cl.Kernel:
-        includes = (f'#include "{path}"' for path in ("fusion/flex_attention.cl", file))
-        text = "\n".join([source, *definitions(macros), *includes])
-        return generated(problem.query.device, text, name, with_sections)
+        files = f"fusion/flex_attention.cl {file}"
+        return with_prelude(problem.query.device, source, files, name, macros)
 
     arguments: list[Argument] = []
     for view in captured:

@@ -115,7 +115,7 @@ def _by_real_and_imaginary(multiply: RealMatmul, a: View, b: View) -> View:
 
 
 def _epilogue(out: View, result: View, bias: View | None, alpha: bytes, beta: bytes) -> None:
-    """As store_c in strided_gemm.cl."""
+    """As with_bias in epilogue.cl."""
     dtype, expression = out.dtype, "equal(b, (Value)(1, 0)) ? a : multiply(a, b)"
     inputs: list[View | Constant] = [result, Constant(alpha, dtype)]
     if bias:

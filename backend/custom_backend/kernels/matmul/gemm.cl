@@ -1,36 +1,32 @@
-// One tile of a GEMM, C = A B. tiles.py gives the macros and cuts C into tiles.
+// One tile of a GEMM, C = A B. tiles.py gives the macros.
 //
 // Note [GEMM hooks]
 //
 // This core knows how to multiply a tile on either schedule, and nothing of where its operands are. Dense,
 // grouped and quantized matmuls and convolution all include it, and differ only in hooks. Before the
-// include, define a struct `Problem`, two operand loaders and an epilogue:
+// include, define a struct `Problem` with a member `epilogue` (see Note [Epilogues]), and these:
 //
 //   Value load_a(const Problem *, long m, long k)     A_ALONG_K: neighbours in memory differ in k
 //   Value load_b(const Problem *, long k, long n)     B_ALONG_K: likewise
-//   void store_c(const Problem *, long m, long n, Value acc)
+//   address_of_c(problem, m, n)                       C_STEP(problem): from one column to the next, by default 1
 //
 // A loader may gather (convolution's does im2col) or dequantize. The hooks are called only within range.
 // In the kernel, declare GEMM_WORKSPACE(workspace), and have every work-item of a group call multiply_tile.
+// gemm.py launches it. Under PACKS_B, the member `packed` may hold B's panels: see packed_weights.cl.
 //
 // The cpu schedule packs panels and stores rows by calling the hooks in vectorised loops. These optional
 // hooks make that faster:
 //
 //   CUSTOM_PACK_A, CUSTOM_PACK_B, CUSTOM_STORE_ROW    the includer supplies that function, after the include
 //   PREFETCH_A(problem, m, k), PREFETCH_B(problem, k, n)        may be given an element out of range
-//   ADDRESS_OF_B(problem, k, n), ADDRESS_OF_C(problem, m, n)    likewise; for operands with contiguous lines
+//   PREFETCHES_C                                                so may address_of_c, and rows are contiguous
+//   ADDRESS_OF_B(problem, k, n)                                 likewise; for an operand with contiguous lines
 //   VECTOR_OF_B(problem, k, n)                                  then loads along a line
 //
 // With dot instructions, PACK elements of k make one word. Values are loaded one by one and then paired,
 // unless LOADS_WORDS is defined: then load_a_word and load_b_word, which also take a count of elements, do it.
-#include "matmul/launch_chunk.cl"
 #include "matmul/micro_kernel.cl"
-
-typedef struct {
-  long m, n;  // the first row and column
-  int rows, columns;  // at most TILE_ROWS and TILE_COLUMNS
-  long k_begin, k_end;  // an empty range stores zeros
-} Tile;
+#include "matmul/tile_grid.cl"
 
 #ifdef LOADS_WORDS
 #define STEP PACK  // elements of k in each Value that is loaded
@@ -49,6 +45,9 @@ typedef struct {
 #define PREFETCH_A(problem, m, k)
 #define PREFETCH_B(problem, k, n)
 #endif
+#ifndef C_STEP
+#define C_STEP(problem) 1
+#endif
 #define A_BLOCK (A_ALONG_K ? MR : 48)  // rows packed at once: whole vectors where they lie along m
 #define A_ROW (A_ALONG_K ? DEPTH : 1)
 #define A_STEP (A_ALONG_K ? 1 : A_BLOCK)
@@ -65,7 +64,7 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
 // panels[j / NR][d * NR + j % NR] = B[k + d * STEP, n + j]. The columns beyond are already zero.
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns);
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs);
+INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs);
 
 #ifndef CUSTOM_PACK_A
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
@@ -133,8 +132,8 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
 #endif
 
 #ifndef CUSTOM_STORE_ROW
-INLINE void store_row(const Problem *problem, long m, long n, int width, const Value *accs) {
-  VECTOR_LOOP for (int i = 0; i < width; i++) store_c(problem, m, n + i, accs[i]);
+INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs) {
+  store_run(&problem->epilogue, columns, address_of_c(problem, m, n), C_STEP(problem), m, n, accs, width);
 }
 #endif
 
@@ -178,8 +177,9 @@ INLINE void stage_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k,
 
 // A tile of so few rows would spend much of its time waiting for B. It takes B in small blocks, and
 // fetches each while it multiplies the one before.
+#define THIN_ROWS (12 * MR)
 #if defined(ADDRESS_OF_B) && NATIVE_CPU
-#define IS_THIN(tile) ((tile).rows <= 12 * MR)
+#define IS_THIN(tile) ((tile).rows <= THIN_ROWS)
 
 INLINE void aim_prefetcher(Prefetcher *prefetcher, const Problem *problem, Tile tile, long k, int length) {
   const bool is_last = k + length == tile.k_end;
@@ -200,23 +200,50 @@ INLINE void aim_prefetcher(Prefetcher *prefetcher, const Problem *problem, Tile 
 // writing it is most of the work, and stores that bypass the cache need not read it first.
 #if NONTEMPORAL_C && NATIVE_CPU && defined(__clang__)
 INLINE bool bypasses_cache(const Problem *problem, Tile tile) {
-  const size_t addresses = (size_t)ADDRESS_OF_C(problem, tile.m, tile.n) | (size_t)ADDRESS_OF_C(problem, tile.m + 1, tile.n);
+  const size_t addresses = (size_t)address_of_c(problem, tile.m, tile.n) | (size_t)address_of_c(problem, tile.m + 1, tile.n);
   return tile.k_end - tile.k_begin <= 24 * PACK && (addresses | tile.columns * sizeof(Value)) % CACHE_LINE == 0;
 }
 
 INLINE void store_row_nontemporal(const Problem *problem, long m, long n, int width, const Value *accs) {
   for (int j = 0; j < width; j += LANES) {
-    __builtin_nontemporal_store(LOAD_VECTOR(accs + j), (global Vector *)ADDRESS_OF_C(problem, m, n + j));
+    __builtin_nontemporal_store(LOAD_VECTOR(accs + j), (global Vector *)address_of_c(problem, m, n + j));
   }
 }
 #define NONTEMPORAL_FENCE() __sync_synchronize()
 #else
 #define bypasses_cache(problem, tile) false
-#define store_row_nontemporal store_row
+#define store_row_nontemporal(problem, m, n, width, accs) (void)0
 #define NONTEMPORAL_FENCE()
 #endif
 
+#if PACKS_B
+#define IS_PACKED(problem) (PACKS_B == 2 || (problem)->packed)
+
+// Points the micro-kernel at the panel of column j, and at its share of the one that the same step of the loops takes next.
+INLINE void aim_at_packed(Panels *panels, const Problem *problem, Tile tile, long k, int depth, int j, int row, bool by_panel) {
+  const long panel_bytes = (tile.k_end + PACK - 1) / PACK * PACKED_STEP;
+  const int passes = (tile.rows + MR - 1) / MR;
+  global const char *panel = problem->packed + (tile.n + j) / NR * panel_bytes, *next = by_panel ? panel - j / NR * panel_bytes : panel;
+  panels->packed = panel + k / PACK * PACKED_STEP;
+  if (by_panel && j + NR < tile.columns) next = panels->packed + panel_bytes;
+  else if (k + depth * PACK < tile.k_end) next += (k / PACK + depth) * PACKED_STEP;
+  else next += (tile.columns + NR - 1) / NR * panel_bytes;
+  panels->pace = (PACKED_STEP + passes - 1) / passes;
+  panels->ahead = next + row / MR * depth * panels->pace;
+}
+#else
+#define IS_PACKED(problem) false
+#define aim_at_packed(panels, problem, tile, k, depth, j, row, by_panel)
+#endif
+
+// The blocks of k are the same whether B is packed or not, and so are the results.
 INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspace) {
+  // With B packed, a thin tile stages all its rows in B's place, and finishes each panel while that is in the nearest cache.
+  const bool is_packed = IS_PACKED(problem), by_panel = is_packed && tile.rows <= THIN_ROWS;
+  const int staged_rows = by_panel ? THIN_ROWS : A_BLOCK, height = by_panel ? THIN_ROWS : MR;
+  Value *const a = by_panel ? (Value *)workspace->b : workspace->a;
+  Columns columns;
+  prepare_columns(&columns, &problem->epilogue, tile.n, tile.columns);
   const int most = (IS_THIN(tile) && !B_ALONG_K ? DEPTH_UNIT : DEPTH) * STEP;
   // Blocks of k are even, and start at multiples of DEPTH_UNIT from k_begin.
   const long whole = tile.k_end - tile.k_begin, blocks = max((whole + most - 1) / most, 1L);
@@ -230,7 +257,7 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
   do {
     const int length = min((long)usual, tile.k_end - k), depth = (length + PACK - 1) / PACK;
     const bool is_first = k == tile.k_begin, is_last = k + length == tile.k_end;
-    stage_b(problem, workspace->b, k, length, tile.n, tile.columns);
+    if (!is_packed) stage_b(problem, workspace->b, k, length, tile.n, tile.columns);
     Prefetcher prefetcher;
     aim_prefetcher(&prefetcher, problem, tile, k, length);
 #if HAS_COMPENSATION
@@ -240,30 +267,36 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
       STORE_VECTOR(sum, compensation + j);
     }
 #endif
-    for (int top = 0; top < tile.rows; top += A_BLOCK) {
-      const int rows = min(tile.rows - top, A_BLOCK);
-      stage_a(problem, workspace->a, tile.m + top, rows, k, length);
-      for (int r = 0; r < rows; r += MR) {
-        for (int j = 0; j < tile.columns; j += NR) {
-          Value *accs = workspace->accs + (top + r) * TILE_COLUMNS + j;
-          const Panels panels = {
-              workspace->a + r * A_ROW, A_ROW, A_STEP, workspace->b[j / NR], NR,
-              is_first ? 0 : accs, TILE_COLUMNS, is_last ? finished + j : accs, TILE_COLUMNS,
-              IS_THIN(tile) ? &prefetcher : 0};
-#ifdef ADDRESS_OF_C
+    for (int top = 0; top < tile.rows; top += staged_rows) {
+      const int bottom = min(top + staged_rows, tile.rows);
+      stage_a(problem, a, tile.m + top, bottom - top, k, length);
+      for (int first = top; first < bottom; first += height) {
+        const int end = min(first + height, bottom);
+        Value *const results = is_last && !by_panel ? finished : workspace->accs + first * TILE_COLUMNS;
+        for (int j = 0; j < tile.columns; j += NR) for (int r = first; r < end; r += MR) {
+          Panels panels = {
+              a + (r - top) * A_ROW, A_ROW, A_STEP, workspace->b[j / NR], NR,
+              is_first ? 0 : workspace->accs + r * TILE_COLUMNS + j, TILE_COLUMNS,
+              results + (r - first) * TILE_COLUMNS + j, TILE_COLUMNS, IS_THIN(tile) ? &prefetcher : 0};
+#ifdef PREFETCHES_C
           for (int i = 0; is_last && !nontemporal && i < MR; i++) {
-            prefetch_row(ADDRESS_OF_C(problem, tile.m + top + r + MR + i, tile.n + j), NR * OUT_BYTES);
+            prefetch_row(address_of_c(problem, tile.m + r + (by_panel ? 0 : MR) + i, tile.n + j), NR * OUT_BYTES);
           }
 #endif
-          multiply_word_panels(&panels, depth, tile.columns - j);
+          if (is_packed) {
+            aim_at_packed(&panels, problem, tile, k, depth, j, r, by_panel);
+            multiply_packed_panels(&panels, depth, end - r, tile.columns - j, true);
+          } else {
+            multiply_word_panels(&panels, depth, tile.columns - j);
+          }
         }
-        for (int i = 0; is_last && i < min(rows - r, MR); i++) {
-          Value *row = finished + i * TILE_COLUMNS;
+        for (int r = first; is_last && r < end; r++) {
+          Value *row = results + (r - first) * TILE_COLUMNS;
 #if HAS_COMPENSATION
           VECTOR_LOOP for (int j = 0; j < tile.columns; j++) row[j] = add(row[j], negate(compensation[j]));
 #endif
-          if (nontemporal) store_row_nontemporal(problem, tile.m + top + r + i, tile.n, tile.columns, row);
-          else store_row(problem, tile.m + top + r + i, tile.n, tile.columns, row);
+          if (nontemporal) store_row_nontemporal(problem, tile.m + r, tile.n, tile.columns, row);
+          else store_row(problem, &columns, tile.m + r, tile.n, tile.columns, row);
         }
       }
     }
@@ -273,7 +306,7 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
 }
 
 INLINE void multiply_tile(const Problem *problem, Tile tile, Workspace *workspace) {
-  const int width = IS_THIN(tile) && B_ALONG_K ? 2 * NR : TILE_COLUMNS;
+  const int width = IS_THIN(tile) && B_ALONG_K && !IS_PACKED(problem) ? 2 * NR : TILE_COLUMNS;
   for (int left = 0; left < tile.columns; left += width) {
     const Tile strip = {tile.m, tile.n + left, tile.rows, min(tile.columns - left, width), tile.k_begin, tile.k_end};
     multiply_strip(problem, strip, workspace);

@@ -73,6 +73,7 @@ def grouped_matmul(
     layouts = _LAYOUTS.pack(a=matrix(a), b=matrix(b), out=matrix(out))
     arguments = (layouts, a.buffer, b.buffer, out.buffer)
     tiles, macros = dot_tiling(out.device, a.dtype), layout_macros(out, a, b)
+    macros |= {"T": a.dtype, "OUT": out.dtype}
     if ragged == "m" and suits_row_dots(tiles, a, b):
         macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
     if ragged == "k" and out.dtype is FLOAT32 and out.strides[2] == 1 < out.sizes[2]:

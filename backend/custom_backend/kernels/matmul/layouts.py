@@ -38,3 +38,6 @@ def matrix(view: View) -> Packed:
     """The Matrix of matrix.cl."""
     batch, row, column = view.strides
     return _MATRIX.pack(offset=view.offset, batch=batch, row=row, column=column)
+
+
+NO_MATRIX = bytes(_MATRIX.size)

@@ -1,44 +1,35 @@
-// Batched GEMM. With split-K, each split's result goes to a matrix of its own, and matmul.py adds them
-// up.
+// Batched GEMM of strided matrices. Under SEPARATE_B, the batch is up to three matrices of B that lie anywhere.
+#include "matmul/packed_weights.cl"
 #include "matmul/strided_gemm.cl"
 #include "matmul/gemm.cl"
 
 typedef struct {
-  Matrix a, b, out, bias;
-  long batch, m, n, k;
-  long tile_rows, tile_columns;
-  long split_length;
-} GemmParams;
+  Matrix a, b, out;
+} Layouts;
 
-#define GEMM_PARAMETERS                                                                  \
-  GemmParams params, global const STORAGE(A) *a, global const STORAGE(B) *b, global STORAGE(OUT) *out, \
-      global const STORAGE(T) *bias, Value alpha, Value beta
+#if SEPARATE_B
+#define MORE_OF_B global const STORAGE(B) *second, long second_offset, global const STORAGE(B) *third, long third_offset,
+#define B_OF(item) ((item) == 0 ? b + layouts.b.offset : (item) == 1 ? second + second_offset : third + third_offset)
+#else
+#define MORE_OF_B
+#define B_OF(item) (b + layouts.b.offset + (item) * layouts.b.batch)
+#endif
 
-INLINE long tiles_down(const GemmParams *params) { return (params->m + params->tile_rows - 1) / params->tile_rows; }
-INLINE long tiles_across(const GemmParams *params) {
-  return (params->n + params->tile_columns - 1) / params->tile_columns;
-}
+#define MATMUL_PARAMETERS                                                                                             \
+  PACKED_PARAMETERS Layouts layouts, global const STORAGE(A) *a, global STORAGE(OUT) *out, global const STORAGE(B) *b, \
+      MORE_OF_B GRID_PARAMETERS
 
-INLINE Tile locate(long number, Problem *problem, GEMM_PARAMETERS) {
-  const long down = tiles_down(&params), across = tiles_across(&params);
-  const long matrix = number / (down * across), split = matrix / params.batch, item = matrix % params.batch;
-  const long m = number % down * params.tile_rows, n = number / down % across * params.tile_columns;
-  *problem = (Problem){
-      a + params.a.offset + item * params.a.batch,
-      b + params.b.offset + item * params.b.batch,
-      out + params.out.offset + matrix * params.out.batch,
-      split ? 0 : bias + params.bias.offset + item * params.bias.batch,
-      params.a, params.b, params.out, params.bias, alpha, beta};
-  return (Tile){m, n, min(params.tile_rows, params.m - m), min(params.tile_columns, params.n - n),
-                split * params.split_length, min((split + 1) * params.split_length, params.k)};
-}
+#define PROBLEM_OF(tile)                                                                    \
+  {a + layouts.a.offset + tile.item * layouts.a.batch, B_OF(tile.item),                     \
+   out + layouts.out.offset + tile.item * layouts.out.batch + tile.split * grid.split_stride, \
+   layouts.a, layouts.b, layouts.out, EPILOGUE_OF(tile.item, tile.split), PACKED_MATRIX(tile.item, grid.k)}
 
 #ifdef BUILD_matmul
-KERNEL matmul(GEMM_PARAMETERS, LaunchChunk chunk) {
+KERNEL matmul(MATMUL_PARAMETERS) {
   GEMM_WORKSPACE(workspace);
   FOR_EACH_TILE(number, chunk) {
-    Problem problem;
-    const Tile tile = locate(number, &problem, params, a, b, out, bias, alpha, beta);
+    const Tile tile = tile_at(&grid, number);
+    const Problem problem = PROBLEM_OF(tile);
     multiply_tile(&problem, tile, &workspace);
   }
 }
@@ -51,11 +42,11 @@ KERNEL matmul(GEMM_PARAMETERS, LaunchChunk chunk) {
 #include "matmul/matvec.cl"
 #endif
 
-KERNEL matvec(GEMM_PARAMETERS, LaunchChunk chunk) {
+KERNEL matvec(MATMUL_PARAMETERS) {
   MATVEC_WORKSPACE(workspace);
   FOR_EACH_TILE(number, chunk) {
-    Problem problem;
-    const Tile tile = locate(number, &problem, params, a, b, out, bias, alpha, beta);
+    const Tile tile = tile_at(&grid, number);
+    const Problem problem = PROBLEM_OF(tile);
     multiply_few_rows(&problem, tile, workspace);
   }
 }

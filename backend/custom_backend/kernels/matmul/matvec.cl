@@ -70,7 +70,12 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *accs) {
         row[j] = add_scaled(row[j], factor, load_b(problem, rest, tile.n + j));
       }
     }
-    store_row(problem, tile.m + r, tile.n, tile.columns, row);
+  }
+  for (int left = 0; left < tile.columns; left += MAX_RUN) {
+    const int width = min(tile.columns - left, MAX_RUN);
+    Columns columns;
+    prepare_columns(&columns, &problem->epilogue, tile.n + left, width);
+    for (int r = 0; r < tile.rows; r++) store_row(problem, &columns, tile.m + r, tile.n + left, width, accs + r * MATVEC_BLOCK + left);
   }
 }
 #endif

@@ -1,5 +1,5 @@
 // The GEMM micro-kernel of the cpu schedule: MR x NR accumulators stay in registers while it reads two
-// packed panels from private memory. tiles.py sets LANES, VECTORS and PACK.
+// packed panels. Both are in private memory, unless B is a packed copy of weights. tiles.py sets LANES, VECTORS and PACK.
 //
 // Where PACK is above 1, each Value of a panel is a word: the bits of that many neighbours along k.
 // The bytes of A are then unsigned, and those of B signed.
@@ -125,10 +125,25 @@ typedef struct {
   Value *result;  // may be the addend
   int result_row;
   Prefetcher *prefetcher;  // or null. It is called for each step of k
+  global const char *packed;  // in place of b, for multiply_packed_panels
+  global const char *ahead;   // what that prefetches, `pace` bytes for each step of k
+  int pace;
 } Panels;
 
-INLINE void micro_kernel(const Panels *panels, int depth, const int vectors, const bool in_words,
-                             const bool prefetches) {
+// Packed words keep the width of T, and other packed values are widened.
+#define PACKED_STEP (NR * PACK * T_BYTES)
+#if LANES > 1 && T_IS_FLOAT
+INLINE Vector packed_vector(global const char *row, int v, const bool in_words) {
+  return in_words ? vector_at((global const STORAGE(T) *)row + v * LANES * PACK) : ((global const Vector *)row)[v];
+}
+#else
+#define packed_vector(row, v, in_words) (Vector)0
+#endif
+
+INLINE void micro_kernel(const Panels *panels, int depth, const int rows, const int vectors, const bool in_words,
+                         const bool prefetches, const bool is_packed) {
+  const int packed_step = in_words ? PACKED_STEP : NR * sizeof(Value);
+  global const char *packed = panels->packed, *ahead = panels->ahead;
   Vector acc[MR][VECTORS];
   UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) acc[r][v] = 0;
   const Value *a = panels->a, *b = panels->b;
@@ -138,10 +153,15 @@ INLINE void micro_kernel(const Panels *panels, int depth, const int vectors, con
     if (prefetches) prefetch_more(&prefetcher);
     Vector column[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; v++) {
-      if (v < vectors) column[v] = LOAD_VECTOR(b + v * LANES);
+      if (v < vectors) column[v] = is_packed ? packed_vector(packed, v, in_words) : LOAD_VECTOR(b + v * LANES);
+    }
+    if (is_packed) {
+      PREFETCH_FAR(ahead);
+      if (packed_step > 2 * CACHE_LINE) PREFETCH_FAR(ahead + CACHE_LINE);
+      packed += packed_step, ahead += panels->pace;
     }
     UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
-      if (v >= vectors) continue;
+      if (r >= rows || v >= vectors) continue;
 #if PACK == 2
       if (!in_words) acc[r][v] = MULTIPLY_VALUES(a[r * panels->a_row], column[v], acc[r][v]);
       else
@@ -152,23 +172,31 @@ INLINE void micro_kernel(const Panels *panels, int depth, const int vectors, con
   if (prefetches) *panels->prefetcher = prefetcher;
   if (panels->addend) {
     UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
-      if (v < vectors) acc[r][v] += LOAD_VECTOR(panels->addend + r * panels->addend_row + v * LANES);
+      if (r < rows && v < vectors) acc[r][v] += LOAD_VECTOR(panels->addend + r * panels->addend_row + v * LANES);
     }
   }
   UNROLL for (int r = 0; r < MR; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
-    if (v < vectors) STORE_VECTOR(acc[r][v], panels->result + r * panels->result_row + v * LANES);
+    if (r < rows && v < vectors) STORE_VECTOR(acc[r][v], panels->result + r * panels->result_row + v * LANES);
   }
 }
 
 // result = addend + a b, in the first `width` columns, rounded up to whole vectors.
 INLINE void multiply_panels_of(const Panels *panels, int depth, int width, const bool in_words) {
-  if (LANES > 1 && width <= LANES) micro_kernel(panels, depth, 1, in_words, false);
-  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) micro_kernel(panels, depth, 2, in_words, false);
-  else if (panels->prefetcher) micro_kernel(panels, depth, VECTORS, in_words, true);
-  else micro_kernel(panels, depth, VECTORS, in_words, false);
+  if (LANES > 1 && width <= LANES) micro_kernel(panels, depth, MR, 1, in_words, false, false);
+  else if (LANES > 1 && VECTORS > 2 && width <= 2 * LANES) micro_kernel(panels, depth, MR, 2, in_words, false, false);
+  else if (panels->prefetcher) micro_kernel(panels, depth, MR, VECTORS, in_words, true, false);
+  else micro_kernel(panels, depth, MR, VECTORS, in_words, false, false);
 }
 #define multiply_panels(panels, depth, width) multiply_panels_of(panels, depth, width, false)
 #define multiply_word_panels(panels, depth, width) multiply_panels_of(panels, depth, width, true)
+
+// The same, in at least `rows` rows.
+INLINE void multiply_packed_panels(const Panels *panels, int depth, int rows, int width, const bool in_words) {
+  if (width <= LANES) micro_kernel(panels, depth, MR, 1, in_words, false, true);
+  else if (VECTORS > 2 && width <= 2 * LANES) micro_kernel(panels, depth, MR, 2, in_words, false, true);
+  else if (rows <= 4) micro_kernel(panels, depth, 4, VECTORS, in_words, false, true);
+  else micro_kernel(panels, depth, MR, VECTORS, in_words, false, true);
+}
 
 // The columns that multiply_panels reads for this width, so those that a panel must hold.
 INLINE int padded_width(int width) {

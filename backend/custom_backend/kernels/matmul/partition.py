@@ -59,8 +59,6 @@ def split_length(schedule: Schedule, tiles: int, length: int) -> int:
 
 
 def reduce_splits(out: View, partials: View) -> None:
-    """Adds the splits in a fixed order. `partials` has their results, each like `out`, one after another."""
-    sizes, strides = (partials.numel // out.numel, *out.sizes), (out.numel, *partials.strides)
+    """Adds the splits in a fixed order. They are the first dimension of `partials`."""
     whole = out.shaped((1, *out.sizes), (0, *out.strides))
-    spec = ReductionSpec("sum", partials.dtype, (partials.dtype,))
-    run_reduction(spec, whole, [partials.shaped(sizes, strides)], (0,))
+    run_reduction(ReductionSpec("sum", partials.dtype, (partials.dtype,)), whole, [partials], (0,))

@@ -81,6 +81,8 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *finished
       else multiply_lines(&lines, length, results, PASS_ROWS);
       if (spare) add_ends(&lines, length - spare, spare, results, rows);
     }
-    for (int r = 0; r < tile.rows; r++) store_row(problem, tile.m + r, tile.n + left, width, finished + r * STRIP);
+    Columns columns;
+    prepare_columns(&columns, &problem->epilogue, tile.n + left, width);
+    for (int r = 0; r < tile.rows; r++) store_row(problem, &columns, tile.m + r, tile.n + left, width, finished + r * STRIP);
   }
 }

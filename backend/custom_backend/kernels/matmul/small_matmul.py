@@ -1,8 +1,8 @@
 """Launches small_matmul.cl, where setting up a tile would cost more than its arithmetic."""
 
-from custom_backend.kernels.core.library import kernel, longs
+from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import GRAIN, Walk, ceil_div, dims_of
-from custom_backend.runtime.variables import Packed
+from custom_backend.kernels.matmul.epilogue import Epilogue
 from custom_backend.view import View
 
 _MANY = 512  # matrices or rows. Fewer take little time either way, and keep to the usual kernels
@@ -23,29 +23,19 @@ def suits(out: View, a: View, b: View) -> bool:
     return (is_tall or is_wide) and m * n >= _MANY and k < _SHORT_ROW
 
 
-def small_matmul(
-    out: View, a: View, b: View, bias: View | None, alpha: Packed, beta: Packed
-) -> None:
-    device, k, addend = out.device, a.sizes[2], bias or out
+def small_matmul(out: View, a: View, b: View, epilogue: Epilogue) -> None:
+    device, k, addend = out.device, a.sizes[2], epilogue.bias or out
     rows, columns = (*a.strides[:2], 0), (b.strides[0], 0, b.strides[2])
     dims = dims_of(out.sizes, out.strides, rows, columns, addend.strides)
     walk = Walk(device, dims, 4, grain=ceil_div(GRAIN, k + 4))
-    program = kernel(
-        device,
-        "matmul/small_matmul.cl",
-        "small_matmul",
-        T=a.dtype,
-        OUT=out.dtype,
-        HAS_BIAS=bias is not None,
-        LINES_ARE_CONTIGUOUS=a.strides[2] == 1 and b.strides[1] == 1,
-        **walk.macros,
-    )
+    if epilogue.bias:  # the walk finds its elements, so the kernel sees one long row
+        epilogue = epilogue._replace(bias=addend.shaped((1, 1, 1), (0, 0, 1)))
+    macros: Macros = {"T": a.dtype, "LINES_ARE_CONTIGUOUS": a.strides[2] == 1 and b.strides[1] == 1}
     device.launch(
-        program,
+        epilogue.kernel(out, "matmul/small_matmul.cl", "small_matmul", macros | walk.macros),
         walk.items,
-        walk.at(out.offset, a.offset, b.offset, addend.offset),
-        *(view.buffer for view in (out, a, b, bias or b)),
+        walk.at(out.offset, a.offset, b.offset, 0),
+        *(view.buffer for view in (out, a, b)),
         *longs(k, a.strides[2], b.strides[1]),
-        alpha,
-        beta,
+        *epilogue.arguments(a.dtype),
     )

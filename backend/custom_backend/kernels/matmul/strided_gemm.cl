@@ -1,6 +1,5 @@
 // The operands of out = alpha a b + beta bias, as plain strided matrices. matmul.py describes them.
-#include "core/arithmetic.cl"
-#include "matmul/matrix.cl"
+#include "matmul/epilogue.cl"
 
 // X_UNIT names the stride of X that is known to be 1: that between its rows, columns, or neither.
 #define BY_ROW 0
@@ -13,23 +12,27 @@ typedef struct {
   global const STORAGE(A) *a;  // each points at the start of one matrix
   global const STORAGE(B) *b;
   global STORAGE(OUT) *out;
-  global const STORAGE(T) *bias;  // or null
-  Matrix a_layout, b_layout, out_layout, bias_layout;
-  Value alpha, beta;
+  Matrix a_layout, b_layout, out_layout;
+  Epilogue epilogue;
+  global const char *packed;
 } Problem;
 
 #define A_ALONG_K (A_UNIT != BY_ROW)
 #define B_ALONG_K (B_UNIT == BY_ROW)
 
+// float32 may be multiplied as bfloat16, if the user has allowed that.
+#define ROUNDS_OPERANDS (T_BYTES < B_BYTES)
+#define AS_T(value) (ROUNDS_OPERANDS ? DECODE(T, ENCODE(T, value)) : (value))
+
 INLINE Value load_a(const Problem *problem, long m, long k) {
-  return DECODE(A, problem->a[ELEMENT(problem->a_layout, A_UNIT, m, k)]);
+  return AS_T(DECODE(A, problem->a[ELEMENT(problem->a_layout, A_UNIT, m, k)]));
 }
 
 INLINE Value load_b(const Problem *problem, long k, long n) {
-  return DECODE(B, problem->b[ELEMENT(problem->b_layout, B_UNIT, k, n)]);
+  return AS_T(DECODE(B, problem->b[ELEMENT(problem->b_layout, B_UNIT, k, n)]));
 }
 
-#if PACK > 1
+#if PACK > 1 && !ROUNDS_OPERANDS
 #define LOADS_WORDS
 
 // `count` elements that lie `step` apart, the first in the low bits, and then zeros.
@@ -70,26 +73,14 @@ INLINE Value load_b_word(const Problem *problem, long k, long n, int count) {
 }
 #endif
 
-#if B_UNIT != NEITHER && LANES > 1
+#if B_UNIT != NEITHER && LANES > 1 && !ROUNDS_OPERANDS
 #define ADDRESS_OF_B(problem, k, n) ((problem)->b + ELEMENT((problem)->b_layout, B_UNIT, k, n))
 #define VECTOR_OF_B(problem, k, n) vector_at(ADDRESS_OF_B(problem, k, n))
 #endif
+#define address_of_c(problem, m, n) ((problem)->out + ELEMENT((problem)->out_layout, OUT_UNIT, m, n))
+#define C_STEP(problem) ELEMENT((problem)->out_layout, OUT_UNIT, 0, 1)
 #if OUT_UNIT == BY_COLUMN
-#define ADDRESS_OF_C(problem, m, n) ((problem)->out + ELEMENT((problem)->out_layout, OUT_UNIT, m, n))
+#define PREFETCHES_C
 #endif
 #define PREFETCH_A(problem, m, k) PREFETCH((problem)->a + ELEMENT((problem)->a_layout, A_UNIT, m, k))
 #define PREFETCH_B(problem, k, n) PREFETCH((problem)->b + ELEMENT((problem)->b_layout, B_UNIT, k, n))
-
-INLINE void store_c(const Problem *problem, long m, long n, Value acc) {
-#if T_IS_COMPLEX
-  if (!equal(problem->alpha, (Value)(1, 0)))  // a product with 1 would turn an infinity into NaN
-#endif
-    acc = multiply(acc, problem->alpha);
-#ifdef BIAS_UNIT
-  if (problem->bias) {
-    const Value bias = DECODE(T, problem->bias[ELEMENT(problem->bias_layout, BIAS_UNIT, m, n)]);
-    acc = add_scaled(acc, bias, problem->beta);
-  }
-#endif
-  problem->out[ELEMENT(problem->out_layout, OUT_UNIT, m, n)] = ENCODE(OUT, acc);
-}

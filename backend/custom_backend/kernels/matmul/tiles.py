@@ -64,6 +64,10 @@ class Tiling(NamedTuple):
         """The launch size for FOR_EACH_TILE."""
         return minimum(tiles, self.schedule.units * _GROUPS_PER_UNIT) * self.schedule.group
 
+    def count(self, batch: int, m: int, n: int) -> int:
+        """Of the largest tiles."""
+        return batch * ceil_div(m, self.rows) * ceil_div(n, self.columns)
+
     def tile_shape(self, batch: int, m: int, n: int, k: int) -> tuple[int, int]:
         """The rows and columns of a tile, for `batch` matmuls of m x k by k x n."""
         return (

@@ -1,6 +1,7 @@
 // What the integer matmuls share: blocks of activations as signed bytes, and weights as unsigned
 // ones. A weight's byte is its value in steps of WEIGHT_STEP, plus WEIGHT_OFFSET.
 #include "quantization/scaled_rules.cl"
+#include "matmul/epilogue.cl"
 #include "matmul/micro_kernel.cl"
 
 #define BLOCK 32
@@ -15,13 +16,13 @@ typedef struct {
 
 typedef struct {
   long m, n, blocks;
-  long x, x_row, out, bias, elements, scales;  // offsets, of which an absent bias's is negative
+  long x, x_row, out, elements, scales;  // offsets
   long tile_rows, tile_columns;
 } IntegerGemmParams;
 
-#define INTEGER_PARAMETERS                                                                            \
-  IntegerGemmParams params, global Stored *out, global const Stored *bias, global const uchar *elements, \
-      global const uchar *scales
+#define INTEGER_PARAMETERS \
+  IntegerGemmParams params, global STORAGE(OUT) *out, global const uchar *elements, global const uchar *scales, EPILOGUE_PARAMETERS
+#define OUT_AT(m, column) (out + params.out + (m) * params.n + (column))
 
 INLINE void quantize_block(Activations *block, global const Stored *x) {
   Floats values[BLOCK / SPAN];
@@ -66,8 +67,4 @@ INLINE Words weight_bytes(Words codes, int part) { return codes ^ EACH_BYTE(128)
 INLINE FloatAcc weight_scales(Words exponents) {
   const FloatAcc powers = AS_FLOAT_ACC(max(exponents, (Words)0x400000));
   return fma(powers, (FloatAcc)0, powers);
-}
-
-INLINE void store_result(const IntegerGemmParams *params, global Stored *out, global const Stored *bias, long m, long n, float acc) {
-  out[params->out + m * params->n + n] = ENCODE(T, params->bias < 0 ? acc : acc + DECODE(T, bias[params->bias + n]));
 }

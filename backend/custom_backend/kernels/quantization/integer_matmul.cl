@@ -89,6 +89,7 @@ INLINE void multiply_blocks(float *accs, bool is_first, global const Activations
 }
 
 KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
+  const Epilogue epilogue = EPILOGUE_OF(0, 0);
   Weights staged[MAX_BLOCKS];
   float accs[(MAX_ROWS + TILE_HEIGHT) * STRIP] ALIGNED;
   const long across = (params.n + params.tile_columns - 1) / params.tile_columns;
@@ -99,12 +100,14 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
     const long first = part * params.blocks / parts;
     const int count = (part + 1) * params.blocks / parts - first, width = min(params.n - n, (long)STRIP);
     stage_weights(staged, &params, elements + params.elements, scales + params.scales, n, first, count);
+    Columns columns;
+    prepare_columns(&columns, &epilogue, n, width);
     for (int r = 0; r < rows; r += TILE_HEIGHT) {
       const int height = min(rows - r, TILE_HEIGHT);
-      for (int i = 0; i < height; i++) prefetch_row(out + params.out + (top + r + i) * params.n + n, STRIP * T_BYTES);
+      for (int i = 0; i < height; i++) prefetch_row(OUT_AT(top + r + i, n), STRIP * OUT_BYTES);
       multiply_blocks(accs + r * STRIP, !part, x + (top + r) * params.blocks + first, params.blocks, height, staged, count);
       for (int i = r; part == parts - 1 && i < r + height; i++) {
-        VECTOR_LOOP for (int j = 0; j < width; j++) store_result(&params, out, bias, top + i, n + j, accs[i * STRIP + j]);
+        store_run(&epilogue, &columns, OUT_AT(top + i, n), 1, top + i, n, accs + i * STRIP, width);
       }
     }
   }
@@ -116,6 +119,7 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
 
 KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, LaunchChunk chunk) {
   local float partial[MAX_ROWS][GROUP];
+  const Epilogue epilogue = EPILOGUE_OF(0, 0);
   const int lid = get_local_id(0), slice = lid % SLICES;
   const long down = (params.m + MAX_ROWS - 1) / MAX_ROWS;
   FOR_EACH_TILE(tile, chunk) {
@@ -142,7 +146,7 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, LaunchChu
     for (int r = slice; r < rows; r += SLICES) {
       float sum = 0;
       for (int other = 0; other < SLICES; other++) sum += partial[r][lid - slice + other];
-      store_result(&params, out, bias, top + r, n, sum);
+      store_element(&epilogue, OUT_AT(top + r, n), top + r, n, sum);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }

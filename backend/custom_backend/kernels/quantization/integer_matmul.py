@@ -8,6 +8,7 @@ from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.kernels.matmul import dots
+from custom_backend.kernels.matmul.epilogue import Epilogue
 from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks
 from custom_backend.kernels.matmul.tiles import tiling
 from custom_backend.kernels.quantization.scaled import Scaled
@@ -57,12 +58,12 @@ def _cpu_tile_shape(schedule: Schedule, m: int, n: int, row_bytes: int) -> tuple
     return ceil_div(m, down), ceil_div(ceil_div(n, ceil_div(tasks, down)), _STRIP) * _STRIP
 
 
-def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations: str) -> None:
-    """out = x w^T + bias, with x quantized on the way, where that `suits`. `out` is contiguous."""
+def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activations: str) -> None:
+    """The epilogue of x w^T, with x quantized on the way, where that `suits`. `out` is contiguous."""
     if not out.numel:
         return
     device, schedule, (m, n) = out.device, out.device.schedule, out.sizes
-    x, bias = with_unit_step(x), bias and with_unit_step(bias)
+    x = with_unit_step(x)
     blocks, row_bytes = w.scales.sizes[-1], w.elements.sizes[-1]
     tiles = tiling(device, x.dtype)
     lanes = max(tiles.lanes, 8) if schedule.is_cpu else 1
@@ -85,12 +86,12 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     tasks = ceil_div(m, rows) * ceil_div(n, columns)
     params = _PARAMS.pack(
         m=m, n=n, blocks=blocks, x=x.offset, x_row=x.strides[0], out=out.offset,
-        bias=bias.offset if bias else -1, elements=w.elements.offset, scales=w.scales.offset,
+        elements=w.elements.offset, scales=w.scales.offset,
         tile_rows=rows, tile_columns=columns,
     )  # fmt: skip
-    operands = (params, out.buffer, (bias or x).buffer, w.elements.buffer, w.scales.buffer)
+    operands = (params, out.buffer, w.elements.buffer, w.scales.buffer, *epilogue.arguments(x.dtype))
     if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MAX_STEPS:
-        program = kernel(device, "quantization/integer_matvec.cl", "integer_matvec", **macros)
+        program = epilogue.kernel(out, "quantization/integer_matvec.cl", "integer_matvec", macros)
         device.launch(program, tasks, *operands, x.buffer)
         return
     file = "quantization/integer_matmul.cl"
@@ -98,7 +99,7 @@ def integer_matmul(out: View, x: View, w: Scaled, bias: View | None, activations
     items = work_items(schedule, x.numel if schedule.is_cpu else m * blocks)
     program = kernel(device, file, "quantize_activations", **macros)
     device.launch(program, items, params, x.buffer, quantized.buffer)
-    program = kernel(device, file, "integer_matmul", **macros)
+    program = epilogue.kernel(out, file, "integer_matmul", macros)
     if schedule.is_cpu:
         device.launch(program, tasks, *operands, quantized.buffer)
         return

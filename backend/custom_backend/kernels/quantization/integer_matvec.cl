@@ -87,6 +87,7 @@ INLINE FloatAcc multiply_lines(const Step *steps, long blocks, global const ucha
 }
 
 KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {
+  const Epilogue epilogue = EPILOGUE_OF(0, 0);
   Step steps[MAX_STEPS];
   float lane_sums[FEW_ROWS][STRIP * SHARE] ALIGNED;
   const long count = (params.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
@@ -106,10 +107,15 @@ KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {
       STORE_VECTOR(multiply_lines(steps + m * count, params.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
                    lane_sums[m] + j * SHARE);
     }
-    for (long m = 0; m < params.m; m++) VECTOR_LOOP for (int j = 0; j < width; j++) {
-      float acc = 0;
-      UNROLL for (int i = 0; i < SHARE; i++) acc += lane_sums[m][j * SHARE + i];
-      store_result(&params, out, bias, m, n + j, acc);
+    Columns columns;
+    prepare_columns(&columns, &epilogue, n, width);
+    for (long m = 0; m < params.m; m++) {
+      float accs[STRIP];
+      VECTOR_LOOP for (int j = 0; j < width; j++) {
+        accs[j] = 0;
+        UNROLL for (int i = 0; i < SHARE; i++) accs[j] += lane_sums[m][j * SHARE + i];
+      }
+      store_run(&epilogue, &columns, OUT_AT(m, n), 1, m, n, accs, width);
     }
   }
 }

@@ -1,11 +1,7 @@
 // The operands of out = x w^T + bias, or of out = x w under AS_STORED, for a block-scaled w whose
 // blocks run along its rows. Only the part of w that a tile is staging is ever decoded.
-#include "core/arithmetic.cl"
+#include "matmul/epilogue.cl"
 #include "quantization/scaled_values.cl"
-
-#ifndef OUT
-#define OUT T
-#endif
 
 typedef struct {
   long rows, length;  // of one matrix
@@ -13,35 +9,35 @@ typedef struct {
 } Weights;
 
 typedef struct {
-  long x, out, bias, elements, scales, tensor_scale;  // offsets, of which an absent bias's is negative
-  long x_row, out_row;                                // within a row, both are contiguous
+  long x, out, elements, scales, tensor_scale;  // offsets
+  long x_row, out_row;                          // within a row, both are contiguous
   Weights w;
 } Layouts;
 
 typedef struct {
   global const Stored *x;
   global STORAGE(OUT) *out;
-  global const Stored *bias;  // or null
   global const uchar *elements;
   global const Scale *scales;
   global const float *tensor_scales;  // under ROW_SCALES, one for each row of w
   float tensor_scale;
   long x_row, out_row;
   Weights w;
+  Epilogue epilogue;
 } Problem;
 
-#define GEMM_PARAMETERS                                                                  \
-  Layouts at, global const Stored *x, global STORAGE(OUT) *out, global const Stored *bias,  \
-      global const uchar *elements, global const Scale *scales, global const float *tensor_scales
-#define GEMM_ARGUMENTS at, x, out, bias, elements, scales, tensor_scales
+#define GEMM_PARAMETERS                                                                       \
+  Layouts at, global const Stored *x, global STORAGE(OUT) *out, global const uchar *elements, \
+      global const Scale *scales, global const float *tensor_scales
+#define GEMM_ARGUMENTS at, x, out, elements, scales, tensor_scales
 #define SHARED_TENSOR_SCALE (ROW_SCALES ? 1 : tensor_scale_at(tensor_scales, at.tensor_scale))
 
-INLINE Problem problem_of(long matrix, GEMM_PARAMETERS) {
+INLINE Problem problem_of(long matrix, Epilogue epilogue, GEMM_PARAMETERS) {
   const long row = matrix * at.w.rows;
-  return (Problem){x + at.x, out + at.out, at.bias < 0 ? 0 : bias + at.bias,
+  return (Problem){x + at.x, out + at.out,
                    elements + at.elements + row * at.w.row_bytes, scales + at.scales + row * at.w.row_scales,
                    tensor_scales + at.tensor_scale + (ROW_SCALES ? row : 0), SHARED_TENSOR_SCALE, at.x_row,
-                   at.out_row, at.w};
+                   at.out_row, at.w, epilogue};
 }
 
 INLINE float tensor_scale_of(const Problem *problem, long row) {
@@ -75,11 +71,7 @@ INLINE Value load_b(const Problem *problem, long k, long n) {
          scale_values((Uints)scale, (Uints)(uint)place, tensor_scale_of(problem, row)).s0;
 }
 
-INLINE void store_c(const Problem *problem, long m, long n, Value acc) {
-  if (problem->bias) acc += DECODE(T, problem->bias[n]);
-  problem->out[m * problem->out_row + n] = ENCODE(OUT, acc);
-}
-
+#define address_of_c(problem, m, n) ((problem)->out + (m) * (problem)->out_row + (n))
 #define CUSTOM_PACK_B
 #include "matmul/gemm.cl"
 

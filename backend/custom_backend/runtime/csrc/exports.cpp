@@ -48,6 +48,12 @@ int32_t custom_owns_lock(Queue* queue) { return queue->is_mine(); }
 int32_t custom_has_large_stack() { return has_large_stack(); }
 void custom_count_build() { shared.builds++; }
 
+void custom_set_const_arguments(Queue* queue, cl_kernel kernel, uint64_t bits) { queue->set_const_arguments(kernel, bits); }
+void custom_set_packer(Queue* queue, cl_kernel kernel, cl_kernel packer, size_t arguments) {
+  queue->set_packer(kernel, packer, arguments);
+}
+void custom_note_sharing(Queue* queue, cl_mem buffer) { queue->packed_weights.note_sharing(buffer); }
+
 int32_t custom_launch(Queue* queue, cl_kernel kernel, const char* grid, const uint16_t* sizes,
                       size_t arguments, const char* data, size_t bytes, const ArgumentPatch* patches, size_t patch_count) {
   return code_of([&] {

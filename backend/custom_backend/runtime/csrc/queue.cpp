@@ -22,6 +22,7 @@ std::atomic<void (*)(Queue&, cl_kernel, cl_event, int64_t)> launch_observer = nu
 
 constexpr int64_t kMaxQueuedLaunches = 1024;  // behind a slow kernel, each holds host memory
 constexpr size_t kSmallTransfer = 64 << 10, kTransferChunk = 256 << 10;
+constexpr Grid kPackerGrid{1, {64, 1, 1}, {1, 0, 0}, true};  // PACKER_ITEMS in packed_weights.cl
 
 template <typename Wait>
 static void without_gil(Wait wait) {
@@ -47,6 +48,7 @@ void Queue::unlock() {
 // In a forked child, where the lock's holder may not exist.
 void Queue::abandon() {
   state.is_forked = true;
+  new (&packed_weights) PackedWeights();
   if (is_mine()) return;
   new (&mutex_) std::mutex();
   owner_ = pthread_t{};
@@ -98,8 +100,7 @@ void Queue::keep_last_large(cl_event event) {
 }
 
 // A kernel keeps its arguments, so only changed ones are set. A new buffer may have a freed one's handle.
-void Queue::set_arguments(const Launch& launch) {
-  Arguments& last = arguments_[launch.kernel];
+void Queue::set_arguments(const Launch& launch, Kernel& last) {
   const bool is_known = last.buffers_made == state.buffers_made && last.data.size() == launch.data.size();
   last.buffers_made = -1;
   size_t at = 0;
@@ -108,23 +109,69 @@ void Queue::set_arguments(const Launch& launch) {
     if (!is_known || std::memcmp(&last.data[at], &launch.data[at], size)) {
       check(cl.SetKernelArg(launch.kernel, position, size, &launch.data[at]));
     }
+    if (!launch.sizes[position] && !(position < 64 && last.const_arguments >> position & 1)) {
+      note_write(read_at<cl_mem>(launch, at));
+    }
     at += size;
   }
   last.data = launch.data;
   last.buffers_made = state.buffers_made;
 }
 
-void Queue::launch(const Launch& launch) {
+void Queue::note_write(cl_mem buffer) {
+  if (!packed_weights.is_empty()) packed_weights.note_write(buffer);
+}
+
+void Queue::set_const_arguments(cl_kernel kernel, uint64_t bits) {
+  std::lock_guard guard(*this);
+  kernels_[kernel].const_arguments = bits;
+}
+
+void Queue::set_packer(cl_kernel kernel, cl_kernel packer, size_t arguments) {
+  std::lock_guard guard(*this);
+  kernels_[kernel].packer = packer;
+  kernels_[kernel].packer_arguments = arguments;
+}
+
+void Queue::launch(const Launch& launch, PackingAllocator* allocator) {
   std::lock_guard guard(*this);
   if (listener && listener->takes(*this, launch)) return;
-  set_arguments(launch);
+  Kernel& kernel = kernels_[launch.kernel];
+  kernel.packer ? launch_with_packer(launch, kernel, allocator) : run(launch, kernel);
+}
+
+// See Note [Packed weights].
+void Queue::launch_with_packer(const Launch& given, const Kernel& kernel, PackingAllocator* allocator) {
+  Launch launch = given;  // the allocator may call Python, and a finalizer there may patch the original
+  Launch packing{kernel.packer, kPackerGrid, {launch.sizes.begin(), launch.sizes.begin() + kernel.packer_arguments}, {}, {}};
+  const size_t first_source = sizeof(cl_mem) + launch.sizes[1], end = first_source + (kernel.packer_arguments - 2) * sizeof(cl_mem);
+  packing.data.assign(launch.data.begin(), launch.data.begin() + end);
+  fill(packing, 0, kernel.packer);
+  PackedWeights::Key key{{packing.data.begin(), packing.data.end()}, {}};
+  for (size_t at = first_source; at < end; at += sizeof(cl_mem)) key.sources.push_back(read_at<cl_mem>(launch, at));
+
+  auto [copy, is_due] = packed_weights.read(key);
+  const bool is_packed = copy != nullptr;
+  const size_t bytes = read_at<int64_t>(launch, sizeof(cl_mem));
+  if (is_due && allocator) copy = allocator->allocate(bytes);
+  if (copy) fill(launch, 0, copy.get());
+  if (const auto memory = read_at<cl_mem>(launch, 0); memory && !is_packed) {
+    fill(packing, 0, memory);
+    run(packing, kernels_[packing.kernel]);
+    if (copy) packed_weights.keep(key, copy, bytes);
+  }
+  run(launch, kernels_[launch.kernel]);
+}
+
+void Queue::run(const Launch& launch, Kernel& kernel) {
+  set_arguments(launch, kernel);
   const size_t threads = launch.grid.is_divisible ? host_threads_for(launch.grid.items[0]) : 0;
-  threads ? launch_on_host_threads(launch, threads) : launch_in_queue(launch);
+  threads ? launch_on_host_threads(launch, kernel, threads) : launch_in_queue(launch);
   shared.launches++;
 }
 
 // See Note [Kernels on the host's threads].
-void Queue::launch_on_host_threads(const Launch& launch, size_t threads) {
+void Queue::launch_on_host_threads(const Launch& launch, Kernel& kernel, size_t threads) {
   if (!is_done(last_)) finish();
   const auto observer = launch_observer.load(std::memory_order_relaxed);
   const auto start = observer || threads > 1 ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point();
@@ -134,9 +181,8 @@ void Queue::launch_on_host_threads(const Launch& launch, size_t threads) {
     return cl.EnqueueNDRangeKernel(inline_queues_[thread], launch.kernel, 2, offset, size, group, 0, nullptr, nullptr);
   };
   if (threads > 1) {
-    bool& was_short = arguments_[launch.kernel].was_short;
-    check(share_among_threads(items, threads, was_short, spin_watch_, run_range));
-    was_short = std::chrono::steady_clock::now() - start < kShortRange;
+    check(share_among_threads(items, threads, kernel.was_short, spin_watch_, run_range));
+    kernel.was_short = std::chrono::steady_clock::now() - start < kShortRange;
   } else {
     check(run_range(0, 0, items));
   }
@@ -204,6 +250,7 @@ void Queue::transfer(size_t bytes, Command command) {
 // written: a driver may keep a copy. That suits a small one, and a large one is waited for.
 void Queue::upload(const Upload& upload) {
   if (listener && listener->takes(*this, upload)) return;
+  note_write(upload.buffer);
   const auto write = [&](cl_queue queue, size_t first, size_t count, bool blocks, cl_event* event) {
     return cl.EnqueueWriteBuffer(queue, upload.buffer, blocks, upload.offset + first, count,
                                  static_cast<const char*>(upload.host) + first, 0, nullptr, event);
@@ -213,6 +260,7 @@ void Queue::upload(const Upload& upload) {
       const int32_t code = write(queue, first, count, queue != main_, nullptr);
       return code || queue != main_ ? code : cl.Finish(queue);
     });
+    note_write(upload.buffer);  // another thread may have packed it half written
   } else if (std::lock_guard guard(*this); char* const address = host_address_of(upload.buffer, upload.bytes)) {
     std::memcpy(address + upload.offset, upload.host, upload.bytes);
   } else if (may_run_inline()) {
@@ -243,6 +291,7 @@ void Queue::download(void* host, cl_mem buffer, size_t offset, size_t bytes) {
 
 cl_event Queue::start_copy(cl_mem buffer, size_t offset, size_t bytes, void* host, bool writes_host) {
   std::lock_guard guard(*this);
+  if (!writes_host) note_write(buffer);
   cl_event event = nullptr;
   check(writes_host ? cl.EnqueueReadBuffer(main_, buffer, false, offset, bytes, host, 0, nullptr, &event)
                     : cl.EnqueueWriteBuffer(main_, buffer, false, offset, bytes, host, 0, nullptr, &event));

@@ -21,11 +21,13 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstring>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
 #include "opencl.h"
+#include "packed_weights.h"
 #include "spin_watch.h"
 
 #pragma GCC visibility push(default)
@@ -57,6 +59,18 @@ struct Launch {
   std::vector<char> data;       // the arguments, end to end
   std::vector<ArgumentPatch> patches;
 };
+
+template <typename Value>
+void fill(Launch& launch, uint32_t at, Value value) {
+  std::memcpy(launch.data.data() + at, &value, sizeof value);
+}
+
+template <typename Value>
+Value read_at(const Launch& launch, uint32_t at) {
+  Value value;
+  std::memcpy(&value, launch.data.data() + at, sizeof value);
+  return value;
+}
 
 struct Upload {
   cl_mem buffer;
@@ -96,6 +110,11 @@ struct Listener {
   virtual Flag note(Queue*, Note, int64_t address, const char* reason) = 0;
 };
 
+// Where a launch may get the memory for a new packed copy. See Note [Packed weights].
+struct PackingAllocator {
+  virtual PackedCopy allocate(size_t bytes) = 0;  // null if it would rather not
+};
+
 // Process-wide. native.py sees the same memory.
 struct Shared {
   std::atomic<int64_t> launches, builds, uploads, upload_bytes, downloads, download_bytes, hits;
@@ -124,6 +143,7 @@ class Queue {
     bool is_forked = false, has_one_core = false, is_shared = false, has_svm_buffers = false;
   } state;
   const int index;
+  PackedWeights packed_weights;
 
   Queue(int index, cl_queue main, std::vector<cl_queue> inline_queues)
       : index(index), main_(main), inline_queues_(std::move(inline_queues)) {}
@@ -135,7 +155,11 @@ class Queue {
   bool defers_checks() const { return shared.is_deferred || (is_mine() && state.deferring); }
   void abandon();
 
-  void launch(const Launch&);
+  // Bit n says that the kernel only reads the buffer that is its argument n.
+  void set_const_arguments(cl_kernel, uint64_t bits);
+  void set_packer(cl_kernel, cl_kernel packer, size_t arguments);
+
+  void launch(const Launch&, PackingAllocator* = nullptr);
   void upload(const Upload&);
   void download(void* host, cl_mem buffer, size_t offset, size_t bytes);
   // Returns at once. The event is the caller's to release.
@@ -144,8 +168,11 @@ class Queue {
   bool is_idle();
 
  private:
-  struct Arguments {
-    std::vector<char> data;
+  struct Kernel {
+    uint64_t const_arguments = 0;
+    cl_kernel packer = nullptr;
+    size_t packer_arguments = 0;
+    std::vector<char> data;  // the arguments that it has now
     int64_t buffers_made = -1;
     bool was_short = false;  // its last launch that was shared among the host's threads
   };
@@ -154,13 +181,16 @@ class Queue {
   bool may_run_inline();
   char* host_address_of(cl_mem, size_t bytes);
   size_t host_threads_for(size_t items);
-  void launch_on_host_threads(const Launch&, size_t threads);
+  void launch_with_packer(const Launch&, const Kernel&, PackingAllocator*);
+  void run(const Launch&, Kernel&);
+  void note_write(cl_mem);
+  void launch_on_host_threads(const Launch&, Kernel&, size_t threads);
   void launch_in_queue(const Launch&);
   template <typename Command>
   void transfer(size_t bytes, Command);
   void keep_last(cl_event);
   void keep_last_large(cl_event);
-  void set_arguments(const Launch&);
+  void set_arguments(const Launch&, Kernel&);
   template <typename Command>
   void wait(Command);
 
@@ -168,7 +198,7 @@ class Queue {
   const std::vector<cl_queue> inline_queues_;  // one for each thread. Their commands run in the call that enqueues them
   cl_event last_ = nullptr;  // the newest command on the main queue, or null once that is known to be empty
   cl_event last_large_ = nullptr;  // the newest launch of several work-items, or asynchronous copy
-  std::unordered_map<cl_kernel, Arguments> arguments_;
+  std::unordered_map<cl_kernel, Kernel> kernels_;
   SpinWatch spin_watch_;
   std::mutex mutex_;
   std::atomic<pthread_t> owner_{};

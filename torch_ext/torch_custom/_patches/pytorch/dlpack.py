@@ -111,7 +111,9 @@ def prepare_dlpack_export(address: int) -> None:
     elif described.device_type == _EXTENSION:
         custom.synchronize(described.device_id)  # DLPack has no way to name an OpenCL queue
         buffer = memory.blocks.get(start >> memory.OFFSET_BITS)  # an empty tensor may have none
-        described.data = (buffer or devices.get(described.device_id).placeholder).int_ptr
+        exported = buffer or devices.get(described.device_id).placeholder
+        exported.device.note_sharing(exported.memory)
+        described.data = exported.int_ptr
         described.device_type = _OPENCL
         described.byte_offset = start & memory.OFFSET_MASK if buffer else 0
 

@@ -89,10 +89,12 @@ class Allocator final : public c10::DeviceAllocator {
 
   // One in-order queue is what makes it safe to hand the block out again at once.
   void free(void* address) {
+    custom::PackedWeights::Dropped copies;  // freed after the mutex is
     std::unique_lock lock(mutex);
     const size_t number = number_of(address);
     const Block& block = blocks_[number];
     Pool& pool = pools_[block.device];
+    if (auto& packed = pool.queue->packed_weights; !packed.is_empty()) copies = packed.note_release(block.buffer);
     account(pool, block, &Stat::decrease);
     note_release(block.buffer);
     if (block.holds) {
@@ -129,6 +131,7 @@ class Allocator final : public c10::DeviceAllocator {
     Block& block = blocks_[number];
     if (block.holds += change) return;
     if (block.is_foreign) {
+      pools_[block.device].queue->packed_weights.note_release(block.buffer);  // being shared, it has no copies to free
       numbers_.erase(buffer);
       custom::cl.ReleaseMemObject(std::exchange(block.buffer, nullptr));
       return unused_numbers_.push_back(number);
@@ -168,6 +171,13 @@ class Allocator final : public c10::DeviceAllocator {
     return pool;
   }
 
+  // Packed copies leave half of the budget free, since on a CPU the rest of the machine needs memory too.
+  bool can_spare(c10::DeviceIndex index, size_t bytes) {
+    std::lock_guard lock(mutex);
+    const Pool& pool = pools_[index];
+    return bytes <= pool.largest_block && pool.allocated() + pool.parked_bytes + bytes <= pool.budget() / 2;
+  }
+
   bool is_open(c10::DeviceIndex index) const { return index >= 0 && index < kMaxDevices && pools_[index].open; }
 
   c10::Device device_of(const void* address) {
@@ -194,7 +204,7 @@ class Allocator final : public c10::DeviceAllocator {
 
   void emptyCache(c10::MempoolId_t) override {
     for (Pool& pool : pools_) {
-      release_cached(pool);
+      release_spare(pool);
       std::lock_guard lock(mutex);
       pool.outgrown.clear();
     }
@@ -268,6 +278,11 @@ class Allocator final : public c10::DeviceAllocator {
       release_cached(pool, bytes - bytes / 5, requested);
     }
     lock.lock();
+    if (pool.reserved() + bytes > pool.budget()) {
+      lock.unlock();
+      release_spare(pool);
+      lock.lock();
+    }
     if (pool.reserved() + bytes > pool.budget()) bytes = requested;
     if (pool.reserved() + bytes > pool.budget()) refuse(index, pool, requested);
 
@@ -282,7 +297,7 @@ class Allocator final : public c10::DeviceAllocator {
     try {
       buffer = create(true);
       if (!buffer) {  // the driver ran out before the budget did
-        release_cached(pool);
+        release_spare(pool);
         buffer = create(false);
       }
     } catch (...) {
@@ -342,6 +357,12 @@ class Allocator final : public c10::DeviceAllocator {
     pool.stats.reserved_bytes[kAll].decrease(blocks_[number].bytes);
     pool.stats.num_device_free++;
     unused_numbers_.push_back(number);
+  }
+
+  // All that no tensor needs.
+  void release_spare(Pool& pool) {
+    if (pool.open) pool.queue->packed_weights.drop_all();
+    release_cached(pool);
   }
 
   void release_cached(Pool& pool, size_t from_bytes = 0, size_t below_bytes = SIZE_MAX) {
@@ -422,6 +443,13 @@ BlockHold::~BlockHold() { the_allocator.change_holds(buffer_, -1); }
 
 c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* buffer) {
   return the_allocator.allocate_on(index, bytes, buffer);
+}
+
+custom::PackedCopy allocate_packed_copy(c10::DeviceIndex index, size_t bytes) {
+  if (!the_allocator.can_spare(index, bytes)) return nullptr;
+  custom::cl_mem buffer;
+  const auto memory = std::make_shared<c10::DataPtr>(allocate_on(index, bytes, &buffer));
+  return {memory, buffer};
 }
 
 SHIM_EXPORT void* custom_adopt(int index, custom::cl_mem buffer) {

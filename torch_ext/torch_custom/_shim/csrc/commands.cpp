@@ -1,6 +1,8 @@
 // See Note [Command lists].
 #include "commands.h"
 
+#include <c10/core/GradMode.h>
+
 namespace shim {
 
 command::Launch* CommandList::add_launch(const RecordedLaunch& recorded) {
@@ -80,6 +82,13 @@ bool Interpreter::run(c10::function_ref<bool()> on_sizes) {
   return true;
 }
 
+// Training has a better use for the memory. An outer op's plan could not account for it.
+custom::PackedCopy Interpreter::allocate(size_t bytes) {
+  const auto requires_grad = [](const Operand& operand) { return operand.tensor->requires_grad(); };
+  const bool is_training = is_in_backward_pass() || (c10::GradMode::is_enabled() && std::ranges::any_of(bindings_.operands, requires_grad));
+  return is_training || Recording::is_active() ? nullptr : allocate_packed_copy(queue_.index, bytes);
+}
+
 bool Interpreter::check(const command::Check& check, size_t next) {
   Recording::add(CheckEnd{});
   flags_read_ += check.reads_flag;
@@ -109,7 +118,7 @@ void Interpreter::execute(Command& command, int64_t iteration) {
   std::visit(Match{
                  [&](command::Launch& launch) {
                    patch(launch, bindings_, buffers_, draws_, iteration, caller);
-                   queue_.launch(launch.launch);
+                   queue_.launch(launch.launch, this);
                  },
                  [&](command::Upload& found) { upload(found); },
                  [&](command::Download& found) { download(found); },

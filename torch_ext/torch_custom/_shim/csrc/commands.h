@@ -23,6 +23,7 @@ struct Bindings {
   c10::ArrayRef<Number> numbers{};
   c10::ArrayRef<Operand> host_operands{};
   c10::GeneratorImpl* generator = nullptr;
+  c10::ArrayRef<Operand> operands{};
 };
 
 // A run's buffers are numbered by slot: first each region's, then each allocation's.
@@ -120,7 +121,7 @@ class CommandList {
 };
 
 // One run of a list. The queue's lock must be held throughout.
-class Interpreter {
+class Interpreter final : custom::PackingAllocator {
  public:
   Interpreter(CommandList&, custom::Queue&, const Bindings&);
   // False if it stopped: at a check that failed, or where `on_sizes` refused those that it has read.
@@ -135,6 +136,7 @@ class Interpreter {
   int64_t caller = 0;     // see Note [Where an error comes from]
 
  private:
+  custom::PackedCopy allocate(size_t bytes) override;
   bool check(const command::Check&, size_t next);
   void read_sizes(const command::ReadSizes&);
   void execute(Command&, int64_t iteration = 0);

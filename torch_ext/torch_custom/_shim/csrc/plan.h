@@ -101,7 +101,9 @@ struct Plan {
 // For each result of a trace that has them, the registers of its sizes and then of its strides.
 using GeometryRegisters = std::unordered_map<const c10::TensorImpl*, std::vector<int64_t>>;
 
-inline Bindings bindings_of(const Signature& call) { return {call.regions, call.numbers, call.host_operands, call.generator}; }
+inline Bindings bindings_of(const Signature& call) {
+  return {call.regions, call.numbers, call.host_operands, call.generator, call.operands};
+}
 
 // Fills in `plan`, or returns why there can be none. `before` describes the operands as they were before the call.
 const char* make_plan(Plan& plan, const Recording&, c10::ArrayRef<Geometry> before, c10::ArrayRef<c10::IValue> results,

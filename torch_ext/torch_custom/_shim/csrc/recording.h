@@ -1,14 +1,13 @@
 // What a thread asks of the device while Python plans an op.
 #pragma once
 
-#include <cstring>
 #include <variant>
 
 #include "signature.h"
 
 namespace shim {
 
-using custom::Launch;
+using custom::fill, custom::Launch, custom::read_at;
 
 // A buffer that is not the allocator's, such as a table of constants or the status record.
 using Table = std::shared_ptr<custom::OpaqueBuffer>;
@@ -130,18 +129,6 @@ struct PhiloxState {
 };
 // Moves the generator past one op's draw. Returns the state before it, and a serial number for argument patches.
 std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl&);
-
-template <typename Value>
-void fill(Launch& launch, uint32_t at, Value value) {
-  std::memcpy(launch.data.data() + at, &value, sizeof value);
-}
-
-template <typename Value>
-Value read_at(const Launch& launch, uint32_t at) {
-  Value value;
-  std::memcpy(&value, launch.data.data() + at, sizeof value);
-  return value;
-}
 
 // Calls `visit` with each buffer among the arguments, and its place in the data.
 template <typename Visit>

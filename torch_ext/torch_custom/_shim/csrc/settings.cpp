@@ -29,9 +29,10 @@ void for_each_setting(Visit visit) {
   visit("autocast_dtype", 8, static_cast<int>(at::autocast::get_autocast_dtype(kCustom)));
   visit("autocast", 1, !keys.excluded_.has(DispatchKey::AutocastPrivateUse1));
   visit("grad_mode", 1, c10::GradMode::is_enabled());
-  visit("backward_pass", 1, torch::autograd::get_current_graph_task_id() != -1);
+  visit("backward_pass", 1, is_in_backward_pass());
   visit("forward_ad", 1, is_forward_ad_active());
   visit("functorch", 1, is_functorch_active(keys.included_));
+  visit("bfloat16_matmul", 1, context.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) == at::Float32Precision::BF16);
   visit("deterministic", 2, context.deterministicAlgorithms() << 1 | context.deterministicAlgorithmsWarnOnly());
   visit("fill_uninitialized_memory", 1, context.deterministicFillUninitializedMemory());
   visit("fused_attention", 2, context.userEnabledFlashSDP() << 1 | context.userEnabledMemEfficientSDP());
@@ -45,6 +46,8 @@ uint64_t current_settings() {
   for_each_setting([&](const char*, int bits, uint64_t value) { word = word << bits | value; });
   return word;
 }
+
+bool is_in_backward_pass() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 bool are_transforms_active() {
   return is_functorch_active(c10::impl::tls_local_dispatch_key_set().included_) || is_forward_ad_active();

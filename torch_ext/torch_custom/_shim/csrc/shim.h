@@ -45,6 +45,8 @@ c10::DeviceIndex checked_device(c10::DeviceIndex index);
 size_t size_class(size_t bytes, size_t classes = 16);
 c10::Allocator* device_allocator();
 c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* buffer = nullptr);
+// Null if the memory cannot be spared. See Note [Packed weights].
+custom::PackedCopy allocate_packed_copy(c10::DeviceIndex index, size_t bytes);
 custom::Queue& queue_of(c10::DeviceIndex index);
 bool is_open(c10::DeviceIndex index);
 c10::Device device_of(const void* address);

@@ -80,6 +80,7 @@ class Signature {
 uint64_t current_settings();
 // Those of torch.func, or forward-mode AD.
 bool are_transforms_active();
+bool is_in_backward_pass();
 // op_stack.cpp. A hash of the names of the ops that this thread is inside.
 uint64_t op_stack_digest();
 

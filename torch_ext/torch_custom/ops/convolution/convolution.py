@@ -51,7 +51,7 @@ def _output_channels(input: Tensor, weight: Tensor, transposed: bool, groups: in
     return out_channels
 
 
-def _geometry(
+def geometry_of(
     input: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool,
     output_padding: Sizes, groups: int,
 ) -> tuple[list[ConvAxis], Ints]:  # fmt: skip
@@ -121,7 +121,7 @@ def convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes,
     dilation: Sizes, transposed: bool, output_padding: Sizes, groups: int, *_cudnn_flags: Any,
 ) -> Tensor:  # fmt: skip
-    conv_axes, shape = _geometry(
+    conv_axes, shape = geometry_of(
         input, weight, stride, padding, dilation, transposed, output_padding, groups
     )
     if bias is not None:
@@ -150,7 +150,7 @@ def convolution_backward(
     padding: Sizes, dilation: Sizes, transposed: bool, output_padding: Sizes, groups: int,
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    conv_axes, shape = _geometry(
+    conv_axes, shape = geometry_of(
         input, weight, stride, padding, dilation, transposed, output_padding, groups
     )
     check_gradient("convolution_backward", grad_output, shape, input)

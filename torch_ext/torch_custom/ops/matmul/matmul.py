@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.copy.copy import apart_from
-from custom_backend.kernels.matmul.matmul import matmul
+from custom_backend.kernels.matmul.epilogue import Epilogue
+from custom_backend.kernels.matmul.matmul import linear, matmul
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.view import View
 from torch_custom._compat import private
@@ -90,7 +91,8 @@ def _gemm(
     result = torch.empty_like(out) if out.is_conj() or out.is_neg() else out
     target = as_batch(result)
     addend = addend and apart_from(target, addend.expanded(target.sizes), in_step=True)
-    matmul(target, apart_from(target, a), apart_from(target, b), addend, *scales)
+    a, b = apart_from(target, a), apart_from(target, b)
+    linear(target, a, [b], Epilogue(addend, *scales), ambient.read("bfloat16_matmul"))
     return out if result is out else out.copy_(result)
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from custom_backend.kernels.matmul.epilogue import Epilogue, FusedOps
 from custom_backend.kernels.quantization.integer_matmul import integer_matmul, suits
 from custom_backend.kernels.quantization.scaled_matmul import scaled_matmul
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.ambient import are_transforms_active
 from torch_custom._dispatch.gradients import Tensors, differentiate
 from torch_custom._dispatch.placement import same_device
+from torch_custom.ops.fusion.epilogues import EPILOGUE_SCHEMA, fused_forms, fused_op, fused_ops
 from torch_custom.ops.matmul._linear_maps import multilinear
 from torch_custom.quant.tensors import _ops, _reference, _rules
 from torch_custom.quant.tensors._activations import check_activations, round_activations, rounded
@@ -64,30 +66,41 @@ def _on_cpu(
 
 
 def _on_device(
-    x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, activations: str | None
-) -> Tensor:
-    weight = w.on_device()
+    x: Tensor, w: Parts, bias: Tensor | None, as_stored: bool, activations: str | None,
+    fused: FusedOps | None = None, dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    weight, rows = w.on_device(), prod(x.shape[:-1])
+    out = x.new_empty((*x.shape[:-1], w.shape[as_stored]), dtype=dtype)
     if activations and (as_stored or not suits(weight, activations)):
-        bias = None if bias is None else bias.float()
-        return _on_device(rounded(x, activations), w, bias, as_stored, None).to(x.dtype)
-    out, rows = _empty(x, w, bias, as_stored), prod(x.shape[:-1])
+        x, activations = rounded(x, activations), None
     target, source = (view_of(tensor.reshape(rows, tensor.shape[-1])) for tensor in (out, x))
-    addend = None if bias is None else view_of(bias)
+    epilogue = Epilogue(None if bias is None else view_of(bias).expanded((1, *target.sizes)), fused=fused)
     if activations:
-        integer_matmul(target, source, weight, addend, activations)
+        integer_matmul(target, source, weight, epilogue, activations)
     else:
-        scaled_matmul(target, source, weight, addend, as_stored)
+        scaled_matmul(target, source, weight, epilogue, as_stored)
     return out
 
 
+_ARGUMENTS = f"Tensor x, {_ops.PARTS_SCHEMA}, SymInt[] shape, int block_size, Tensor? bias, bool as_stored, str? activations"
 _matmul = _ops.define(
-    f"scaled_matmul(Tensor x, {_ops.PARTS_SCHEMA}, SymInt[] shape, int block_size, Tensor? bias, "
-    "bool as_stored, str? activations=None) -> Tensor",
-    _check,
-    fake=_empty,
-    cpu=_on_cpu,
-    device=_on_device,
+    f"scaled_matmul({_ARGUMENTS}=None) -> Tensor", _check, fake=_empty, cpu=_on_cpu, device=_on_device
 )
+
+
+def _new_fused(*arguments: Any) -> Tensor:
+    return _empty(*_check(*arguments[:-3])).to(arguments[-1])
+
+
+@fused_op(f"fused_scaled_matmul({_ARGUMENTS}, {EPILOGUE_SCHEMA})", _new_fused)
+def _fused_matmul(*arguments: Any) -> Tensor:
+    *own, number, operands, dtype = arguments
+    x, w, bias, as_stored, activations = _check(*own)
+    fused = fused_ops(number, operands, w.shape[as_stored])
+    return _on_device(x, w, bias, as_stored, activations, fused, dtype)
+
+
+fused_forms[_matmul] = _fused_matmul
 
 
 def _backward(

@@ -7,8 +7,11 @@ dtype as T, under names that no other section has. With `lanes` for `single`, th
 import re
 from functools import cache
 
+import pyopencl as cl
+
 from custom_backend.dtypes import BY_NAME
-from custom_backend.kernels.core.library import definitions, with_includes
+from custom_backend.kernels.core.library import Macros, definitions, generated, with_includes
+from custom_backend.runtime.device import Device
 
 _SECTION = re.compile(
     r"^#pragma arithmetic\((\w+), (single|lanes)\)$(.*?)^#pragma end$", re.M | re.S
@@ -20,6 +23,13 @@ _MACRO = re.compile(r"^#define (\w+)", re.M)
 def with_sections(source: str) -> str:
     """`source` has included core/types.cl, and has defined none of the macros of arithmetic.cl."""
     return _SECTION.sub(lambda match: _section(match[1], match[2], match[3]), source)
+
+
+def with_prelude(device: Device, prelude: str, file: str, name: str, macros: Macros) -> cl.Kernel:
+    """As `library.kernel`, with generated text in front of the macros. That may have sections."""
+    includes = (f'#include "{path}"' for path in file.split())
+    text = "\n".join([prelude, *definitions(macros), *includes])
+    return generated(device, text, name, with_sections)
 
 
 def _section(dtype: str, variant: str, functions: str) -> str:
