@@ -7,6 +7,7 @@ import copy
 import sys
 import tempfile
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -50,6 +51,39 @@ def mobilenet():
     return model
 
 
+def convnext():
+    """Random weights. Its blocks would start as next to nothing."""
+    return transformers.ConvNextModel(transformers.ConvNextConfig(layer_scale_init_value=0.5))
+
+
+def whisper_encoder():
+    return pretrained("openai/whisper-tiny")().encoder
+
+
+class UNet(nn.Module):
+    """As used for segmentation, with random weights."""
+
+    def __init__(self, widths=(32, 64, 128, 256)):
+        super().__init__()
+        self.down = nn.ModuleList(map(self._block, (3, *widths), widths))
+        self.up = nn.ModuleList(self._block(3 * width, width) for width in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], 2, 1)
+
+    @staticmethod
+    def _block(inputs, width):
+        layers = ((nn.Conv2d(given, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()) for given in (inputs, width))
+        return nn.Sequential(*chain(*layers))
+
+    def forward(self, x):
+        skipped = [self.down[0](x)]
+        for block in self.down[1:]:
+            skipped.append(block(nn.functional.max_pool2d(skipped[-1], 2)))
+        x = skipped.pop()
+        for block in self.up:
+            x = block(torch.cat([nn.functional.interpolate(x, scale_factor=2), skipped.pop()], 1))
+        return (self.head(x),)
+
+
 MINILM, RESNET = (
     pretrained("sentence-transformers/all-MiniLM-L6-v2"),
     pretrained("microsoft/resnet-50"),
@@ -65,6 +99,9 @@ CASES = {
     "ResNet-50, 1": (RESNET, images(1)),
     "ResNet-50, 8": (RESNET, images(8)),
     "MobileNetV2, 1": (mobilenet, images(1)),
+    "ConvNeXt-T, 1": (convnext, images(1)),
+    "Whisper-tiny's encoder, 1": (whisper_encoder, partial(torch.randn, 1, 80, 3000)),
+    "U-Net, 1": (UNet, images(1)),
 }
 
 

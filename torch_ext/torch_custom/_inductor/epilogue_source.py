@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._python_dispatch import _disable_current_modes
 
 from custom_backend.dtypes import FLOAT32, DType
 from custom_backend.runtime import devices
-from torch_custom._device.memory import DTYPES
+from torch_custom._device.memory import DTYPES, TORCH_DTYPES
 from torch_custom._inductor.formulas import Call, names_in
 from torch_custom._inductor.graphs import is_view, name_of, value_of
 from torch_custom._inductor.routes import call_on_nodes
@@ -25,6 +26,7 @@ _PLACES = {"scalar": "0, 0", "column": "0, n + i", "row": "m, 0", "full": "m, n 
 # An index in an operand would make the op count as one that may fail.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.uint8, torch.int8)
 _FILLS = names_in("full scalar_tensor")  # their last argument is the number
+_CLAMPS = names_in("clamp clamp_max clamp_min relu")
 _MAX_INLINED_DEPTH = 10
 
 
@@ -69,15 +71,30 @@ def extent_of(operand: Node, user: Node, column_dim: int) -> Extent | None:
     return "full" if has_columns else "row"
 
 
+class _Rounding(NamedTuple):
+    value: Value  # a float32
+    dtype: DType  # that it is rounded to
+
+
+def _commutes_with_rounding(call: Call, dtype: DType) -> bool:
+    """Rounding keeps order, so it can wait until after a clamp to numbers that the dtype holds. That saves a second one."""
+    with _disable_current_modes():
+        bounds = call.operands[1:]
+        return call.name in _CLAMPS and all(
+            not isinstance(bound, Node) and torch.tensor(bound, dtype=TORCH_DTYPES[dtype], device="cpu").item() == bound
+            for bound in bounds
+        )
+
+
 class EpilogueWriter:
     """`chain` starts with the GEMM, and only its last node is used elsewhere."""
 
     def __init__(self, chain: Sequence[Node], column_dim: int) -> None:
         result = value_of(chain[0])
         self._values = values = Values(devices.get(result.device.index).info.has_float64)
-        self._unrounded: dict[Value, Value] = {}
+        self._pending: dict[Value, _Rounding] = {}  # for each value that is a rounded one
         self.operands: dict[tuple[Node, Extent], str] = {}
-        known = {chain[0]: self._rounded(values.make("ACC", (), FLOAT32, varies=LANE | STEP), DTYPES[result.dtype])}
+        known = {chain[0]: self._cast(values.make("ACC", (), FLOAT32, varies=LANE | STEP), DTYPES[result.dtype])}
 
         for node in chain[1:]:
 
@@ -86,29 +103,39 @@ class EpilogueWriter:
 
             known[node] = self._computed(node, input_of)
         last = known[chain[-1]]
-        self._result = self._unrounded.get(last, last)  # the store rounds it
+        pending = self._pending.get(last)
+        self._result = pending.value if pending and pending.dtype is last.dtype else last  # the store rounds it
 
     def _computed(self, node: Any, input_of: Callable[[Node], Value]) -> Value:
         if is_view(node):
             return input_of(node.args[0])
         if node.target is CAST:
-            return self._rounded(input_of(node.args[0]), DTYPES[value_of(node).dtype])
+            return self._cast(input_of(node.args[0]), DTYPES[value_of(node).dtype])
         call = step_of(node)
         assert call
         operands = [
             input_of(operand) if isinstance(operand, Node) else self._values.constant(operand, dtype)
             for operand, dtype in zip(call.operands, call.formula.inputs, strict=True)
         ]
-        value = self._values.apply(call.name, call.formula, operands)
-        rounded = self._values.stored(value, value.dtype)
-        self._unrounded[rounded] = value
-        return rounded
+        pending = self._pending.get(operands[0])
+        if pending and _commutes_with_rounding(call, pending.dtype):
+            operands[0] = pending.value
+            wide = call.formula._replace(inputs=(FLOAT32,) * len(operands), result=FLOAT32)
+            return self._cast(self._cast(self._values.apply(call.name, wide, operands), pending.dtype), call.formula.result)
+        result = call.formula.result
+        value = self._values.apply(call.name, call.formula._replace(result=result.widened), operands)
+        return self._cast(value, result)
 
-    def _rounded(self, value: Value, dtype: DType) -> Value:
-        rounded = self._values.cast(value, dtype)
-        if value.dtype is FLOAT32 and rounded is not value and dtype.kind == "float":
-            self._unrounded[rounded] = value
-        return rounded
+    def _cast(self, value: Value, dtype: DType) -> Value:
+        pending = self._pending.get(value)
+        if pending and dtype is pending.dtype:
+            value = pending.value
+        result = self._values.cast(value, dtype)
+        if pending and dtype is FLOAT32:
+            self._pending[result] = pending
+        elif value.dtype is FLOAT32 and dtype.widened is FLOAT32 and result is not value:
+            self._pending[result] = _Rounding(value, dtype)
+        return result
 
     def _operand(self, node: Any, extent: Any, depth: int = 0) -> Value:
         """What makes a vector or a scalar is computed here too, which saves its launch."""

@@ -48,7 +48,7 @@ INLINE global Weight *weight_of(const Problem *problem, long channel, long k) {
 }
 
 #ifdef BUILD_correlate
-#define CUSTOM_STORE_ROW
+#define CUSTOM_STORE_ROWS
 #if CHANNELS_LAST
 #define A_ALONG_K 1
 #define B_ALONG_K WEIGHT_ALONG_K
@@ -104,25 +104,37 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
   }
 }
 
-INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs) {
-  const long channel = problem->first_output + m;
-  write_dense(problem->params, &problem->epilogue, problem->dense + problem->first_output * problem->params->dense.channel,
-              problem->pixels, m, accs);
-  prefetch_dense(problem->params, problem->dense, problem->pixels, channel + MR);
+INLINE void store_rows(const Problem *problem, const Columns *columns, long m, long n, const Value *accs, int pitch, int rows,
+                       int width) {
+  global Dense *of_group = problem->dense + problem->first_output * problem->params->dense.channel;
+  for (int r = 0; r < rows; r++) {
+    write_dense(problem->params, &problem->epilogue, of_group, problem->pixels, m + r, accs + r * pitch);
+    prefetch_dense(problem->params, of_group, problem->pixels, m + r + MR);
+  }
 }
 
 #elif defined(BUILD_correlate)
+// Pixels of one row whose taps all lie inside share the work of finding them.
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
   const ConvParams *params = problem->params;
   const Coords tap = tap_of(params, k);
   Coords pixel = coords_of(m, params->length);
-  for (int r = 0; r < rows; r++, advance(&pixel, 1, params->length)) {
-    im2col_row(params, problem->input, problem->group, pixel, tap, block + r * A_ROW, depth);
+  for (int r = 0, count; r < rows; r += count, advance(&pixel, count, params->length)) {
+    count = is_clear_of_sides(params, pixel, min(rows - r, MR)) ? min(rows - r, MR) : 1;
+    im2col_rows(params, problem->input, problem->group, pixel, count, tap, block + r * A_ROW, A_ROW, depth);
   }
 }
 
-INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs) {
-  write_channels(problem->params, &problem->epilogue, columns, dense_of(problem, n, m), m, n, accs, width);
+INLINE void store_rows(const Problem *problem, const Columns *columns, long m, long n, const Value *accs, int pitch, int rows,
+                       int width) {
+  const ConvParams *params = problem->params;
+  global STORAGE(OUT) *targets[MR];
+  Coords pixel = coords_of(m, params->length);
+  for (int r = 0; r < rows; r++, advance(&pixel, 1, params->length)) {
+    targets[r] = problem->dense + dense_at(params, pixel, problem->first_output + n);
+    prefetch_run(targets[r] + PIXELS_AHEAD * params->dense.axis[2], width);
+  }
+  store_block(&problem->epilogue, columns, targets, 1, m, n, accs, pitch, rows, width);
 }
 
 #elif !CHANNELS_LAST
@@ -176,8 +188,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
     const Coords tap = tap_of(params, n + j);
     Coords pixel = coords_of(k, params->length);
     for (int d = 0; d < depth; d++, advance(&pixel, 1, params->length)) {
-      im2col_row(params, problem->input, problem->group, pixel, tap, panels[j / NR] + d * NR,
-                   min(columns - j, NR));
+      im2col_rows(params, problem->input, problem->group, pixel, 1, tap, panels[j / NR] + d * NR, 0, min(columns - j, NR));
     }
   }
 }

@@ -212,11 +212,10 @@ def _correlate(problem: Correlation, weight: View) -> None:
         return _correlate_depthwise(problem, weight, along_k)
     if rows := _as_matrices(problem):
         return linear(*rows, [_permuted(weight.shaped(weight.sizes[:3], weight.strides[:3]), (0, 2, 1))], problem.epilogue)
-    size, packer = winograd.tile_size(problem), None
+    size, packer, matrices = winograd.tile_size(problem), None, None
     is_done = winograd.correlate(problem, weight, size) if size else None
     if problem.channels_last and not size and can_pack(tiles, weight):
         packer = packer_for_gemm(tiles, weight.dtype, [_permuted(weight, (0, *along_k, 1))], True)
-        matrices = weight.shaped((1, 1, 1), (0, 0, 1))  # never read
     else:
         matrices = _weight_matrices(problem, weight, along_k, is_done)
     m, n = (problem.pixels, problem.outputs) if problem.channels_last else (problem.outputs, problem.pixels)
@@ -272,11 +271,12 @@ def _stride_as_one(sizes: Ints, strides: Ints) -> int | None:
 
 
 def _gemm_operands(
-    problem: Correlation, weight: View, is_done: View | None = None
+    problem: Correlation, weight: View | None, is_done: View | None = None
 ) -> tuple[Macros, Sequence[Argument]]:
-    macros = shared_macros(problem) | tiles_of(problem).macros | {"WEIGHT_ALONG_K": weight.strides[2] == 1}
+    strides = weight.strides if weight else (0, 0, 1)
+    macros = shared_macros(problem) | tiles_of(problem).macros | {"WEIGHT_ALONG_K": strides[2] == 1}
     flag = is_done.buffer if is_done else NO_BUFFER
-    return macros, (*arguments(problem, weight, Config(*weight.strides)), flag)
+    return macros, (*arguments(problem, weight, Config(*strides)), flag)
 
 
 def _correlate_depthwise(problem: Correlation, weight: View, along_k: Ints) -> None:
@@ -296,7 +296,7 @@ def _correlate_depthwise(problem: Correlation, weight: View, along_k: Ints) -> N
         splits = ceil_div(problem.pixels, length)
         config = Config(tile_rows=ceil_div(channels, blocks * _PANEL), split_length=length, splits=splits)
         file, items = "convolution/depthwise_packed.cl", splits * blocks
-        return launch(file, "correlate", problem, weight, config, items, {}, packer=packer)
+        return launch(file, "correlate", problem, None, config, items, {}, packer=packer)
     weight = _permuted(weight, (*along_k, 0, 1) if problem.channels_last else (0, 1, *along_k))
     if _stride_as_one(weight.sizes, weight.strides) != 1:
         weight = contiguous_copy(weight)

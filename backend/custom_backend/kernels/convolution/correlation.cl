@@ -112,6 +112,17 @@ INLINE void read_run(Value *to, global const STORAGE(T) *from, int count) {
   VECTOR_LOOP for (int i = 0; i < count; i++) to[i] = DECODE(T, from[i]);
 }
 
+// One to three vectors long, with no loop.
+INLINE void read_short_run(Value *to, global const STORAGE(T) *from, int count) {
+#if LANES > 1
+  STORE_ANYWHERE(read_vector(from), to);
+  if (count > 2 * LANES) STORE_ANYWHERE(read_vector(from + LANES), to + LANES);
+  STORE_ANYWHERE(read_vector(from + count - LANES), to + count - LANES);
+#else
+  read_run(to, from, count);
+#endif
+}
+
 INLINE void prefetch_bytes(global const void *start, long bytes) {
   _Pragma("nounroll") for (long i = 0; i < bytes; i += CACHE_LINE) PREFETCH((global const char *)start + i);
 }
@@ -120,28 +131,32 @@ INLINE void prefetch_bytes(global const void *start, long bytes) {
 #if CHANNELS_LAST
 #define PIXELS_AHEAD 12
 
-INLINE void write_channels(const ConvParams *params, const Epilogue *epilogue, const Columns *columns, global STORAGE(OUT) *to,
-                           long pixel, long channel, const Value *accs, int count) {
-  prefetch_run(to + PIXELS_AHEAD * params->dense.axis[2], count);
-  store_run(epilogue, columns, to, 1, pixel, channel, accs, count);
+// Whether `count` pixels lie in one row, and no tap of theirs reaches beyond its ends.
+INLINE bool is_clear_of_sides(const ConvParams *params, Coords pixel, int count) {
+  const int left = pixel.axis[2] * params->step[2] + params->start[2], reach = (params->extent[2] - 1) * params->dilation[2];
+  return pixel.axis[2] + count <= params->length[2] && left + min(reach, 0) >= 0 &&
+         left + (count - 1) * params->step[2] + max(reach, 0) < params->size[2];
 }
 
-// line[i] = patch[k + i, pixel], where `tap` is k's place.
-INLINE void im2col_row(const ConvParams *params, global const STORAGE(T) *input, long group, Coords pixel,
-                         Coords tap, Value *line, int count) {
+// lines[p * pitch + i] = patch[k + i, pixel + p], where `tap` is k's place. Several pixels must be clear of the sides.
+INLINE void im2col_rows(const ConvParams *params, global const STORAGE(T) *input, long group, Coords pixel, int pixels,
+                        Coords tap, Value *lines, int pitch, int count) {
   // A row of taps that lies inside is one run, which matters where channels are few.
-  const int left = pixel.axis[2] * params->step[2] + params->start[2];
   const bool whole_rows = params->dilation[2] * params->input.axis[2] == params->inputs && params->groups == 1 &&
-                          left >= 0 && left + (params->extent[2] - 1) * params->dilation[2] < params->size[2];
+                          is_clear_of_sides(params, pixel, 1);
+  const long apart = params->step[2] * params->input.axis[2];
   for (int done = 0, channel = tap.outer; done < count; channel = 0) {
     const int taps = whole_rows ? params->extent[2] - tap.axis[2] : 1;
     const int run = min(count - done, taps * (int)params->inputs - channel);
     const long at = input_at(params, pixel, tap, group * params->inputs + channel);
-    if (at >= 0) {
-      read_run(line + done, input + at, run);
-      prefetch_run(input + at + PIXELS_AHEAD * params->step[2] * params->input.axis[2], run);
-    } else {
-      VECTOR_LOOP for (int i = 0; i < run; i++) line[done + i] = 0;
+    if (at < 0) {
+      for (int p = 0; p < pixels; p++) VECTOR_LOOP for (int i = 0; i < run; i++) lines[p * pitch + done + i] = 0;
+    } else if (run >= LANES && run <= 3 * LANES) {
+      PREFETCH(input + at + PIXELS_AHEAD * apart);
+      OUTER_LOOP for (int p = 0; p < pixels; p++) read_short_run(lines + p * pitch + done, input + at + p * apart, run);
+    } else for (int p = 0; p < pixels; p++) {
+      read_run(lines + p * pitch + done, input + at + p * apart, run);
+      prefetch_run(input + at + (p + PIXELS_AHEAD) * apart, run);
     }
     done += run;
     advance(&tap, taps, params->extent);

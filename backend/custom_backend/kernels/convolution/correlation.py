@@ -10,7 +10,7 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.matmul.epilogue import PLAIN, Epilogue
 from custom_backend.kernels.matmul.packed_weights import Packer, attach
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
-from custom_backend.runtime.buffer import Argument
+from custom_backend.runtime.buffer import NO_BUFFER, Argument
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import Ints, View, span
 
@@ -96,7 +96,7 @@ def shared_macros(problem: Correlation) -> Macros:
 
 
 def launch(
-    file: str, name: str, problem: Correlation, weight: View, config: Config, items: int,
+    file: str, name: str, problem: Correlation, weight: View | None, config: Config, items: int,
     macros: Macros, *more: Argument, packer: Packer | None = None,
 ) -> None:  # fmt: skip
     """For the kernels that are no GEMM."""
@@ -107,8 +107,8 @@ def launch(
     dense.device.launch(program, items, *first, *arguments(problem, weight, config), *more, *last)
 
 
-def arguments(problem: Correlation, weight: View, config: Config) -> tuple[Argument, ...]:
-    """The ConvParams, and the three arrays."""
+def arguments(problem: Correlation, weight: View | None, config: Config) -> tuple[Argument, ...]:
+    """The ConvParams, and the three arrays. A kernel with packed weights has no others."""
     source, dense, extents, conv_axes, groups, *_ = problem
     _check_limits(problem)
     spare = 3 - len(conv_axes)
@@ -121,10 +121,10 @@ def arguments(problem: Correlation, weight: View, config: Config) -> tuple[Argum
         taps=prod(extents), pixels=problem.pixels, length=length, size=size, extent=extent,
         step=steps, dilation=dilations, start=starts,
         input=_strides(source), input_end=source.offset + span(source.sizes, source.strides),
-        dense=_strides(dense), weight_at=weight.offset,
+        dense=_strides(dense), weight_at=weight.offset if weight else 0,
         **config._asdict(),
     )  # fmt: skip
-    return params, source.buffer, dense.buffer, weight.buffer
+    return params, source.buffer, dense.buffer, weight.buffer if weight else NO_BUFFER
 
 
 def _strides(view: View) -> Packed:

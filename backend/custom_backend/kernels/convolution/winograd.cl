@@ -334,15 +334,20 @@ INLINE bool multiply_tiles(TASK_PARAMETERS) {
   for (int s = 0; s < count; s++, advance(&output_tile, 1, params->length)) {
     const int top = TILE * output_tile.axis[1], left = TILE * output_tile.axis[2];
     Value least = INFINITY, most = 0;
-    for (int h = 0; h < TILE && top + h < height; h++) for (int w = 0; w < TILE && left + w < width; w++) {
-      Vector magnitudes = 0;
-      for (int v = 0; v * LANES < outputs; v++) magnitudes += AS_FLOAT_ACC(AS_WORDS(accs[s][h][w][v]) & 0x7fffffff);
-      const Value size = sum_of_lanes(magnitudes);
-      is_trusted &= size < INFINITY;
-      least = min(least, size), most = max(most, size);
-      const long at = dense_at(params, output_tile, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / TILE);
-      const long pixel = ((long)output_tile.outer * height + top + h) * width + left + w;
-      write_channels(params, epilogue, &columns, dense + at, pixel, m, (const Value *)accs[s][h][w], outputs);
+    OUTER_LOOP for (int h = 0; h < TILE && top + h < height; h++) {
+      const int pixels = min(width - left, TILE);
+      global STORAGE(OUT) *targets[TILE];
+      OUTER_LOOP for (int w = 0; w < pixels; w++) {
+        Vector magnitudes = 0;
+        for (int v = 0; v * LANES < outputs; v++) magnitudes += AS_FLOAT_ACC(AS_WORDS(accs[s][h][w][v]) & 0x7fffffff);
+        const Value size = sum_of_lanes(magnitudes);
+        is_trusted &= size < INFINITY;
+        least = min(least, size), most = max(most, size);
+        targets[w] = dense + dense_at(params, output_tile, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / TILE);
+        prefetch_run(targets[w] + params->dense.axis[2], outputs);
+      }
+      const long pixel = ((long)output_tile.outer * height + top + h) * width + left;
+      store_block(epilogue, &columns, targets, 1, pixel, m, (const Value *)accs[s][h], sizeof ***accs / sizeof(Value), pixels, outputs);
     }
     is_trusted &= TILE == 2 || most <= MAX_SPREAD * least;
   }

@@ -83,7 +83,7 @@ def correlate(problem: Correlation, weight: View, size: int) -> View:
     config = Config(point_stride, row_stride, 1, rows, columns)
     macros: Macros = {"TILE": size, "MAX_OUTPUTS": most, "MAX_TILES": _MAX_TILES[size]}
     more = is_done.buffer, *longs(height, width)
-    launch(_FILE, "correlate", output_tiles, weight, config, items, macros, *more, packer=packer)
+    launch(_FILE, "correlate", output_tiles, None, config, items, macros, *more, packer=packer)
     return is_done
 
 

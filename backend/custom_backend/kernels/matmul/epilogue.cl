@@ -58,7 +58,7 @@
 #define OPERAND_FIELDS(dtype, name) global const STORAGE(dtype) *name; long name##_row;
 #define OPERAND_PARAMETERS_OF(dtype, name) , global const STORAGE(dtype) *name, long name##_offset, long name##_row
 #define OPERAND_VALUES(dtype, name) , name + name##_offset, name##_row
-#define COLUMN_ARRAY(type, name) type name[MAX_RUN + CHUNK];
+#define COLUMN_ARRAY(type, name) type name[MAX_RUN + CHUNK] __attribute__((aligned(4 * CHUNK)));
 
 typedef struct {
   global const STORAGE(BIAS) *bias;  // or null
@@ -120,24 +120,32 @@ INLINE void store_element(const Epilogue *epilogue, global STORAGE(OUT) *to, lon
 }
 #define store_c(problem, m, n, acc) store_element(&(problem)->epilogue, address_of_c(problem, m, n), m, n, acc)
 
-// `width` prepared columns from n, which lie `step` apart.
-INLINE void store_run(const Epilogue *epilogue, const Columns *columns, global STORAGE(OUT) *to, long step, long m, long n,
-                      const Value *accs, int width) {
-#if CHUNK == 1
-  VECTOR_LOOP for (int j = 0; j < width; j++) store_chunk(epilogue, columns, to + j * step, 1, m, n + j, accs + j, 1);
-#else
-#ifndef BIAS_IS_OUT
+// `width` prepared columns from n, in each of `rows` rows from m. Their accumulators are `pitch` apart.
+INLINE void store_block(const Epilogue *epilogue, const Columns *columns, global STORAGE(OUT) *const *targets, long step, long m,
+                        long n, const Value *accs, int pitch, int rows, int width) {
+#if CHUNK > 1 && !defined(BIAS_IS_OUT)
   // A whole last chunk that overlaps the one before it is faster than a loop over what is left.
   if (step == 1 && width >= CHUNK) {
     OUTER_LOOP for (int next = 0; next < width; next += CHUNK) {
-      const int j = min(next, width - CHUNK);
-      store_chunk(epilogue, columns, to + j, 1, m, n + j, accs + j, CHUNK);
+      const long j = min(next, width - CHUNK);
+      // Inside, so that the columns' values stay in registers.
+      OUTER_LOOP for (int r = 0; r < rows; r++) store_chunk(epilogue, columns, targets[r] + j, 1, m + r, n + j, accs + r * pitch + j, CHUNK);
     }
     return;
   }
 #endif
-  for (int j = 0; j < width; j += FUSES ? CHUNK : width) {
-    store_chunk(epilogue, columns, to + j * step, step, m, n + j, accs + j, FUSES ? min(width - j, CHUNK) : width);
-  }
+  const int most = CHUNK == 1 || FUSES ? CHUNK : width;
+  OUTER_LOOP for (int r = 0; r < rows; r++) {
+#if CHUNK == 1
+    VECTOR_LOOP
 #endif
+    for (int j = 0; j < width; j += most) {
+      store_chunk(epilogue, columns, targets[r] + j * step, step, m + r, n + j, accs + r * pitch + j, min(width - j, most));
+    }
+  }
+}
+
+INLINE void store_run(const Epilogue *epilogue, const Columns *columns, global STORAGE(OUT) *to, long step, long m, long n,
+                      const Value *accs, int width) {
+  store_block(epilogue, columns, &to, step, m, n, accs, 0, 1, width);
 }

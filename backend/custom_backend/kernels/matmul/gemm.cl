@@ -17,7 +17,7 @@
 // The cpu schedule packs panels and stores rows by calling the hooks in vectorised loops. These optional
 // hooks make that faster:
 //
-//   CUSTOM_PACK_A, CUSTOM_PACK_B, CUSTOM_STORE_ROW    the includer supplies that function, after the include
+//   CUSTOM_PACK_A, CUSTOM_PACK_B, CUSTOM_STORE_ROWS   the includer supplies that function, after the include
 //   PREFETCH_A(problem, m, k), PREFETCH_B(problem, k, n)        may be given an element out of range
 //   PREFETCHES_C                                                so may address_of_c, and rows are contiguous
 //   ADDRESS_OF_B(problem, k, n)                                 likewise; for an operand with contiguous lines
@@ -64,7 +64,9 @@ INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long 
 // panels[j / NR][d * NR + j % NR] = B[k + d * STEP, n + j]. The columns beyond are already zero.
 INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, int depth, long n,
                    int columns);
-INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs);
+// At most MR rows.
+INLINE void store_rows(const Problem *problem, const Columns *columns, long m, long n, const Value *accs, int pitch, int rows,
+                       int width);
 
 #ifndef CUSTOM_PACK_A
 INLINE void pack_a(const Problem *problem, Value *block, long m, int rows, long k, int depth) {
@@ -131,9 +133,12 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
 }
 #endif
 
-#ifndef CUSTOM_STORE_ROW
-INLINE void store_row(const Problem *problem, const Columns *columns, long m, long n, int width, const Value *accs) {
-  store_run(&problem->epilogue, columns, address_of_c(problem, m, n), C_STEP(problem), m, n, accs, width);
+#ifndef CUSTOM_STORE_ROWS
+INLINE void store_rows(const Problem *problem, const Columns *columns, long m, long n, const Value *accs, int pitch, int rows,
+                       int width) {
+  global STORAGE(OUT) *targets[MR];
+  for (int r = 0; r < rows; r++) targets[r] = address_of_c(problem, m + r, n);
+  store_block(&problem->epilogue, columns, targets, C_STEP(problem), m, n, accs, pitch, rows, width);
 }
 #endif
 
@@ -290,13 +295,16 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
             multiply_word_panels(&panels, depth, tile.columns - j);
           }
         }
-        for (int r = first; is_last && r < end; r++) {
-          Value *row = results + (r - first) * TILE_COLUMNS;
+        for (int r = first; is_last && r < end; r += MR) {
+          Value *block = results + (r - first) * TILE_COLUMNS;
+          const int rows = min(end - r, MR);
 #if HAS_COMPENSATION
-          VECTOR_LOOP for (int j = 0; j < tile.columns; j++) row[j] = add(row[j], negate(compensation[j]));
+          for (Value *row = block; row < block + rows * TILE_COLUMNS; row += TILE_COLUMNS) {
+            VECTOR_LOOP for (int j = 0; j < tile.columns; j++) row[j] = add(row[j], negate(compensation[j]));
+          }
 #endif
-          if (nontemporal) store_row_nontemporal(problem, tile.m + r, tile.n, tile.columns, row);
-          else store_row(problem, &columns, tile.m + r, tile.n, tile.columns, row);
+          if (!nontemporal) store_rows(problem, &columns, tile.m + r, tile.n, block, TILE_COLUMNS, rows, tile.columns);
+          else for (int i = 0; i < rows; i++) store_row_nontemporal(problem, tile.m + r + i, tile.n, tile.columns, block + i * TILE_COLUMNS);
         }
       }
     }

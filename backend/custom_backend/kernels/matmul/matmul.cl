@@ -1,4 +1,4 @@
-// Batched GEMM of strided matrices. Under SEPARATE_B, the batch is up to three matrices of B that lie anywhere.
+// Batched GEMM of strided matrices. Under PACKS_B or SEPARATE_B, the batch is up to three matrices of B that lie anywhere.
 #include "matmul/packed_weights.cl"
 #include "matmul/strided_gemm.cl"
 #include "matmul/gemm.cl"
@@ -7,17 +7,21 @@ typedef struct {
   Matrix a, b, out;
 } Layouts;
 
-#if SEPARATE_B
-#define MORE_OF_B global const STORAGE(B) *second, long second_offset, global const STORAGE(B) *third, long third_offset,
+#if PACKS_B
+#define B_PARAMETERS
+#define SOURCE(item) ((global const STORAGE(B) *)((item) == 0 ? first_source : (item) == 1 ? second_source : third_source))
+#define B_OF(item) (SOURCE(item) + packing.offsets[item])
+#elif SEPARATE_B
+#define B_PARAMETERS \
+  global const STORAGE(B) *b, global const STORAGE(B) *second, long second_offset, global const STORAGE(B) *third, long third_offset,
 #define B_OF(item) ((item) == 0 ? b + layouts.b.offset : (item) == 1 ? second + second_offset : third + third_offset)
 #else
-#define MORE_OF_B
+#define B_PARAMETERS global const STORAGE(B) *b,
 #define B_OF(item) (b + layouts.b.offset + (item) * layouts.b.batch)
 #endif
 
-#define MATMUL_PARAMETERS                                                                                             \
-  PACKED_PARAMETERS Layouts layouts, global const STORAGE(A) *a, global STORAGE(OUT) *out, global const STORAGE(B) *b, \
-      MORE_OF_B GRID_PARAMETERS
+#define MATMUL_PARAMETERS \
+  PACKED_PARAMETERS Layouts layouts, global const STORAGE(A) *a, global STORAGE(OUT) *out, B_PARAMETERS GRID_PARAMETERS
 
 #define PROBLEM_OF(tile)                                                                    \
   {a + layouts.a.offset + tile.item * layouts.a.batch, B_OF(tile.item),                     \

@@ -105,7 +105,7 @@ def _gemm(
     dtype = INT32 if out.dtype is INT32 else b.dtype
     tiles = dot_tiling(device, dtype) if dtype is b.dtype else byte_tiling(device)
     tiles = tiles.untiled if m <= FEW_ROWS else tiles
-    macros: Macros = {"SEPARATE_B": True} if len(parts) > 1 else {}
+    macros: Macros = {}
     name, packer = "matvec", None
     if m <= ROW_DOTS_ROWS and suits_row_dots(tiles, a, b) and k >= min(m, 8) * tiles.lanes // 2:
         grid = _few_rows_grid(tiles, batch, m, n, k, _CPU_MATVEC_BLOCK)
@@ -121,12 +121,14 @@ def _gemm(
             packer = packer_for_gemm(tiles, dtype, parts, is_required=False)
         splits = 1 if packer else _cpu_splits(tiles, batch, m, n, k)
         name, grid = "matmul", tile_grid(tiles, batch, m, n, k, splits)
+    of_b: list[Argument] = [] if packer else [b.buffer]
+    if len(parts) > 1 and not packer:
+        macros["SEPARATE_B"] = True
+        of_b += [parts[1].buffer, *longs(parts[1].offset), parts[-1].buffer, *longs(parts[-1].offset)]
 
     def operands(target: View) -> tuple[Macros, Sequence[Argument]]:
         layouts = _LAYOUTS.pack(a=matrix(a), b=matrix(b), out=matrix(target))
-        arguments: list[Argument] = [layouts, a.buffer, target.buffer, b.buffer]
-        for part in (parts[1], parts[-1]) if len(parts) > 1 else ():
-            arguments += [part.buffer, *longs(part.offset)]
+        arguments: list[Argument] = [layouts, a.buffer, target.buffer, *of_b]
         return macros | layout_macros(target, a, b), arguments
 
     return Gemm("matmul/matmul.cl", name, dtype, tiles, grid, operands, epilogue, packer)

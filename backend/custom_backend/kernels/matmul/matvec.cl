@@ -75,7 +75,7 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *accs) {
     const int width = min(tile.columns - left, MAX_RUN);
     Columns columns;
     prepare_columns(&columns, &problem->epilogue, tile.n + left, width);
-    for (int r = 0; r < tile.rows; r++) store_row(problem, &columns, tile.m + r, tile.n + left, width, accs + r * MATVEC_BLOCK + left);
+    store_rows(problem, &columns, tile.m, tile.n + left, accs + left, MATVEC_BLOCK, tile.rows, width);
   }
 }
 #endif

@@ -18,8 +18,8 @@ typedef struct {
 // PACKS_B is 1 for a kernel that packs as it goes if `packed` is null, and 2 for one that is always given panels.
 #if PACKS_B
 #define PACKED_PARAMETERS \
-  global const char *packed, Packing packing, global const char *first_source, global const char *second_source, \
-      global const char *third_source,
+  global const char *packed, Packing packing, global const void *first_source, global const void *second_source, \
+      global const void *third_source,
 #define PACKED_MATRIX(item, k) \
   (packed ? packed + (item) * ((packing.columns + NR - 1) / NR) * (((k) + PACK - 1) / PACK) * PACKED_STEP : 0)
 #else

@@ -62,7 +62,7 @@ def panels(
     )  # fmt: skip
     memory = scratch(first.device, (nbytes,), UINT8) if is_required else None
     program = kernel(first.device, _FILE, "pack_weights", T=dtype, SOURCE=first.dtype, PACK=pack)
-    buffers = (source.buffer for source in padded)
+    buffers = [*(source.buffer for source in sources), NO_BUFFER, NO_BUFFER][:MAX_SOURCES]
     return Packer(program, (memory.buffer if memory else NO_BUFFER, packing, *buffers), memory)
 
 

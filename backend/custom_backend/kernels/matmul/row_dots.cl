@@ -83,6 +83,8 @@ INLINE void multiply_few_rows(const Problem *problem, Tile tile, Value *finished
     }
     Columns columns;
     prepare_columns(&columns, &problem->epilogue, tile.n + left, width);
-    for (int r = 0; r < tile.rows; r++) store_row(problem, &columns, tile.m + r, tile.n + left, width, finished + r * STRIP);
+    for (int r = 0; r < tile.rows; r += MR) {
+      store_rows(problem, &columns, tile.m + r, tile.n + left, finished + r * STRIP, STRIP, min(tile.rows - r, MR), width);
+    }
   }
 }

@@ -9,7 +9,7 @@
 //
 // The packer and those arguments, less the first, are the copy's key. If the key has a copy, the launch gets that. If not,
 // it keeps its own first argument: scratch memory, which the packer then fills, or null, for a kernel that packs as it goes.
-// Results are the same in each case.
+// Results are the same in each case. A kernel that is given packed memory gets null for its sources.
 //
 // A copy cannot be stale, because it does not rely on version counters. Every write to device memory is an upload or a launch,
 // and passes through the queue, which drops the copies of each buffer that a kernel's argument does not declare const. A user's

@@ -148,14 +148,18 @@ void Queue::launch_with_packer(const Launch& given, const Kernel& kernel, Packin
   packing.data.assign(launch.data.begin(), launch.data.begin() + end);
   fill(packing, 0, kernel.packer);
   PackedWeights::Key key{{packing.data.begin(), packing.data.end()}, {}};
-  for (size_t at = first_source; at < end; at += sizeof(cl_mem)) key.sources.push_back(read_at<cl_mem>(launch, at));
+  for (size_t at = first_source; at < end; at += sizeof(cl_mem)) {
+    if (const auto source = read_at<cl_mem>(launch, at)) key.sources.push_back(source);
+  }
 
   auto [copy, is_due] = packed_weights.read(key);
   const bool is_packed = copy != nullptr;
   const size_t bytes = read_at<int64_t>(launch, sizeof(cl_mem));
   if (is_due && allocator) copy = allocator->allocate(bytes);
   if (copy) fill(launch, 0, copy.get());
-  if (const auto memory = read_at<cl_mem>(launch, 0); memory && !is_packed) {
+  const auto memory = read_at<cl_mem>(launch, 0);
+  if (memory) std::fill(&launch.data[first_source], &launch.data[end], 0);  // each buffer adds to a launch's cost
+  if (memory && !is_packed) {
     fill(packing, 0, memory);
     run(packing, kernels_[packing.kernel]);
     if (copy) packed_weights.keep(key, copy, bytes);

@@ -66,16 +66,18 @@ int64_t as_int(const void* address) { return reinterpret_cast<int64_t>(address);
 
 void free_block(void* address);
 
+struct DriverIsFull {};  // thrown for an optional block
+
 class Allocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override { return allocate_on(current_device(), bytes); }
 
-  c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* buffer = nullptr) {
+  c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* buffer = nullptr, bool is_optional = false) {
     Pool& pool = opened(index);
     if (!bytes) return {nullptr, nullptr, &free_block, c10::Device(kCustom, index)};
     const auto owner = pool_of_capture(index);
     std::unique_lock lock(mutex);
-    const size_t number = find_block(lock, index, pool, bytes, owner);
+    const size_t number = find_block(lock, index, pool, bytes, owner, is_optional);
     Block& block = blocks_[number];
     block.owner = owner;
     block.requested = bytes;
@@ -242,7 +244,7 @@ class Allocator final : public c10::DeviceAllocator {
 
  private:
   size_t find_block(std::unique_lock<std::mutex>& lock, c10::DeviceIndex index, Pool& pool, size_t requested,
-                    c10::MempoolId_t owner) {
+                    c10::MempoolId_t owner, bool is_optional) {
     if (requested > pool.largest_block) refuse(index, pool, requested);
     size_t bytes = std::min(size_class(requested), pool.largest_block);
     if (owner != c10::MempoolId_t{}) {
@@ -296,6 +298,7 @@ class Allocator final : public c10::DeviceAllocator {
     custom::cl_mem buffer;
     try {
       buffer = create(true);
+      if (!buffer && is_optional) throw DriverIsFull{};
       if (!buffer) {  // the driver ran out before the budget did
         release_spare(pool);
         buffer = create(false);
@@ -448,8 +451,12 @@ c10::DataPtr allocate_on(c10::DeviceIndex index, size_t bytes, custom::cl_mem* b
 custom::PackedCopy allocate_packed_copy(c10::DeviceIndex index, size_t bytes) {
   if (!the_allocator.can_spare(index, bytes)) return nullptr;
   custom::cl_mem buffer;
-  const auto memory = std::make_shared<c10::DataPtr>(allocate_on(index, bytes, &buffer));
-  return {memory, buffer};
+  try {
+    const auto memory = std::make_shared<c10::DataPtr>(the_allocator.allocate_on(index, bytes, &buffer, true));
+    return {memory, buffer};
+  } catch (const DriverIsFull&) {
+    return nullptr;
+  }
 }
 
 SHIM_EXPORT void* custom_adopt(int index, custom::cl_mem buffer) {
