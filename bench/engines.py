@@ -16,11 +16,13 @@ from torch import nn
 
 import harness
 from tables import ERROR, SPEED, TENTHS, TEXT, Table
-from torch_custom import readback
+from torch_custom import quant, readback
 
 ROUNDS = 7
+CALLS_TO_PACK = 2  # after the first. The last of them makes the packed copies
 SECONDS_A_ROUND = 0.1  # short calls are repeated up to this
 # On max |difference| / max |value| against PyTorch's CPU in float32, for every side.
+LARGEST_INT8_ERROR = 0.5
 LARGEST_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 OPENVINO_PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
@@ -71,7 +73,10 @@ class UNet(nn.Module):
 
     @staticmethod
     def _block(inputs, width):
-        layers = ((nn.Conv2d(given, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()) for given in (inputs, width))
+        layers = (
+            (nn.Conv2d(given, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
+            for given in (inputs, width)
+        )
         return nn.Sequential(*chain(*layers))
 
     def forward(self, x):
@@ -105,6 +110,9 @@ CASES = {
 }
 
 
+TEXT_ENCODERS = ("MiniLM-L6, 1 x 24", "MiniLM-L6, 16 x 128", "BERT-base, 1 x 128")
+
+
 class FirstOutput(nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -114,9 +122,9 @@ class FirstOutput(nn.Module):
         return self.model(x)[0]
 
 
-def on_device(model, x, dtype):
+def on_device(model, x, dtype, convert=lambda placed: placed):
     torch.compiler.reset()
-    compiled = torch.compile(copy.deepcopy(model).to("custom", dtype), mode="reduce-overhead")
+    compiled = torch.compile(convert(model.to("custom", dtype)), mode="reduce-overhead")
     input_dtype = dtype if x.is_floating_point() else x.dtype
     return lambda: compiled(x.to("custom", input_dtype)).cpu()
 
@@ -145,54 +153,98 @@ def on_openvino(path, x, dtype):
     return lambda: torch.from_numpy(request.infer([x.numpy()])[0])
 
 
-def measure(name, folder, table):
+def load(name):
     torch.manual_seed(0)
     make_model, make_input = CASES[name]
-    model, x, path = FirstOutput(make_model()).eval(), make_input(), Path(folder, "model.onnx")
+    return FirstOutput(make_model()).eval(), make_input()
+
+
+def export(model, x, path):
     torch.onnx.export(model, (x,), path, input_names=["x"], verbose=False)
+
+
+def with_dynamic_int8(path):
+    """As ONNX Runtime's guide has it for transformers."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    exported, target = onnx.load(path), path.with_name("int8.onnx")
+    del exported.graph.value_info[:]  # the quantizer infers shapes again, and refuses these
+    quantize_dynamic(exported, target, op_types_to_quantize=["MatMul"])
+    return target
+
+
+def compare(name, sides, expected, limit):
+    """The milliseconds and the error of each side."""
+    errors = {
+        side: ((call().float() - expected).abs().max() / expected.abs().max()).item()
+        for side, call in sides.items()
+    }
+    if not all(error <= limit for error in errors.values()):
+        sys.exit(f"{name} disagrees with the CPU: {errors}")
+    calls = max(int(SECONDS_A_ROUND / harness.seconds(list(sides.values())[-1])), 1)
+    with readback.strict():
+        harness.repeated(CALLS_TO_PACK, sides["device"])()
+        times = harness.alternate(
+            [harness.repeated(calls, call) for call in sides.values()], ROUNDS
+        )
+    return {side: 1e3 * seconds / calls for side, seconds in zip(sides, times, strict=True)}, errors
+
+
+def measure(name, path, table):
+    """Returns the row of the int8 table, if it has one."""
+    model, x = load(name)
+    export(model, x, path)
     with torch.no_grad():
         expected = model(x)
         for dtype, limit in LARGEST_ERROR.items():
-            sides = {"device": on_device(model, x, dtype), "OpenVINO": on_openvino(path, x, dtype)}
+            sides = {
+                "device": on_device(copy.deepcopy(model), x, dtype),
+                "OpenVINO": on_openvino(path, x, dtype),
+            }
             if dtype == torch.float32:  # its CPU provider has no bfloat16 matmul on x86
                 sides["ONNX Runtime"] = on_onnx_runtime(path, x)
-            errors = {
-                side: ((call().float() - expected).abs().max() / expected.abs().max()).item()
-                for side, call in sides.items()
-            }
-            if not all(error <= limit for error in errors.values()):
-                sys.exit(f"{name} in {dtype} disagrees with the CPU: {errors}")
-            calls = max(int(SECONDS_A_ROUND / harness.seconds(sides["OpenVINO"])), 1)
-            with readback.strict():
-                times = harness.alternate(
-                    [harness.repeated(calls, call) for call in sides.values()], ROUNDS
-                )
-            ms = {side: 1e3 * seconds / calls for side, seconds in zip(sides, times, strict=True)}
+            ms, errors = compare(f"{name} in {dtype}", sides, expected, limit)
             ours = ms.pop("device")
-            table.add(
-                name,
-                harness.dtype_name(dtype),
-                ours,
-                ms.get("ONNX Runtime"),
-                ms["OpenVINO"],
-                min(ms.values()) / ours,
-                errors["device"],
-                errors["OpenVINO"],
-            )
+            times = ours, ms.get("ONNX Runtime"), ms["OpenVINO"], min(ms.values()) / ours
+            table.add(name, harness.dtype_name(dtype), *times, errors["device"], errors["OpenVINO"])
+        if name not in TEXT_ENCODERS:
+            return None
+        packed = on_device(
+            model, x, torch.float32, partial(quant.quantize_, format="mxint8", activations="int8")
+        )
+        sides = {"device": packed, "ONNX Runtime": on_onnx_runtime(with_dynamic_int8(path), x)}
+        ms, errors = compare(f"{name} in int8", sides, expected, LARGEST_INT8_ERROR)
+        return name, *ms.values(), ms["ONNX Runtime"] / ms["device"], *errors.values()
+
+
+def quieten():
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 def main():
     names = harness.chosen_names(CASES, __doc__)
     harness.restart_with_warm_malloc()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quieten()
     torch.custom.synchronize()  # loads the runtime's TBB before OpenVINO can load its older one
-    columns = {"Model, batch": TEXT, "Dtype": TEXT, "Device ms": TENTHS, "ONNX Runtime ms": TENTHS}
-    columns |= {"OpenVINO ms": TENTHS, "Speed": SPEED, "Our error": ERROR, "OpenVINO's": ERROR}
-    with Table("engines", columns) as table:
+    times = {"Device ms": TENTHS, "ONNX Runtime ms": TENTHS}
+    columns = (
+        {"Model, batch": TEXT, "Dtype": TEXT} | times | {"OpenVINO ms": TENTHS, "Speed": SPEED}
+    )
+    with Table("engines", columns | {"Our error": ERROR, "OpenVINO's": ERROR}) as table:
+        int8_rows = []
         for name in names:
             with tempfile.TemporaryDirectory() as folder:
-                measure(name, folder, table)
+                int8_rows.append(measure(name, Path(folder, "model.onnx"), table))
+    columns = (
+        {"Model, batch": TEXT}
+        | times
+        | {"Speed": SPEED, "Our error": ERROR, "ONNX Runtime's": ERROR}
+    )
+    with Table("engines_int8", columns) as table:
+        for row in filter(None, int8_rows):
+            table.add(*row)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ BENCHMARKS = [
     "small_ops",
     "models",
     "engines",
+    "engine_starts",
     "generation",
     "llama",
     "fusion",

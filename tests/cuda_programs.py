@@ -195,7 +195,7 @@ def a_default_tensor_type_sets_the_device():
 
 
 def the_profilers_cuda_activity_is_ours():
-    x, kinds = torch.ones(64, 64).cuda(), torch.profiler.ProfilerActivity
+    x, kinds = torch.ones(32, 32).cuda(), torch.profiler.ProfilerActivity
     profilers = [
         torch.profiler.profile(activities=[kinds.CPU, kinds.PrivateUse1]),
         torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]),

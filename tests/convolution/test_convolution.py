@@ -190,7 +190,9 @@ class TestWinograd:
     @pytest.mark.kernels
     def test_a_size_for_the_simulator(self, last, monkeypatch):
         monkeypatch.setattr(
-            winograd, "tile_size", lambda problem: 2 * problem.source.device.schedule.is_cpu
+            winograd,
+            "tile_for",
+            lambda problem: winograd.SMALL if problem.source.device.schedule.is_cpu else None,
         )
         layout = LAST[4] if last else torch.contiguous_format
         x, weight = whole(1, 17, 4, 5).float(), whole(17, 17, 3, 3).float()

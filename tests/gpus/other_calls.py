@@ -24,6 +24,7 @@ CPU_SCHEDULE_ONLY = {
     "attention/attention.cl query_gradient",
     "attention/attention_decode.cl decode",
     "attention/attention_few_queries.cl few_queries",
+    "convolution/depthwise_packed.cl correlate",
     "convolution/winograd.cl correlate",
     "convolution/winograd.cl transform_weights",
     "copy/cat_rows.cl cat_rows",
@@ -32,6 +33,7 @@ CPU_SCHEDULE_ONLY = {
     "indexing/buckets.cl write_buckets",
     "indexing/scatter.cl scatter_in_order",
     "linalg/triangular.cl substitute_many",
+    "matmul/packed_weights.cl pack_weights",
     "matmul/small_matmul.cl small_matmul",
     "quantization/integer_matvec.cl integer_matvec",
     "random/randperm.cl sort_buckets",
@@ -140,6 +142,13 @@ def multiplying():
     yield "float64 attention", of(with_gradients(attend), *[(4, 8, 512, 64)] * 3)
 
 
+def _fused_layers(x, filters, scale, first, second, third):
+    y = F.silu(F.conv2d(x, filters, padding=1) * scale.rsqrt())
+    y = (F.conv2d(y, filters[:, :1], padding=1, groups=64) + y).relu()
+    rows = y.permute(0, 2, 3, 1).flatten(0, 2)
+    return F.gelu(rows @ first) + (rows @ second) * (rows @ third).sum(), (rows.T @ rows).tanh()
+
+
 def in_float64():
     of, wide = partial(on, dtype=torch.float64), partial(on, dtype=torch.complex128)
     yield "float64 rows", of(lambda x: F.layer_norm(x.erf(), (512,)).softmax(1).sum(0), (64, 512))
@@ -159,6 +168,12 @@ def makers():
         table = torch.empty(100, 512)
         return after_compiling(_fused_lookup, table, _places(table, 70), dynamic=True)
 
+    def epilogues():
+        x, weight = torch.empty(8, 64, 28, 28), torch.empty(64, 64, 3, 3)
+        return after_compiling(
+            _fused_layers, x, weight, torch.empty(64, 1, 1), *torch.empty(3, 64, 64)
+        )
+
     wide_heads = with_gradients(partial(F.scaled_dot_product_attention, dropout_p=0.1))
 
     def sample(image, grid, mode="bilinear"):
@@ -168,6 +183,7 @@ def makers():
         "weights of bags": on(_weights_of_bags, (4096, 64), (1000, 64)),
         "attention, 512 wide, with dropout": on(wide_heads, *[(1, 4, 256, 512)] * 3),
         "flex_attention": flex,
+        "epilogues": epilogues,
         "compiled, dynamic": dynamic,
         "experts, simple": on(partial(_experts, "simple"), (64, 64), (4, 64, 64)),
         "experts, packed": on(_packed_experts, (2048, 256), (8, 512, 256)),

@@ -103,6 +103,9 @@ class PaperGpu:
         caller = sys._getframe(1)
         is_written = caller.f_code is library.kernel.__code__
         file = caller.f_locals["file"].split()[-1] if is_written else None
+        if "#define FUSES 1" in source:
+            file = caller.f_back.f_locals["file"]
+            is_written = name == "finish_splits"  # it has no form without generated text
         file = file or ("fusion/flex_attention.cl" if name == "forward" else "fusion/loops.cl")
         return Program(f"{file} {name if is_written else 'generated'}", _without_comments(source))
 

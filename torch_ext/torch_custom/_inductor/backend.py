@@ -22,7 +22,15 @@ from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.utils import get_all_devices
 
 from torch_custom._compat.private import OpOverload, schema_of
-from torch_custom._inductor import copies, epilogues, input_writes, joint, origins, projections, routes, scalars, settings  # noqa: F401
+from torch_custom._inductor import (
+    copies,
+    epilogues,
+    input_writes,
+    origins,
+    projections,
+    routes,
+    settings,
+)
 from torch_custom._inductor.decompositions import table
 from torch_custom._inductor.graphs import is_on_device
 from torch_custom._inductor.scheduling import Scheduling

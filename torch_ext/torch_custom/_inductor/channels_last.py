@@ -1,8 +1,8 @@
 """Chooses the layout of a graph's convolutions.
 
-With channels last, a 1 x 1 convolution is a plain GEMM, weights can be packed, and an epilogue can be fused. Pointwise ops,
-pooling and interpolation follow their inputs, so a network is transposed only where it starts and ends. Inductor gives
-results their eager strides.
+With channels last, a 1 x 1 convolution is a plain GEMM, weights can be packed, and an epilogue can be fused.
+Pointwise ops, pooling and interpolation follow their inputs, so a network is transposed only where it starts and ends.
+Inductor gives results their eager strides.
 """
 
 from collections.abc import Collection
@@ -24,7 +24,9 @@ def convolutions_in(
 ) -> set[Node]:
     """Those whose results are to have their channels last."""
     nodes = graph.find_nodes(op="call_function", target=aten.convolution.default)
-    found = [node for node in nodes if value_of(node).dtype in dtypes and _suits(node, min_channels)]
+    found = [
+        node for node in nodes if value_of(node).dtype in dtypes and _suits(node, min_channels)
+    ]
     if sum(map(_multiplications, found)) < _MIN_MULTIPLICATIONS:
         return set()
     # One alone would not repay two transposes, and a backward pass has its own layouts.
@@ -34,7 +36,11 @@ def convolutions_in(
 
 
 def _suits(node: Any, min_channels: int) -> bool:
-    result, weight, (*sizes, is_transposed, _, groups) = value_of(node), value_of(node.args[1]), node.args[3:]
+    result, weight, (*sizes, is_transposed, _, groups) = (
+        value_of(node),
+        value_of(node.args[1]),
+        node.args[3:],
+    )
     numbers = (*weight.shape, groups, *(size for each in sizes for size in each))
     return (
         result.device.type == "custom"
@@ -54,7 +60,10 @@ def _has_channels_last(node: Any) -> bool:
     """In eager mode."""
     input, weight = map(value_of, node.args[:2])
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    is_asked_for = any(torch._prims_common.suggest_memory_format(each) == formats.get(each.dim()) for each in (input, weight))
+    is_asked_for = any(
+        torch._prims_common.suggest_memory_format(each) == formats.get(each.dim())
+        for each in (input, weight)
+    )
     return is_asked_for and convolution_keeps_format(input.dim(), input.dtype)
 
 

@@ -7,7 +7,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_custom._inductor.graphs import base_of, depends_on_storage, is_foreign, is_view, uses_of, value_of
+from torch_custom._inductor.graphs import (
+    base_of,
+    depends_on_storage,
+    is_foreign,
+    is_view,
+    uses_of,
+    value_of,
+)
 
 aten = torch.ops.aten
 # Where the result is laid out like the argument at this position, it holds the same values.
@@ -62,8 +69,6 @@ def _may_alias(node: Node) -> bool:
 def _has_storage_user(node: Node) -> bool:
     """One that may write to it, or that depends on its place in a storage."""
     return any(
-        is_foreign(user)
-        or depends_on_storage(user)
-        or (is_view(user) and _has_storage_user(user))
+        is_foreign(user) or depends_on_storage(user) or (is_view(user) and _has_storage_user(user))
         for user in node.users
     )

@@ -77,11 +77,12 @@ class _Rounding(NamedTuple):
 
 
 def _commutes_with_rounding(call: Call, dtype: DType) -> bool:
-    """Rounding keeps order, so it can wait until after a clamp to numbers that the dtype holds. That saves a second one."""
+    """Rounding keeps order, so it can wait until after a clamp to numbers that the dtype holds."""
     with _disable_current_modes():
         bounds = call.operands[1:]
         return call.name in _CLAMPS and all(
-            not isinstance(bound, Node) and torch.tensor(bound, dtype=TORCH_DTYPES[dtype], device="cpu").item() == bound
+            not isinstance(bound, Node)
+            and torch.tensor(bound, dtype=TORCH_DTYPES[dtype], device="cpu").item() == bound
             for bound in bounds
         )
 
@@ -94,17 +95,25 @@ class EpilogueWriter:
         self._values = values = Values(devices.get(result.device.index).info.has_float64)
         self._pending: dict[Value, _Rounding] = {}  # for each value that is a rounded one
         self.operands: dict[tuple[Node, Extent], str] = {}
-        known = {chain[0]: self._cast(values.make("ACC", (), FLOAT32, varies=LANE | STEP), DTYPES[result.dtype])}
+        known = {
+            chain[0]: self._cast(
+                values.make("ACC", (), FLOAT32, varies=LANE | STEP), DTYPES[result.dtype]
+            )
+        }
 
         for node in chain[1:]:
 
             def input_of(operand: Node, user: Node = node) -> Value:
-                return known.get(operand) or self._operand(operand, extent_of(operand, user, column_dim))
+                return known.get(operand) or self._operand(
+                    operand, extent_of(operand, user, column_dim)
+                )
 
             known[node] = self._computed(node, input_of)
         last = known[chain[-1]]
         pending = self._pending.get(last)
-        self._result = pending.value if pending and pending.dtype is last.dtype else last  # the store rounds it
+        self._result = (
+            pending.value if pending and pending.dtype is last.dtype else last
+        )  # the store rounds it
 
     def _computed(self, node: Any, input_of: Callable[[Node], Value]) -> Value:
         if is_view(node):
@@ -114,16 +123,23 @@ class EpilogueWriter:
         call = step_of(node)
         assert call
         operands = [
-            input_of(operand) if isinstance(operand, Node) else self._values.constant(operand, dtype)
+            input_of(operand)
+            if isinstance(operand, Node)
+            else self._values.constant(operand, dtype)
             for operand, dtype in zip(call.operands, call.formula.inputs, strict=True)
         ]
         pending = self._pending.get(operands[0])
         if pending and _commutes_with_rounding(call, pending.dtype):
             operands[0] = pending.value
             wide = call.formula._replace(inputs=(FLOAT32,) * len(operands), result=FLOAT32)
-            return self._cast(self._cast(self._values.apply(call.name, wide, operands), pending.dtype), call.formula.result)
+            return self._cast(
+                self._cast(self._values.apply(call.name, wide, operands), pending.dtype),
+                call.formula.result,
+            )
         result = call.formula.result
-        value = self._values.apply(call.name, call.formula._replace(result=result.widened), operands)
+        value = self._values.apply(
+            call.name, call.formula._replace(result=result.widened), operands
+        )
         return self._cast(value, result)
 
     def _cast(self, value: Value, dtype: DType) -> Value:
@@ -140,7 +156,11 @@ class EpilogueWriter:
     def _operand(self, node: Any, extent: Any, depth: int = 0) -> Value:
         """What makes a vector or a scalar is computed here too, which saves its launch."""
         dtype = DTYPES[value_of(node).dtype]
-        if name_of(node) in _FILLS and isinstance(node.args[-1], int | float) and dtype.kind == "float":
+        if (
+            name_of(node) in _FILLS
+            and isinstance(node.args[-1], int | float)
+            and dtype.kind == "float"
+        ):
             return self._values.constant(node.args[-1], dtype)
         if extent in ("column", "scalar") and depth < _MAX_INLINED_DEPTH and _is_on_vectors(node):
 
@@ -159,16 +179,24 @@ class EpilogueWriter:
 
         of_elements = needed_by([self._result], is_of_columns)
         inputs = (value for user in of_elements for value in user.inputs())
-        hoisted = [value for value in dict.fromkeys([*inputs, self._result]) if is_of_columns(value)]
+        hoisted = [
+            value for value in dict.fromkeys([*inputs, self._result]) if is_of_columns(value)
+        ]
         kept = [f"COLUMN_VALUES({value.name})[i] = {value.name}[i]" for value in hoisted]
         result = f"RESULT({_element(self._result, hoisted)})"
-        operands = (f"DO({DTYPES[value_of(node).dtype]}, {name})" for (node, _), name in self.operands.items())
+        operands = (
+            f"DO({DTYPES[value_of(node).dtype]}, {name})"
+            for (node, _), name in self.operands.items()
+        )
+        full = (f"DO({name})" for (_, extent), name in self.operands.items() if extent == "full")
         lines = [
             '#include "core/types.cl"',
             *self._values.definitions(),
             "#define FUSES 1",
             "#define EACH_OPERAND(DO) " + " ".join(operands),
-            "#define EACH_COLUMN_VALUE(DO) " + " ".join(f"DO({value.type}, {value.name})" for value in hoisted),
+            "#define EACH_FULL_OPERAND(DO) " + " ".join(full),
+            "#define EACH_COLUMN_VALUE(DO) "
+            + " ".join(f"DO({value.type}, {value.name})" for value in hoisted),
             _macro("COLUMN_STATEMENTS", _statements(needed_by(hoisted, lambda _: False), [], kept)),
             _macro("ELEMENT_STATEMENTS", _statements(of_elements, hoisted, [result])),
         ]
@@ -179,7 +207,11 @@ def _is_on_vectors(node: Any) -> bool:
     """Whether it is computed element by element, or only renamed, from tensors that are at most as long."""
     if node.op != "call_function":
         return False
-    shapes = [value_of(each).shape for each in (node, *node.all_input_nodes) if isinstance(value_of(each), Tensor)]
+    shapes = [
+        value_of(each).shape
+        for each in (node, *node.all_input_nodes)
+        if isinstance(value_of(each), Tensor)
+    ]
     lengths = [[size for size in shape if not are_equal([size], [1])] for shape in shapes]
     if any(len(each) > 1 for each in lengths):
         return False
@@ -196,7 +228,9 @@ def _element(value: Value, hoisted: Sequence[Value]) -> str:
     return f"{_array(value, hoisted)}[i]" if value.varies & LANE else value.name
 
 
-def _statements(values: Sequence[Value], hoisted: Sequence[Value], last: Sequence[str]) -> list[str]:
+def _statements(
+    values: Sequence[Value], hoisted: Sequence[Value], last: Sequence[str]
+) -> list[str]:
     """Whatever varies with the column has an array. The compiler drops those that stay within one loop."""
 
     def spell_vector(value: Value) -> str:

@@ -104,12 +104,16 @@ def _shorter(chain: list[Node]) -> int:
         return all(user in part for node in part[:-1] for user in node.users)
 
     lengths = range(len(chain) - 1, 1, -1)
-    return next((n for n in lengths if is_closed(chain[:n]) and _is_worth_storing(chain[n - 1], chain)), 1)
+    return next(
+        (n for n in lengths if is_closed(chain[:n]) and _is_worth_storing(chain[n - 1], chain)), 1
+    )
 
 
 def _can_join(node: Any, chain: Sequence[Node], column_dim: int) -> bool:
     if node.target is aten.reshape.default:
-        return column_dim == -1 and are_equal(value_of(node).shape[-1:], value_of(chain[0]).shape[-1:])
+        return column_dim == -1 and are_equal(
+            value_of(node).shape[-1:], value_of(chain[0]).shape[-1:]
+        )
     if not (is_cast(node) or step_of(node)):
         return False
     return all(
@@ -125,25 +129,32 @@ def _is_worth_storing(node: Node, chain: Sequence[Node]) -> bool:
     dtype = value_of(node).dtype
     is_wider = dtype in DTYPES and dtype.itemsize > value_of(chain[0]).dtype.itemsize
     is_only_read = all(user.op != "output" for user in node.users)
-    return node.target is not aten.reshape.default and dtype in DTYPES and not (is_wider and is_only_read)
+    return (
+        node.target is not aten.reshape.default
+        and dtype in DTYPES
+        and not (is_wider and is_only_read)
+    )
 
 
 def _replace(module: GraphModule, gemm: _Gemm, chain: list[Node]) -> None:
     graph, first, last = module.graph, chain[0], chain[-1]
-    number, operands, extents = NO_EPILOGUE, [], ()
+    number, operands = NO_EPILOGUE, []
+    extents: Sequence[Extent] = ()
     if len(chain) > 1:
         writer = EpilogueWriter(chain, gemm.column_dim)
         generated = writer.generated()
         number = int.from_bytes(hashlib.sha256(repr(generated).encode()).digest()[:6], "big") + 1
         module.meta.setdefault(EPILOGUES, {})[number] = generated
-        operands, extents = [node for node, _ in writer.operands], tuple(generated.extents)
+        operands, extents = [node for node, _ in writer.operands], generated.extents
     result = value_of(last)
     with graph.inserting_before(last):
         target = Lowered(gemm.op, _lower, gemm.op, extents)
         node = graph.call_function(target, (*gemm.arguments, number, operands, result.dtype))
         # Later passes go on seeing eager mode's strides. Inductor follows the real ones.
         with result.fake_mode:
-            node.meta = first.meta | {"val": result if gemm.column_dim == 1 else gemm.op(*map_arg(node.args, value_of))}
+            node.meta = first.meta | {
+                "val": result if gemm.column_dim == 1 else gemm.op(*map_arg(node.args, value_of))
+            }
         reshapes = [each for each in chain if each.target is aten.reshape.default]
         if not are_equal(value_of(node).shape, result.shape):
             like = next(each for each in reshapes if are_equal(value_of(each).shape, result.shape))
@@ -157,7 +168,7 @@ def _replace(module: GraphModule, gemm: _Gemm, chain: list[Node]) -> None:
 def _lower(op: Any, extents: Sequence[Extent], /, *args: Any) -> Any:
     """Operands that are still free to take a layout get the one that the kernel reads."""
     input, *rest, number, operands, dtype = args
-    arranged = ir.ExternKernel.require_contiguous
+    arranged: Any = ir.ExternKernel.require_contiguous
     if op is fused_convolution:
         arranged = channels_last.required
         input = arranged(input)

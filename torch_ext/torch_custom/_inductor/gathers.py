@@ -102,3 +102,9 @@ def _in_range(formula: Expr, counts: dict[sympy.Symbol, Expr], size: Expr) -> Ex
         ):
             return formula + shift
     raise _Unproved
+
+
+def index_of_stored(table: Any, indices: Any) -> Any:
+    """The table is computed once, and not for each read of an element."""
+    table.realize()
+    return index(table, indices)

@@ -30,7 +30,9 @@ def _key_of(node: Any) -> object:
     """Each layer has its own view of the input. A result of the graph must not share memory with another."""
     *bias, input, weight = node.args
     stored = weight.args[0] if weight.target is aten.permute.default else weight
-    if not all(each.op == "placeholder" for each in (stored, *bias)) or not is_worth_a_kernel(node, input):
+    if not all(each.op == "placeholder" for each in (stored, *bias)) or not is_worth_a_kernel(
+        node, input
+    ):
         return None
     if any(use.op == "output" or use.target is aten.copy_.default for use in uses_of(node)):
         return None

@@ -224,8 +224,7 @@ def _lower(node: Any) -> None:
         _keep_results_out_of(node)
         node.target = Lowered(op, lowerings.cat)
     elif op is aten._unsafe_index.Tensor:
-        _realize_table(node)
-        node.target = Lowered(op, gathers.index)
+        node.target = Lowered(op, gathers.index_of_stored if _repeats(node) else gathers.index)
     elif op is moments:
         node.target = Lowered(op, sums.moments)
     elif name in _SUMS and op.namespace == "aten" and value_of(node).dtype in FLOATS:
@@ -280,14 +279,10 @@ def _use_formula(node: Any, call: Any) -> None:
     node.target = Lowered(node.target, lowerings.pointwise, call, node.meta["val"].device)
 
 
-def _realize_table(node: Any) -> None:
-    """A read that takes each element several times would otherwise compute it each time."""
-    table, (picked, whole) = node.args[0], tensors_of(node, node.args[0])
-    is_computed = isinstance(table.target, Lowered | OpOverload) and not getattr(
-        table.target, "is_view", False
-    )
-    if is_computed and numel_hint(picked) >= 2 * numel_hint(whole):
-        table.meta["inductor_realize_to_strides"] = True
+def _repeats(read: Any) -> bool:
+    """Whether it takes each element of its table several times."""
+    picked, table = tensors_of(read, read.args[0])
+    return numel_hint(picked) >= 2 * numel_hint(table) and not is_view(read.args[0])
 
 
 def _realize_on_host(node: Node) -> None:

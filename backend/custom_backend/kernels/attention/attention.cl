@@ -25,22 +25,22 @@ INLINE Block block_at(long b, long h, long first, long rows) {
   return (Block){b, h, first, count, padded_width(count)};
 }
 
-// `rows` is `queries` or `keys`.
+// `rows` is `queries` or `keys`. A task has `span` of them, and this takes its first block.
 #if JAGGED
-#define BLOCK_COUNT(rows) (params.rows / BLOCK_M + params.batch)
-#define TAKE_BLOCK(task, heads, rows, owns_keys)                           \
-  const long first_row = ENTER_SEQUENCE(task / (heads), owns_keys);        \
-  const Block block = block_at(0, task % (heads), first_row, params.rows); \
+#define TASK_COUNT(rows, span) (params.rows / (span) + params.batch)
+#define TAKE_BLOCK(task, heads, rows, owns_keys, span)                                                          \
+  const long first_row = enter_sequence(&params, task / (heads), span, owns_keys, query_bounds, key_bounds, status); \
+  const Block block = block_at(0, task % (heads), first_row, params.rows);                                      \
   if (!block.count) continue
 #else
-#define BLOCK_COUNT(rows) (params.batch * ((params.rows + BLOCK_M - 1) / BLOCK_M))
-#define TAKE_BLOCK(task, heads, rows, owns_keys)                     \
-  const long blocks = (params.rows + BLOCK_M - 1) / BLOCK_M;         \
-  const Block block = block_at(task / blocks / (heads), task / blocks % (heads), task % blocks * BLOCK_M, params.rows)
+#define TASK_COUNT(rows, span) (params.batch * ((params.rows + (span) - 1) / (span)))
+#define TAKE_BLOCK(task, heads, rows, owns_keys, span)   \
+  const long blocks = (params.rows + (span) - 1) / (span); \
+  const Block block = block_at(task / blocks / (heads), task / blocks % (heads), task % blocks * (span), params.rows)
 #endif
 
-#define FOR_EACH_ROW_BLOCK(task, heads, rows) \
-  for (long task = get_group_id(0), tasks = (heads) * BLOCK_COUNT(rows); task < tasks; task += get_num_groups(0))
+#define FOR_EACH_ROW_BLOCK(task, heads, rows, span) \
+  for (long task = get_group_id(0), tasks = (heads) * TASK_COUNT(rows, span); task < tasks; task += get_num_groups(0))
 
 // A lane's row. Padding lanes repeat the last, so that they read nothing out of range.
 INLINE long row_of(Block block, int lane) { return block.first + min(lane, block.count - 1); }
@@ -167,61 +167,116 @@ INLINE long keys_seen_by(const AttentionParams *params, Block block) {
   return params->is_causal ? min(params->keys, min(block.first + BLOCK_M, params->queries)) : params->keys;
 }
 
-// Loads a task's `queries`, and declares where they and their keys lie.
-#define TAKE_QUERIES(task)                                                                      \
-  TAKE_BLOCK(task, params.heads, queries, false);                                               \
-  const long b = block.b, h = block.h, kv_head = h / params.heads_per_key;                         \
-  const long head_row = HEAD_ROW(b, h), keys = keys_seen_by(&params, block); \
-  global const STORAGE(MASK) *head_mask = ROW(mask, params.mask, b, h, 0);                         \
-  load_panel(queries, block, ROW(query, params.query, b, h, 0), params.query.row, params.width);        \
-  pair_panel(queries, params.width, block)
+// Declares where a task's queries and their keys lie.
+#define TAKE_QUERIES(task, span)                                        \
+  TAKE_BLOCK(task, params.heads, queries, false, span);                 \
+  const long b = block.b, h = block.h, kv_head = h / params.heads_per_key; \
+  const long head_row = HEAD_ROW(b, h);                                 \
+  global const STORAGE(MASK) *head_mask = ROW(mask, params.mask, b, h, 0)
+
+INLINE void load_queries(Value *panel, const AttentionParams *params, global const STORAGE(T) *query, Block block) {
+  load_panel(panel, block, ROW(query, params->query, block.b, block.h, 0), params->query.row, params->width);
+  pair_panel(panel, params->width, block);
+}
 
 #ifdef BUILD_forward
-KERNEL forward(ATTENTION_PARAMETERS MORE_PARAMETERS) {
+// The blocks of a task share the staging of keys and values. attention.py keeps to these limits.
+#define MAX_SPAN (65536 / (WIDTH * sizeof(Value)) < 128 ? 65536 / (WIDTH * sizeof(Value)) : 128)
+#define MAX_BLOCKS (NATIVE_CPU && MAX_SPAN > BLOCK_M ? MAX_SPAN / BLOCK_M : 1)
+
+typedef struct {
+  Value queries[(WIDTH + 16) * BLOCK_M] ALIGNED, accs[(WIDTH + 16) * BLOCK_M] ALIGNED, weights[STAGE * BLOCK_M] ALIGNED;
+  Value running_max[BLOCK_M] ALIGNED, sum[BLOCK_M] ALIGNED;
+  int count;  // of the staged keys that it sees
+} Softmax;
+
+// Turns scores times `scale` into weights, and rescales what came before to the new row max.
+INLINE void advance_softmax(Softmax *softmax, Block block, Value scale, int accumulated_rows) {
+  Value next_max[BLOCK_M] ALIGNED, shift[BLOCK_M] ALIGNED, rescale[BLOCK_M] ALIGNED, *weights = softmax->weights;
+  for (int j = 0; j < block.lanes; j += LANES) {
+    Vector most[2] = {LOAD_VECTOR(softmax->running_max + j), -INFINITY};
+    for (int r = 0; r < softmax->count; r += 2) UNROLL for (int i = 0; i < 2; i++) {
+      const Vector score = LOAD_VECTOR(weights + min(r + i, softmax->count - 1) * BLOCK_M + j) * scale;
+      most[i] = score > most[i] ? score : most[i];
+    }
+    STORE_VECTOR(most[0] > most[1] ? most[0] : most[1], next_max + j);
+  }
+  FOR_EACH_LANE(lane) {
+    shift[lane] = finite_max(next_max[lane]);
+    rescale[lane] = softmax_term(softmax->running_max[lane] - shift[lane]);
+    softmax->running_max[lane] = next_max[lane];
+  }
+  for (int j = 0; j < block.lanes; j += LANES) {
+    Vector sum = 0;
+    OUTER_LOOP for (int r = 0; r < softmax->count; r++) {
+      Value *row = weights + r * BLOCK_M + j;
+      ONE_VECTOR_LOOP for (int i = 0; i < LANES; i++) row[i] = softmax_term(row[i] * scale - shift[j + i]);
+      sum += LOAD_VECTOR(row);
+    }
+    const Vector factor = LOAD_VECTOR(rescale + j);
+    STORE_VECTOR(LOAD_VECTOR(softmax->sum + j) * factor + sum, softmax->sum + j);
+    for (Value *acc = softmax->accs + j; acc < softmax->accs + accumulated_rows * BLOCK_M; acc += BLOCK_M) {
+      STORE_VECTOR(LOAD_VECTOR(acc) * factor, acc);
+    }
+  }
+}
+
+#define FOR_EACH_BLOCK_OF_TASK(softmax, own)                                                     \
+  for (Softmax *softmax = softmaxes; softmax < softmaxes + blocks_of_task; softmax++)            \
+    for (Block own = block_at(b, h, first + (softmax - softmaxes) * BLOCK_M, params.queries); own.count; own.count = 0)
+
+// A task has `span` queries, which is a multiple of BLOCK_M.
+KERNEL forward(ATTENTION_PARAMETERS, long span MORE_PARAMETERS) {
   BEGIN;
   DECLARE_MASK;
-  DECLARE_STAGE(staged);
-  DECLARE_PANEL(queries);
-  DECLARE_PANEL(accs);
-  Value weights[STAGE * BLOCK_M] ALIGNED, running_max[BLOCK_M], sum[BLOCK_M], next_max[BLOCK_M], scratch[BLOCK_M];
-  FOR_EACH_ROW_BLOCK(task, params.heads, queries) {
-    TAKE_QUERIES(task);
-    clear(accs, params.value_width);
-    FOR_EACH_LANE(lane) running_max[lane] = next_max[lane] = -INFINITY, sum[lane] = 0;
-
-    for (long k = 0; k < keys; k += STAGE) {
-      const int count = min(keys - k, (long)STAGE);
-      if (SKIPS(b, h, block.first, min(block.first + BLOCK_M, params.queries), k, k + count)) continue;
-      if (!stage_mask_of_keys(added, &params, head_mask, block, k, count)) continue;
-      stage(staged, ROW(key, params.key, b, kv_head, k), params.key.row, count, params.width);
-      dot_rows(weights, staged, count, queries, params.width, block);
-      for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
-        const long q = row_of(block, lane);
-        const Value score = MASKED(r * BLOCK_M + lane, q, k + r, MODIFIED(b, h, q, k + r, weights[r * BLOCK_M + lane] * scale));
-        weights[r * BLOCK_M + lane] = score;
-        next_max[lane] = score > next_max[lane] ? score : next_max[lane];
-      }
-      FOR_EACH_LANE(lane) scratch[lane] = 0;
-      for (int r = 0; r < count; r++) FOR_EACH_LANE(lane) {
-        const Value weight = exp_of(weights[r * BLOCK_M + lane] - finite_max(next_max[lane]));
-        scratch[lane] += weight;
-        weights[r * BLOCK_M + lane] = weight * dropout_factor(&params, philox_state, head_row + block.first + lane, k + r, dropout_scale);
-      }
-      FOR_EACH_LANE(lane) {  // rescales the accumulators to the new row max
-        const Value rescale = exp_of(running_max[lane] - finite_max(next_max[lane]));
-        sum[lane] = sum[lane] * rescale + scratch[lane];
-        running_max[lane] = next_max[lane];
-        scratch[lane] = rescale;
-      }
-      for (int d = 0; k && d < params.value_width; d++) FOR_EACH_LANE(lane) accs[d * BLOCK_M + lane] *= scratch[lane];
-      stage(staged, ROW(value, params.value, b, kv_head, k), params.value.row, count, params.value_width);
-      accumulate(accs, staged, count, weights, params.value_width, block);
+  Value staged[STAGE * PITCH] ALIGNED;
+  Softmax softmaxes[MAX_BLOCKS];
+  const int blocks_of_task = span / BLOCK_M, widest = max(params.width, params.value_width) + MR;
+  for (int r = 0; r < min(params.keys + MR, (long)STAGE); r++) VECTOR_LOOP for (int d = 0; d < widest; d++) staged[r * PITCH + d] = 0;
+  FOR_EACH_ROW_BLOCK(task, params.heads, queries, span) {
+    TAKE_QUERIES(task, span);
+    const long first = block.first, keys = params.is_causal ? min(params.keys, min(first + span, params.queries)) : params.keys;
+    FOR_EACH_BLOCK_OF_TASK(softmax, block) {
+      load_queries(softmax->queries, &params, query, block);
+      clear(softmax->accs, params.value_width + MR);
+      FOR_EACH_LANE(lane) softmax->running_max[lane] = -INFINITY, softmax->sum[lane] = 0;
     }
 
-    FOR_EACH_LANE(lane) scratch[lane] = inverse_sum(sum[lane]);
-    store_panel(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width, scratch);
-    for (int lane = 0; lane < block.count; lane++) {
-      stats[head_row + block.first + lane] = (SoftmaxStats){finite_max(running_max[lane]), scratch[lane]};
+    for (long k = 0; k < keys; k += STAGE) {
+      const int staged_keys = min(keys - k, (long)STAGE);
+      bool is_staged = false;
+      FOR_EACH_BLOCK_OF_TASK(softmax, block) {
+        const int count = min(keys_seen_by(&params, block) - k, (long)STAGE);
+        softmax->count = 0;
+        if (count <= 0 || SKIPS(b, h, block.first, block.first + block.count, k, k + count)) continue;
+        if (!stage_mask_of_keys(added, &params, head_mask, block, k, count)) continue;
+        if (!is_staged) stage(staged, ROW(key, params.key, b, kv_head, k), params.key.row, staged_keys, params.width);
+        is_staged = true, softmax->count = count;
+        Value *weights = softmax->weights;
+        dot_rows(weights, staged, count, softmax->queries, params.width, block);
+        const bool is_plain = !HAS_MASK && !MODIFIES && !(params.is_causal && k + count - 1 > block.first);
+        for (int r = 0; !is_plain && r < count; r++) FOR_EACH_LANE(lane) {
+          const long q = row_of(block, lane);
+          weights[r * BLOCK_M + lane] = MASKED(r * BLOCK_M + lane, q, k + r, MODIFIED(b, h, q, k + r, weights[r * BLOCK_M + lane] * scale));
+        }
+        advance_softmax(softmax, block, is_plain ? scale : 1, k ? params.value_width : 0);
+        for (int r = 0; HAS_DROPOUT && r < count; r++) FOR_EACH_LANE(lane) {
+          weights[r * BLOCK_M + lane] *= dropout_factor(&params, philox_state, head_row + block.first + lane, k + r, dropout_scale);
+        }
+      }
+      if (is_staged) stage(staged, ROW(value, params.value, b, kv_head, k), params.value.row, staged_keys, params.value_width);
+      FOR_EACH_BLOCK_OF_TASK(softmax, block) {
+        if (softmax->count) accumulate(softmax->accs, staged, softmax->count, softmax->weights, params.value_width, block);
+      }
+    }
+
+    FOR_EACH_BLOCK_OF_TASK(softmax, block) {
+      Value inverses[BLOCK_M];
+      FOR_EACH_LANE(lane) inverses[lane] = inverse_sum(softmax->sum[lane]);
+      store_panel(softmax->accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width, inverses);
+      for (int lane = 0; lane < block.count; lane++) {
+        stats[head_row + block.first + lane] = (SoftmaxStats){finite_max(softmax->running_max[lane]), inverses[lane]};
+      }
     }
   }
   END;
@@ -241,8 +296,10 @@ KERNEL query_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, globa
   DECLARE_PANEL(accs);
   DECLARE_PANEL(mean_keys);
   Value weights[STAGE * BLOCK_M] ALIGNED, grad_scores[STAGE * BLOCK_M] ALIGNED, row_max[BLOCK_M], inv_sum[BLOCK_M], delta[BLOCK_M], error[BLOCK_M];
-  FOR_EACH_ROW_BLOCK(task, params.heads, queries) {
-    TAKE_QUERIES(task);
+  FOR_EACH_ROW_BLOCK(task, params.heads, queries, BLOCK_M) {
+    TAKE_QUERIES(task, BLOCK_M);
+    const long keys = keys_seen_by(&params, block);
+    load_queries(queries, &params, query, block);
     load_panel(grads, block, ROW(grad, params.grad, b, h, 0), params.grad.row, params.value_width);
     load_panel(accs, block, ROW(out, params.out, b, h, 0), params.out.row, params.value_width);
     for (int lane = 0; lane < block.lanes; lane++) {
@@ -297,8 +354,8 @@ KERNEL key_gradient(ATTENTION_PARAMETERS, global const STORAGE(T) *grad, global 
   DECLARE_PANEL(value_accs);
   Value weights[STAGE * BLOCK_M] ALIGNED, grad_scores[STAGE * BLOCK_M] ALIGNED, factor[BLOCK_M];
   const long key_heads = params.heads / params.heads_per_key;
-  FOR_EACH_ROW_BLOCK(task, key_heads, keys) {
-    TAKE_BLOCK(task, key_heads, keys, true);
+  FOR_EACH_ROW_BLOCK(task, key_heads, keys, BLOCK_M) {
+    TAKE_BLOCK(task, key_heads, keys, true, BLOCK_M);
     const long b = block.b, kv_head = block.h;
     load_panel(keys, block, ROW(key, params.key, b, kv_head, 0), params.key.row, params.width);
     load_panel(values, block, ROW(value, params.value, b, kv_head, 0), params.value.row, params.value_width);

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 from custom_backend.kernels.attention import tiled
 from custom_backend.kernels.attention.operands import Attention, Build
-from custom_backend.kernels.core.library import Macros
+from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul.tiles import dot_tiling, tiling
 from custom_backend.runtime.buffer import Argument
+from custom_backend.runtime.sizes import maximum, minimum
 from custom_backend.view import View, scratch
 
 WIDEST_HEAD = 512
 _FEW_QUERIES = 2
 _FEW_QUERIES_IN_VECTORS, _QUERIES_AT_ONCE = 8, 4  # of attention_few_queries.cl
+_MAX_SPAN, _MAX_SPAN_BYTES, _TASKS_PER_UNIT = 128, 64 << 10, 4  # the first as in attention.cl
 _MIN_TASK_SIZE = 1 << 16  # fewer elements of keys are not worth waking another core for
 
 
@@ -46,7 +48,9 @@ def forward(problem: Attention) -> None:
 def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> None:
     """Launches any build of a `forward` kernel. `more` has the arguments for its MORE_PARAMETERS."""
     if problem.query.device.schedule.is_cpu:
-        _launch(build, "attention", "forward", problem, _blocks(problem, problem.query), more)
+        span = _span(problem)
+        tasks = problem.blocks(problem.query, span)
+        _launch(build, "attention", "forward", problem, tasks, [*longs(span), *more])
     else:
         tiled.forward(build, problem, more)
 
@@ -75,6 +79,19 @@ def backward(
             )
         else:
             tiled.gradient(name, problem, results, more, grads)
+
+
+def _span(problem: Attention) -> int:
+    """The queries of a task of the forward kernel: as many as leave each core several tasks, and even."""
+    query = problem.query
+    tiles = tiling(query.device, query.dtype)
+    block, queries = tiles.lanes * tiles.vectors, query.sizes[2]
+    if not query.device.info.is_native_cpu:
+        return block
+    fitting = _MAX_SPAN_BYTES // (problem.width_class * query.dtype.widened.size * block)
+    shared = _blocks(problem, query) // (_TASKS_PER_UNIT * tiles.schedule.units)
+    most = maximum(minimum(shared, min(_MAX_SPAN // block, fitting)), 1) * block
+    return ceil_div(queries, ceil_div(queries, most) * block) * block
 
 
 def _blocks(problem: Attention, operand: View) -> int:

@@ -119,7 +119,10 @@ INLINE Value finite_max(Value running_max) { return running_max == -INFINITY ? 0
 INLINE Value inverse_sum(Value sum) { return sum == 0 ? 0 : 1 / sum; }
 
 // A file that comes before a `forward` kernel may change its scores, and leave out blocks of them.
-#ifndef MODIFIED
+#ifdef MODIFIED
+#define MODIFIES 1
+#else
+#define MODIFIES 0
 #define MORE_PARAMETERS
 #define BEGIN
 #define MODIFIED(b, h, q, k, score) (score)

@@ -75,7 +75,12 @@ def convolve_transposed(
     axes = zip(phases, conv_axes, out.sizes[2:], strict=True)
     if any(len(found) < min(axis.step, size) for found, axis, size in axes):
         if bias:
-            copy(out, bias.shaped((*bias.sizes, *[1] * len(conv_axes)), (*bias.strides, *[0] * len(conv_axes))))
+            copy(
+                out,
+                bias.shaped(
+                    (*bias.sizes, *[1] * len(conv_axes)), (*bias.strides, *[0] * len(conv_axes))
+                ),
+            )
         else:
             fill_zero(out)
     is_needed = None
@@ -140,14 +145,18 @@ def weight_gradient(
     device, (outputs, patch, pixels) = out.device, (problem.outputs, problem.patch, problem.pixels)
     if not problem.is_depthwise:
         tiles, splits = tiles_of(problem), pixels // _MIN_SPLIT_LENGTH
-        splits = max(min(splits, 8 * device.schedule.units // tiles.count(groups, outputs, patch)), 1)
+        splits = max(
+            min(splits, 8 * device.schedule.units // tiles.tile_count(groups, outputs, patch)), 1
+        )
         grid = tile_grid(tiles, groups, outputs, patch, pixels, splits)
 
         def operands(target: View) -> tuple[Macros, Sequence[Argument]]:
             return _gemm_operands(problem, target)
 
         matrices = out.shaped((groups, outputs, patch), (outputs * patch, patch, 1))
-        return launch_gemm(Gemm(_FILE, "weight_gradient", source.dtype, tiles, grid, operands), matrices)
+        return launch_gemm(
+            Gemm(_FILE, "weight_gradient", source.dtype, tiles, grid, operands), matrices
+        )
     channels, (block, length) = out.sizes[0], _depthwise_task_shape(problem, sums_pixels=True)
     partials = scratch(device, (ceil_div(pixels, length), channels, patch), out.dtype.widened)
     if channels_last:
@@ -211,14 +220,22 @@ def _correlate(problem: Correlation, weight: View) -> None:
     if problem.is_depthwise:
         return _correlate_depthwise(problem, weight, along_k)
     if rows := _as_matrices(problem):
-        return linear(*rows, [_permuted(weight.shaped(weight.sizes[:3], weight.strides[:3]), (0, 2, 1))], problem.epilogue)
-    size, packer, matrices = winograd.tile_size(problem), None, None
-    is_done = winograd.correlate(problem, weight, size) if size else None
-    if problem.channels_last and not size and can_pack(tiles, weight):
+        return linear(
+            *rows,
+            [_permuted(weight.shaped(weight.sizes[:3], weight.strides[:3]), (0, 2, 1))],
+            problem.epilogue,
+        )
+    tile, packer, matrices = winograd.tile_for(problem), None, None
+    is_done = winograd.correlate(problem, weight, tile) if tile else None
+    if problem.channels_last and not tile and can_pack(tiles, weight):
         packer = packer_for_gemm(tiles, weight.dtype, [_permuted(weight, (0, *along_k, 1))], True)
     else:
         matrices = _weight_matrices(problem, weight, along_k, is_done)
-    m, n = (problem.pixels, problem.outputs) if problem.channels_last else (problem.outputs, problem.pixels)
+    m, n = (
+        (problem.pixels, problem.outputs)
+        if problem.channels_last
+        else (problem.outputs, problem.pixels)
+    )
     grid = tile_grid(tiles, problem.groups, m, n, problem.patch)
 
     def operands(target: View) -> tuple[Macros, Sequence[Argument]]:
@@ -233,7 +250,9 @@ def _as_matrices(problem: Correlation) -> tuple[View, View] | None:
     views = problem.dense, problem.source
     if not (problem.channels_last and problem.groups == 1 and problem.patch == problem.inputs):
         return None
-    if problem.dense.sizes[2:] != problem.source.sizes[2:] or any(axis.step != 1 or axis.start for axis in problem.conv_axes):
+    if problem.dense.sizes[2:] != problem.source.sizes[2:] or any(
+        axis.step != 1 or axis.start for axis in problem.conv_axes
+    ):
         return None
     found = []
     for view in views:
@@ -245,7 +264,9 @@ def _as_matrices(problem: Correlation) -> tuple[View, View] | None:
     return found[0], found[1]
 
 
-def _weight_matrices(problem: Correlation, weight: View, along_k: Ints, is_done: View | None) -> View:
+def _weight_matrices(
+    problem: Correlation, weight: View, along_k: Ints, is_done: View | None
+) -> View:
     """As (groups, outputs, k), and contiguous along one of the last two."""
     sizes = (problem.groups, problem.outputs, problem.patch)
     ordered = _permuted(weight, (0, 1, *along_k))
@@ -294,13 +315,17 @@ def _correlate_depthwise(problem: Correlation, weight: View, along_k: Ints) -> N
         wanted = ceil_div(minimum(ceil_div(work, _MIN_TASK_SIZE), schedule.chunks), blocks)
         length = ceil_div(problem.pixels, wanted * _STRIP) * _STRIP
         splits = ceil_div(problem.pixels, length)
-        config = Config(tile_rows=ceil_div(channels, blocks * _PANEL), split_length=length, splits=splits)
+        config = Config(
+            tile_rows=ceil_div(channels, blocks * _PANEL), split_length=length, splits=splits
+        )
         file, items = "convolution/depthwise_packed.cl", splits * blocks
         return launch(file, "correlate", problem, None, config, items, {}, packer=packer)
     weight = _permuted(weight, (*along_k, 0, 1) if problem.channels_last else (0, 1, *along_k))
     if _stride_as_one(weight.sizes, weight.strides) != 1:
         weight = contiguous_copy(weight)
-    _launch_depthwise("correlate", problem, weight, *_depthwise_task_shape(problem, sums_pixels=False))
+    _launch_depthwise(
+        "correlate", problem, weight, *_depthwise_task_shape(problem, sums_pixels=False)
+    )
 
 
 def _depthwise_task_shape(problem: Correlation, sums_pixels: bool) -> tuple[int, int]:

@@ -1,24 +1,26 @@
-// 3 x 3 correlations on the cpu schedule, by Winograd's F(TILE x TILE, 3 x 3). 16 multiplications make a tile of 2 x 2
-// outputs in place of 36, and 36 make one of 4 x 4 in place of 144. The parameters describe each such tile as one pixel,
-// with SIDE x SIDE taps and step TILE.
+// 3 x 3 correlations on the cpu schedule, by Winograd's F(DOWN x ACROSS, 3 x 3). An output takes 4 multiplications in
+// place of 9 in a tile of 2 x 2, 3 in one of 2 x 4, and 2.25 in one of 4 x 4. The parameters describe each tile as one
+// pixel, whose taps are all its inputs.
 //
 // The transforms turn an infinity into NaN, and multiply every input of a window by every tap before
-// terms cancel. The larger tile does so with the inputs of the whole tile. So these clear `is_done`: a result that is
-// not finite, weights that mask some inputs, and a larger tile whose outputs differ much in size. convolution.cl then
+// terms cancel. A side of 4 does so with the inputs of the whole tile. So these clear `is_done`: a result that is
+// not finite, weights that mask some inputs, and such a tile whose outputs differ much in size. convolution.cl then
 // computes the output again.
 #include "convolution/correlation.cl"
 
-#define SIDE (TILE + 2)
-#define POINTS (SIDE * SIDE)
+#define HEIGHT (DOWN + 2)
+#define WIDTH (ACROSS + 2)
+#define POINTS (HEIGHT * WIDTH)
+#define LONGEST 6
 #define BLOCK 64  // input channels that are transformed at once
-// The larger tile evaluates at 0, infinity and plus or minus these, which lose less precision than 1 and 2.
+// A side of 4 evaluates at 0, infinity and plus or minus these, which lose less precision than 1 and 2.
 #define NEAR 0.625f
 #define FAR 1.5f
 
 // The transformed weights are a packed copy: see Note [Packed weights]. They start with this.
 typedef struct {
-  int masks[PACKER_ITEMS];  // whether each work-item has met weights that mask some inputs
-  float zeros[BLOCK];
+  int masks[64];    // for each of the PACKER_ITEMS, whether it has met weights that mask some inputs
+  float zeros[64];  // a BLOCK of them
 } Header;
 
 // `outer` and `inner` are the inputs and the outputs with CHANNELS_LAST, and otherwise the reverse.
@@ -35,10 +37,11 @@ typedef struct {
 #define PANEL_AT(outputs, low, depth, column) (((low) * (((outputs) + NR - 1) / NR) + (column) / NR * (depth)) * POINTS * NR)
 
 #ifdef BUILD_transform_weights
-INLINE void transform_taps(Vector a, Vector b, Vector c, Vector *points) {
-#if TILE == 2
-  points[0] = a, points[1] = (a + c + b) / 2, points[2] = (a + c - b) / 2, points[3] = c;
-#else
+INLINE void transform_taps(Vector a, Vector b, Vector c, Vector *points, const int side) {
+  if (side == 2) {
+    points[0] = a, points[1] = (a + c + b) / 2, points[2] = (a + c - b) / 2, points[3] = c;
+    return;
+  }
   points[0] = a / (NEAR * NEAR * FAR * FAR), points[5] = c;
   UNROLL for (int i = 0; i < 2; i++) {
     const float x = i ? FAR : NEAR, other = i ? NEAR : FAR, divisor = 2 * x * x * (x * x - other * other);
@@ -46,7 +49,6 @@ INLINE void transform_taps(Vector a, Vector b, Vector c, Vector *points) {
     points[1 + 2 * i] = fma((Vector)x, b, even) / divisor;
     points[2 + 2 * i] = fma((Vector)-x, b, even) / divisor;
   }
-#endif
 }
 
 #define MAGNITUDE(x) ((x) < 0 ? -(x) : (x))
@@ -105,13 +107,13 @@ KERNEL transform_weights(global Header *header, Filters filters, global const ST
     for (int r = 0; r < rows; r++) {
       global Value *to = out + place_of(&filters, 0, top + r, left);
       const long apart = out + place_of(&filters, 1, top + r, left) - to;
-      Vector columns[3][SIDE], row[SIDE];
+      Vector columns[3][LONGEST], row[LONGEST];
       UNROLL for (int w = 0; w < 3; w++) {
-        transform_taps(LOAD_VECTOR(taps[r][0][w]), LOAD_VECTOR(taps[r][1][w]), LOAD_VECTOR(taps[r][2][w]), columns[w]);
+        transform_taps(LOAD_VECTOR(taps[r][0][w]), LOAD_VECTOR(taps[r][1][w]), LOAD_VECTOR(taps[r][2][w]), columns[w], DOWN);
       }
-      UNROLL for (int h = 0; h < SIDE; h++) {
-        transform_taps(columns[0][h], columns[1][h], columns[2][h], row);
-        UNROLL for (int w = 0; w < SIDE; w++, to += apart) {
+      UNROLL for (int h = 0; h < HEIGHT; h++) {
+        transform_taps(columns[0][h], columns[1][h], columns[2][h], row, ACROSS);
+        UNROLL for (int w = 0; w < WIDTH; w++, to += apart) {
           STORE_ANYWHERE(row[w], to);
           PREFETCH(to + LANES);
         }
@@ -126,10 +128,11 @@ KERNEL transform_weights(global Header *header, Filters filters, global const ST
 #define PLUS_TIMES(sum, factor, vector) fma((Vector)(factor), vector, sum)
 
 // Along one axis, from inputs to points.
-INLINE void transform_line(const Vector *d, Vector *points) {
-#if TILE == 2
-  points[0] = d[0] - d[2], points[1] = d[1] + d[2], points[2] = d[2] - d[1], points[3] = d[1] - d[3];
-#else
+INLINE void transform_line(const Vector *d, Vector *points, const int side) {
+  if (side == 2) {
+    points[0] = d[0] - d[2], points[1] = d[1] + d[2], points[2] = d[2] - d[1], points[3] = d[1] - d[3];
+    return;
+  }
   UNROLL for (int i = 0; i < 2; i++) {
     const float x = i ? FAR : NEAR, other = i ? NEAR : FAR;
     const Vector even = PLUS_TIMES(d[4], -other * other, d[2]), odd = PLUS_TIMES(d[3], -other * other, d[1]);
@@ -137,47 +140,46 @@ INLINE void transform_line(const Vector *d, Vector *points) {
     points[2 + 2 * i] = PLUS_TIMES(even, -x, odd);
     points[5 * i] = PLUS_TIMES(PLUS_TIMES(d[4 + i], -NEAR * NEAR - FAR * FAR, d[2 + i]), NEAR * NEAR * FAR * FAR, d[i]);
   }
-#endif
 }
 
 // And from products to outputs.
-INLINE void untransform_line(const Vector *p, Vector *outputs) {
-#if TILE == 2
-  outputs[0] = p[0] + p[1] + p[2], outputs[1] = p[1] - p[2] - p[3];
-#else
+INLINE void untransform_line(const Vector *p, Vector *outputs, const int side) {
+  if (side == 2) {
+    outputs[0] = p[0] + p[1] + p[2], outputs[1] = p[1] - p[2] - p[3];
+    return;
+  }
   const Vector near_sum = p[1] + p[2], near_difference = p[1] - p[2], far_sum = p[3] + p[4], far_difference = p[3] - p[4];
   outputs[0] = p[0] + near_sum + far_sum;
   outputs[1] = PLUS_TIMES(NEAR * near_difference, FAR, far_difference);
   outputs[2] = PLUS_TIMES(NEAR * NEAR * near_sum, FAR * FAR, far_sum);
   outputs[3] = PLUS_TIMES(PLUS_TIMES(p[5], NEAR * NEAR * NEAR, near_difference), FAR * FAR * FAR, far_difference);
-#endif
 }
 
 // Both axes. `input` is an expression of h and w, and the points lie `apart`.
-#define STORE_POINTS(input, points, apart)                                       \
-  {                                                                              \
-    Vector halfway[SIDE][SIDE], line[SIDE], found[SIDE];                         \
-    UNROLL for (int w = 0; w < SIDE; w++) {                                      \
-      UNROLL for (int h = 0; h < SIDE; h++) line[h] = input;                     \
-      transform_line(line, halfway[w]);                                          \
-    }                                                                            \
-    UNROLL for (int h = 0; h < SIDE; h++) {                                      \
-      UNROLL for (int w = 0; w < SIDE; w++) line[w] = halfway[w][h];             \
-      transform_line(line, found);                                               \
-      UNROLL for (int w = 0; w < SIDE; w++) STORE_ANYWHERE(found[w], (points) + (SIDE * h + w) * (apart)); \
-    }                                                                            \
+#define STORE_POINTS(input, points, apart)                                                                   \
+  {                                                                                                          \
+    Vector halfway[WIDTH][LONGEST], line[LONGEST], found[LONGEST];                                           \
+    UNROLL for (int w = 0; w < WIDTH; w++) {                                                                 \
+      UNROLL for (int h = 0; h < HEIGHT; h++) line[h] = input;                                               \
+      transform_line(line, halfway[w], DOWN);                                                                \
+    }                                                                                                        \
+    UNROLL for (int h = 0; h < HEIGHT; h++) {                                                                \
+      UNROLL for (int w = 0; w < WIDTH; w++) line[w] = halfway[w][h];                                        \
+      transform_line(line, found, ACROSS);                                                                   \
+      UNROLL for (int w = 0; w < WIDTH; w++) STORE_ANYWHERE(found[w], (points) + (WIDTH * h + w) * (apart)); \
+    }                                                                                                        \
   }
 
 // The products of a tile lie NR apart.
-INLINE void untransform(const Value *products, Vector outputs[TILE][TILE]) {
-  Vector halfway[SIDE][TILE], line[SIDE];
-  UNROLL for (int w = 0; w < SIDE; w++) {
-    UNROLL for (int h = 0; h < SIDE; h++) line[h] = LOAD_VECTOR(products + (SIDE * h + w) * NR);
-    untransform_line(line, halfway[w]);
+INLINE void untransform(const Value *products, Vector (*outputs)[LONGEST]) {
+  Vector halfway[WIDTH][LONGEST], line[LONGEST];
+  UNROLL for (int w = 0; w < WIDTH; w++) {
+    UNROLL for (int h = 0; h < HEIGHT; h++) line[h] = LOAD_VECTOR(products + (WIDTH * h + w) * NR);
+    untransform_line(line, halfway[w], DOWN);
   }
-  UNROLL for (int h = 0; h < TILE; h++) {
-    UNROLL for (int w = 0; w < SIDE; w++) line[w] = halfway[w][h];
-    untransform_line(line, outputs[h]);
+  UNROLL for (int h = 0; h < DOWN; h++) {
+    UNROLL for (int w = 0; w < WIDTH; w++) line[w] = halfway[w][h];
+    untransform_line(line, outputs[h], ACROSS);
   }
 }
 
@@ -187,7 +189,7 @@ INLINE void untransform(const Value *products, Vector outputs[TILE][TILE]) {
        block < blocks; block++)
 
 // The parameters' dense strides step from tile to tile; the output is `height` x `width`.
-#define ROW_STRIDE(params) ((params)->dense.axis[1] / TILE)
+#define ROW_STRIDE(params) ((params)->dense.axis[1] / DOWN)
 
 #define TASK_PARAMETERS                                                                                            \
   const ConvParams *params, const Epilogue *epilogue, global const STORAGE(T) *input, global STORAGE(OUT) *dense,  \
@@ -249,7 +251,7 @@ INLINE bool multiply_tiles(TASK_PARAMETERS) {
       }
       for (int r = 0; r < rows; r++) {
         for (int v = 0; v < output_tiles.vectors; v++) {
-          Vector found[2][2];
+          Vector found[2][LONGEST];
           untransform(products[r] + v * LANES, found);
           UNROLL for (int h = 0; h < 2; h++) {
             Vector *acc = accs[top + r][h] + 2 * v;
@@ -276,19 +278,19 @@ INLINE bool multiply_tiles(TASK_PARAMETERS) {
 
 #else
 #define APART (MAX_TILES * BLOCK + LANES)
-#define MAX_SPREAD 32  // between the largest and the smallest output of a larger tile, summed over channels
+#define MAX_SPREAD 32  // between the largest and the smallest output of a tile with a side of 4, summed over channels
 
 // Channels go a vector at a time, and the last vector overlaps the one before it.
 INLINE void transform_inputs(const ConvParams *params, global const STORAGE(T) *input, global const STORAGE(T) *zeros,
                              Coords output_tile, int depth, Value *points) {
-  global const STORAGE(T) *taps[SIDE][SIDE];
-  UNROLL for (int h = 0; h < SIDE; h++) UNROLL for (int w = 0; w < SIDE; w++) {
+  global const STORAGE(T) *taps[HEIGHT][WIDTH];
+  UNROLL for (int h = 0; h < HEIGHT; h++) UNROLL for (int w = 0; w < WIDTH; w++) {
     const long at = input_at(params, output_tile, (Coords){0, {0, h, w}}, 0);
     taps[h][w] = at < 0 ? zeros : input + at;
   }
-  const long ahead = TILE * params->input.axis[2];
+  const long ahead = ACROSS * params->input.axis[2];
   FOR_EACH_VECTOR(c, depth) {
-    UNROLL for (int h = 0; h < SIDE; h++) UNROLL for (int w = 2; w < SIDE; w++) {
+    UNROLL for (int h = 0; h < HEIGHT; h++) UNROLL for (int w = 2; w < WIDTH; w++) {
       if (c % (CACHE_LINE / T_BYTES) < LANES) PREFETCH(taps[h][w] + ahead + c);
     }
     STORE_POINTS(read_vector(taps[h][w] + c), points + c, APART)
@@ -298,7 +300,7 @@ INLINE void transform_inputs(const ConvParams *params, global const STORAGE(T) *
 // Returns whether the results can be trusted.
 INLINE bool multiply_tiles(TASK_PARAMETERS) {
   Value points[POINTS * APART] ALIGNED, products[MAX_TILES][POINTS * NR + LANES] ALIGNED;
-  Vector accs[MAX_TILES][TILE][TILE][MAX_OUTPUTS / LANES + 1];
+  Vector accs[MAX_TILES][DOWN][ACROSS][MAX_OUTPUTS / LANES + 1];
   const int passes = (count + MR - 1) / MR, pace = (NR * sizeof(Value) + passes - 1) / passes;
   for (int point = 0; point < POINTS; point++) for (int i = count * BLOCK; i < passes * MR * BLOCK; i += LANES) {
     STORE_VECTOR((Vector)0, points + point * APART + i);
@@ -318,9 +320,9 @@ INLINE bool multiply_tiles(TASK_PARAMETERS) {
         multiply_packed_panels(&panels, depth, count - s, columns, false);
       }
       for (int s = 0; s < count; s++) for (int i = 0; i < columns; i += LANES) {
-        Vector found[TILE][TILE];
+        Vector found[DOWN][LONGEST];
         untransform(products[s] + i, found);
-        UNROLL for (int h = 0; h < TILE; h++) UNROLL for (int w = 0; w < TILE; w++) {
+        UNROLL for (int h = 0; h < DOWN; h++) UNROLL for (int w = 0; w < ACROSS; w++) {
           Vector *acc = accs[s][h][w] + (j + i) / LANES;
           *acc = block ? *acc + found[h][w] : found[h][w];
         }
@@ -332,24 +334,24 @@ INLINE bool multiply_tiles(TASK_PARAMETERS) {
   bool is_trusted = true;
   Coords output_tile = coords_of(first, params->length);
   for (int s = 0; s < count; s++, advance(&output_tile, 1, params->length)) {
-    const int top = TILE * output_tile.axis[1], left = TILE * output_tile.axis[2];
+    const int top = DOWN * output_tile.axis[1], left = ACROSS * output_tile.axis[2];
     Value least = INFINITY, most = 0;
-    OUTER_LOOP for (int h = 0; h < TILE && top + h < height; h++) {
-      const int pixels = min(width - left, TILE);
-      global STORAGE(OUT) *targets[TILE];
+    OUTER_LOOP for (int h = 0; h < DOWN && top + h < height; h++) {
+      const int pixels = min(width - left, ACROSS);
+      global STORAGE(OUT) *targets[ACROSS];
       OUTER_LOOP for (int w = 0; w < pixels; w++) {
         Vector magnitudes = 0;
         for (int v = 0; v * LANES < outputs; v++) magnitudes += AS_FLOAT_ACC(AS_WORDS(accs[s][h][w][v]) & 0x7fffffff);
         const Value size = sum_of_lanes(magnitudes);
         is_trusted &= size < INFINITY;
         least = min(least, size), most = max(most, size);
-        targets[w] = dense + dense_at(params, output_tile, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / TILE);
+        targets[w] = dense + dense_at(params, output_tile, m) + h * ROW_STRIDE(params) + w * (params->dense.axis[2] / ACROSS);
         prefetch_run(targets[w] + params->dense.axis[2], outputs);
       }
       const long pixel = ((long)output_tile.outer * height + top + h) * width + left;
       store_block(epilogue, &columns, targets, 1, pixel, m, (const Value *)accs[s][h], sizeof ***accs / sizeof(Value), pixels, outputs);
     }
-    is_trusted &= TILE == 2 || most <= MAX_SPREAD * least;
+    is_trusted &= ACROSS == 2 || most <= MAX_SPREAD * least;
   }
   return is_trusted;
 }

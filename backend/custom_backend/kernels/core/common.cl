@@ -35,12 +35,15 @@
 #define VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1)")
 // Left alone, a compiler unrolls a loop over a known count of lanes, and then vectorises one around it.
 #define LANE_LOOP _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1) unroll(disable)")
+// For a loop over the LANES of one vector.
+#define ONE_VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety) vectorize_width(LANES) interleave_count(1) unroll(disable)")
 #define OUTER_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
 // OpenCL's own prefetch() is slower on Intel's runtime and does nothing on PoCL.
 #define PREFETCH(pointer) __builtin_prefetch(pointer)
 #else
 #define VECTOR_LOOP
 #define LANE_LOOP
+#define ONE_VECTOR_LOOP
 #define OUTER_LOOP
 #define PREFETCH(pointer)
 #endif

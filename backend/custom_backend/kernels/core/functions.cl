@@ -4,25 +4,38 @@
 
 #if T_IS_FLOAT && T_BYTES == 8
 #define exp_of exp  // of vectors too
+#define softmax_term exp
 INLINE Value tanh_of(Value a) { return fabs(a) < 1 ? tanh(a) : copysign(1 - 2 / (exp(2 * fabs(a)) + 1), a); }
 #elif T_IS_FLOAT
-// e^a = 2^n e^r with |r| <= ln(2) / 2, where the series has converged by its eighth term.
-INLINE Value exp_of(Value a) {
-  const bool vanishes = a < -104;
-  const float bounded = vanishes ? 0 : a > 89 ? 89 : a;
-  const float shifted = fma(bounded, M_LOG2E_F, 0x1.8p23f), n = shifted - 0x1.8p23f;
-  const float r = fma(n, -0x1.7f7d1cp-20f, fma(n, -0x1.62e4p-1f, bounded));
+// e^a = 2^n e^r with |r| <= ln(2) / 2, where the series has converged by its eighth term. This gives e^r and n.
+INLINE Value reduced_exp(Value a, int *power) {
+  const float shifted = fma(a, M_LOG2E_F, 0x1.8p23f), n = shifted - 0x1.8p23f;
+  const float r = fma(n, -0x1.7f7d1cp-20f, fma(n, -0x1.62e4p-1f, a));
   float series = 1.0f / 5040;
   series = fma(series, r, 1.0f / 720);
   series = fma(series, r, 1.0f / 120);
   series = fma(series, r, 1.0f / 24);
   series = fma(series, r, 1.0f / 6);
   series = fma(series, r, 0.5f);
-  series = fma(series * r, r, r) + 1;
+  *power = as_int(as_uint(shifted) - as_uint(0x1.8p23f));
+  return fma(series * r, r, r) + 1;
+}
+
+INLINE Value exp_of(Value a) {
+  const bool vanishes = a < -104;
+  int power;
+  const float series = reduced_exp(vanishes ? 0 : a > 89 ? 89 : a, &power);
   // 2^n in two factors, since it may itself be out of range.
-  const int power = as_int(shifted) - as_int(0x1.8p23f), low = power >> 1;
+  const int low = power >> 1;
   const float scaled = series * as_float((uint)(low + 127) << 23) * as_float((uint)(power - low + 127) << 23);
   return vanishes ? 0 : scaled;
+}
+
+// For an `a` that is not positive, in a sum that holds a 1. What would be subnormal is zero.
+INLINE Value softmax_term(Value a) {
+  int power;
+  const float series = reduced_exp(a < -88 ? -88 : a, &power);
+  return series * as_float(((uint)power + 127) << 23);
 }
 
 // The closed form rounds well near 1, which gradients magnify. Near 0 it cancels, and a

@@ -72,7 +72,9 @@ def written_kernels() -> frozenset[str]:
 def built_kernels() -> frozenset[str]:
     """Those that this process has needed, in the same form. Each is built just before its first launch."""
     keys = (*_kernels, *_generated)  # text with a prelude ends by including its file
-    return frozenset(str(files).split()[-1].strip('"') + f" {name}" for _, _, files, name, *_ in keys)
+    return frozenset(
+        str(files).split()[-1].strip('"') + f" {name}" for _, _, files, name, *_ in keys
+    )
 
 
 def _preamble(device: Device, name: str, macros: Macros, naming_dtypes: str) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from custom_backend.dtypes import INT32, INT64, UINT64
 from custom_backend.kernels.core.bounds import flag_of
 from custom_backend.kernels.core.library import generated, longs
-from custom_backend.kernels.core.walk import GRAIN, ceil_div, work_items
 from custom_backend.kernels.core.sections import with_sections
+from custom_backend.kernels.core.walk import GRAIN, ceil_div, work_items
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.variables import number

@@ -115,12 +115,20 @@ INLINE IntAcc dot_quads(IntAcc acc, Words a, Words b) {
 Words pmaddwd(Shorts, Shorts) PMADDWD;
 Shorts pmaddubsw(Bytes, Bytes) PMADDUBSW;
 
+// The even or the odd signed bytes of each word, as two shorts.
+INLINE Words widened_bytes(Words bytes, int odd) {
+  const Shorts pairs = __builtin_astype(bytes, Shorts);
+  return __builtin_astype(odd ? pairs >> 8 : pairs << 8 >> 8, Words);
+}
+
+INLINE IntAcc dot_shorts(IntAcc acc, Words a, Words b) {
+  return AS_INT_ACC(AS_WORDS(acc) + pmaddwd(__builtin_astype(a, Shorts), __builtin_astype(b, Shorts)));
+}
+
 // pmaddubsw saturates, so whole bytes are widened first.
 INLINE IntAcc dot_quads(IntAcc acc, Words a, Words b) {
-  const UnsignedShorts first = __builtin_astype(a, UnsignedShorts);
-  const Shorts second = __builtin_astype(b, Shorts);
-  const Words even = pmaddwd(__builtin_astype(first & (ushort)255, Shorts), second << 8 >> 8);
-  return AS_INT_ACC(AS_WORDS(acc) + even + pmaddwd(__builtin_astype(first >> 8, Shorts), second >> 8));
+  acc = dot_shorts(acc, a & 0x00ff00ff, widened_bytes(b, 0));
+  return dot_shorts(acc, __builtin_astype(__builtin_astype(a, UnsignedShorts) >> 8, Words), widened_bytes(b, 1));
 }
 
 INLINE IntAcc dot_small_quads(IntAcc acc, Words a, Words b) {

@@ -9,6 +9,7 @@
 // `fused` is the identity, unless torch.compile has put text in front of the file. That text defines FUSES and:
 //
 //   EACH_OPERAND(DO)         DO(dtype, name) for the further tensors that it reads
+//   EACH_FULL_OPERAND(DO)    DO(name) for those that are as large as the result
 //   EACH_COLUMN_VALUE(DO)    DO(type, name) for what depends on n alone, such as a batch norm's scale
 //   COLUMN_STATEMENTS        compute those, once for each tile, in prepare_columns
 //   ELEMENT_STATEMENTS       turn ACC into a RESULT
@@ -29,6 +30,7 @@
 #ifndef FUSES
 #define FUSES 0
 #define EACH_OPERAND(DO)
+#define EACH_FULL_OPERAND(DO)
 #define EACH_COLUMN_VALUE(DO)
 #define COLUMN_STATEMENTS
 #define ELEMENT_STATEMENTS EACH_LANE RESULT(ACC);
@@ -97,6 +99,13 @@ INLINE Value with_bias(const Epilogue *epilogue, long m, long n, Value acc) {
 #define COLUMN_VALUES(name) (columns->name + (n - columns->first))
 #define ACC with_bias(epilogue, m, n + i, accs[i])
 #define RESULT(value) to[i * step] = ENCODE(OUT, value)
+
+// The columns may be out of range.
+INLINE void prefetch_for_store(const Epilogue *epilogue, global const STORAGE(OUT) *to, long m, long n, const int width) {
+#define PREFETCH_OPERAND(name) prefetch_row(epilogue->name + m * epilogue->name##_row + n, width * sizeof *epilogue->name);
+  EACH_FULL_OPERAND(PREFETCH_OPERAND)
+  prefetch_row(to, width * sizeof *to);
+}
 
 // For at most MAX_RUN columns.
 INLINE void prepare_columns(Columns *columns, const Epilogue *epilogue, long first, int width) {

@@ -29,6 +29,7 @@ class Epilogue(NamedTuple):
     alpha: Packed = b""  # never with `fused`
     beta: Packed = b""
     fused: FusedOps | None = None
+    bias_is_out: bool = False  # then no element may be stored twice
 
     def kernel(self, out: View, file: str, name: str, macros: Macros) -> cl.Kernel:
         """Without a bias or fused ops, the kernel is the one for a contiguous bias."""
@@ -37,7 +38,7 @@ class Epilogue(NamedTuple):
             step = bias.strides[2]
             macros["BIAS_STEP"] = 0 if step == 0 else 1 if step == 1 else _ANY_STEP
             macros |= {"BIAS": bias.dtype} if bias.dtype is not macros["T"] else {}
-            macros |= {"BIAS_IS_OUT": True} if bias.may_overlap(out) else {}
+            macros |= {"BIAS_IS_OUT": True} if self.bias_is_out else {}
         if not self.fused:
             return kernel(out.device, file, name, **macros)
         macros |= {} if bias else {"BIAS_STEP": _NO_BIAS}

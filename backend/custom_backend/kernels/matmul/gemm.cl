@@ -285,7 +285,8 @@ INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspa
               results + (r - first) * TILE_COLUMNS + j, TILE_COLUMNS, IS_THIN(tile) ? &prefetcher : 0};
 #ifdef PREFETCHES_C
           for (int i = 0; is_last && !nontemporal && i < MR; i++) {
-            prefetch_row(address_of_c(problem, tile.m + r + (by_panel ? 0 : MR) + i, tile.n + j), NR * OUT_BYTES);
+            const long m = tile.m + r + (by_panel ? 0 : MR) + i;
+            prefetch_for_store(&problem->epilogue, address_of_c(problem, m, tile.n + j), m, tile.n + j, NR);
           }
 #endif
           if (is_packed) {

@@ -56,8 +56,10 @@ def tile_grid(tiles: Tiling, batch: int, m: int, n: int, k: int, cpu_splits: int
     if tiles.schedule.is_cpu:
         length = ceil_div(k, cpu_splits)
         splits = 1 if cpu_splits == 1 else ceil_div(k, length)
-        return TileGrid(batch, m, n, k, *tiles.tile_shape(batch * splits, m, n, length), length, splits)
-    length = split_length(tiles.schedule, tiles.count(batch, m, n), k)
+        return TileGrid(
+            batch, m, n, k, *tiles.tile_shape(batch * splits, m, n, length), length, splits
+        )
+    length = split_length(tiles.schedule, tiles.tile_count(batch, m, n), k)
     return TileGrid(batch, m, n, k, tiles.rows, tiles.columns, length, max(ceil_div(k, length), 1))
 
 
@@ -70,15 +72,21 @@ def launch_gemm(gemm: Gemm, out: View) -> None:
         target = partials.shaped(out.sizes, partials.strides[1:])
         epilogue = epilogue._replace(fused=None)
     macros, arguments = gemm.operands(target)
-    macros = {"T": gemm.dtype} | gemm.tiles.macros | macros | (gemm.packer.macros if gemm.packer else {})
+    macros = (
+        {"T": gemm.dtype} | gemm.tiles.macros | macros | (gemm.packer.macros if gemm.packer else {})
+    )
     program = epilogue.kernel(target, gemm.file, gemm.name, macros)
     *sizes, splits = grid
     described = _GRID.pack(**dict(zip(grid._fields, sizes, strict=False)), split_stride=out.numel)
     arguments = (*attach(program, gemm.packer, out), *arguments, described)
-    tasks = splits * grid.batch * ceil_div(grid.m, grid.tile_rows) * ceil_div(grid.n, grid.tile_columns)
+    tasks = (
+        splits * grid.batch * ceil_div(grid.m, grid.tile_rows) * ceil_div(grid.n, grid.tile_columns)
+    )
     cost = max(grid.tile_rows, UNTILED_COST) * grid.tile_columns * grid.split_length
     for count, chunk in launch_chunks(device.schedule, tasks, cost, gemm.dtype):
-        device.launch(program, gemm.tiles.items(count), *arguments, chunk, *epilogue.arguments(gemm.dtype))
+        device.launch(
+            program, gemm.tiles.items(count), *arguments, chunk, *epilogue.arguments(gemm.dtype)
+        )
     if splits > 1 and gemm.epilogue.fused:
         _finish_splits(out, partials, grid.batch * grid.n, Epilogue(fused=gemm.epilogue.fused))
     elif splits > 1:
@@ -86,9 +94,9 @@ def launch_gemm(gemm: Gemm, out: View) -> None:
 
 
 def _finish_splits(out: View, partials: View, width: int, epilogue: Epilogue) -> None:
-    device, macros = out.device, {"T": partials.dtype}
+    device = out.device
     device.launch(
-        epilogue.kernel(out, "matmul/finish_splits.cl", "finish_splits", macros),
+        epilogue.kernel(out, "matmul/finish_splits.cl", "finish_splits", {"T": partials.dtype}),
         work_items(device.schedule, out.numel),
         out.buffer, *longs(out.offset), partials.buffer, *longs(partials.sizes[0], out.numel // width, width),
         *epilogue.arguments(partials.dtype),

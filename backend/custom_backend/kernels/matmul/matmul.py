@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from custom_backend.dtypes import BFLOAT16, FLOAT32, INT32, UINT8, DType
+from custom_backend.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
@@ -75,7 +75,12 @@ def linear(
 
 
 def _multiply(
-    out: View, a: View, parts: Sequence[View], epilogue: Epilogue, is_weight: bool, allows_bfloat16: bool
+    out: View,
+    a: View,
+    parts: Sequence[View],
+    epilogue: Epilogue,
+    is_weight: bool,
+    allows_bfloat16: bool,
 ) -> None:
     (batch, m, n), b, bias = out.sizes, parts[0], epilogue.bias
     if not batch * m * n:
@@ -88,6 +93,8 @@ def _multiply(
         return complex_matmul.through_reals(matmul, out, a, b, bias, *scales)
     if small_matmul.suits(out, a, b):
         return small_matmul.small_matmul(out, a, b, epilogue)
+    if bias and (bias is out or bias.may_overlap(out)):
+        epilogue = epilogue._replace(bias_is_out=True)
     has_mixed_signs = a.dtype is UINT8 and b.dtype is not UINT8  # only A's words may be unsigned
     is_better_transposed = (
         min(m, n) > FEW_ROWS and unit_stride(out) == BY_ROW and not has_mixed_signs
@@ -99,7 +106,12 @@ def _multiply(
 
 
 def _gemm(
-    out: View, a: View, parts: Sequence[View], epilogue: Epilogue, is_weight: bool, allows_bfloat16: bool
+    out: View,
+    a: View,
+    parts: Sequence[View],
+    epilogue: Epilogue,
+    is_weight: bool,
+    allows_bfloat16: bool,
 ) -> Gemm:
     (batch, m, n), k, b, device = out.sizes, a.sizes[2], parts[0], out.device
     dtype = INT32 if out.dtype is INT32 else b.dtype
@@ -124,7 +136,12 @@ def _gemm(
     of_b: list[Argument] = [] if packer else [b.buffer]
     if len(parts) > 1 and not packer:
         macros["SEPARATE_B"] = True
-        of_b += [parts[1].buffer, *longs(parts[1].offset), parts[-1].buffer, *longs(parts[-1].offset)]
+        of_b += [
+            parts[1].buffer,
+            *longs(parts[1].offset),
+            parts[-1].buffer,
+            *longs(parts[-1].offset),
+        ]
 
     def operands(target: View) -> tuple[Macros, Sequence[Argument]]:
         layouts = _LAYOUTS.pack(a=matrix(a), b=matrix(b), out=matrix(target))
@@ -168,7 +185,7 @@ def _few_rows_grid(tiles: Tiling, batch: int, m: int, n: int, k: int, widest: in
 
 def _cpu_splits(tiles: Tiling, batch: int, m: int, n: int, k: int) -> int:
     """A small result with a long k, such as a weight's gradient, uses split-K."""
-    whole_tiles, units = tiles.count(batch, m, n), tiles.schedule.units
+    whole_tiles, units = tiles.tile_count(batch, m, n), tiles.schedule.units
     if whole_tiles >= units:
         return 1
     return max(min(k // _MIN_SPLIT_LENGTH, 8 * units // whole_tiles), 1)

@@ -6,6 +6,9 @@
 #include "core/arithmetic.cl"
 #include "matmul/dot.cl"
 
+#ifndef PACK
+#define PACK 1
+#endif
 #define MR 6
 #define NR (VECTORS * LANES)  // columns of the micro-kernel's tile
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))

@@ -15,8 +15,7 @@ from custom_backend.runtime.buffer import NO_BUFFER, Argument
 from custom_backend.view import View, scratch
 
 MAX_SOURCES = 3
-_FILE = "matmul/packed_weights.cl"
-_PACKING = block(_FILE, "Packing")
+_PACKING = block("matmul/packed_weights.cl", "Packing")
 _K_DIMS = 4
 
 
@@ -25,7 +24,9 @@ class Packer(NamedTuple):
 
     kernel: cl.Kernel
     arguments: Sequence[Argument]  # that both kernels start with
-    memory: View | None  # to pack into while there is no copy. Without it, the kernel packs as it goes
+    memory: (
+        View | None
+    )  # to pack into while there is no copy. Without it, the kernel packs as it goes
 
     @property
     def macros(self) -> Macros:
@@ -51,7 +52,10 @@ def panels(
     is_required: bool = True,
 ) -> Packer:  # fmt: skip
     first = sources[0]
-    (matrices, *sizes, columns), (matrix_stride, *strides, column_stride) = first.sizes, first.strides
+    (matrices, *sizes, columns), (matrix_stride, *strides, column_stride) = (
+        first.sizes,
+        first.strides,
+    )
     count = len(sources) * matrices * ceil_div(columns, width)
     nbytes = (count * ceil_div(prod(sizes), pack) * pack * width + zeros) * dtype.size
     spare, padded = _K_DIMS - len(sizes), [*sources, first, first][:MAX_SOURCES]
@@ -61,8 +65,16 @@ def panels(
         sizes=[1] * spare + sizes, strides=[0] * spare + strides, width=width, last_column=last_column,
     )  # fmt: skip
     memory = scratch(first.device, (nbytes,), UINT8) if is_required else None
-    program = kernel(first.device, _FILE, "pack_weights", T=dtype, SOURCE=first.dtype, PACK=pack)
-    buffers = [*(source.buffer for source in sources), NO_BUFFER, NO_BUFFER][:MAX_SOURCES]
+    program = kernel(
+        first.device,
+        "matmul/packed_weights.cl",
+        "pack_weights",
+        T=dtype,
+        SOURCE=first.dtype,
+        PACK=pack,
+    )
+    buffers: list[Argument] = [source.buffer for source in sources]
+    buffers += [NO_BUFFER] * (MAX_SOURCES - len(sources))
     return Packer(program, (memory.buffer if memory else NO_BUFFER, packing, *buffers), memory)
 
 

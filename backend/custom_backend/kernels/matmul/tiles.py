@@ -64,7 +64,7 @@ class Tiling(NamedTuple):
         """The launch size for FOR_EACH_TILE."""
         return minimum(tiles, self.schedule.units * _GROUPS_PER_UNIT) * self.schedule.group
 
-    def count(self, batch: int, m: int, n: int) -> int:
+    def tile_count(self, batch: int, m: int, n: int) -> int:
         """Of the largest tiles."""
         return batch * ceil_div(m, self.rows) * ceil_div(n, self.columns)
 

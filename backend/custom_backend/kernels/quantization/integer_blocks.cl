@@ -1,15 +1,17 @@
 // What the integer matmuls share: blocks of activations as signed bytes, and weights as unsigned
 // ones. A weight's byte is its value in steps of WEIGHT_STEP, plus WEIGHT_OFFSET.
+// Under WIDENS, where no instruction multiplies whole bytes, both are signed shorts instead, with no offset.
 #include "quantization/scaled_rules.cl"
 #include "matmul/epilogue.cl"
 #include "matmul/micro_kernel.cl"
 
 #define BLOCK 32
+#define WIDENS (DOTS == 16)
 #define BLOCK_BYTES BYTE_OF(BLOCK)  // of weights
 
-// Beside 4-bit weights the even elements come first, as their nibbles do.
+// Beside 4-bit weights the even elements come first, as their nibbles do. So they do under WIDENS.
 typedef struct {
-  uint words[8];
+  uint words[DOTS];  // one for each dot instruction
   float scale;  // of a product of codes, but for the weights' own scale
   int start;    // cancels WEIGHT_OFFSET
 } Activations;
@@ -47,13 +49,22 @@ INLINE void quantize_block(Activations *block, global const Stored *x) {
     sums += code;
   }
   const char16 low = codes.halves[0], high = codes.halves[1];
+#if WIDENS
+  vstore8(as_uint8(convert_short16((char16)(low.even, high.even))), 0, block->words);
+  vstore8(as_uint8(convert_short16((char16)(low.odd, high.odd))), 1, block->words);
+#else
   vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.even, high.even) : low), 0, block->words);
   vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.odd, high.odd) : high), 1, block->words);
-  block->scale = largest < INFINITE_BITS ? step * WEIGHT_STEP : NAN;
   block->start = -WEIGHT_OFFSET * (int)sum_of_uints(AS_UINTS(sums));
+#endif
+  block->scale = largest < INFINITE_BITS ? step * WEIGHT_STEP : NAN;
 }
 
-#if CODE_BITS == 4
+#if WIDENS
+#define WORDS_PER_CODE_WORD 2
+#define DOT_WEIGHTS dot_shorts
+#define weight_bytes widened_bytes
+#elif CODE_BITS == 4
 #define WORDS_PER_CODE_WORD 2  // words of bytes in a word of codes
 #define DOT_WEIGHTS dot_small_quads
 INLINE Words weight_bytes(Words codes, int part) { return look_up_bytes(WEIGHT_TABLE, codes >> 4 * part & EACH_BYTE(15)); }

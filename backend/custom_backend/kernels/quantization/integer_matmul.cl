@@ -21,14 +21,13 @@ KERNEL quantize_activations(IntegerGemmParams params, global const Stored *x, gl
 #define BLOCK_WORDS (BLOCK_BYTES / 4)
 
 #if CPU_SCHEDULE
-// Each block has integer sums of its own, which are scaled into the accumulators. Both stay in
-// registers.
-#define TILE_HEIGHT (VECTORS > 2 ? 6 : 2)
+// Each block has integer sums of its own, in registers, which are then scaled into the accumulators.
+#define TILE_HEIGHT (VECTORS > 2 || WIDENS ? 6 : 4)
 #define TILE_VECTORS 2
 #define STRIP (TILE_VECTORS * LANES)
 
 typedef struct {
-  Words bytes[8][TILE_VECTORS];
+  Words bytes[DOTS][TILE_VECTORS];
   FloatAcc scales[TILE_VECTORS];
 } Weights;
 
@@ -50,7 +49,7 @@ INLINE void stage_weights(Weights *staged, const IntegerGemmParams *params, glob
       transpose_square(square, LANES, square, LANES);
       Weights *block = staged + word / BLOCK_WORDS;
       UNROLL for (int i = 0; i < LANES; i++) UNROLL for (int part = 0; part < WORDS_PER_CODE_WORD; part++) {
-        block[i / BLOCK_WORDS].bytes[part * 4 + i % BLOCK_WORDS][v] = weight_bytes(AS_WORDS(LOAD_VECTOR(square + i * LANES)), part);
+        block[i / BLOCK_WORDS].bytes[part * BLOCK_WORDS + i % BLOCK_WORDS][v] = weight_bytes(AS_WORDS(LOAD_VECTOR(square + i * LANES)), part);
       }
     }
     for (int lane = 0; lane < LANES; lane++) {
@@ -61,31 +60,34 @@ INLINE void stage_weights(Weights *staged, const IntegerGemmParams *params, glob
   }
 }
 
+// With 16 registers, the accumulators stay in memory, and a whole block unrolled would spill.
+#if VECTORS > 2
+#define ACC_OF(r, v) held[r][v]
+#define BLOCK_LOOP UNROLL
+#else
+#define ACC_OF(r, v) ((volatile FloatAcc *)accs)[(r) * TILE_VECTORS + (v)]
+#define BLOCK_LOOP _Pragma("nounroll")
+#endif
+#define FOR_EACH_ACC UNROLL for (int r = 0; r < TILE_HEIGHT; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+
 INLINE void multiply_blocks(float *accs, bool is_first, global const Activations *x, long x_row, int rows,
                             const Weights *weights, int count) {
-  FloatAcc acc[TILE_HEIGHT][TILE_VECTORS];
+  FloatAcc held[TILE_HEIGHT][TILE_VECTORS];
   global const Activations *line[TILE_HEIGHT];
-  UNROLL for (int r = 0; r < TILE_HEIGHT; r++) {
-    line[r] = x + min(r, rows - 1) * x_row;
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-      acc[r][v] = is_first ? (FloatAcc)0 : LOAD_VECTOR(accs + r * STRIP + v * LANES);
-    }
-  }
+  UNROLL for (int r = 0; r < TILE_HEIGHT; r++) line[r] = x + min(r, rows - 1) * x_row;
+  FOR_EACH_ACC ACC_OF(r, v) = is_first ? (FloatAcc)0 : LOAD_VECTOR(accs + r * STRIP + v * LANES);
   for (int b = 0; b < count; b++) {
     IntAcc sums[TILE_HEIGHT][TILE_VECTORS];
-    UNROLL for (int r = 0; r < TILE_HEIGHT; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = line[r][b].start;
-    UNROLL for (int i = 0; i < 8; i++) UNROLL for (int r = 0; r < TILE_HEIGHT; r++) {
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        sums[r][v] = DOT_WEIGHTS(sums[r][v], weights[b].bytes[i][v], (Words)line[r][b].words[i]);
-      }
+    FOR_EACH_ACC sums[r][v] = DOT_WEIGHTS(WIDENS ? (IntAcc)0 : (IntAcc)line[r][b].start, weights[b].bytes[0][v], (Words)line[r][b].words[0]);
+    BLOCK_LOOP for (int i = 1; i < DOTS; i++) {
+      FOR_EACH_ACC sums[r][v] = DOT_WEIGHTS(sums[r][v], weights[b].bytes[i][v], (Words)line[r][b].words[i]);
     }
-    UNROLL for (int r = 0; r < TILE_HEIGHT; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-      acc[r][v] = fma(TO_FLOAT_ACC(sums[r][v]), weights[b].scales[v] * line[r][b].scale, acc[r][v]);
+    FOR_EACH_ACC {
+      const FloatAcc acc = ACC_OF(r, v);
+      ACC_OF(r, v) = fma(TO_FLOAT_ACC(sums[r][v]), weights[b].scales[v] * line[r][b].scale, acc);
     }
   }
-  UNROLL for (int r = 0; r < TILE_HEIGHT; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-    STORE_VECTOR(acc[r][v], accs + r * STRIP + v * LANES);
-  }
+  if (VECTORS > 2) FOR_EACH_ACC STORE_VECTOR(ACC_OF(r, v), accs + r * STRIP + v * LANES);
 }
 
 KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
@@ -104,11 +106,10 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
     prepare_columns(&columns, &epilogue, n, width);
     for (int r = 0; r < rows; r += TILE_HEIGHT) {
       const int height = min(rows - r, TILE_HEIGHT);
-      for (int i = 0; i < height; i++) prefetch_row(OUT_AT(top + r + i, n), STRIP * OUT_BYTES);
+      global STORAGE(OUT) *targets[TILE_HEIGHT];
+      for (int i = 0; i < height; i++) prefetch_for_store(&epilogue, targets[i] = OUT_AT(top + r + i, n), top + r + i, n, STRIP);
       multiply_blocks(accs + r * STRIP, !part, x + (top + r) * params.blocks + first, params.blocks, height, staged, count);
-      for (int i = r; part == parts - 1 && i < r + height; i++) {
-        store_run(&epilogue, &columns, OUT_AT(top + i, n), 1, top + i, n, accs + i * STRIP, width);
-      }
+      if (part == parts - 1) store_block(&epilogue, &columns, targets, 1, top + r, n, accs + r * STRIP, STRIP, height, width);
     }
   }
 }

@@ -17,7 +17,7 @@ from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View, scratch
 
 _PARAMS = block("quantization/integer_blocks.cl", "IntegerGemmParams")
-_ACTIVATIONS = block("quantization/integer_blocks.cl", "Activations")
+_WITHOUT_BYTE_DOTS = ("avx2", "avx512bw")
 _BLOCK = 32
 _WIDEST_VECTOR = 64  # bytes, of which a row of codes has one at least
 _FEW_ROWS, _MAX_STEPS = 4, 768  # of integer_matvec.cl
@@ -67,13 +67,15 @@ def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activation
     blocks, row_bytes = w.scales.sizes[-1], w.elements.sizes[-1]
     tiles = tiling(device, x.dtype)
     lanes = max(tiles.lanes, 8) if schedule.is_cpu else 1
+    isa = dots.quad_isa(device.info, lanes)
     macros: Macros = {
-        **tiles._replace(lanes=lanes, isa=dots.quad_isa(device.info, lanes)).macros,
+        **tiles._replace(lanes=lanes, isa=isa).macros,
         **w.macros(),
         **_weight_macros(w.format),
         "T": x.dtype,
         "ROUNDS_TO_EVEN": True,
         "MX_ACTIVATIONS": activations == "mxint8",
+        "DOTS": _BLOCK // 4,
         "FEW_ROWS": _FEW_ROWS,
         "MAX_STEPS": _MAX_STEPS,
         "MAX_ROWS": _MAX_ROWS if schedule.is_cpu else _GPU_ROWS,
@@ -89,13 +91,22 @@ def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activation
         elements=w.elements.offset, scales=w.scales.offset,
         tile_rows=rows, tile_columns=columns,
     )  # fmt: skip
-    operands = (params, out.buffer, w.elements.buffer, w.scales.buffer, *epilogue.arguments(x.dtype))
+    operands = (
+        params,
+        out.buffer,
+        w.elements.buffer,
+        w.scales.buffer,
+        *epilogue.arguments(x.dtype),
+    )
     if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MAX_STEPS:
         program = epilogue.kernel(out, "quantization/integer_matvec.cl", "integer_matvec", macros)
         device.launch(program, tasks, *operands, x.buffer)
         return
     file = "quantization/integer_matmul.cl"
-    quantized = scratch(device, (m, blocks, _ACTIVATIONS.size), UINT8)
+    if isa in _WITHOUT_BYTE_DOTS and w.format.is_integer:
+        macros |= {"DOTS": _BLOCK // 2, "MAX_BLOCKS": _MAX_BLOCKS // 2}
+    layout = block("quantization/integer_blocks.cl", "Activations", DOTS=macros["DOTS"])
+    quantized = scratch(device, (m, blocks, layout.size), UINT8)
     items = work_items(schedule, x.numel if schedule.is_cpu else m * blocks)
     program = kernel(device, file, "quantize_activations", **macros)
     device.launch(program, items, params, x.buffer, quantized.buffer)

@@ -16,7 +16,8 @@ from custom_backend.runtime.schedule import Schedule
 from custom_backend.view import View
 
 _FILE = "quantization/scaled_matmul.cl"
-_LAYOUTS, _WEIGHTS = block(_FILE, "Layouts"), block(_FILE, "Weights")
+_LAYOUTS = block("quantization/scaled_gemm.cl", "Layouts")
+_WEIGHTS = block("quantization/scaled_gemm.cl", "Weights")
 _MIN_TASK_SIZE = 1 << 17  # fewer weights are not worth waking another core for
 
 
@@ -67,7 +68,10 @@ def scaled_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, as_stored: 
     schedule, tiles = out.device.schedule, tiles_for(x, w)
     is_few = m <= few_rows(schedule, as_stored)
     if is_few:
-        tiles, grid = tiles.untiled, TileGrid(1, m, n, k, m, _few_rows_columns(schedule, n, k), k, 1)
+        tiles, grid = (
+            tiles.untiled,
+            TileGrid(1, m, n, k, m, _few_rows_columns(schedule, n, k), k, 1),
+        )
     else:
         grid = tile_grid(tiles, 1, m, n, k)
     macros: Macros = {"AS_STORED": as_stored, "FEW_ROWS": is_few, **w.macros()}

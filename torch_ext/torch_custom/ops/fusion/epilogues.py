@@ -33,7 +33,8 @@ class GeneratedEpilogue(NamedTuple):
 
 
 _epilogues: dict[int, GeneratedEpilogue] = {}
-# Each op that has a form with the same arguments, and then EPILOGUE_SCHEMA. Its first is the input, and its columns are last.
+# Each op that has a form with the same arguments, and then EPILOGUE_SCHEMA.
+# The first argument is the input, and the result's columns are its last dimension.
 fused_forms: dict[OpOverload, OpOverload] = {}
 
 
@@ -52,7 +53,8 @@ def fused_ops(
     for operand, extent in zip(operands, extents, strict=True):
         view = view_of(operand)
         if has_channels and extent in ("row", "full"):
-            view = view.shaped(*((each[0], *each[2:], each[1]) for each in (view.sizes, view.strides)))
+            order = (0, *range(2, operand.dim()), 1)
+            view = view.shaped([view.sizes[d] for d in order], [view.strides[d] for d in order])
         row = {"full": width, "row": 1}.get(extent, 0)
         matrices.append(_contiguous(view).shaped((1, 1), (row, 1)))
     return FusedOps(source, matrices)
@@ -81,9 +83,16 @@ def _new_product(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return input.new_empty((input.shape[0], weight.shape[1]), dtype=rest[-1])
 
 
-@fused_op(f"fused_addmm(Tensor input, Tensor weight, Tensor? bias, {EPILOGUE_SCHEMA})", _new_product)
+@fused_op(
+    f"fused_addmm(Tensor input, Tensor weight, Tensor? bias, {EPILOGUE_SCHEMA})", _new_product
+)
 def fused_addmm(
-    input: Tensor, weight: Tensor, bias: Tensor | None, number: int, operands: list[Tensor], dtype: torch.dtype
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    number: int,
+    operands: list[Tensor],
+    dtype: torch.dtype,
 ) -> Tensor:
     out = _new_product(input, weight, dtype)
     fused = fused_ops(number, operands, out.shape[1])
@@ -110,7 +119,9 @@ def _linear(
     out: Tensor, rows: View, weights: Sequence[Tensor], bias: Tensor | None, fused: FusedOps | None
 ) -> None:
     target = as_batch(out)
-    epilogue = Epilogue(None if bias is None else as_batch(bias).expanded(target.sizes), fused=fused)
+    epilogue = Epilogue(
+        None if bias is None else as_batch(bias).expanded(target.sizes), fused=fused
+    )
     linear(target, rows, list(map(as_batch, weights)), epilogue, ambient.read("bfloat16_matmul"))
 
 
@@ -139,6 +150,19 @@ def fused_convolution(
     """Its result has its channels last, whatever its operands have."""
     conv_axes, shape = geometry_of(input, weight, stride, padding, dilation, False, [], groups)
     out = _new_convolved(shape, input, dtype)
-    fused, offsets = fused_ops(number, operands, shape[1], True), None if bias is None else view_of(bias)
-    convolve(view_of(out), view_of(input), view_of(weight), offsets, conv_axes, groups, True, fused, reuses_weights)
+    fused, offsets = (
+        fused_ops(number, operands, shape[1], True),
+        None if bias is None else view_of(bias),
+    )
+    convolve(
+        view_of(out),
+        view_of(input),
+        view_of(weight),
+        offsets,
+        conv_axes,
+        groups,
+        True,
+        fused,
+        reuses_weights,
+    )
     return out

@@ -92,7 +92,7 @@ def _gemm(
     target = as_batch(result)
     addend = addend and apart_from(target, addend.expanded(target.sizes), in_step=True)
     a, b = apart_from(target, a), apart_from(target, b)
-    linear(target, a, [b], Epilogue(addend, *scales), ambient.read("bfloat16_matmul"))
+    linear(target, a, [b], Epilogue(addend, scales[0], scales[1]), ambient.read("bfloat16_matmul"))
     return out if result is out else out.copy_(result)
 
 

@@ -74,7 +74,9 @@ def _on_device(
     if activations and (as_stored or not suits(weight, activations)):
         x, activations = rounded(x, activations), None
     target, source = (view_of(tensor.reshape(rows, tensor.shape[-1])) for tensor in (out, x))
-    epilogue = Epilogue(None if bias is None else view_of(bias).expanded((1, *target.sizes)), fused=fused)
+    epilogue = Epilogue(
+        None if bias is None else view_of(bias).expanded((1, *target.sizes)), fused=fused
+    )
     if activations:
         integer_matmul(target, source, weight, epilogue, activations)
     else:
@@ -82,9 +84,16 @@ def _on_device(
     return out
 
 
-_ARGUMENTS = f"Tensor x, {_ops.PARTS_SCHEMA}, SymInt[] shape, int block_size, Tensor? bias, bool as_stored, str? activations"
+_ARGUMENTS = (
+    f"Tensor x, {_ops.PARTS_SCHEMA}, SymInt[] shape, int block_size, Tensor? bias, "
+    "bool as_stored, str? activations"
+)
 _matmul = _ops.define(
-    f"scaled_matmul({_ARGUMENTS}=None) -> Tensor", _check, fake=_empty, cpu=_on_cpu, device=_on_device
+    f"scaled_matmul({_ARGUMENTS}=None) -> Tensor",
+    _check,
+    fake=_empty,
+    cpu=_on_cpu,
+    device=_on_device,
 )
 
 
