@@ -70,7 +70,7 @@ test-verify-others: $(READY)
 # and the runtimes set signal stacks of their own.
 # One test is left out, because it runs wrong plans on purpose, and the sanitizer stops those.
 NATIVE_TESTS := $(addprefix tests/torch_ext/test_,allocator.py autocast.py device.py exchange.py graphs.py \
-	plan_fuzzer.py profiler.py readback.py replay.py transfers.py) tests/backend/test_runtime.py
+	plan_fuzzer.py profiler.py readback.py replay.py transfers.py) tests/backend/test_runtime.py tests/matmul/test_packed_weights.py
 test-asan: $(READY)
 	TORCH_CUSTOM_CACHE_DIR=$(CURDIR)/build/asan CXX="g++ -fsanitize=address -fno-omit-frame-pointer -g1" \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \

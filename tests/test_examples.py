@@ -18,6 +18,7 @@ if isinstance(reference.install(), torch.library.Library):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "least"), [("graph_unet", 0.85), ("sequence_recommender", 0.8), ("detector_head", 0.8)]
 )

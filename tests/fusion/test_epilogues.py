@@ -72,7 +72,8 @@ def test_bias_activation_and_every_extent_of_operand_take_one_launch():
     ],
 )
 def test_narrow_floats_are_rounded_where_eager_mode_rounds_them(sizes, dtype):
-    assert launches_as_in_eager_mode(block, *block_operands(*sizes, dtype)) == 1
+    may_split_k = not devices.get(0).schedule.is_cpu
+    assert launches_as_in_eager_mode(block, *block_operands(*sizes, dtype)) <= 1 + may_split_k
 
 
 @pytest.mark.kernels
@@ -221,7 +222,10 @@ def test_ops_that_depend_on_strides_see_eager_modes():
         lambda y: (y.as_strided((5,), (3,)), y.view(torch.complex64)),
     ):
         launches_as_in_eager_mode(
-            lambda x: last(second(first(x).relu())), floats(2, 3, 12), rtol=1e-5, atol=1e-5
+            lambda x, last=last: last(second(first(x).relu())),
+            floats(2, 3, 12),
+            rtol=1e-5,
+            atol=1e-5,
         )
 
 

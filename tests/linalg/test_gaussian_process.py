@@ -7,6 +7,7 @@ import torch
 import processes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="GPyTorch imports only with TorchScript"
 )

@@ -96,7 +96,7 @@ INLINE Value with_bias(const Epilogue *epilogue, long m, long n, Value acc) {
 
 // What generated statements name.
 #define OPERAND(dtype, name, row, column) DECODE(dtype, epilogue->name[(row) * epilogue->name##_row + (column)])
-#define COLUMN_VALUES(name) (columns->name + (n - columns->first))
+#define COLUMN_VALUES(name) (columns->name + (MAX_RUN > 1 ? n - columns->first : 0))  // a constant keeps it in registers
 #define ACC with_bias(epilogue, m, n + i, accs[i])
 #define RESULT(value) to[i * step] = ENCODE(OUT, value)
 

@@ -244,7 +244,8 @@ INLINE void aim_at_packed(Panels *panels, const Problem *problem, Tile tile, lon
 // The blocks of k are the same whether B is packed or not, and so are the results.
 INLINE void multiply_strip(const Problem *problem, Tile tile, Workspace *workspace) {
   // With B packed, a thin tile stages all its rows in B's place, and finishes each panel while that is in the nearest cache.
-  const bool is_packed = IS_PACKED(problem), by_panel = is_packed && tile.rows <= THIN_ROWS;
+  const bool fits_in_b = A_ALONG_K && tile.rows <= TILE_COLUMNS / MR * MR;
+  const bool is_packed = IS_PACKED(problem), by_panel = is_packed && tile.rows <= THIN_ROWS && fits_in_b;
   const int staged_rows = by_panel ? THIN_ROWS : A_BLOCK, height = by_panel ? THIN_ROWS : MR;
   Value *const a = by_panel ? (Value *)workspace->b : workspace->a;
   Columns columns;

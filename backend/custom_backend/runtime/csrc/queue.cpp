@@ -264,7 +264,6 @@ void Queue::upload(const Upload& upload) {
       const int32_t code = write(queue, first, count, queue != main_, nullptr);
       return code || queue != main_ ? code : cl.Finish(queue);
     });
-    note_write(upload.buffer);  // another thread may have packed it half written
   } else if (std::lock_guard guard(*this); char* const address = host_address_of(upload.buffer, upload.bytes)) {
     std::memcpy(address + upload.offset, upload.host, upload.bytes);
   } else if (may_run_inline()) {
@@ -274,6 +273,7 @@ void Queue::upload(const Upload& upload) {
     check(on_large_stack([&] { return write(main_, 0, upload.bytes, true, &event); }));
     keep_last(event);
   }
+  note_write(upload.buffer);  // another thread may have packed it meanwhile
   shared.uploads++;
   shared.upload_bytes += upload.bytes;
 }
