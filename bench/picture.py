@@ -49,9 +49,9 @@ def _panel(axes, title, speeds):
 
 
 def draw(tables, caption, path):
-    figure = Figure(figsize=(10, 6.2), layout="constrained")
+    figure = Figure(figsize=(10, 7.2), layout="constrained")
     panels = figure.subplot_mosaic(
-        [["models", "loops"], ["models", "engines"]], height_ratios=[5, 7], sharex=True
+        [["models", "loops"], ["models", "engines"]], height_ratios=[5, 10], sharex=True
     )
     _panel(
         panels["models"],

@@ -34,6 +34,7 @@ HEADLINES = [
     Headline("Whole programs, compiled", EITHER_MODE, "compiled_models"),
     Headline("Loops with small steps or changing sizes", CPU, "loops"),
     Headline("Compiled inference", ENGINES, "engines"),
+    Headline("Text encoders in int8", "ONNX Runtime's dynamic int8", "engines_int8"),
     Headline("A quantized LLM: the prompt", "llama.cpp", "llama", "Prompt speed"),
     Headline("A quantized LLM: decoding", "llama.cpp", "llama", "Decoding speed"),
     Headline("A quantized LLM: both together", "llama.cpp", "llama", "Whole request"),
