@@ -186,7 +186,7 @@ _portable_results = {}
 
 def probed_here(info, source, memory, group):
     """As `probe.result_of`, without the wait for a child. The simulator then watches it too."""
-    is_portable = "#define PACK 1" in source
+    is_portable = "#define UNIT_ISA " not in source
     if is_portable and memory in _portable_results:
         return _portable_results[memory]
     device, result = devices.get(0), bytearray(memory)

@@ -100,7 +100,7 @@ def test_the_self_test_allows_for_rounding_alone(monkeypatch, group, dtype, arit
         a, b = numpy.split(stored.double().view(group // 2 + 64, -1).numpy(), [group // 2])
         exact, found = a @ b.T, arithmetic(a, b, -14 if dtype is FLOAT16 else -126)
         assert (found != exact).any()
-        return (exact if "#define PACK 1" in source else found).astype("f").tobytes() + operands
+        return (found if "#define UNIT_ISA " in source else exact).astype("f").tobytes() + operands
 
     monkeypatch.setattr(probe, "result_of", result_of)
     assert dots._unit_works.__wrapped__(devices.describe(0), "wmma", dtype, group) == passes
