@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.convolution.convolution import convolve
-from custom_backend.kernels.copy.copy import contiguous_copy
 from custom_backend.kernels.matmul.epilogue import Epilogue, FusedOps
 from custom_backend.kernels.matmul.matmul import linear
-from custom_backend.view import View, contiguous_strides
+from custom_backend.kernels.normalization.rows import packed
+from custom_backend.view import View
 from torch_custom._compat.private import OpOverload
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch import ambient
@@ -56,14 +56,8 @@ def fused_ops(
             order = (0, *range(2, operand.dim()), 1)
             view = view.shaped([view.sizes[d] for d in order], [view.strides[d] for d in order])
         row = {"full": width, "row": 1}.get(extent, 0)
-        matrices.append(_contiguous(view).shaped((1, 1), (row, 1)))
+        matrices.append(packed(view).shaped((1, 1), (row, 1)))
     return FusedOps(source, matrices)
-
-
-def _contiguous(view: View) -> View:
-    layout = zip(view.sizes, view.strides, contiguous_strides(view.sizes), strict=True)
-    is_contiguous = all(size == 1 or stride == usual for size, stride, usual in layout)
-    return view if is_contiguous else contiguous_copy(view)
 
 
 def fused_op(
