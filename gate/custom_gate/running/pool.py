@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -108,6 +109,7 @@ class Pool:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._workers: list[_Worker] = []
+        self._loading: list[_Worker] = []
         self._environment: dict[str, str] = {}
         self.unlaunched: set[str] | None = None  # by every unit of the sizes suite so far
 
@@ -118,8 +120,9 @@ class Pool:
         self._stop()
 
     def _stop(self) -> None:
-        while self._workers:
-            self._workers.pop().stop()
+        for workers in (self._workers, self._loading):
+            while workers:
+                workers.pop().stop()
 
     def survey(self) -> tuple[Target, list[str], list[Listing]]:
         """Start the first worker, which opens and tries the device, and lists the suites' units."""
@@ -153,6 +156,9 @@ class Pool:
 
     def _run(self, tasks: list[Listing], jobs: int) -> Iterator[Any]:
         waiting, idle = deque(tasks), list(self._workers)
+        # Each takes seconds to load torch and the suites, so they all start at once.
+        for _ in range(min(jobs, len(tasks)) - len(idle) - len(self._loading)):
+            self._start_loading()
         while waiting or len(idle) < len(self._workers):
             while waiting and (idle or len(self._workers) < jobs):
                 task = waiting.popleft()
@@ -176,12 +182,19 @@ class Pool:
                         worker.stop()
                     yield result
 
+    def _start_loading(self) -> None:
+        self._loading.append(worker := _Worker(self._options, self._environment))
+        if not self._options.tests:  # of which it may need just one, and each is slow to load
+            with suppress(OSError):  # it is dead, and `answer` will say how it died
+                worker.pipe.send("list")  # loads the suites now, outside any unit's time limit
+
     def _new_worker(self) -> _Worker:
-        self._workers.append(worker := _Worker(self._options, self._environment))
+        if not self._loading:
+            self._start_loading()
+        self._workers.append(worker := self._loading.pop())
         try:
             worker.answer("a new worker could not use the device")
-            if not self._options.tests:  # of which it may need just one, and each is slow to load
-                worker.pipe.send("list")  # loads the suites now, outside any unit's time limit
+            if not self._options.tests:
                 worker.answer("a new worker could not list the suites")
         except UsageError:
             self._workers.remove(worker)
