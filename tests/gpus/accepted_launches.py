@@ -18,7 +18,7 @@ class Accepted(NamedTuple):
 ACCEPTED = [
     # Products, and sums
     Accepted(
-        "grouped_mm.cl tiled$",
+        "grouped_mm.cl grouped_matmul$",
         r"^grouped \d, \d{3},",
         "Only the device knows the groups' sizes, so their sums are not cut. These have 256 steps.",
     ),

@@ -138,7 +138,7 @@ def test_grouped_matmuls_and_their_gradients():
     operands = small(torch.half, 50, 35), small(torch.half, 3, 21, 35, seed=1)
     with emulating("mfma"):
         agree(with_gradients(matmul_nt), *operands, torch.tensor([3, 10, 47]).int(), **EXACT)
-        assert used_matrix_units("tiled")
+        assert used_matrix_units("grouped_matmul")
 
 
 def test_convolution_and_packed_weights():

@@ -1,7 +1,7 @@
 """Launches a GEMM of any kind: its tiles, its split-K, its packed operand and its epilogue."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from custom_backend.dtypes import DType
 from custom_backend.kernels.core.library import Macros, longs
@@ -21,6 +21,7 @@ from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import View, scratch_like
 
 _GRID = block("matmul/tile_grid.cl", "TileGrid")
+Ragged = Literal["m", "n", "k"]
 
 
 class TileGrid(NamedTuple):
@@ -37,7 +38,7 @@ class TileGrid(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """A kernel that includes gemm.cl. See Note [GEMM hooks] there."""
+    """A kernel that takes GRID_PARAMETERS. Most include gemm.cl: see Note [GEMM hooks] there."""
 
     file: str
     name: str
@@ -48,6 +49,9 @@ class Gemm(NamedTuple):
     operands: Callable[[View], tuple[Macros, Sequence[Argument]]]
     epilogue: Epilogue = PLAIN
     packer: Packer | None = None  # never with split-K
+    ragged: Ragged | None = (
+        None  # the size that the batch shares out, at ends that only the device knows
+    )
 
 
 @cache_by_sizes(1024)
@@ -79,18 +83,26 @@ def launch_gemm(gemm: Gemm, out: View) -> None:
     *sizes, splits = grid
     described = _GRID.pack(**dict(zip(grid._fields, sizes, strict=False)), split_stride=out.numel)
     arguments = (*attach(program, gemm.packer, out), *arguments, described)
-    tasks = (
-        splits * grid.batch * ceil_div(grid.m, grid.tile_rows) * ceil_div(grid.n, grid.tile_columns)
-    )
+    tasks, repeats, expected = _tile_counts(grid, gemm.ragged)
     cost = max(grid.tile_rows, UNTILED_COST) * grid.tile_columns * grid.split_length
     for count, chunk in launch_chunks(device.schedule, tasks, cost, gemm.dtype):
-        device.launch(
-            program, gemm.tiles.items(count), *arguments, chunk, *epilogue.arguments(gemm.dtype)
-        )
+        items = gemm.tiles.items(max(min(count * repeats, expected), 1) if gemm.ragged else count)
+        device.launch(program, items, *arguments, chunk, *epilogue.arguments(gemm.dtype))
     if splits > 1 and gemm.epilogue.fused:
         _finish_splits(out, partials, grid.batch * grid.n, Epilogue(fused=gemm.epilogue.fused))
     elif splits > 1:
         reduce_splits(out, partials)
+
+
+def _tile_counts(grid: TileGrid, ragged: Ragged | None) -> tuple[int, int, int]:
+    """The most tiles to cut into launch chunks, how many matrices run each of them, and the tiles of even groups."""
+    down, across = ceil_div(grid.m, grid.tile_rows), ceil_div(grid.n, grid.tile_columns)
+    if ragged in ("m", "n"):
+        cut, whole = (down, across) if ragged == "m" else (across, down)
+        # Each group may add a tile that is not full.
+        return (cut + grid.batch) * whole, 1, grid.batch * ceil_div(cut, max(grid.batch, 1)) * whole
+    tiles = grid.splits * grid.batch * down * across
+    return (down * across, grid.batch, tiles) if ragged else (tiles, 1, tiles)
 
 
 def _finish_splits(out: View, partials: View, width: int, epilogue: Epilogue) -> None:

@@ -1,28 +1,27 @@
 """Launches grouped_mm.cl: a matmul for each ragged group, in one launch unless it is long."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from custom_backend.dtypes import FLOAT32, INT64
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.core.bounds import BoundsCheck, CheckedOp, ErrorSpec
 from custom_backend.kernels.core.first_error import UNLIMITED
-from custom_backend.kernels.core.library import Macros, kernel
+from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import ceil_div, work_items
+from custom_backend.kernels.core.walk import ceil_div
+from custom_backend.kernels.matmul.gemm import Gemm, Ragged, TileGrid, launch_gemm
 from custom_backend.kernels.matmul.layouts import matrix
 from custom_backend.kernels.matmul.matmul import ROW_DOTS_ROWS, layout_macros, suits_row_dots
-from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
 from custom_backend.view import View, scratch
 
 STRATEGIES = ("auto", "simple", "tiled")
-Ragged = Literal["m", "n", "k"]
 
-_PARAMS = block("matmul/grouped_mm.cl", "GroupedGemmParams")
 _LAYOUTS = block("matmul/grouped_strided.cl", "Layouts")
 _LARGER_THAN_CACHES = 32 << 20  # bytes
+_SIMPLE_COLUMNS = 64
 _OUT_OF_RANGE = ErrorSpec(
     RuntimeError,
     "Group {position} ends at {value}, which is outside the range [0, {largest}].",
@@ -73,7 +72,6 @@ def grouped_matmul(
     layouts = _LAYOUTS.pack(a=matrix(a), b=matrix(b), out=matrix(out))
     arguments = (layouts, a.buffer, b.buffer, out.buffer)
     tiles, macros = dot_tiling(out.device, a.dtype), layout_macros(out, a, b)
-    macros |= {"T": a.dtype, "OUT": out.dtype}
     if ragged == "m" and suits_row_dots(tiles, a, b):
         macros |= {"FEW_ROWS": ROW_DOTS_ROWS, "ROW_DOTS": True}
     if ragged == "k" and out.dtype is FLOAT32 and out.strides[2] == 1 < out.sizes[2]:
@@ -97,28 +95,15 @@ def launch_groups(
 
     average = sizes | {ragged: ceil_div(sizes[ragged], max(groups, 1))}
     rows, columns = tiles.tile_shape(max(groups, 1), *average.values())
-    if tiles.schedule.is_cpu and ragged == "m" and groups >= tiles.schedule.units:
+    if name == "simple":
+        rows, columns = 1, max(tiles.schedule.group, _SIMPLE_COLUMNS)
+    elif tiles.schedule.is_cpu and ragged == "m" and groups >= tiles.schedule.units:
         rows = tiles.rows  # a group far above the usual size should not be cut into slivers
-    macros = tiles.macros | operands.macros | {"RAGGED": f"RAGGED_{ragged.upper()}"}
-    program = kernel(device, f"{operands.header} matmul/grouped_mm.cl", name, **macros)
-    params = _PARAMS.pack(
-        **sizes, tile_rows=rows, tile_columns=columns,
-        groups=groups, ends_offset=ends.offset, ends_stride=ends.strides[0],
-    )  # fmt: skip
-    arguments = (params, *operands.arguments, ends.buffer, lengths.buffer, check.flag)
-    schedule, m, n, k = tiles.schedule, *sizes.values()
-    repeats = groups if ragged == "k" else 1
-    if name == "tiled":
-        expected = groups * ceil_div(average["m"], rows) * ceil_div(average["n"], columns)
-        # Each group may add a tile that is not full.
-        down = ceil_div(m, rows) + groups * (ragged == "m")
-        across = ceil_div(n, columns) + groups * (ragged == "n")
-        for count, chunk in launch_chunks(schedule, down * across, rows * columns * k, a.dtype):
-            items = tiles.items(max(min(count * repeats, expected), 1))
-            device.launch(program, items, *arguments, chunk)
-    else:
-        for count, chunk in launch_chunks(
-            schedule, m * n, UNTILED_COST * k, a.dtype, schedule.group
-        ):
-            work = count * repeats * (average["k"] if schedule.is_cpu else 1)
-            device.launch(program, work_items(schedule, max(work, 1)), *arguments, chunk)
+    macros = operands.macros | {"RAGGED": f"RAGGED_{ragged.upper()}", "IS_TILED": name == "tiled"}
+    of_ends = (ends.buffer, *longs(ends.offset, ends.strides[0]), lengths.buffer, check.flag)
+    given = macros, (*operands.arguments, *of_ends)
+    grid = TileGrid(groups, sizes["m"], sizes["n"], sizes["k"], rows, columns, sizes["k"], 1)
+    file = f"{operands.header} matmul/grouped_mm.cl"
+    launch_gemm(
+        Gemm(file, "grouped_matmul", a.dtype, tiles, grid, lambda _: given, ragged=ragged), out
+    )

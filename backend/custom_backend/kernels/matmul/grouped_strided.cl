@@ -10,4 +10,4 @@ typedef struct {
 
 #define START_OF(operand, group) operand + layouts.operand.offset + (group) * layouts.operand.batch
 #define PROBLEM_OF(group) \
-  {START_OF(a, group), START_OF(b, group), START_OF(out, group), layouts.a, layouts.b, layouts.out, PLAIN_EPILOGUE}
+  {START_OF(a, group), START_OF(b, group), START_OF(out, group), layouts.a, layouts.b, layouts.out, EPILOGUE_OF(group, 0)}

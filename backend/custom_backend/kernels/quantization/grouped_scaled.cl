@@ -2,4 +2,4 @@
 #include "quantization/scaled_matvec.cl"
 
 #define OPERAND_PARAMETERS GEMM_PARAMETERS
-#define PROBLEM_OF(group) problem_of(group, (Epilogue)PLAIN_EPILOGUE, GEMM_ARGUMENTS)
+#define PROBLEM_OF(group) problem_of(group, (Epilogue)EPILOGUE_OF(group, 0), GEMM_ARGUMENTS)

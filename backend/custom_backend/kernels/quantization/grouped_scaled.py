@@ -19,7 +19,7 @@ def grouped_scaled_matmul(
     """As `scaled_matmul`, with a matrix of `w` for each group of the rows of `x`."""
     x = with_unit_step(x)
     max_rows = few_rows(out.device.schedule, as_stored)
-    macros: Macros = {"T": x.dtype, "AS_STORED": as_stored, "FEW_ROWS": max_rows, **w.macros()}
+    macros: Macros = {"AS_STORED": as_stored, "FEW_ROWS": max_rows, **w.macros()}
     tiles, arguments = tiles_for(x, w), gemm_arguments(out, x, w)
     operands = Operands("quantization/grouped_scaled.cl", tiles, macros, arguments, out, x)
     launch_groups(check, operands, ends, "m", strategy)

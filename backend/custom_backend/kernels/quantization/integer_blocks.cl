@@ -2,7 +2,7 @@
 // ones. A weight's byte is its value in steps of WEIGHT_STEP, plus WEIGHT_OFFSET.
 // Under WIDENS, where no instruction multiplies whole bytes, both are signed shorts instead, with no offset.
 #include "quantization/scaled_rules.cl"
-#include "matmul/epilogue.cl"
+#include "matmul/tile_grid.cl"
 #include "matmul/micro_kernel.cl"
 
 #define BLOCK 32
@@ -17,14 +17,13 @@ typedef struct {
 } Activations;
 
 typedef struct {
-  long m, n, blocks;
+  long blocks;  // in a row
   long x, x_row, out, elements, scales;  // offsets
-  long tile_rows, tile_columns;
 } IntegerGemmParams;
 
 #define INTEGER_PARAMETERS \
-  IntegerGemmParams params, global STORAGE(OUT) *out, global const uchar *elements, global const uchar *scales, EPILOGUE_PARAMETERS
-#define OUT_AT(m, column) (out + params.out + (m) * params.n + (column))
+  IntegerGemmParams params, global STORAGE(OUT) *out, global const uchar *elements, global const uchar *scales
+#define OUT_AT(m, column) (out + params.out + (m) * grid.n + (column))
 
 INLINE void quantize_block(Activations *block, global const Stored *x) {
   Floats values[BLOCK / SPAN];

@@ -1,13 +1,12 @@
 // x w^T from integer dot products, for any number of rows. `quantize_activations` runs first.
-#include "matmul/launch_chunk.cl"
 #include "quantization/integer_blocks.cl"
 
 #ifdef BUILD_quantize_activations
-KERNEL quantize_activations(IntegerGemmParams params, global const Stored *x, global Activations *blocks) {
+KERNEL quantize_activations(IntegerGemmParams params, long rows, global const Stored *x, global Activations *blocks) {
 #if CPU_SCHEDULE
-  FOR_EACH_TASK(m, params.m) for (long b = 0; b < params.blocks; b++) {
+  FOR_EACH_TASK(m, rows) for (long b = 0; b < params.blocks; b++) {
 #else
-  FOR_EACH_TASK(task, params.m * params.blocks) {
+  FOR_EACH_TASK(task, rows * params.blocks) {
     const long m = task / params.blocks, b = task % params.blocks;
 #endif
     Activations block;
@@ -34,10 +33,10 @@ typedef struct {
 // Transposes `count` blocks of a strip of rows, so that each row has a lane. They fill a vector at
 // least.
 INLINE void stage_weights(Weights *staged, const IntegerGemmParams *params, global const uchar *elements, global const uchar *scales,
-                          long n, long first, int count) {
+                          long n, long last_n, long first, int count) {
   for (int v = 0; v < TILE_VECTORS; v++) {
     long rows[LANES];
-    for (int lane = 0; lane < LANES; lane++) rows[lane] = min(n + v * LANES + lane, params->n - 1) * params->blocks + first;
+    for (int lane = 0; lane < LANES; lane++) rows[lane] = min(n + v * LANES + lane, last_n) * params->blocks + first;
     for (int next = 0; next < count * BLOCK_WORDS; next += LANES) {
       const int word = min(next, count * BLOCK_WORDS - LANES);
       float square[LANES * LANES] ALIGNED;
@@ -90,26 +89,27 @@ INLINE void multiply_blocks(float *accs, bool is_first, global const Activations
   if (VECTORS > 2) FOR_EACH_ACC STORE_VECTOR(ACC_OF(r, v), accs + r * STRIP + v * LANES);
 }
 
-KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
+KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, GRID_PARAMETERS) {
   const Epilogue epilogue = EPILOGUE_OF(0, 0);
   Weights staged[MAX_BLOCKS];
   float accs[(MAX_ROWS + TILE_HEIGHT) * STRIP] ALIGNED;
-  const long across = (params.n + params.tile_columns - 1) / params.tile_columns;
-  const long top = get_global_id(0) / across * params.tile_rows, left = get_global_id(0) % across * params.tile_columns;
-  const int rows = min(params.m - top, params.tile_rows);
   const long parts = (params.blocks + MAX_BLOCKS - 1) / MAX_BLOCKS;
-  for (long n = left; n < min(left + params.tile_columns, params.n); n += STRIP) for (long part = 0; part < parts; part++) {
-    const long first = part * params.blocks / parts;
-    const int count = (part + 1) * params.blocks / parts - first, width = min(params.n - n, (long)STRIP);
-    stage_weights(staged, &params, elements + params.elements, scales + params.scales, n, first, count);
-    Columns columns;
-    prepare_columns(&columns, &epilogue, n, width);
-    for (int r = 0; r < rows; r += TILE_HEIGHT) {
-      const int height = min(rows - r, TILE_HEIGHT);
-      global STORAGE(OUT) *targets[TILE_HEIGHT];
-      for (int i = 0; i < height; i++) prefetch_for_store(&epilogue, targets[i] = OUT_AT(top + r + i, n), top + r + i, n, STRIP);
-      multiply_blocks(accs + r * STRIP, !part, x + (top + r) * params.blocks + first, params.blocks, height, staged, count);
-      if (part == parts - 1) store_block(&epilogue, &columns, targets, 1, top + r, n, accs + r * STRIP, STRIP, height, width);
+  FOR_EACH_TILE(number, chunk) {
+    const Tile tile = tile_at(&grid, number);
+    for (long n = tile.n; n < tile.n + tile.columns; n += STRIP) for (long part = 0; part < parts; part++) {
+      const long first = part * params.blocks / parts;
+      const int count = (part + 1) * params.blocks / parts - first, width = min(grid.n - n, (long)STRIP);
+      stage_weights(staged, &params, elements + params.elements, scales + params.scales, n, grid.n - 1, first, count);
+      Columns columns;
+      prepare_columns(&columns, &epilogue, n, width);
+      for (int r = 0; r < tile.rows; r += TILE_HEIGHT) {
+        const long m = tile.m + r;
+        const int height = min(tile.rows - r, TILE_HEIGHT);
+        global STORAGE(OUT) *targets[TILE_HEIGHT];
+        for (int i = 0; i < height; i++) prefetch_for_store(&epilogue, targets[i] = OUT_AT(m + i, n), m + i, n, STRIP);
+        multiply_blocks(accs + r * STRIP, !part, x + m * params.blocks + first, params.blocks, height, staged, count);
+        if (part == parts - 1) store_block(&epilogue, &columns, targets, 1, m, n, accs + r * STRIP, STRIP, height, width);
+      }
     }
   }
 }
@@ -118,14 +118,14 @@ KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x) {
 // SLICES neighbouring items share out the blocks of a row of w, for MAX_ROWS rows of x.
 #define SLICES (GROUP < 16 ? GROUP : 16)
 
-KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, LaunchChunk chunk) {
+KERNEL integer_matmul(INTEGER_PARAMETERS, global const Activations *x, GRID_PARAMETERS) {
   local float partial[MAX_ROWS][GROUP];
   const Epilogue epilogue = EPILOGUE_OF(0, 0);
   const int lid = get_local_id(0), slice = lid % SLICES;
-  const long down = (params.m + MAX_ROWS - 1) / MAX_ROWS;
-  FOR_EACH_TILE(tile, chunk) {
-    const long top = tile % down * MAX_ROWS, n = tile / down * (GROUP / SLICES) + lid / SLICES;
-    const int rows = n < params.n ? min(params.m - top, (long)MAX_ROWS) : 0;
+  FOR_EACH_TILE(number, chunk) {
+    const Tile tile = tile_at(&grid, number);
+    const long top = tile.m, n = tile.n + lid / SLICES;
+    const int rows = n < grid.n ? tile.rows : 0;
     float acc[MAX_ROWS] = {0};
     for (long b = slice; rows && b < params.blocks; b += SLICES) {
       const long at = n * params.blocks + b;

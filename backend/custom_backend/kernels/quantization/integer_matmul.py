@@ -4,16 +4,17 @@ from functools import lru_cache
 
 from custom_backend.dtypes import UINT8
 from custom_backend.formats import Format
-from custom_backend.kernels.core.library import Macros, kernel
+from custom_backend.kernels.core.library import Macros, kernel, longs
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.kernels.matmul import dots
 from custom_backend.kernels.matmul.epilogue import Epilogue
-from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks
+from custom_backend.kernels.matmul.gemm import Gemm, TileGrid, launch_gemm
 from custom_backend.kernels.matmul.tiles import tiling
 from custom_backend.kernels.quantization.scaled import Scaled
 from custom_backend.kernels.quantization.scaled_matmul import with_unit_step
 from custom_backend.runtime.schedule import Schedule
+from custom_backend.runtime.variables import Packed
 from custom_backend.view import View, scratch
 
 _PARAMS = block("quantization/integer_blocks.cl", "IntegerGemmParams")
@@ -67,9 +68,9 @@ def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activation
     blocks, row_bytes = w.scales.sizes[-1], w.elements.sizes[-1]
     tiles = tiling(device, x.dtype)
     lanes = max(tiles.lanes, 8) if schedule.is_cpu else 1
-    isa = dots.quad_isa(device.info, lanes)
+    tiles = tiles._replace(lanes=lanes, isa=dots.quad_isa(device.info, lanes))
     macros: Macros = {
-        **tiles._replace(lanes=lanes, isa=isa).macros,
+        **tiles.macros,
         **w.macros(),
         **_weight_macros(w.format),
         "T": x.dtype,
@@ -85,36 +86,26 @@ def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activation
         rows, columns = _cpu_tile_shape(schedule, m, n, row_bytes)
     else:
         rows, columns = _GPU_ROWS, max(schedule.group // _GPU_SLICES, 1)
-    tasks = ceil_div(m, rows) * ceil_div(n, columns)
     params = _PARAMS.pack(
-        m=m, n=n, blocks=blocks, x=x.offset, x_row=x.strides[0], out=out.offset,
+        blocks=blocks, x=x.offset, x_row=x.strides[0], out=out.offset,
         elements=w.elements.offset, scales=w.scales.offset,
-        tile_rows=rows, tile_columns=columns,
     )  # fmt: skip
-    operands = (
-        params,
-        out.buffer,
-        w.elements.buffer,
-        w.scales.buffer,
-        *epilogue.arguments(x.dtype),
-    )
-    if schedule.is_cpu and m <= _FEW_ROWS and m * ceil_div(row_bytes, 4 * lanes) <= _MAX_STEPS:
-        program = epilogue.kernel(out, "quantization/integer_matvec.cl", "integer_matvec", macros)
-        device.launch(program, tasks, *operands, x.buffer)
-        return
-    file = "quantization/integer_matmul.cl"
-    if isa in _WITHOUT_BYTE_DOTS and w.format.is_integer:
-        macros |= {"DOTS": _BLOCK // 2, "MAX_BLOCKS": _MAX_BLOCKS // 2}
+    name, rows_of_x = "integer_matvec", x
+    if not schedule.is_cpu or m > _FEW_ROWS or m * ceil_div(row_bytes, 4 * lanes) > _MAX_STEPS:
+        if tiles.isa in _WITHOUT_BYTE_DOTS and w.format.is_integer:
+            macros |= {"DOTS": _BLOCK // 2, "MAX_BLOCKS": _MAX_BLOCKS // 2}
+        name, rows_of_x = "integer_matmul", _quantized(x, params, macros)
+    given = macros, (params, out.buffer, w.elements.buffer, w.scales.buffer, rows_of_x.buffer)
+    grid = TileGrid(1, m, n, x.sizes[1], rows, columns, x.sizes[1], 1)
+    file = f"quantization/{name}.cl"
+    launch_gemm(Gemm(file, name, x.dtype, tiles, grid, lambda _: given, epilogue), out)
+
+
+def _quantized(x: View, params: Packed, macros: Macros) -> View:
+    device, m, blocks = x.device, x.sizes[0], x.sizes[1] // _BLOCK
     layout = block("quantization/integer_blocks.cl", "Activations", DOTS=macros["DOTS"])
     quantized = scratch(device, (m, blocks, layout.size), UINT8)
-    items = work_items(schedule, x.numel if schedule.is_cpu else m * blocks)
-    program = kernel(device, file, "quantize_activations", **macros)
-    device.launch(program, items, params, x.buffer, quantized.buffer)
-    program = epilogue.kernel(out, file, "integer_matmul", macros)
-    if schedule.is_cpu:
-        device.launch(program, tasks, *operands, quantized.buffer)
-        return
-    for count, chunk in launch_chunks(
-        schedule, tasks, UNTILED_COST * columns * x.sizes[1], x.dtype
-    ):
-        device.launch(program, tiles.items(count), *operands, quantized.buffer, chunk)
+    items = work_items(device.schedule, x.numel if device.schedule.is_cpu else m * blocks)
+    program = kernel(device, "quantization/integer_matmul.cl", "quantize_activations", **macros)
+    device.launch(program, items, params, *longs(m), x.buffer, quantized.buffer)
+    return quantized

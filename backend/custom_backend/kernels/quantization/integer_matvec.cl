@@ -86,36 +86,39 @@ INLINE FloatAcc multiply_lines(const Step *steps, long blocks, global const ucha
   return acc;
 }
 
-KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x) {
+KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x, GRID_PARAMETERS) {
   const Epilogue epilogue = EPILOGUE_OF(0, 0);
   Step steps[MAX_STEPS];
   float lane_sums[FEW_ROWS][STRIP * SHARE] ALIGNED;
   const long count = (params.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
-  const long left = get_global_id(0) * params.tile_columns, right = min(left + params.tile_columns, params.n);
+  const long first_column = (chunk.first + get_group_id(0)) * grid.tile_columns;
   elements += params.elements;
   scales += params.scales;
-  for (int line = 0; line < AHEAD; line += CACHE_LINE) PREFETCH(elements + left * params.blocks * BLOCK_BYTES + line);
-  for (int line = 0; line < 4 * AHEAD / BLOCK_BYTES; line += CACHE_LINE) PREFETCH(scales + left * params.blocks + line);
-  for (long m = 0; m < params.m; m++) for (long i = 0; i < count; i++) {
+  for (int line = 0; line < AHEAD; line += CACHE_LINE) PREFETCH(elements + first_column * params.blocks * BLOCK_BYTES + line);
+  for (int line = 0; line < 4 * AHEAD / BLOCK_BYTES; line += CACHE_LINE) PREFETCH(scales + first_column * params.blocks + line);
+  for (long m = 0; m < grid.m; m++) for (long i = 0; i < count; i++) {
     const long first = min(i * STEP_BLOCKS, params.blocks - STEP_BLOCKS);
     fill_step(steps + m * count + i, x + params.x + m * params.x_row, first, i * STEP_BLOCKS - first);
   }
-  for (long n = left; n < right; n += STRIP) {
-    const int width = min(right - n, (long)STRIP);
-    for (int j = 0; j < width; j += B_LINES) for (long m = 0; m < params.m; m++) {
-      const long at = (n + j) * params.blocks;
-      STORE_VECTOR(multiply_lines(steps + m * count, params.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
-                   lane_sums[m] + j * SHARE);
-    }
-    Columns columns;
-    prepare_columns(&columns, &epilogue, n, width);
-    for (long m = 0; m < params.m; m++) {
-      float accs[STRIP];
-      VECTOR_LOOP for (int j = 0; j < width; j++) {
-        accs[j] = 0;
-        UNROLL for (int i = 0; i < SHARE; i++) accs[j] += lane_sums[m][j * SHARE + i];
+  FOR_EACH_TILE(number, chunk) {
+    const Tile tile = tile_at(&grid, number);
+    for (long n = tile.n; n < tile.n + tile.columns; n += STRIP) {
+      const int width = min(tile.n + tile.columns - n, (long)STRIP);
+      for (int j = 0; j < width; j += B_LINES) for (long m = 0; m < grid.m; m++) {
+        const long at = (n + j) * params.blocks;
+        STORE_VECTOR(multiply_lines(steps + m * count, params.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
+                     lane_sums[m] + j * SHARE);
       }
-      store_run(&epilogue, &columns, OUT_AT(m, n), 1, m, n, accs, width);
+      Columns columns;
+      prepare_columns(&columns, &epilogue, n, width);
+      for (long m = 0; m < grid.m; m++) {
+        float accs[STRIP];
+        VECTOR_LOOP for (int j = 0; j < width; j++) {
+          accs[j] = 0;
+          UNROLL for (int i = 0; i < SHARE; i++) accs[j] += lane_sums[m][j * SHARE + i];
+        }
+        store_run(&epilogue, &columns, OUT_AT(m, n), 1, m, n, accs, width);
+      }
     }
   }
 }

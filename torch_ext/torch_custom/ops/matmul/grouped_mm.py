@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from custom_backend.kernels.core.bounds import CheckedOp
-from custom_backend.kernels.matmul.grouped_mm import Ragged, grouped_matmul
+from custom_backend.kernels.matmul.gemm import Ragged
+from custom_backend.kernels.matmul.grouped_mm import grouped_matmul
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import kernel
