@@ -99,9 +99,9 @@ def launch_groups(
         rows, columns = 1, max(tiles.schedule.group, _SIMPLE_COLUMNS)
     elif tiles.schedule.is_cpu and ragged == "m" and groups >= tiles.schedule.units:
         rows = tiles.rows  # a group far above the usual size should not be cut into slivers
-    macros = operands.macros | {"RAGGED": f"RAGGED_{ragged.upper()}", "IS_TILED": name == "tiled"}
+    macros: Macros = {"RAGGED": f"RAGGED_{ragged.upper()}", "IS_TILED": name == "tiled"}
     of_ends = (ends.buffer, *longs(ends.offset, ends.strides[0]), lengths.buffer, check.flag)
-    given = macros, (*operands.arguments, *of_ends)
+    given = operands.macros | macros, (*operands.arguments, *of_ends)
     grid = TileGrid(groups, sizes["m"], sizes["n"], sizes["k"], rows, columns, sizes["k"], 1)
     file = f"{operands.header} matmul/grouped_mm.cl"
     launch_gemm(
