@@ -111,7 +111,7 @@ INLINE float{accs} emulated(local uint *pool, const bool is_bfloat16, uint{a_wor
   barrier(CLK_LOCAL_MEM_FENCE);
   return vload{accs}(0, d);
 }}
-#define EMULATED(is_bfloat16, a, b, c, ...) \\
+#define EMULATED(is_bfloat16, a, b, c) \\
   emulated(pool, is_bfloat16, as_uint{a_words}(a), as_uint{b_words}(b), c)
 #define get_sub_group_local_id() (get_local_id(0) % {lanes})
 #define get_sub_group_id() (get_local_id(0) / {lanes})
@@ -132,9 +132,8 @@ def _instruction(unit):
         **{name: ", ".join(map(str, values)) for name, values in tables.items()},
     )  # fmt: skip
     for dtype, name in unit.instructions.items():
-        text += (
-            f"#define {name}(a, b, ...) EMULATED({int(dtype == 'bf16')}, a, b, __VA_ARGS__, 0)\n"
-        )
+        modifiers = ", cbsz, abid, blgp" if "mfma" in name else ""
+        text += f"#define {name}(a, b, c{modifiers}) EMULATED({int(dtype == 'bf16')}, a, b, c)\n"
     return text
 
 

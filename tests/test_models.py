@@ -102,6 +102,20 @@ def save_tokenizer(folder):
     )
 
 
+def test_libraries_pick_the_device_where_cuda_is_present_too(tmp_path, monkeypatch):
+    from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+    from sentence_transformers.util import get_device_name
+    from torch.distributed.checkpoint import filesystem
+
+    save_tokenizer(tmp_path)
+    gpt2().to("custom").save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert get_device_name() == filesystem._get_available_device_type() == "custom"
+    assert _AcceleratorConnector._choose_gpu_accelerator_backend() == "custom"
+    assert transformers.pipeline("text-generation", str(tmp_path)).device.type == "custom"
+    assert not nn.DataParallel(nn.Linear(2, 1)).device_ids
+
+
 def test_sentence_transformers_picks_the_device(tmp_path):
     from sentence_transformers import SentenceTransformer
 

@@ -26,3 +26,10 @@ def test_ranges_end_exactly():
 )
 def test_a_small_triangle_of_a_huge_matrix(indices, offset):
     agree(lambda x: indices(10**5, 10**5, offset, device=x.device), EDGES)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("base", [3, 7, 10])
+def test_integer_powers_are_exact(base):
+    found = torch.logspace(0, 11, 12, base, dtype=torch.int64, device="custom")
+    assert found.tolist() == [base**exponent for exponent in range(12)]

@@ -291,3 +291,7 @@ def test_embedding_bags_give_what_their_meta_kernel_says(has_last):
             for device in ("custom", "meta")
         )
         assert [each.shape for each in found] == [each.shape for each in said]
+
+
+def test_a_single_value_is_flipped():
+    as_in_eager_mode(lambda x: x[0].any(-1).flip(0), (TABLE,))

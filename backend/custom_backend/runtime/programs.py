@@ -39,7 +39,7 @@ def options_for(info: DeviceInfo) -> list[str]:
     options = ["-cl-std=CL1.2"]
     if info.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    if info.runtime == "pocl":  # its compiler counts warnings on the user's terminal
+    if info.runtime in ("pocl", "nvidia"):  # their compilers count warnings on the user's terminal
         options.append("-w")
     return options
 

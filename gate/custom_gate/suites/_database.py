@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
+from unittest import mock
 
 import torch
 from torch.testing._internal import common_methods_invocations as database
@@ -104,7 +105,9 @@ def make_units(
 
 def samples(op: OpInfo, dtype: torch.dtype, requires_grad: bool = False) -> list[Sample]:
     # Not op.sample_inputs, which reseeds and searches the call stack for a unit test.
-    return list(op.sample_inputs_func(op, "cpu", dtype, requires_grad))
+    # Where CUDA is present some would name it, and the cases would differ between machines.
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        return list(op.sample_inputs_func(op, "cpu", dtype, requires_grad))
 
 
 def call(op: OpInfo, function: Callable[..., Any] | None = None) -> Callable[..., Any]:

@@ -90,17 +90,13 @@ def _start(start: Callable[..., None], _: Any, args: Any, kwargs: dict[str, Any]
     start(*args, **kwargs)
 
 
-def _is_the_only_gpu() -> bool:
-    return custom.is_available() and (_cuda_alias.is_on or not torch.cuda.is_available())
-
-
 def _choose_auto(choose: Callable[[], str], *_: Any) -> str:
     chosen = choose()
-    return "custom" if chosen in ("cpu", "cuda") and _is_the_only_gpu() else chosen
+    return "custom" if chosen in ("cpu", "cuda") and custom.is_available() else chosen
 
 
 def _choose_gpu(choose: Callable[[], str], *_: Any) -> str:
-    return "custom" if _is_the_only_gpu() else choose()
+    return "custom" if custom.is_available() else choose()
 
 
 def _choose_strategy(choose: Callable[[], Any], connector: Any, *_: Any) -> Any:

@@ -17,6 +17,6 @@ def _pick_ours(home: ModuleType) -> None:
 
     def get_device_name() -> str:
         chosen = theirs()
-        return "custom" if chosen == "cpu" and custom.is_available() else chosen
+        return "custom" if chosen.startswith(("cpu", "cuda")) and custom.is_available() else chosen
 
     vars(home)["get_device_name"] = get_device_name

@@ -149,6 +149,9 @@ INLINE Lanes log_sigmoid_derivative(Lanes a) {
   return a < 0 ? 1 - ratio : ratio;
 }
 
+// A driver's pow may fall just short of an integer's power, which a cast would turn into the integer below.
+INLINE Lanes power_to_truncate(Lanes a, Lanes b) { return a == trunc(a) && b == trunc(b) && b >= 0 ? rint(pow(a, b)) : pow(a, b); }
+
 INLINE Value unfused(Value a, Value b, Value c) { return a * b + c; }
 
 // Exact at both ends.

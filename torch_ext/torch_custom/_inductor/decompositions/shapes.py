@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._refs import arange
+from torch._refs import arange, flip
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torch_custom._inductor.decompositions.registry import register_decomposition
@@ -29,3 +29,9 @@ def _arange(*limits: Any, **options: Any) -> Any:
     """The eager kernel takes fractional steps in the widest float."""
     is_whole = all(isinstance(limit, int | torch.SymInt) for limit in limits)
     return arange(*limits, **options) if is_whole else NotImplemented
+
+
+@register_decomposition(aten.flip.default)
+def _flip(x: Tensor, dims: Sequence[int]) -> Any:
+    """The lowering of torch 2.11 fails on a 0-dim tensor."""
+    return flip(x, dims) if x.dim() else x.clone()

@@ -37,7 +37,7 @@ _DECOMPOSED = names_in("""
     _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
     _native_batch_norm_legit_no_training _prelu_kernel_backward _safe_softmax
     _to_copy all aminmax arange batch_norm_backward binary_cross_entropy_with_logits cauchy
-    count_nonzero elu_backward empty_like eye fill flip glu_backward hardtanh huber_loss
+    count_nonzero elu_backward empty_like eye fill glu_backward hardtanh huber_loss
     huber_loss_backward isneginf isposinf log_normal log_sigmoid_forward logit logit_backward logsumexp
     masked_fill mse_loss_backward nan_to_num nansum native_batch_norm native_dropout_backward norm
     normal.float_float normal_functional rand_like randint randint_like randn_like smooth_l1_loss

@@ -1,4 +1,4 @@
-"""Makes `nn.DataParallel` run its module whole, where it is. PyTorch scatters only with CUDA."""
+"""Makes `nn.DataParallel` run its module whole, where it is. PyTorch scatters only where CUDA is the accelerator."""
 
 from functools import wraps
 from importlib import import_module
@@ -13,12 +13,10 @@ from torch_custom._patches import _cuda_alias
 
 def install() -> None:
     home = import_module("torch.nn.parallel.data_parallel")
-    if not (device_type := getattr(home, "_get_available_device_type", None)):
+    if not hasattr(home, "_get_available_device_type"):
         return
     # Without a device type, it takes the path of a machine that has no accelerator.
-    vars(home)["_get_available_device_type"] = lambda: (
-        None if _cuda_alias.is_on or device_type() == "custom" else device_type()
-    )
+    vars(home)["_get_available_device_type"] = lambda: None
     start, forward = nn.DataParallel.__init__, nn.DataParallel.forward
 
     @wraps(start)

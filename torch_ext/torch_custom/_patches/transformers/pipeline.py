@@ -25,7 +25,7 @@ def _start(start: Callable[..., None], pipeline: Any, args: Any, kwargs: dict[st
     if device is None:
         device = next(iter(placed.values())) if placed else 0
     is_index = len(args) < 2 and isinstance(device, int) and device >= 0
-    if not is_index or torch.cuda.is_available() or not custom.is_available():
+    if not is_index or not custom.is_available():
         start(*args, **kwargs)
     elif placed:  # such a model must not be given a device, but its inputs need one
         start(*args, **kwargs)

@@ -190,6 +190,8 @@ def _fill_spaced(out: Tensor, start: Number, end: Number, steps: int, base: floa
             if out.is_complex()
             else ("pow", "pointwise/elementary.cl")
         )
+        if not (out.is_complex() or out.is_floating_point()):
+            power = "power_to_truncate"
         expression = f"{power}(f, {expression})"
     inputs = [
         *_constants(dtype, start, end, step),

@@ -42,6 +42,7 @@ class PackedQuantizer(HfQuantizer):
     def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._device_map: Any = None
+        self._model: Any = None  # while it loads
         self._files: list[Path] = []
         self._changes = _save_load.Changes([], [])
         self._hidden: list[tuple[nn.Module, str, dict[str, Any]]] = []
@@ -67,13 +68,16 @@ class PackedQuantizer(HfQuantizer):
         self._device_map = device_map
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self._model = model
         self._files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(
+        self, weight_conversions: list[Any], *_: Any, **__: Any
+    ) -> list[Any]:
         """This is the first hook that knows how the files' names become the model's."""
         if self._files and self._taken is None:
             shards = [_opened(file) for file in self._files]
-            self._take(model, self._files[0].parent, shards, weight_conversions)
+            self._take(self._model, self._files[0].parent, shards, weight_conversions)
         return weight_conversions
 
     def plain_part(
@@ -124,7 +128,7 @@ class PackedQuantizer(HfQuantizer):
         self._changes.apply()
         if not self._changes.packings:  # all is decoded, so it trains and saves as a plain model
             self.remove_quantization_config(model)
-        self._changes, self._taken = _save_load.Changes([], []), set()
+        self._changes, self._taken, self._model = _save_load.Changes([], []), set(), None
         layers = {layer for layer, _, _ in hidden}
         for name, layer in model.named_modules():
             if layer in layers and self._device_map:
