@@ -47,8 +47,7 @@ def current_stack() -> list[FrameType]:
     # Without the caller's frame: by holding the list it would make a cycle, and keep every frame's tensors.
     stack = list(frames(sys._getframe(1).f_back))
     if private.is_in_backward_pass() and not any(map(_runs_backward, stack)):
-        waiting = filter(_runs_backward, sys._current_frames().values())
-        stack += frames(next(waiting, None))
+        stack += frames(next(filter(_runs_backward, sys._current_frames().values()), None))
     return stack
 
 
