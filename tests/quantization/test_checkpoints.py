@@ -92,7 +92,7 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
         (lambda parts, ours: ours["tensors"]["w"].update(format="fp3"), "'w' .* no format 'fp3'"),
         (lambda parts, ours: ours["tensors"]["w"].pop("axis"), "'w' .* lacks 'axis'"),
         (lambda parts, ours: ours["aliases"].update(v="u"), "'v' .* another name for 'u'"),
-        (lambda parts, ours: ours.update(version=4), "format version 4"),
+        (lambda parts, ours: ours.update(version=5), "format version 5"),
         (lambda parts, ours: parts["w.tensor_scale"].div_(0), "'w' .* tensor scale is inf"),
     ],
 )

@@ -9,27 +9,16 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from agreement import assert_same, noise
+from gguf_files import TYPES, write_gguf
 from torch_custom import quant
 
-TYPES = gguf.GGMLQuantizationType
 WEIGHT = noise((3, 64), torch.float32)
-
-
-def write_gguf(path, tensors, **options):
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.fixture
 def gguf_file(tmp_path):
     tensors = {"bias": (WEIGHT[:, 0].contiguous().numpy(), None)}
-    for name, kind in (("halves", TYPES.BF16), ("bytes", TYPES.Q8_0), ("weight", TYPES.MXFP4)):
+    for name, kind in (("halves", TYPES.BF16), ("offset", TYPES.Q4_1), ("weight", TYPES.MXFP4)):
         tensors[name] = gguf.quantize(WEIGHT.numpy(), kind), kind
     return write_gguf(tmp_path / "m.gguf", tensors)
 
@@ -41,7 +30,7 @@ def test_gguf(gguf_file):
     stored = quant.load(gguf_file, "custom")
     assert stored["weight"].format == "mxfp4"
     assert_same(stored["weight"].dequantize(), as_gguf_decodes(TYPES.MXFP4))
-    assert_same(stored["bytes"], as_gguf_decodes(TYPES.Q8_0))
+    assert_same(stored["offset"], as_gguf_decodes(TYPES.Q4_1))
     assert_same(stored["halves"], WEIGHT.bfloat16())
     layer = quant.load_(nn.Linear(64, 3), gguf_file, strict=False)
     assert_same(layer.weight.elements, stored["weight"].elements.cpu())

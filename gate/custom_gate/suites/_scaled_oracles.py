@@ -3,8 +3,10 @@
 A library that is not installed raises ImportError here, which leaves its units unverified.
 """
 
+import os
 from collections.abc import Iterator
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -156,3 +158,10 @@ def from_gguf(format: str) -> Iterator[Answer]:
 def swizzled_by_torchao(scales: Tensor) -> Tensor:
     swizzled: Tensor = import_module("torchao.prototype.mx_formats.utils").to_blocked(scales)
     return swizzled.flatten()
+
+
+def is_expected_to_run(op: str) -> bool:
+    """A unit that is named after a library needs it. CI must have them all."""
+    library = op.rpartition(".")[2]
+    needs_one = library in ("compressed_tensors", "gfloat", "gguf", "ml_dtypes", "torchao")
+    return not needs_one or bool(os.environ.get("CI") or find_spec(library))

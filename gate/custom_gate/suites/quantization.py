@@ -1,11 +1,9 @@
 """Block-scaled formats, byte for byte: against the reference, worked examples and other libraries."""
 
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from custom_gate.suites._scaled_examples import EXAMPLES, Example
 
 _FAMILY = "quantization"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_LIBRARIES = ("compressed_tensors", "gfloat", "gguf", "ml_dtypes", "torchao")
 _IN_CI = (
     ("mxfp4", torch.float32),
     ("mxfp8_e4m3", torch.bfloat16),
@@ -32,12 +29,6 @@ def _quant() -> Any:
     return sys.modules.get("torch_custom.quant")
 
 
-def _is_expected_to_run(op: str) -> bool:
-    """A unit that is named after a library needs it. CI must have them all."""
-    library = op.rpartition(".")[2]
-    return library not in _LIBRARIES or bool(os.environ.get("CI") or find_spec(library))
-
-
 def units() -> Iterator[Unit]:
     if _quant() is None:
         return
@@ -46,7 +37,9 @@ def units() -> Iterator[Unit]:
         op: str, dtype: torch.dtype | None, cases: Any, *arguments: Any, in_ci: bool = True
     ) -> Unit:
         made = partial(cases, *arguments)
-        return Unit(op, dtype, _FAMILY, made, by_default=_is_expected_to_run(op), in_ci=in_ci)
+        return Unit(
+            op, dtype, _FAMILY, made, by_default=oracles.is_expected_to_run(op), in_ci=in_ci
+        )
 
     for format in _quant().FORMATS:
         for dtype in _DTYPES:

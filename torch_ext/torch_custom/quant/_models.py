@@ -1,13 +1,16 @@
-"""`quantize_`: packs the weights of a model in place."""
+"""Packs and unpacks the weights of a model in place."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from torch_custom.quant.calibration._calibrate import calibrated
-from torch_custom.quant.layers._slots import Slot, install, slots_of, untied_groups
+from torch_custom.quant.checkpoints import _config
+from torch_custom.quant.layers._modules import PackedWeight
+from torch_custom.quant.layers._slots import Slot, install, slots_of, uninstall, untied_groups
 from torch_custom.quant.tensors import _rules
 from torch_custom.quant.tensors._activations import check_activations
 from torch_custom.quant.tensors._scaled_tensor import quantize
@@ -32,7 +35,7 @@ def quantize_(
     format `tied`. `activations` is a format for the layers' inputs. `calibrate` holds inputs of the
     model, from which codes and scales are then chosen.
     """
-    _rules.format_named(format)
+    _rules.encoded_format(format)
     check_activations(activations)
     if "axis" in options:
         raise ValueError("quantize_ takes no axis: blocks run along each layer's input dimension.")
@@ -41,7 +44,7 @@ def quantize_(
     picked = [slot for slot in layers if filter is None or filter(slot.layer, slot.layer_name)]
     recipes = [(group, format, options) for group in untied_groups(model, picked)]
     if tied is not None:
-        _rules.format_named(tied)
+        _rules.encoded_format(tied)
         recipes += [(group, tied, {}) for group in _embeddings_with_heads(model, slots)]
 
     # All are made before any is installed, so a failure leaves the model as it was.
@@ -57,8 +60,33 @@ def quantize_(
     return model
 
 
+def quantize_activations_(model: _Model, activations: str | None) -> _Model:
+    """Choose the format of the inputs of all packed layers. None leaves them floats."""
+    check_activations(activations)
+    for layer in model.modules():
+        if isinstance(layer, PackedWeight):
+            layer.activations = activations
+    return model
+
+
+def dequantize_(model: _Model) -> _Model:
+    """Turn packed layers back into the ones they were, with their decoded weights as parameters."""
+    groups: dict[PackedWeight, list[Slot]] = defaultdict(list)
+    for slot in slots_of(model):
+        if isinstance(slot.held, PackedWeight):
+            groups[slot.held].append(slot)
+    # All are decoded before any is installed, so a failure leaves the model as it was.
+    weights = [packed.decoded() for packed in groups]
+    for group, weight in zip(groups.values(), weights, strict=True):
+        uninstall(group, weight)
+    for layer in model.modules():
+        _config.unmark(layer)
+    return model
+
+
 def _embeddings_with_heads(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
-    groups = [group for group in untied_groups(model, slots) if any(s.is_embedding for s in group)]
+    shared = untied_groups(model, slots)
+    groups = [group for group in shared if len({slot.is_embedding for slot in group}) == 2]
     packable = {id(group[0].held) for group in groups}
     multiplied = {id(slot.held) for slot in slots if not slot.is_embedding}
     for name, layer in model.named_modules():

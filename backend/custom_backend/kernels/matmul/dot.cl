@@ -78,11 +78,33 @@ REGISTER_OF(ushort, UnsignedShorts);
 #define IN_EACH_QUARTER(table) (Words)(table, table)
 #endif
 Bytes pshufb(Bytes, Bytes) X86("pshuf.b");
+Words pmaddwd(Shorts, Shorts) PMADDWD;
+
+// The even or the odd signed bytes of each word, as two shorts.
+INLINE Words widened_bytes(Words bytes, int odd) {
+  const Shorts pairs = __builtin_astype(bytes, Shorts);
+  return __builtin_astype(odd ? pairs >> 8 : pairs << 8 >> 8, Words);
+}
+
+INLINE IntAcc dot_shorts(IntAcc acc, Words a, Words b) {
+  return AS_INT_ACC(AS_WORDS(acc) + pmaddwd(__builtin_astype(a, Shorts), __builtin_astype(b, Shorts)));
+}
 
 INLINE Words look_up_bytes(uint4 table, Words indices) {
   return __builtin_astype(pshufb(AS_BYTES(IN_EACH_QUARTER(table)), AS_BYTES(indices)), Words);
 }
 #elif QUAD_ISA
+#define LOW_SHORTS(words) (AS_INT_ACC((words) << 16) >> 16)
+
+INLINE Words widened_bytes(Words bytes, int odd) {
+  const Words low = bytes >> 8 * odd & 0x00ff00ff;
+  return low | (low & 0x00800080) * 0x1fe;
+}
+
+INLINE IntAcc dot_shorts(IntAcc acc, Words a, Words b) {
+  return AS_INT_ACC(AS_WORDS(acc) + AS_WORDS(LOW_SHORTS(a) * LOW_SHORTS(b)) + AS_WORDS((AS_INT_ACC(a) >> 16) * (AS_INT_ACC(b) >> 16)));
+}
+
 INLINE Words look_up_bytes(uint4 table, Words indices) {
   Words found = 0;
   UNROLL for (uint shift = 0; shift < 32; shift += 8) {
@@ -112,17 +134,11 @@ INLINE IntAcc dot_quads(IntAcc acc, Words a, Words b) {
 #define dot_small_quads dot_quads
 
 #elif QUAD_ISA == AVX2 || QUAD_ISA == AVX512BW
-Words pmaddwd(Shorts, Shorts) PMADDWD;
 Shorts pmaddubsw(Bytes, Bytes) PMADDUBSW;
 
-// The even or the odd signed bytes of each word, as two shorts.
-INLINE Words widened_bytes(Words bytes, int odd) {
-  const Shorts pairs = __builtin_astype(bytes, Shorts);
-  return __builtin_astype(odd ? pairs >> 8 : pairs << 8 >> 8, Words);
-}
-
-INLINE IntAcc dot_shorts(IntAcc acc, Words a, Words b) {
-  return AS_INT_ACC(AS_WORDS(acc) + pmaddwd(__builtin_astype(a, Shorts), __builtin_astype(b, Shorts)));
+// As dot_small_quads, but each half of a word has an accumulator of 16 bits, which wraps around.
+INLINE IntAcc dot_byte_pairs(IntAcc acc, Words a, Words b) {
+  return __builtin_astype(__builtin_astype(acc, UnsignedShorts) + __builtin_astype(pmaddubsw(AS_BYTES(a), AS_BYTES(b)), UnsignedShorts), IntAcc);
 }
 
 // pmaddubsw saturates, so whole bytes are widened first.

@@ -1,29 +1,46 @@
 // What the integer matmuls share: blocks of activations as signed bytes, and weights as unsigned
 // ones. A weight's byte is its value in steps of WEIGHT_STEP, plus WEIGHT_OFFSET.
-// Under WIDENS, where no instruction multiplies whole bytes, both are signed shorts instead, with no offset.
+// Under WIDENS both are shorts instead: for 16-bit activations, or where no instruction multiplies whole bytes.
+//
+// A word of codes gives PARTS words for the dot instructions. Part p has its codes p, p + PARTS and so on.
 #include "quantization/scaled_rules.cl"
 #include "matmul/tile_grid.cl"
 #include "matmul/micro_kernel.cl"
 
 #define BLOCK 32
+#define BLOCK_BYTES BYTE_OF(BLOCK)  // of weights, without their high bits
+#define BLOCK_WORDS (BLOCK_BYTES / 4)
+#define ROW_BYTES(blocks) ((blocks) * (BLOCK_BYTES + 4 * HIGH_BITS))
 #define WIDENS (DOTS == 16)
-#define BLOCK_BYTES BYTE_OF(BLOCK)  // of weights
+#define PARTS (DOTS / BLOCK_WORDS)
 
-// Beside 4-bit weights the even elements come first, as their nibbles do. So they do under WIDENS.
+// A block has RUNS runs of weights, each with a scale of its own.
 typedef struct {
   uint words[DOTS];  // one for each dot instruction
   float scale;  // of a product of codes, but for the weights' own scale
-  int start;    // cancels WEIGHT_OFFSET
+  int starts[RUNS];  // cancel WEIGHT_OFFSET. Under SUMS_IN_SHORTS, each is two shorts
+  float sum;  // of its values, which the weights' offset multiplies
 } Activations;
 
 typedef struct {
   long blocks;  // in a row
+  long group_blocks;  // that share the weights' scale words
   long x, x_row, out, elements, scales;  // offsets
 } IntegerGemmParams;
 
 #define INTEGER_PARAMETERS \
-  IntegerGemmParams params, global STORAGE(OUT) *out, global const uchar *elements, global const uchar *scales
+  IntegerGemmParams params, global STORAGE(OUT) *out, global const uchar *elements, global const Scale *scales
 #define OUT_AT(m, column) (out + params.out + (m) * grid.n + (column))
+
+#if PARTS == 1
+#define IN_PARTS(codes) (codes)
+#elif PARTS == 4
+#define IN_PARTS(codes) (codes).s041526378c9daebf
+#elif WIDENS
+#define IN_PARTS(codes) (codes).s021346578a9bcedf
+#else
+#define IN_PARTS(codes) (codes).s024613578ace9bdf
+#endif
 
 INLINE void quantize_block(Activations *block, global const Stored *x) {
   Floats values[BLOCK / SPAN];
@@ -36,45 +53,101 @@ INLINE void quantize_block(Activations *block, global const Stored *x) {
 #if MX_ACTIVATIONS
   const float step = as_float(max(largest & INFINITE_BITS, 0x400000u)) / 64;
 #else
-  const float step = QUOTIENT(as_float(largest), 127);
+  const float step = QUOTIENT(as_float(largest), LARGEST_CODE);
 #endif
-  union { WIDE(char) spans[BLOCK / SPAN]; char16 halves[2]; } codes;
-  Ints sums = 0;
+  union { Ints spans[BLOCK / SPAN]; int16 halves[2]; } codes;
   UNROLL for (int i = 0; i < BLOCK / SPAN; i++) {
     // Adding a number whose ULP is 1 makes the hardware round.
     const Ints rounded = AS_INTS(QUOTIENTS(values[i], step > 0 ? step : 1) + 0x1.8p23f) - as_int(0x1.8p23f);
-    const Ints code = min(max(rounded, (Ints)(-127 - MX_ACTIVATIONS)), (Ints)127);
-    codes.spans[i] = WIDE(convert_char)(code);
-    sums += code;
+    codes.spans[i] = min(max(rounded, (Ints)(-LARGEST_CODE - MX_ACTIVATIONS)), (Ints)LARGEST_CODE);
   }
-  const char16 low = codes.halves[0], high = codes.halves[1];
-#if WIDENS
-  vstore8(as_uint8(convert_short16((char16)(low.even, high.even))), 0, block->words);
-  vstore8(as_uint8(convert_short16((char16)(low.odd, high.odd))), 1, block->words);
-#else
-  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.even, high.even) : low), 0, block->words);
-  vstore4(as_uint4(CODE_BITS == 4 ? (char16)(low.odd, high.odd) : high), 1, block->words);
-  block->start = -WEIGHT_OFFSET * (int)sum_of_uints(AS_UINTS(sums));
-#endif
+  int2 sums[RUNS];  // of the low and the high halves of the words
+  UNROLL for (int run = 0; run < RUNS; run++) sums[run] = 0;
+  UNROLL for (int i = 0; i < 2; i++) {
+    const int16 ordered = IN_PARTS(codes.halves[i]);
+    if (WIDENS) vstore8(as_uint8(convert_short16(ordered)), i, block->words);
+    else vstore4(as_uint4(convert_char16(ordered)), i, block->words);
+    const int8 eight = ordered.lo + ordered.hi;
+    const int4 four = eight.lo + eight.hi;
+    sums[i % RUNS] += four.even + four.odd;
+  }
   block->scale = largest < INFINITE_BITS ? step * WEIGHT_STEP : NAN;
+  block->sum = (sums[0].x + sums[0].y) * block->scale;
+  UNROLL for (int run = 0; run < RUNS; run++) {
+    const int2 start = -WEIGHT_OFFSET * sums[run];
+    block->starts[run] = SUMS_IN_SHORTS ? as_int(convert_ushort2(start)) : start.x + start.y;
+  }
 }
 
 #if WIDENS
-#define WORDS_PER_CODE_WORD 2
 #define DOT_WEIGHTS dot_shorts
-#define weight_bytes widened_bytes
+#define EACH_CODE(code) ((Words)(0x00010001u * (code)))
 #elif CODE_BITS == 4
-#define WORDS_PER_CODE_WORD 2  // words of bytes in a word of codes
 #define DOT_WEIGHTS dot_small_quads
-INLINE Words weight_bytes(Words codes, int part) { return look_up_bytes(WEIGHT_TABLE, codes >> 4 * part & EACH_BYTE(15)); }
+#define EACH_CODE EACH_BYTE
 #else
-#define WORDS_PER_CODE_WORD 1
 #define DOT_WEIGHTS dot_quads
-INLINE Words weight_bytes(Words codes, int part) { return codes ^ EACH_BYTE(128); }
+#define EACH_CODE EACH_BYTE
 #endif
 
-// From E8M0 bytes that lie in the exponent field. The last step turns infinity into NaN.
-INLINE FloatAcc weight_scales(Words exponents) {
-  const FloatAcc powers = AS_FLOAT_ACC(max(exponents, (Words)0x400000));
-  return fma(powers, (FloatAcc)0, powers);
+// Of a row, from its word of codes `first` + `next`, lined up with those. `first` starts a block.
+INLINE Words high_words(global const uchar *row, long blocks, long first, const int next) {
+  union { Words all; uint each[LANES]; } words = {0}, shifts = {0};
+#if HIGH_BITS
+  global const uchar *from = high_bits_of(row, blocks * BLOCK) + first * HIGH_BITS;
+  UNROLL for (int i = 0; i < LANES; i++) words.each[i] = high_word(from, next + i), shifts.each[i] = HIGH_SHIFT(next + i);
+#endif
+  return words.all >> shifts.all;
 }
+
+INLINE Words weight_part(Words codes, Words high, int part) {
+#if CODE_BITS == 8
+  return WIDENS ? widened_bytes(codes, part) : codes ^ EACH_BYTE(128);
+#else
+  Words bytes = codes >> part % 2 * 4 & EACH_BYTE(15);
+#if HIGH_BITS
+  bytes |= (part % 2 ? high : high << 4) & EACH_BYTE(HIGH_MASK << 4);
+#elif defined(WEIGHT_TABLE)
+  bytes = look_up_bytes(WEIGHT_TABLE, bytes);
+#endif
+  return !WIDENS ? bytes : part / 2 ? widened_bytes(bytes, 1) : bytes & 0x00ff00ff;
+#endif
+}
+
+// The scale and offset of one run, where the runs of all rows are counted together.
+INLINE float2 run_factors(global const Scale *scales, ulong run, long group_blocks) {
+#if SCALING
+  return scale_and_offset(scales, run * (BLOCK / RUNS), group_blocks * BLOCK);
+#else
+  const float power = as_float(max((uint)scales[run] << 23, 0x400000u));
+  return (float2)(fma(power, 0, power), 0);  // which turns the infinity of byte FF into NaN
+#endif
+}
+
+#if CPU_SCHEDULE
+#define SCALE_INDEX(params, block) ((ulong)(block) / (BLOCK_SIZE((params)->group_blocks * BLOCK) / BLOCK) * SCALE_WORDS)
+
+// The same for the runs of `count` blocks. In the K formats, they are whole blocks of 256 weights.
+INLINE void decode_factors(float *factors, float *offsets, const IntegerGemmParams *params, global const Scale *scales, long first,
+                           int count) {
+  scales += SCALE_INDEX(params, first);
+#if SCALING == Q_K
+  for (int b = 0; b < count; b += 8, scales += SCALE_WORDS) {
+    global const uchar *bytes = (global const uchar *)(scales + 2);
+    vstore8(from_half(scales[0]) * convert_float8(vload8(0, bytes)), 0, factors + b);
+    vstore8(-from_half(scales[1]) * convert_float8(vload8(1, bytes)), 0, offsets + b);
+  }
+#elif SCALING == Q6_K
+  for (int b = 0; b < count; b += 8, scales += SCALE_WORDS) {
+    vstore16(from_half(scales[8]) * convert_float16(vload16(0, (global const char *)scales)), 0, factors + 2 * b);
+  }
+#elif SCALING == GROUPED
+  for (int b = 0, left = params->group_blocks - first % params->group_blocks; b < count; b++) {
+    factors[b] = as_float(scales[0]), offsets[b] = as_float(scales[1]);
+    if (!--left) left = params->group_blocks, scales += SCALE_WORDS;
+  }
+#else
+  VECTOR_LOOP for (int b = 0; b < count; b++) factors[b] = run_factors(scales, b, 1).x;
+#endif
+}
+#endif

@@ -1,4 +1,4 @@
-"""Launches integer_matvec.cl and integer_matmul.cl: packed weights by activations in int8 blocks."""
+"""Launches integer_matvec.cl and integer_matmul.cl: packed weights by activations in blocks of integers."""
 
 from functools import lru_cache
 
@@ -19,6 +19,7 @@ from custom_backend.view import View, scratch
 
 _PARAMS = block("quantization/integer_blocks.cl", "IntegerGemmParams")
 _WITHOUT_BYTE_DOTS = ("avx2", "avx512bw")
+_LARGEST_CODES = {"int8": 127, "mxint8": 127, "int16": 32767}
 _BLOCK = 32
 _WIDEST_VECTOR = 64  # bytes, of which a row of codes has one at least
 _FEW_ROWS, _MAX_STEPS = 4, 768  # of integer_matvec.cl
@@ -29,26 +30,46 @@ _TASKS_PER_UNIT = 4
 
 
 def suits(w: Scaled, activations: str) -> bool:
-    """Whether both sides are small integers under scales of the same blocks."""
+    """Whether both sides are small integers, whose scales change only between blocks."""
+    format, length = w.format, w.sizes[-1]
+    is_mx = format.family == "mx" and (format.is_integer or format.bits == 4) and w.block == _BLOCK
     return (
-        activations in ("int8", "mxint8")
-        and w.format.family == "mx"
-        and (w.format.is_integer or w.format.bits == 4)
-        and w.block == _BLOCK
-        and w.sizes[-1] % _BLOCK == 0
-        and w.elements.sizes[-1] >= _WIDEST_VECTOR
+        activations in _LARGEST_CODES
+        and (is_mx or format.is_float_scaled)
+        and length % w.block == 0
+        and length * format.bits >= 8 * _WIDEST_VECTOR
     )
 
 
 @lru_cache
-def _weight_macros(format: Format) -> Macros:
-    macros: Macros = {"WEIGHT_STEP": f"0x1p{1 - format.bias - format.mantissa}f"}
-    if format.is_integer:
-        return macros | {"WEIGHT_OFFSET": 128}
-    fields = (divmod(code, 1 << format.mantissa) for code in range(8))
-    steps = [(low + (1 << format.mantissa)) << high - 1 if high else low for high, low in fields]
-    table = ", ".join(str(steps[-1] + sign * step) for sign in (1, -1) for step in steps)
-    return macros | {"WEIGHT_OFFSET": steps[-1], "WEIGHT_TABLE": f"as_uint4((uchar16)({table}))"}
+def _weight_macros(format: Format, activations: str, isa: str) -> Macros:
+    lacks_byte_dots, runs = isa in _WITHOUT_BYTE_DOTS, 2 if format.family == "q6_k" else 1
+    widens = activations == "int16" or (lacks_byte_dots and format.bits == 8)
+    step = 0 if format.is_float_scaled else 1 - format.bias - format.mantissa
+    macros: Macros = {"WEIGHT_STEP": f"0x1p{step}f", "DOTS": _BLOCK // (2 if widens else 4)}
+    if format.bits == 8:
+        offset, largest = 0 if widens else 128, 128
+    elif format.is_float_scaled:
+        offset, largest = format.zero, format.zero or (16 << format.high_bits) - 1
+    else:
+        fields = (divmod(code, 1 << format.mantissa) for code in range(8))
+        steps = [
+            (low + (1 << format.mantissa)) << high - 1 if high else low for high, low in fields
+        ]
+        offset = largest = steps[-1]
+        table = ", ".join(str(offset + sign * step) for sign in (1, -1) for step in steps)
+        macros["WEIGHT_TABLE"] = f"as_uint4((uchar16)({table}))"
+    is_mx = activations == "mxint8"
+    # Half a run's products then fit a short, which saves a multiplication in each dot product.
+    fits_shorts = _BLOCK // runs // 2 * largest * (_LARGEST_CODES[activations] + is_mx) < 1 << 15
+    return macros | {
+        "WEIGHT_OFFSET": offset,
+        "RUNS": runs,
+        "SUMS_IN_SHORTS": lacks_byte_dots and fits_shorts,
+        "MX_ACTIVATIONS": is_mx,
+        "LARGEST_CODE": _LARGEST_CODES[activations],
+        "MAX_BLOCKS": _MAX_BLOCKS // (2 if widens else 1),
+    }
 
 
 def _cpu_tile_shape(schedule: Schedule, m: int, n: int, row_bytes: int) -> tuple[int, int]:
@@ -65,35 +86,30 @@ def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activation
         return
     device, schedule, (m, n) = out.device, out.device.schedule, out.sizes
     x = with_unit_step(x)
-    blocks, row_bytes = w.scales.sizes[-1], w.elements.sizes[-1]
+    blocks, row_bytes = x.sizes[1] // _BLOCK, w.elements.sizes[-1]
     tiles = tiling(device, x.dtype)
     lanes = max(tiles.lanes, 8) if schedule.is_cpu else 1
     tiles = tiles._replace(lanes=lanes, isa=dots.quad_isa(device.info, lanes))
     macros: Macros = {
         **tiles.macros,
         **w.macros(),
-        **_weight_macros(w.format),
+        **_weight_macros(w.format, activations, tiles.isa),
         "T": x.dtype,
         "ROUNDS_TO_EVEN": True,
-        "MX_ACTIVATIONS": activations == "mxint8",
-        "DOTS": _BLOCK // 4,
         "FEW_ROWS": _FEW_ROWS,
         "MAX_STEPS": _MAX_STEPS,
         "MAX_ROWS": _MAX_ROWS if schedule.is_cpu else _GPU_ROWS,
-        "MAX_BLOCKS": _MAX_BLOCKS,
     }
     if schedule.is_cpu:
         rows, columns = _cpu_tile_shape(schedule, m, n, row_bytes)
     else:
         rows, columns = _GPU_ROWS, max(schedule.group // _GPU_SLICES, 1)
     params = _PARAMS.pack(
-        blocks=blocks, x=x.offset, x_row=x.strides[0], out=out.offset,
+        blocks=blocks, group_blocks=w.block // _BLOCK, x=x.offset, x_row=x.strides[0], out=out.offset,
         elements=w.elements.offset, scales=w.scales.offset,
     )  # fmt: skip
     name, rows_of_x = "integer_matvec", x
     if not schedule.is_cpu or m > _FEW_ROWS or m * ceil_div(row_bytes, 4 * lanes) > _MAX_STEPS:
-        if tiles.isa in _WITHOUT_BYTE_DOTS and w.format.is_integer:
-            macros |= {"DOTS": _BLOCK // 2, "MAX_BLOCKS": _MAX_BLOCKS // 2}
         name, rows_of_x = "integer_matmul", _quantized(x, params, macros)
     given = macros, (params, out.buffer, w.elements.buffer, w.scales.buffer, rows_of_x.buffer)
     grid = TileGrid(1, m, n, x.sizes[1], rows, columns, x.sizes[1], 1)
@@ -103,7 +119,9 @@ def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activation
 
 def _quantized(x: View, params: Packed, macros: Macros) -> View:
     device, m, blocks = x.device, x.sizes[0], x.sizes[1] // _BLOCK
-    layout = block("quantization/integer_blocks.cl", "Activations", DOTS=macros["DOTS"])
+    layout = block(
+        "quantization/integer_blocks.cl", "Activations", DOTS=macros["DOTS"], RUNS=macros["RUNS"]
+    )
     quantized = scratch(device, (m, blocks, layout.size), UINT8)
     items = work_items(device.schedule, x.numel if device.schedule.is_cpu else m * blocks)
     program = kernel(device, "quantization/integer_matmul.cl", "quantize_activations", **macros)

@@ -4,98 +4,80 @@
 #include "quantization/integer_blocks.cl"
 
 #define B_LINES 4
-#define STEP_BYTES (4 * LANES)
-#define STEP_BLOCKS (STEP_BYTES / BLOCK_BYTES)
-#define BLOCK_LANES (LANES / STEP_BLOCKS)
-#define SHARE (LANES / B_LINES)  // lanes for each row of w, once the rows' sums are in one vector
-#define STRIP 64                 // results that are stored together
-#define AHEAD 4096               // bytes
+#define STEP_BLOCKS (LANES / BLOCK_WORDS)
+#define RUN_LANES (BLOCK_WORDS / RUNS)
+#define STRIP 64    // results that are stored together
+#define AHEAD 4096  // bytes
 
+// As Activations, for each lane of a step.
 typedef struct {
-  Words codes[WORDS_PER_CODE_WORD];
-  IntAcc start;  // these two are for that vector
-  FloatAcc scale;
+  Words codes[PARTS];
+  IntAcc start;
+  FloatAcc scale, sum;
 } Step;
 
-#define PAIRWISE_SUMS(a, b) ((IntAcc)((a).even, (b).even) + (IntAcc)((a).odd, (b).odd))
-
-// Adds up each four lanes, which lie in one block, and puts the rows' sums side by side.
-INLINE IntAcc joined(IntAcc a, IntAcc b, IntAcc c, IntAcc d) {
-  const IntAcc first = PAIRWISE_SUMS(a, b), second = PAIRWISE_SUMS(c, d);
-  return PAIRWISE_SUMS(first, second);
-}
-
 INLINE void fill_step(Step *step, global const Stored *row, long first_block, long overlap) {
-  uint words[WORDS_PER_CODE_WORD][LANES] ALIGNED;
-  float factors[SHARE];
+  uint words[PARTS][LANES] ALIGNED;
+  float factors[LANES] ALIGNED;
   UNROLL for (int b = 0; b < STEP_BLOCKS; b++) {
     Activations block;
     quantize_block(&block, row + (first_block + b) * BLOCK);
-    UNROLL for (int i = 0; i < 8; i++) words[i / BLOCK_LANES][b * BLOCK_LANES + i % BLOCK_LANES] = block.words[i];
-    UNROLL for (int i = 0; i < BLOCK_LANES / 4; i++) factors[b * BLOCK_LANES / 4 + i] = b < overlap ? 0 : block.scale;
+    UNROLL for (int i = 0; i < DOTS; i++) words[i % PARTS][b * BLOCK_WORDS + i / PARTS] = block.words[i];
+    UNROLL for (int i = 0; i < BLOCK_WORDS; i++) factors[b * BLOCK_WORDS + i] = b < overlap ? 0 : block.scale;
   }
-  IntAcc compensation = 0;
-  UNROLL for (int part = 0; part < WORDS_PER_CODE_WORD; part++) {
+  IntAcc sums = 0;
+  UNROLL for (int part = 0; part < PARTS; part++) {
     step->codes[part] = *(const Words *)words[part];
-    compensation = DOT_WEIGHTS(compensation, EACH_BYTE(WEIGHT_OFFSET), step->codes[part]);
+    sums = DOT_WEIGHTS(sums, EACH_CODE(1), step->codes[part]);
   }
-  step->start = -joined(compensation, compensation, compensation, compensation);
-  UNROLL for (int lane = 0; lane < LANES; lane++) ((float *)&step->scale)[lane] = factors[lane % SHARE];
+  step->start = -WEIGHT_OFFSET * sums;
+  step->scale = LOAD_VECTOR(factors);
+  step->sum = TO_FLOAT_ACC(sums) * step->scale;
 }
 
-// The scale byte for each lane of those sums.
-INLINE Words step_scales(global const uchar *scales, const long *rows) {
-#if STEP_BLOCKS == 4
-#define OF(s) as_uint(vload4(0, scales + rows[s]))
-  return convert_uint16(as_uchar16((uint4)(OF(0), OF(1), OF(2), OF(3))));
-#elif STEP_BLOCKS == 2
-#define OF(s) as_ushort(vload2(0, scales + rows[s]))
-  const uchar8 bytes = as_uchar8((ushort4)(OF(0), OF(1), OF(2), OF(3)));
-#if LANES == 16
-  return convert_uint16(bytes.s0011223344556677);
-#else
-  return convert_uint8(bytes);
-#endif
-#else
-  return (uint4)(scales[rows[0]], scales[rows[1]], scales[rows[2]], scales[rows[3]]).xxyyzzww;
-#endif
+// Each run's value, in all its lanes.
+INLINE FloatAcc by_lane(const float *runs) {
+  float lanes[LANES] ALIGNED;
+  UNROLL for (int i = 0; i < LANES; i++) lanes[i] = runs[i / RUN_LANES];
+  return LOAD_VECTOR(lanes);
 }
 
-INLINE FloatAcc multiply_lines(const Step *steps, long blocks, global const uchar *elements,
-                                    global const uchar *scales, int lines) {
-  long rows[B_LINES];  // in blocks
-  UNROLL for (int s = 0; s < B_LINES; s++) rows[s] = min(s, lines - 1) * blocks;
+// `factors` and `offsets` are those of the `lines` rows at `elements`.
+INLINE void multiply_lines(float *results, const Step *steps, long blocks, global const uchar *elements, const float *factors,
+                           const float *offsets, int lines) {
+  long starts[B_LINES];  // in blocks
+  FloatAcc accs[B_LINES];
+  UNROLL for (int s = 0; s < B_LINES; s++) starts[s] = min(s, lines - 1) * blocks, accs[s] = 0;
   // The next rows follow these in memory, so they are prefetched as one run.
-  const long ahead = max(B_LINES * blocks, (long)AHEAD / BLOCK_BYTES);
-  FloatAcc acc = 0;
-  for (long next = 0; next < blocks; next += STEP_BLOCKS, steps++) {
+  global const uchar *ahead = elements + max(ROW_BYTES(B_LINES * blocks), (long)AHEAD);
+  for (long next = 0; next < blocks; next += STEP_BLOCKS, steps++, ahead += ROW_BYTES(B_LINES * STEP_BLOCKS)) {
     const long first = min(next, blocks - STEP_BLOCKS);
-    IntAcc sums[B_LINES];
-    PREFETCH(scales + 4 * ahead + B_LINES * first);
+    UNROLL for (int line = 0; line < ROW_BYTES(B_LINES * STEP_BLOCKS); line += CACHE_LINE) PREFETCH(ahead + line);
     UNROLL for (int s = 0; s < B_LINES; s++) {
-      PREFETCH(elements + (ahead + B_LINES * first) * BLOCK_BYTES + s * STEP_BYTES);
-      const Words codes = load_words(elements + (rows[s] + first) * BLOCK_BYTES);
-      sums[s] = 0;
-      UNROLL for (int part = 0; part < WORDS_PER_CODE_WORD; part++) {
-        sums[s] = DOT_WEIGHTS(sums[s], weight_bytes(codes, part), steps->codes[part]);
-      }
+      global const uchar *row = elements + ROW_BYTES(starts[s]);
+      const Words codes = load_words(row + first * BLOCK_BYTES), high = high_words(row, blocks, first * BLOCK_WORDS, 0);
+      IntAcc sums = WEIGHT_OFFSET ? steps->start : (IntAcc)0;
+      UNROLL for (int part = 0; part < PARTS; part++) sums = DOT_WEIGHTS(sums, weight_part(codes, high, part), steps->codes[part]);
+      const long run = (starts[s] + first) * RUNS;
+      if (HAS_OFFSET) accs[s] = fma(by_lane(offsets + run), steps->sum, accs[s]);
+      accs[s] = fma(TO_FLOAT_ACC(sums), by_lane(factors + run) * steps->scale, accs[s]);
     }
-    const FloatAcc factor = weight_scales(step_scales(scales + first, rows) << 23) * steps->scale;
-    acc = fma(TO_FLOAT_ACC(joined(sums[0], sums[1], sums[2], sums[3]) + steps->start), factor, acc);
   }
-  return acc;
+  UNROLL for (int s = 0; s < B_LINES; s++) results[s] = sum_of_lanes(accs[s]);
 }
 
 KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x, GRID_PARAMETERS) {
   const Epilogue epilogue = EPILOGUE_OF(0, 0);
   Step steps[MAX_STEPS];
-  float lane_sums[FEW_ROWS][STRIP * SHARE] ALIGNED;
+  float accs[FEW_ROWS][STRIP] ALIGNED;
+  float factors[B_LINES * MAX_STEPS * STEP_BLOCKS * RUNS] ALIGNED, offsets[HAS_OFFSET ? B_LINES * MAX_STEPS * STEP_BLOCKS : 1] ALIGNED;
   const long count = (params.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
   const long first_column = (chunk.first + get_group_id(0)) * grid.tile_columns;
+  const long line_scales = SCALE_INDEX(&params, B_LINES * params.blocks);
   elements += params.elements;
   scales += params.scales;
-  for (int line = 0; line < AHEAD; line += CACHE_LINE) PREFETCH(elements + first_column * params.blocks * BLOCK_BYTES + line);
-  for (int line = 0; line < 4 * AHEAD / BLOCK_BYTES; line += CACHE_LINE) PREFETCH(scales + first_column * params.blocks + line);
+  for (int line = 0; line < AHEAD; line += CACHE_LINE) PREFETCH(elements + ROW_BYTES(first_column * params.blocks) + line);
+  prefetch_row(scales + first_column / B_LINES * line_scales, 2 * line_scales * sizeof *scales);
   for (long m = 0; m < grid.m; m++) for (long i = 0; i < count; i++) {
     const long first = min(i * STEP_BLOCKS, params.blocks - STEP_BLOCKS);
     fill_step(steps + m * count + i, x + params.x + m * params.x_row, first, i * STEP_BLOCKS - first);
@@ -104,21 +86,19 @@ KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x, GRID_PARAMETER
     const Tile tile = tile_at(&grid, number);
     for (long n = tile.n; n < tile.n + tile.columns; n += STRIP) {
       const int width = min(tile.n + tile.columns - n, (long)STRIP);
-      for (int j = 0; j < width; j += B_LINES) for (long m = 0; m < grid.m; m++) {
-        const long at = (n + j) * params.blocks;
-        STORE_VECTOR(multiply_lines(steps + m * count, params.blocks, elements + at * BLOCK_BYTES, scales + at, width - j),
-                     lane_sums[m] + j * SHARE);
+      for (int j = 0; j < width; j += B_LINES) {
+        const int lines = min(width - j, B_LINES);
+        const long block = (n + j) * params.blocks;
+        global const Scale *later = scales + ((n + j) / B_LINES + 2) * line_scales;
+        for (long at = 0; at < line_scales; at += CACHE_LINE / sizeof *scales) PREFETCH(later + at);
+        decode_factors(factors, offsets, &params, scales, block, lines * params.blocks);
+        for (long m = 0; m < grid.m; m++) {
+          multiply_lines(accs[m] + j, steps + m * count, params.blocks, elements + ROW_BYTES(block), factors, offsets, lines);
+        }
       }
       Columns columns;
       prepare_columns(&columns, &epilogue, n, width);
-      for (long m = 0; m < grid.m; m++) {
-        float accs[STRIP];
-        VECTOR_LOOP for (int j = 0; j < width; j++) {
-          accs[j] = 0;
-          UNROLL for (int i = 0; i < SHARE; i++) accs[j] += lane_sums[m][j * SHARE + i];
-        }
-        store_run(&epilogue, &columns, OUT_AT(m, n), 1, m, n, accs, width);
-      }
+      for (long m = 0; m < grid.m; m++) store_run(&epilogue, &columns, OUT_AT(m, n), 1, m, n, accs[m], width);
     }
   }
 }

@@ -40,7 +40,15 @@ INLINE Floats exact_quotients(Floats a, Floats b) {
 #define FOR_EACH_OF_SPAN(lane) UNROLL for (int lane = 0; lane < SPAN; lane++)
 #endif
 
-#if HIF4
+// The values of SCALING, which is 0 for the other formats.
+#define Q_0 1
+#define Q_K 2
+#define Q6_K 3
+#define GROUPED 4
+#define HAS_OFFSET (SCALING == Q_K || SCALING == GROUPED)
+#if SCALING
+#include "quantization/float_scaled.cl"
+#elif HIF4
 typedef uint Scale;
 #else
 typedef uchar Scale;
@@ -128,7 +136,9 @@ INLINE Floats minifloat_values(Uints codes, int bits, int mantissa, int bias) {
 }
 
 INLINE Floats element_values(Uints codes) {
-#if INTEGER_CODES
+#if SCALING
+  return WIDE(convert_float)(CODE_BITS == 8 ? AS_INTS(codes << 24) >> 24 : AS_INTS(codes) - ZERO);
+#elif INTEGER_CODES
   return WIDE(convert_float)(AS_INTS(codes << 24) >> 24) * 0x1p-6f;
 #else
   return minifloat_values(codes, CODE_BITS, MANTISSA, EXPONENT_BIAS);
@@ -150,12 +160,33 @@ INLINE Floats scale_values(Uints scales, Uints place, float tensor_scale) {
 
 INLINE float tensor_scale_at(global const float *memory, long offset) { return NVFP4 ? memory[offset] : 1; }
 
-// Elements `first` and on, a multiple of SPAN, of a row whose blocks run along it.
-INLINE Floats row_values(global const uchar *elements, global const Scale *scales, float tensor_scale,
-                         long first, long count, uint block) {
-  const Uints place = LANE_NUMBERS + (uint)first;
-  return element_values(load_codes(elements + BYTE_OF(first), count)) *
-         scale_values((Uints)scales[(ulong)first / BLOCK_SIZE(block)], place, tensor_scale);
+// A row of `length` elements, whose blocks run along it.
+typedef struct {
+  global const uchar *elements;
+  global const Scale *scales;
+  float tensor_scale;
+  long length;
+  uint block;
+} Row;
+
+// `codes` lack any high bits, and their `places` lie within the SPAN that holds `place`.
+INLINE Floats decoded(Row row, Uints codes, ulong place, Uints places) {
+#if SCALING
+  if (HIGH_BITS) {
+    const Uints word = (Uints)high_word(high_bits_of(row.elements, row.length), place / 8);
+    codes |= (word >> (places % 8 * 4 + HIGH_SHIFT(places / 8)) & HIGH_MASK) << 4;
+  }
+  const float2 factors = scale_and_offset(row.scales, place, row.block);
+  const Floats products = element_values(codes) * factors.x;
+  return HAS_OFFSET ? products + factors.y : products;
+#else
+  return element_values(codes) * scale_values((Uints)row.scales[place / BLOCK_SIZE(row.block)], places, row.tensor_scale);
+#endif
+}
+
+// Elements `first` and on, a multiple of SPAN.
+INLINE Floats row_values(Row row, long first, long count) {
+  return decoded(row, load_codes(row.elements + BYTE_OF(first), count), first, LANE_NUMBERS + (uint)first);
 }
 
 // The blocked axis and the last dimension. A Walk over values, elements and scales has the others.

@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from custom_backend.dtypes import FLOAT32, UINT8
-from custom_backend.formats import FORMATS, ROUNDINGS, Format, Recipe, scale_sizes
+from custom_backend.formats import FORMATS, ROUNDINGS, Format, Recipe
 from custom_backend.kernels.copy.copy import copy, fill_zero
 from custom_backend.kernels.core import parameters
 from custom_backend.kernels.core.library import Macros, kernel, longs
@@ -53,7 +53,11 @@ class Scaled(NamedTuple):
 
 @lru_cache
 def _macros(format: Format, usual_block: bool, has_row_scales: bool) -> Macros:
+    scaling: Macros = {"SCALING": format.family.upper(), "ZERO": format.zero}
     return {
+        **(scaling if format.is_float_scaled else {"SCALING": 0}),
+        "HIGH_BITS": format.high_bits,
+        "SCALE_WORDS": format.scale_words,
         "NVFP4": format.family == "nvfp4",
         "ROW_SCALES": has_row_scales,
         "HIF4": format.family == "hif4",
@@ -62,7 +66,7 @@ def _macros(format: Format, usual_block: bool, has_row_scales: bool) -> Macros:
         "MANTISSA": format.mantissa,
         "EXPONENT_BIAS": format.bias,
         "EMAX": format.emax,
-        "LARGEST_VALUE": f"{format.largest}f",
+        "LARGEST_VALUE": f"{float(format.largest)}f",
         "USUAL_BLOCK": format.block,
         "BLOCK_SIZE(given)": format.block if usual_block else "(given)",
     }
@@ -80,7 +84,7 @@ def _config(
     device: Device, _: Schedule, format: Format, sizes: Ints, strides: Ints, axis: int, block: int
 ) -> _Config:
     sizes, strides, axis = _with_longer_rows(format, sizes, strides, axis, block)
-    parts = (format.element_sizes(sizes), scale_sizes(sizes, axis, block))
+    parts = (format.element_sizes(sizes), format.scale_sizes(sizes, axis, block))
     steps = (strides, *map(contiguous_strides, parts))
     last = len(sizes) - 1
     others = tuple(1 if dim in (axis, last) else size for dim, size in enumerate(sizes))
@@ -103,7 +107,7 @@ def _with_longer_rows(
     format: Format, sizes: Ints, strides: Ints, axis: int, block: int
 ) -> tuple[Ints, Ints, int]:
     """Merge the last two dimensions for as long as no byte of the result moves."""
-    while len(sizes) > 1 and not (format.bits == 4 and sizes[-1] % 2):
+    while len(sizes) > 1 and not (format.high_bits or (format.bits == 4 and sizes[-1] % 2)):
         last = len(sizes) - 1
         if axis < last and sizes[-1] == 1:
             sizes, strides = sizes[:-1], strides[:-1]

@@ -16,7 +16,7 @@ KERNEL decode(Walk outer, Blocking shape, global Stored *values, global const uc
     global const uchar *codes = elements + run.at[1] + row * shape.element_step;
     global const Scale *row_scales = scales + run.at[2] + row / BLOCK_SIZE(shape.block) * shape.scale_step;
 #if ALONG_ROWS
-#define DECODED(first, count) row_values(codes, row_scales, tensor_scale, first, count, shape.block)
+#define DECODED(first, count) row_values((Row){codes, row_scales, tensor_scale, width, shape.block}, first, count)
 #else
 #define DECODED(first, count)                                  \
   element_values(load_codes(codes + BYTE_OF(first), count)) * \

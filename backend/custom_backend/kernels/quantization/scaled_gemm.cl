@@ -52,9 +52,12 @@ INLINE global const Scale *scales_of(const Problem *problem, long row) {
   return problem->scales + row * problem->w.row_scales;
 }
 
+INLINE Row row_of(const Problem *problem, long row) {
+  return (Row){codes_of(problem, row), scales_of(problem, row), tensor_scale_of(problem, row), problem->w.length, problem->w.block};
+}
+
 INLINE Floats weights_from(const Problem *problem, long row, long first) {
-  return row_values(codes_of(problem, row), scales_of(problem, row), tensor_scale_of(problem, row), first,
-                    problem->w.length - first, problem->w.block);
+  return row_values(row_of(problem, row), first, problem->w.length - first);
 }
 
 #define A_ALONG_K 1
@@ -66,9 +69,7 @@ INLINE Value load_b(const Problem *problem, long k, long n) {
   const long row = AS_STORED ? k : n, place = AS_STORED ? n : k;
   const uint byte = codes_of(problem, row)[BYTE_OF(place)];
   const uint code = CODE_BITS == 4 ? byte >> (place & 1) * 4 & 15 : byte;
-  const uint scale = scales_of(problem, row)[(ulong)place / BLOCK_SIZE(problem->w.block)];
-  return element_values((Uints)code).s0 *
-         scale_values((Uints)scale, (Uints)(uint)place, tensor_scale_of(problem, row)).s0;
+  return decoded(row_of(problem, row), (Uints)code, place, (Uints)(uint)place).s0;
 }
 
 #define address_of_c(problem, m, n) ((problem)->out + (m) * (problem)->out_row + (n))
@@ -82,7 +83,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
 #if AS_STORED
   for (int d = 0; d < depth; d++) {
     prefetch_row(codes_of(problem, k + d + 8) + BYTE_OF(n), BYTE_OF(columns));
-    PREFETCH(scales_of(problem, k + d + 8) + n / BLOCK_SIZE(problem->w.block));
+    PREFETCH(scales_of(problem, k + d + 8) + n / BLOCK_SIZE(problem->w.block) * SCALE_WORDS);
     for (int j = 0; j < columns; j += SPAN) {
       WIDE(vstore)(weights_from(problem, k + d, n + j), 0, panels[j / NR] + d * NR + j % NR);
     }
@@ -93,7 +94,7 @@ INLINE void pack_b(const Problem *problem, Value (*panels)[DEPTH * NR], long k, 
     for (int lane = 0; lane < LANES; lane++) {
       const long row = n + min(j + lane, columns - 1);
       prefetch_row(codes_of(problem, row + LANES) + BYTE_OF(k), BYTE_OF(depth) + CACHE_LINE);
-      PREFETCH(scales_of(problem, row + LANES) + k / BLOCK_SIZE(problem->w.block));
+      PREFETCH(scales_of(problem, row + LANES) + k / BLOCK_SIZE(problem->w.block) * SCALE_WORDS);
       for (int d = 0; d < depth; d += SPAN) WIDE(vstore)(weights_from(problem, row, k + d), 0, lines + lane * DEPTH + d);
     }
     for (int d = 0; d < depth; d += LANES) {

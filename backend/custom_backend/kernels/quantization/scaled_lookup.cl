@@ -20,8 +20,9 @@ KERNEL look_up(LookupParams params, global const STORAGE(INDEX) *ids, global Sto
       Floats values = 0;
       if (is_good) {
         const float tensor_scale = tensor_scale_at(tensor_scales, params.tensor_scale + (ROW_SCALES ? id : 0));
-        values = row_values(elements + params.elements + id * params.row_bytes, scales + params.scales + id * params.row_scales,
-                            tensor_scale, first, params.length - first, params.block);
+        const Row row = {elements + params.elements + id * params.row_bytes, scales + params.scales + id * params.row_scales,
+                         tensor_scale, params.length, params.block};
+        values = row_values(row, first, params.length - first);
       }
       store_values(values, out + params.out + place * params.length + first, params.length - first);
     }

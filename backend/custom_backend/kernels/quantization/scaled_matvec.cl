@@ -27,7 +27,7 @@ INLINE float sum_of_span(Floats lanes) {
   fill_scale_table(name, SHARED_TENSOR_SCALE)
 
 INLINE void fill_scale_table(float *table, float tensor_scale) {
-  for (uint byte = 0; byte < 256; byte += SPAN) {
+  for (uint byte = 0; !SCALING && byte < 256; byte += SPAN) {
     WIDE(vstore)(scale_values(LANE_NUMBERS + byte, (Uints)0, tensor_scale), 0, table + byte);
   }
 }
@@ -38,20 +38,22 @@ INLINE void fill_scale_table(float *table, float tensor_scale) {
 #define LOOK_UP(table, codes) __builtin_shufflevector(table, codes)
 #endif
 
-// STEP_LENGTH elements. Where codes are packed, the even ones come first, which saves interleaving them.
+// STEP_LENGTH elements. Where 4-bit floats are packed, the even ones come first, which saves interleaving them.
 typedef struct {
   Floats first, second;
 } Step;
 
 INLINE Step x_step(const Problem *problem, long m, long k) {
   const Floats low = x_from(problem, m, k, SPAN), high = x_from(problem, m, k + SPAN, SPAN);
-  if (CODE_BITS != 4) return (Step){low, high};
+  if (CODE_BITS != 4 || SCALING) return (Step){low, high};
   return (Step){(Floats)(low.even, high.even), (Floats)(low.odd, high.odd)};
 }
 
-INLINE Step weight_step(global const uchar *codes, global const Scale *scales, const float *scale_table,
-                            Floats code_table, ulong k, uint block) {
-  const ulong b = k / BLOCK_SIZE(block);
+INLINE Step weight_step(Row row, const float *scale_table, Floats code_table, ulong k) {
+  if (SCALING) return (Step){row_values(row, k, SPAN), row_values(row, k + SPAN, SPAN)};
+  global const uchar *codes = row.elements;
+  global const Scale *scales = row.scales;
+  const ulong b = k / BLOCK_SIZE(row.block);
 #if HIF4
   const Floats scale = scale_values((Uints)scales[b], 2 * LANE_NUMBERS + (uint)k, 1);
 #elif NVFP4
@@ -77,12 +79,10 @@ INLINE void multiply_lines(const Problem *problem, const float *scale_table, lon
                              int lines, const int max_rows) {
   const Floats code_table = element_values(LANE_NUMBERS);
   const long length = problem->w.length, whole = length / STEP_LENGTH * STEP_LENGTH;
-  global const uchar *codes[B_LINES];
-  global const Scale *scales[B_LINES];
+  Row w_rows[B_LINES];
   Floats acc[X_ROWS][B_LINES];
   UNROLL for (int s = 0; s < B_LINES; s++) {
-    codes[s] = codes_of(problem, n + min(s, lines - 1));
-    scales[s] = scales_of(problem, n + min(s, lines - 1));
+    w_rows[s] = row_of(problem, n + min(s, lines - 1));
     UNROLL for (int r = 0; r < X_ROWS; r++) acc[r][s] = 0;
   }
   global const uchar *next_codes = codes_of(problem, n + B_LINES);
@@ -90,11 +90,9 @@ INLINE void multiply_lines(const Problem *problem, const float *scale_table, lon
   for (ulong k = 0; k < whole; k += STEP_LENGTH) {
     // The next rows follow these in memory, so they are prefetched as one run.
     prefetch_row(next_codes + B_LINES * BYTE_OF(k), B_LINES * BYTE_OF(STEP_LENGTH));
-    PREFETCH(next_scales + B_LINES * k / BLOCK_SIZE(problem->w.block));
+    PREFETCH(next_scales + B_LINES * SCALE_WORDS * k / BLOCK_SIZE(problem->w.block));
     Step w[B_LINES];
-    UNROLL for (int s = 0; s < B_LINES; s++) {
-      w[s] = weight_step(codes[s], scales[s], scale_table, code_table, k, problem->w.block);
-    }
+    UNROLL for (int s = 0; s < B_LINES; s++) w[s] = weight_step(w_rows[s], scale_table, code_table, k);
     UNROLL for (int r = 0; r < X_ROWS; r++) {
       if (r >= max_rows) break;
       const Step x = x_step(problem, m + min(r, rows - 1), k);

@@ -34,4 +34,4 @@ def _arange(*limits: Any, **options: Any) -> Any:
 @register_decomposition(aten.flip.default)
 def _flip(x: Tensor, dims: Sequence[int]) -> Any:
     """The lowering of torch 2.11 fails on a 0-dim tensor."""
-    return flip(x, dims) if x.dim() else x.clone()
+    return flip(x, list(dims)) if x.dim() else x.clone()

@@ -6,22 +6,24 @@ older folders. Other libraries' folders name quantizers that would decode them, 
 
 import inspect
 import re
+import struct
 from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 import wrapt
 
-from torch_custom.quant.checkpoints import _config, _files
+from torch_custom.quant.checkpoints import _config, _files, _gguf
 from torch_custom.quant.checkpoints._save_pretrained import replacing
 from torch_custom.quant.layers._modules import PREFIX, PackedWeight
 
 _INDEX = f"model{_files.INDEX_SUFFIX}"
 # The last part of a key that only a quantized checkpoint has.
 _QUANTIZED = re.compile(
-    r"block_scales|weight_(packed|scale(_2|_inv)?)|(gate_up|up|down)_proj_(blocks|weight_scale)"
+    r"block_scales|qweight|weight_(packed|scale(_2|_inv)?)|(gate_up|up|down)_proj_(blocks|weight_scale)"
 )
 
 
@@ -37,6 +39,8 @@ class _NeedsOurQuantizer(_files.CheckpointError):
 
 def install() -> None:
     wrapt.register_post_import_hook(_patch, "transformers.modeling_utils")
+    for module in ("modeling_gguf_pytorch_utils", "integrations.gguf"):
+        wrapt.register_post_import_hook(_patch_gguf_reader, f"transformers.{module}")
 
 
 def _patch(home: ModuleType) -> None:
@@ -53,6 +57,20 @@ def _patch(home: ModuleType) -> None:
     if has_hooks and hasattr(model, "get_expanded_tied_weights_keys"):
         for name, wrapper in wrappers.items():
             wrapt.wrap_function_wrapper(home, name, wrapper)
+
+
+def _patch_gguf_reader(home: ModuleType) -> None:
+    for name in vars(home).keys() & {"load_gguf_checkpoint", "read_gguf_metadata"}:
+        wrapt.wrap_function_wrapper(home, name, _name_damage)
+
+
+def _name_damage(read: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """The errors of the gguf package name neither the file nor a tensor."""
+    try:
+        return read(*args, **kwargs)
+    except (ValueError, LookupError, struct.error):
+        _gguf.GgufFile(Path(args[0]))
+        raise
 
 
 def _quantizer() -> ModuleType:
@@ -105,16 +123,31 @@ def _has_stale_file(folder: Path) -> bool:
 
 
 def _choose_quantizer(choose: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    config, given, *rest = args
+    config, given, device_map, *rest = args
     named = _described(config) or _described(config.get_text_config(decoder=True))
-    if isinstance(given, _Ours) or (given is None and _config.is_readable(named)):
+    places = _device_types(device_map)
+    if isinstance(given, _Ours) or (given is None and _config.is_readable(named, places)):
         for part in _quantizer().configs_of(config):
             vars(part).pop("quantization_config", None)
         config.quantization_config = {"quant_method": _config.METHOD}
         if given and given.weights:
             config.transformers_weights = given.weights
         given = None
-    return choose(config, given, *rest, **kwargs)
+    quantizer, *others = choose(config, given, device_map, *rest, **kwargs)
+    is_gguf = hasattr(quantizer, "read_header")
+    if is_gguf and places == {"custom"} and not quantizer.quantization_config.dequantize:
+        gguf = import_module("torch_custom.quant.checkpoints._transformers_gguf")
+        quantizer = gguf.PackedGgufQuantizer(quantizer, device_map)
+    return quantizer, *others
+
+
+def _device_types(device_map: Any) -> set[str]:
+    """Under `as_cuda`, "cuda" and plain numbers are the custom device."""
+    places = set(device_map.values()) if isinstance(device_map, dict) else ()
+    return {
+        "disk" if place == "disk" else torch.empty(0, device=place).untyped_storage().device.type
+        for place in places
+    }
 
 
 def _described(config: Any) -> dict[str, Any]:

@@ -16,6 +16,8 @@ _BLOCK_SCALED = {
     *(f"{name}-pack-quantized" for name in ("nvfp4", "mxfp4", "mxfp6")),
     "mxfp8-quantized",
 }
+_INTEGERS = {"pack-quantized", "int-quantized"}
+_LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}  # each method's default comes first
 
 
 def is_ours(described: Any) -> bool:
@@ -29,9 +31,15 @@ def is_ours(described: Any) -> bool:
     return METHOD in (described.get("packed_by"), described.get("quant_method"))
 
 
-def is_readable(described: dict[str, Any]) -> bool:
+def is_readable(described: dict[str, Any], device_types: set[str]) -> bool:
     """Whether our quantizer takes the folder, in place of the one that it names."""
     method = described.get("quant_method")
+    # Their own libraries keep integers on a real CUDA device. On ours, we name what we cannot decode.
+    takes_integers = "cuda" not in device_types and (
+        "custom" in device_types or not unknown_integers(described)
+    )
+    if method in _LAYOUTS:
+        return takes_integers
     if method != "compressed-tensors":
         is_known = is_ours(described) or method in ("modelopt", "mxfp4")
         return is_known and not described.get("dequantize")
@@ -39,8 +47,58 @@ def is_readable(described: dict[str, Any]) -> bool:
     formats = {str(part.get("format") or described.get("format")) for part in groups or [described]}
     has_more = any(described.get(name) for name in ("transform_config", "sparsity_config"))
     # transformers' own quantizer keeps the folders that are FP8 throughout.
-    others = formats - _BLOCK_SCALED
+    others = formats - _BLOCK_SCALED - (_INTEGERS if takes_integers else set())
     return others < formats and others <= {"float-quantized"} and not has_more
+
+
+def layout_of(described: dict[str, Any]) -> str:
+    """Of GPTQ or AWQ, whose writers have had several words for it."""
+    method = described["quant_method"]
+    keys = ("checkpoint_format", "format") if method == "gptq" else ("version", "format")
+    named = next(filter(None, map(described.get, keys)), _LAYOUTS[method][0])
+    return "marlin" if described.get("is_marlin_format") else str(named).lower()
+
+
+def unknown_integers(described: dict[str, Any]) -> str | None:
+    """What config.json says of integer weights that we cannot decode, if anything."""
+    method = described.get("quant_method")
+    if method in _LAYOUTS and layout_of(described) not in _LAYOUTS[method]:
+        return (
+            f"its {method} layout is {layout_of(described)!r}, not {' or '.join(_LAYOUTS[method])}"
+        )
+    if method == "awq" and str(described.get("backend")).lower() == "llm-awq":
+        return "its awq backend is 'llm-awq'"
+    for part in [described] if method in _LAYOUTS else _integer_weights(described):
+        bits, known = part.get("bits", part.get("num_bits", 4)), (4,) if method == "awq" else (4, 8)
+        if bits not in known:
+            return f"its codes have {bits!r} bits, not {' or '.join(map(str, known))}"
+        if part.get("strategy") not in (None, "tensor", "channel", "group"):
+            return f"its scales follow the strategy {part['strategy']!r}"
+    return next(
+        (f"it asks for {key}" for key in ("rotation", "adapter") if described.get(key)), None
+    )
+
+
+def group_sizes(described: dict[str, Any]) -> list[int]:
+    sizes = _values_under(described, "group_size")
+    return [size for size in sizes if isinstance(size, int) and size > 0]
+
+
+def is_asymmetric(described: dict[str, Any]) -> bool:
+    """Whether all of compressed-tensors' integer weights are."""
+    return {part.get("symmetric") for part in _integer_weights(described)} == {False}
+
+
+def _integer_weights(described: dict[str, Any]) -> list[dict[str, Any]]:
+    weights = (group.get("weights") for group in _parts(described, "config_groups"))
+    return [part for part in weights if isinstance(part, dict) and part.get("type", "int") == "int"]
+
+
+def unmark(model: Any) -> None:
+    """Makes a model of transformers, which has no packed layers left, train and save as a plain one."""
+    quantizer = vars(model).get("hf_quantizer")
+    if hasattr(quantizer, "plain_part"):
+        quantizer.remove_quantization_config(model)
 
 
 def write_marked(config: dict[str, Any], folder: Path) -> None:

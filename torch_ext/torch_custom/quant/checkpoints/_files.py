@@ -50,14 +50,16 @@ class Source(Protocol):
 class StateDict:
     """Tensors that were unpickled, or handed over."""
 
-    def __init__(self, path: Path, tensors: Mapping[str, Any]) -> None:
-        self.path = path
-        self.metadata: dict[str, str] = {}
+    def __init__(
+        self, path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None
+    ) -> None:
+        self.path, self.metadata = path, metadata or {}
         self._tensors = {key: value for key, value in tensors.items() if isinstance(value, Tensor)}
         self.outlines = {key: tensor.to("meta") for key, tensor in self._tensors.items()}
 
     def read(self, name: str) -> Tensor:
-        return self._tensors[name].detach().to("cpu", copy=True)
+        """A copy, unless we made the tensors ourselves."""
+        return self._tensors[name].detach().to("cpu", copy=not self.metadata)
 
 
 class Shard:

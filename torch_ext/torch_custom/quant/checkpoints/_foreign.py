@@ -42,8 +42,10 @@ def state_dict_entries(outlines: dict[str, Tensor]) -> Iterator[tuple[str, Entry
         owner, _, format = key.rpartition(".")
         layer, dot, attribute = owner.rpartition(".")
         if format in FORMATS and attribute.startswith(PREFIX):
-            keys = (key, f"{owner}.block_scales", f"{owner}.tensor_scale_bits")
-            entry = Entry(keys[: 2 + (format == "nvfp4")], partial(_from_buffers, format), None)
+            keys = [key, f"{owner}.block_scales"]
+            keys += [f"{owner}.tensor_scale_bits"] * (format == "nvfp4")
+            keys += outlines.keys() & {f"{owner}.stored_order"}
+            entry = Entry(tuple(keys), partial(_from_buffers, format), None)
             yield layer + dot + attribute.removeprefix(PREFIX), entry
 
 
@@ -89,21 +91,33 @@ def _linear_entry(key: str, name: str, outlines: dict[str, Tensor]) -> Entry | N
     return None
 
 
-def _from_buffers(
-    format: str, elements: Tensor, scales: Tensor, bits: Tensor | None = None
-) -> ScaledTensor:
+def _from_buffers(format: str, elements: Tensor, scales: Tensor, *others: Tensor) -> ScaledTensor:
     """They do not record the size of a block, so only one may fit."""
     known, block = FORMATS[format], FORMATS[format].block
-    length = elements.shape[-1] * (2 if known.bits == 4 else 1)
-    if known.family == "mx" and -(-length // block) != scales.shape[-1]:
-        fitting = [size for size in MX_BLOCKS if -(-length // size) == scales.shape[-1]]
-        if len(fitting) > 1 and scales.shape[-1] > 1:
+    length = elements.shape[-1] * 8 // (4 + known.high_bits if known.bits == 4 else 8)
+    blocks = scales.shape[-1] // known.scale_words
+    is_usual = known.family == "mx" and -(-length // block) == blocks
+    if known.family in ("mx", "grouped") and not is_usual:
+        sizes = MX_BLOCKS if known.family == "mx" else range(32, length + 32, 32)
+        fitting = [size for size in sizes if -(-length // size) == blocks]
+        if known.family == "grouped":  # other libraries' groups are powers of two, or whole rows
+            fitting = [size for size in fitting if size.bit_count() == 1] or fitting
+        if len(fitting) > 1 and blocks > 1:
             raise ValueError(f"Its blocks could be of any size in {fitting}. Use load_state_dict.")
         block = (fitting or [block])[0]
-    if bits is not None and bits.dtype != torch.int32:
-        raise TypeError(f"Its tensor_scale_bits are {bits.dtype}.")
-    tensor_scale = None if bits is None else bits.view(torch.float32)
-    return ScaledTensor(elements, scales, format, tensor_scale=tensor_scale, block_size=block)
+    rest, tensor_scale = iter(others), None
+    if format == "nvfp4":
+        if (bits := next(rest)).dtype != torch.int32:
+            raise TypeError(f"Its tensor_scale_bits are {bits.dtype}.")
+        tensor_scale = bits.view(torch.float32)
+    return ScaledTensor(
+        elements,
+        scales,
+        format,
+        tensor_scale=tensor_scale,
+        block_size=block,
+        order=next(rest, None),
+    )
 
 
 def _gpt_oss(blocks: Tensor, scales: Tensor) -> ScaledTensor:

@@ -1,4 +1,4 @@
-"""GGUF files, through the gguf package. MXFP4 and NVFP4 stay packed, and other types are decoded."""
+"""GGUF files, through the gguf package. The types that we have formats for stay packed, and others are decoded."""
 
 import re
 from pathlib import Path
@@ -11,14 +11,15 @@ from torch import Tensor
 from custom_backend.formats import FORMATS
 from torch_custom.quant.checkpoints._files import CheckpointError
 from torch_custom.quant.checkpoints._foreign import Stored
+from torch_custom.quant.checkpoints._ggml_blocks import BLOCKS
 from torch_custom.quant.checkpoints._layouts import flattened, metadata_for
-from torch_custom.quant.tensors._packing import packed
-from torch_custom.quant.tensors._scaled_tensor import quantize
+from torch_custom.quant.tensors._packing import elements_of
+from torch_custom.quant.tensors._rules import scale_dtype
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor
 
 _MAGIC = b"GGUF"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
-# ggml stores this many scale bytes, and then the codes of their blocks.
-_BLOCKS_TOGETHER = {"MXFP4": 1, "NVFP4": 4}
+_BYTES_AT_ONCE = 1 << 20  # of blocks that are taken apart, so that temporaries stay in the caches
 
 
 def is_gguf(path: Path) -> bool:
@@ -31,7 +32,10 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._tensors = _tensors_of(path)
+        reader = _reader_of(path)
+        named = reader.get_field("general.architecture")
+        self.architecture = str(named.contents()) if named else ""
+        self._tensors = _tensors_of(path, reader)
         self._tensor_scales: dict[str, Tensor] = {}
         for name, tensor in list(self._tensors.items()):
             if tensor.tensor_type.name == "NVFP4":
@@ -41,6 +45,13 @@ class GgufFile:
         self.outlines = {
             key: part for pair in values.items() for key, part in flattened(*pair).items()
         }
+
+    def decoded_types(self) -> list[str]:
+        """The quantized ones that do not stay packed."""
+        quantized = (
+            tensor for tensor in self._tensors.values() if tensor.data.dtype == numpy.uint8
+        )
+        return sorted({tensor.tensor_type.name for tensor in quantized} - {"BF16", *BLOCKS})
 
     def _take_tensor_scale(self, name: str, shape: list[int]) -> Tensor:
         """`X.weight` has `X.scale`, with one value or one for each expert, unless all are 1."""
@@ -61,7 +72,18 @@ class GgufFile:
         tensor = self._tensors[name]
         kind = tensor.tensor_type.name
         plain = torch.empty(_shape_of(tensor), dtype=_dtype_of(tensor), device="meta")
-        return quantize(plain, kind.lower()) if kind in _BLOCKS_TOGETHER else plain
+        if kind not in BLOCKS:
+            return plain
+        format, shape = FORMATS[kind.lower()], tuple(plain.shape)
+        return ScaledTensor(
+            plain.new_empty(format.element_sizes(shape), dtype=torch.uint8),
+            plain.new_empty(
+                format.scale_sizes(shape, len(shape) - 1, format.block), dtype=scale_dtype(format)
+            ),
+            format.name,
+            tensor_scale=1.0 if kind == "NVFP4" else None,
+            shape=shape,
+        )
 
     def read(self, name: str) -> Tensor:
         if name in self._tensors:
@@ -69,17 +91,21 @@ class GgufFile:
         owner, _, part = name.rpartition(".")
         if part == "tensor_scale":
             return self._tensor_scales[owner]
-        tensor = self._tensors[owner]
+        tensor, outline = self._tensors[owner], self.outlines[name]
         kind = tensor.tensor_type.name
-        count, block_bytes = _BLOCKS_TOGETHER[kind], FORMATS[kind.lower()].block // 2
-        stored = tensor.data.reshape(-1, count * (1 + block_bytes))
-        if part == "block_scales":
-            scales = torch.from_numpy(stored[:, :count].copy()).view(self.outlines[name].shape)
-            # What E4M3 takes for NaN, ggml takes for zero.
-            return scales.masked_fill(scales == 0x7F, 0) if kind == "NVFP4" else scales
-        # The first half of a block's codes is in the low nibbles, and the rest in the high ones.
-        halves = torch.from_numpy(stored[:, count:].copy()).view(-1, block_bytes)
-        return packed(torch.cat([halves & 15, halves >> 4], -1)).view(self.outlines[name].shape)
+        blocks, format = BLOCKS[kind], FORMATS[kind.lower()]
+        stored = tensor.data.reshape(-1, tensor.data.shape[-1])
+        made = torch.empty_like(outline, device="cpu")
+        rows, step = made.view(len(stored), -1), _BYTES_AT_ONCE // stored.shape[1] + 1
+        for start in range(0, len(stored), step):
+            some = torch.from_numpy(numpy.array(stored[start : start + step]))
+            count, some = len(some), some.view(-1, blocks.nbytes)
+            if part == "block_scales":
+                values = blocks.scales(some).reshape(count, -1)
+            else:
+                values = elements_of(blocks.codes(some).reshape(count, -1), format)
+            rows[start : start + step].view(torch.uint8).copy_(values)
+        return made
 
     def _plain(self, tensor: Any) -> Tensor:
         import gguf
@@ -105,8 +131,7 @@ def _dtype_of(tensor: Any) -> torch.dtype:
     return torch.bfloat16 if tensor.tensor_type.name == "BF16" else torch.float32
 
 
-def _tensors_of(path: Path) -> dict[str, Any]:
-    given = _reader_of(path)
+def _tensors_of(path: Path, given: Any) -> dict[str, Any]:
     count = _number(given, "split.count")
     if not count or count == 1:
         return {tensor.name: tensor for tensor in given.tensors}

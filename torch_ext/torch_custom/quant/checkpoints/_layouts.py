@@ -6,17 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from torch_custom.quant.checkpoints import _config, _foreign
+from torch_custom.quant.checkpoints import _config, _foreign, _grouped_integers
 from torch_custom.quant.checkpoints._files import METADATA_KEY, CheckpointError, Source, parsed_json
 from torch_custom.quant.checkpoints._foreign import Entry, Stored
+from torch_custom.quant.layers._modules import PREFIX
 from torch_custom.quant.tensors._activations import ACTIVATIONS
 from torch_custom.quant.tensors._rules import VALUE_DTYPES
 from torch_custom.quant.tensors._scaled_tensor import ScaledTensor
 
-VERSIONS = (1, 2, 3)  # 2 adds `activations`, and 3 a tensor scale for each row
-_PARTS = ("elements", "block_scales", "tensor_scale")
+# 2 adds `activations`, 3 a tensor scale for each row, and 4 float-scaled formats and int16 activations.
+VERSIONS = (1, 2, 3, 4)
+_PARTS = ("elements", "block_scales", "tensor_scale", "order")
+_SHAPING_PARTS = ("g_idx", "weight_shape")  # whose values tell the other parts' shapes
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in VALUE_DTYPES}
 
 
@@ -51,11 +55,16 @@ def metadata_for(
         for name, value in values.items()
         if isinstance(value, ScaledTensor)
     }
-    has_row_scales = any(
-        isinstance(value, ScaledTensor) and value._parts.row_scales is not None
-        for value in values.values()
-    )
-    version = 3 if has_row_scales else 2 if activations else 1  # the oldest that can say it all
+    scaled = [value._parts for value in values.values() if isinstance(value, ScaledTensor)]
+    needed = {
+        1: True,
+        2: bool(activations),
+        3: any(parts.row_scales is not None for parts in scaled),
+        4: any(parts.format.is_float_scaled for parts in scaled)
+        or any(getattr(value, "order", None) is not None for value in values.values())
+        or "int16" in activations.values(),
+    }
+    version = max(filter(needed.get, needed))  # the oldest that can say it all
     ours = {"version": version, "tensors": tensors, "aliases": aliases}
     return {"format": "pt", METADATA_KEY: json.dumps(ours)}
 
@@ -78,12 +87,13 @@ class Checkpoint:
         is_ours = any(METADATA_KEY in shard.metadata for shard in shards)
         # A plain checkpoint can lie beside a config.json of any kind, which is no concern of ours.
         has_codes = any(part.dtype in _foreign.CODE_DTYPES for part in outlines.values())
-        needs_config = has_codes and has_place and not is_ours
+        has_integers = _grouped_integers.may_hold(outlines)
+        needs_config = ((has_codes and has_place) or has_integers) and not is_ours
         self.config = _config.described_in(shards[0].path.parent) if needs_config else {}
         self._add_by_name(outlines, is_ours, has_place)
         # Another library has quantized it, so a tensor that we do not know may be part of a weight.
         self.is_foreign = not is_ours and any(
-            entry.is_transposed is not None for entry in self.entries.values()
+            PREFIX not in entry.keys[0] for entry in self.entries.values()
         )
         used = {key for entry in self.entries.values() for key in entry.keys}
         for key in outlines:
@@ -100,6 +110,7 @@ class Checkpoint:
     ) -> None:
         """Our metadata leaves nothing to guess, except which parts a model wants put together."""
         guesses = [*_foreign.state_dict_entries(outlines), *_foreign.block_scaled_entries(outlines)]
+        guesses += _grouped_integers.entries(outlines, self.config)
         if has_place:  # `load` leaves FP8 as it is stored, in a quarter of the memory
             packed = {name for name, _ in guesses}
             fp8 = _foreign.fp8_entries(outlines, _config.fp8_blocks(self.config))
@@ -125,14 +136,17 @@ class Checkpoint:
             raise CheckpointError(f"The metadata of {shard.path} lacks its tensors or aliases.")
         self.aliases |= ours["aliases"]
         for name, fields in ours["tensors"].items():
-            keys = tuple(f"{name}.{part}" for part in _PARTS)
-            keys = keys if keys[2] in self._shards else keys[:2]
+            parts = [
+                *_PARTS[:2],
+                *(part for part in _PARTS[2:] if f"{name}.{part}" in self._shards),
+            ]
+            keys = tuple(f"{name}.{part}" for part in parts)
             activations = fields.get("activations") if isinstance(fields, dict) else None
             if activations not in (None, *ACTIVATIONS):
                 raise CheckpointError(
                     f"{name!r} in {shard.path} has the unknown activations {activations!r}."
                 )
-            self._add(name, Entry(keys, partial(_our_own, fields), activations=activations))
+            self._add(name, Entry(keys, partial(_our_own, fields, parts), activations=activations))
 
     def _add(self, name: str, entry: Entry) -> None:
         if name in self.entries:
@@ -152,7 +166,12 @@ class Checkpoint:
 
     def outline(self, name: str) -> Stored:
         """On the meta device."""
-        return self._built(name, lambda key: self._shards[key].outlines[key])
+
+        def part(key: str) -> Tensor:
+            is_read = key.endswith(_SHAPING_PARTS) and self.entry(name).is_quantized
+            return self._shards[key].read(key) if is_read else self._shards[key].outlines[key]
+
+        return self._built(name, part)
 
     def read(self, name: str) -> Stored:
         """On the CPU, and checked."""
@@ -166,18 +185,17 @@ class Checkpoint:
             if isinstance(value, ScaledTensor):
                 is_ours = self.names[name] in self._described or entry.is_transposed is None
                 _check_tensor_scale(value, is_ours)
+                _check_float_scales(value)
         except (ValueError, TypeError, IndexError, KeyError) as error:
             reason = f"Its description lacks {error}." if isinstance(error, KeyError) else error
             raise CheckpointError(f"{name!r} in {self._path} is inconsistent. {reason}") from None
         return value
 
 
-def _our_own(
-    fields: dict[str, Any], elements: Tensor, scales: Tensor, tensor_scale: Tensor | None = None
-) -> ScaledTensor:
-    layout = {field: fields[field] for field in ("shape", "axis", "block_size")}
-    tensor = ScaledTensor(elements, scales, fields["format"], tensor_scale=tensor_scale, **layout)
-    return ScaledTensor._of(tensor._parts, _DTYPES[fields["dtype"]])
+def _our_own(fields: dict[str, Any], names: list[str], *parts: Tensor) -> ScaledTensor:
+    layout = {field: fields[field] for field in ("format", "shape", "axis", "block_size")}
+    layout.update(zip(names, parts, strict=True))
+    return ScaledTensor(**layout)._with(dtype=_DTYPES[fields["dtype"]])
 
 
 def _check_tensor_scale(value: ScaledTensor, is_ours: bool) -> None:
@@ -189,3 +207,13 @@ def _check_tensor_scale(value: ScaledTensor, is_ours: bool) -> None:
     wrong = tensor_scale[(tensor_scale <= 0) | ~(tensor_scale.isfinite() | may_be_nan)]
     if len(wrong):
         raise ValueError(f"Its tensor scale is {wrong[0].item()}.")
+
+
+def _check_float_scales(value: ScaledTensor) -> None:
+    format, words = value._parts.format, value.block_scales.movedim(value.axis, -1)
+    if not format.is_float_scaled or words.is_meta:
+        return
+    floats = words.contiguous().view(torch.float32 if format.family == "grouped" else torch.float16)
+    places = {"q_k": slice(2), "q6_k": slice(8, 9)}.get(format.family, slice(None))
+    if not floats.view(-1, format.scale_words)[:, places].isfinite().all():
+        raise ValueError("One of its scales is infinite or NaN.")

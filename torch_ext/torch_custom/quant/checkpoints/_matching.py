@@ -95,7 +95,9 @@ class Matching:
     def _is_harmless(self, name: str) -> bool:
         if _HARMLESS.search(name):
             return True
-        value = self.checkpoint.found(name).value if name.endswith("zero_point") else None
+        # AutoGPTQ gives every layer a bias.
+        may_be_zeros = ("zero_point", ".bias") if self.checkpoint.is_foreign else "zero_point"
+        value = self.checkpoint.found(name).value if name.endswith(may_be_zeros) else None
         return isinstance(value, Tensor) and not value.double().any()
 
 

@@ -157,7 +157,7 @@ def changes_for(model: nn.Module, values: Mapping[str, Found], path: PathLike) -
     for target, found in by_target.values():
         name, value, is_transposed, activations = found
         group = groups.get(id(target))
-        if group and isinstance(value, ScaledTensor) and not _is_table_by_columns(group, value):
+        if group and isinstance(value, ScaledTensor) and _stays_packed(group, value):
             if is_transposed is None:  # a state_dict leaves the layer's options as they are
                 activations = getattr(target, "activations", None)
             changes.packings.append(
@@ -173,8 +173,11 @@ def changes_for(model: nn.Module, values: Mapping[str, Found], path: PathLike) -
     return changes
 
 
-def _is_table_by_columns(group: list[Slot], value: ScaledTensor) -> bool:
-    return value.axis == 0 and any(slot.is_embedding for slot in group)
+def _stays_packed(group: list[Slot], value: ScaledTensor) -> bool:
+    """An embedding of its own is packed only in the formats that `quantize_` could not give it."""
+    if all(slot.is_embedding for slot in group) and not value._parts.format.is_float_scaled:
+        return False
+    return value.axis != 0 or not any(slot.is_embedding for slot in group)
 
 
 def _check_shape(name: str, stored: torch.Size, wanted: torch.Size) -> None:
@@ -190,13 +193,10 @@ def _fitted(name: str, value: ScaledTensor, is_transposed: bool | None, slot: Sl
     like = held.scaled() if isinstance(held, PackedWeight) else slot.plain()
     flips = is_transposed not in (None, slot.is_transposed)
     *outer, rows, columns = like.shape
-    if (
-        is_transposed is None
-        and value._parts.format.bits == 4
-        and value.shape[-1] == columns + columns % 2
-    ):
-        # A state_dict does not say that the last nibble of each row is spare.
-        value = ScaledTensor._of(value._parts._replace(shape=(*value.shape[:-1], columns)))
+    sizes = value._parts.format.element_sizes
+    if is_transposed is None and sizes((columns,)) == sizes(value.shape[-1:]):
+        # A state_dict does not say how many codes at the end of each row are spare.
+        value = value._with(value._parts._replace(shape=(*value.shape[:-1], columns)))
     _check_shape(name, value.shape, torch.Size([*outer, columns, rows]) if flips else like.shape)
     if value.axis != len(outer) + (not flips):
         raise CheckpointError(
@@ -204,7 +204,7 @@ def _fitted(name: str, value: ScaledTensor, is_transposed: bool | None, slot: Sl
         )
     value = transposed(value) if flips else value
     device = "cpu" if like.device.type == "meta" else like.device
-    return ScaledTensor._of(value.to(device)._parts, like.dtype)
+    return value.to(device)._with(dtype=like.dtype)
 
 
 @torch.no_grad()

@@ -90,11 +90,16 @@ class PackedQuantizer(HfQuantizer):
         return {key: value for key, value in stored.items() if key not in (self._taken or ())}
 
     def _take(
-        self, model: Any, path: Path, shards: Sequence[Source], conversions: list[Any]
+        self,
+        model: Any,
+        path: Path,
+        shards: Sequence[Source],
+        conversions: list[Any],
+        is_whole: bool = False,
     ) -> None:
         matching = Translation(model, model.state_dict(keep_vars=True), path, shards, conversions)
         refuse_unknown_codes(matching)
-        if model.config.architectures == [type(model).__name__]:
+        if is_whole or model.config.architectures == [type(model).__name__]:
             matching.check_complete()
         else:
             matching.check_blocks()

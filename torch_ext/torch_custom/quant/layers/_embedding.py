@@ -15,7 +15,7 @@ from torch_custom.ops.indexing._access import OUT_OF_RANGE
 from torch_custom.quant.layers._linear import check_blocks_along_rows
 from torch_custom.quant.tensors import _ops, _reference, _rules
 from torch_custom.quant.tensors._ops import Parts
-from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, torch_functions
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, in_true_order, torch_functions
 
 
 def _check(ids: Tensor, *arguments: Any) -> tuple[Tensor, Parts, torch.dtype]:
@@ -75,7 +75,8 @@ def embedding(
     check_blocks_along_rows(weight)
     if max_norm is not None:
         raise ValueError("max_norm would rewrite the weight, which a ScaledTensor does not allow.")
-    return scaled_embedding(input, *weight._parts.along_rows(), weight.dtype)
+    rows = scaled_embedding(input, *weight._parts.along_rows(), weight.dtype)
+    return in_true_order(rows, weight.order)
 
 
 torch_functions[torch.nn.functional.embedding] = embedding

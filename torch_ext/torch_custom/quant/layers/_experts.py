@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch_custom.quant.layers._grouped import matmul_nt, multiply_groups
 from torch_custom.quant.layers._modules import PREFIX
 from torch_custom.quant.tensors._activations import round_activations
+from torch_custom.quant.tensors._scaled_tensor import in_stored_order
 
 _DESCRIPTION = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
 
@@ -45,7 +46,8 @@ def forward(
             weights = getattr(layer, name).mT if layer.is_transposed else getattr(layer, name)
             rows = matmul_nt(rows, weights, ends)
         else:
-            inputs = round_activations(rows, packed.activations) if packed.activations else rows
+            inputs = in_stored_order(rows, packed.order)
+            inputs = round_activations(inputs, packed.activations) if packed.activations else inputs
             rows = multiply_groups(inputs, packed.along_rows(), ends).to(rows.dtype)
         return rows + getattr(layer, f"{name}_bias")[experts] if layer.has_bias else rows
 

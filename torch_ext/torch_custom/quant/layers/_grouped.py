@@ -19,7 +19,7 @@ from torch_custom.ops.matmul.matmul_nt import groups_on_cpu
 from torch_custom.quant.layers._linear import check_blocks_along_rows
 from torch_custom.quant.tensors import _ops, _reference, _rules, _slicing
 from torch_custom.quant.tensors._ops import Parts
-from torch_custom.quant.tensors._scaled_tensor import ScaledTensor
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, in_stored_order, in_true_order
 
 
 def _check(
@@ -104,7 +104,10 @@ def multiply(
     x: Tensor, w: ScaledTensor, ends: Tensor, strategy: str, as_stored: bool = False
 ) -> Tensor:
     check_blocks_along_rows(w)
-    return multiply_groups(x, w._parts.along_rows(), ends, strategy, as_stored)
+    weight = w._parts.along_rows()
+    if as_stored:
+        return in_true_order(multiply_groups(x, weight, ends, strategy, True), w.order)
+    return multiply_groups(in_stored_order(x, w.order), weight, ends, strategy)
 
 
 def multiply_groups(

@@ -19,7 +19,7 @@ from torch_custom.ops.matmul._linear_maps import multilinear
 from torch_custom.quant.tensors import _ops, _reference, _rules
 from torch_custom.quant.tensors._activations import check_activations, round_activations, rounded
 from torch_custom.quant.tensors._ops import Parts
-from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, torch_functions
+from torch_custom.quant.tensors._scaled_tensor import ScaledTensor, in_stored_order, torch_functions
 
 
 def _check(
@@ -156,7 +156,7 @@ def linear(input: Tensor, weight: ScaledTensor, bias: Tensor | None = None) -> T
     if isinstance(input, ScaledTensor) or isinstance(bias, ScaledTensor):
         raise TypeError("Only the weight of linear may be a ScaledTensor. Call dequantize() first.")
     check_blocks_along_rows(weight)
-    return multiply(input, weight._parts.along_rows(), bias, None)
+    return multiply(in_stored_order(input, weight.order), weight._parts.along_rows(), bias, None)
 
 
 def multiply(

@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from custom_backend.formats import FORMATS
 from torch_custom.quant.layers._embedding import scaled_embedding
 from torch_custom.quant.layers._linear import multiply
-from torch_custom.quant.tensors import _slicing
 from torch_custom.quant.tensors._ops import Parts
-from torch_custom.quant.tensors._scaled_tensor import READ_ONLY, ScaledTensor
+from torch_custom.quant.tensors._scaled_tensor import (
+    READ_ONLY,
+    ScaledTensor,
+    in_stored_order,
+    in_true_order,
+)
 
 PREFIX = "packed_"  # before the name of the parameter that a PackedWeight replaces
 
@@ -20,6 +24,7 @@ class PackedWeight(nn.Module):
 
     like: Tensor
     activations: str | None = None  # for the pickles that have none
+    was_trained = True
 
     def __init__(self, weight: ScaledTensor, was_transposed: bool, activations: str | None) -> None:
         super().__init__()
@@ -33,8 +38,13 @@ class PackedWeight(nn.Module):
         # As an integer, because Module.half() would round a float.
         bits = None if tensor_scale is None else tensor_scale.view(torch.int32)
         self.register_buffer("tensor_scale_bits", bits)
+        self.register_buffer("stored_order", weight.order)
         follows_casts = elements.new_empty(0, dtype=weight.dtype)
         self.register_buffer("like", follows_casts, persistent=False)
+
+    @property
+    def order(self) -> Tensor | None:
+        return self._buffers.get("stored_order")  # which older pickles lack
 
     def along_rows(self) -> tuple[Any, ...]:
         """As the ops take it. This is all that a compiler has to trace, and to guard."""
@@ -54,11 +64,16 @@ class PackedWeight(nn.Module):
         """With the input dimension last."""
         elements, block_scales, tensor_scale, *_ = self.along_rows()
         parts = Parts(elements, block_scales, tensor_scale, FORMATS[self._format], *self._layout)
-        return ScaledTensor._of(parts, self.like.dtype)
+        return ScaledTensor._of(parts, self.like.dtype, self.order)
 
     def as_parameter(self) -> ScaledTensor:
         """In the shape of the parameter that it replaced."""
         return transposed(self.scaled()) if self.was_transposed else self.scaled()
+
+    def decoded(self) -> nn.Parameter:
+        values = self.scaled().dequantize(self.like.dtype)
+        values = values.mT.contiguous() if self.was_transposed else values
+        return nn.Parameter(values, self.was_trained)
 
     def extra_repr(self) -> str:
         more = f", activations={self.activations}" if self.activations else ""
@@ -66,7 +81,7 @@ class PackedWeight(nn.Module):
 
 
 def transposed(weight: ScaledTensor) -> ScaledTensor:
-    return ScaledTensor._of(_slicing.transposed(weight._parts), weight.dtype)
+    return weight._with(weight._parts.transposed())
 
 
 class _HasPackedWeight:
@@ -89,12 +104,14 @@ class QuantizedLinear(_HasPackedWeight, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         packed = self.packed_weight
+        input = in_stored_order(input, packed.order)
         return multiply(input, packed.along_rows(), self.bias, packed.activations)
 
 
 class QuantizedEmbedding(_HasPackedWeight, nn.Embedding):
-    """What `quantize_` turns a tied Embedding into."""
+    """An Embedding that is tied to a packed head, or that a checkpoint has packed."""
 
     def forward(self, input: Tensor) -> Tensor:
         packed = self.packed_weight
-        return scaled_embedding(input, *packed.along_rows(), packed.like.dtype)
+        rows = scaled_embedding(input, *packed.along_rows(), packed.like.dtype)
+        return in_true_order(rows, packed.order)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -61,10 +62,7 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
 
 
 def untied_groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
-    """The slots that share each weight, unless something else in the model uses it as it is.
-
-    An embedding counts only beside a layer that multiplies by its weight.
-    """
+    """The slots that share each weight, unless something else in the model uses it as it is."""
     groups = defaultdict(list)
     for slot in slots:
         groups[id(slot.held)].append(slot)
@@ -73,15 +71,15 @@ def untied_groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
     return [
         group
         for held, group in groups.items()
-        if len(group) == uses[held]
-        and len({slot.is_transposed for slot in group}) == 1
-        and not all(slot.is_embedding for slot in group)
+        if len(group) == uses[held] and len({slot.is_transposed for slot in group}) == 1
     ]
 
 
 def install(group: list[Slot], weight: ScaledTensor, activations: str | None) -> None:
     """In place, so that hooks and references to the layers stay good."""
     packed = PackedWeight(weight, group[0].is_transposed, activations)
+    held = group[0].held
+    packed.was_trained = held.requires_grad if isinstance(held, Tensor) else held.was_trained
     for _, layer, attribute, _ in group:
         layer._parameters.pop(attribute, None)
         layer.add_module(PREFIX + attribute, packed)
@@ -92,3 +90,20 @@ def install(group: list[Slot], weight: ScaledTensor, activations: str | None) ->
             layer.out_features, layer.in_features = weight.shape  # type: ignore[assignment]
         else:
             layer.forward = partial(_experts.forward, layer)
+
+
+def uninstall(group: list[Slot], weight: nn.Parameter) -> None:
+    for _, layer, attribute, is_transposed in group:
+        layer._modules.pop(PREFIX + attribute, None)
+        if isinstance(layer, nn.Embedding):
+            layer.__class__ = nn.Embedding
+        elif attribute != "weight":
+            vars(layer).pop("forward", None)
+        else:
+            conv1d = is_transposed and import_module("transformers.pytorch_utils").Conv1D
+            layer.__class__ = conv1d or nn.Linear
+        # Before its bias, since optimizers' checkpoints count on the order of parameters.
+        parameters = layer._parameters
+        parameters[attribute] = weight
+        for name in parameters.keys() & {"bias", f"{attribute}_bias"}:
+            parameters[name] = parameters.pop(name)

@@ -10,7 +10,11 @@ from torch_custom._dispatch.gradients import Tensors, differentiate
 from torch_custom.quant.tensors import _ops, _reference, _rules
 from torch_custom.quant.tensors._scaled_tensor import quantize
 
-ACTIVATIONS = ("int8", *(name for name, format in FORMATS.items() if format.family == "mx"))
+_LARGEST_CODES = {"int8": 127, "int16": 32767}
+ACTIVATIONS = (
+    *_LARGEST_CODES,
+    *(name for name, format in FORMATS.items() if format.family == "mx"),
+)
 
 
 def check_activations(activations: str | None) -> None:
@@ -22,8 +26,8 @@ def check_activations(activations: str | None) -> None:
 
 def rounded(x: Tensor, activations: str) -> Tensor:
     """The float32 values that the codes and scales stand for."""
-    if activations == "int8":
-        return _reference.through_int8(x)
+    if activations in _LARGEST_CODES:
+        return _reference.through_integers(x, _LARGEST_CODES[activations])
     return quantize(x, activations).dequantize()
 
 

@@ -20,6 +20,9 @@ def rearranged(
     layouts = {(part.format, part.block_size, part.shape[-1]) for part in parts}
     if len(layouts) > 1 or any(part.axis != len(part.shape) - 1 for part in parts):
         return None
+    orders = [None if part.order is None else part.order.tolist() for part in parts]
+    if orders.count(orders[0]) < len(orders):
+        return None
     counts = [prod(part.shape[:-1]) for part in parts]
     numbers = torch.arange(2 * sum(counts), device="cpu").view(-1, 2).split(counts)
     moved = rearrange(
@@ -51,6 +54,7 @@ def rearranged(
             tensor_scale=tensor_scale,
             shape=(*rows.shape, first.shape[-1]),
             block_size=first.block_size,
+            order=first.order,
         )
 
     return {name: picked(pairs[..., 0] // 2) for name, pairs in moved.items()}

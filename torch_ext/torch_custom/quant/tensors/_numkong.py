@@ -15,18 +15,18 @@ _INT8_SHIFT = 6
 
 
 def in_other_order(elements: Tensor, format: Format) -> Tensor:
-    if format.name in ("mxfp4_e1m2", "hif4"):
+    if format.name in ("mxfp4_e1m2", "hif4") or format.is_float_scaled:
         raise ValueError(f"NumKong has no {format.name}.")
     return elements << 4 | elements >> 4 if format.bits == 4 else elements.clone()
 
 
 def exported(parts: Parts) -> tuple[Tensor, Tensor, Tensor | None]:
     format = parts.format
+    elements, scales = in_other_order(parts.elements, format), parts.block_scales.clone()
     if (parts.axis, parts.block) != (len(parts.shape) - 1, format.block):
         raise ValueError(f"NumKong's blocks are {format.block} elements along the last axis.")
     if parts.row_scales is not None:
         raise ValueError("NumKong has one tensor scale, not one for each row.")
-    elements, scales = in_other_order(parts.elements, format), parts.block_scales.clone()
     if parts.tensor_scale is not None:
         return elements, scales, parts.tensor_scale.clone()
     shift = _INT8_SHIFT if format.is_integer else 0

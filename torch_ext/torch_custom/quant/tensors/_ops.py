@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from custom_backend.formats import Format, Recipe, scale_sizes
+from custom_backend.formats import Format, Recipe
 from custom_backend.kernels.quantization import scaled as kernels
 from custom_backend.view import Ints
 from torch_custom._device.memory import view_of
@@ -14,6 +14,7 @@ from torch_custom._dispatch import registration
 from torch_custom._dispatch.gradients import differentiate, no_gradient
 from torch_custom._dispatch.placement import same_device
 from torch_custom.quant.tensors import _reference, _rules
+from torch_custom.quant.tensors._packing import codes_of, elements_of
 
 library = registration.library("torch_custom")
 PARTS_SCHEMA = "Tensor elements, Tensor block_scales, Tensor? tensor_scale, str format"
@@ -40,6 +41,22 @@ class Parts(NamedTuple):
     def along_rows(self) -> tuple[Any, ...]:
         """As the ops take a weight whose blocks run along its last axis."""
         return *self[:3], self.format.name, self.shape, self.block
+
+    def transposed(self, dim: int = -2) -> "Parts":
+        """With `dim` and the last dimension swapped."""
+        shape, last = list(self.shape), len(self.shape) - 1
+        codes = codes_of(self.elements, self.format, shape[-1])
+        shape[dim], shape[last] = shape[last], shape[dim]
+        rows = self.row_scales
+        return self._replace(
+            elements=elements_of(codes.transpose(dim, last), self.format),
+            block_scales=self.block_scales.transpose(dim, last).contiguous(),
+            tensor_scale=self.tensor_scale
+            if rows is None
+            else rows.transpose(dim, last).contiguous(),
+            shape=tuple(shape),
+            axis={dim % len(shape): last, last: dim % len(shape)}.get(self.axis, self.axis),
+        )
 
     def on_device(self) -> kernels.Scaled:
         elements, scales = (view_of(part.contiguous()) for part in self[:2])
@@ -91,7 +108,7 @@ def _check_quantize(
     target_max: float | None,
     tensor_scale: Tensor | None,
 ) -> tuple[Tensor, Format, int, int, Recipe, Tensor | None]:
-    format = _rules.format_named(format_name)
+    format = _rules.encoded_format(format_name)
     _rules.check_value_dtype(x.dtype, "The tensor to quantize")
     _rules.checked_block(format, block)
     recipe = _rules.checked_recipe(format, block, scale, rounding, lower_bound, target_max)
@@ -106,7 +123,7 @@ def _empty_parts(
     shape = tuple(x.shape)
     return (
         x.new_empty(format.element_sizes(shape), dtype=torch.uint8),
-        x.new_empty(scale_sizes(shape, axis, block), dtype=_rules.scale_dtype(format)),
+        x.new_empty(format.scale_sizes(shape, axis, block), dtype=_rules.scale_dtype(format)),
     )
 
 
@@ -169,6 +186,11 @@ def _dequantize(parts: Parts, dtype: torch.dtype) -> Tensor:
         factors = factors.repeat_interleave(parts.block, parts.axis)
         factors = factors.narrow(parts.axis, 0, parts.shape[parts.axis])
         return out.copy_(_dequantize(bare, torch.float32).mul_(factors))
+    if parts.format.is_float_scaled and parts.axis != len(parts.shape) - 1:
+        rows = _dequantize(
+            parts.transposed(parts.axis), dtype
+        )  # the kernel's blocks run along rows
+        return out.copy_(rows.transpose(parts.axis, -1))
     kernels.decode(view_of(out), parts.on_device())
     return out
 

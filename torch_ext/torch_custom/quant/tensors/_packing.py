@@ -1,10 +1,13 @@
 """Rearranges codes and scales without changing them, on any device."""
 
+from functools import reduce
 from math import prod
+from operator import or_
 
 import torch
 from torch import Tensor
 
+from custom_backend.formats import Format
 from custom_backend.view import Ints
 
 SCALE_LAYOUTS = ("plain", "ascend", "cublas")
@@ -27,6 +30,27 @@ def unpacked(elements: Tensor, length: int) -> Tensor:
     return torch.stack([elements & 15, elements >> 4], -1).flatten(-2)[..., :length]
 
 
+def elements_of(codes: Tensor, format: Format) -> Tensor:
+    """From a byte for each code. See Note [Float-scaled formats] for where high bits go."""
+    if not format.high_bits:
+        return packed(codes) if format.bits == 4 else codes.contiguous()
+    codes = padded(codes, -1, 32)
+    words = 4 // format.high_bits  # of nibbles, that share a word of high bits
+    high = (codes >> 4).unflatten(-1, (codes.shape[-1] // (8 * words), words, 8)).unbind(-2)
+    nibbles = reduce(or_, (bits << place * format.high_bits for place, bits in enumerate(high)))
+    return torch.cat([packed(codes & 15), packed(nibbles.flatten(-2))], -1)
+
+
+def codes_of(elements: Tensor, format: Format, length: int) -> Tensor:
+    if not format.high_bits:
+        return unpacked(elements, length) if format.bits == 4 else elements
+    whole = -(-length // 32) * 32
+    nibbles = unpacked(elements, 2 * elements.shape[-1])
+    shared = nibbles[..., whole:].unflatten(-1, (whole * format.high_bits // 32, 8))
+    high = torch.stack([shared >> shift for shift in range(0, 4, format.high_bits)], -2).flatten(-3)
+    return (nibbles[..., :whole] | (high & (1 << format.high_bits) - 1) << 4)[..., :length]
+
+
 def unpacked_6_bit(dense: Tensor) -> Tensor:
     """Four codes from every three little-endian bytes."""
     low, middle, high = dense.unflatten(-1, (dense.shape[-1] // 3, 3)).unbind(-1)
@@ -40,7 +64,7 @@ def check_layout(layout: str, scales: Tensor) -> None:
             f"There is no scale layout {layout!r}. Choose from {', '.join(SCALE_LAYOUTS)}."
         )
     if layout != "plain" and scales.element_size() != 1:
-        raise ValueError(f"The {layout} layout is for one-byte scales, which hif4 does not have.")
+        raise ValueError(f"The {layout} layout is for one-byte scales, which this format lacks.")
 
 
 def scales_in(layout: str, plain: Tensor, axis: int) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from custom_backend.formats import FORMATS, Format, Recipe
-from torch_custom.quant.tensors._packing import packed, padded, unpacked
+from torch_custom.quant.tensors._packing import codes_of, elements_of, padded
 
 _E4M3 = FORMATS["mxfp8_e4m3"]
 _HIF4_OUTER_BITS, _HIF4_INNER_BITS = range(8, 16), range(16, 32)
@@ -28,8 +28,7 @@ def quantize(
     else:
         codes, scales = _mx(blocks, format, recipe)
     codes = _out_of_blocks(codes.to(torch.uint8), axis, x.shape[axis])
-    elements = packed(codes) if format.bits == 4 else codes
-    return _dense(elements), _dense(scales.squeeze(-1).movedim(-1, axis))
+    return _dense(elements_of(codes, format)), _dense(scales.squeeze(-1).movedim(-1, axis))
 
 
 def dequantize(
@@ -41,7 +40,13 @@ def dequantize(
     axis: int,
     block: int,
 ) -> Tensor:
-    codes = unpacked(elements, shape[-1]) if format.bits == 4 else elements
+    codes = codes_of(elements, format, shape[-1])
+    if format.is_float_scaled:
+        steps = codes.view(torch.int8).float() - format.zero
+        words = block_scales.movedim(axis, -1).contiguous()
+        words = words.unflatten(-1, (words.shape[-1] // format.scale_words, format.scale_words))
+        values = _float_scaled(_in_blocks(steps, axis, block), words, format)
+        return _dense(_out_of_blocks(values, axis, shape[axis]))
     values = _in_blocks(_values(format, codes), axis, block)
     scales = block_scales.movedim(axis, -1).unsqueeze(-1).int()
     if tensor_scale is not None:
@@ -59,18 +64,33 @@ def dequantize(
     return _dense(_out_of_blocks(values * factor, axis, shape[axis]))
 
 
+def _float_scaled(steps: Tensor, words: Tensor, format: Format) -> Tensor:
+    """See Note [Float-scaled formats]."""
+    if format.family == "grouped":
+        scale, offset = words.view(torch.float32).chunk(2, -1)
+        return steps * scale + offset
+    halves = words.view(torch.float16).float()
+    if format.family == "q_0":
+        return steps * halves
+    small = _dense(words[..., 2:] if format.family == "q_k" else words[..., :8]).view(torch.uint8)
+    if format.family == "q6_k":
+        return steps * (halves[..., 8:] * small.view(torch.int8)).repeat_interleave(16, -1)
+    scales, minimums = halves[..., :1] * small[..., :8], halves[..., 1:2] * small[..., 8:]
+    return steps * scales.repeat_interleave(32, -1) - minimums.repeat_interleave(32, -1)
+
+
 def find_tensor_scale(x: Tensor) -> Tensor:
     largest = x.abs().max().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
     scale = largest / torch.full_like(largest, 6 * 448)
     return scale.masked_fill(scale == 0, 1)
 
 
-def through_int8(x: Tensor) -> Tensor:
-    """Each block of 32 is rounded to steps of its largest magnitude over 127."""
+def through_integers(x: Tensor, most: int) -> Tensor:
+    """Each block of 32 is rounded to steps of its largest magnitude over `most`."""
     blocks = _in_blocks(x.float(), -1, 32)
     largest = _largest(blocks)
-    step = largest / torch.full_like(largest, 127)
-    codes = (blocks / step.masked_fill(step == 0, 1)).round().clamp(-127, 127)
+    step = largest / torch.full_like(largest, most)
+    codes = (blocks / step.masked_fill(step == 0, 1)).round().clamp(-most, most)
     return _dense(_out_of_blocks(codes * step, -1, x.shape[-1]))
 
 

@@ -8,13 +8,14 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from custom_backend.formats import FORMATS, ROUNDINGS, Format, Recipe, scale_sizes
+from custom_backend.formats import ENCODED_FORMATS, FORMATS, ROUNDINGS, Format, Recipe
 from custom_backend.view import Ints
 from torch_custom._dispatch.placement import same_device
 
 SCALES = ("floor", "rceil", "dynamic_range", "ceil", "even")
 VALUE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MX_BLOCKS = range(32, 1025, 32)
+_GROUPS = range(32, 1 << 31, 32)
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -24,8 +25,19 @@ def format_named(name: str) -> Format:
     return FORMATS[name]
 
 
+def encoded_format(name: str) -> Format:
+    if name not in ENCODED_FORMATS:
+        problem = f"There is no format {name!r}."
+        if name in FORMATS:
+            problem = f"{name} is only loaded, from the files of the libraries that encode it."
+        raise ValueError(f"{problem} Choose from {', '.join(ENCODED_FORMATS)}.")
+    return FORMATS[name]
+
+
 def scale_dtype(format: Format) -> torch.dtype:
-    return torch.int32 if format.family == "hif4" else torch.uint8
+    if format.family in ("hif4", "grouped"):
+        return torch.int32
+    return torch.int16 if format.is_float_scaled else torch.uint8
 
 
 def checked_block(format: Format, block_size: int | None) -> int:
@@ -33,7 +45,12 @@ def checked_block(format: Format, block_size: int | None) -> int:
         return format.block
     if not isinstance(block_size, int):
         raise TypeError(f"block_size must be an integer, not {block_size!r}.")
-    if format.family != "mx" and block_size != format.block:
+    if format.family == "grouped":
+        if block_size not in _GROUPS:
+            raise ValueError(
+                f"The block_size of {format.name} must be a multiple of 32, not {block_size}."
+            )
+    elif format.family != "mx" and block_size != format.block:
         raise ValueError(f"{format.name} has block_size {format.block}, not {block_size}.")
     if format.family == "mx" and block_size not in MX_BLOCKS:
         raise ValueError(
@@ -160,10 +177,23 @@ def check_parts(
     if any(size < 0 for size in shape):
         raise ValueError(f"The shape {list(shape)} has a negative size.")
     _check_part("elements", elements, torch.uint8, format.element_sizes(shape))
-    _check_part("block_scales", block_scales, scale_dtype(format), scale_sizes(shape, axis, block))
+    scale_sizes = format.scale_sizes(shape, axis, block)
+    _check_part("block_scales", block_scales, scale_dtype(format), scale_sizes)
     is_by_row = tensor_scale is not None and tensor_scale.dim()
     check_tensor_scale(format, tensor_scale, row_scale_sizes(shape, axis) if is_by_row else ())
     same_device(elements, block_scales, tensor_scale)
+
+
+def checked_order(order: Tensor | None, length: int, device: torch.device) -> Tensor | None:
+    if order is None:
+        return None
+    _check_part("order", order, torch.int32, (length,))
+    if (
+        not order.is_meta
+        and (order.sort().values != torch.arange(length, device=order.device)).any()
+    ):
+        raise ValueError(f"order must hold each number below {length} once.")
+    return order.detach().to(device).contiguous()
 
 
 def _check_part(name: str, part: Tensor, dtype: torch.dtype, shape: Ints) -> None:

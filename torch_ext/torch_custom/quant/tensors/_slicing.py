@@ -1,23 +1,25 @@
-"""Takes part of a block-scaled tensor, or transposes it, without decoding it."""
+"""Takes part of a block-scaled tensor without decoding it."""
 
 import operator
 from typing import Any
 
 from torch_custom.quant.tensors._ops import Parts
-from torch_custom.quant.tensors._packing import packed, unpacked
+from torch_custom.quant.tensors._packing import codes_of, elements_of
 
 
 def sliced(parts: Parts, index: Any) -> Parts:
     picks = _one_for_each_dimension(index, parts.shape)
     scale_picks = list(picks)
     scale_picks[parts.axis] = _blocks_of(picks[parts.axis], parts)
-    last, length = picks[-1], parts.shape[-1]
-    if parts.format.bits != 4:
+    format, last, length = parts.format, picks[-1], parts.shape[-1]
+    if format.bits != 4:
         elements = parts.elements[_as_index(picks)]
-    elif isinstance(last, range) and _is_whole_units(last, 2, length):
+    elif last == range(length):
+        elements = parts.elements[_as_index(picks[:-1])]
+    elif not format.high_bits and isinstance(last, range) and _is_whole_units(last, 2, length):
         elements = parts.elements[_as_index([*picks[:-1], _units_of(last, 2)])]
     else:
-        elements = packed(unpacked(parts.elements, length)[_as_index(picks)])
+        elements = elements_of(codes_of(parts.elements, format, length)[_as_index(picks)], format)
     if parts.row_scales is not None:
         rows = _as_index([*picks[: parts.axis], range(1), *picks[parts.axis + 1 :]])
         parts = parts._replace(tensor_scale=parts.row_scales[rows].contiguous())
@@ -26,24 +28,6 @@ def sliced(parts: Parts, index: Any) -> Parts:
         block_scales=parts.block_scales[_as_index(scale_picks)].contiguous(),
         shape=tuple(len(pick) for pick in picks if isinstance(pick, range)),
         axis=sum(isinstance(pick, range) for pick in picks[: parts.axis]),
-    )
-
-
-def transposed(parts: Parts) -> Parts:
-    """With the last two dimensions swapped."""
-    *outer, rows, columns = parts.shape
-    if parts.format.bits == 4:
-        elements = packed(unpacked(parts.elements, columns).mT)
-    else:
-        elements = parts.elements.mT.contiguous()
-    if parts.row_scales is not None:
-        parts = parts._replace(tensor_scale=parts.row_scales.mT.contiguous())
-    first = len(outer)
-    return parts._replace(
-        elements=elements,
-        block_scales=parts.block_scales.mT.contiguous(),
-        shape=(*outer, columns, rows),
-        axis={first: first + 1, first + 1: first}.get(parts.axis, parts.axis),
     )
 
 
@@ -88,7 +72,8 @@ def _blocks_of(pick: int | range, parts: Parts) -> range:
         raise ValueError(
             f"The index {spelled} would cut a block of {parts.block} along axis {parts.axis}."
         )
-    return _units_of(pick, parts.block)
+    blocks, words = _units_of(pick, parts.block), parts.format.scale_words
+    return range(blocks.start * words, blocks.stop * words)
 
 
 def _as_index(picks: list[int | range]) -> tuple[int | slice, ...]:
