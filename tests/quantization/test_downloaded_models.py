@@ -42,7 +42,7 @@ def gguf_model(folder, architecture, change=lambda tensors: None):
         plain = {
             f"{name}.bias": n for name, n in (vectors | biases | {"blk.0.attn_output": 256}).items()
         }
-        plain["position_embd.weight"] = (64, 256)
+        plain["position_embd.weight"] = (1024, 256)
     else:
         shapes, plain = attention | mlp | {"ffn_gate": (512, 256)}, {}
         fields |= {"attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-5}
