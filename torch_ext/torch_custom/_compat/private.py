@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_flatten as flatten
 from torch.utils._pytree import tree_unflatten as unflatten
@@ -75,6 +76,15 @@ def call_generic(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def call_autograd(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own autograd kernel, where ours stands in front of it."""
     return op._op_dk(_C.DispatchKey.Autograd, *args, **kwargs)
+
+
+def call_below_autograd(op: OpOverload, *args: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args)
+
+
+def is_dispatch_mode_active() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def backend_keys(device: torch.device) -> Any:

@@ -1,9 +1,11 @@
 """Picks an attention kernel, and launches those of the cpu schedule."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from custom_backend.kernels.attention import tiled
 from custom_backend.kernels.attention.operands import Attention, Build
+from custom_backend.kernels.attention.split_kv import DECODE_SPLIT, in_splits
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul.tiles import dot_tiling, tiling
@@ -31,18 +33,23 @@ def _is_decoding(problem: Attention) -> bool:
 
 
 def forward(problem: Attention) -> None:
-    (batch, heads, queries, width), value = problem.query.sizes, problem.value
-    _, key_heads, keys, _ = value.sizes
     if not _is_decoding(problem):
         forward_with(problem.build, problem, [])
-    elif _suits_vectors(problem):
-        sets = batch * key_heads * ceil_div(heads // key_heads * queries, _QUERIES_AT_ONCE)
-        tasks = min(sets, ceil_div(sets * keys * width, _MIN_TASK_SIZE))
-        _launch(problem.build, "attention_few_queries", "few_queries", problem, tasks)
-    elif value.device.schedule.is_cpu:
-        _launch(problem.build, "attention_decode", "decode", problem, batch * heads * queries)
+    elif problem.value.device.schedule.is_cpu:
+        in_splits(problem, DECODE_SPLIT, partial(_decode, problem))
     else:
         tiled.decode(problem)
+
+
+def _decode(problem: Attention, splits: int, more: list[Argument]) -> None:
+    (batch, heads, queries, width), key_heads = problem.query.sizes, problem.key.sizes[1]
+    if _suits_vectors(problem):
+        sets = batch * key_heads * ceil_div(heads // key_heads * queries, _QUERIES_AT_ONCE)
+        tasks = minimum(sets * splits, ceil_div(sets * problem.most_keys * width, _MIN_TASK_SIZE))
+        tasks = sets * splits if problem.pages else tasks  # of which any may have no keys
+        _launch(problem.build, "attention_few_queries", "few_queries", problem, tasks, more)
+    else:
+        _launch(problem.build, "attention_decode", "decode", problem, batch * heads * queries * splits, more)
 
 
 def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> None:

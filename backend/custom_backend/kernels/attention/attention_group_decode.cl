@@ -28,13 +28,14 @@
 DEFINE_OVER_GROUP(max_of_group, max_ignoring_nan)
 DEFINE_OVER_GROUP(sum_of_group, add)
 
-KERNEL group_decode(ATTENTION_PARAMETERS, SPLIT_PARAMETERS) {
+KERNEL group_decode(ATTENTION_PARAMETERS, LaunchChunk chunk, SPLIT_PARAMETERS PAGE_PARAMETERS) {
   local Value query_row[WIDTH], products[READERS][GROUP + 4], per_item[GROUP];
   const int lid = get_local_id(0), column = lid % COLUMNS, width = params.width, value_width = params.value_width;
   FOR_EACH_TILE(number, chunk) {
     const long row = number / splits.count, split = number % splits.count, head = row / params.queries;
     const long q = row % params.queries, h = head % params.heads, b = head / params.heads, kv_head = h / params.heads_per_key;
-    const long end = min(params.is_causal ? min(params.keys, q + 1) : params.keys, (split + 1) * splits.length);
+    const Keys keys = KEYS_OF(b);
+    const long end = min(params.is_causal ? min(keys.count, q + 1) : keys.count, (split + 1) * splits.length);
     Value running_max = -INFINITY, sum = 0, accs[ACCS_PER_ITEM];
     UNROLL for (int i = 0; i < ACCS_PER_ITEM; i++) accs[i] = 0;
     for (int d = lid; d < width; d += GROUP) query_row[d] = DECODE(T, ROW(query, params.query, b, h, q)[d]);
@@ -43,7 +44,8 @@ KERNEL group_decode(ATTENTION_PARAMETERS, SPLIT_PARAMETERS) {
     for (long k = split * splits.length; k < end; k += GROUP) {
       const int count = min(end - k, (long)GROUP);
       for (int r = lid / READERS; r < count; r += GROUP / READERS) {
-        global const STORAGE(T) *line = ROW(key, params.key, b, kv_head, k + r);
+        const Place place = place_of(keys, k + r);
+        global const STORAGE(T) *line = ROW_AT(key, place, kv_head);
         Value product = 0;
         for (int d = lid % READERS; d < width; d += READERS) product = fma(query_row[d], DECODE(T, line[d]), product);
         products[lid % READERS][r] = product;
@@ -53,11 +55,11 @@ KERNEL group_decode(ATTENTION_PARAMETERS, SPLIT_PARAMETERS) {
       if (lid < count) {
         Value product = 0;
         UNROLL for (int i = 0; i < READERS; i++) product += products[i][lid];
-        score = masked(&params, ROW(mask, params.mask, b, h, 0), q, k + lid, product * scale);
+        score = masked(&params, MASK_OF(keys, b, h), q, k + lid, product * scale);
       }
       const Value previous_max = running_max;
       running_max = max_of_group(per_item, max_ignoring_nan(running_max, score));
-      const Value rescale = exp_of(previous_max - finite_max(running_max)), weight = exp_of(score - finite_max(running_max));
+      const Value rescale = softmax_weight(previous_max, running_max), weight = softmax_weight(score, running_max);
       sum = sum * rescale + weight;
       per_item[lid] = weight * dropout_factor(&params, philox_state, row, k + lid, dropout_scale);
       SYNC();
@@ -65,7 +67,8 @@ KERNEL group_decode(ATTENTION_PARAMETERS, SPLIT_PARAMETERS) {
       Value chunk_accs[ACCS_PER_ITEM];
       UNROLL for (int i = 0; i < ACCS_PER_ITEM; i++) chunk_accs[i] = 0;
       for (int r = lid / COLUMNS; r < count; r += GROUP / COLUMNS) {
-        global const STORAGE(T) *line = ROW(value, params.value, b, kv_head, k + r);
+        const Place place = place_of(keys, k + r);
+        global const STORAGE(T) *line = ROW_AT(value, place, kv_head);
         UNROLL for (int i = 0; i < ACCS_PER_ITEM; i++) {
           const int d = i * COLUMNS + column;
           if (d < value_width) chunk_accs[i] = fma(per_item[r], DECODE(T, line[d]), chunk_accs[i]);
@@ -84,8 +87,7 @@ KERNEL group_decode(ATTENTION_PARAMETERS, SPLIT_PARAMETERS) {
     UNROLL for (int i = 0; i < ACCS_PER_ITEM; i++) {
       const int d = i * COLUMNS + lid;
       if (d >= value_width) continue;
-      if (splits.count > 1) partial_of(&params, splits, partials, row, split)[PARTIAL_ACCS + d] = accs[i];
-      else ROW(out, params.out, b, h, q)[d] = ENCODE(T, accs[i] * inverse_sum(sum));
+      STORE_ACC(row, split, b, h, q, d, accs[i], sum);
     }
   }
 }

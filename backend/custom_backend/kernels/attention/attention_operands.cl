@@ -113,8 +113,11 @@ INLINE Value dropout_factor(const AttentionParams *params, global const PhiloxSt
 #endif
 }
 
-// See Note [Online softmax] for these two.
+// See Note [Online softmax] for these three.
 INLINE Value finite_max(Value running_max) { return running_max == -INFINITY ? 0 : running_max; }
+
+// A score's weight. Of the previous running max, it is the factor that rescales what has been summed.
+INLINE Value softmax_weight(Value score, Value running_max) { return exp_of(score - finite_max(running_max)); }
 
 INLINE Value inverse_sum(Value sum) { return sum == 0 ? 0 : 1 / sum; }
 

@@ -141,7 +141,7 @@ INLINE long keys_seen_by(const AttentionParams *params, Task task) {
 }
 
 #ifdef BUILD_forward
-KERNEL forward(ATTENTION_PARAMETERS, SPLIT_PARAMETERS MORE_PARAMETERS) {
+KERNEL forward(ATTENTION_PARAMETERS, LaunchChunk chunk, SPLIT_PARAMETERS MORE_PARAMETERS) {
   BEGIN;
   local Stage stage;
   DECLARE_WEIGHTS(weights);

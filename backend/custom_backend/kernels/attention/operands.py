@@ -11,11 +11,13 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.random.philox import threshold
 from custom_backend.runtime.buffer import Argument, Buffer
+from custom_backend.runtime.sizes import minimum
 from custom_backend.runtime.variables import Packed
 from custom_backend.view import View
 
 _PARAMS = block("attention/attention_operands.cl", "AttentionParams")
 _ROWS = block("attention/attention_operands.cl", "Rows")
+_PAGES = block("attention/attention_keys.cl", "Pages")
 
 Build = Callable[[str, str, Macros], cl.Kernel]  # from a file, a kernel's name and its macros
 
@@ -25,6 +27,15 @@ class Sequences(NamedTuple):
 
     query_bounds: View
     key_bounds: View
+    status: Buffer
+
+
+class Pages(NamedTuple):
+    """For one query a sequence, with a page of keys and values in place of each batch. See paged.py."""
+
+    lengths: View
+    block_table: View
+    window: int
     status: Buffer
 
 
@@ -45,6 +56,13 @@ class Attention(NamedTuple):
     dropout: float
     philox_state: View | None  # dropout's Philox state, which the backward pass reads again
     sequences: Sequences | None = None
+    pages: Pages | None = None
+
+    @property
+    def most_keys(self) -> int:
+        """That a query sees."""
+        rows, pages = self.key.sizes[2], self.pages
+        return minimum(rows * pages.block_table.sizes[1], pages.window) if pages else rows
 
     def blocks(self, operand: View, block_rows: int) -> int:
         """Of the operand's rows, over all its heads. See Note [Attention over sequences]."""
@@ -66,6 +84,7 @@ class Attention(NamedTuple):
             "HAS_MASK": self.mask is not None,
             "HAS_DROPOUT": self.dropout > 0,
             **({"JAGGED": True} if self.sequences else {}),
+            **({"PAGED": True} if self.pages else {}),
         }
 
     def build(self, file: str, name: str, macros: Macros) -> cl.Kernel:
@@ -89,7 +108,7 @@ class Attention(NamedTuple):
 
     def arguments(self, grads: Sequence[View] = ()) -> list[Argument]:
         """The ATTENTION_PARAMETERS."""
-        query, key, value, mask, out, stats, scale, _, dropout, philox_state, sequences = self
+        query, key, value, mask, out, stats, scale, _, dropout, philox_state, sequences, _ = self
         return [
             self.params(grads),
             real_argument(scale, query.dtype),
@@ -98,6 +117,14 @@ class Attention(NamedTuple):
             philox_state.buffer if philox_state else query.device.placeholder,
             *([sequences[0].buffer, sequences[1].buffer, sequences.status] if sequences else []),
         ]
+
+    def page_arguments(self) -> list[Argument]:
+        """The PAGE_PARAMETERS."""
+        if not self.pages:
+            return []
+        lengths, table, window, status = self.pages
+        sizes = _PAGES.pack(rows=self.key.sizes[2], per_sequence=table.sizes[1], window=window)
+        return [sizes, lengths.buffer, table.buffer, status]
 
 
 def _rows(view: View) -> Packed:

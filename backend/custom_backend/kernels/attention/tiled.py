@@ -1,4 +1,4 @@
-"""Launches attention on the gpu schedule: attention_tiled.cl, attention_group_decode.cl and split-KV."""
+"""Launches attention on the gpu schedule: attention_tiled.cl and attention_group_decode.cl."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -10,6 +10,7 @@ import pyopencl as cl
 from custom_backend.dtypes import DType
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.attention.operands import Attention, Build
+from custom_backend.kernels.attention.split_kv import DECODE_SPLIT, in_splits
 from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import ceil_div, work_items
@@ -21,8 +22,6 @@ from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import View, scratch
 
 _FILE = "attention/attention_tiled.cl"
-_SPLITS = block("attention/attention_split_kv.cl", "Splits")
-_PARTIAL_ACCS = 2  # as in attention_split_kv.cl
 _MAX_LOCAL_BYTES = 32 << 10  # more would leave a compute unit room for too few groups
 
 
@@ -71,14 +70,18 @@ def forward(build: Build, problem: Attention, more: Sequence[Argument]) -> None:
     program = build(_FILE, "forward", problem.macros | config.macros)
     tasks = config.tasks(problem, problem.query, problem.value.sizes[3])
     cost = config.block_m * (problem.query.sizes[3] + config.slice)
-    _launch_split_kv(program, problem, tasks, config.stage, cost, more)
+    schedule, keys = problem.query.device.schedule, problem.key.sizes[2]
+    # Splits for the sake of length alone would make memory grow as the square of the sequence.
+    is_split = tasks < schedule.units and not problem.sequences
+    length = split_length(schedule, tasks, keys) if is_split else keys
+    _launch_split_kv(program, problem, tasks, ceil_div(length, config.stage) * config.stage, cost, more)
 
 
 def decode(problem: Attention) -> None:
     macros = problem.macros | {"WIDTH": problem.width_class}
     program = problem.build("attention/attention_group_decode.cl", "group_decode", macros)
     query, cost = problem.query, UNTILED_COST * 2 * problem.width_class
-    _launch_split_kv(program, problem, prod(query.sizes[:3]), query.device.schedule.group, cost, [])
+    _launch_split_kv(program, problem, prod(query.sizes[:3]), DECODE_SPLIT, cost, [])
 
 
 def gradient(
@@ -97,35 +100,18 @@ def gradient(
 
 
 def _launch_split_kv(
-    program: cl.Kernel, problem: Attention, tasks: int, stage: int, cost: int,
+    program: cl.Kernel, problem: Attention, tasks: int, length: int, cost: int,
     more: Sequence[Argument],
 ) -> None:  # fmt: skip
-    """Each task takes `stage` keys at a time, and `cost` multiplications for each."""
-    out, stats, keys = problem.out, problem.stats, problem.key.sizes[2]
-    device, schedule = out.device, out.device.schedule
-    # Splits for the sake of length alone would make memory grow as the square of the sequence.
-    is_split = tasks < schedule.units and not problem.sequences
-    length = split_length(schedule, tasks, keys) if is_split else keys
-    length = ceil_div(length, stage) * stage
-    count = ceil_div(keys, length)
-    splits, partials = _SPLITS.pack(count=count, length=length), stats
-    if count > 1:
-        partials = scratch(
-            device, (*out.sizes[:3], count, _PARTIAL_ACCS + out.sizes[3]), stats.dtype
-        )
-    arguments, tiles = problem.arguments(), tiling(device, out.dtype)
-    for groups, chunk in launch_chunks(schedule, tasks * count, cost * length, out.dtype):
-        items = tiles.items(groups)
-        device.launch(program, items, *arguments, chunk, splits, partials.buffer, *more)
-    if count > 1:
-        macros: Macros = {"T": out.dtype, "MASK": out.dtype}
-        device.launch(
-            problem.build("attention/attention_split_kv.cl", "combine_splits", macros),
-            work_items(schedule, out.numel),
-            problem.params(),
-            splits,
-            *(view.buffer for view in (partials, out, stats)),
-        )
+    """Each task takes `length` keys, and `cost` multiplications for each."""
+    device, dtype = problem.out.device, problem.out.dtype
+    arguments, tiles = problem.arguments(), tiling(device, dtype)
+
+    def launch(count: int, splits: list[Argument]) -> None:
+        for groups, chunk in launch_chunks(device.schedule, tasks * count, cost * length, dtype):
+            device.launch(program, tiles.items(groups), *arguments, chunk, *splits, *more)
+
+    in_splits(problem, length, launch)
 
 
 def _config(problem: Attention, tables: int) -> _Config:

@@ -95,6 +95,12 @@ class Replayed:
         found = _call_graph(self._number, tensors + self._constants(), integers)
         return _merged(self._results, *found)
 
+    def bound_to(self, args: list[Any]) -> Callable[[], list[Tensor]]:
+        """For many calls on the same arguments, whose results are all tensors."""
+        tensors, integers = _by_kind(self._inputs, args)
+        tensors += self._constants()
+        return lambda: _call_graph(self._number, tensors, integers)[0]
+
     def run(self, tensors: list[Tensor], integers: list[int]) -> tuple[list[Tensor], list[int]]:
         return _by_kind(self._results, self._call(_merged(self._inputs, tensors, integers)))
 

@@ -1,0 +1,57 @@
+"""Has transformers' `generate` replay its decoding steps on the device. See docs/generation.md."""
+
+import inspect
+import logging
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from torch_custom._generation.tracing import Untraceable
+
+_log = logging.getLogger("torch_custom.generation")
+_SAMPLE = ["self", "input_ids", "logits_processor", "stopping_criteria", "generation_config"]
+
+
+def install() -> None:
+    wrapt.register_post_import_hook(_patch_loop, "transformers.generation.utils")
+    wrapt.register_post_import_hook(_patch_attention, "transformers.modeling_utils")
+
+
+def _patch_loop(home: ModuleType) -> None:
+    mixin = getattr(home, "GenerationMixin", None)
+    if hasattr(mixin, "_prefill") and list(inspect.signature(mixin._sample).parameters)[:5] == _SAMPLE:  # type: ignore[union-attr]
+        wrapt.wrap_function_wrapper(home, "GenerationMixin._sample", _sample)
+
+
+def _sample(ordinary: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    if model.device.type != "custom":
+        return ordinary(*args, **kwargs)
+    inputs = dict(zip([*_SAMPLE[1:], "synced_gpus", "streamer"], args, strict=False)) | kwargs
+    input_ids, processors, criteria, config = map(inputs.pop, _SAMPLE[1:])
+    streamer, loop = inputs.pop("streamer", None), import_module("torch_custom._generation.loop")
+    inputs["synced_gpus"] = inputs.get("synced_gpus") or None
+    try:
+        step = loop.step_for(model, input_ids, processors, config, inputs)
+    except Untraceable as reason:
+        _log.info("generate takes the ordinary loop, since %s.", reason)
+        step = None
+    if step is None:
+        return ordinary(*args, **kwargs)
+    del inputs["synced_gpus"]
+    return loop.generate(model, step, input_ids, processors, criteria, config, streamer, inputs)
+
+
+def _patch_attention(home: ModuleType) -> None:
+    functions: Any = getattr(home, "ALL_ATTENTION_FUNCTIONS", None)
+    if hasattr(functions, "register"):
+        functions.register("sdpa", wrapt.FunctionWrapper(functions["sdpa"], _attend))
+
+
+def _attend(ordinary: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) == 5 and (model_step := sys.modules.get("torch_custom._generation.model_step")):
+        if (out := model_step.attend_while_tracing(*args[1:], kwargs)) is not None:
+            return out, None
+    return ordinary(*args, **kwargs)
