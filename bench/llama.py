@@ -1,200 +1,131 @@
-"""SmolLM2-135M through transformers' `generate`, beside llama.cpp on the same cores.
+"""Language models through transformers, beside llama.cpp on the same cores.
 
 Each side runs in a process of its own, which gives its peak memory. They take turns.
 """
 
-import json
 import multiprocessing
-import os
-import re
 import statistics
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from pydoc_data.topics import topics
 
-from tables import SPEED, TEXT, WHOLE, Table
+import llama_files
+from llama_sides import LONGEST, NEW_TOKENS, REQUESTS, Ours, Theirs, serve
+from tables import HUNDREDTHS, SPEED, TEXT, WHOLE, Table
 
-NAME = "HuggingFaceTB/SmolLM2-135M"
-PAIRS = {"mxint8": "Q8_0", "mxfp4": "Q4_0"}  # both sides keep the tied embedding in 8 bits
-PROMPT, NEW_TOKENS, ROUNDS = 256, 64, 5
-SENTENCE = (
-    "The harbour town woke slowly in winter, and the boats stayed in until the fog had lifted. "
-)
-PAUSE_SECONDS = 0.05
-GGUF_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "model.layers": "blk",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{name}_proj": f"attn_{name}" for name in "qkv"},
-    **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
+# Our file, the activations if they are not its default, and llama.cpp's file.
+PAIRS = {
+    "Q8_0": ("Q8_0.gguf", None, "Q8_0.gguf"),
+    "Q8_0, int8": ("Q8_0.gguf", "int8", "Q8_0.gguf"),
+    "Q4_K_M": ("Q4_K_M.gguf", None, "Q4_K_M.gguf"),
+    "Q4_K_M, int8": ("Q4_K_M.gguf", "int8", "Q4_K_M.gguf"),
+    "mxint8 (Q8_0)": ("mxint8", None, "Q8_0.gguf"),
+    "mxfp4 (Q4_K_M)": ("mxfp4", None, "Q4_K_M.gguf"),
 }
+SHORT, PROMPT, PAUSE_SECONDS = 32, 256, 0.05
+ROUNDS = {"135M": 5, "1B": 3}
+PROCESSES = multiprocessing.get_context("spawn")
 
 
-def write_gguf(model, path, kind):
-    import gguf
+def text():
+    """English prose that every Python has: its language reference."""
+    from transformers import AutoTokenizer
 
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbours, not halves
-            halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
-            weight = halves.transpose(1, 2).flatten(0, 2)
-        for theirs, ours in GGUF_NAMES.items():
-            name = name.replace(theirs, ours)
-        stored = "F32" if weight.dim() == 1 else "Q8_0" if name.startswith("token_embd") else kind
-        stored = gguf.GGMLQuantizationType[stored]
-        writer.add_tensor(name, gguf.quantize(weight.detach().numpy(), stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    tokenizer = AutoTokenizer.from_pretrained(llama_files.SMALL)
+    return tokenizer(" ".join(topics["execmodel"].split()))["input_ids"][:LONGEST]
 
 
-def prepare(folder):
-    """Both sides' files, the prompt, and the token that the unquantized model gives next."""
-    import copy
+def bandwidth():
+    """Bytes a second, as PyTorch's CPU sums 1 GiB."""
+    import timeit
 
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from torch_custom import quant
-
-    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    for format, kind in PAIRS.items():
-        write_gguf(model, folder / kind, kind)
-        packed = copy.deepcopy(model).to("custom")
-        quant.quantize_(packed, format, tied="mxint8", activations="int8")
-        packed.save_pretrained(folder / format)
-    prompt = AutoTokenizer.from_pretrained(NAME)(SENTENCE * PROMPT)["input_ids"][:PROMPT]
-    with torch.no_grad():
-        first = model(torch.tensor([prompt])).logits[0, -1].argmax().item()
-    (folder / "prompt.json").write_text(json.dumps([prompt, first]))
+    values = torch.ones(1 << 28)
+    return values.nbytes / min(timeit.repeat(values.sum, number=1, repeat=10))
 
 
-def ours(path, prompt):
-    """A function that gives each new token with the time at which it came."""
-    import torch
-    from transformers import AutoModelForCausalLM
+@contextmanager
+def process(kind, *arguments):
+    near, far = PROCESSES.Pipe()
+    child = PROCESSES.Process(target=serve, args=(kind, arguments, far), daemon=True)
+    child.start()
+    far.close()
 
-    import torch_custom
-
-    class Streamer(list):
-        def put(self, tokens):
-            self.append((tokens.flatten()[-1].item(), time.perf_counter()))
-
-        def end(self):
-            del self[0]  # the prompt
-
-    model = AutoModelForCausalLM.from_pretrained(path, device_map="custom")
-    ids = torch.tensor([prompt], device="custom")
-
-    def generate():
-        with torch_custom.readback.strict():
-            model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=NEW_TOKENS + 1,
-                do_sample=False,
-                pad_token_id=model.config.eos_token_id,
-                cache_implementation="static",
-                streamer=(streamer := Streamer()),
-            )
-        return streamer
-
-    return generate, torch.custom.max_memory_allocated
-
-
-def theirs(path, prompt):
-    import llama_cpp
-    import numpy
-
-    cores = len(os.sched_getaffinity(0))
-    threads = {"n_threads": cores, "n_threads_batch": cores}
-    model = llama_cpp.Llama(str(path), n_ctx=PROMPT + NEW_TOKENS, verbose=False, **threads)
-
-    def generate():
-        model.reset()
-        tokens, stream = prompt, []
-        for _ in range(NEW_TOKENS + 1):
-            model.eval(tokens)
-            logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
-            tokens = [int(numpy.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())]
-            stream.append((tokens[0], time.perf_counter()))
-        return stream
-
-    return generate, None
-
-
-def serve(load, path, pipe):
-    prompt, expected = json.loads(path.with_name("prompt.json").read_text())
-    generate, peak_of_tensors = load(path, prompt)
-    while pipe.recv():
-        start = time.perf_counter()
-        (token, first), *rest = generate()
-        if token != expected or len(rest) != NEW_TOKENS:
-            raise SystemExit(f"{path.name} does not continue the prompt as the model does")
-        pipe.send((first - start, rest[-1][1] - first))
-    resident = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
-    pipe.send((resident, peak_of_tensors() >> 20 if peak_of_tensors else None))
-
-
-def compare(processes, folder, format, kind):
-    """For each side: the median seconds of the prompt and of decoding, and its peak memory."""
-    pipes = []
-    for load, name in ((ours, format), (theirs, kind)):
-        near, far = processes.Pipe()
-        processes.Process(target=serve, args=(load, folder / name, far), daemon=True).start()
-        far.close()
-        pipes.append(near)
-
-    def ask(pipe, goes_on=True):
+    def ask(*call):
         time.sleep(PAUSE_SECONDS)
-        pipe.send(goes_on)
-        return pipe.recv()
+        near.send(call)
+        return near.recv()
 
-    rounds = [[ask(pipe) for pipe in pipes] for _ in range(2 + ROUNDS)][2:]
-    return [
-        (*map(statistics.median, zip(*times, strict=True)), ask(pipe, False))
-        for pipe, times in zip(pipes, zip(*rounds, strict=True), strict=True)
-    ]
+    yield ask
+    near.send(None)
+    child.join()
+
+
+def compare(folder, name, tokens):
+    """Ours and llama.cpp's, for each thing that is measured."""
+    file, activations, peer_file = PAIRS[name]
+    with process(Ours, folder / file, activations) as ask:
+        ask("prefill", tokens[:SHORT])  # fills the kernel cache
+    with process(Ours, folder / file, activations) as ours, process(Theirs, folder / peer_file) as theirs:
+
+        def once(*call):
+            return [ask(*call) for ask in (ours, theirs)]
+
+        def median(*call):
+            rounds = [once(*call) for _ in range(1 + ROUNDS[folder.name])][1:]
+            return list(map(statistics.median, zip(*rounds, strict=True)))
+
+        once("peak_memory")  # waits for both to load
+        found = {"first": once("prompt", tokens[:SHORT])}
+        for length in (SHORT, LONGEST):
+            once("prefill", tokens[:length])
+            found[length] = median("decode")
+        found["prompt"], found["memory"] = median("prompt", tokens[:PROMPT]), once("peak_memory")
+        prompts = [tokens[n * SHORT : (n + 1) * SHORT] for n in range(REQUESTS)]
+        found["requests"] = median("requests", prompts)
+        found["perplexity"] = once("perplexity", tokens) if folder.name == "135M" else (None, None)
+    files = (folder / file).glob("*.safetensors") if (folder / file).is_dir() else [folder / file]
+    return found | {"bytes": sum(part.stat().st_size for part in files)}
+
+
+def report(found, bytes_a_second):
+    names = {"Model": TEXT, "Weights": TEXT}
+
+    def add_speeds(table, labels, counts, times, *more):
+        cells = [(n / ours, n / peer, peer / ours) for n, (ours, peer) in zip(counts, times, strict=True)]
+        table.add(*labels, *(cell for group in cells for cell in group), *more)
+
+    def speeds(*phases):
+        kinds = {", tokens/s": WHOLE, ", llama.cpp": WHOLE, ", speed": SPEED}
+        return names | {phase + part: kind for phase in phases for part, kind in kinds.items()}
+
+    with Table("llama_decoding", speeds("After 32", "After 1,024") | {"Of bandwidth, %": WHOLE}) as table:
+        for labels, row in found.items():
+            share = row["bytes"] * NEW_TOKENS / row[SHORT][0] / bytes_a_second
+            add_speeds(table, labels, [NEW_TOKENS] * 2, [row[SHORT], row[LONGEST]], 100 * share)
+    with Table("llama_prompts", speeds("Prompt", "Eight requests")) as table:
+        for labels, row in found.items():
+            add_speeds(table, labels, [PROMPT, REQUESTS * NEW_TOKENS], [row["prompt"], row["requests"]])
+    columns = {"First token, ms": WHOLE, "Peak MiB": WHOLE, "llama.cpp's MiB": WHOLE}
+    columns |= {"Perplexity": HUNDREDTHS, "llama.cpp's perplexity": HUNDREDTHS}
+    with Table("llama_memory", names | columns) as table:
+        for labels, row in found.items():
+            table.add(*labels, 1e3 * row["first"][0], *row["memory"], *row["perplexity"])
 
 
 def main():
-    processes = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as name:
-        with processes.Pool(1) as pool:
-            pool.apply(prepare, [Path(name)])
-        found = {", ".join(pair): compare(processes, Path(name), *pair) for pair in PAIRS.items()}
-
-    columns = {"Formats": TEXT}
-    for phase in ("Prompt", "Decoding"):
-        columns |= {
-            f"{phase}, tokens/s": WHOLE,
-            f"{phase}, llama.cpp": WHOLE,
-            f"{phase} speed": SPEED,
-        }
-    with Table("llama", columns | {"Whole request": SPEED}) as table:
-        for formats, ((*times, _), (*peer_times, _)) in found.items():
-            cells = []
-            for tokens, seconds, peer in zip((PROMPT, NEW_TOKENS), times, peer_times, strict=True):
-                cells += [tokens / seconds, tokens / peer, peer / seconds]
-            table.add(formats, *cells, sum(peer_times) / sum(times))
-    columns = {"Formats": TEXT, "Our process, MiB": WHOLE, "Its tensors": WHOLE, "llama.cpp": WHOLE}
-    with Table("llama_memory", columns) as table:
-        for formats, ((*_, peak), (*_, peer_peak)) in found.items():
-            table.add(formats, *peak, peer_peak[0])
+    found = {}
+    with PROCESSES.Pool(1) as pool:
+        tokens, bytes_a_second = pool.apply(text), pool.apply(bandwidth)
+    for size in ROUNDS:
+        with tempfile.TemporaryDirectory() as parent:
+            with PROCESSES.Pool(1) as pool:
+                pool.apply(llama_files.write_all, [size, folder := Path(parent, size)])
+            found |= {(size, name): compare(folder, name, tokens) for name in PAIRS}
+    report(found, bytes_a_second)
 
 
 if __name__ == "__main__":

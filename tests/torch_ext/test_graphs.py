@@ -128,6 +128,30 @@ def test_a_bad_batch_never_reaches_the_weights(mode, operand, op):
     assert not torch.equal(run.state()[0], before[0])
 
 
+@pytest.mark.parametrize("bad", [0, 1, 2])
+def test_a_replay_reads_the_status_once_and_stops_its_writes_at_a_bad_index(bad):
+    table, cache, steps = on_device(1.0, 2.0), on_device(0.0, 0.0), on_device(0)
+    indices, square = [on_device(1) for _ in range(3)], torch.ones(2, 2, device="custom")
+
+    def step():
+        for index in indices:
+            cache.index_add_(0, steps % 2, table[index].sort().values)
+            steps.add_(1)
+        torch.mm(square + 1, square + 1, out=square)  # a kernel without a guard
+
+    graph, _ = captured(step)
+    for tensor in (cache, steps, square):
+        tensor.zero_()
+    with readback.track() as reads:
+        graph.replay()
+    assert reads.downloads == 1
+    assert (cache.tolist(), steps.item(), square[0, 0].item()) == ([4, 2], 3, 2)
+    indices[bad].fill_(2)
+    with pytest.raises(IndexError, match="index 2 is out of bounds"):
+        graph.replay()
+    assert (cache.sum().item(), steps.item(), square[0, 0].item()) == (6 + 2 * bad, 3 + bad, 2)
+
+
 def test_an_op_that_raises_runtime_error_alone_raises_both_in_a_replay():
     x, index = on_device(1.0, 2.0), on_device(7)
     graph, _ = captured(lambda: (x.gather(0, index), x.zero_()))

@@ -87,6 +87,11 @@ def note_size_register(register: int) -> None:
     _note(None, _NOTES["kSizeRegister"], register, None)
 
 
+def needs_guard(queue: int, buffer: int) -> bool:
+    """Whether a graph would read the status before this buffer is written. See Note [Checks in a graph]."""
+    return bool(_note(queue, _NOTES["kWrite"], buffer, None) == FLAG_CAPTURED)
+
+
 def note_check(queue: int) -> int:
     """The kernels of a bounds check have been launched. Returns a `Flag` of csrc/queue.h."""
     return _note(queue, _NOTES["kCheck"], 0, None)

@@ -21,7 +21,7 @@ _rms_norm = define("_torch_custom::stepwise_rms_norm(Tensor x, Tensor weight, fl
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """weight * (x * rsqrt(mean(x ** 2) + eps)).to(weight.dtype), of a float32 x."""
     factors, out = x.new_empty(*x.shape[:-1], 1), torch.empty_like(x, dtype=weight.dtype)
-    spec = ReductionSpec("sum", FLOAT32, (FLOAT32,), "(float)a * (float)a", "1 / sqrt(acc / q + p)")
+    spec = ReductionSpec("sum", FLOAT32, (FLOAT32,), "a * a", "1 / sqrt(acc / q + p)")
     run_reduction(spec, view_of(factors), [view_of(x)], (x.dim() - 1,), eps, x.shape[-1])
     narrow = DTYPES[weight.dtype]
     formula = Formula(f"c * DECODE({narrow}, ENCODE({narrow}, a * b))", (FLOAT32,) * 3, FLOAT32, narrow)

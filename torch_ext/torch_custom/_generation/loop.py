@@ -34,6 +34,9 @@ def step_for(model: Any, input_ids: Tensor, processors: Any, config: Any, inputs
             raise Untraceable(f"it has a {name} of its own")
     for processor in processors:
         lasts_until(processor)
+        ignored = getattr(processor, "prompt_ignore_length", None)
+        if ignored is not None and max(torch.as_tensor(ignored).cpu().view(-1)) >= input_ids.shape[1]:
+            raise Untraceable("its repetition penalty leaves out the whole prompt")
     step = steps_of(model).for_batch(model, len(input_ids))
     windows = windows_of(cache)  # a cache that was made without a config adds its layers later
     if windows + [None] * (len(step.windows) - len(windows)) != step.windows:
@@ -80,7 +83,7 @@ def _capacity_for(needed: int) -> int:
 
 
 def _widened(sequences: Tensor, capacity: int) -> Tensor:
-    spare = sequences[:, :1].expand(-1, capacity - sequences.shape[1])
+    spare = sequences[:, -1:].expand(-1, capacity - sequences.shape[1])
     return torch.cat([sequences, spare], 1)
 
 

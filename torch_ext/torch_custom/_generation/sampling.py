@@ -10,7 +10,7 @@ from transformers.generation import logits_process
 
 from torch_custom._generation.tracing import Program, Tracer, Untraceable, evaluate
 
-# They work alike at any length. A repetition penalty does if the spare places repeat a token.
+# They work alike at any length. A repetition penalty does if the spare places repeat a token that it counts.
 _LENGTH_FREE = {
     "TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper",
     "TypicalLogitsWarper", "EpsilonLogitsWarper", "SuppressTokensLogitsProcessor",
@@ -39,7 +39,7 @@ def lasts_until(processor: Any) -> float:
     if kind is logits_process.MinNewTokensLengthLogitsProcessor:
         return int(processor.prompt_length_to_skip + processor.min_new_tokens)
     is_known = kind.__module__ == logits_process.__name__ and kind.__name__ in _LENGTH_FREE
-    if not is_known or getattr(processor, "prompt_ignore_length", None):
+    if not is_known:
         raise Untraceable(f"it has a {kind.__name__}")
     return float("inf")
 

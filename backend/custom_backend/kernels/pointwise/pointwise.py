@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from custom_backend.dtypes import INT64, DType
+from custom_backend.kernels.core.bounds import flag_of
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.tensor_lists import Operands, launch_each
 from custom_backend.kernels.core.walk import GRAIN, Walk, cached_walk
+from custom_backend.runtime import native
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
@@ -78,9 +80,11 @@ def apply(
         else:
             layouts.append((operand.dtype,))
             arguments.append(operand.data)
+    device = out.buffer.device
+    if status is None and native.needs_guard(device.queue, out.buffer.int_ptr):
+        status = flag_of(device)
     if status is not None:
         arguments.append(status)
-    device = out.buffer.device
     program, walk = _prepare(
         device, device.schedule, formula, out.dtype, out.sizes, out.strides, tuple(layouts),
         status is not None,

@@ -50,7 +50,7 @@ def squared(value: str) -> str:
     return f"({value}) * ({value}) + (({value}) != 0 ? underflow_marker : 0)"
 
 
-_VECTORIZED_TERMS = ("a", squared("a"), "fabs(a)")  # these hold for a vector as they stand
+_VECTORIZED_TERMS = ("a", "a * a", squared("a"), "fabs(a)")  # they hold for vectors as they stand
 
 
 class ReductionSpec(NamedTuple):

@@ -55,7 +55,7 @@ std::string describe_layouts() {
   VALUE(PatchKind, kPhiloxState), VALUE(PatchKind, kSize), VALUE(PatchKind, kGridSize), VALUE(PatchKind, kLoopOffset);
   VALUE(PatchKind, kOrigin);
   VALUE(Note, kUncacheable), VALUE(Note, kSpecialize), VALUE(Note, kCheck), VALUE(Note, kErrorRecorded);
-  VALUE(Note, kSizeRegister), VALUE(Note, kLoopStart), VALUE(Note, kLoopEnd);
+  VALUE(Note, kSizeRegister), VALUE(Note, kLoopStart), VALUE(Note, kLoopEnd), VALUE(Note, kWrite);
   VALUE(Flag, kClear), VALUE(Flag, kRaised), VALUE(Flag, kUnread), VALUE(Flag, kCaptured);
   return text;
 }

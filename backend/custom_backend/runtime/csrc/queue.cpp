@@ -109,13 +109,22 @@ void Queue::set_arguments(const Launch& launch, Kernel& last) {
     if (!is_known || std::memcmp(&last.data[at], &launch.data[at], size)) {
       check(cl.SetKernelArg(launch.kernel, position, size, &launch.data[at]));
     }
-    if (!launch.sizes[position] && !(position < 64 && last.const_arguments >> position & 1)) {
-      note_write(read_at<cl_mem>(launch, at));
-    }
+    if (!launch.sizes[position] && last.may_write(position)) note_write(read_at<cl_mem>(launch, at));
     at += size;
   }
   last.data = launch.data;
   last.buffers_made = state.buffers_made;
+}
+
+std::vector<cl_mem> Queue::buffers_of(const Launch& launch, bool are_written) {
+  std::vector<cl_mem> buffers;
+  const Kernel& kernel = kernels_[launch.kernel];
+  for (uint32_t position = 0, at = 0; position < launch.sizes.size(); position++) {
+    const size_t size = launch.sizes[position];
+    if (!size && kernel.may_write(position) == are_written) buffers.push_back(read_at<cl_mem>(launch, at));
+    at += size ? size : sizeof(cl_mem);
+  }
+  return buffers;
 }
 
 void Queue::note_write(cl_mem buffer) {

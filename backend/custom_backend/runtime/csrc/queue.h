@@ -85,7 +85,7 @@ struct Download {
 };
 
 // What Python tells the recording of an op.
-enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded, kSizeRegister, kLoopStart, kLoopEnd };
+enum class Note : int { kUncacheable, kSpecialize, kCheck, kErrorRecorded, kSizeRegister, kLoopStart, kLoopEnd, kWrite };
 // What is known of the status record's flag where a check ends. kCaptured: nothing has run, and a graph will read it.
 enum class Flag : int { kClear, kRaised, kUnread, kCaptured };
 
@@ -157,6 +157,8 @@ class Queue {
 
   // Bit n says that the kernel only reads the buffer that is its argument n.
   void set_const_arguments(cl_kernel, uint64_t bits);
+  // Of the buffers among its arguments, null or not: those that it may write, or else those that it only reads.
+  std::vector<cl_mem> buffers_of(const Launch&, bool are_written);
   void set_packer(cl_kernel, cl_kernel packer, size_t arguments);
 
   void launch(const Launch&, PackingAllocator* = nullptr);
@@ -170,6 +172,7 @@ class Queue {
  private:
   struct Kernel {
     uint64_t const_arguments = 0;
+    bool may_write(uint32_t position) const { return position >= 64 || !(const_arguments >> position & 1); }
     cl_kernel packer = nullptr;
     size_t packer_arguments = 0;
     std::vector<char> data;  // the arguments that it has now

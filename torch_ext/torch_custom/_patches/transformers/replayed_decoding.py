@@ -1,4 +1,4 @@
-"""Has transformers' `generate` replay its decoding steps on the device. See docs/generation.md."""
+"""Has transformers' `generate` and `generate_batch` replay their decoding steps on the device. See docs/generation.md."""
 
 import inspect
 import logging
@@ -12,12 +12,14 @@ import wrapt
 from torch_custom._generation.tracing import Untraceable
 
 _log = logging.getLogger("torch_custom.generation")
+_BATCHING = "transformers.generation.continuous_batching"
 _SAMPLE = ["self", "input_ids", "logits_processor", "stopping_criteria", "generation_config"]
 
 
 def install() -> None:
     wrapt.register_post_import_hook(_patch_loop, "transformers.generation.utils")
     wrapt.register_post_import_hook(_patch_attention, "transformers.modeling_utils")
+    wrapt.register_post_import_hook(_patch_batching, f"{_BATCHING}.continuous_api")
 
 
 def _patch_loop(home: ModuleType) -> None:
@@ -51,7 +53,31 @@ def _patch_attention(home: ModuleType) -> None:
 
 
 def _attend(ordinary: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if "k_cache" in kwargs and args[1].device.type == "custom":
+        return _batching().attend(*args[1:4], kwargs), None
     if len(args) == 5 and (model_step := sys.modules.get("torch_custom._generation.model_step")):
         if (out := model_step.attend_while_tracing(*args[1:], kwargs)) is not None:
             return out, None
     return ordinary(*args, **kwargs)
+
+
+def _patch_batching(home: ModuleType) -> None:
+    cache = getattr(home, "PagedAttentionCache", None)
+    if hasattr(cache, "_infer_max_block_table_length"):  # then it hands its pages to any attention
+        wrapt.wrap_function_wrapper(home, "resolve_continuous_batching_config", _resolve_config)
+        wrapt.wrap_function_wrapper(home, "ModelRunner._forward_process_and_sample", _run_batch)
+
+
+def _batching() -> Any:
+    return import_module("torch_custom._generation.batching")
+
+
+def _resolve_config(ordinary: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return _batching().resolve_config(ordinary, *args, **kwargs)
+
+
+def _run_batch(ordinary: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+    model, batch, *rest = args
+    if model.device.type == "custom":
+        model = _batching().forward_for(runner, model, batch)
+    return ordinary(model, batch, *rest, **kwargs)

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "recording.h"
 #include "shim.h"
 
 namespace shim {
@@ -85,7 +86,12 @@ class Allocator final : public c10::DeviceAllocator {
     pool.most_allocated = std::max(pool.most_allocated, pool.allocated());
     note_allocation(block.buffer, bytes);
     if (buffer) *buffer = block.buffer;
+    const Allocation allocation{block.buffer, bytes};
     report(lock, number, 1);
+    if (owner != c10::MempoolId_t{}) {
+      if (lock) lock.unlock();  // the device's lock comes first
+      capture(*pool.queue, allocation);
+    }
     return {address_of(number), address_of(number), &free_block, c10::Device(kCustom, index)};
   }
 

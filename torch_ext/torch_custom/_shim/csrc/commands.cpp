@@ -34,6 +34,14 @@ void CommandList::end_error_commands() {
   std::get<command::Check>(commands.at(last_check_)).error_commands = commands.size() - last_check_ - 1;
 }
 
+bool CommandList::has_unread_check() const {
+  return checks && !std::get<command::Check>(commands[last_check_]).reads_flag;
+}
+
+void CommandList::read_last_check() {
+  if (checks) std::get<command::Check>(commands[last_check_]).reads_flag = true;
+}
+
 bool CommandList::uses_every_draw() const {
   return std::all_of(draws_.begin(), draws_.end(), [](const auto& draw) { return draw.second; });
 }

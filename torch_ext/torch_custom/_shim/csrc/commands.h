@@ -106,6 +106,8 @@ class CommandList {
   void add_draw(int64_t serial, c10::GeneratorImpl* generator);
   void add_check(bool reads_flag);
   void end_error_commands();
+  bool has_unread_check() const;
+  void read_last_check();
   bool uses_every_draw() const;
   // Without the tables, which lists may share.
   size_t bytes() const;

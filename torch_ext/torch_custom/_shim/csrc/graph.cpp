@@ -1,4 +1,11 @@
 // Captures a device's launches in place of running them, and replays them on the same memory.
+//
+// Note [Checks in a graph]
+//
+// A replay that meets a bad index must leave all memory from before the capture as it was at that point. Memory that the
+// capture allocated may hold anything. So launches go on past a check unread, as in deferred mode, while each writes only
+// the latter, or takes the status record as const and so guards itself. Any other write, and the end of the graph, has the
+// check before it read the flag. Pointwise kernels take the record where that saves a read: see `needs_guard`.
 #if __has_include(<ATen/core/GraphImplInterface.h>)
 #include <ATen/core/GraphImplInterface.h>
 #define HAS_ACCELERATOR_GRAPH
@@ -7,6 +14,7 @@
 #include <torch/library.h>
 
 #include <fstream>
+#include <unordered_set>
 
 #include "commands.h"
 
@@ -62,6 +70,8 @@ class Graph {
     forget<ThreadLocals>(key_of_capture(device_));
     captures[device_] = nullptr;
     capture_count--;
+    list_->read_last_check();
+    allocated_.clear();
     state_ = kCaptured;
   }
 
@@ -69,17 +79,23 @@ class Graph {
     std::visit(Match{
                    [&](RecordedLaunch& launch) {
                      for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t) { hold(buffer); });
+                     if (writes_unguarded(launch)) list_->read_last_check();
                      const bool is_added = list_->add_launch(launch);
                      is_broken |= !is_added;
                      TORCH_CHECK(is_added, "A graph cannot use a random stream that was drawn before its capture.");
                    },
                    [&](Transfer& transfer) { add_upload(transfer); },
                    [&](Draw& draw) { list_->add_draw(draw.serial, draw.generator); },
-                   [&](CheckEnd&) { list_->add_check(true); },
+                   [&](CheckEnd&) { list_->add_check(false); },
+                   [&](Allocation& allocation) { allocated_.insert(allocation.buffer); },
                    [&](ErrorRecorded&) { list_->end_error_commands(); },
                    [](auto&) {},
                },
                event);
+  }
+
+  bool needs_guard(custom::cl_mem buffer) const {
+    return list_->has_unread_check() && is_block(buffer) && !allocated_.contains(buffer);
   }
 
   void replay() {
@@ -92,7 +108,11 @@ class Graph {
     if (queue.state.may_hold_stale_error) call_python("prepare_replay", {device_});
     const bool follows_unread_checks = steps_optimizer && queue.state.has_deferred_checks;
     if (follows_unread_checks && translating(queue, [&] { return is_flag_raised(queue); })) return;
-    if (translating(queue, [&] { return Interpreter(*list_, queue, {}).run(); })) return;
+    const auto had_deferred_checks = queue.state.has_deferred_checks;
+    if (translating(queue, [&] { return Interpreter(*list_, queue, {}).run(); })) {
+      queue.state.has_deferred_checks = had_deferred_checks;  // its own have been read
+      return;
+    }
     TORCH_CHECK_INDEX(queue.state.has_deferred_checks, "An index is out of range, in the replay of a graph.");
     if (!custom::shared.is_deferred) call_python("synchronize", {device_});  // which raises the error
   }
@@ -140,7 +160,15 @@ class Graph {
     if (is_block(buffer)) list_->blocks.try_emplace(buffer, buffer);
   }
 
+  bool writes_unguarded(const Launch& launch) const {
+    custom::Queue& queue = queue_of(device_);
+    const auto is_exposed = [&](custom::cl_mem buffer) { return needs_guard(buffer); };
+    return std::ranges::any_of(queue.buffers_of(launch, true), is_exposed) &&
+           !std::ranges::count(queue.buffers_of(launch, false), queue.state.status);
+  }
+
   void add_upload(Transfer& transfer) {
+    if (needs_guard(transfer.buffer)) list_->read_last_check();
     hold(transfer.buffer);
     command::Upload upload{kNoSlot, transfer.buffer, transfer.offset, transfer.bytes, std::move(transfer.copy)};
     if (const auto* tensor = Recording::uploaded_from(transfer.host)) {
@@ -154,6 +182,7 @@ class Graph {
   c10::DeviceIndex device_ = 0;
   c10::MempoolId_t pool_;
   std::unique_ptr<CommandList> list_;
+  std::unordered_set<custom::cl_mem> allocated_;  // during the capture
 };
 
 Graph& graph_at(int64_t handle) { return *reinterpret_cast<Graph*>(handle); }
@@ -192,6 +221,13 @@ REGISTER_GRAPH_IMPL(CUSTOM, AcceleratorGraph)
 // Other threads go on using the device.
 bool is_capturing(c10::DeviceIndex index) {
   return capture_count && captures[index] && ThreadLocals::contains(key_of_capture(index));
+}
+
+bool needs_guard(custom::Queue& queue, custom::cl_mem buffer) {
+  if (!is_capturing(queue.index)) return false;
+  std::lock_guard lock(queue);
+  const Graph* graph = captures[queue.index];
+  return graph && graph->needs_guard(buffer);
 }
 
 void capture(custom::Queue& queue, Event event) {

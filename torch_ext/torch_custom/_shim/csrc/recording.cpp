@@ -69,6 +69,7 @@ struct Listener final : custom::Listener {
     if (note == Note::kSizeRegister) Recording::add(SizeRegister{address});
     if (note == Note::kLoopStart) Recording::add(LoopStart{address});
     if (note == Note::kLoopEnd) Recording::add(LoopEnd{});
+    if (note == Note::kWrite && needs_guard(*queue, reinterpret_cast<custom::cl_mem>(address))) return Flag::kCaptured;
     if (note != Note::kCheck && note != Note::kErrorRecorded) return Flag::kUnread;
     const Event end = note == Note::kCheck ? Event(CheckEnd{}) : Event(ErrorRecorded{});
     if (is_capturing(queue->index)) return capture(*queue, end), Flag::kCaptured;

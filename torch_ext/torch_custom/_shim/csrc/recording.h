@@ -152,5 +152,7 @@ bool is_flag_raised(custom::Queue&);
 
 // graph.cpp. While this thread `is_capturing`, this takes its work in place of the device.
 void capture(custom::Queue&, Event);
+// See Note [Checks in a graph].
+bool needs_guard(custom::Queue&, custom::cl_mem written);
 
 }  // namespace shim
