@@ -218,11 +218,12 @@ def test_continuous_batching_reads_its_block_tables(has_hook):
     if has_hook:
         model.register_forward_hook(lambda *_: None)
     config = transformers.GenerationConfig(max_new_tokens=steps, do_sample=False, eos_token_id=-1)
-    batching = transformers.ContinuousBatchingConfig(page_size=8, num_blocks=64, max_batch_tokens=64, max_requests_per_batch=3)
+    batching = transformers.ContinuousBatchingConfig(page_size=8, max_batch_tokens=16, max_requests_per_batch=3)
     with counted_calls(model) as calls, pytest.MonkeyPatch.context() as patch:
         launches, append = [], paged.append
         patch.setattr(paged, "append", lambda *views: launches.append(1) or append(*views))
         results = model.generate_batch(prompts, config, continuous_batching_config=batching, progress_bar=False)
     assert [result.generated_tokens for result in results.values()] == expected
     assert launches
+    assert torch.custom.max_memory_allocated() < 8 << 20
     assert (len(calls) >= 2 * steps) == has_hook

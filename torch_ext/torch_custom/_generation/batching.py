@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.generation.continuous_batching import cache as paged_cache
@@ -20,29 +21,52 @@ from torch_custom.ops.attention.paged import append_to_pages, attend_to_pages, c
 
 _log = logging.getLogger("torch_custom.generation")
 _BATCH_STEP = 16
+_BATCH_TOKENS = 512  # prompts are read under one mask, whose work grows with the square of this
+_MEMORY_SHARE = 0.25
 _steps_by_runner: "weakref.WeakKeyDictionary[Any, Steps | None]" = weakref.WeakKeyDictionary()
 
 
 def resolve_config(
     ordinary: Callable[..., Any], config: Any, cb_config: Any, workload_hints: Any, device: Any = None
 ) -> Any:
-    """Turns block tables on, which transformers keeps for flash attention."""
-    is_ours = device is not None and device.type == "custom" and config._attn_implementation == "sdpa"
-    if not (is_ours and _takes_block_tables(config)):
+    """Turns on block tables, which transformers keeps for flash attention, and sizes the cache."""
+    if device is None or device.type != "custom":
         return ordinary(config, cb_config, workload_hints, device)
-    wanted, without = copy.deepcopy(cb_config), copy.deepcopy(cb_config)
+    given = copy.deepcopy(cb_config)
+    given.max_batch_tokens = given.max_batch_tokens or _BATCH_TOKENS
+    if given.num_blocks is None and given.num_sectors is None:
+        given.num_blocks = _blocks_for(config, given, workload_hints, device)
+    if not _takes_block_tables(config):
+        return ordinary(config, given, workload_hints, device)
+    wanted, given.max_blocks_per_request = copy.deepcopy(given), 0
     initialization.resolve_using_hints(wanted, workload_hints)
     initialization.resolve_without_hints(wanted)
-    without.max_blocks_per_request = 0
-    resolved = ordinary(config, without, workload_hints, device)
+    resolved = ordinary(config, given, workload_hints, device)
     resolved.max_blocks_per_request = wanted.max_blocks_per_request
     return resolved
 
 
+def _blocks_for(config: Any, given: Any, hints: Any, device: torch.device) -> int:
+    """transformers would fill most of the host's memory, whatever the device and the requests."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    # A token has a key and a value in each layer, and a column of the mask.
+    elements = 2 * config.num_hidden_layers * heads * _head_width(config) + given.max_batch_tokens
+    block_bytes = given.page_size * elements * torch.float32.itemsize
+    free = torch.custom.get_device_properties(device).total_memory - torch.custom.memory_allocated(device)
+    most = int(free * (given.max_memory_percent or _MEMORY_SHARE)) // block_bytes
+    if not (hints and hints.num_requests and hints.max_generated_length):
+        return most
+    longest = hints.max_prompt_length + hints.max_generated_length
+    return int(min(most, hints.num_requests * (longest // given.page_size + 2)))
+
+
+def _head_width(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
 def _takes_block_tables(config: Any) -> bool:
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kinds = set(paged_cache.group_layers_by_attn_type(config))
-    return kinds == {"full_attention"} and width <= WIDEST_HEAD
+    is_full = set(paged_cache.group_layers_by_attn_type(config)) == {"full_attention"}
+    return is_full and config._attn_implementation == "sdpa" and _head_width(config) <= WIDEST_HEAD
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:

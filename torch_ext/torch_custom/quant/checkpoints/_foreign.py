@@ -22,6 +22,10 @@ _MXFP8 = {torch.float8_e4m3fn: "mxfp8_e4m3", torch.float8_e5m2: "mxfp8_e5m2"}
 Stored = Tensor | ScaledTensor
 
 
+# For integer weights from other libraries: integer dot products, with far less error than the weights have.
+INTEGER_ACTIVATIONS = "int16"
+
+
 class Entry(NamedTuple):
     """One tensor of the checkpoint, plain or quantized."""
 

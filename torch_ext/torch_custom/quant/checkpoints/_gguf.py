@@ -10,7 +10,7 @@ from torch import Tensor
 
 from custom_backend.formats import FORMATS
 from torch_custom.quant.checkpoints._files import CheckpointError
-from torch_custom.quant.checkpoints._foreign import Stored
+from torch_custom.quant.checkpoints._foreign import INTEGER_ACTIVATIONS, Stored
 from torch_custom.quant.checkpoints._ggml_blocks import BLOCKS
 from torch_custom.quant.checkpoints._layouts import flattened, metadata_for
 from torch_custom.quant.tensors._packing import elements_of
@@ -41,7 +41,7 @@ class GgufFile:
             if tensor.tensor_type.name == "NVFP4":
                 self._tensor_scales[name] = self._take_tensor_scale(name, _shape_of(tensor))
         values = {name: self._outline(name) for name in self._tensors}
-        self.metadata = metadata_for(values, {}, {})
+        self.metadata = described(values)
         self.outlines = {
             key: part for pair in values.items() for key, part in flattened(*pair).items()
         }
@@ -191,3 +191,10 @@ def _reader_of(path: Path) -> Any:
     if reader.byte_order != "I":
         raise CheckpointError(f"{path} is for a machine of the other byte order.")
     return reader
+
+
+def described(values: dict[str, Stored]) -> dict[str, str]:
+    """The metadata that a checkpoint of ours would have."""
+    packed = {name: value for name, value in values.items() if isinstance(value, ScaledTensor)}
+    names = [name for name, value in packed.items() if FORMATS[value.format].is_float_scaled]
+    return metadata_for(values, {}, dict.fromkeys(names, INTEGER_ACTIVATIONS))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from custom_backend.formats import FORMATS
 from torch_custom.quant.checkpoints import _config
-from torch_custom.quant.checkpoints._foreign import Entry
+from torch_custom.quant.checkpoints._foreign import INTEGER_ACTIVATIONS, Entry
 from torch_custom.quant.tensors._packing import elements_of, unpacked
 from torch_custom.quant.tensors._scaled_tensor import ScaledTensor
 
@@ -43,7 +43,7 @@ def entries(outlines: dict[str, Tensor], config: dict[str, Any]) -> Iterator[tup
             continue
         names = needed + [name for name in optional if layer + name in outlines]
         keys = tuple(layer + name for name in names)
-        yield layer + "weight", Entry(keys, partial(_built, build, config, names), None)
+        yield layer + "weight", Entry(keys, partial(_built, build, config, names), None, INTEGER_ACTIVATIONS)
 
 
 def _built(build: Any, config: dict[str, Any], names: list[str], *parts: Tensor) -> ScaledTensor:

@@ -159,7 +159,7 @@ def changes_for(model: nn.Module, values: Mapping[str, Found], path: PathLike) -
         group = groups.get(id(target))
         if group and isinstance(value, ScaledTensor) and _stays_packed(group, value):
             if is_transposed is None:  # a state_dict leaves the layer's options as they are
-                activations = getattr(target, "activations", None)
+                activations = getattr(target, "activations", activations)
             changes.packings.append(
                 (group, _fitted(name, value, is_transposed, group[0]), activations)
             )

@@ -19,8 +19,8 @@ from transformers.quantizers import quantizer_gguf as theirs
 
 from torch_custom.quant.checkpoints._files import StateDict
 from torch_custom.quant.checkpoints._foreign import Stored
-from torch_custom.quant.checkpoints._gguf import GgufFile
-from torch_custom.quant.checkpoints._layouts import Checkpoint, metadata_for
+from torch_custom.quant.checkpoints._gguf import GgufFile, described
+from torch_custom.quant.checkpoints._layouts import Checkpoint
 from torch_custom.quant.checkpoints._matching import listed
 from torch_custom.quant.checkpoints._save_load import parts_of
 from torch_custom.quant.checkpoints._transformers import PackedConfig, PackedQuantizer
@@ -62,7 +62,7 @@ class PackedGgufQuantizer(PackedQuantizer):
             self._conversions = casting
         else:
             rules, values = [], _processed(checkpoint, source.architecture, model, decoder.dtype)
-        parts = StateDict(source.path, parts_of(values), metadata_for(values, {}, {}))
+        parts = StateDict(source.path, parts_of(values), described(values))
         self._take(model, source.path, [parts], rules, is_whole=model.can_generate())
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
