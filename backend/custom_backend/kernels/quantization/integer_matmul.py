@@ -22,7 +22,7 @@ _WITHOUT_BYTE_DOTS = ("avx2", "avx512bw")
 _LARGEST_CODES = {"int8": 127, "mxint8": 127, "int16": 32767}
 _BLOCK = 32
 _WIDEST_VECTOR = 64  # bytes, of which a row of codes has one at least
-_FEW_ROWS, _MAX_STEPS = 4, 768  # of integer_matvec.cl
+_FEW_ROWS, _MAX_STEPS = 8, 1024  # of integer_matvec.cl
 _MAX_ROWS, _MAX_BLOCKS, _STRIP = 258, 128, 32  # of a cpu tile
 _GPU_ROWS, _GPU_SLICES = 8, 16
 _MIN_TASK_SIZE = 1 << 17  # fewer bytes of weights are not worth waking another core for
@@ -111,6 +111,8 @@ def integer_matmul(out: View, x: View, w: Scaled, epilogue: Epilogue, activation
     name, rows_of_x = "integer_matvec", x
     if not schedule.is_cpu or m > _FEW_ROWS or m * ceil_div(row_bytes, 4 * lanes) > _MAX_STEPS:
         name, rows_of_x = "integer_matmul", _quantized(x, params, macros)
+    else:  # rows that share each decoded vector of weights, as many as the registers hold
+        macros["X_LINES"] = 1 if m == 1 else 2 if m == 2 or lanes < 16 else 4
     given = macros, (params, out.buffer, w.elements.buffer, w.scales.buffer, rows_of_x.buffer)
     grid = TileGrid(1, m, n, x.sizes[1], rows, columns, x.sizes[1], 1)
     file = f"quantization/{name}.cl"
