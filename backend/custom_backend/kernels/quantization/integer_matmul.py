@@ -26,7 +26,7 @@ _FEW_ROWS, _MAX_STEPS = 8, 1024  # of integer_matvec.cl
 _MAX_ROWS, _MAX_BLOCKS, _STRIP = 258, 128, 32  # of a cpu tile
 _GPU_ROWS, _GPU_SLICES = 8, 16
 _MIN_TASK_SIZE = 1 << 17  # fewer bytes of weights are not worth waking another core for
-_TASKS_PER_UNIT = 4
+_TASKS_PER_UNIT, _COLUMNS_PER_ROW = 4, 512
 
 
 def suits(w: Scaled, activations: str) -> bool:
@@ -77,6 +77,8 @@ def _cpu_tile_shape(schedule: Schedule, m: int, n: int, row_bytes: int) -> tuple
     down = ceil_div(m, _MAX_ROWS)
     worthwhile = ceil_div(ceil_div(m, 4) * n * row_bytes, _MIN_TASK_SIZE)
     tasks = min(worthwhile, schedule.units * _TASKS_PER_UNIT) if schedule.units > 1 else 1
+    if m <= _FEW_ROWS:  # each task quantizes x again
+        tasks = min(tasks, max(n // (m * _COLUMNS_PER_ROW), 1) * schedule.units)
     return ceil_div(m, down), ceil_div(ceil_div(n, ceil_div(tasks, down)), _STRIP) * _STRIP
 
 

@@ -36,11 +36,21 @@ INLINE void fill_step(Step *step, float *block_sums, global const Stored *row, l
   step->scale = LOAD_VECTOR(factors);
 }
 
-// Each run's value, in all its lanes.
+#if LANES == 16
+#define FIRST_LANES(sixteen) (sixteen)
+#else
+#define FIRST_LANES(sixteen) (sixteen).lo
+#endif
+
+// Each run's value, in all its lanes. It may read four values too many.
 INLINE FloatAcc by_lane(const float *runs) {
-  float lanes[LANES] ALIGNED;
-  UNROLL for (int i = 0; i < LANES; i++) lanes[i] = runs[i / RUN_LANES];
-  return LOAD_VECTOR(lanes);
+#if RUN_LANES == 8
+  return FIRST_LANES(vload2(0, runs).s0000000011111111);
+#elif RUN_LANES == 4
+  return FIRST_LANES(vload4(0, runs).s0000111122223333);
+#else
+  return FIRST_LANES(vload8(0, runs).s0011223344556677);
+#endif
 }
 
 // The sum of each vector's lanes.
@@ -99,7 +109,7 @@ KERNEL integer_matvec(INTEGER_PARAMETERS, global const Stored *x, GRID_PARAMETER
   const Epilogue epilogue = EPILOGUE_OF(0, 0);
   Step steps[MAX_STEPS];
   float accs[FEW_ROWS][STRIP] ALIGNED, block_sums[HAS_OFFSET ? MAX_STEPS * STEP_BLOCKS + LANES : LANES] ALIGNED;
-  float factors[B_LINES * MAX_STEPS * STEP_BLOCKS * RUNS] ALIGNED;
+  float factors[B_LINES * MAX_STEPS * STEP_BLOCKS * RUNS + 4] ALIGNED;
   float offsets[HAS_OFFSET ? B_LINES * MAX_STEPS * STEP_BLOCKS + LANES : LANES] ALIGNED;
   const long count = (params.blocks + STEP_BLOCKS - 1) / STEP_BLOCKS;
   const long first_column = (chunk.first + get_group_id(0)) * grid.tile_columns;
