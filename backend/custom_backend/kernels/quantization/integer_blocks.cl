@@ -127,6 +127,9 @@ INLINE float2 run_factors(global const Scale *scales, ulong run, long group_bloc
 #if CPU_SCHEDULE
 #define SCALE_INDEX(params, block) ((ulong)(block) / (BLOCK_SIZE((params)->group_blocks * BLOCK) / BLOCK) * SCALE_WORDS)
 
+// x86 loads a single half into a register's old contents, which would chain a loop's iterations.
+#define FOUR_HALVES(words) vload_half4(0, (global const half *)(words))
+
 // The same for the runs of `count` blocks. In the K formats, they are whole blocks of 256 weights.
 INLINE void decode_factors(float *factors, float *offsets, const IntegerGemmParams *params, global const Scale *scales, long first,
                            int count) {
@@ -134,12 +137,13 @@ INLINE void decode_factors(float *factors, float *offsets, const IntegerGemmPara
 #if SCALING == Q_K
   for (int b = 0; b < count; b += 8, scales += SCALE_WORDS) {
     global const uchar *bytes = (global const uchar *)(scales + 2);
-    vstore8(from_half(scales[0]) * convert_float8(vload8(0, bytes)), 0, factors + b);
-    vstore8(-from_half(scales[1]) * convert_float8(vload8(1, bytes)), 0, offsets + b);
+    const float4 halves = FOUR_HALVES(scales);
+    vstore8(halves.x * convert_float8(vload8(0, bytes)), 0, factors + b);
+    vstore8(-halves.y * convert_float8(vload8(1, bytes)), 0, offsets + b);
   }
 #elif SCALING == Q6_K
   for (int b = 0; b < count; b += 8, scales += SCALE_WORDS) {
-    vstore16(from_half(scales[8]) * convert_float16(vload16(0, (global const char *)scales)), 0, factors + 2 * b);
+    vstore16(FOUR_HALVES(scales + 5).w * convert_float16(vload16(0, (global const char *)scales)), 0, factors + 2 * b);
   }
 #elif SCALING == GROUPED
   for (int b = 0, left = params->group_blocks - first % params->group_blocks; b < count; b++) {
