@@ -69,7 +69,10 @@ def compare(folder, name, tokens):
     file, activations, peer_file = PAIRS[name]
     with process(Ours, folder / file, activations) as ask:
         ask("prefill", tokens[:SHORT])  # fills the kernel cache
-    with process(Ours, folder / file, activations) as ours, process(Theirs, folder / peer_file) as theirs:
+    with (
+        process(Ours, folder / file, activations) as ours,
+        process(Theirs, folder / peer_file) as theirs,
+    ):
 
         def once(*call):
             return [ask(*call) for ask in (ours, theirs)]
@@ -95,20 +98,26 @@ def report(found, bytes_a_second):
     names = {"Model": TEXT, "Weights": TEXT}
 
     def add_speeds(table, labels, counts, times, *more):
-        cells = [(n / ours, n / peer, peer / ours) for n, (ours, peer) in zip(counts, times, strict=True)]
+        cells = [
+            (n / ours, n / peer, peer / ours) for n, (ours, peer) in zip(counts, times, strict=True)
+        ]
         table.add(*labels, *(cell for group in cells for cell in group), *more)
 
     def speeds(*phases):
         kinds = {", tokens/s": WHOLE, ", llama.cpp": WHOLE, ", speed": SPEED}
         return names | {phase + part: kind for phase in phases for part, kind in kinds.items()}
 
-    with Table("llama_decoding", speeds("After 32", "After 1,024") | {"Of bandwidth, %": WHOLE}) as table:
+    with Table(
+        "llama_decoding", speeds("After 32", "After 1,024") | {"Of bandwidth, %": WHOLE}
+    ) as table:
         for labels, row in found.items():
             share = row["bytes"] * NEW_TOKENS / row[SHORT][0] / bytes_a_second
             add_speeds(table, labels, [NEW_TOKENS] * 2, [row[SHORT], row[LONGEST]], 100 * share)
     with Table("llama_prompts", speeds("Prompt", "Eight requests")) as table:
         for labels, row in found.items():
-            add_speeds(table, labels, [PROMPT, REQUESTS * NEW_TOKENS], [row["prompt"], row["requests"]])
+            add_speeds(
+                table, labels, [PROMPT, REQUESTS * NEW_TOKENS], [row["prompt"], row["requests"]]
+            )
     columns = {"First token, ms": WHOLE, "Peak MiB": WHOLE, "llama.cpp's MiB": WHOLE}
     columns |= {"Perplexity": HUNDREDTHS, "llama.cpp's perplexity": HUNDREDTHS}
     with Table("llama_memory", names | columns) as table:

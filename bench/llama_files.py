@@ -44,7 +44,9 @@ def write_gguf(model, path):
             weight = halves.transpose(1, 2).flatten(0, 2)
         for theirs, ours in GGUF_NAMES.items():
             name = name.replace(theirs, ours)
-        writer.add_tensor(name, (weight.float() if weight.dim() == 1 else weight.half()).detach().numpy())
+        writer.add_tensor(
+            name, (weight.float() if weight.dim() == 1 else weight.half()).detach().numpy()
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

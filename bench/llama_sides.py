@@ -47,7 +47,9 @@ class Ours(Side):
 
         ids, times = torch.tensor([tokens], device="custom"), Times([time.perf_counter()])
         mask = torch.ones_like(ids)
-        self.model.generate(ids, attention_mask=mask, max_new_tokens=count, streamer=times, **options)
+        self.model.generate(
+            ids, attention_mask=mask, max_new_tokens=count, streamer=times, **options
+        )
         return times
 
     def prompt(self, tokens):
@@ -68,7 +70,10 @@ class Ours(Side):
     def requests(self, prompts):
         from transformers import GenerationConfig
 
-        config, start = GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1), time.perf_counter()
+        config, start = (
+            GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1),
+            time.perf_counter(),
+        )
         results = self.model.generate_batch(prompts, config, progress_bar=False)
         if [len(result.generated_tokens) for result in results.values()] != [NEW_TOKENS] * REQUESTS:
             raise SystemExit("generate_batch did not finish its requests")
@@ -89,8 +94,12 @@ class Theirs(Side):
 
         llama_cpp._logger.set_verbose(False)
         self.api = llama_cpp
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+        self.model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(self.model)
+        )
         self.batch, self.sequences = llama_cpp.llama_batch_init(LONGEST, 0, 1), 0
 
     def _start(self, sequences):
@@ -100,7 +109,10 @@ class Theirs(Side):
             options = self.api.llama_context_default_params()
             options.n_threads = options.n_threads_batch = len(os.sched_getaffinity(0))
             options.n_ctx, options.n_seq_max = 2 * LONGEST, sequences
-            self.context, self.sequences = self.api.llama_init_from_model(self.model, options), sequences
+            self.context, self.sequences = (
+                self.api.llama_init_from_model(self.model, options),
+                sequences,
+            )
         self.memory = self.api.llama_get_memory(self.context)
         self.api.llama_memory_clear(self.memory, False)
 

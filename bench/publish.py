@@ -35,9 +35,11 @@ HEADLINES = [
     Headline("Loops with small steps or changing sizes", CPU, "loops"),
     Headline("Compiled inference", ENGINES, "engines"),
     Headline("Text encoders in int8", "ONNX Runtime's dynamic int8", "engines_int8"),
-    Headline("A quantized LLM: the prompt", "llama.cpp", "llama", "Prompt speed"),
-    Headline("A quantized LLM: decoding", "llama.cpp", "llama", "Decoding speed"),
-    Headline("A quantized LLM: both together", "llama.cpp", "llama", "Whole request"),
+    Headline("A quantized LLM: the prompt", "llama.cpp", "llama_prompts", "Prompt, speed"),
+    Headline("A quantized LLM: decoding", "llama.cpp", "llama_decoding", "After 32, speed"),
+    Headline(
+        "A quantized LLM: eight requests", "llama.cpp", "llama_prompts", "Eight requests, speed"
+    ),
     Headline("Indexing and scatter", CPU, "indexing"),
     Headline("Jagged tensors", CPU, "jagged"),
     Headline("Sparse tensors", CPU, "sparse"),

@@ -21,7 +21,12 @@ def operands(lengths, rows=4, width=8, value_width=8, heads=(4, 2), dtype=torch.
     for part in pages:
         part[table] = part[table].masked_fill(is_unused[..., None, None], torch.nan)
     query = noise((len(lengths), heads[0], width), dtype) / 3
-    return query, *(part.transpose(1, 2) for part in pages), table.masked_fill(is_unused[..., 0], -1), lengths
+    return (
+        query,
+        *(part.transpose(1, 2) for part in pages),
+        table.masked_fill(is_unused[..., 0], -1),
+        lengths,
+    )
 
 
 @pytest.mark.kernels
@@ -39,7 +44,11 @@ def test_a_long_context_is_split_along_keys():
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("width", "value_width", "heads", "dtype"),
-    [(64, 64, (9, 3), torch.float32), (40, 24, (20, 1), torch.float32), (128, 128, (2, 2), torch.bfloat16)],
+    [
+        (64, 64, (9, 3), torch.float32),
+        (40, 24, (20, 1), torch.float32),
+        (128, 128, (2, 2), torch.bfloat16),
+    ],
 )
 def test_heads_of_other_shapes(width, value_width, heads, dtype):
     close = CLOSE if dtype == torch.float32 else {"rtol": 1.6e-2, "atol": 4e-3}
@@ -58,14 +67,18 @@ def test_a_bad_page_or_length_raises(operand, value):
 @pytest.mark.kernels
 def test_appending_rotates_and_a_failed_check_stops_it():
     query, keys, values, table, lengths = (part.to("custom") for part in operands([5, 0]))
-    key, value, cos, sin = (noise((2, heads, 8), torch.float32, n).to("custom") for n, heads in enumerate((2, 2, 1, 1)))
+    key, value, cos, sin = (
+        noise((2, heads, 8), torch.float32, n).to("custom") for n, heads in enumerate((2, 2, 1, 1))
+    )
     expected = keys.clone(), values.clone()
 
     def rotated(x):
         return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
 
     def append(key, lengths):
-        return append_to_pages(key, value, keys, values, *check_pages(table, lengths, keys), [query, cos, sin])
+        return append_to_pages(
+            key, value, keys, values, *check_pages(table, lengths, keys), [query, cos, sin]
+        )
 
     assert torch.equal(append(key, lengths), rotated(query))
     with pytest.raises(IndexError, match="length"), torch.custom.bounds_check("deferred"):

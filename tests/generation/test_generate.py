@@ -8,10 +8,10 @@ import weakref
 
 import pytest
 import torch
-from tiny_models import tiny
 
 import torch_custom
 from custom_backend.kernels.attention import paged
+from tiny_models import tiny
 from torch_custom import quant
 
 transformers = pytest.importorskip("transformers")
@@ -31,7 +31,9 @@ def counted_calls(model):
     calls, kind = [], type(model)
     with pytest.MonkeyPatch.context() as patch:
         call = kind.__call__
-        patch.setattr(kind, "__call__", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs))
+        patch.setattr(
+            kind, "__call__", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs)
+        )
         yield calls
 
 
@@ -55,7 +57,9 @@ def ordinary(model, prompts=PROMPTS, **options):
 
 def assert_same_output(actual, expected, **tolerance):
     assert actual.sequences.tolist() == expected.sequences.tolist()
-    layers = [[(layer.keys, layer.values) for layer in out.cache.layers] for out in (actual, expected)]
+    layers = [
+        [(layer.keys, layer.values) for layer in out.cache.layers] for out in (actual, expected)
+    ]
     torch.testing.assert_close(
         [actual.logits, actual.scores, layers[0]], [expected.logits, expected.scores, layers[1]],
         check_device=False, **tolerance,
@@ -78,7 +82,10 @@ def test_a_replayed_step_rounds_as_the_ordinary_one(dtype):
         ("gpt2", {"num_key_value_heads": 2}),
         ("qwen3", {}),
         ("mistral", {"sliding_window": 4}),
-        ("gemma3_text", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
+        (
+            "gemma3_text",
+            {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
         ("mixtral", {}),
     ],
 )
@@ -117,7 +124,9 @@ def test_streamers_and_a_stopping_criterion_of_the_user():
 
     model, streams = model_of(), []
     for loop in (replayed, ordinary):
-        result = loop(model, streamer=(streamer := Streamer()), stopping_criteria=[stops], eos_token_id=39)
+        result = loop(
+            model, streamer=(streamer := Streamer()), stopping_criteria=[stops], eos_token_id=39
+        )
         streams.append((streamer, result.tolist()))
     assert streams[0] == streams[1]
     assert len(streams[0][0]) == 9
@@ -126,7 +135,10 @@ def test_streamers_and_a_stopping_criterion_of_the_user():
 def test_a_chat_continues_its_cache_past_a_page_and_is_traced_once():
     model, turns = model_of(), []
     for loop in (replayed, ordinary):
-        text, cache = torch.randint(1, 40, (1, 240), generator=torch.manual_seed(0)), transformers.DynamicCache()
+        text, cache = (
+            torch.randint(1, 40, (1, 240), generator=torch.manual_seed(0)),
+            transformers.DynamicCache(),
+        )
         with counted_calls(model) as calls:
             for turn in range(3):
                 text = torch.cat([loop(model, text, cache=cache).cpu(), PROMPTS[:1, : turn + 1]], 1)
@@ -160,7 +172,10 @@ def test_a_change_of_the_model_is_seen():
     ("options", "reason"),
     [
         ({"no_repeat_ngram_size": 2}, "NoRepeatNGramLogitsProcessor"),
-        ({"output_hidden_states": True, "return_dict_in_generate": True}, "more than tokens|given output"),
+        (
+            {"output_hidden_states": True, "return_dict_in_generate": True},
+            "more than tokens|given output",
+        ),
         ({"use_cache": False}, "DynamicCache"),
     ],
 )
@@ -214,15 +229,22 @@ def test_a_trace_keeps_no_weights_alive():
 def test_continuous_batching_reads_its_block_tables(has_hook):
     model, steps = model_of(), 10
     prompts = [PROMPTS[0].tolist() * 3, [7], [31, 4, 11], [9] * 8, [3, 2]]
-    expected = [run(model, torch.tensor([prompt]), {"max_new_tokens": steps})[0, -steps:].tolist() for prompt in prompts]
+    expected = [
+        run(model, torch.tensor([prompt]), {"max_new_tokens": steps})[0, -steps:].tolist()
+        for prompt in prompts
+    ]
     if has_hook:
         model.register_forward_hook(lambda *_: None)
     config = transformers.GenerationConfig(max_new_tokens=steps, do_sample=False, eos_token_id=-1)
-    batching = transformers.ContinuousBatchingConfig(page_size=8, max_batch_tokens=16, max_requests_per_batch=3)
+    batching = transformers.ContinuousBatchingConfig(
+        page_size=8, max_batch_tokens=16, max_requests_per_batch=3
+    )
     with counted_calls(model) as calls, pytest.MonkeyPatch.context() as patch:
         launches, append = [], paged.append
         patch.setattr(paged, "append", lambda *views: launches.append(1) or append(*views))
-        results = model.generate_batch(prompts, config, continuous_batching_config=batching, progress_bar=False)
+        results = model.generate_batch(
+            prompts, config, continuous_batching_config=batching, progress_bar=False
+        )
     assert [result.generated_tokens for result in results.values()] == expected
     assert launches
     assert torch.custom.max_memory_allocated() < 8 << 20

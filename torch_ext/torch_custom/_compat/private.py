@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as flatten
 from torch.utils._pytree import tree_unflatten as unflatten
 

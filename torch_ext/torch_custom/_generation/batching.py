@@ -15,6 +15,7 @@ from transformers.generation.continuous_batching import cache as paged_cache
 from transformers.generation.continuous_batching import initialization
 
 from custom_backend.kernels.attention.attention import WIDEST_HEAD
+from torch_custom._device import module as custom
 from torch_custom._generation.model_step import ModelStep, Steps, is_plain_attention, steps_of
 from torch_custom._generation.tracing import Untraceable
 from torch_custom.ops.attention.paged import append_to_pages, attend_to_pages, check_pages
@@ -27,7 +28,11 @@ _steps_by_runner: "weakref.WeakKeyDictionary[Any, Steps | None]" = weakref.WeakK
 
 
 def resolve_config(
-    ordinary: Callable[..., Any], config: Any, cb_config: Any, workload_hints: Any, device: Any = None
+    ordinary: Callable[..., Any],
+    config: Any,
+    cb_config: Any,
+    workload_hints: Any,
+    device: Any = None,
 ) -> Any:
     """Turns on block tables, which transformers keeps for flash attention, and sizes the cache."""
     if device is None or device.type != "custom":
@@ -52,7 +57,7 @@ def _blocks_for(config: Any, given: Any, hints: Any, device: torch.device) -> in
     # A token has a key and a value in each layer, and a column of the mask.
     elements = 2 * config.num_hidden_layers * heads * _head_width(config) + given.max_batch_tokens
     block_bytes = given.page_size * elements * torch.float32.itemsize
-    free = torch.custom.get_device_properties(device).total_memory - torch.custom.memory_allocated(device)
+    free = custom.get_device_properties(device).total_memory - custom.memory_allocated(device)
     most = int(free * (given.max_memory_percent or _MEMORY_SHARE)) // block_bytes
     if not (hints and hints.num_requests and hints.max_generated_length):
         return most
@@ -61,7 +66,9 @@ def _blocks_for(config: Any, given: Any, hints: Any, device: torch.device) -> in
 
 
 def _head_width(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
 
 
 def _takes_block_tables(config: Any) -> bool:
@@ -69,6 +76,7 @@ def _takes_block_tables(config: Any) -> bool:
     return is_full and config._attn_implementation == "sdpa" and _head_width(config) <= WIDEST_HEAD
 
 
+@torch.compiler.disable
 def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     """For a step that is not replayed. Each operand is [1, heads, sequences, width]."""
     if not is_plain_attention(options):
@@ -77,7 +85,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -
             "or set max_blocks_per_request=0 in the ContinuousBatchingConfig."
         )
     keys, values = (options[name].transpose(1, 2) for name in ("k_cache", "v_cache"))
-    pages = keys, values, *check_pages(options["block_table"], options["cu_seq_lens_k"].diff(), keys)
+    pages = (
+        keys,
+        values,
+        *check_pages(options["block_table"], options["cu_seq_lens_k"].diff(), keys),
+    )
     query, key, value = (new[0].transpose(0, 1) for new in (query, key, value))
     append_to_pages(key, value, *pages, [])
     out: Tensor = attend_to_pages(query, *pages, None, options.get("scaling"), None)
@@ -110,9 +122,20 @@ def _padded(sequences: int) -> int:
 
 def _forward(step: ModelStep, size: int, /, cache: Any, **batch: Any) -> Any:
     (allocator,), (ends,) = cache.cache_allocators.values(), batch["cu_seq_lens_k"].values()
-    columns = [batch["input_ids"].T, batch["position_ids"].T, batch["block_table"][0], ends.diff()[:, None]]
+    columns = [
+        batch["input_ids"].T,
+        batch["position_ids"].T,
+        batch["block_table"][0],
+        ends.diff()[:, None],
+    ]
     sequences = len(columns[0])
-    tokens, positions, table, lengths = (pad(part.long(), (0, 0, 0, size - sequences)) for part in columns)
-    pages = [part.transpose(1, 2) for layer in step.layers for part in allocator.get_cache_for_block_table(layer)]
+    tokens, positions, table, lengths = (
+        pad(part.long(), (0, 0, 0, size - sequences)) for part in columns
+    )
+    pages = [
+        part.transpose(1, 2)
+        for layer in step.layers
+        for part in allocator.get_cache_for_block_table(layer)
+    ]
     (logits,) = step.bound_to(tokens, positions, table, lengths[:, 0], None, pages)()
     return SimpleNamespace(logits=logits[None, batch.get("logits_to_keep", slice(sequences))])

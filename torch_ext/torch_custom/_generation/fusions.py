@@ -24,7 +24,9 @@ def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     spec = ReductionSpec("sum", FLOAT32, (FLOAT32,), "a * a", "1 / sqrt(acc / q + p)")
     run_reduction(spec, view_of(factors), [view_of(x)], (x.dim() - 1,), eps, x.shape[-1])
     narrow = DTYPES[weight.dtype]
-    formula = Formula(f"c * DECODE({narrow}, ENCODE({narrow}, a * b))", (FLOAT32,) * 3, FLOAT32, narrow)
+    formula = Formula(
+        f"c * DECODE({narrow}, ENCODE({narrow}, a * b))", (FLOAT32,) * 3, FLOAT32, narrow
+    )
     apply(formula, view_of(out), [view_of(tensor) for tensor in (x, factors, weight)])
     return out
 
@@ -40,7 +42,11 @@ def fuse(graph: Graph) -> None:
 def _arguments(node: Any, op: Any, count: int, beside: Node) -> Any:
     """Nones unless it is such a call, with no in-place op between it and `beside`."""
     is_call = isinstance(node, Node) and node.target is op and len(node.args) == count
-    if is_call and node.meta["writes"] == beside.meta["writes"] and (not node.kwargs or op is aten._to_copy.default):
+    if (
+        is_call
+        and node.meta["writes"] == beside.meta["writes"]
+        and (not node.kwargs or op is aten._to_copy.default)
+    ):
         return node.args
     return (None,) * count
 
@@ -53,7 +59,9 @@ def _fuse_rms_norm(node: Node) -> None:
     for weight, narrowed in (node.args, node.args[::-1]):
         normalized = _arguments(narrowed, aten._to_copy.default, 1, node)[0] or narrowed
         x, factor = _arguments(normalized, aten.mul.Tensor, 2, node)
-        mean, eps = _arguments(_arguments(factor, aten.rsqrt.default, 1, node)[0], aten.add.Tensor, 2, node)
+        mean, eps = _arguments(
+            _arguments(factor, aten.rsqrt.default, 1, node)[0], aten.add.Tensor, 2, node
+        )
         squares, *dims = _arguments(mean, aten.mean.dim, 3, node)
         if x is None or _arguments(squares, aten.pow.Tensor_Scalar, 2, node) != (x, 2):
             continue
@@ -87,7 +95,9 @@ def _rotation(selected: Any, beside: Node) -> tuple[Node, ...] | None:
         return None
     batch, *_, width = _meta(rotated).shape
     low = _arguments(halves[1], aten.slice.Tensor, 4, beside)
-    high = _arguments(_arguments(halves[0], aten.neg.default, 1, beside)[0], aten.slice.Tensor, 4, beside)
+    high = _arguments(
+        _arguments(halves[0], aten.neg.default, 1, beside)[0], aten.slice.Tensor, 4, beside
+    )
     fits = (
         width % 2 == 0
         and low == (x, 3, 0, width // 2)
@@ -105,9 +115,13 @@ def _fuse_rotary(append: Node) -> None:
     attention = next((user for user in pages.users if user.target is attend_to_pages), None)
     of_key = _rotation(append.args[0], append)
     of_query = attention and _rotation(attention.args[0], append)
-    if not (attention and of_key and of_query and of_key[1:] == of_query[1:] and of_query[0] < append):
+    if not (
+        attention and of_key and of_query and of_key[1:] == of_query[1:] and of_query[0] < append
+    ):
         return
     with append.graph.inserting_before(append):
-        key, *rotary = [append.graph.call_function(aten.select.int, (x, 2, 0)) for x in (of_key[0], *of_query)]
+        key, *rotary = [
+            append.graph.call_function(aten.select.int, (x, 2, 0)) for x in (of_key[0], *of_query)
+        ]
     append.args = (key, *append.args[1:-1], rotary)
     attention.update_arg(0, append)

@@ -16,9 +16,14 @@ _LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_gene
 _MIN_CAPACITY = 256
 
 
-def step_for(model: Any, input_ids: Tensor, processors: Any, config: Any, inputs: dict[str, Any]) -> ModelStep:
+def step_for(
+    model: Any, input_ids: Tensor, processors: Any, config: Any, inputs: dict[str, Any]
+) -> ModelStep:
     """Raises Untraceable, and has changed nothing, if this call needs the ordinary loop."""
-    given, cache = {name for name, value in inputs.items() if value is not None}, inputs.get("cache")
+    given, cache = (
+        {name for name, value in inputs.items() if value is not None},
+        inputs.get("cache"),
+    )
     if others := given - _KNOWN_INPUTS:
         raise Untraceable(f"it is given {others.pop()}")
     if type(cache) is not DynamicCache or cache.offloading or not inputs.get("use_cache"):
@@ -35,7 +40,10 @@ def step_for(model: Any, input_ids: Tensor, processors: Any, config: Any, inputs
     for processor in processors:
         lasts_until(processor)
         ignored = getattr(processor, "prompt_ignore_length", None)
-        if ignored is not None and max(torch.as_tensor(ignored).cpu().view(-1)) >= input_ids.shape[1]:
+        if (
+            ignored is not None
+            and max(torch.as_tensor(ignored).cpu().view(-1)) >= input_ids.shape[1]
+        ):
             raise Untraceable("its repetition penalty leaves out the whole prompt")
     step = steps_of(model).for_batch(model, len(input_ids))
     windows = windows_of(cache)  # a cache that was made without a config adds its layers later
@@ -63,14 +71,21 @@ class _Pages:
                 setattr(layer, name, new[:, :, self.length - old.shape[2] : self.length].copy_(old))
                 self.tensors.append(new)
         if self.mask is not None:
-            self.mask = torch.nn.functional.pad(self.mask, (0, capacity - self.mask.shape[1]), value=True)
+            self.mask = torch.nn.functional.pad(
+                self.mask, (0, capacity - self.mask.shape[1]), value=True
+            )
 
     def share(self, as_copies: bool = False) -> None:
         """Brings the cache up to date. Copies leave out the memory that was never written."""
         changes = []
-        for layer, keys, values in zip(self._layers, self.tensors[::2], self.tensors[1::2], strict=False):
+        for layer, keys, values in zip(
+            self._layers, self.tensors[::2], self.tensors[1::2], strict=False
+        ):
             first = max(self.length - layer.sliding_window + 1, 0) if layer.is_sliding else 0
-            parts = {"keys": keys[:, :, first : self.length], "values": values[:, :, first : self.length]}
+            parts = {
+                "keys": keys[:, :, first : self.length],
+                "values": values[:, :, first : self.length],
+            }
             parts = {name: part.clone() if as_copies else part for name, part in parts.items()}
             changes.append(parts | ({"cumulative_length": self.length} if layer.is_sliding else {}))
         # In one call of C, so that Ctrl-C cannot leave the layers at different lengths.
@@ -95,11 +110,16 @@ def generate(
     limits = [rule.max_length for rule in criteria if type(rule) is MaxLengthCriteria]
     limit = min(limits, default=1 << 62)
     end_rules = [rule for rule in criteria if type(rule) is EosTokenCriteria]
-    other_rules = [rule for rule in criteria if type(rule) not in (MaxLengthCriteria, EosTokenCriteria)]
+    other_rules = [
+        rule for rule in criteria if type(rule) not in (MaxLengthCriteria, EosTokenCriteria)
+    ]
     ends = []
     if any(hasattr(rule, "eos_token_id") for rule in criteria):
         end_tokens = [rule.eos_token_id.to(device).flatten() for rule in end_rules]
-        ends = [torch.cat([input_ids.new_empty(0), *end_tokens]), config._pad_token_tensor.to(device)]
+        ends = [
+            torch.cat([input_ids.new_empty(0), *end_tokens]),
+            config._pad_token_tensor.to(device),
+        ]
     is_detailed = config.return_dict_in_generate
     all_scores: Any = () if is_detailed and config.output_scores else None
     all_logits: Any = () if is_detailed and config.output_logits else None
@@ -137,14 +157,23 @@ def generate(
                 break
             if pages.length >= pages.capacity:
                 pages.grow(_capacity_for(pages.length + min(limit - count, _MIN_CAPACITY)))
-                forward = step.bound_to(state.tokens, state.positions, block_table, state.lengths, pages.mask, pages.tensors)
+                forward = step.bound_to(
+                    state.tokens,
+                    state.positions,
+                    block_table,
+                    state.lengths,
+                    pages.mask,
+                    pages.tensors,
+                )
             (logits,) = forward()
             pages.length += 1
     finally:
         pages.share(as_copies=is_detailed or getattr(cache, "_is_user_defined", False))
     if streamer is not None:
         streamer.end()
-    sequences = state.sequences[:, :count].clone(memory_format=torch.contiguous_format)
+    sequences: Any = state.sequences[:, :count].clone(memory_format=torch.contiguous_format)
     if not is_detailed:
         return sequences
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, cache=cache)
+    return GenerateDecoderOnlyOutput(
+        sequences=sequences, scores=all_scores, logits=all_logits, cache=cache
+    )

@@ -38,7 +38,10 @@ class _TracedCache(DynamicCache):
         self._new = partial(torch.zeros, device=device)
         self.tokens, self.positions = (self._new(batch, 1, dtype=torch.int64) for _ in range(2))
         self._table = torch.arange(batch, device=device)[:, None]
-        self._lengths, self._seen = self._new(batch, dtype=torch.int64) + 1, self._new(batch, 1) == 0
+        self._lengths, self._seen = (
+            self._new(batch, dtype=torch.int64) + 1,
+            self._new(batch, 1) == 0,
+        )
         for tensor in (self.tokens, self.positions, self._table, self._lengths, self._seen):
             tracer.add_input(tensor)
         self.mask = self._stand_in(self._new(batch, 1, 1, 1) == 0)
@@ -63,7 +66,9 @@ class _TracedCache(DynamicCache):
         if layer_idx in self.shapes or (batch, rows) != shape or value.shape[:3] != key.shape[:3]:
             raise Untraceable("it does not add one key and one value to each layer's cache")
         self.shapes[layer_idx] = LayerShape(heads, width, value.shape[3], key.dtype)
-        keys, values, *stand_ins = (self._new(new.shape, dtype=key.dtype) for new in (key, value) * 2)
+        keys, values, *stand_ins = (
+            self._new(new.shape, dtype=key.dtype) for new in (key, value) * 2
+        )
         self._tracer.add_input(keys)
         self._tracer.add_input(values)
         if not self._pages:
@@ -85,7 +90,9 @@ class _TracedCache(DynamicCache):
             raise Untraceable("it uses its cache, its mask or their length outside SDPA")
 
 
-def attend_while_tracing(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor | None:
+def attend_while_tracing(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
+) -> Tensor | None:
     """For transformers' SDPA function. None unless this thread is tracing a step."""
     cache: _TracedCache | None = getattr(_tracing, "cache", None)
     if cache is None:
@@ -114,7 +121,11 @@ class ModelStep:
         tracer = Tracer(harmless_writes=[append_to_pages])
         with torch.inference_mode(False), torch.no_grad():
             cache = _TracedCache(model.config, tracer, batch, model.device)
-            inputs = {"input_ids": cache.tokens, "position_ids": cache.positions, "attention_mask": cache.mask}
+            inputs = {
+                "input_ids": cache.tokens,
+                "position_ids": cache.positions,
+                "attention_mask": cache.mask,
+            }
             try:
                 _tracing.cache = cache
                 with tracer:
@@ -126,7 +137,10 @@ class ModelStep:
                 _tracing.cache = None
         cache.check_use()
         fusions.fuse(tracer.graph)
-        self.layers, self.windows = cache.shapes, cache.windows  # the first is in the order of the pages
+        self.layers, self.windows = (
+            cache.shapes,
+            cache.windows,
+        )  # the first is in the order of the pages
         owned = set(map(id, (*model.parameters(), *model.buffers())))
         captured = {node: tensor for node, tensor in tracer.captured.items() if node.users}
         self._captured = [
@@ -146,7 +160,9 @@ class ModelStep:
     ) -> Callable[[], Sequence[Tensor]]:  # fmt: skip
         """Each call gives the float32 logits. `pages` has the keys and then the values of each of `layers`."""
         captured = [held() for held in self._captured]
-        return self._program.bound_to([tokens, positions, block_table, lengths, mask, *pages, *captured])
+        return self._program.bound_to(
+            [tokens, positions, block_table, lengths, mask, *pages, *captured]
+        )
 
 
 def _logits(graph: fx.Graph, inputs: list[fx.Node], values: list[Any]) -> list[Tensor]:
@@ -183,9 +199,15 @@ def steps_of(model: Any) -> Steps:
         raise Untraceable("it is not a decoder that can run with a static cache")
     if config._attn_implementation != "sdpa" or not ambient.read("fused_attention"):
         raise Untraceable("its attention is not fused SDPA")
-    if layer_types - {"full_attention", "sliding_attention"} or getattr(config, "attention_chunk_size", None):
+    if layer_types - {"full_attention", "sliding_attention"} or getattr(
+        config, "attention_chunk_size", None
+    ):
         raise Untraceable("it has layers of other kinds than full and sliding attention")
-    if torch.is_autocast_enabled("custom") or private.is_dispatch_mode_active() or torch.compiler.is_compiling():
+    if (
+        torch.is_autocast_enabled("custom")
+        or private.is_dispatch_mode_active()
+        or torch.compiler.is_compiling()
+    ):
         raise Untraceable("autocast, a dispatch mode or the compiler is active")
     fingerprint = fingerprint_of(model)
     if model not in _steps or _steps[model].fingerprint != fingerprint:

@@ -62,7 +62,8 @@ def sampler_for(
         return lambda logits: _choose(process(state.sequences, logits), state, do_sample, ends)
     key = str(tracer.graph), do_sample, len(ends), logits.device
     run = partial(_run, tracer.graph, [*tracer.inputs, *tracer.captured], do_sample, len(ends))
-    program = _programs[key] = _programs.pop(key, None) or Program(run, 2, logits.device)
+    known = _programs.pop(key, None)
+    program = _programs[key] = known or Program(run, 2, logits.device)
     for old in list(_programs)[:-_MOST_PROGRAMS]:
         _programs.pop(old, None)
     captured = list(tracer.captured.values())
@@ -87,10 +88,7 @@ def _run(
 
 
 def _choose(scores: Tensor, state: State, do_sample: bool, ends: Sequence[Tensor]) -> list[Tensor]:
-    if do_sample:
-        chosen = torch.multinomial(scores.softmax(-1), 1)
-    else:
-        chosen = scores.argmax(-1, keepdim=True)
+    chosen = scores.softmax(-1).multinomial(1) if do_sample else scores.argmax(-1, keepdim=True)
     if ends:
         end_tokens, padding = ends
         chosen = chosen.where(state.unfinished[:, None] != 0, padding)

@@ -15,7 +15,7 @@ _NAMESPACES = ("aten", "torch_custom", "_torch_custom")
 _READS_THE_DEVICE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Untraceable(Exception):  # noqa: N818
+class Untraceable(Exception):
     """Its text says why."""
 
 
@@ -32,11 +32,13 @@ class Tracer(private.TorchDispatchMode):
     """
 
     def __init__(self, harmless_writes: Sequence[Any] = ()) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.graph = fx.Graph()
         self.inputs: list[fx.Node] = []
         self.captured: dict[fx.Node, Tensor] = {}
-        self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # the tensor keeps its id from being reused
+        self._nodes: dict[
+            int, tuple[Tensor, fx.Node]
+        ] = {}  # the tensor keeps its id from being reused
         self._captured_storages: set[int] = set()
         self._harmless_writes, self._writes = harmless_writes, 0
 
@@ -71,7 +73,9 @@ class Tracer(private.TorchDispatchMode):
             raise Untraceable(f"it calls {op}")
         traced = tuple(map(self._traced, args)), {key: self._traced(kwargs[key]) for key in kwargs}
         if schema.is_mutable and op not in self._harmless_writes:
-            self._note_writes(op, dict(zip((p.name for p in schema.arguments), args, strict=False)) | kwargs)
+            self._note_writes(
+                op, dict(zip((p.name for p in schema.arguments), args, strict=False)) | kwargs
+            )
         result = op(*args, **kwargs)
         node = self.graph.call_function(op, *traced)
         parts = result if isinstance(result, list | tuple) else [result]
@@ -82,7 +86,10 @@ class Tracer(private.TorchDispatchMode):
         if is_read or is_download or not all(isinstance(part, Tensor) for part in parts):
             raise Untraceable(f"it reads from the device, in {op}")
         for n, part in enumerate(parts):
-            self._bind(part, node if part is result else self.graph.call_function(operator.getitem, (node, n)))
+            self._bind(
+                part,
+                node if part is result else self.graph.call_function(operator.getitem, (node, n)),
+            )
         return result
 
     def _note_writes(self, op: Any, given: dict[str, Any]) -> None:
@@ -90,7 +97,9 @@ class Tracer(private.TorchDispatchMode):
         for parameter in private.schema_of(op).arguments:
             if parameter.alias_info and parameter.alias_info.is_write:
                 value = given[parameter.name]
-                written = map(private.storage_identity, value if isinstance(value, list) else [value])
+                written = map(
+                    private.storage_identity, value if isinstance(value, list) else [value]
+                )
                 if self._captured_storages.intersection(written):
                     raise Untraceable(f"it changes a tensor of its own, in {op}")
 
@@ -115,7 +124,9 @@ def evaluate(graph: fx.Graph, inputs: Sequence[fx.Node], values: Sequence[Any]) 
 class Program:
     """A function from tensors, or None, to `results` tensors, whose launches the shim repeats."""
 
-    def __init__(self, function: Callable[[list[Any]], Sequence[Tensor]], results: int, device: torch.device) -> None:
+    def __init__(
+        self, function: Callable[[list[Any]], Sequence[Tensor]], results: int, device: torch.device
+    ) -> None:
         self._call, self._results, self._device = function, "t" * results, device
         self._by_kinds: dict[str, Replayed] = {}
 

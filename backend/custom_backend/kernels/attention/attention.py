@@ -49,7 +49,14 @@ def _decode(problem: Attention, splits: int, more: list[Argument]) -> None:
         tasks = sets * splits if problem.pages else tasks  # of which any may have no keys
         _launch(problem.build, "attention_few_queries", "few_queries", problem, tasks, more)
     else:
-        _launch(problem.build, "attention_decode", "decode", problem, batch * heads * queries * splits, more)
+        _launch(
+            problem.build,
+            "attention_decode",
+            "decode",
+            problem,
+            batch * heads * queries * splits,
+            more,
+        )
 
 
 def forward_with(build: Build, problem: Attention, more: Sequence[Argument]) -> None:

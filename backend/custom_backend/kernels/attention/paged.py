@@ -12,7 +12,9 @@ from custom_backend.view import View
 _FILE = "attention/paged.cl"
 _LAYOUT, _APPEND = block(_FILE, "Layout"), block(_FILE, "AppendParams")
 BAD_LENGTH = ErrorSpec(
-    IndexError, "The length {value} is not between 0 and the {largest} keys that the block table has room for", "length"
+    IndexError,
+    "The length {value} is not between 0 and the {largest} keys that the block table has room for",
+    "length",
 )
 BAD_PAGE = ErrorSpec(IndexError, "The block table names page {value}, and there are {size} pages")
 _GPU_ITEMS_PER_ROW = 32
@@ -41,7 +43,9 @@ def check_pages(
         check.require(BoundsCheck(lengths, 0, per_sequence * page_rows + 1, BAD_LENGTH))
         check.require(BoundsCheck(table, 0, pages, BAD_PAGE))
         device.launch(
-            kernel(device, _FILE, "check_pages", LENGTH=given_lengths.dtype, INDEX=given_table.dtype),
+            kernel(
+                device, _FILE, "check_pages", LENGTH=given_lengths.dtype, INDEX=given_table.dtype
+            ),
             work_items(device.schedule, table.numel),
             *(view.buffer for view in (lengths, table, given_lengths, given_table)),
             _layout(given_lengths),

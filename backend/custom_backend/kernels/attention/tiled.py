@@ -12,14 +12,13 @@ from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.attention.operands import Attention, Build
 from custom_backend.kernels.attention.split_kv import DECODE_SPLIT, in_splits
 from custom_backend.kernels.core.library import Macros
-from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import ceil_div, work_items
+from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks, split_length
 from custom_backend.kernels.matmul.tiles import Tiling, dot_tiling, tiling
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.sizes import cache_by_sizes
-from custom_backend.view import View, scratch
+from custom_backend.view import View
 
 _FILE = "attention/attention_tiled.cl"
 _MAX_LOCAL_BYTES = 32 << 10  # more would leave a compute unit room for too few groups
@@ -74,7 +73,9 @@ def forward(build: Build, problem: Attention, more: Sequence[Argument]) -> None:
     # Splits for the sake of length alone would make memory grow as the square of the sequence.
     is_split = tasks < schedule.units and not problem.sequences
     length = split_length(schedule, tasks, keys) if is_split else keys
-    _launch_split_kv(program, problem, tasks, ceil_div(length, config.stage) * config.stage, cost, more)
+    _launch_split_kv(
+        program, problem, tasks, ceil_div(length, config.stage) * config.stage, cost, more
+    )
 
 
 def decode(problem: Attention) -> None:

@@ -1,5 +1,6 @@
-"""Has transformers' `generate` and `generate_batch` replay their decoding steps on the device. See docs/generation.md."""
+"""Has transformers' `generate` and `generate_batch` replay their decoding steps. See docs/generation.md."""
 
+import functools
 import inspect
 import logging
 import sys
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import wrapt
+from torch.compiler import is_compiling
 
 from torch_custom._generation.tracing import Untraceable
 
@@ -23,8 +25,8 @@ def install() -> None:
 
 
 def _patch_loop(home: ModuleType) -> None:
-    mixin = getattr(home, "GenerationMixin", None)
-    if hasattr(mixin, "_prefill") and list(inspect.signature(mixin._sample).parameters)[:5] == _SAMPLE:  # type: ignore[union-attr]
+    mixin: Any = getattr(home, "GenerationMixin", None)
+    if hasattr(mixin, "_prefill") and [*inspect.signature(mixin._sample).parameters][:5] == _SAMPLE:
         wrapt.wrap_function_wrapper(home, "GenerationMixin._sample", _sample)
 
 
@@ -49,16 +51,21 @@ def _sample(ordinary: Any, model: Any, args: Any, kwargs: Any) -> Any:
 def _patch_attention(home: ModuleType) -> None:
     functions: Any = getattr(home, "ALL_ATTENTION_FUNCTIONS", None)
     if hasattr(functions, "register"):
-        functions.register("sdpa", wrapt.FunctionWrapper(functions["sdpa"], _attend))
+        functions.register("sdpa", _with_pages(functions["sdpa"]))
 
 
-def _attend(ordinary: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    if "k_cache" in kwargs and args[1].device.type == "custom":
-        return _batching().attend(*args[1:4], kwargs), None
-    if len(args) == 5 and (model_step := sys.modules.get("torch_custom._generation.model_step")):
-        if (out := model_step.attend_while_tracing(*args[1:], kwargs)) is not None:
-            return out, None
-    return ordinary(*args, **kwargs)
+def _with_pages(sdpa: Any) -> Any:
+    """A plain function, which Dynamo can trace."""
+
+    @functools.wraps(sdpa)
+    def attend(module: Any, query: Any, *args: Any, **kwargs: Any) -> Any:
+        if "k_cache" in kwargs and query.device.type == "custom":
+            return _batching().attend(query, *args[:2], kwargs), None
+        home = None if is_compiling() else sys.modules.get("torch_custom._generation.model_step")
+        out = home.attend_while_tracing(query, *args, kwargs) if home and len(args) == 3 else None
+        return sdpa(module, query, *args, **kwargs) if out is None else (out, None)
+
+    return attend
 
 
 def _patch_batching(home: ModuleType) -> None:

@@ -36,7 +36,9 @@ append_to_pages = define(
 )
 
 
-def check_operands(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> None:
+def check_operands(
+    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor
+) -> None:
     same_device(query, keys, values, table, lengths)
     if not query.dtype == keys.dtype == values.dtype or query.dtype not in FLOATS:
         raise TypeError(
@@ -91,10 +93,12 @@ def _paged_attention(
 
 @kernel(check_pages.name())
 def _check(table: Tensor, lengths: Tensor, pages: Tensor) -> tuple[Tensor, Tensor]:
-    checked = [given.new_empty(given.shape, dtype=torch.int64) for given in (lengths, table)]
-    views = map(view_of, (*checked, lengths, table))
-    paged.check_pages(*views, pages=pages.shape[0], page_rows=pages.shape[2])
-    return checked[1], checked[0]
+    own_table, own_lengths = (x.new_empty(x.shape, dtype=torch.int64) for x in (table, lengths))
+    paged.check_pages(
+        view_of(own_lengths), view_of(own_table), view_of(lengths), view_of(table),
+        pages.shape[0], pages.shape[2],
+    )  # fmt: skip
+    return own_table, own_lengths
 
 
 @kernel(attend_to_pages.name())
@@ -106,7 +110,9 @@ def _attend(
     check_operands(query, keys, values, table, lengths)
     scale = dense.scale_for(query, scale)
     out, stats = dense.results_for(query[:, :, None], keys, values)
-    problem = dense.problem_of(out, stats, query[:, :, None], keys, values, None, scale, False, 0, None)
+    problem = dense.problem_of(
+        out, stats, query[:, :, None], keys, values, None, scale, False, 0, None
+    )
     if mask is not None:
         seen = view_of(mask[:, None, None]).expanded((*problem.query.sizes[:3], mask.shape[1]))
         problem = problem._replace(mask=seen)
@@ -121,15 +127,19 @@ def _append(
     key: Tensor, value: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor,
     rotary: list[Tensor],
 ) -> Tensor:  # fmt: skip
-    """Stores each sequence's last key and value. `rotary` may be the queries, cos and sin, and then it gives the queries rotated."""
+    """Stores each sequence's last key and value. Given the queries, cos and sin, it rotates keys and queries."""
     check_operands(key, keys, values, table, lengths)
     wanted = (*key.shape[:2], values.shape[3]), keys.dtype, keys.shape[1], 1, 1
     if (value.shape, value.dtype, key.shape[1], keys.stride(3), values.stride(3)) != wanted:
         raise RuntimeError("The new keys and values do not fit their pages.")
     rotated = key.new_empty(rotary[0].shape if rotary else 0)
-    rows = [view_of(new if new.stride(2) == 1 else new.contiguous()) for new in (key, value, *rotary)]
+    rows = [
+        view_of(new if new.stride(2) == 1 else new.contiguous()) for new in (key, value, *rotary)
+    ]
     rotation = paged.Rotary(view_of(rotated), *rows[2:]) if rotary else None
-    paged.append(view_of(keys), view_of(values), *rows[:2], view_of(lengths), view_of(table), rotation)  # type: ignore[call-arg,arg-type]
+    paged.append(
+        view_of(keys), view_of(values), rows[0], rows[1], view_of(lengths), view_of(table), rotation
+    )
     return rotated
 
 
@@ -137,7 +147,10 @@ def _on_cpu(
     query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor,
     scale: float | None = None, window: int | None = None,
 ) -> Tensor:  # fmt: skip
-    out, (pages, _, rows, _) = _new_result(query, keys, values, table, lengths, scale, window), keys.shape
+    out, (pages, _, rows, _) = (
+        _new_result(query, keys, values, table, lengths, scale, window),
+        keys.shape,
+    )
     room = table.shape[1] * rows
     for length in lengths[(lengths < 0) | (lengths > room)][:1].tolist():
         raise IndexError(paged.BAD_LENGTH.text.format(value=length, largest=room))

@@ -43,7 +43,10 @@ def entries(outlines: dict[str, Tensor], config: dict[str, Any]) -> Iterator[tup
             continue
         names = needed + [name for name in optional if layer + name in outlines]
         keys = tuple(layer + name for name in names)
-        yield layer + "weight", Entry(keys, partial(_built, build, config, names), None, INTEGER_ACTIVATIONS)
+        yield (
+            layer + "weight",
+            Entry(keys, partial(_built, build, config, names), None, INTEGER_ACTIVATIONS),
+        )
 
 
 def _built(build: Any, config: dict[str, Any], names: list[str], *parts: Tensor) -> ScaledTensor:
