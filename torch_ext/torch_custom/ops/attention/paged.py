@@ -13,6 +13,7 @@ from custom_backend.kernels.attention.operands import Pages
 from custom_backend.kernels.core.bounds import flag_of
 from torch_custom._compat import private
 from torch_custom._device.memory import view_of
+from torch_custom._dispatch import ambient
 from torch_custom._dispatch.placement import same_device
 from torch_custom._dispatch.registration import define, implement, kernel
 from torch_custom.ops.attention import attention as dense
@@ -167,7 +168,7 @@ def _on_cpu(
 
 
 def _without_gradient(*arguments: Any) -> Tensor:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments[:3]):
+    if ambient.read("grad_mode") and any(tensor.requires_grad for tensor in arguments[:3]):
         raise RuntimeError("paged_attention has no gradient. Call it under torch.no_grad().")
     out: Tensor = private.call_below_autograd(paged_attention, *arguments)
     return out
