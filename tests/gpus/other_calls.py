@@ -13,6 +13,7 @@ from custom_backend.kernels.core import library
 from torch_custom import quant
 from torch_custom._device.memory import view_of
 from torch_custom.grouped import matmul_nt, matmul_nt_backward
+from torch_custom.ops.attention import paged
 from torch_custom.ops.jagged import attention as jagged_attention
 from torch_custom.ops.jagged import reductions as jagged_reductions
 from torch_custom.ops.sparse import _indices, _spmm
@@ -102,6 +103,14 @@ def _attention_over_sequences(heads):
     with_gradients(lambda x: jagged_attention.attend([x] * 3, offsets, offsets, *settings))(heads)
 
 
+def _decoding_step(query, pages):
+    table = _places(pages, 512).view(32, 16)
+    given = pages, pages, *paged.check_pages(table, _places(pages, 32), pages)
+    new, angles = query[:, :8], query[:, :1]
+    rotated = paged.append_to_pages(new, new, *given, [query, angles, angles])
+    paged.attend_to_pages(rotated, *given, None, None, None)
+
+
 def _sparse_matrices(values, vector):
     starts, columns = _places(values, len(vector) + 1), _places(values, len(values))
     _spmm.spmv(starts, columns, values, vector, len(vector))
@@ -136,6 +145,7 @@ def multiplying():
         for width in (64, 128):
             causal = with_gradients(partial(attend, is_causal=True))
             yield f"attention of {name}, {width} wide", of(causal, *[(4, 16, 1024, width)] * 3)
+    yield "paged attention", on(_decoding_step, (32, 32, 64), (512, 8, 64, 64))
     of = partial(on, dtype=torch.float64)
     yield "float64 products", of(torch.mm, (512, 512), (512, 512))
     yield "float64 convolution", of(F.conv2d, (8, 64, 28, 28), (64, 64, 3, 3))

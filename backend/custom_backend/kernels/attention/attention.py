@@ -5,7 +5,7 @@ from functools import partial
 
 from custom_backend.kernels.attention import tiled
 from custom_backend.kernels.attention.operands import Attention, Build
-from custom_backend.kernels.attention.split_kv import DECODE_SPLIT, in_splits
+from custom_backend.kernels.attention.split_kv import CPU_DECODE_SPLIT, in_splits
 from custom_backend.kernels.core.library import Macros, longs
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul.tiles import dot_tiling, tiling
@@ -36,7 +36,7 @@ def forward(problem: Attention) -> None:
     if not _is_decoding(problem):
         forward_with(problem.build, problem, [])
     elif problem.value.device.schedule.is_cpu:
-        in_splits(problem, DECODE_SPLIT, partial(_decode, problem))
+        in_splits(problem, CPU_DECODE_SPLIT, partial(_decode, problem))
     else:
         tiled.decode(problem)
 

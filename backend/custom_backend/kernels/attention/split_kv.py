@@ -9,7 +9,8 @@ from custom_backend.kernels.core.walk import ceil_div, work_items
 from custom_backend.runtime.buffer import Argument
 from custom_backend.view import scratch
 
-DECODE_SPLIT = 256  # keys, whatever their number: see Note [Paged attention] in attention_keys.cl
+# Keys, whatever their number: see Note [Paged attention] in attention_keys.cl.
+CPU_DECODE_SPLIT, GPU_DECODE_SPLIT = 256, 128
 _FILE = "attention/attention_split_kv.cl"
 _SPLITS = block(_FILE, "Splits")
 _PARTIAL_ACCS = 2

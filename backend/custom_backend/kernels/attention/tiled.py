@@ -10,7 +10,7 @@ import pyopencl as cl
 from custom_backend.dtypes import DType
 from custom_backend.errors import UnsupportedError
 from custom_backend.kernels.attention.operands import Attention, Build
-from custom_backend.kernels.attention.split_kv import DECODE_SPLIT, in_splits
+from custom_backend.kernels.attention.split_kv import GPU_DECODE_SPLIT, in_splits
 from custom_backend.kernels.core.library import Macros
 from custom_backend.kernels.core.walk import ceil_div
 from custom_backend.kernels.matmul.partition import UNTILED_COST, launch_chunks, split_length
@@ -82,7 +82,7 @@ def decode(problem: Attention) -> None:
     macros = problem.macros | {"WIDTH": problem.width_class}
     program = problem.build("attention/attention_group_decode.cl", "group_decode", macros)
     query, cost = problem.query, UNTILED_COST * 2 * problem.width_class
-    _launch_split_kv(program, problem, prod(query.sizes[:3]), DECODE_SPLIT, cost, [])
+    _launch_split_kv(program, problem, prod(query.sizes[:3]), GPU_DECODE_SPLIT, cost, [])
 
 
 def gradient(
