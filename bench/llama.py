@@ -88,7 +88,7 @@ def compare(folder, name, tokens):
             found[length] = median("decode")
         found["prompt"], found["memory"] = median("prompt", tokens[:PROMPT]), once("peak_memory")
         prompts = [tokens[n * SHORT : (n + 1) * SHORT] for n in range(REQUESTS)]
-        found["requests"] = median("requests", prompts)
+        found |= {way: median(way, prompts) for way in ("requests", "batch_of_requests")}
         found["perplexity"] = once("perplexity", tokens) if folder.name == "135M" else (None, None)
     files = (folder / file).glob("*.safetensors") if (folder / file).is_dir() else [folder / file]
     return found | {"bytes": sum(part.stat().st_size for part in files)}
@@ -113,11 +113,10 @@ def report(found, bytes_a_second):
         for labels, row in found.items():
             share = row["bytes"] * NEW_TOKENS / row[SHORT][0] / bytes_a_second
             add_speeds(table, labels, [NEW_TOKENS] * 2, [row[SHORT], row[LONGEST]], 100 * share)
-    with Table("llama_prompts", speeds("Prompt", "Eight requests")) as table:
+    with Table("llama_prompts", speeds("Prompt", "generate_batch", "generate")) as table:
         for labels, row in found.items():
-            add_speeds(
-                table, labels, [PROMPT, REQUESTS * NEW_TOKENS], [row["prompt"], row["requests"]]
-            )
+            times = [row[way] for way in ("prompt", "requests", "batch_of_requests")]
+            add_speeds(table, labels, [PROMPT, *[REQUESTS * NEW_TOKENS] * 2], times)
     columns = {"First token, ms": WHOLE, "Peak MiB": WHOLE, "llama.cpp's MiB": WHOLE}
     columns |= {"Perplexity": HUNDREDTHS, "llama.cpp's perplexity": HUNDREDTHS}
     with Table("llama_memory", names | columns) as table:

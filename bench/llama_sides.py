@@ -42,10 +42,10 @@ class Ours(Side):
         if activations:
             quant.quantize_activations_(self.model, activations)
 
-    def _generate(self, tokens, count, **options):
+    def _generate(self, prompts, count, **options):
         import torch
 
-        ids, times = torch.tensor([tokens], device="custom"), Times([time.perf_counter()])
+        ids, times = torch.tensor(prompts, device="custom"), Times([time.perf_counter()])
         mask = torch.ones_like(ids)
         self.model.generate(
             ids, attention_mask=mask, max_new_tokens=count, streamer=times, **options
@@ -53,18 +53,18 @@ class Ours(Side):
         return times
 
     def prompt(self, tokens):
-        start, _, first = self._generate(tokens, 1)
+        start, _, first = self._generate([tokens], 1)
         return first - start
 
     def prefill(self, tokens):
         from transformers import DynamicCache
 
         self.context, self.cache = tokens, DynamicCache(config=self.model.config)
-        self._generate(tokens, NEW_TOKENS + 1, cache=self.cache)
+        self._generate([tokens], NEW_TOKENS + 1, cache=self.cache)
 
     def decode(self):
         self.cache.crop(-NEW_TOKENS - 1)
-        _, _, first, *_, last = self._generate(self.context, NEW_TOKENS + 1, cache=self.cache)
+        _, _, first, *_, last = self._generate([self.context], NEW_TOKENS + 1, cache=self.cache)
         return last - first
 
     def requests(self, prompts):
@@ -78,6 +78,10 @@ class Ours(Side):
         if [len(result.generated_tokens) for result in results.values()] != [NEW_TOKENS] * REQUESTS:
             raise SystemExit("generate_batch did not finish its requests")
         return time.perf_counter() - start
+
+    def batch_of_requests(self, prompts):
+        start, *_, last = self._generate(prompts, NEW_TOKENS)
+        return last - start
 
     def logits(self, tokens):
         import torch
@@ -153,6 +157,8 @@ class Theirs(Side):
     def requests(self, prompts):
         self._start(REQUESTS)
         return self._continue(prompts, 0, NEW_TOKENS)
+
+    batch_of_requests = requests
 
     def logits(self, tokens):
         self._start(1)

@@ -38,7 +38,7 @@ HEADLINES = [
     Headline("A quantized LLM: the prompt", "llama.cpp", "llama_prompts", "Prompt, speed"),
     Headline("A quantized LLM: decoding", "llama.cpp", "llama_decoding", "After 32, speed"),
     Headline(
-        "A quantized LLM: eight requests", "llama.cpp", "llama_prompts", "Eight requests, speed"
+        "A quantized LLM: eight requests", "llama.cpp", "llama_prompts", "generate_batch, speed"
     ),
     Headline("Indexing and scatter", CPU, "indexing"),
     Headline("Jagged tensors", CPU, "jagged"),

@@ -9,7 +9,7 @@ from custom_backend.kernels.core.parameters import block
 from custom_backend.runtime import devices
 
 FOLDER = Path(custom_backend.__file__).with_name("kernels")
-SIZES = {"OPERANDS": 3, "RANK": 4, "TENSORS": 2, "DOTS": 8, "Value": "float"}
+SIZES = {"OPERANDS": 3, "RANK": 4, "TENSORS": 2, "DOTS": 8, "RUNS": 2, "Value": "float"}
 
 
 def declared_blocks():
