@@ -12,7 +12,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import llama_files
-from llama_sides import LONGEST, NEW_TOKENS, REQUESTS, Ours, Theirs, serve
+from llama_sides import LONGEST, NEW_TOKENS, REQUESTS, Memory, Ours, Theirs, serve
 from tables import HUNDREDTHS, SPEED, TEXT, WHOLE, Table
 
 # Our file, the activations if they are not its default, and llama.cpp's file.
@@ -37,16 +37,6 @@ def text():
     return tokenizer(" ".join(topics["execmodel"].split()))["input_ids"][:LONGEST]
 
 
-def bandwidth():
-    """Bytes a second, as PyTorch's CPU sums 1 GiB."""
-    import timeit
-
-    import torch
-
-    values = torch.ones(1 << 28)
-    return values.nbytes / min(timeit.repeat(values.sum, number=1, repeat=10))
-
-
 @contextmanager
 def process(kind, *arguments):
     near, far = PROCESSES.Pipe()
@@ -64,7 +54,7 @@ def process(kind, *arguments):
     child.join()
 
 
-def compare(folder, name, tokens):
+def compare(folder, name, tokens, meter):
     """Ours and llama.cpp's, for each thing that is measured."""
     file, activations, peer_file = PAIRS[name]
     with process(Ours, folder / file, activations) as ask:
@@ -77,24 +67,26 @@ def compare(folder, name, tokens):
         def once(*call):
             return [ask(*call) for ask in (ours, theirs)]
 
-        def median(*call):
-            rounds = [once(*call) for _ in range(1 + ROUNDS[folder.name])][1:]
+        def median(*call, times=1):
+            rounds = [once(*call) for _ in range(1 + times * ROUNDS[folder.name])][1:]
             return list(map(statistics.median, zip(*rounds, strict=True)))
 
         once("peak_memory")  # waits for both to load
         found = {"first": once("prompt", tokens[:SHORT])}
+        rates = [meter("bandwidth")]
         for length in (SHORT, LONGEST):
             once("prefill", tokens[:length])
-            found[length] = median("decode")
+            found[length] = median("decode", times=2)
+            rates.append(meter("bandwidth"))
         found["prompt"], found["memory"] = median("prompt", tokens[:PROMPT]), once("peak_memory")
         prompts = [tokens[n * SHORT : (n + 1) * SHORT] for n in range(REQUESTS)]
         found |= {way: median(way, prompts) for way in ("requests", "batch_of_requests")}
         found["perplexity"] = once("perplexity", tokens) if folder.name == "135M" else (None, None)
     files = (folder / file).glob("*.safetensors") if (folder / file).is_dir() else [folder / file]
-    return found | {"bytes": sum(part.stat().st_size for part in files)}
+    return found | {"bandwidth": max(rates), "bytes": sum(part.stat().st_size for part in files)}
 
 
-def report(found, bytes_a_second):
+def report(found):
     names = {"Model": TEXT, "Weights": TEXT}
 
     def add_speeds(table, labels, counts, times, *more):
@@ -111,7 +103,7 @@ def report(found, bytes_a_second):
         "llama_decoding", speeds("After 32", "After 1,024") | {"Of bandwidth, %": WHOLE}
     ) as table:
         for labels, row in found.items():
-            share = row["bytes"] * NEW_TOKENS / row[SHORT][0] / bytes_a_second
+            share = row["bytes"] * NEW_TOKENS / row[SHORT][0] / row["bandwidth"]
             add_speeds(table, labels, [NEW_TOKENS] * 2, [row[SHORT], row[LONGEST]], 100 * share)
     with Table("llama_prompts", speeds("Prompt", "generate_batch", "generate")) as table:
         for labels, row in found.items():
@@ -127,13 +119,14 @@ def report(found, bytes_a_second):
 def main():
     found = {}
     with PROCESSES.Pool(1) as pool:
-        tokens, bytes_a_second = pool.apply(text), pool.apply(bandwidth)
+        tokens = pool.apply(text)
     for size in ROUNDS:
         with tempfile.TemporaryDirectory() as parent:
             with PROCESSES.Pool(1) as pool:
                 pool.apply(llama_files.write_all, [size, folder := Path(parent, size)])
-            found |= {(size, name): compare(folder, name, tokens) for name in PAIRS}
-    report(found, bytes_a_second)
+            with process(Memory) as meter:
+                found |= {(size, name): compare(folder, name, tokens, meter) for name in PAIRS}
+    report(found)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import time
+import timeit
 from pathlib import Path
 
 NEW_TOKENS, REQUESTS, LONGEST = 32, 8, 1024
@@ -163,6 +164,20 @@ class Theirs(Side):
     def logits(self, tokens):
         self._start(1)
         return self._run([tokens], 0, keeps_all=True).copy()
+
+
+class Memory:
+    def __init__(self):
+        import torch
+
+        import torch_custom  # noqa: F401
+
+        self.ones = [torch.ones(1 << 28, device=device) for device in ("cpu", "custom")]
+
+    def bandwidth(self):
+        """Bytes a second."""
+        sums = [lambda ones=ones: ones.sum().item() for ones in self.ones]
+        return self.ones[0].nbytes / min(min(timeit.repeat(f, number=1, repeat=5)) for f in sums)
 
 
 def serve(kind, arguments, pipe):

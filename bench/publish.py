@@ -7,6 +7,7 @@ import argparse
 import json
 import re
 import statistics
+import string
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Headline(NamedTuple):
 CPU, ENGINES = "PyTorch's CPU", "The faster of ONNX Runtime and OpenVINO"
 EITHER_MODE = "PyTorch's CPU, eager or compiled"
 FLOAT32, LOW_PRECISION = {"Dtype": ["float32"]}, {"Dtype": ["float16", "bfloat16", "int8"]}
+IN_ONE_PICTURE = ("models", "loops", "engines")
 HEADLINES = [
     Headline("Whole programs that repeat one shape", CPU, "models"),
     Headline("Whole programs, compiled", EITHER_MODE, "compiled_models"),
@@ -74,19 +76,30 @@ def tables_of(runs):
     return {table["name"]: Table(**table) for run in runs for table in run["tables"]}
 
 
-def headlines(tables):
+def headlines(runs):
     """Fastest first."""
-    rows = []
+    rows, tables, letters = [], tables_of(runs), letters_of(runs)
     for work, peer, table, column, where in HEADLINES:
         speeds = tables[table].values(column, where)
         mean, span = statistics.geometric_mean(speeds), f"{min(speeds):.2f}x to {max(speeds):.2f}x"
-        rows.append((mean, [work, peer, len(speeds), f"**{SPEED.format(mean)}**", span]))
-    columns = {"Work": TEXT, "Against": TEXT, "Cases": "{:d}", "Speed": "{:s}", "Range": "{:s}"}
+        letter = letters[machines_of(runs)[table]]
+        rows.append((mean, [work, peer, letter, len(speeds), f"**{SPEED.format(mean)}**", span]))
+    columns = dict.fromkeys(["Work", "Against", "On"], TEXT)
+    columns |= {"Cases": "{:d}", "Speed": "{:s}", "Range": "{:s}"}
     return Table("headlines", columns, [row for _, row in sorted(rows, reverse=True)])
 
 
 def machine_of(run):
     return f"{run['threads']} cores of {run['processor']}"
+
+
+def machines_of(runs):
+    """By table."""
+    return {table["name"]: machine_of(run) for run in runs for table in run["tables"]}
+
+
+def letters_of(runs):
+    return dict(zip(sorted(set(map(machine_of, runs))), string.ascii_uppercase, strict=False))
 
 
 def sources(runs):
@@ -95,21 +108,24 @@ def sources(runs):
         [
             run["commit"],
             run["date"],
+            letters_of(runs)[machine_of(run)],
             ", ".join(f"`{table['name']}`" for table in run["tables"]),
             run["device"],
             ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version),
         ]
         for run in runs
     ]
-    return Table("run", dict.fromkeys(["Commit", "Date", "Tables", "Device", "Peers"], TEXT), rows)
+    return Table(
+        "run", dict.fromkeys(["Commit", "Date", "On", "Tables", "Device", "Peers"], TEXT), rows
+    )
 
 
 def blocks_of(runs):
     tables = tables_of(runs)
-    summaries = {"run": sources(runs), "headlines": headlines(tables)}
+    summaries = {"run": sources(runs), "headlines": headlines(runs)}
+    legend = " ".join(f"{letter} is {machine}." for machine, letter in letters_of(runs).items())
     return {name: table.markdown() for name, table in tables.items()} | {
-        name: f"On {machine_of(runs[0])}:\n\n{table.markdown()}"
-        for name, table in summaries.items()
+        name: f"{legend}\n\n{table.markdown()}" for name, table in summaries.items()
     }
 
 
@@ -133,8 +149,8 @@ def refusal(runs):
             return f"{', '.join(run['failed'])} failed in it"
         if not re.fullmatch(r"[0-9a-f]+", run["commit"]):
             return f"it is not of a commit ({run['commit'] or 'no git'})"
-        if machine_of(run) != machine_of(runs[0]):
-            return f"it would stand beside {', '.join(tables_of([run]))} from {machine_of(run)}"
+    if len({machines_of(runs)[table] for table in IN_ONE_PICTURE}) > 1:
+        return f"{', '.join(IN_ONE_PICTURE)} share a picture, and so must be of one processor"
     return None
 
 
@@ -152,7 +168,11 @@ def main():
             parser.error(f"{path} cannot be published: {reason}")
     blocks = blocks_of(runs)
     pages = {page: filled(page.read_text(), blocks) for page in PAGES}
-    picture.draw(tables_of(runs), f"Speed on {machine_of(runs[0])}", ROOT / "docs" / "speed.png")
+    picture.draw(
+        tables_of(runs),
+        f"Speed on {machines_of(runs)[IN_ONE_PICTURE[0]]}",
+        ROOT / "docs" / "speed.png",
+    )
     STORED.write_text(json.dumps(runs, indent=1) + "\n")
     for page, text in pages.items():
         page.write_text(text)

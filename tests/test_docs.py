@@ -59,7 +59,7 @@ def test_the_speed_tables_are_those_of_the_stored_runs(monkeypatch):
     assert sorted(shown) == sorted(blocks)
 
 
-def test_a_run_replaces_its_own_tables_and_never_mixes_processors(monkeypatch):
+def test_a_run_replaces_its_own_tables_and_each_names_its_processor(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "bench")
     import publish
 
@@ -71,6 +71,12 @@ def test_a_run_replaces_its_own_tables_and_never_mixes_processors(monkeypatch):
     assert publish.tables_of(runs) == publish.tables_of(stored) | publish.tables_of([latest])
 
     elsewhere = latest | {"processor": "another"}
-    assert "would stand beside" in publish.refusal(publish.updated(stored, elsewhere))
+    assert "share a picture" in publish.refusal(publish.updated(stored, elsewhere))
+    linalg = [table for run in stored for table in run["tables"] if table["name"] == "linalg"]
+    mixed = publish.updated(stored, elsewhere | {"tables": linalg})
+    letter = publish.letters_of(mixed)[publish.machine_of(elsewhere)]
+    summary = publish.blocks_of(mixed)["headlines"]
+    assert publish.refusal(mixed) is None and f"{letter} is 2 cores of another." in summary
+    assert summary.count(f"| {letter} |") == 1
     whole = elsewhere | {"tables": [table for run in stored for table in run["tables"]]}
     assert publish.updated(stored, whole) == [whole]
