@@ -65,7 +65,8 @@ def test_a_run_replaces_its_own_tables_and_each_names_its_processor(monkeypatch)
 
     stored = json.loads(publish.STORED.read_text())
     table = {"name": "loops", "columns": {}, "rows": []}
-    latest = stored[0] | {"commit": "abc", "tables": [table]}
+    before = next(run for run in stored if "loops" in publish.tables_of([run]))
+    latest = before | {"commit": "abc", "tables": [table]}
     runs = publish.updated(stored, latest)
     assert publish.refusal(runs) is None
     assert publish.tables_of(runs) == publish.tables_of(stored) | publish.tables_of([latest])
