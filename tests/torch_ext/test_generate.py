@@ -125,7 +125,11 @@ def test_streamers_and_a_stopping_criterion_of_the_user():
     model, streams = model_of(), []
     for loop in (replayed, ordinary):
         result = loop(
-            model, streamer=(streamer := Streamer()), stopping_criteria=[stops], eos_token_id=39
+            model,
+            streamer=(streamer := Streamer()),
+            stopping_criteria=[stops],
+            tokenizer=object(),
+            eos_token_id=39,
         )
         streams.append((streamer, result.tolist()))
     assert streams[0] == streams[1]

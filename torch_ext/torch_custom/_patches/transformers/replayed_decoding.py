@@ -37,6 +37,7 @@ def _sample(ordinary: Any, model: Any, args: Any, kwargs: Any) -> Any:
     input_ids, processors, criteria, config = map(inputs.pop, _SAMPLE[1:])
     streamer, loop = inputs.pop("streamer", None), import_module("torch_custom._generation.loop")
     inputs["synced_gpus"] = inputs.get("synced_gpus") or None
+    inputs.pop("tokenizer", None)  # for stop strings, whose criterion is made already
     try:
         step = loop.step_for(model, input_ids, processors, config, inputs)
     except Untraceable as reason:
