@@ -29,14 +29,13 @@ def in_splits(
             device, (*out.sizes[:3], count, _PARTIAL_ACCS + out.sizes[3]), stats.dtype
         )
     launch(count, [splits, partials.buffer, *problem.page_arguments()])
+    if count == 1 and not problem.pages:
+        return
+    macros: Macros = {"T": out.dtype, "MASK": out.dtype, "PAGED": bool(problem.pages)}
+    macros["COLUMNS"] = _CPU_COLUMNS if device.schedule.is_cpu else 1
+    # Built before it is needed, so that a growing cache does not stall in the middle of a reply.
+    program = problem.build(_FILE, "combine_splits", macros)
     if count > 1:
-        macros: Macros = {"T": out.dtype, "MASK": out.dtype, "PAGED": bool(problem.pages)}
-        macros["COLUMNS"] = _CPU_COLUMNS if device.schedule.is_cpu else 1
-        device.launch(
-            problem.build(_FILE, "combine_splits", macros),
-            work_items(device.schedule, out.numel),
-            problem.params(),
-            splits,
-            *(view.buffer for view in (partials, out, stats)),
-            *problem.page_arguments(),
-        )
+        buffers = [view.buffer for view in (partials, out, stats)]
+        items = work_items(device.schedule, out.numel)
+        device.launch(program, items, problem.params(), splits, *buffers, *problem.page_arguments())
