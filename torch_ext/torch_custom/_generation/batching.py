@@ -103,7 +103,6 @@ def forward_for(runner: Any, model: Any, batch: dict[str, Any]) -> Any:
         return model
     try:
         if runner not in _steps_by_runner:
-            _steps_by_runner[runner] = None
             _steps_by_runner[runner] = steps_of(model)
         if (steps := _steps_by_runner[runner]) is None:
             return model

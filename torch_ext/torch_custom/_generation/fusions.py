@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from custom_backend.dtypes import FLOAT32
+from custom_backend.kernels.core.casts import rounded
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
 from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from torch_custom._device.memory import DTYPES, view_of
@@ -24,9 +25,8 @@ def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     spec = ReductionSpec("sum", FLOAT32, (FLOAT32,), "a * a", "1 / sqrt(acc / q + p)")
     run_reduction(spec, view_of(factors), [view_of(x)], (x.dim() - 1,), eps, x.shape[-1])
     narrow = DTYPES[weight.dtype]
-    formula = Formula(
-        f"c * DECODE({narrow}, ENCODE({narrow}, a * b))", (FLOAT32,) * 3, FLOAT32, narrow
-    )
+    normalized = rounded("a * b", FLOAT32, narrow)
+    formula = Formula(f"c * ({normalized})", (FLOAT32,) * 3, FLOAT32, narrow)
     apply(formula, view_of(out), [view_of(tensor) for tensor in (x, factors, weight)])
     return out
 

@@ -119,11 +119,9 @@ void Queue::set_arguments(const Launch& launch, Kernel& last) {
 std::vector<cl_mem> Queue::buffers_of(const Launch& launch, bool are_written) {
   std::vector<cl_mem> buffers;
   const Kernel& kernel = kernels_[launch.kernel];
-  for (uint32_t position = 0, at = 0; position < launch.sizes.size(); position++) {
-    const size_t size = launch.sizes[position];
-    if (!size && kernel.may_write(position) == are_written) buffers.push_back(read_at<cl_mem>(launch, at));
-    at += size ? size : sizeof(cl_mem);
-  }
+  for_each_buffer(launch, [&](cl_mem buffer, uint32_t, uint32_t position) {
+    if (kernel.may_write(position) == are_written) buffers.push_back(buffer);
+  });
   return buffers;
 }
 

@@ -72,6 +72,17 @@ Value read_at(const Launch& launch, uint32_t at) {
   return value;
 }
 
+// Calls `visit` with each buffer among the arguments, its place in the data, and its position.
+template <typename Visit>
+void for_each_buffer(const Launch& launch, Visit visit) {
+  uint32_t at = 0, position = 0;
+  for (const uint16_t size : launch.sizes) {
+    if (!size) visit(read_at<cl_mem>(launch, at), at, position);
+    at += size ? size : sizeof(cl_mem);
+    position++;
+  }
+}
+
 struct Upload {
   cl_mem buffer;
   size_t offset, bytes;

@@ -78,7 +78,7 @@ class Graph {
   void add(Event event) {
     std::visit(Match{
                    [&](RecordedLaunch& launch) {
-                     for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t) { hold(buffer); });
+                     for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t, uint32_t) { hold(buffer); });
                      if (writes_unguarded(launch)) list_->read_last_check();
                      const bool is_added = list_->add_launch(launch);
                      is_broken |= !is_added;

@@ -34,7 +34,7 @@ class Planner {
       refusal = "it uses another op's draw";
       return;
     }
-    for_each_buffer(recorded, [&](custom::cl_mem buffer, uint32_t at) {
+    for_each_buffer(recorded, [&](custom::cl_mem buffer, uint32_t at, uint32_t) {
       note_use(buffer);
       if (const int slot = slot_of(buffer); slot != kNoSlot) return launch->slots.push_back({at, slot});
       if (!list_.tables.contains(buffer)) refusal = "it uses a tensor that is no operand";

@@ -182,7 +182,7 @@ std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl& generator) {
 }
 
 RecordedLaunch::RecordedLaunch(const Launch& launch) : Launch(launch) {
-  for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t) {
+  for_each_buffer(launch, [&](custom::cl_mem buffer, uint32_t, uint32_t) {
     if (is_block(buffer)) return;
     custom::cl.RetainMemObject(buffer);
     tables.emplace_back(buffer, custom::cl.ReleaseMemObject);

@@ -130,16 +130,6 @@ struct PhiloxState {
 // Moves the generator past one op's draw. Returns the state before it, and a serial number for argument patches.
 std::pair<PhiloxState, int64_t> draw_from(c10::GeneratorImpl&);
 
-// Calls `visit` with each buffer among the arguments, and its place in the data.
-template <typename Visit>
-void for_each_buffer(const Launch& launch, Visit visit) {
-  uint32_t at = 0;
-  for (const uint16_t size : launch.sizes) {
-    if (!size) visit(read_at<custom::cl_mem>(launch, at), at);
-    at += size ? size : sizeof(custom::cl_mem);
-  }
-}
-
 // What a vector takes from the heap, with the allocator's overhead.
 template <typename Item>
 size_t bytes_of(const std::vector<Item>& items) {

@@ -25,7 +25,7 @@ std::vector<std::pair<const Command*, int64_t>> effective_commands(const Plan& p
 // The arguments that a launch gets in this call. Slots and draws are given by number, and tables by size,
 // since Python may have made a table again.
 std::vector<char> arguments_of(command::Launch launch, const CommandList& list, const Signature& call, int64_t iteration) {
-  for_each_buffer(launch.launch, [&](custom::cl_mem buffer, uint32_t at) {
+  for_each_buffer(launch.launch, [&](custom::cl_mem buffer, uint32_t at, uint32_t) {
     if (list.tables.contains(buffer)) fill(launch.launch, at, ~bytes_of(list.tables.at(buffer)));
   });
   std::vector<custom::cl_mem> buffers;
