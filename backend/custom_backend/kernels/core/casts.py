@@ -1,6 +1,6 @@
 """OpenCL C expressions that convert a value between dtypes as PyTorch does."""
 
-from custom_backend.dtypes import FLOAT32, FLOAT64, DType
+from custom_backend.dtypes import FLOAT32, FLOAT64, INT64, DType
 from custom_backend.errors import UnsupportedError
 
 
@@ -21,7 +21,9 @@ def converted(value: str, source: DType, target: DType) -> str:
     if target.kind == "bool":
         return f"(({value}) != 0)"
     if target.kind == "complex":
-        return f"({target}_v)(({_real_dtype(target)}_v)({value}), 0)"
+        return f"({target}_v)({converted(value, source, _real_dtype(target))}, 0)"
+    if {source.kind, target.kind} == {"int", "float"} and INT64 in (source, target):
+        return f"{target.widened}_from_{source.widened}({value})"
     if source.widened is FLOAT32 and target.is_integer and target.size < 4:
         # The CPU goes through an int32, whose low bits are zero if the value does not fit.
         return f"({target}_v)(fabs((float)({value})) < 0x1p31f ? (int)({value}) : 0)"
