@@ -21,7 +21,7 @@ LANE, STEP = 1, 2
 # A call of any other function keeps a loop from being vectorised: see core/intel_builtins.cl.
 _SLOW_CALL = re.compile(r"\b(?!sqrt|fabs|floor|fma)[a-z]\w*\(")
 
-_SERIES = re.compile(r"\b(exp|tanh)_of\(")  # of core/functions.cl
+_SERIES = re.compile(r"\b((exp|tanh|erf)_of|normal_cdf|gelu_derivative)\(")
 
 
 class Kind(Enum):

@@ -1,4 +1,5 @@
 // Lays many contiguous parts end to end. A part that is not used is empty.
+#include "core/copy_run.cl"
 #include "core/types.cl"
 
 #define EIGHT_PARTS(DO, n) DO(n##0) DO(n##1) DO(n##2) DO(n##3) DO(n##4) DO(n##5) DO(n##6) DO(n##7)
@@ -11,7 +12,7 @@ typedef struct {
 #define PARAMETER(n) , global const STORAGE(T) *part_##n
 #if CPU_SCHEDULE
 static __attribute__((noinline)) void copy_run(global STORAGE(T) *to, global const STORAGE(T) *from, long first, long end) {
-  VECTOR_LOOP for (long i = first; i < end; i++) to[i] = from[i];
+  COPY_RUN(global, to + first, from + first, end - first);
 }
 #define COPY(n)                                                                                               \
   copy_run(out + parts.bounds[n], part_##n + parts.source[n], max(first - parts.bounds[n], 0L),               \

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import work_items
+from custom_backend.kernels.core.walk import ONE_CORE_BYTES, work_items
 from custom_backend.view import View, contiguous_strides
 
 _PARAMS = block("copy/cat_flat.cl", "FlatParts")
@@ -36,6 +36,8 @@ def copy_end_to_end(target: View, parts: Sequence[View], dim: int) -> bool:
             source=[part.offset for part in batch] + [0] * unused,
         )
         buffers = [part.buffer for part in batch] + [device.placeholder] * unused
-        items = work_items(device.schedule, bounds[-1] - bounds[0] + 1)
+        count = bounds[-1] - bounds[0] + 1
+        is_light = device.schedule.is_cpu and count * dtype.size <= ONE_CORE_BYTES
+        items = 1 if is_light else work_items(device.schedule, count)
         device.launch(program, items, layout, target.buffer, *buffers)
     return True

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.lines import items_for
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import dims_of, merged
+from custom_backend.kernels.core.walk import ONE_CORE_BYTES, dims_of, merged
 from custom_backend.view import View
 
 _PARAMS = block("copy/cat_rows.cl", "RowParts")
 _PARTS = 8  # in a launch, as in cat_rows.cl
 _LONG_COLUMN = 1024
-_ELEMENTS_A_COST = 4  # a copy is light, so a small one stays on one core
+_BYTES_A_RUN = 64  # starting a run costs about as much as copying these
 
 
 class _Layout(NamedTuple):
@@ -59,11 +59,12 @@ def _as_rows(destination: View, part: View, order: list[int], split: int) -> _La
 def _launch(pairs: Sequence[tuple[View, View]], layouts: list[_Layout]) -> None:
     (target, source), unused = pairs[0], _PARTS - len(pairs)
     device, widths, zeros = target.device, [layout.width for layout in layouts], [0] * unused
+    rows, cost = layouts[0].rows, sum(widths) * target.dtype.size + _BYTES_A_RUN * len(pairs)
     device.launch(
         kernel(device, "copy/cat_rows.cl", "cat_rows", T=target.bits().dtype),
-        items_for(device.schedule, layouts[0].rows, sum(widths) // _ELEMENTS_A_COST + len(pairs)),
+        1 if cost * rows <= ONE_CORE_BYTES // 2 else items_for(device.schedule, rows, cost),
         _PARAMS.pack(
-            rows=layouts[0].rows,
+            rows=rows,
             row_stride=layouts[0].target_stride,
             target=[destination.offset for destination, _ in pairs] + zeros,
             source=[part.offset for _, part in pairs] + zeros,

@@ -5,6 +5,30 @@
 
 #define SIDE (NATIVE_CPU ? 64 : 16)
 
+#if NATIVE_CPU && T_BYTES <= 8
+#define IN_REGISTERS 1
+#if T_BYTES == 8
+#define WIDTH 8
+#else
+#define WIDTH 16
+#endif
+
+// Parting the even lanes from the odd ones, once for each bit of a lane's number, transposes a square.
+INLINE void transpose_square(global STORAGE(T) *to, global const STORAGE(T) *from, long out_step, long in_step) {
+  typedef STORAGE(T) Row __attribute__((ext_vector_type(WIDTH)));
+  Row rows[WIDTH], parted[WIDTH];
+  UNROLL for (int r = 0; r < WIDTH; r++) rows[r] = PASTE(vload, WIDTH)(0, from + r * in_step);
+  UNROLL for (int bit = 1; bit < WIDTH; bit *= 2) {
+    UNROLL for (int r = 0; r < WIDTH / 2; r++) {
+      parted[r] = (Row)(rows[2 * r].even, rows[2 * r + 1].even);
+      parted[r + WIDTH / 2] = (Row)(rows[2 * r].odd, rows[2 * r + 1].odd);
+    }
+    UNROLL for (int r = 0; r < WIDTH; r++) rows[r] = parted[r];
+  }
+  UNROLL for (int r = 0; r < WIDTH; r++) PASTE(vstore, WIDTH)(rows[r], 0, to + r * out_step);
+}
+#endif
+
 // out[i + j * out_step] = in[i * in_step + j]
 KERNEL transpose(Walk walk, global STORAGE(T) *out, global const STORAGE(T) *in, long is, long js, long out_step,
                  long in_step) {
@@ -21,7 +45,13 @@ KERNEL transpose(Walk walk, global STORAGE(T) *out, global const STORAGE(T) *in,
     const int rows = min(is - i, (long)SIDE), columns = min(js - j, (long)SIDE);
     global const STORAGE(T) *from = in + matrix.at[1] + i * in_step + j;
     global STORAGE(T) *to = out + matrix.at[0] + j * out_step + i;
-#if CPU_SCHEDULE
+#if IN_REGISTERS
+    // Both sides are at least a square long, so the last one can overlap the one before.
+    for (int c = 0; c < columns; c += WIDTH) for (int r = 0; r < rows; r += WIDTH) {
+      const int row = min(r, rows - WIDTH), column = min(c, columns - WIDTH);
+      transpose_square(to + column * out_step + row, from + row * in_step + column, out_step, in_step);
+    }
+#elif CPU_SCHEDULE
     for (int r = 0; r < rows; r++) {
       prefetch_row(from + r * in_step + SIDE, SIDE * sizeof *from);
       VECTOR_LOOP for (int c = 0; c < columns; c++) tile[r][c] = from[r * in_step + c];

@@ -40,12 +40,14 @@
 #define OUTER_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
 // OpenCL's own prefetch() is slower on Intel's runtime and does nothing on PoCL.
 #define PREFETCH(pointer) __builtin_prefetch(pointer)
+#define UNLIKELY(condition) __builtin_expect(condition, 0)
 #else
 #define VECTOR_LOOP
 #define LANE_LOOP
 #define ONE_VECTOR_LOOP
 #define OUTER_LOOP
 #define PREFETCH(pointer)
+#define UNLIKELY(condition) (condition)
 #endif
 
 #if NATIVE_CPU && defined(cl_intel_vec_len_hint)

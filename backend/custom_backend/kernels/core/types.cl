@@ -1,6 +1,6 @@
 // Every dtype has a storage type (_stored), a value type for arithmetic (_v), _decode and _encode.
 #include "core/common.cl"
-#include "core/int64_casts.cl"
+#include "core/int64.cl"
 
 #define STORAGE(dtype) PASTE(dtype, _stored)
 #define VALUE(dtype) PASTE(dtype, _v)

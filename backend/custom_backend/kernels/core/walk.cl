@@ -52,7 +52,9 @@ INLINE Run element_at(const Walk *walk, long position) {
 }
 
 INLINE void advance(const Walk *walk, Run *run) {
-  UNROLL for (int k = 0; k < OPERANDS; k++) run->at[k] -= run->coordinate[0] * walk->stride[k][0];
+  if (!NATIVE_CPU || UNLIKELY(run->coordinate[0] != 0)) {
+    UNROLL for (int k = 0; k < OPERANDS; k++) run->at[k] -= run->coordinate[0] * walk->stride[k][0];
+  }
   run->coordinate[0] = 0;
   bool carry = true;
   UNROLL for (int d = 1; d < RANK; d++) {
@@ -85,7 +87,7 @@ INLINE void advance(const Walk *walk, Run *run) {
        first += BLOCK)
 #define PREFETCH_AHEAD(run, operand, array, first, last)                                  \
   if (STEP_CLASS(operand) == 1)                                                           \
-  prefetch_row((array) + (run).at[operand] + (first) + 8 * BLOCK, ((last) - (first)) * sizeof *(array))
+  prefetch_row((array) + (run).at[operand] + (first) + 8 * BLOCK, BLOCK * sizeof *(array))
 
 // This work-item's share of the walk: long runs on the cpu schedule, single elements on the gpu's.
 #if CPU_SCHEDULE

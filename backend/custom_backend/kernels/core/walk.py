@@ -15,6 +15,8 @@ from custom_backend.runtime.variables import Packed, PatchableStruct
 from custom_backend.view import Ints, View
 
 GRAIN = 16384  # fewer positions are not worth waking another core for
+# One core streams this much from its caches in the time that sharing a launch would cost.
+ONE_CORE_BYTES = 1 << 20
 _OTHER_ARGUMENT_BYTES = 160
 _FEW_POSITIONS = 2**31
 ANY_STEP = 2

@@ -1,5 +1,6 @@
 // out = table[index * stride] at every position. Operands: out, table, index.
 // CHECKING: the index is the user's, and is checked here. Otherwise it holds resolved slots.
+#include "core/copy_run.cl"
 #include "core/status.cl"
 #include "core/types.cl"
 #include "core/walk.cl"
@@ -43,9 +44,11 @@ KERNEL gather(Walk walk, global Element *out, global const Element *table,
     const long given = index[run.at[2]];
     if (in_range(given, low, size)) {
       global const Element *row = table + wrapped(given, size) * stride;
-      VECTOR_LOOP for (long i = 0; i < run.length; i++) {
-        out[AT(walk, run, 0, i)] = row[AT(walk, run, 1, i)];
-      }
+#if STEP_CLASS(0) == 1 && STEP_CLASS(1) == 1
+      COPY_RUN(global, out + run.at[0], row + run.at[1], run.length);
+#else
+      VECTOR_LOOP for (long i = 0; i < run.length; i++) out[AT(walk, run, 0, i)] = row[AT(walk, run, 1, i)];
+#endif
     } else {
       bad = 1;
       for (long i = 0; i < run.length; i++) out[AT(walk, run, 0, i)] = (Element)0;

@@ -5,10 +5,19 @@
 // No divisor may trap: zero is reported apart, and the lowest integer over -1 wraps.
 INLINE bool is_minus_one(Value b) { return b < 0 && b == (Value)-1; }
 INLINE Value safe_divisor(Value b) { return b == 0 || is_minus_one(b) ? 1 : b; }
+INLINE Value scalar_remainder(Value a, Value b) { return a % safe_divisor(b); }
+#if DIVIDES_IN_FLOAT64 && (T_IS_INT || T_BYTES < 4)
+INLINE Value truncated_quotient(Value a, Value b) {
+  if (T_BYTES == 8) return int64_quotient(a, b ? b : 1);
+  return is_minus_one(b) ? negate(a) : (int)((double)a / safe_divisor(b));
+}
+INLINE Value truncated_remainder(Value a, Value b) { return add(a, negate(multiply(truncated_quotient(a, b), b ? b : 1))); }
+#else
 INLINE Value truncated_quotient(Value a, Value b) { return is_minus_one(b) ? negate(a) : a / safe_divisor(b); }
-INLINE Value truncated_remainder(Value a, Value b) { return a % safe_divisor(b); }
+#define truncated_remainder scalar_remainder
+#endif
 
-INLINE bool rounds_down(Value a, Value b) { return truncated_remainder(a, b) != 0 && (a < 0) != (b < 0); }
+INLINE bool rounds_down(Value a, Value b) { return (truncated_remainder(a, b) != 0) & ((a < 0) != (b < 0)); }
 INLINE Value floored_quotient(Value a, Value b) { return truncated_quotient(a, b) - rounds_down(a, b); }
 INLINE Value floored_remainder(Value a, Value b) { return truncated_remainder(a, b) + (rounds_down(a, b) ? b : 0); }
 
@@ -25,7 +34,7 @@ INLINE Value power(Value base, Value exponent) {
 
 INLINE Value common_divisor(Value a, Value b) {
   for (a = magnitude(a), b = magnitude(b); a != 0;) {
-    const Value rest = truncated_remainder(b, a);
+    const Value rest = scalar_remainder(b, a);
     b = a;
     a = rest;
   }
@@ -50,6 +59,17 @@ INLINE Value shifted_right(Value a, Value count) { return shifts_out(count) ? -(
 #define stored(a) (a)
 #endif
 
+#if T_BYTES < 4 && USES_VECTORS
+INLINE Lanes stored_lanes(Lanes a) {
+  Value lanes[16];
+  vstore16(a, 0, lanes);
+  LANE_LOOP for (int lane = 0; lane < 16; lane++) lanes[lane] = stored(lanes[lane]);
+  return vload16(0, lanes);
+}
+#else
+#define stored_lanes stored
+#endif
+
 INLINE Lanes floored_remainder(Lanes a, Lanes b) {
   const Lanes rest = fmod(a, b);
   return rest != 0 && (b < 0) != (rest < 0) ? rest + b : rest;
@@ -63,9 +83,7 @@ INLINE Lanes floored_remainder(Lanes a, Lanes b) {
     const Lanes whole = floor(quotient), nearest = quotient - whole > 0.5f ? whole + 1 : whole;     \
     return b == 0 ? a / b : quotient == 0 ? copysign((Lanes)0, a / b) : nearest;                    \
   }
-#if T_BYTES >= 4 || !USES_VECTORS
-DEFINE_FLOORED_QUOTIENT(floored_quotient, stored)
-#endif
+DEFINE_FLOORED_QUOTIENT(floored_quotient, stored_lanes)
 DEFINE_FLOORED_QUOTIENT(wide_floored_quotient, )
 
 INLINE Value next_after(Value a, Value b) {
@@ -81,15 +99,28 @@ INLINE Value next_after(Value a, Value b) {
 #endif
 }
 
+INLINE Value split_exponent(Value a, int *exponent) {
+#if T_BYTES <= 4 && NATIVE_CPU  // a call would keep the loop scalar
+  const bool is_subnormal = fabs(a) < FLT_MIN, has_none = (a == 0) | !(fabs(a) < INFINITY);
+  const uint bits = as_uint(is_subnormal ? a * 0x1p24f : a);
+  *exponent = has_none ? 0 : (int)(bits >> 23 & 0xff) - (is_subnormal ? 150 : 126);
+  return has_none ? a : as_float((bits & 0x807fffff) | 0x3f000000);
+#else
+  const Value mantissa = frexp(a, exponent);
+  if (!isfinite(a)) *exponent = 0;
+  return mantissa;
+#endif
+}
+
 INLINE Value mantissa_of(Value a) {
   int exponent;
-  return frexp(a, &exponent);
+  return split_exponent(a, &exponent);
 }
 
 INLINE int exponent_of(Value a) {
   int exponent;
-  frexp(a, &exponent);
-  return isfinite(a) ? exponent : 0;
+  split_exponent(a, &exponent);
+  return exponent;
 }
 
 // A runtime's cosine may miss its peaks by an ULP, which shows at the ends of a window.
@@ -111,6 +142,23 @@ INLINE Lanes log_add_exp(Lanes a, Lanes b, Value unit) {
   return isinf(a) && a == b ? a : sum;
 }
 
+// From 1 on it is 1 - erfc, whose error hardly shows. In float32, minimax polynomials give erf - a and log(erfc).
+INLINE Lanes erf_of(Lanes a) {
+#if T_BYTES == 8 || USES_VECTORS
+  return fabs(a) < 1 ? erf(a) : copysign(1 - erfc(fabs(a)), a);
+#else
+  const float near_terms[] = {7.80690316e-05f, -0.00079978531f, 0.0051871622f, -0.0268533472f, 0.112835787f, -0.37612626f, 0.128379166f};
+  const float far_terms[] = {0.000104254337f, -0.00153238664f, 0.00951754395f, -0.041296836f, -0.843164921f, -2.63896322f, -1.84960556f};
+  const Lanes square = a * a, beyond = (fabs(a) > 4 ? 4 : fabs(a)) - 1;
+  Lanes near = near_terms[0], far = far_terms[0];
+  UNROLL for (int k = 1; k < 7; k++) {
+    near = fma(near, square, near_terms[k]);
+    far = fma(far, beyond, far_terms[k]);
+  }
+  return square < 1 ? fma(near, a, a) : copysign(1 - softmax_term(far), a);
+#endif
+}
+
 #define SQRT_HALF ((Value)0.70710678118654752440)
 #define SQRT_TWO_OVER_PI ((Value)0.79788456080286535588)
 #define GELU_CUBIC ((Value)0.044715)
@@ -118,8 +166,23 @@ INLINE Lanes log_add_exp(Lanes a, Lanes b, Value unit) {
 // The CPU forms these gates as (1 + erf) / 2 and (1 + tanh) / 2, which magnifies the last bit of
 // erf or tanh for negative inputs. So they are worked out accurately, and then rounded as it does.
 INLINE Lanes rounded_near_one(Lanes twice) { return 0.5f * (1 + (twice - 1)); }
-INLINE Lanes normal_cdf(Lanes a) { return rounded_near_one(erfc(-a * SQRT_HALF)); }
-INLINE Lanes gelu_derivative(Lanes a) { return normal_cdf(a) + a * (0.5f * SQRT_TWO_OVER_PI) * exp(-0.5f * a * a); }
+INLINE Lanes normal_cdf(Lanes a) {
+#if T_BYTES == 8 || USES_VECTORS
+  return rounded_near_one(erfc(-a * SQRT_HALF));
+#else
+  // Only its absolute error counts, so one minimax polynomial gives log(erfc) throughout.
+  const float terms[] = {-7.60623095e-07f, 1.31235265e-05f, -6.4672844e-05f, -0.000239415793f, 0.00506579177f, -0.0364890955f, -0.318271548f, -0.797887683f};
+  const float size = fabs(a) > 6 ? 6 : fabs(a);
+  float slope = terms[0];
+  UNROLL for (int k = 1; k < 8; k++) slope = fma(slope, size, terms[k]);
+  int power;
+  const float series = reduced_exp(slope * size, &power);
+  return 0.5f + copysign(fma(series, -as_float(((uint)power + 126) << 23), 0.5f), a);
+#endif
+}
+#if T_BYTES == 8 || !USES_VECTORS
+INLINE Lanes gelu_derivative(Lanes a) { return normal_cdf(a) + a * (0.5f * SQRT_TWO_OVER_PI) * exp_of(-0.5f * a * a); }
+#endif
 INLINE Lanes gelu_logit(Lanes a) { return 2 * SQRT_TWO_OVER_PI * (a + GELU_CUBIC * (a * a * a)); }
 INLINE Lanes gelu_gate(Lanes a) { return rounded_near_one(2 * sigmoid_of(gelu_logit(a))); }
 

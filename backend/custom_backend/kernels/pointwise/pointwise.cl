@@ -1,7 +1,7 @@
 // out = FORMULA(a, b, ...) at every position. pointwise.py declares and loads the inputs.
 //
-// With PACKS_RUNS, the runs are too short for vectors, and `out` is dense. So the inputs that are not dense
-// are first copied side by side for many runs, and those then count as one block.
+// With COPIES_RUNS, it only copies short contiguous runs. With PACKS_RUNS, the runs are too short for vectors, and `out` is dense.
+// So the inputs that are not dense are first copied side by side for many runs, and those then count as one block.
 #if PACKS_RUNS
 #define BLOCK 256
 #define SHORT_RUN 16
@@ -11,6 +11,7 @@
 #define BLOCK 128  // as much as one prefetch_row covers
 #endif
 #include "pointwise/pointwise_values.cl"
+#include "core/copy_run.cl"
 #include "core/status.cl"
 #include "core/tensor_lists.cl"
 
@@ -20,8 +21,11 @@
 #define LOAD_LANES(name) const Lanes name = vload16(part, name##_lanes);
 
 #if PACKS_RUNS
-#define DECLARE_PACKED(name, type, element) type name##_packed[BLOCK];
-#define PACK(name, type, element) name##_packed[last - first + i] = element;
+#define DECLARE_PACKED(name, type, how, element) type name##_packed[BLOCK];
+#define PACK(name, type, how, element) how(name##_packed + (last - first), element)
+#define CONTIGUOUS(packed, element) { const int i = 0; COPY_RUN(private, packed, &element, run.length); }
+#define STRIDED(packed, element) \
+  UNROLL for (int i = 0; i < SHORT_RUN; i++) { if (i == run.length) break; (packed)[i] = element; }
 #define OFFSET(operand) (walk.offset[operand] + i)
 #else
 #define OFFSET(operand) AT(walk, run, operand, i)
@@ -36,22 +40,24 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
   FOR_EACH_TENSOR {
     TAKE(global STORAGE(OUT) *, out)
     EACH_PARAMETER(TAKE)
+#if COPIES_RUNS
+    FOR_EACH_RUN(walk, run) COPY_RUN(global, out + run.at[0], a_in + run.at[1], run.length);
+#else
 #if PACKS_RUNS
     long last = get_global_id(0) * walk.chunk;
     for (Run run = run_between(&walk, last, last + walk.chunk); run.length > 0;) {
       const long first = last;
       EACH_PACKED(DECLARE_PACKED)
       for (; run.length > 0 && last - first + run.length <= BLOCK; last += run.length, advance(&walk, &run)) {
-        UNROLL for (int i = 0; i < SHORT_RUN; i++) {
-          if (i == run.length) break;
-          EACH_PACKED(PACK)
-        }
+        EACH_PACKED(PACK)
       }
 #else
     FOR_EACH_RUN(walk, run) FOR_EACH_BLOCK(run, first, last) {
 #if PREFETCHES_STREAMS
-      PREFETCH_AHEAD(run, 0, out, first, last);
-      PREFETCH_INPUTS
+      if (run.length >= BLOCK) {
+        PREFETCH_AHEAD(run, 0, out, first, last);
+        PREFETCH_INPUTS
+      }
 #endif
 #endif
 #if USES_VECTORS
@@ -80,5 +86,6 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
       }
 #endif
     }
+#endif
   }
 }

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from custom_backend.dtypes import INT64, DType
+from custom_backend.dtypes import BITS, INT64, DType
 from custom_backend.kernels.core.bounds import flag_of
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel
 from custom_backend.kernels.core.tensor_lists import Operands, launch_each
-from custom_backend.kernels.core.walk import GRAIN, Walk, cached_walk
+from custom_backend.kernels.core.walk import GRAIN, ONE_CORE_BYTES, Walk, cached_walk
 from custom_backend.runtime import native
 from custom_backend.runtime.buffer import Argument, Buffer
 from custom_backend.runtime.device import Device
@@ -22,10 +22,9 @@ from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Constant, Ints, View, broadcast_strides
 
-# One core streams this much from its caches in the time that sharing a launch would cost.
-_ONE_CORE_BYTES = 1 << 20
 _SHORT_RUN = 16  # as in pointwise.cl
 _LONG_RUN = 64
+_COPIED_RUN = 512  # longer ones gain from prefetching
 _LIGHT_FUNCTIONS = {"add", "add_scaled", "equal", "fma", "maximum", "minimum", "multiply", "negate"}
 
 
@@ -125,19 +124,18 @@ def _prepare(
     walk = cached_walk(device, schedule, sizes, tuple(strides), True)
     if schedule.is_cpu and walk.chunks > 1 and _is_light(formula, walk):
         moved = out.size + sum(layout[0].size for layout in layouts if len(layout) == 3)
-        if walk.count * moved <= _ONE_CORE_BYTES:
+        if walk.count * moved <= ONE_CORE_BYTES:
             walk = cached_walk(device, schedule, sizes, tuple(strides), True, walk.count)
     inputs = [((Constant, Position, View)[len(layout) - 1], layout[0]) for layout in layouts]
     macros: Macros = {**walk.macros}
-    packed: list[int] = []
-    if (
-        schedule.is_cpu
-        and walk.count >= GRAIN
-        and walk.inner.size < _SHORT_RUN
-        and walk.is_dense(0)
-    ):
-        macros["PACKS_RUNS"] = True
-        packed = [operand for operand in range(len(strides)) if not walk.is_dense(operand)]
+    packed: dict[int, int] = {}
+    is_copy = formula.expression == "a" and inputs == [(View, out)] and formula.result is out
+    if schedule.is_cpu and walk.count >= GRAIN:
+        if is_copy and out in BITS.values() and walk.inner.strides == (1, 1) and walk.inner.size < _COPIED_RUN:
+            macros["COPIES_RUNS"] = True
+        elif walk.inner.size < _SHORT_RUN and walk.is_dense(0):
+            macros["PACKS_RUNS"] = True
+            packed = {n: step for n, step in enumerate(walk.inner.strides) if not walk.is_dense(n)}
     return _kernel(device, formula, out, inputs, checks_status, macros, packed), walk
 
 
@@ -157,9 +155,9 @@ def _kernel(
     inputs: Sequence[_Input],
     checks_status: bool,
     walk_macros: Macros,
-    packed: Sequence[int] = (),
+    packed: dict[int, int] | None = None,
 ) -> cl.Kernel:
-    """`packed` has the numbers of the operands to pack, if the macros ask for that."""
+    """`packed` has the operands to pack, if the macros ask for that, and their steps along a run."""
     parameters, prefetches, packs, loads, operand = [], [], [], [], 0
     for name, (kind, dtype), wanted in zip(ascii_lowercase, inputs, formula.inputs, strict=False):
         operand += kind is not Constant
@@ -172,9 +170,10 @@ def _kernel(
             parameters.append(f"DO(global const STORAGE({dtype}) *, {name}_in)")
             element = f"{name}_in[OFFSET({operand})]"
             prefetches.append(f"PREFETCH_AHEAD(run, {operand}, {name}_in, first, last);")
-        if kind is not Constant and operand in packed:
+        if kind is not Constant and packed and operand in packed:
             in_run = element.replace(f"OFFSET({operand})", f"AT(walk, run, {operand}, i)")
-            packs.append(f"DO({name}, STORAGE({dtype}), {in_run})")
+            how = "CONTIGUOUS" if kind is View and packed[operand] == 1 else "STRIDED"
+            packs.append(f"DO({name}, STORAGE({dtype}), {how}, {in_run})")
             element = f"{name}_packed[i - first]"
         value = rounded(f"DECODE({dtype}, {element})", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")

@@ -11,6 +11,12 @@ typedef double16 Lanes;
 typedef float16 Lanes;
 #endif
 
+#if USES_VECTORS
+#define IN_ANY_LANE(condition) any(condition)
+#else
+#define IN_ANY_LANE(condition) (condition)
+#endif
+
 #if T_IS_FLOAT
 #define PI ((Value)3.14159265358979323846)
 #define LN_2 ((Value)0.69314718055994530942)

@@ -1,19 +1,12 @@
 // Special functions, from their series, integrals and recurrences. They run in float64 where that is
 // fast, which makes them accurate to an ULP of a narrower type. special_narrow.cl has quicker forms of some.
-#include "pointwise/pointwise_values.cl"
+#include "pointwise/bernoulli.cl"
 
 #define EPSILON (T_BYTES == 8 ? 0x1p-53f : 0x1p-24f)
 #define SQRT_PI ((Value)1.77245385090551602730)
 #define SQRT_2 ((Value)1.41421356237309504880)
 #define EULER ((Value)0.57721566490153286061)
 #define MAX_TERMS 4000
-
-// B(2k), the Bernoulli numbers, for k from 1.
-INLINE Value bernoulli(int k) {
-  const Value numerators[] = {1, -1, 1, -1, 5, -691, 7, -3617, 43867, -174611};
-  const Value denominators[] = {6, 30, 42, 30, 66, 2730, 6, 510, 798, 330};
-  return numerators[k - 1] / denominators[k - 1];
-}
 
 INLINE Value digamma(Value a) {
   if (a == 0) return copysign((Value)INFINITY, -a);
@@ -238,16 +231,15 @@ INLINE Value incomplete_gamma(Value a, Value x, bool upper) {
 }
 
 // Orthogonal polynomials of degree n: p(0) = 1, p(1) = first, and p(k + 1) = next(p(k), p(k - 1)).
-#define DEFINE_POLYNOMIAL(name, next)                            \
-  INLINE Value name(Value a, Value degree, Value first) {        \
-    if (!(degree >= 1)) return degree > -1;                      \
-    Value before = 1, now = first;                               \
-    for (long k = 1; k + 1 <= degree && now == now; k++) {       \
-      const Value after = next;                                  \
-      before = now;                                              \
-      now = after;                                               \
-    }                                                            \
-    return now;                                                  \
+#define DEFINE_POLYNOMIAL(name, next)                                    \
+  INLINE Lanes name(Lanes a, Lanes degree, Lanes first) {                \
+    Lanes before = 1, now = first;                                       \
+    for (Value k = 1; IN_ANY_LANE(k + 1 <= degree && now == now) && k + 1 > k; k++) { \
+      const Lanes after = k + 1 <= degree ? next : now;                  \
+      before = now;                                                      \
+      now = after;                                                       \
+    }                                                                    \
+    return degree >= 1 ? now : degree > -1 ? (Lanes)1 : 0;               \
   }
 DEFINE_POLYNOMIAL(chebyshev, 2 * a * now - before)
 DEFINE_POLYNOMIAL(hermite, 2 * a * now - 2 * k * before)

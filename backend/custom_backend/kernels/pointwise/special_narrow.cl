@@ -1,12 +1,11 @@
 // Special functions for results narrower than float64, computed in float64. They need only ten digits,
-// so each is a fixed polynomial or a fixed number of steps, which suits vectors. special.cl has the exact forms.
+// so each is a polynomial, or a loop whose lanes step together, which suits vectors. special.cl has the exact forms.
+#include "pointwise/bernoulli.cl"
 #include "pointwise/special_fits.cl"
 
 #if USES_VECTORS
-#define IN_ANY_LANE(condition) any(condition)
 #define ROUGH_LOG(a) convert_double16(log(convert_float16(a)))
 #else
-#define IN_ANY_LANE(condition) (condition)
 #define ROUGH_LOG(a) log(a)
 #endif
 #define OF_ORDER(order, prefix, suffix, a) (order ? prefix##1##suffix(a) : prefix##0##suffix(a))
@@ -21,16 +20,28 @@ INLINE Lanes inverse_erf(Lanes a, Lanes complement) {
 
 INLINE Lanes normal_quantile(Lanes p) { return M_SQRT2 * inverse_erf(2 * p - 1, 4 * p * (1 - p)); }
 
+// exp(a^2) erfc(a)
+INLINE Lanes scaled_erfc(Lanes a) {
+  const Lanes r = 0.5 / (a * a), near = a < 25 ? a : 0;
+  return a < 25 ? exp(near * near) * erfc(near) : (1 - r * (1 - 3 * r * (1 - 5 * r))) * (M_2_SQRTPI / 2) / a;
+}
+
+INLINE Lanes log_normal_cdf(Lanes a) {
+  const Lanes t = a * M_SQRT1_2, tail = erfc(fabs(t)) / 2;
+  Lanes result = a < 0 ? log(tail) : log1p(-tail);
+  if (IN_ANY_LANE(t < -25)) result = t < -25 ? log(scaled_erfc(-t) / 2) - t * t : result;
+  return result;
+}
+
 // The gamma functions shift their argument to where their asymptotic series holds, and reflect a negative one.
 #define SHIFT 7
 
 // The sum of B(2k) r^(2k - 2) over the Bernoulli numbers B. Each term is divided by the first `factors` of 2k and 2k - 1.
 INLINE Lanes bernoulli_series(Lanes r, int factors) {
-  const double numbers[] = {1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730, 7. / 6, -3617. / 510};
   Lanes sum = 0;
   UNROLL for (int k = 8; k > 0; k--) {
     const int divisor = (factors > 0 ? 2 * k : 1) * (factors > 1 ? 2 * k - 1 : 1);
-    sum = fma(sum, r * r, (Lanes)(numbers[k - 1] / divisor));
+    sum = fma(sum, r * r, (Lanes)(bernoulli(k) / divisor));
   }
   return sum;
 }
@@ -65,6 +76,73 @@ INLINE Lanes trigamma(Lanes a) {
   if (!IN_ANY_LANE(a < 0)) return result;
   const Lanes ratio = PI / sin(PI * a);  // so, as on the CPU, huge but finite at the poles
   return a < 0 ? ratio * ratio - result : result;
+}
+
+// x^-s, for an integer s where x is negative. It is quicker than pow, and has digits enough.
+INLINE Lanes inverse_power(Lanes x, Lanes s) {
+  const Lanes size = fabs(x) == 1 ? 1 : exp(-s * log(fabs(x)));
+  return x < 0 && s / 2 != floor(s / 2) ? -size : size;
+}
+
+// Hurwitz's, by the Euler-Maclaurin formula. A lane stops adding terms once they no longer count.
+INLINE Lanes zeta(Lanes s, Lanes q) {
+  const Lanes undefined = s < 1 || s != s || q != q ? NAN : s == 1 || (q <= 0 && q == floor(q)) ? INFINITY : q < 0 && s != floor(s) ? NAN : (Lanes)0;
+  Lanes x = undefined == 0 ? q : SHIFT, sum = 0, term = inverse_power(x, s);
+#define GOES_ON (undefined == 0 && (x < 0 || (x < SHIFT + s && fabs(term) * (1 + x / (s - 1)) > 0x1p-40 * fabs(sum))))
+  for (; IN_ANY_LANE(GOES_ON); term = inverse_power(x, s)) {
+    const Lanes step = GOES_ON ? (Lanes)1 : 0;
+    sum = step != 0 ? sum + term : sum;
+    x += step;
+  }
+#undef GOES_ON
+  const Lanes r = 1 / x;
+  Lanes factor = s * r / 2, series = 0.5 + x / (s - 1);
+  UNROLL for (int k = 1; k <= 6; k++) {
+    series += bernoulli(k) * factor;
+    factor *= (s + 2 * k - 1) * (s + 2 * k) * (r * r * (1.0 / ((2 * k + 1) * (2 * k + 2))));
+  }
+  return undefined != 0 ? undefined : sum + (x < SHIFT + s ? term : term * series);
+}
+
+// For an order of 2 or more.
+INLINE Lanes polygamma(Lanes order, Lanes a) {
+  Lanes factor = -1;
+  for (double k = 1; IN_ANY_LANE(k <= order && fabs(factor) < INFINITY); k++) factor *= -k;
+  return factor * zeta(order + 1, a);
+}
+
+// The regularised incomplete gamma function, or its complement: by its series up to a little past the peak,
+// and by a continued fraction beyond.
+INLINE Lanes incomplete_gamma(Lanes a, Lanes x, bool upper) {
+  const Lanes limit = a == 0 || x == INFINITY ? (Lanes)!upper : x == 0 || a == INFINITY ? (Lanes)upper : -1;
+  const Lanes known = !(a >= 0 && x >= 0) || (a == x && (a == 0 || a == INFINITY)) ? NAN : limit;
+  a = known == -1 ? a : 1, x = known == -1 ? x : 1;
+  const Lanes power = a * log(x), scale = exp(power - x - log_gamma(a));
+  const Lanes near = x < a + 3 ? x : 0;
+  Lanes term = 1, sum = 1;
+  for (double k = 1; k < 1 << 20 && IN_ANY_LANE(term > 0x1p-50); k += 2) {
+    const Lanes share = term * near / ((a + k) * (a + k + 1));
+    sum += share * (a + k + 1) + (term = share * near);
+  }
+  Lanes result = upper ? 1 - sum * scale / a : sum * scale / a;
+  if (upper && IN_ANY_LANE(a < 1e-4)) {  // where 1 minus the lower function would cancel
+    term = 1, sum = 0;
+    for (int k = 1; k < 28; k++) term *= -near / k, sum += term / (a + k);
+    const Lanes exponent = power + a * (0.57721566490153286061 - a * (PI * PI / 12 - a * 0.40068563438653142847));
+    result = a < 1e-4 ? -expm1(exponent) - exp(exponent) * a * sum : result;
+  }
+  if (IN_ANY_LANE(near == 0)) {
+    // Steed's method, in which each term adds a correction to the fraction so far.
+    const Lanes first = near == 0 ? x + 1 - a : INFINITY;
+    Lanes ratio = 1 / first, change = ratio, fraction = ratio;
+    for (double k = 1; k < 1 << 20 && IN_ANY_LANE(fabs(change) > 0x1p-38 * fraction); k++) {
+      const Lanes before = k * (a - k) * ratio;
+      ratio = 1 / (first + 2 * k + before);
+      fraction += change *= -before * ratio;
+    }
+    result = near != 0 ? result : upper ? scale * fraction : 1 - scale * fraction;
+  }
+  return known == -1 ? result : known;
 }
 
 // The modified Bessel function I of order 0 or 1, over exp |a|.

@@ -69,7 +69,10 @@ INLINE State combine(State a, State b) {
 // COMBINE is the combined value, or if INDEXED whether the later one wins.
 INLINE State combine(State earlier, State later) {
   const Value a = earlier.value, b = later.value;
-#if INDEXED
+#if INDEXED && SELDOM_CHANGES
+  if (UNLIKELY(COMBINE)) return later;  // a branch, since a select would make each step wait for the last
+  return earlier;
+#elif INDEXED
   return COMBINE ? later : earlier;
 #else
   return state_of(COMBINE, 0);

@@ -132,6 +132,7 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
   // The terms of a batch are made in one loop and combined in another, with explicit vectors: Intel's
   // compiler turns an array of accumulators into gathers and scatters.
 #define BATCH 256
+#define LANES 16
 #define INPUT_OFFSET(k) (output.at[k] + AT(inputs, run, k, first + i))
 #define AHEAD(k, array)                            \
   for (int line = 0; line < count; line += BLOCK) \
@@ -142,6 +143,25 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
     const Run output = element_at(&outputs, output_index);
     Vec accs = IDENTITY;
     Value rest = IDENTITY;
+#if SHORT_RUNS
+    // A batch gathers the terms of several runs.
+    for (Run run = run_between(&inputs, SPLIT_BEGIN, SPLIT_END); run.length > 0;) {
+      Value terms[BATCH + WIDTH] LINE_ALIGNED;
+      int count = 0;
+      for (const long first = 0; run.length > 0 && count + run.length <= BATCH; count += run.length, advance(&inputs, &run)) {
+        ONE_VECTOR_LOOP for (long i = 0; i < LANES; i++) {
+          if (i < run.length) {
+            LOAD_INPUTS
+            terms[count + i] = (Value)(TERM);
+          }
+        }
+      }
+      Vec batch = IDENTITY;
+      STORE_VEC(batch, terms + count);
+      for (int i = 0; i < count; i += WIDTH) batch = COMBINE_VECS(batch, LOAD_VEC(terms + i));
+      accs = COMBINE_VECS(accs, batch);
+    }
+#else
     FOR_EACH_RUN_BETWEEN(inputs, run, SPLIT_BEGIN, SPLIT_END) {
       for (long first = 0; first < run.length; first += BATCH) {
         const int count = min(run.length - first, (long)BATCH);
@@ -177,6 +197,7 @@ KERNEL reduce(Walk outputs, Walk inputs, SplitParams splits, VALUE(GIVEN) given_
         accs = COMBINE_VECS(accs, batch);
       }
     }
+#endif
 #if WIDTH > 1
     accs.lo = COMBINE_VECS(accs.lo, accs.hi);
     accs.s0123 = COMBINE_VECS(accs.s0123, accs.s4567);

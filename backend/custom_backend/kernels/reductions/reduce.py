@@ -21,7 +21,7 @@ from custom_backend.kernels.core.numbers import (
     wider_dtype,
 )
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import Dim, Walk, ceil_div, work_items
+from custom_backend.kernels.core.walk import GRAIN, Dim, Walk, ceil_div, work_items
 from custom_backend.runtime.device import Device
 from custom_backend.runtime.schedule import Schedule
 from custom_backend.runtime.sizes import cache_by_sizes
@@ -288,6 +288,7 @@ def _program(
         STORED=stored[0],
         CONVERTED_RESULT=converted(f"({spec.project})", spec.compute, out),
         ALONG_INPUTS=along_inputs,
+        SHORT_RUNS=along_inputs and device.schedule.is_cpu and walk.inner.size < _SHORT_ROW and walk.count >= GRAIN,
         PARAMETERS="".join(parameters),
         PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),

@@ -14,6 +14,17 @@ INLINE long first_inside(long place, long dilation) {
   return place >= 0 ? place : dilation == 1 ? 0 : dilation - 1 - (-place - 1) % dilation;
 }
 
+#if FRACTIONAL
+#if T_BYTES == 8
+#define real_of float64_from_int64
+#define truncated int64_from_float64
+#else
+#define real_of float32_from_int64
+#define truncated int64_from_float32
+#endif
+INLINE long whole_part(Value a) { return fabs(a) < 0x1p31f ? (int)a : fabs(a) < 0x1p61f ? truncated(a) : a > 0 ? 1L << 61 : 0; }
+#endif
+
 INLINE Span window(Axis axis, long place, Value sample) {
   Span span;
 #if ADAPTIVE
@@ -23,10 +34,10 @@ INLINE Span window(Axis axis, long place, Value sample) {
   // The CPU rounds every step to T.
 #define ROUNDED(value) DECODE(T, ENCODE(T, value))
   const long spare = axis.size - axis.extent;
-  const Value pace = ROUNDED(ROUNDED(spare) / ROUNDED(max(axis.length - 1, 1L)));
-  const long reached = convert_long_sat(ROUNDED(ROUNDED(ROUNDED(place) + sample) * pace));
-  const long start = (ulong)reached - (ulong)convert_long_sat(ROUNDED(sample * pace));
-  span.begin = place == axis.length - 1 ? spare : clamp(start, 0L, spare);
+  const Value pace = ROUNDED(ROUNDED(real_of(spare)) / ROUNDED(real_of(max(axis.length - 1, 1L))));
+  const long reached = whole_part(ROUNDED(ROUNDED(ROUNDED(real_of(place)) + sample) * pace));
+  const long start = reached - whole_part(ROUNDED(sample * pace));
+  span.begin = place == axis.length - 1 ? spare : min(max(start, 0L), spare);
   span.end = span.begin + axis.extent;
 #else
   span.begin = place * axis.step - axis.padding;

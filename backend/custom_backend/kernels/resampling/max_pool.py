@@ -5,13 +5,14 @@ from math import prod
 from typing import NamedTuple
 
 from custom_backend.dtypes import FLOAT32
-from custom_backend.kernels.copy.copy import apart_from, contiguous_copy
+from custom_backend.kernels.copy.copy import apart_from, contiguous_copy, copy
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import in_memory_order
+from custom_backend.kernels.core.walk import GRAIN, cached_walk, ceil_div
+from custom_backend.runtime.sizes import maximum
 from custom_backend.kernels.resampling.resample import coordinate, without_axes
 from custom_backend.runtime.variables import Packed, joined
-from custom_backend.view import View
+from custom_backend.view import View, scratch, strides_in_order
 
 _AXIS = block("resampling/max_pool.cl", "Axis")
 _AXES = block("resampling/max_pool.cl", "Axes")
@@ -50,6 +51,17 @@ def max_pool(
         return
     source = apart_from(indices, apart_from(out, source))
     rank, spare = len(out.sizes), 3 - len(windows)
+    if adaptive and _gains_from_channels_last(out, source, rank - len(windows) - 1):
+        order = sorted(range(rank), key=lambda dim: dim == rank - len(windows) - 1)
+        pooled, places = (_scratch_in_order(view, order) for view in (out, indices))
+        planes = source
+        if source.strides[order[-1]] != 1:
+            planes = _scratch_in_order(source, order)
+            copy(planes, source)
+        max_pool(pooled, places, planes, windows, lowest, adaptive)
+        copy(out, pooled)
+        copy(indices, places)
+        return
     dims = range(rank - len(windows), rank)
     axes = [_AXIS.pack(size=1, stride=0, length=1, **Window()._asdict())] * spare
     for dim, window in zip(dims, windows, strict=True):
@@ -59,8 +71,11 @@ def max_pool(
     if samples is not None:
         samples = contiguous_copy(samples)
         rows = samples.shaped(out.sizes, samples.strides[:-1] + (0,) * len(windows))
-    places = [coordinate(out, dim) for dim in [-1] * spare + list(dims)]
-    walk = in_memory_order(out, indices, without_axes(source, out.sizes, dims), rows, *places)
+    coordinates = [coordinate(out, dim) for dim in [-1] * spare + list(dims)]
+    operands = (out, indices, without_axes(source, out.sizes, dims), rows, *coordinates)
+    grain = maximum(GRAIN // ceil_div(source.numel, out.numel), 1) if adaptive else None
+    strides = tuple(operand.strides for operand in operands)
+    walk = cached_walk(out.device, out.device.schedule, out.sizes, strides, True, grain)
 
     _, _, across_planes, _, deeper, lower, further = walk.inner.strides
     padded = prod(
@@ -99,3 +114,19 @@ def max_pool(
         _AXES.pack(axis=joined(axes)),
         lowest,
     )
+
+
+def _gains_from_channels_last(out: View, source: View, channels: int) -> bool:
+    """Adaptive windows vary in width, so only planes that lie side by side fill a vector."""
+    return (
+        source.device.schedule.is_cpu
+        and source.dtype.widened is FLOAT32
+        and source.numel >= GRAIN
+        and source.sizes[channels] >= 16
+        and (source.strides[channels], out.strides[channels]) != (1, 1)
+    )
+
+
+def _scratch_in_order(like: View, order: list[int]) -> View:
+    memory = scratch(like.device, like.sizes, like.dtype)
+    return memory.shaped(like.sizes, strides_in_order(like.sizes, order))

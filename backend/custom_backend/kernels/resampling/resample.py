@@ -1,4 +1,4 @@
-"""Launches resample.cl: averages, interpolation, padding and their gradients, an axis at a time.
+"""Launches resample.cl: averages, interpolation and their gradients, an axis at a time.
 
 Every output gathers its own inputs, also in a gradient, so results do not vary between runs.
 """

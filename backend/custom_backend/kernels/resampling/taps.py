@@ -104,14 +104,6 @@ def unfolded(length: int, extent: int, stride: int, padding: int, dilation: int,
     return _listed(targets, np.arange(len(targets)), np.ones(len(targets)), size)
 
 
-def reflected(size: int, length: int, before: int) -> Taps:
-    return _copies((size - 1 - abs(size - 1 - abs(np.arange(length) - before))).clip(0, size - 1))
-
-
-def replicated(size: int, length: int, before: int) -> Taps:
-    return _copies((np.arange(length) - before).clip(0, size - 1))
-
-
 def nearest(scaling: Scaling, exact: bool, trusts_sizes: bool) -> Taps:
     """Some of the CPU's kernels ignore the factor where the sizes are equal or doubled."""
     size, length = scaling.size, scaling.length

@@ -19,8 +19,8 @@ from torch_custom.ops.pointwise._elementwise import (
 )
 
 
-def _smooth(expression: str, inputs: str) -> PointwiseSpec:
-    return PointwiseSpec(expression, "float", inputs=inputs, casts_out=False, on_vectors=True)
+def _smooth(expression: str, inputs: str, on_vectors: bool | torch.dtype = True) -> PointwiseSpec:
+    return PointwiseSpec(expression, "float", inputs=inputs, casts_out=False, on_vectors=on_vectors)
 
 
 def _piecewise(expression: str, inputs: str, kinds: str = "float") -> PointwiseSpec:
@@ -126,7 +126,7 @@ for _names, _spec in TABLE:
 
 _THRESHOLD = _piecewise("a <= b ? c : a", "a b:setting c:converted", REAL_KINDS)
 _GELU = {
-    "none": (_smooth("a * normal_cdf(a)", "a"), _smooth("a * gelu_derivative(b)", "a b")),
+    "none": (_smooth("a * normal_cdf(a)", "a", torch.float64), _smooth("a * gelu_derivative(b)", "a b", torch.float64)),
     "tanh": (
         _smooth("a * gelu_gate(a)", "a"),
         _smooth("a * gelu_tanh_derivative(b)", "a b"),

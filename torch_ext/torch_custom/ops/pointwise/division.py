@@ -29,7 +29,7 @@ def _check_divisor(operands: Sequence[Operand], dtype: torch.dtype) -> None:
 
 
 def _division(
-    integers: str, floats: str, inputs: str = "a b", on_vectors: bool | torch.dtype = False
+    integers: str, floats: str, inputs: str = "a b", on_vectors: bool = False
 ) -> PointwiseSpec:
     expressions = {INTEGER_KINDS: integers, "float": floats}
     return PointwiseSpec(expressions, inputs=inputs, check=_check_divisor, on_vectors=on_vectors)
@@ -62,9 +62,7 @@ for _names, _spec in TABLE:
 
 # By rounding mode, and by whether the divisor is one number, which the CPU does not round first.
 QUOTIENTS = {
-    ("floor", False): _division(
-        "floored_quotient(a, b)", "floored_quotient(a, b)", on_vectors=torch.float32
-    ),
+    ("floor", False): _division("floored_quotient(a, b)", "floored_quotient(a, b)", on_vectors=True),
     ("floor", True): _division(
         "floored_quotient(a, b)", "wide_floored_quotient(a, b)", "a b:wide", on_vectors=True
     ),

@@ -14,7 +14,7 @@ from torch_custom._dispatch.placement import no_overlap
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, element_bytes
-from torch_custom.ops.pointwise._elementwise import Operand, PointwiseSpec, compute, register
+from torch_custom.ops.pointwise._elementwise import Operand, PointwiseSpec, compute, prepare, register
 
 
 def function(
@@ -59,7 +59,7 @@ TABLE = [
             "is_zero(a) ? ONE : divide(complex_sin(a * REAL_PI), a * REAL_PI)",
         ),
     ),
-    ("erf.out", function("fabs(a) < 1 ? erf(a) : copysign(1 - erfc(fabs(a)), a)")),
+    ("erf.out", replace(function("erf_of(a)"), on_vectors=torch.float64)),
     ("erfc.out", function("erfc(a)")),
     ("lgamma.out", replace(function("lgamma(a)"), in_float64=True, narrow="log_gamma(a)")),
     ("atan2.out", function("atan2(a, b)", inputs="a b")),
@@ -171,12 +171,9 @@ def frexp(self: Tensor, *, mantissa: Tensor, exponent: Tensor) -> tuple[Tensor, 
         )
     check_out(exponent, torch.int32, self)
     no_overlap(mantissa, self, in_step=True)
-    source, dtype = self.clone(), DTYPES[self.dtype]
-    compute("frexp", _MANTISSA, [source], mantissa)
     target = view_of(output(exponent, tuple(self.shape), torch.int32, self.device))
-    apply(
-        Formula("exponent_of(a)", (dtype,), dtype, INT32, "pointwise/elementary.cl"),
-        target,
-        [view_of(source)],
-    )
+    source, dtype = apart_from(target, view_of(self)), DTYPES[self.dtype]
+    _, to_mantissa = prepare("frexp", _MANTISSA, [self], mantissa)
+    apply(Formula("exponent_of(a)", (dtype,), dtype, INT32, _MANTISSA.header), target, [source])
+    apply(to_mantissa.formula, to_mantissa.out, [apart_from(to_mantissa.out, source, in_step=True)])
     return mantissa, exponent

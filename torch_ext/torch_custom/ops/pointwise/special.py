@@ -1,5 +1,7 @@
 """The pointwise table for special functions."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,10 @@ def _special(expression: str, inputs: str = "a", narrow: str = "") -> PointwiseS
         in_float64=True,
         narrow=narrow,
     )
+
+
+def _polynomial(expression: str) -> PointwiseSpec:
+    return replace(_special(expression, "a b"), on_vectors=True)
 
 
 _DIGAMMA = _special("digamma(a)", narrow="digamma(a)")
@@ -43,13 +49,13 @@ _MODIFIED_BESSELS = [
 ]
 TABLE = [
     ("digamma.out", _DIGAMMA),
-    ("special_zeta.out", _special("zeta(a, b)", "a b")),
+    ("special_zeta.out", _special("zeta(a, b)", "a b", narrow="zeta(a, b)")),
     ("erfinv.out", _special("inverse_erf(a)", narrow="inverse_erf(a, (1 - a) * (1 + a))")),
-    ("special_erfcx.out", _special("scaled_erfc(a)")),
+    ("special_erfcx.out", _special("scaled_erfc(a)", narrow="scaled_erfc(a)")),
     ("special_ndtri.out", _special("normal_quantile(a)", narrow="normal_quantile(a)")),
-    ("special_log_ndtr.out", _special("log_normal_cdf(a)")),
-    ("igamma.out", _special("incomplete_gamma(a, b, false)", "a b")),
-    ("igammac.out", _special("incomplete_gamma(a, b, true)", "a b")),
+    ("special_log_ndtr.out", _special("log_normal_cdf(a)", narrow="log_normal_cdf(a)")),
+    ("igamma.out", _special("incomplete_gamma(a, b, false)", "a b", narrow="incomplete_gamma(a, b, false)")),
+    ("igammac.out", _special("incomplete_gamma(a, b, true)", "a b", narrow="incomplete_gamma(a, b, true)")),
     *(
         (
             names.format(n=n).replace("special_i0.", "i0."),
@@ -70,14 +76,14 @@ TABLE = [
     ),
     ("special_airy_ai.out", _special("airy_ai(a)", narrow="airy_ai(a)")),
     ("special_spherical_bessel_j0.out", _special("a == 0 ? 1 : isinf(a) ? 0 : sin(a) / a")),
-    ("special_hermite_polynomial_h.out", _special("hermite(a, b, 2 * a)", "a b")),
-    ("special_hermite_polynomial_he.out", _special("probabilists_hermite(a, b, a)", "a b")),
-    ("special_laguerre_polynomial_l.out", _special("laguerre(a, b, 1 - a)", "a b")),
-    ("special_legendre_polynomial_p.out", _special("legendre(a, b, a)", "a b")),
+    ("special_hermite_polynomial_h.out", _polynomial("hermite(a, b, 2 * a)")),
+    ("special_hermite_polynomial_he.out", _polynomial("probabilists_hermite(a, b, a)")),
+    ("special_laguerre_polynomial_l.out", _polynomial("laguerre(a, b, 1 - a)")),
+    ("special_legendre_polynomial_p.out", _polynomial("legendre(a, b, a)")),
     *(
         (
             f"special_{prefix}chebyshev_polynomial_{kind}.out",
-            _special(f"chebyshev({a}, b, {first.format(a=a)})", "a b"),
+            _polynomial(f"chebyshev({a}, b, {first.format(a=a)})"),
         )
         for prefix, a in (("", "a"), ("shifted_", "(2 * a - 1)"))
         for kind, first in _CHEBYSHEV_KINDS.items()
@@ -86,7 +92,7 @@ TABLE = [
 for _names, _spec in TABLE:
     register(_names, _spec)
 
-_POLYGAMMA = _special("polygamma(b, a)", "a b:setting")
+_POLYGAMMA = _special("polygamma(b, a)", "a b:setting", narrow="polygamma(b, a)")
 _LOW_ORDERS = {0: _DIGAMMA, 1: _special("polygamma(1, a)", narrow="trigamma(a)")}
 
 

@@ -5,8 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from custom_backend.kernels.resampling import taps
-from custom_backend.kernels.resampling.resample import Axis, pick, resample
+from custom_backend.kernels.resampling.pad import pad, pad_backward
 from custom_backend.view import Ints
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.registration import kernel
@@ -14,12 +13,12 @@ from torch_custom.ops.core.dtypes import COMPLEX, INEXACT, REALS, require_dtype
 from torch_custom.ops.resampling._spatial import check_gradient, check_planes, result_like
 
 
-def _padded(op: str, axes: int, self: Tensor, padding: Sequence[int]) -> tuple[list[Axis], Ints]:
+def _padded(op: str, axes: int, self: Tensor, padding: Sequence[int]) -> Ints:
     if len(padding) != 2 * axes:
         raise RuntimeError(f"padding size is expected to be {2 * axes}, but got: {len(padding)}")
     check_planes(op, self, axes)
     reflects = op.startswith("reflection")
-    shape, along = list(self.shape), []
+    shape = list(self.shape)
     for dim in range(self.dim())[-axes:]:
         size, (before, after) = shape[dim], padding[2 * (self.dim() - 1 - dim) :][:2]
         if reflects and max(before, after) >= size:
@@ -28,22 +27,20 @@ def _padded(op: str, axes: int, self: Tensor, padding: Sequence[int]) -> tuple[l
                 f"but got: padding ({before}, {after}) at dimension {dim} of input {list(self.shape)}"
             )
         shape[dim] += before + after
-        rule = taps.reflected if reflects else taps.replicated
-        along.append(Axis(dim, rule, (size, shape[dim], before)))
     if min(shape[-axes:]) < 0 or max(shape[-axes:]) < 1:
         raise RuntimeError(
             f"input {list(self.shape[-axes:])} is too small. Calculated output: {shape[-axes:]}"
         )
-    return along, tuple(shape)
+    return tuple(shape)
 
 
 def _pad(
     op: str, axes: int, self: Tensor, padding: Sequence[int], *, out: Tensor | None = None
 ) -> Tensor:
-    along, shape = _padded(op, axes, self, padding)
+    shape = _padded(op, axes, self, padding)
     require_dtype(op, self.dtype, REALS + COMPLEX)
     result = result_like(self, shape, out)
-    pick(view_of(result), view_of(self), along)
+    pad(view_of(result), view_of(self), padding, op.startswith("reflection"))
     return result
 
 
@@ -56,13 +53,11 @@ def _pad_backward(
     *,
     grad_input: Tensor | None = None,
 ) -> Tensor:
-    along, shape = _padded(op, axes, self, padding)
+    shape = _padded(op, axes, self, padding)
     check_gradient(op, grad_output, shape, self)
     require_dtype(op, self.dtype, INEXACT)
     result = result_like(self, self.shape, grad_input)
-    resample(
-        view_of(result), view_of(grad_output), [axis._replace(backward=True) for axis in along]
-    )
+    pad_backward(view_of(result), view_of(grad_output), padding, op.startswith("reflection"))
     return result
 
 

@@ -1,5 +1,5 @@
-// Casts between int64 and floats. Intel's CPU runtime turns each into a call, which leaves its loop scalar.
-// There they are spelled out, with the results of x86's instructions.
+// Casts between int64 and floats, and integer division, in forms that leave a loop free to be vectorised.
+// Intel's CPU runtime turns each cast into a call. There they are spelled out, with the results of x86's instructions.
 #include "core/common.cl"
 
 #if NATIVE_CPU && defined(cl_intel_vec_len_hint)
@@ -21,6 +21,18 @@ INLINE long int64_from_float64(double x) {
   return exponent > 62 ? LONG_MIN : x < 0 ? -magnitude : magnitude;
 }
 #define int64_from_float32 int64_from_float64
+
+// a / b for a divisor that is not zero, since x86 has no vector instruction for it. The lowest integer over -1 wraps.
+// Both estimates fall short: the first by 2^-49 of itself, the second by at most 1.
+INLINE long int64_quotient(long a, long b) {
+  const double inverse = (1 - 0x1p-50) / float64_from_int64(b);
+  ulong quotient = int64_from_float64(float64_from_int64(a) * inverse);
+  quotient += (int)(float64_from_int64(a - quotient * b) * inverse);
+  const ulong rest = a - quotient * b;
+  const bool is_short = (a < 0 ? -rest : rest) >= (b < 0 ? -(ulong)b : b);
+  return quotient + (is_short ? ((a ^ b) < 0 ? -1 : 1) : 0);
+}
+#define DIVIDES_IN_FLOAT64 1
 #else
 #define float64_from_int64(x) ((double)(x))
 #define float32_from_int64(x) ((float)(x))
