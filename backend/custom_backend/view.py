@@ -103,6 +103,12 @@ def channels_last_strides(sizes: Ints) -> Ints:
     return strides_in_order(sizes, (0, *range(2, len(sizes)), 1))
 
 
+def scratch_in_order(like: View, order: Sequence[int]) -> View:
+    """Scratch memory of `like`'s shape and dtype, with the dimensions laid out in `order`."""
+    memory = scratch(like.device, like.sizes, like.dtype)
+    return memory.shaped(like.sizes, strides_in_order(like.sizes, order))
+
+
 def scratch_like(like: View, sizes: Sequence[int], dtype: DType) -> View:
     """Scratch memory whose dimensions lie in the order of `like`'s."""
     order = sorted(range(len(sizes)), key=lambda dim: -like.strides[dim])

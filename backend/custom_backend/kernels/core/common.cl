@@ -38,6 +38,8 @@
 // For a loop over the LANES of one vector.
 #define ONE_VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety) vectorize_width(LANES) interleave_count(1) unroll(disable)")
 #define OUTER_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
+// For scattered reads and writes, which AMD's cores do faster one by one than as a vector.
+#define UNROLLED_LOOP _Pragma("clang loop vectorize(disable) unroll_count(8)")
 // OpenCL's own prefetch() is slower on Intel's runtime and does nothing on PoCL.
 #define PREFETCH(pointer) __builtin_prefetch(pointer)
 #define UNLIKELY(condition) __builtin_expect(condition, 0)
@@ -46,6 +48,7 @@
 #define LANE_LOOP
 #define ONE_VECTOR_LOOP
 #define OUTER_LOOP
+#define UNROLLED_LOOP
 #define PREFETCH(pointer)
 #define UNLIKELY(condition) (condition)
 #endif
@@ -77,7 +80,9 @@ INLINE void prefetch_row(global const void *row, long bytes) {
   if (bytes <= CACHE_LINE) return;
   PREFETCH_LINE(1)
   if (bytes <= 2 * CACHE_LINE) return;
-  PREFETCH_LINE(2) PREFETCH_LINE(3)
+  PREFETCH_LINE(2)
+  if (bytes <= 3 * CACHE_LINE) return;
+  PREFETCH_LINE(3)
   if (bytes <= 4 * CACHE_LINE) return;
   PREFETCH_LINE(4) PREFETCH_LINE(5) PREFETCH_LINE(6) PREFETCH_LINE(7)
 }

@@ -13,7 +13,7 @@ typedef STORAGE(SLOT) Slot;
 typedef long Source;
 #define SOURCE run.at[1]
 #else
-typedef Element Source;
+typedef Given Source;
 #define SOURCE values[AT(walk, run, 1, i)]
 #endif
 
@@ -55,7 +55,7 @@ KERNEL count_writes(Walk walk, global const Slot *slots, long slot_count, long s
 #ifdef BUILD_partition_writes
 KERNEL partition_writes(Walk walk, global const Slot *slots, long slot_count, long stride, long chunk,
                    long shift, long buckets, global const long *starts,
-                   global const Element *values, global Write *writes) {
+                   global const Given *values, global Write *writes) {
   global Write *next[MAX_BUCKETS];
   for (int bucket = 0; bucket < buckets; bucket++) {
     next[bucket] = writes + starts[bucket * get_global_size(0) + get_global_id(0)];
@@ -91,7 +91,7 @@ INLINE long drop_overwritten(global Write *writes, long begin, long end, long le
   return kept;
 }
 
-KERNEL write_buckets(Walk walk, global Element *table, global const Element *values,
+KERNEL write_buckets(Walk walk, global Element *table, global const Given *values,
                      global Write *writes, global const long *starts, long chunks, long shift,
                      Value scale, global const Status *status) {
   if (status->raised) return;
@@ -106,7 +106,7 @@ KERNEL write_buckets(Walk walk, global Element *table, global const Element *val
   for (long n = begin; n < end; n++) {
     const Write later = writes[min(n + ROWS_AHEAD, end - 1)];
     prefetch_row(table + later.target, length * sizeof(Element));
-    prefetch_row(values + later.source, length * sizeof(Element));
+    prefetch_row(values + later.source, length * sizeof(Given));
     combine_row(&walk, table + writes[n].target, values + writes[n].source, length, scale);
   }
 #else

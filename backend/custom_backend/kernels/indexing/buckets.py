@@ -32,7 +32,7 @@ def scatter_bucketed(
     chunks = ceil_div(walk.count, chunk)
 
     offset = UINT32 if table_span < 2**32 else INT64
-    write_bytes = 2 * max(offset.size, INT64.size if rows else table.dtype.size)
+    write_bytes = 2 * max(offset.size, INT64.size if rows else values.dtype.size)
     writes = scratch(device, [walk.count // run * write_bytes], UINT8)
     starts = scratch(device, [buckets * chunks + 1], INT64)
     macros: Macros = {
@@ -43,7 +43,7 @@ def scatter_bucketed(
     }
     # Until the last step the values are only moved, so all types of one width share those kernels.
     count, partition = (
-        kernel(device, "indexing/buckets.cl", name, **Combine().macros(table.dtype), **macros)
+        kernel(device, "indexing/buckets.cl", name, **Combine().macros(values.dtype), **macros)
         for name in ("count_writes", "partition_writes")
     )
     shared_arguments: list[Argument] = [
@@ -57,7 +57,11 @@ def scatter_bucketed(
     device.launch(partition, chunks, *shared_arguments, values.buffer, writes.buffer)
     device.launch(
         kernel(
-            device, "indexing/buckets.cl", "write_buckets", **combine.macros(table.dtype), **macros
+            device,
+            "indexing/buckets.cl",
+            "write_buckets",
+            **combine.macros(table.dtype, values.dtype),
+            **macros,
         ),
         buckets,
         walk.at(table.offset, 0, 0),

@@ -24,11 +24,12 @@ class Combine(NamedTuple):
     def element_dtype(self, dtype: DType) -> DType:
         return BITS[dtype.size] if self.name == "assign" else dtype
 
-    def macros(self, dtype: DType) -> Macros:
+    def macros(self, dtype: DType, values: DType | None = None) -> Macros:
         fused = self.name == "prod" and dtype is COMPLEX128
         expression = FUSED_COMPLEX_PRODUCT if fused else _EXPRESSIONS[self.name]
         return {
             "T": self.element_dtype(dtype),
+            "VALUES": self.element_dtype(values or dtype),
             "COMBINE": expression,
             "LAST_WINS": self.name == "assign",
         }

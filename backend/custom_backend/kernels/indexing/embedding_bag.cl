@@ -2,12 +2,13 @@
 // The ids and bounds have been checked, and are contiguous.
 #include "core/arithmetic.cl"
 #include "core/status.cl"
+#include "core/vector_loads.cl"
 #include "core/walk.cl"
 
 typedef STORAGE(INDEX) Index;
 
 typedef STORAGE(T) Element;
-#define LANES (CPU_SCHEDULE ? 64 : 1)
+#define LANES (CPU_SCHEDULE ? MOST_LANES : 1)
 #define IDS_AHEAD 16
 #define SUM 0
 #define MEAN 1
@@ -16,7 +17,7 @@ typedef STORAGE(T) Element;
 #define AMAX 3
 #define AMIN 4
 // Only explicit vectors stay in registers from one id to the next.
-#define SUMS_VECTORS (NATIVE_CPU && T_BYTES == 4 && MODE < MAX && STEP_CLASS(1) == 1)
+#define SUMS_VECTORS (NATIVE_CPU && T_BYTES <= 4 && MODE < MAX && STEP_CLASS(1) == 1)
 
 #define BAG_PARAMETERS                                                                                    \
   global Element *out, global Index *max_indices, global Index *sizes, global const Element *weight,      \
@@ -37,16 +38,16 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
 #endif
   for (long n = failed ? 0 : bounds[bag]; n < end; n++) {
     global const Element *columns = weight + AT(*walk, *run, 1, done);
-    if (NATIVE_CPU && !STEP_CLASS(2) && n + IDS_AHEAD < id_count) {
+    if (NATIVE_CPU && PREFETCHES_ROWS && !STEP_CLASS(2) && n + IDS_AHEAD < id_count) {
       prefetch_row(columns + ids[n + IDS_AHEAD] * row_stride, lanes * sizeof(Element));
     }
     const long id = ids[n];
-    if (id == padding) continue;
+    if (HAS_PADDING && id == padding) continue;
 #if SUMS_VECTORS
     if (is_whole) {
       UNROLL for (int v = 0; v < lanes / 16; v++) {
-        const float16 values = vload16(v, columns + id * row_stride);
-        sums[v] = HAS_PER_SAMPLE_WEIGHTS ? fma(values, (float16)per_sample_weights[n], sums[v]) : sums[v] + values;
+        const float16 values = PASTE(T, _load)(columns + id * row_stride + 16 * v);
+        sums[v] = HAS_PER_SAMPLE_WEIGHTS ? fma(values, (float16)DECODE(T, per_sample_weights[n]), sums[v]) : sums[v] + values;
       }
       size++;
       continue;
@@ -98,6 +99,9 @@ KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, long first_id, long first_weight, 
   for (; lanes <= min(run.length - done, max_lanes); done += lanes) \
     reduce_columns(&walk, &run, done, lanes, true, failed, BAG_ARGUMENTS);
 #if NATIVE_CPU
+#if LANES == 128
+    TAKE_WHOLE(128)
+#endif
     TAKE_WHOLE(64) TAKE_WHOLE(48) TAKE_WHOLE(32) TAKE_WHOLE(16)
 #endif
     for (; done < run.length; done += max_lanes) {

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import GRAIN, Walk, ceil_div, dims_of
+from custom_backend.kernels.indexing.indices import Slots
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.sizes import maximum
 from custom_backend.view import View
@@ -35,6 +36,9 @@ def reduce_bags(
         T=out.dtype,
         INDEX=bags.ids.dtype,
         MODE=MODES[mode],
+        MOST_LANES=128 if device.info.native_floats >= 16 and width >= 128 else 64,
+        PREFETCHES_ROWS=not Slots(bags.ids, weight.sizes[0], width).stay_in_cache(weight.dtype),
+        HAS_PADDING=bags.padding >= 0,
         TIES_AWAY=bags.ties_away,
         HAS_PER_SAMPLE_WEIGHTS=bags.per_sample_weights is not None,
         **walk.macros,

@@ -1,4 +1,5 @@
 // out = table[index * stride] at every position. Operands: out, table, index.
+// The table's indexed dimension is NEAR if it stays in cache.
 // CHECKING: the index is the user's, and is checked here. Otherwise it holds resolved slots.
 #include "core/copy_run.cl"
 #include "core/status.cl"
@@ -7,16 +8,13 @@
 
 typedef STORAGE(T) Element;
 
-// The table's indexed dimension is NEAR if it stays in cache. Then 32 bits hold an offset into it,
-// which doubles the width of a vector gather.
-#if NEAR
-typedef int Offset;
-#else
-typedef long Offset;
-#endif
-
 #define ROWS_AHEAD 10
-#define POINTS_AHEAD 64
+#define SHORT_RUN 8
+#define GATHER_ONE(i) {                                                                                             \
+    const long given = index[AT(walk, run, 2, i)];                                                                  \
+    if (UNLIKELY(!in_range(given, low, size))) bad = 1, out[AT(walk, run, 0, i)] = (Element)0;                      \
+    else out[AT(walk, run, 0, i)] = row[i * STEP(walk, 1) + (WRAPS ? wrapped(given, size) : given) * stride];       \
+  }
 
 KERNEL gather(Walk walk, global Element *out, global const Element *table,
               global const STORAGE(INDEX) *index, long low, long size, long stride,
@@ -35,7 +33,7 @@ KERNEL gather(Walk walk, global Element *out, global const Element *table,
   FOR_EACH_RUN(walk, run) {
 #if STEP_CLASS(2) == 0
     // One index serves the whole run: copy a row.
-    if (NATIVE_CPU && (PREFETCHES_ROWS || PREFETCHES_STREAMS) && run.coordinate[1] + ROWS_AHEAD < walk.size[1]) {
+    if (NATIVE_CPU && PREFETCHES_ROWS && run.coordinate[1] + ROWS_AHEAD < walk.size[1]) {
       const long later = wrapped(index[run.at[2] + ROWS_AHEAD * walk.stride[2][1]], size);
       const long bytes = run.length * sizeof(Element);
       prefetch_row(table + run.at[1] + ROWS_AHEAD * walk.stride[1][1] + later * stride, bytes);
@@ -55,28 +53,31 @@ KERNEL gather(Walk walk, global Element *out, global const Element *table,
     }
 #else
     global const Element *row = table + run.at[1];
-    if (NATIVE_CPU && NEAR && walk.size[1] > 1) {
-      prefetch_row(row + ROWS_AHEAD * walk.stride[1][1], size * stride * sizeof(Element));
-    }
+#if CPU_SCHEDULE && !SHORT_RUNS
+    if (NEAR && walk.size[1] > 1) prefetch_row(row + ROWS_AHEAD * walk.stride[1][1], size * stride * sizeof(Element));
+    // Checking apart from reading leaves a loop so short that a core keeps many reads in flight.
     FOR_EACH_BLOCK(run, first, last) {
       PREFETCH_AHEAD(run, 0, out, first, last);
       PREFETCH_AHEAD(run, 2, index, first, last);
-#if NEAR
-      VECTOR_LOOP
-#endif
-      for (long i = first; i < last; i++) {
-        if (NATIVE_CPU && !NEAR && i + POINTS_AHEAD < run.length) {
-          const long later = wrapped(index[AT(walk, run, 2, i + POINTS_AHEAD)], size);
-          PREFETCH(row + (i + POINTS_AHEAD) * STEP(walk, 1) + later * stride);
-        }
+      long offsets[BLOCK];
+      int has_bad = 0;
+      VECTOR_LOOP for (long i = first; i < last; i++) {
         const long given = index[AT(walk, run, 2, i)];
-        const bool valid = in_range(given, low, size);
-        bad |= !valid;
-        const Offset slot = valid ? (WRAPS ? wrapped(given, size) : given) : 0;
-        const Element found = (row + i * STEP(walk, 1))[slot * (Offset)stride];
-        out[AT(walk, run, 0, i)] = valid ? found : (Element)0;
+        has_bad |= !in_range(given, low, size);
+        offsets[i - first] = (ulong)(WRAPS ? wrapped(given, size) : given) * stride + i * STEP(walk, 1);
+      }
+      if (UNLIKELY(has_bad)) {
+        OUTER_LOOP for (long i = first; i < last; i++) GATHER_ONE(i)
+      } else {
+        UNROLLED_LOOP for (long i = first; i < last; i++) out[AT(walk, run, 0, i)] = row[offsets[i - first]];
       }
     }
+#else
+    UNROLL for (int i = 0; i < (CPU_SCHEDULE ? SHORT_RUN : 1); i++) {
+      if (i == run.length) break;
+      GATHER_ONE(i)
+    }
+#endif
 #endif
   }
   if (CHECKING && bad) raise_flag(status);

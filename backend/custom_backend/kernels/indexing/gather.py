@@ -7,10 +7,13 @@ from custom_backend.dtypes import BITS
 from custom_backend.kernels.copy.copy import fill_zero
 from custom_backend.kernels.core.bounds import CheckedOp
 from custom_backend.kernels.core.library import kernel, longs
-from custom_backend.kernels.core.walk import in_memory_order
+from custom_backend.kernels.core.walk import GRAIN, in_memory_order
 from custom_backend.kernels.indexing.indices import Axis, Slots, run_bounds_check
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.view import View
+
+_SHORT_RUN = 8  # as in gather.cl
+_NARROW_ROW_BYTES = 32  # a core has many such rows in flight without being asked
 
 
 def gather_checking(out: View, table: View, axis: Axis, check: CheckedOp) -> None:
@@ -43,9 +46,8 @@ def _launch(
 ) -> None:
     device, index = out.device, slots.view
     walk = in_memory_order(out, table, index)
-    vectorises = (
-        device.schedule.is_cpu and walk.inner.strides[2] != 0 and slots.stay_in_cache(out.dtype)
-    )
+    takes_points = device.schedule.is_cpu and walk.inner.strides[2] != 0
+    is_near = slots.stay_in_cache(out.dtype)
     program = kernel(
         device,
         "indexing/gather.cl",
@@ -53,10 +55,11 @@ def _launch(
         T=BITS[out.dtype.size],
         INDEX=index.dtype,
         CHECKING=checking,
-        PREFETCHES_ROWS=not slots.stay_in_cache(out.dtype),
-        NEAR=vectorises,
-        UNIT_STRIDE=vectorises and slots.stride == 1,
-        WRAPS=not vectorises or low < 0,
+        PREFETCHES_ROWS=not is_near and walk.inner.size * out.dtype.size > _NARROW_ROW_BYTES,
+        NEAR=takes_points and is_near,
+        SHORT_RUNS=takes_points and walk.inner.size <= _SHORT_RUN and walk.count >= GRAIN,
+        UNIT_STRIDE=takes_points and slots.stride == 1,
+        WRAPS=not takes_points or low < 0,
         **walk.macros,
     )
     arguments = longs(low, slots.limit, slots.stride, keep_on_error)

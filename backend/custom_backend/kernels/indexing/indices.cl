@@ -31,7 +31,10 @@ KERNEL resolve(Walk walk, global STORAGE(SLOT) *slots, global const STORAGE(INDE
       const bool valid = in_range(given, low, size);
       bad |= !valid;
       long slot = valid ? wrapped(given, size) : 0;
-#if UNRAVEL
+#if UNRAVEL && DIVIDES_IN_FLOAT64
+      slot = int64_quotient(slot, divisor);
+      slot -= int64_quotient(slot, modulus) * modulus;
+#elif UNRAVEL
       slot = slot / divisor % modulus;
 #endif
 #if WEIGHTED

@@ -23,14 +23,20 @@ KERNEL scatter_unordered(Walk walk, global Element *table, global const Element 
 // Each work-item goes through one chunk of the walk in order. Chunks share no element of the table.
 #define ROWS_AHEAD 8
 
-KERNEL scatter_in_order(Walk walk, global Element *table, global const Element *values,
+KERNEL scatter_in_order(Walk walk, global Element *table, global const Given *values,
                         global const Slot *slots, long slot_count, long stride, Value scale,
                         global const Status *status) {
   if (status->raised) return;
   if (UNIT_STRIDE) stride = 1;
   FOR_EACH_RUN_OF_CHUNK(walk, run, (long)get_global_id(0)) {
     global Element *row = table + run.at[0];
-#if WRITES_ROWS
+#if SHORT_RUNS
+    UNROLL for (int i = 0; i < 16; i++) {
+      if (i == run.length) break;
+      const ulong slot = slots[AT(walk, run, 2, i)];
+      if (slot < slot_count) combine_into(row + i * STEP(walk, 0) + slot * stride, values[AT(walk, run, 1, i)], scale);
+    }
+#elif WRITES_ROWS
     const ulong slot = slots[run.at[2]];
     if (slot < slot_count) {
       combine_row(&walk, row + slot * stride, values + run.at[1], run.length, scale);

@@ -20,6 +20,9 @@ from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Constant, Ints, View, scratch, span
 
 _SHORT_RUN = 16
+_WIDE_ROW_BYTES = 128
+_MANY_CORES = 4
+_SHARED_CACHE_BYTES = 32 << 20
 
 
 def scatter(
@@ -32,11 +35,15 @@ def scatter(
 ) -> None:
     """Does nothing if the status flag is raised. `distinct` promises that no slot repeats.
 
-    Unequal slots must address different elements; see `scatter_serially`.
+    Unequal slots must address different elements; see `scatter_serially`. On the cpu schedule, a sum or
+    a product into float32 also takes narrower floats.
     """
     device, schedule = table.device, table.device.schedule
     strides = (table.strides, values.strides, slots.view.strides)
-    if combine.name == "assign" and (distinct or values.unexpanded().numel == 1):
+    is_unordered = combine.name == "assign" and (distinct or values.unexpanded().numel == 1)
+    # Cores that write to one small table take its cache lines from each other.
+    is_contended = schedule.is_cpu and slots.stay_in_cache(table.dtype) and table.numel >= GRAIN
+    if is_unordered and not (is_contended and slots.view.strides[-1]):
         walk = in_row_major_order(device, table.sizes, *strides)
         macros = combine.macros(table.dtype) | walk.macros
         program = kernel(
@@ -47,15 +54,25 @@ def scatter(
         scatter_sorted(table, slots, values, combine, status)
     else:
         walk = _in_independent_chunks(device, schedule, table.sizes, strides, slots.stride)
-        if _has_short_colliding_runs(walk, schedule) and walk.count >= 2 * GRAIN:
+        if not _gains_from_buckets(walk, table, slots):
+            _scatter_in_order(walk, table, slots, values, combine, status)
+            return
+        if _has_short_colliding_runs(walk, schedule):
             table, slots = _flattened(table, slots)
             strides = (table.strides, values.strides, slots.view.strides)
             walk = _in_independent_chunks(device, schedule, table.sizes, strides, slots.stride)
-        leaves_cores_idle = writes_rows(walk) and walk.chunks < schedule.units
-        if walk.count >= 2 * GRAIN and (leaves_cores_idle or not slots.stay_in_cache(table.dtype)):
-            scatter_bucketed(walk, table, slots, values, combine, status)
-        else:
-            _scatter_in_order(walk, table, slots, values, combine, status)
+        scatter_bucketed(walk, table, slots, values, combine, status)
+
+
+def _gains_from_buckets(walk: Walk, table: View, slots: Slots) -> bool:
+    """Sorting narrow writes into buckets is several times their own work, so it needs cores or a far table."""
+    units, size = table.device.schedule.units, table.dtype.size
+    if walk.count < 2 * GRAIN:
+        return False
+    is_wide = writes_rows(walk) and walk.inner.size * size >= _WIDE_ROW_BYTES
+    if not is_wide and units < _MANY_CORES:
+        return not slots.are_local and slots.limit * slots.stride * size > _SHARED_CACHE_BYTES
+    return (writes_rows(walk) and walk.chunks < units) or not slots.stay_in_cache(table.dtype)
 
 
 def _has_short_colliding_runs(walk: Walk, schedule: Schedule) -> bool:
@@ -90,7 +107,7 @@ def _scatter_in_order(
     walk: Walk, table: View, slots: Slots, values: View, combine: Combine, status: Buffer
 ) -> None:
     device = table.device
-    macros = combine.macros(table.dtype) | walk.macros
+    macros = combine.macros(table.dtype, values.dtype) | walk.macros
     device.launch(
         kernel(
             device,
@@ -98,6 +115,7 @@ def _scatter_in_order(
             "scatter_in_order",
             SLOT=slots.view.dtype,
             WRITES_ROWS=writes_rows(walk),
+            SHORT_RUNS=walk.inner.size < _SHORT_RUN and walk.count >= GRAIN,
             UNIT_STRIDE=slots.stride == 1,
             **macros,
         ),

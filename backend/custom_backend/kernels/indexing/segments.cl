@@ -26,6 +26,7 @@ KERNEL make_keys(Walk walk, global Key *keys, global Key *entries, global const 
 
 // Columns that a work-item carries along a segment at once.
 #define LANES (CPU_SCHEDULE ? 64 : 1)
+#define ENTRIES_AHEAD 12
 
 typedef struct {
   long begin, end;  // the sorted entries of this launch; a longer segment goes on in the next
@@ -71,15 +72,18 @@ KERNEL reduce_segments(Walk entry_walk, Walk columns, ChunkParams chunk, global 
 #if BY_FREQUENCY
     scale = divide((Value)1, (Value)length);
 #endif
+    if (NATIVE_CPU && first + ENTRIES_AHEAD < chunk.count) {
+      const long bytes = columns.size[0] * sizeof(Element);
+      prefetch_row(values + element_at(&entry_walk, entries[first + ENTRIES_AHEAD]).at[1] + columns.offset[1], bytes);
+    }
     long column = first_column;
     FOR_EACH_RUN_BETWEEN(columns, run, first_column, last_column) {
       for (long done = 0; done < run.length; done += LANES) {
         const int lanes = min(run.length - done, (long)LANES);
         global Element *old = table + target + AT(columns, run, 0, done);
         Value acc[LANES];
-        for (int lane = 0; lane < lanes; lane++) {
-          acc[lane] = continues ? carry_in[column + lane] : DECODE(T, old[lane * STEP(columns, 0)]);
-        }
+        VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) acc[lane] = DECODE(T, old[lane * STEP(columns, 0)]);
+        if (continues) for (int lane = 0; lane < lanes; lane++) acc[lane] = carry_in[column + lane];
         for (long member = LAST_WINS ? stop - 1 : first; member < stop; member++) {
           global const Element *source =
               values + element_at(&entry_walk, entries[member]).at[1] + AT(columns, run, 1, done);
@@ -92,11 +96,11 @@ KERNEL reduce_segments(Walk entry_walk, Walk columns, ChunkParams chunk, global 
           for (int lane = 0; lane < lanes; lane++) carry_out[column + lane] = acc[lane];
         } else {
 #if MEAN
-          for (int lane = 0; lane < lanes; lane++) {
+          VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
             acc[lane] = mean_of(acc[lane], length + chunk.counts_old);
           }
 #endif
-          for (int lane = 0; lane < lanes; lane++) old[lane * STEP(columns, 0)] = ENCODE(T, acc[lane]);
+          VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) old[lane * STEP(columns, 0)] = ENCODE(T, acc[lane]);
         }
         column += lanes;
       }

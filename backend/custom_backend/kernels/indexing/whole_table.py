@@ -32,7 +32,6 @@ def scatter_in_passes(
     dtype, totals = target.dtype, target
     if combine.wide and dtype.widened is not dtype:
         totals = contiguous_copy(target, dtype.widened)
-        values = contiguous_copy(values.unexpanded(), dtype.widened).expanded(values.sizes)
     _scatter_along(totals, dim, slots, values, "prod" if combine.name == "prod" else "sum", status)
     if combine.name == "mean":
         counts = _counts(target, dim, slots, status)

@@ -68,16 +68,24 @@ KERNEL partial_sums(Walk walk, global Sums *out, global const STORAGE(INPUT) *in
     for (int lane = 0; lane < lanes; lane++) centre[lane] = FIRST_CENTRE(first + lane);
     FOR_EACH_PASS {
       for (int lane = 0; lane < lanes; lane++) sum[lane] = dot_sum[lane] = 0;
-      FOR_EACH_RUN_BETWEEN(walk, run, begin, begin + count) for (long i = 0; i < run.length; i++) {
-        // The first pass asks for rows to come, the second for the next task's.
-        const long ahead = pass == BACKWARD ? ROWS_AHEAD : first + LANES < channels ? 0 : split_length;
-        const long column = pass == BACKWARD ? first : first + LANES < channels ? first + LANES : 0;
-        prefetch_row(input + AT(walk, run, 0, i + ahead) + column, LANES * sizeof *input);
-        if (BACKWARD) prefetch_row(gradient + AT(walk, run, 1, i + ahead) + column, LANES * sizeof *input);
-        VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) {
-          ACCUMULATE(lane, centre[lane], AT(walk, run, 0, i) + first + lane,
-                     AT(walk, run, 1, i) + first + lane)
-        }
+      // The first pass asks for rows to come, the second for the next task's.
+      const long ahead = pass == BACKWARD ? ROWS_AHEAD : first + LANES < channels ? 0 : split_length;
+      const long column = pass == BACKWARD ? first : first + LANES < channels ? first + LANES : 0;
+      // Several rows at once save loads and stores of the sums.
+#define ACCUMULATE_ROWS(rows)                                                                                  \
+  for (; row + rows <= run.length; row += rows) {                                                              \
+    UNROLL for (int i = 0; i < rows; i++) {                                                                    \
+      prefetch_row(input + AT(walk, run, 0, row + i + ahead) + column, lanes * sizeof *input);                 \
+      if (BACKWARD) prefetch_row(gradient + AT(walk, run, 1, row + i + ahead) + column, lanes * sizeof *input); \
+    }                                                                                                          \
+    VECTOR_LOOP for (int lane = 0; lane < lanes; lane++) UNROLL for (int i = 0; i < rows; i++) {               \
+      ACCUMULATE(lane, centre[lane], AT(walk, run, 0, row + i) + first + lane, AT(walk, run, 1, row + i) + first + lane) \
+    }                                                                                                          \
+  }
+      FOR_EACH_RUN_BETWEEN(walk, run, begin, begin + count) {
+        long row = 0;
+        if (NATIVE_CPU) ACCUMULATE_ROWS(8)
+        ACCUMULATE_ROWS(1)
       }
       if (!pass) for (int lane = 0; lane < lanes; lane++) centre[lane] = sum[lane] / count;
     }

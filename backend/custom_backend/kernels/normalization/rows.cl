@@ -3,6 +3,7 @@
 // and one value on the gpu's. There, long rows that are too few for the device are SPLIT: the team is
 // several groups, and each pass is a launch, or stage, which leaves its groups' partial sums for later ones.
 #include "core/arithmetic.cl"
+#include "core/vector_loads.cl"
 
 typedef struct {
   long count, length;
@@ -22,20 +23,6 @@ typedef float16 Vec;
 #define LANE_NUMBERS (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 #define IS_LIVE(left) (LANE_NUMBERS < (int)(left))
 #endif
-
-#define float32_load(at) vload16(0, at)
-#define float64_load(at) vload16(0, at)
-#define float16_load(at) vload_half16(0, (global const half *)(at))
-#define bfloat16_load(at) as_float16(convert_uint16(vload16(0, at)) << 16)
-#define float32_store(at, vec) vstore16(vec, 0, at)
-#define float64_store(at, vec) vstore16(vec, 0, at)
-#define float16_store(at, vec) vstore_half16_rte(vec, 0, (global half *)(at))
-#define bfloat16_store(at, vec) vstore16(to_bfloat16s(vec), 0, at)
-
-INLINE ushort16 to_bfloat16s(float16 vec) {
-  const uint16 bits = as_uint16(vec);
-  return convert_ushort16(vec != vec ? (uint16)0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
-}
 
 // `left` counts the elements from `at` to the end of the row. Lanes beyond it load zeros.
 #define DEFINE_LOAD(name, dtype)                                                  \

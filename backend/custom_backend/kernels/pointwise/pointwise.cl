@@ -15,6 +15,27 @@
 #include "core/status.cl"
 #include "core/tensor_lists.cl"
 
+// A loop is vectorised only if it has no vectors of its own, so a complex number goes by its parts.
+#if NATIVE_CPU
+#define LOAD_COMPLEX64(array, at) (float2)(((global const float *)(array))[2 * (at)], ((global const float *)(array))[2 * (at) + 1])
+#else
+#define LOAD_COMPLEX64(array, at) array[at]
+#endif
+#if NATIVE_CPU && OUT_IS_COMPLEX && OUT_BYTES >= 8 && T_BYTES <= 8
+#if OUT_BYTES == 8
+typedef float Part;
+#else
+typedef double Part;
+#endif
+#define STORE(at, element) {                                                 \
+    const STORAGE(OUT) whole = element;                                      \
+    global Part *parts = (global Part *)out;                                 \
+    parts[2 * (at)] = whole.x, parts[2 * (at) + 1] = whole.y;                \
+  }
+#else
+#define STORE(at, element) out[at] = element
+#endif
+
 #define KEEP_IN_LANE(name) name##_lanes[i - first] = name;
 #define DECLARE_LANES(name) Value name##_lanes[BLOCK];
 #define PAD_LANE(name) name##_lanes[lane] = name##_lanes[0];
@@ -82,7 +103,7 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
       VECTOR_LOOP for (long i = first; i < last; i++) {
         LOAD_INPUTS
         const VALUE(RESULT) result = FORMULA;
-        out[OFFSET(0)] = ENCODE(OUT, CONVERTED_RESULT);
+        STORE(OFFSET(0), ENCODE(OUT, CONVERTED_RESULT));
       }
 #endif
     }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from custom_backend.dtypes import BITS, INT64, DType
+from custom_backend.dtypes import BITS, COMPLEX64, INT64, DType
 from custom_backend.kernels.core.bounds import flag_of
 from custom_backend.kernels.core.casts import converted, rounded
 from custom_backend.kernels.core.library import Macros, kernel
@@ -131,7 +131,12 @@ def _prepare(
     packed: dict[int, int] = {}
     is_copy = formula.expression == "a" and inputs == [(View, out)] and formula.result is out
     if schedule.is_cpu and walk.count >= GRAIN:
-        if is_copy and out in BITS.values() and walk.inner.strides == (1, 1) and walk.inner.size < _COPIED_RUN:
+        if (
+            is_copy
+            and out in BITS.values()
+            and walk.inner.strides == (1, 1)
+            and walk.inner.size < _COPIED_RUN
+        ):
             macros["COPIES_RUNS"] = True
         elif walk.inner.size < _SHORT_RUN and walk.is_dense(0):
             macros["PACKS_RUNS"] = True
@@ -175,6 +180,8 @@ def _kernel(
             how = "CONTIGUOUS" if kind is View and packed[operand] == 1 else "STRIDED"
             packs.append(f"DO({name}, STORAGE({dtype}), {how}, {in_run})")
             element = f"{name}_packed[i - first]"
+        elif kind is View and dtype is COMPLEX64:
+            element = f"LOAD_COMPLEX64({name}_in, OFFSET({operand}))"
         value = rounded(f"DECODE({dtype}, {element})", dtype, wanted)
         loads.append(f"const VALUE({wanted}) {name} = {value};")
 

@@ -64,7 +64,10 @@ def cumulate(
         "cumulate",
         SHARED=shared,
         LANES=lanes,
-        SELDOM_CHANGES=schedule.is_cpu and lanes == 1 and indices is not None and length > _SHORT_LINE,
+        SELDOM_CHANGES=schedule.is_cpu
+        and lanes == 1
+        and indices is not None
+        and length > _SHORT_LINE,
         **macros,
         **walk.macros,
     )

@@ -32,7 +32,7 @@ from custom_backend.view import (
     broadcast_strides,
     contiguous_strides,
     scratch,
-    strides_in_order,
+    scratch_in_order,
 )
 
 # Terms that one task reduces. An accumulator then sees a few hundred, which keeps sums accurate.
@@ -121,8 +121,7 @@ def _layouts(sources: Sequence[View]) -> tuple[tuple[DType, Ints, Ints], ...]:
 def _regrouped(source: View, dims: Ints) -> View:
     """A copy in which the kept dimensions merge, and so do the reduced ones."""
     order = sorted(range(len(source.sizes)), key=dims.__contains__)
-    memory = scratch(source.device, source.sizes, source.dtype)
-    target = memory.shaped(source.sizes, strides_in_order(source.sizes, order))
+    target = scratch_in_order(source, order)
     copy(target, source)
     return target
 
@@ -288,7 +287,10 @@ def _program(
         STORED=stored[0],
         CONVERTED_RESULT=converted(f"({spec.project})", spec.compute, out),
         ALONG_INPUTS=along_inputs,
-        SHORT_RUNS=along_inputs and device.schedule.is_cpu and walk.inner.size < _SHORT_ROW and walk.count >= GRAIN,
+        SHORT_RUNS=along_inputs
+        and device.schedule.is_cpu
+        and walk.inner.size < _SHORT_ROW
+        and walk.count >= GRAIN,
         PARAMETERS="".join(parameters),
         PREFETCH_INPUTS=" ".join(prefetches),
         LOAD_INPUTS=" ".join(loads),

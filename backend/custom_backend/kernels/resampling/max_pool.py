@@ -9,10 +9,10 @@ from custom_backend.kernels.copy.copy import apart_from, contiguous_copy, copy
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
 from custom_backend.kernels.core.walk import GRAIN, cached_walk, ceil_div
-from custom_backend.runtime.sizes import maximum
 from custom_backend.kernels.resampling.resample import coordinate, without_axes
+from custom_backend.runtime.sizes import maximum
 from custom_backend.runtime.variables import Packed, joined
-from custom_backend.view import View, scratch, strides_in_order
+from custom_backend.view import View, scratch_in_order
 
 _AXIS = block("resampling/max_pool.cl", "Axis")
 _AXES = block("resampling/max_pool.cl", "Axes")
@@ -53,10 +53,10 @@ def max_pool(
     rank, spare = len(out.sizes), 3 - len(windows)
     if adaptive and _gains_from_channels_last(out, source, rank - len(windows) - 1):
         order = sorted(range(rank), key=lambda dim: dim == rank - len(windows) - 1)
-        pooled, places = (_scratch_in_order(view, order) for view in (out, indices))
+        pooled, places = (scratch_in_order(view, order) for view in (out, indices))
         planes = source
         if source.strides[order[-1]] != 1:
-            planes = _scratch_in_order(source, order)
+            planes = scratch_in_order(source, order)
             copy(planes, source)
         max_pool(pooled, places, planes, windows, lowest, adaptive)
         copy(out, pooled)
@@ -125,8 +125,3 @@ def _gains_from_channels_last(out: View, source: View, channels: int) -> bool:
         and source.sizes[channels] >= 16
         and (source.strides[channels], out.strides[channels]) != (1, 1)
     )
-
-
-def _scratch_in_order(like: View, order: list[int]) -> View:
-    memory = scratch(like.device, like.sizes, like.dtype)
-    return memory.shaped(like.sizes, strides_in_order(like.sizes, order))

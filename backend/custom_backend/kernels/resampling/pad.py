@@ -42,7 +42,9 @@ def _launch(
     places = [coordinate(out, dim) for dim in [-1] * spare + list(dims)]
     walk = in_memory_order(out, without_axes(source, out.sizes, dims), *places)
     out.device.launch(
-        kernel(out.device, "resampling/pad.cl", name, T=out.dtype, REFLECTS=reflects, **walk.macros),
+        kernel(
+            out.device, "resampling/pad.cl", name, T=out.dtype, REFLECTS=reflects, **walk.macros
+        ),
         walk.items,
         walk.at(out.offset, source.offset, 0, 0, 0),
         out.buffer,

@@ -1,7 +1,10 @@
 // Outputs that are made from inputs by the tables of taps.py. A walk's operands may be coordinates:
 // one with stride 1 along an axis, and 0 along the others, counts positions on that axis.
 #include "core/arithmetic.cl"
+#include "core/vector_loads.cl"
 #include "core/walk.cl"
+
+#define WEIGHED(value, weight) (WEIGHTS_DIVIDE ? (value) / (weight) : (weight) * (value))
 
 #ifdef BUILD_resample
 typedef VALUE(WEIGHT) Weight;
@@ -34,6 +37,24 @@ KERNEL resample(Walk walk, global STORAGE(OUT) *out, global const STORAGE(INPUT)
   FOR_EACH_RUN(walk, run) {
 #if STEP_CLASS(2) == 0
     const long place = run.at[2];
+#if NATIVE_CPU && T_IS_FLOAT && T_BYTES == 4 && STEP_CLASS(0) == 1 && STEP_CLASS(1) == 1
+    // Explicit vectors stay in registers from tap to tap. The last ones may overlap those before.
+#define RESAMPLE_VECTORS(count)                                                                     \
+    for (long done = 0; done < run.length; done += 16 * count) {                                    \
+      const long first = min(done, run.length - 16 * count);                                        \
+      float16 acc[count] = {0};                                                                     \
+      OUTER_LOOP for (long tap = begin[place], stop = end[place]; tap < stop; tap++) {              \
+        global const STORAGE(INPUT) *row = input + run.at[1] + sources[tap] * stride + first;       \
+        UNROLL for (int v = 0; v < count; v++) acc[v] += WEIGHED(PASTE(INPUT, _load)(row + 16 * v), weights[tap]); \
+      }                                                                                             \
+      if (divisors[place] != 1) UNROLL for (int v = 0; v < count; v++) acc[v] /= divisors[place];   \
+      UNROLL for (int v = 0; v < count; v++) PASTE(OUT, _store)(out + run.at[0] + first + 16 * v, acc[v]); \
+    }
+    if (run.length >= 16) {
+      if (run.length == 48 || run.length >= 96) RESAMPLE_VECTORS(3) else RESAMPLE_VECTORS(1)
+      continue;
+    }
+#endif
     FOR_EACH_BLOCK(run, first, last) {
       const int lanes = last - first;
       Value acc[BLOCK];
@@ -91,7 +112,6 @@ typedef Value Outputs;
 #define LOAD(at) DECODE(INPUT, input[at])
 #define STORE(value, at) out[at] = ENCODE(OUT, value)
 #endif
-#define WEIGHED(value, weight) (WEIGHTS_DIVIDE ? (value) / (weight) : (weight) * (value))
 
 // Two axes of floats, rounded as two launches of `resample` would. Operands 2 and 3 are their coordinates.
 KERNEL resample_pair(Walk walk, global STORAGE(OUT) *out, global const STORAGE(INPUT) *input,

@@ -14,14 +14,17 @@ from custom_backend.kernels.copy.copy import apart_from, copy, fill_zero
 from custom_backend.kernels.core import constants
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import in_memory_order
+from custom_backend.kernels.core.walk import GRAIN, in_memory_order
 from custom_backend.kernels.resampling import taps
 from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
-from custom_backend.view import Ints, View, scratch, scratch_like
+from custom_backend.view import Ints, View, scratch, scratch_in_order, scratch_like
 
 _LARGEST_KEPT_TABLE = 1 << 15  # entries
 _FEW_READS = 1024  # they take about as long as a launch
+_MANY_LINES = 32
+_TRANSPOSED_A_READ = 6  # elements that are transposed in the time of one scalar tap
+_MOST_TRANSPOSED = 1 << 24  # elements, which bounds the scratch memory
 _ALONG = block("resampling/resample.cl", "Along")
 
 
@@ -151,12 +154,31 @@ def _resample_pair(out: View, source: View, axes: Sequence[Axis]) -> bool:
     return True
 
 
+def _gains_from_transposing(out: View, source: View, dim: int, reads: int) -> bool:
+    """Along the contiguous dimension each output has taps of its own, so no vector could share them."""
+    return (
+        out.device.schedule.is_cpu
+        and out.dtype.widened is FLOAT32
+        and out.strides[dim] == 1 < out.sizes[dim]
+        and out.numel >= _MANY_LINES * out.sizes[dim]
+        and _TRANSPOSED_A_READ * reads >= source.sizes[dim]
+        and GRAIN <= max(out.numel, source.numel) <= _MOST_TRANSPOSED
+    )
+
+
 def _resample_axis(out: View, source: View, axis: Axis) -> None:
     device, length = out.device, out.sizes[axis.dim]
     fixed_point = axis.rule is taps.fixed_point
     assert not fixed_point or out.dtype is UINT8
     weight = INT32 if fixed_point else FLOAT64 if out.dtype.needs_float64 else FLOAT32
     table = _table(device, axis, length, weight)
+    if _gains_from_transposing(out, source, axis.dim, table.reads):
+        order = sorted(range(len(out.sizes)), key=lambda d: (d != axis.dim, -out.strides[d]))
+        columns, result = (scratch_in_order(view, order) for view in (source, out))
+        copy(columns, source)
+        _resample_axis(result, columns, axis)
+        copy(out, result)
+        return
     rows = without_axes(source, out.sizes, [axis.dim])
     walk = in_memory_order(out, rows, coordinate(out, axis.dim))
     program = kernel(

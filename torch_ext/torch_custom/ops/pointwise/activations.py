@@ -126,7 +126,10 @@ for _names, _spec in TABLE:
 
 _THRESHOLD = _piecewise("a <= b ? c : a", "a b:setting c:converted", REAL_KINDS)
 _GELU = {
-    "none": (_smooth("a * normal_cdf(a)", "a", torch.float64), _smooth("a * gelu_derivative(b)", "a b", torch.float64)),
+    "none": (
+        _smooth("a * normal_cdf(a)", "a", torch.float64),
+        _smooth("a * gelu_derivative(b)", "a b", torch.float64),
+    ),
     "tanh": (
         _smooth("a * gelu_gate(a)", "a"),
         _smooth("a * gelu_tanh_derivative(b)", "a b"),

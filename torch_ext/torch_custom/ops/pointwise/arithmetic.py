@@ -188,9 +188,7 @@ for _names, _spec in TABLE:
 
 MUL = PointwiseSpec("multiply(a, b)", inputs="a b:wide")
 _SCALAR_COMPLEX_MUL = PointwiseSpec(FUSED_COMPLEX_PRODUCT)
-ABS = PointwiseSpec(
-    {"int uint": "magnitude(a)", "float": "fabs(a)"}, inputs="a", casts_out=False
-)
+ABS = PointwiseSpec({"int uint": "magnitude(a)", "float": "fabs(a)"}, inputs="a", casts_out=False)
 _MODULUS = PointwiseSpec("modulus(a)", "complex", "real", inputs="a")
 _HEAVISIDE = PointwiseSpec("a == 0 ? b : a > 0", ORDERED_KINDS)
 CLAMPS = {

@@ -62,7 +62,9 @@ for _names, _spec in TABLE:
 
 # By rounding mode, and by whether the divisor is one number, which the CPU does not round first.
 QUOTIENTS = {
-    ("floor", False): _division("floored_quotient(a, b)", "floored_quotient(a, b)", on_vectors=True),
+    ("floor", False): _division(
+        "floored_quotient(a, b)", "floored_quotient(a, b)", on_vectors=True
+    ),
     ("floor", True): _division(
         "floored_quotient(a, b)", "wide_floored_quotient(a, b)", "a b:wide", on_vectors=True
     ),

@@ -14,7 +14,13 @@ from torch_custom._dispatch.placement import no_overlap
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
 from torch_custom.ops.core.scalars import Number, element_bytes
-from torch_custom.ops.pointwise._elementwise import Operand, PointwiseSpec, compute, prepare, register
+from torch_custom.ops.pointwise._elementwise import (
+    Operand,
+    PointwiseSpec,
+    compute,
+    prepare,
+    register,
+)
 
 
 def function(

@@ -54,8 +54,14 @@ TABLE = [
     ("special_erfcx.out", _special("scaled_erfc(a)", narrow="scaled_erfc(a)")),
     ("special_ndtri.out", _special("normal_quantile(a)", narrow="normal_quantile(a)")),
     ("special_log_ndtr.out", _special("log_normal_cdf(a)", narrow="log_normal_cdf(a)")),
-    ("igamma.out", _special("incomplete_gamma(a, b, false)", "a b", narrow="incomplete_gamma(a, b, false)")),
-    ("igammac.out", _special("incomplete_gamma(a, b, true)", "a b", narrow="incomplete_gamma(a, b, true)")),
+    (
+        "igamma.out",
+        _special("incomplete_gamma(a, b, false)", "a b", narrow="incomplete_gamma(a, b, false)"),
+    ),
+    (
+        "igammac.out",
+        _special("incomplete_gamma(a, b, true)", "a b", narrow="incomplete_gamma(a, b, true)"),
+    ),
     *(
         (
             names.format(n=n).replace("special_i0.", "i0."),

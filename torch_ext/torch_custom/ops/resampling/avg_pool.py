@@ -69,13 +69,17 @@ def _avg_pool(
 
 
 def _averages_backward(
-    op: str, grad_output: Tensor, self: Tensor, along: list[Axis], shape: Ints, out: Tensor | None
+    op: str,
+    axes: int,
+    grad_output: Tensor,
+    self: Tensor,
+    along: list[Axis],
+    shape: Ints,
+    out: Tensor | None,
 ) -> Tensor:
     check_gradient(op, grad_output, shape, self)
     require_dtype(op, self.dtype, FLOATS)
-    result = result_like(
-        self, self.shape, out, None, len(along) == 2 and keeps_channels_last(self, 2)
-    )
+    result = result_like(self, self.shape, out, None, axes == 2 and keeps_channels_last(self, 2))
     backward = [axis._replace(backward=True) for axis in reversed(along)]
     resample(view_of(result), view_of(grad_output), backward)
     return result
@@ -89,12 +93,13 @@ def _avg_pool_backward(
         axes, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
     op = f"avg_pool{axes}d_backward"
-    return _averages_backward(op, grad_output, self, along, shape, grad_input)
+    return _averages_backward(op, axes, grad_output, self, along, shape, grad_input)
 
 
 def _adaptive_axes(axes: int, self: Tensor, shape: Ints) -> list[Axis]:
     dims = range(self.dim())[-axes:]
-    return [Axis(dim, taps.adaptive_windows, (self.shape[dim], shape[dim])) for dim in dims]
+    changed = [dim for dim in dims if self.shape[dim] != shape[dim]]
+    return [Axis(dim, taps.adaptive_windows, (self.shape[dim], shape[dim])) for dim in changed]
 
 
 def _adaptive_avg_pool(
@@ -115,7 +120,7 @@ def _adaptive_avg_pool_backward(
     shape = adaptive_shape(op, axes, self, grad_output.shape[-axes:])
     check_adaptive_gradient(op, grad_output)
     along = _adaptive_axes(axes, self, shape)
-    return _averages_backward(op, grad_output, self, along, shape, grad_input)
+    return _averages_backward(op, axes, grad_output, self, along, shape, grad_input)
 
 
 for _axes in (2, 3):

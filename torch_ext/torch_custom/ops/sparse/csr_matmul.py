@@ -12,8 +12,8 @@ from torch_custom._dispatch.registration import COMPRESSED, kernel
 from torch_custom._fallback.mirror import overwrite_sparse
 from torch_custom.ops.core.dtypes import COMPLEX, FLOATS, HALVES, require_dtype
 from torch_custom.ops.core.scalars import Number
-from torch_custom.ops.sparse._entries import coordinates, pairs_of, with_values
-from torch_custom.ops.sparse._spmm import chunks, csr_matmul, dots_at_pairs
+from torch_custom.ops.sparse._entries import pairs_of, with_values
+from torch_custom.ops.sparse._spmm import csr_matmul, dots_at_pairs, times_dense
 
 _REDUCTIONS = {
     "max": "amax",
@@ -121,19 +121,26 @@ def mm_reduce_backward(
     output_mask: list[bool],
 ) -> tuple[Any, Any]:
     reduce = _reduction(self, weight, reduce)
-    ((rows, columns), values), grad = coordinates(self), _widened(grad_out)
-    grad = grad / _row_lengths(self).clamp(min=1) if reduce == "mean" else grad
-    grad_values, grad_weight = grad.new_empty(values.shape), grad.new_zeros(weight.shape)
-    entries = torch.arange(len(values), device=self.device)
-    for at in chunks(len(values), weight.shape[1]):
-        row_grads = grad.index_select(0, rows[at])
-        terms = [row_grads * weight.index_select(0, columns[at]), row_grads.mul_(values[at, None])]
-        if reduce in ("amax", "amin"):
-            has_lost = arg_out.index_select(0, rows[at]) != entries[at, None]
-            terms = [term.masked_fill_(has_lost, 0) for term in terms]
-        grad_values[at] = terms[0].sum(1)
-        grad_weight.index_add_(0, columns[at], terms[1])
+    (indices, values), grad, dense = pairs_of(self), _widened(grad_out), _widened(weight)
+    values, (needs_values, needs_weight) = _widened(values), output_mask
+    grad_values, grad_weight = grad.new_zeros(values.shape), grad.new_zeros(weight.shape)
+    if reduce in ("sum", "mean"):
+        grad = grad / _row_lengths(self).clamp(min=1) if reduce == "mean" else grad
+        if needs_values:
+            grad_values = dots_at_pairs(grad, dense, indices)
+        if needs_weight and grad.numel():
+            grad_weight = times_dense(indices, values, grad, len(weight), transposes=True)
+    elif len(values):
+        # Each element of the result has one entry. Those of an empty row name none, and add zeros to the last.
+        is_empty, winners = arg_out >= len(values), arg_out.clamp(max=len(values) - 1).long()
+        columns = indices[1].take(winners)
+        if needs_values:
+            terms = (grad * dense.gather(0, columns)).masked_fill_(is_empty, 0)
+            grad_values.put_(winners, terms, accumulate=True)
+        if needs_weight:
+            terms = (grad * values.take(winners)).masked_fill_(is_empty, 0)
+            grad_weight.scatter_add_(0, columns, terms)
     return (
-        with_values(self, grad_values.to(self.dtype)) if output_mask[0] else None,
-        grad_weight.to(weight.dtype) if output_mask[1] else None,
+        with_values(self, grad_values.to(self.dtype)) if needs_values else None,
+        grad_weight.to(weight.dtype) if needs_weight else None,
     )
