@@ -8,7 +8,7 @@ KERNEL find_bounds(Walk walk, global long *bounds, global long *lengths, global 
                    long first_offset, long stride, long offset_count, long total, long max_first, long min_last,
                    long max_length, global Status *status) {
   bool bad = false;
-  FOR_EACH_RUN(walk, run) for (long i = 0; i < run.length; i++) {
+  FOR_EACH_RUN(walk, run) OUTER_LOOP for (long i = 0; i < run.length; i++) {
     const long n = AT(walk, run, 0, i), start = offsets[first_offset + n * stride];
     const long end = n + 1 < offset_count ? offsets[first_offset + (n + 1) * stride] : total;
     const long length = (ulong)end - (ulong)start;

@@ -171,10 +171,11 @@ INLINE Lanes normal_cdf(Lanes a) {
   return rounded_near_one(erfc(-a * SQRT_HALF));
 #else
   // Only its absolute error counts, so one minimax polynomial gives log(erfc) throughout.
-  const float terms[] = {-7.60623095e-07f, 1.31235265e-05f, -6.4672844e-05f, -0.000239415793f, 0.00506579177f, -0.0364890955f, -0.318271548f, -0.797887683f};
+  const float terms[] = {-2.44333496e-08f, 6.93239031e-07f, -8.46379771e-06f, 5.68759133e-05f, -0.000203334755f,
+                         1.2201659e-05f, 0.00480830669f, -0.0363492928f, -0.318306595f, -0.797884822f};
   const float size = fabs(a) > 6 ? 6 : fabs(a);
   float slope = terms[0];
-  UNROLL for (int k = 1; k < 8; k++) slope = fma(slope, size, terms[k]);
+  UNROLL for (int k = 1; k < 10; k++) slope = fma(slope, size, terms[k]);
   int power;
   const float series = reduced_exp(slope * size, &power);
   return 0.5f + copysign(fma(series, -as_float(((uint)power + 126) << 23), 0.5f), a);

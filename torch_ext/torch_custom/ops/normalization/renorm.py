@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from torch_custom._compat.installed_cpu import dtype_refusal
-from torch_custom._dispatch.outputs import deliver
 from torch_custom._dispatch.placement import no_overlap, same_device
 from torch_custom._dispatch.registration import kernel
 from torch_custom.ops.core import checks
@@ -25,13 +24,14 @@ def _other_dims(tensor: Tensor, dim: int) -> list[int]:
 
 
 def _slice_norms(tensor: Tensor, order: float, dim: int) -> Tensor:
-    dims = _other_dims(tensor, dim)
-    return vector_norm(tensor.unsqueeze(-1), order, dims, keepdim=True).squeeze(-1)
+    dims, wide = _other_dims(tensor, dim), torch.promote_types(tensor.dtype, torch.float32)
+    return vector_norm(tensor.unsqueeze(-1), order, dims, keepdim=True, dtype=wide).squeeze(-1)
 
 
-def _limited(tensor: Tensor, order: float, dim: int, limit: float) -> Tensor:
+def _scales(tensor: Tensor, order: float, dim: int, limit: float) -> Tensor:
+    """What brings each slice's norm within the limit, in float32 or wider."""
     norms = _slice_norms(tensor, order, dim)
-    return (tensor * (limit / (norms + _MARGIN)).where(norms > limit, 1)).to(tensor.dtype)
+    return (limit / (norms + _MARGIN)).where(norms > limit, 1)
 
 
 @kernel("renorm.out")
@@ -48,7 +48,7 @@ def renorm(self: Tensor, p: float, dim: int, maxnorm: float, *, out: Tensor) -> 
         text = f"renorm: Expected a floating point or complex input, got {self.dtype}"
         raise dtype_refusal(text, torch.linalg.vector_norm, self.dtype)
     no_overlap(out, self, in_step=True)
-    return deliver(_limited(_widened(self), p, dim, maxnorm).to(self.dtype), out)
+    return torch.mul(self, _scales(self, p, dim, maxnorm), out=out)
 
 
 @kernel("embedding_renorm_")
@@ -58,8 +58,8 @@ def embedding_renorm_(self: Tensor, indices: Tensor, max_norm: float, norm_type:
         raise RuntimeError("embedding_renorm_ needs a 2-D weight and Long or Int indices")
     rows = indices.reshape(-1)  # a repeated row is given the same values each time
     # index_select refuses negative ids, as the lookup that follows will, before a row has changed.
-    limited = _limited(_widened(self.index_select(0, rows)), norm_type, 0, max_norm)
-    return self.index_put_((rows,), limited.to(self.dtype))
+    picked = self.index_select(0, rows)
+    return self.index_put_((rows,), picked.mul_(_scales(picked, norm_type, 0, max_norm)))
 
 
 @kernel("_weight_norm_interface")

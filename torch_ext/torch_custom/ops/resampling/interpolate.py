@@ -112,7 +112,7 @@ def _upsample_backward(
     arguments = (*mode.arguments, True) if mode.is_nearest else mode.arguments
     axes = [
         Axis(dim, mode.rule, (scaling, *arguments), backward=True)
-        for dim, scaling in _changing(mode, scalings, False)
+        for dim, scaling in reversed(_changing(mode, scalings, False))
     ]
     resample(view_of(result_like(grad_output, input_size, grad_input)), view_of(grad_output), axes)
     return grad_input
