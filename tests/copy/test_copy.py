@@ -174,3 +174,21 @@ def test_cat_of_many_parts_with_some_empty(count):
         rows,
         torch.cat([rows[:1], rows]),
     )
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
+def test_short_runs_of_every_length_are_copied_whole(dtype):
+    for width in (2, 3, 4, 7, 8, 15, 16, 31, 32, 33, 64, 65, 130):
+        x = noise((17_000 // width, width + 1), dtype)
+        agree(
+            lambda x: (x[:, 1:].clone(), x[:, 1:] * x[0, 1:], x[:, 1:].copy_(x.flip(0)[:, :-1])), x
+        )
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
+def test_transposed_operands_whose_sides_are_not_whole_tiles(dtype):
+    for shape in ((16, 1031), (67, 259), (3, 79, 81)):
+        x, y = noise(shape, dtype), noise(shape, dtype, 1).mT.contiguous().mT
+        agree(lambda x, y: (y.contiguous(), x + y, y > x, x.int().copy_(y.abs())), x, y)

@@ -208,6 +208,7 @@ def makers():
         "softmax of columns": on(with_gradients(lambda x: x.softmax(1)), (8, 21, 4096)),
         "unscale": on(unscale, (4096,), (1,)),
         "grid_sample": on(sample, (2, 8, 32, 32), (2, 32, 32, 2)),
+        "pad": on(with_gradients(partial(F.pad, pad=(1, 2, 3, 0), mode="reflect")), (2, 8, 32, 32)),
         "grid_sample, bicubic": on(partial(sample, mode="bicubic"), (2, 8, 32, 32), (2, 32, 32, 2)),
         "ranges and special functions": on(_ranges_and_special_functions, (4096,)),
         "sequences": on(_sequences, (10_000, 128)),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from agreement import FLOATS, HALVES, WHOLE_FLOATS, agree, indices, noise, shapes, tensors
 
 pytestmark = pytest.mark.kernels
-widths = st.sampled_from([1, 3, 16, 70])
+widths = st.sampled_from([1, 3, 16, 70, 131])
 paddings = st.sampled_from([None, 2, -1])
 ROWS = 7
 

@@ -58,7 +58,8 @@ def test_large_work_along_inner_dimensions():
 
 
 @pytest.mark.parametrize("width", [(), (3,)])
-def test_many_chunks_of_small_work(monkeypatch, request, width):
+@pytest.mark.parametrize("cores_for_buckets", [1, 1000])
+def test_many_chunks_of_small_work(monkeypatch, request, width, cores_for_buckets):
     """Small enough for a simulator, yet divided as large work is."""
     # What is cached now would serve later tests with this grain.
     request.addfinalizer(shim.reset_plans)
@@ -66,6 +67,7 @@ def test_many_chunks_of_small_work(monkeypatch, request, width):
         request.addfinalizer(cached.cache_clear)
     for module in (walks, scatter):
         monkeypatch.setattr(module, "GRAIN", 16)
+    monkeypatch.setattr(scatter, "_MANY_CORES", cores_for_buckets)
     monkeypatch.setattr("custom_backend.kernels.indexing.indices._CACHED_BYTES", 0)
     x, i, v = (
         noise((41, *width), torch.float32),
@@ -288,3 +290,12 @@ def test_a_deferred_error_leaves_a_mean_unwritten():
 
 def test_repeats_of_every_length_around_a_vector():
     agree(torch.repeat_interleave, torch.tensor([0, 0, 15, 16, 17, 0, 1, 40, 2, 0, 3, 0]))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [(20_001,), (7001, 3)])
+def test_one_bad_index_among_many_gathered_points(shape):
+    x, index = noise((50, *shape[1:]), torch.float32), noise(shape, torch.int64) % 50
+    agree(lambda x, i: x.gather(0, i), x, index)
+    index.view(-1)[12_345] = 2**40
+    agree(lambda x, i: x.gather(0, i), x, index, raises=True)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from agreement import COMPLEX, WHOLE_FLOATS, agree, follows, noise, same_error
 from samples import EDGES
+from torch_custom import readback
 
 ORDINARY = noise((150,), torch.float32)
 NOT_FINITE = (math.inf, -math.inf, math.nan)
@@ -136,3 +137,31 @@ def test_the_cosine_reaches_its_peaks():
 def test_a_distance_in_one_dimension_is_exact():
     x = torch.cat([ORDINARY, torch.tensor([1e30])])[:, None]
     assert torch.cdist(x.to("custom"), x.to("custom"), 3).cpu().equal((x - x.T).abs())
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_mantissas_and_exponents(dtype):
+    agree(torch.frexp, torch.cat([EDGES, ORDINARY]).to(dtype), rtol=0, atol=0)
+
+
+def test_erf_and_gelu_are_right_to_two_ulps():
+    x = torch.cat([torch.linspace(-7, 7, 50_001), torch.logspace(-30, 0, 301)])
+    for op, size in ((torch.erf, x.erf().abs()), (functional.gelu, x.abs())):
+        error = op(x.custom()).cpu() - op(x.double())
+        assert (error.abs() <= 2.0**-22 * size).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_floor_division_rounds_each_step_of_a_narrow_float(dtype):
+    a, b = noise((999,), dtype) * 40, noise((999,), dtype, 1)
+    agree(torch.floor_divide, a, b, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", [functional.silu, functional.mish, functional.gelu])
+def test_an_activations_gradient_is_one_launch(op):
+    x = ORDINARY.custom().requires_grad_()
+    y, grad = op(x), torch.ones_like(x)
+    with readback.track() as used:
+        torch.autograd.grad(y, x, grad)
+    assert used.launches == 1

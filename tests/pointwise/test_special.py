@@ -111,3 +111,62 @@ def test_fitted_functions_agree_with_float64_at_poles_and_limits(op, fitted):
     x = torch.tensor([0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 1e-40, 200, math.inf, -math.inf, math.nan])
     wide = op(x.custom().to(WHOLE_FLOATS[-1])).float().cpu()
     assert_same(op(x.custom()), wide, rtol=1e-6, atol=0)
+
+
+SHAPES = torch.tensor([1e-9, 9e-5, 2e-4, 0.03, 0.5, 1, 2.5, 7, 30, 400])
+POINTS_OF_TWO = {
+    "gammainc": (partial(mpmath.gammainc, regularized=True), SHAPES, torch.logspace(-4, 2.7, 41)),
+    "gammaincc": (partial(mpmath.gammainc, regularized=True), SHAPES, torch.logspace(-4, 2.7, 41)),
+    "zeta": (mpmath.zeta, torch.tensor([1.0001, 1.5, 2, 3, 11, 25]), torch.logspace(-1, 3, 21)),
+}
+
+
+@pytest.mark.parametrize("name", POINTS_OF_TWO)
+def test_functions_of_two_narrow_arguments_are_right_to_two_ulps(name, fitted):
+    function, *axes = POINTS_OF_TWO[name]
+    a, x = torch.cartesian_prod(*axes).T
+    true = exact((lambda a, x: function(a, 0, x)) if name == "gammainc" else function, a, x)
+    found = getattr(special, name)(a.custom(), x.custom())
+    assert within(found, true, true.clamp(min=torch.finfo().tiny), 2)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        special.gammainc,
+        special.gammaincc,
+        special.zeta,
+        lambda _, x: special.polygamma(3, x),
+        lambda _, x: special.erfcx(x),
+        lambda _, x: special.log_ndtr(x),
+    ],
+)
+def test_lanes_that_finish_apart_agree_with_float64(op, fitted):
+    values = [
+        0,
+        1,
+        -1,
+        2,
+        3,
+        0.5,
+        -2.5,
+        -8.5,
+        1e-30,
+        24,
+        26,
+        -40,
+        200,
+        2e4,
+        math.inf,
+        -math.inf,
+        math.nan,
+    ]
+    a, x = torch.cartesian_prod(*[torch.tensor(values)] * 2).T.custom()
+    wide = op(a.to(WHOLE_FLOATS[-1]), x.to(WHOLE_FLOATS[-1])).float().cpu()
+    assert_same(op(a, x), wide, rtol=1e-6, atol=1e-44)
+
+
+@pytest.mark.parametrize("op", [special.hermite_polynomial_he, special.legendre_polynomial_p])
+def test_each_lane_of_a_polynomial_has_its_own_degree(op):
+    x, degree = torch.cartesian_prod(torch.linspace(-2, 2, 9), torch.arange(-2.0, 9, 0.5)).T
+    agree(op, x, degree, rtol=1e-5, atol=1e-5)

@@ -134,3 +134,11 @@ def test_distances_and_their_gradients(p):
         rtol=1e-4,
         atol=1e-4,
     )
+
+
+@pytest.mark.kernels
+@pytest.mark.large
+@pytest.mark.parametrize("width", [2, 7, 15])
+def test_one_output_over_many_short_rows(width):
+    x = noise((70_001 // width, width + 1), torch.int64)
+    agree(lambda x: (x[:, 1:].sum(), x[:, 1:].amax(), x.float()[:, 1:].sum(), x[:, 1:].argmin()), x)

@@ -45,7 +45,29 @@ def test_wild_fractional_samples_stay_inside():
 def test_averages_and_picks():
     x = image(1, 2, 5, 19)
     agree(with_gradients(lambda x: F.avg_pool2d(x, 3, 2, 1, True, False)), x, **CLOSE)
-    agree(lambda x: F.pad(x, (3, -2, 1, 4), "reflect"), x)
+    agree(lambda x: F.interpolate(x, (7, 11)), x)
+
+
+@pytest.mark.kernels
+@LAYOUTS
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_padding_and_cropping_by_any_amount(mode, layout):
+    x = image(1, 2, 4, 7, layout=layout)
+    for padding in ((3, -2, 1, 3), (6, 6, 0, 0), (-3, 5, 3, -2), (0, 0, -1, -1), (-6, 2, 2, 2)):
+        agree(with_gradients(partial(F.pad, pad=padding, mode=mode)), x, **CLOSE)
+    agree(with_gradients(partial(F.pad, pad=(1, 2, 0, 3, 1, 1), mode=mode)), x, **CLOSE)
+    agree(with_gradients(lambda x: F.pad(x[..., :1], (0, 0, 2, 3), mode)), x, **CLOSE)
+
+
+@pytest.mark.large
+@LAYOUTS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_images_go_through_another_layout(layout, dtype):
+    x = image(2, 19, 23, 21, layout=layout, dtype=dtype).round()  # with ties
+    agree(partial(F.adaptive_max_pool2d, output_size=(5, 1), return_indices=True), x)
+    agree(partial(F.avg_pool2d, kernel_size=2, stride=1), x, rtol=0, atol=0)
+    agree(with_gradients(partial(F.pad, pad=(2, 3, 1, 0), mode="reflect")), x.float(), **CLOSE)
+    agree(with_gradients(partial(F.interpolate, size=40, mode="bilinear")), x.float(), **CLOSE)
 
 
 @pytest.mark.kernels
@@ -205,3 +227,9 @@ def test_maxima_across_many_channels_keep_the_first_tie_and_the_last_nan(dtype):
 def test_results_of_channels_last_inputs_have_the_cpus_strides(function, rank):
     x = noise((2, *[4] * (rank - 2), 3), torch.float32).round().movedim(-1, 1)
     assert agree(function, x).stride() == function(x).stride()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("size, step", [(512, 128), (400, 160), (100, 130), (400, 5)])
+def test_overlapping_windows_of_a_long_signal_are_added_up(size, step):
+    agree(with_gradients(lambda x: x.unfold(0, size, step).clone()), image(60_001, 2), **CLOSE)

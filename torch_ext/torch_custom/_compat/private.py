@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -185,3 +186,17 @@ def run_backward(
 
 def is_fused_attention_enabled() -> bool:
     return _C._get_flash_sdp_enabled() or _C._get_mem_efficient_sdp_enabled()
+
+
+@cache
+def onednn_dtypes() -> list[torch.dtype]:
+    ops = torch.ops.mkldnn
+    narrow = {
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+        torch.float16: "_is_mkldnn_fp16_supported",
+    }
+    has_onednn = torch.backends.mkldnn.is_available()
+    return [
+        torch.float32,
+        *(dtype for dtype, name in narrow.items() if has_onednn and getattr(ops, name)()),
+    ]

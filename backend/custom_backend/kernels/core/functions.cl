@@ -5,7 +5,7 @@
 #if T_IS_FLOAT && T_BYTES == 8
 #define exp_of exp  // of vectors too
 #define softmax_term exp
-INLINE Value tanh_of(Value a) { return fabs(a) < 1 ? tanh(a) : copysign(1 - 2 / (exp(2 * fabs(a)) + 1), a); }
+#define tanh_of(a) (fabs(a) < 1 ? tanh(a) : copysign(1 - 2 / (exp(2 * fabs(a)) + 1), a))  // of vectors too
 #elif T_IS_FLOAT
 // e^a = 2^n e^r with |r| <= ln(2) / 2, where the series has converged by its eighth term. This gives e^r and n.
 INLINE Value reduced_exp(Value a, int *power) {

@@ -14,3 +14,14 @@ INLINE ushort16 to_bfloat16s(float16 vec) {
   const uint16 bits = as_uint16(vec);
   return convert_ushort16(vec != vec ? (uint16)0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
+
+// `left` counts the elements from `at` to the end of the row. Lanes beyond it load zeros.
+#define DEFINE_PARTIAL_LOAD(Vec, name, dtype)                     \
+  INLINE Vec name(global const STORAGE(dtype) *at, long left) {   \
+    if (left >= 16) return PASTE(dtype, _load)(at);               \
+    Value lanes[16];                                              \
+    LANE_LOOP for (int lane = 0; lane < 16; lane++) {             \
+      lanes[lane] = lane < (int)left ? DECODE(dtype, at[lane]) : 0; \
+    }                                                             \
+    return vload16(0, lanes);                                     \
+  }

@@ -25,13 +25,17 @@ typedef STORAGE(T) Element;
       global const Element *per_sample_weights, long padding, long width
 #define BAG_ARGUMENTS out, max_indices, sizes, weight, row_stride, ids, id_count, bounds, per_sample_weights, padding, width
 
-// `lanes` columns of one bag, from the run's element `done`. If `is_whole`, that is a constant multiple of 16.
-INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const int lanes, const bool is_whole, bool failed,
+#if SUMS_VECTORS
+DEFINE_PARTIAL_LOAD(float16, load_part, T)
+#endif
+
+// `lanes` columns of one bag, from the run's element `done`. They fill so many `vectors`, if that constant is not 0.
+INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const int lanes, const int vectors, bool failed,
                            BAG_PARAMETERS) {
   const long bag = AT(*walk, *run, 2, done), end = failed ? 0 : bounds[bag + 1];
   Value acc[LANES];
   Index max_index[LANES];
-  LANE_LOOP for (int lane = 0; lane < lanes; lane++) acc[lane] = 0, max_index[lane] = MODE > MAX ? id_count : 0;
+  if (!(SUMS_VECTORS && vectors)) LANE_LOOP for (int lane = 0; lane < lanes; lane++) acc[lane] = 0, max_index[lane] = MODE > MAX ? id_count : 0;
   long size = 0;
 #if SUMS_VECTORS
   float16 sums[LANES / 16] = {0};
@@ -44,9 +48,9 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
     const long id = ids[n];
     if (HAS_PADDING && id == padding) continue;
 #if SUMS_VECTORS
-    if (is_whole) {
-      UNROLL for (int v = 0; v < lanes / 16; v++) {
-        const float16 values = PASTE(T, _load)(columns + id * row_stride + 16 * v);
+    if (vectors) {
+      UNROLL for (int v = 0; v < vectors; v++) {
+        const float16 values = load_part(columns + id * row_stride + 16 * v, v < vectors - 1 ? 16 : lanes - 16 * v);
         sums[v] = HAS_PER_SAMPLE_WEIGHTS ? fma(values, (float16)DECODE(T, per_sample_weights[n]), sums[v]) : sums[v] + values;
       }
       size++;
@@ -73,9 +77,10 @@ INLINE void reduce_columns(const Walk *walk, const Run *run, long done, const in
     size++;
   }
 #if SUMS_VECTORS
-  if (is_whole) UNROLL for (int v = 0; v < lanes / 16; v++) vstore16(sums[v], v, acc);
+  UNROLL for (int v = 0; v < vectors; v++) vstore16(sums[v], v, acc);
 #endif
-  LANE_LOOP for (int lane = 0; lane < lanes; lane++) {
+  LANE_LOOP for (int lane = 0; lane < (vectors ? 16 * vectors : lanes); lane++) {
+    if (lane >= lanes) continue;
     const long at = AT(*walk, *run, 0, done + lane);
 #if TIES_AWAY
     if (acc[lane] == acc[lane]) acc[lane] = as_float((as_uint(acc[lane]) + 0x8000) & 0xffff0000);
@@ -97,15 +102,25 @@ KERNEL reduce_bags(Walk walk, BAG_PARAMETERS, long first_id, long first_weight, 
     long done = 0;
 #define TAKE_WHOLE(lanes)                                         \
   for (; lanes <= min(run.length - done, max_lanes); done += lanes) \
-    reduce_columns(&walk, &run, done, lanes, true, failed, BAG_ARGUMENTS);
+    reduce_columns(&walk, &run, done, lanes, lanes / 16, failed, BAG_ARGUMENTS);
 #if NATIVE_CPU
 #if LANES == 128
     TAKE_WHOLE(128)
 #endif
-    TAKE_WHOLE(64) TAKE_WHOLE(48) TAKE_WHOLE(32) TAKE_WHOLE(16)
+    TAKE_WHOLE(64)
+#if SUMS_VECTORS && HAS_PARTIAL_VECTOR
+#define TAKE_REST(vectors)                                                                     \
+  if (max_lanes > 1 && run.length - done > 16 * (vectors - 1)) {                               \
+    reduce_columns(&walk, &run, done, run.length - done, vectors, failed, BAG_ARGUMENTS);      \
+    continue;                                                                                  \
+  }
+    TAKE_REST(4) TAKE_REST(3) TAKE_REST(2) TAKE_REST(1)
+#else
+    TAKE_WHOLE(48) TAKE_WHOLE(32) TAKE_WHOLE(16)
+#endif
 #endif
     for (; done < run.length; done += max_lanes) {
-      reduce_columns(&walk, &run, done, max_lanes == 1 ? 1 : min(run.length - done, max_lanes), false, failed, BAG_ARGUMENTS);
+      reduce_columns(&walk, &run, done, max_lanes == 1 ? 1 : min(run.length - done, max_lanes), 0, failed, BAG_ARGUMENTS);
     }
   }
 }

@@ -38,6 +38,7 @@ def reduce_bags(
         MODE=MODES[mode],
         MOST_LANES=128 if device.info.native_floats >= 16 and width >= 128 else 64,
         PREFETCHES_ROWS=not Slots(bags.ids, weight.sizes[0], width).stay_in_cache(weight.dtype),
+        HAS_PARTIAL_VECTOR=width % 16 != 0,
         HAS_PADDING=bags.padding >= 0,
         TIES_AWAY=bags.ties_away,
         HAS_PER_SAMPLE_WEIGHTS=bags.per_sample_weights is not None,

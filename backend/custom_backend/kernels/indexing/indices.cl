@@ -26,7 +26,12 @@ KERNEL resolve(Walk walk, global STORAGE(SLOT) *slots, global const STORAGE(INDE
   int bad = 0;
   FOR_EACH_RUN(walk, run) FOR_EACH_BLOCK(run, first, last) {
     PREFETCH_AHEAD(run, 1, index, first, last);
-    VECTOR_LOOP for (long i = first; i < last; i++) {
+#if STEP_CLASS(1) == 2 && !UNRAVEL
+    UNROLLED_LOOP
+#else
+    VECTOR_LOOP
+#endif
+    for (long i = first; i < last; i++) {
       const long given = index[AT(walk, run, 1, i)];
       const bool valid = in_range(given, low, size);
       bad |= !valid;

@@ -3,7 +3,7 @@
 #include "core/types.cl"
 #include "core/walk.cl"
 
-#define SHORT_SEGMENT 32
+#define SHORT_SEGMENT 16
 
 KERNEL segment_ids(Walk walk, global STORAGE(T) *ids, global const STORAGE(END) *ends, long first_end, long step,
                    long segments) {

@@ -24,16 +24,7 @@ typedef float16 Vec;
 #define IS_LIVE(left) (LANE_NUMBERS < (int)(left))
 #endif
 
-// `left` counts the elements from `at` to the end of the row. Lanes beyond it load zeros.
-#define DEFINE_LOAD(name, dtype)                                                  \
-  INLINE Vec name(global const STORAGE(dtype) *at, long left) {                  \
-    if (left >= WIDTH) return PASTE(dtype, _load)(at);                            \
-    Value lanes[WIDTH];                                                           \
-    VECTOR_LOOP for (int lane = 0; lane < WIDTH; lane++) {                        \
-      lanes[lane] = lane < (int)left ? DECODE(dtype, at[lane]) : 0;               \
-    }                                                                             \
-    return vload16(0, lanes);                                                     \
-  }
+#define DEFINE_LOAD(name, dtype) DEFINE_PARTIAL_LOAD(Vec, name, dtype)
 
 INLINE void store(global STORAGE(T) *at, long left, Vec vec) {
   if (left >= WIDTH) {
@@ -42,7 +33,7 @@ INLINE void store(global STORAGE(T) *at, long left, Vec vec) {
   }
   Value lanes[WIDTH];
   vstore16(vec, 0, lanes);
-  VECTOR_LOOP for (int lane = 0; lane < WIDTH; lane++) {
+  LANE_LOOP for (int lane = 0; lane < WIDTH; lane++) {
     if (lane < (int)left) at[lane] = ENCODE(T, lanes[lane]);
   }
 }

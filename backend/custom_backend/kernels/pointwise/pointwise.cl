@@ -1,11 +1,14 @@
 // out = FORMULA(a, b, ...) at every position. pointwise.py declares and loads the inputs.
 //
-// With COPIES_RUNS, it only copies short contiguous runs. With PACKS_RUNS, the runs are too short for vectors, and `out` is dense.
-// So the inputs that are not dense are first copied side by side for many runs, and those then count as one block.
+// The cpu schedule packs some inputs side by side before the formula runs on them:
+// - Those with a stride, since a vector gather is several times slower than single loads on AMD's cores.
+// - With PACKS_RUNS, all that are not dense. The runs are too short for vectors and `out` is dense, so many make one block.
+// With COPIES_RUNS, it only copies short contiguous runs.
+#define UNPACKS_OUT (CPU_SCHEDULE && STEPS % 4 == 2)
 #if PACKS_RUNS
 #define BLOCK 256
 #define SHORT_RUN 16
-#elif !PREFETCHES_STREAMS && !ON_VECTORS
+#elif !PREFETCHES_STREAMS && !ON_VECTORS && !UNPACKS_OUT && !defined(EACH_PACKED)
 #define BLOCK 4096
 #elif T_BYTES <= 4 && OUT_BYTES <= 4
 #define BLOCK 128  // as much as one prefetch_row covers
@@ -21,8 +24,12 @@
 #else
 #define LOAD_COMPLEX64(array, at) array[at]
 #endif
-#if NATIVE_CPU && OUT_IS_COMPLEX && OUT_BYTES >= 8 && T_BYTES <= 8
-#if OUT_BYTES == 8
+#if UNPACKS_OUT
+#define STORE(at, element) out_packed[i - first] = element
+#elif NATIVE_CPU && OUT_IS_COMPLEX && T_BYTES <= 8
+#if OUT_BYTES == 4
+typedef ushort Part;
+#elif OUT_BYTES == 8
 typedef float Part;
 #else
 typedef double Part;
@@ -41,14 +48,18 @@ typedef double Part;
 #define PAD_LANE(name) name##_lanes[lane] = name##_lanes[0];
 #define LOAD_LANES(name) const Lanes name = vload16(part, name##_lanes);
 
-#if PACKS_RUNS
+#ifndef EACH_PACKED
+#define EACH_PACKED(DO)
+#endif
 #define DECLARE_PACKED(name, type, how, element) type name##_packed[BLOCK];
+#if PACKS_RUNS
 #define PACK(name, type, how, element) how(name##_packed + (last - first), element)
 #define CONTIGUOUS(packed, element) { const int i = 0; COPY_RUN(private, packed, &element, run.length); }
 #define STRIDED(packed, element) \
   UNROLL for (int i = 0; i < SHORT_RUN; i++) { if (i == run.length) break; (packed)[i] = element; }
 #define OFFSET(operand) (walk.offset[operand] + i)
 #else
+#define PACK(name, type, how, element) UNROLLED_LOOP for (long i = first; i < last; i++) name##_packed[i - first] = element;
 #define OFFSET(operand) AT(walk, run, operand, i)
 #endif
 
@@ -80,6 +91,11 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
         PREFETCH_INPUTS
       }
 #endif
+      EACH_PACKED(DECLARE_PACKED)
+      EACH_PACKED(PACK)
+#endif
+#if UNPACKS_OUT
+      STORAGE(OUT) out_packed[BLOCK];
 #endif
 #if USES_VECTORS
       EACH_INPUT(DECLARE_LANES)
@@ -97,7 +113,7 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
       }
       VECTOR_LOOP for (long i = first; i < last; i++) {
         const Value result = results[i - first];
-        out[OFFSET(0)] = ENCODE(OUT, CONVERTED_RESULT);
+        STORE(OFFSET(0), ENCODE(OUT, CONVERTED_RESULT));
       }
 #else
       VECTOR_LOOP for (long i = first; i < last; i++) {
@@ -105,6 +121,9 @@ KERNEL pointwise(WALKS LIST(global STORAGE(OUT) *, out) EACH_PARAMETER(LIST)) {
         const VALUE(RESULT) result = FORMULA;
         STORE(OFFSET(0), ENCODE(OUT, CONVERTED_RESULT));
       }
+#endif
+#if UNPACKS_OUT
+      UNROLLED_LOOP for (long i = first; i < last; i++) out[OFFSET(0)] = out_packed[i - first];
 #endif
     }
 #endif

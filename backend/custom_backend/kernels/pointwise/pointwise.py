@@ -128,7 +128,12 @@ def _prepare(
             walk = cached_walk(device, schedule, sizes, tuple(strides), True, walk.count)
     inputs = [((Constant, Position, View)[len(layout) - 1], layout[0]) for layout in layouts]
     macros: Macros = {**walk.macros}
-    packed: dict[int, int] = {}
+    in_memory = [len(layout) == 3 for layout in layouts if len(layout) > 1]
+    packed = {
+        n: step
+        for n, step in enumerate(walk.inner.strides[1:], 1)
+        if schedule.is_cpu and in_memory[n - 1] and step not in (0, 1, -1)
+    }
     is_copy = formula.expression == "a" and inputs == [(View, out)] and formula.result is out
     if schedule.is_cpu and walk.count >= GRAIN:
         if (
@@ -162,7 +167,7 @@ def _kernel(
     walk_macros: Macros,
     packed: dict[int, int] | None = None,
 ) -> cl.Kernel:
-    """`packed` has the operands to pack, if the macros ask for that, and their steps along a run."""
+    """`packed` has the operands to pack, and their steps along a run."""
     parameters, prefetches, packs, loads, operand = [], [], [], [], 0
     for name, (kind, dtype), wanted in zip(ascii_lowercase, inputs, formula.inputs, strict=False):
         operand += kind is not Constant

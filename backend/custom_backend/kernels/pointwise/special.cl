@@ -25,6 +25,7 @@ INLINE Value digamma(Value a) {
 INLINE Value zeta(Value s, Value q) {
   if (s <= 1) return s == 1 ? INFINITY : NAN;
   if (q <= 0 && (q == floor(q) || s != floor(s))) return q == floor(q) ? INFINITY : NAN;
+  if (s != s) return s;
   Value sum = 0;
   for (int k = 0; k < 9 || q < 10; k++, q += 1) {
     const Value term = pow(q, -s);

@@ -86,7 +86,8 @@ INLINE Lanes inverse_power(Lanes x, Lanes s) {
 
 // Hurwitz's, by the Euler-Maclaurin formula. A lane stops adding terms once they no longer count.
 INLINE Lanes zeta(Lanes s, Lanes q) {
-  const Lanes undefined = s < 1 || s != s || q != q ? NAN : s == 1 || (q <= 0 && q == floor(q)) ? INFINITY : q < 0 && s != floor(s) ? NAN : (Lanes)0;
+  const Lanes invalid = s != s || q != q || (q < 0 && s != floor(s)) ? NAN : (Lanes)0;
+  const Lanes undefined = s < 1 ? NAN : s == 1 || (q <= 0 && q == floor(q)) ? INFINITY : invalid;
   Lanes x = undefined == 0 ? q : SHIFT, sum = 0, term = inverse_power(x, s);
 #define GOES_ON (undefined == 0 && (x < 0 || (x < SHIFT + s && fabs(term) * (1 + x / (s - 1)) > 0x1p-40 * fabs(sum))))
   for (; IN_ANY_LANE(GOES_ON); term = inverse_power(x, s)) {
@@ -101,7 +102,7 @@ INLINE Lanes zeta(Lanes s, Lanes q) {
     series += bernoulli(k) * factor;
     factor *= (s + 2 * k - 1) * (s + 2 * k) * (r * r * (1.0 / ((2 * k + 1) * (2 * k + 2))));
   }
-  return undefined != 0 ? undefined : sum + (x < SHIFT + s ? term : term * series);
+  return undefined != 0 ? undefined : sum + (x < SHIFT + s || term == 0 ? term : term * series);
 }
 
 // For an order of 2 or more.
@@ -114,7 +115,7 @@ INLINE Lanes polygamma(Lanes order, Lanes a) {
 // The regularised incomplete gamma function, or its complement: by its series up to a little past the peak,
 // and by a continued fraction beyond.
 INLINE Lanes incomplete_gamma(Lanes a, Lanes x, bool upper) {
-  const Lanes limit = a == 0 || x == INFINITY ? (Lanes)!upper : x == 0 || a == INFINITY ? (Lanes)upper : -1;
+  const Lanes limit = a == 0 || x == INFINITY ? (Lanes)(upper ? 0.0 : 1.0) : x == 0 || a == INFINITY ? (Lanes)(upper ? 1.0 : 0.0) : -1;
   const Lanes known = !(a >= 0 && x >= 0) || (a == x && (a == 0 || a == INFINITY)) ? NAN : limit;
   a = known == -1 ? a : 1, x = known == -1 ? x : 1;
   const Lanes power = a * log(x), scale = exp(power - x - log_gamma(a));

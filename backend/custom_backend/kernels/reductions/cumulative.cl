@@ -121,6 +121,17 @@ KERNEL cumulate(Walk lines, LineParams line, global STORAGE(OUT) *out, global co
     }
     if (only_carries && lid == 0) split_carries[task] = carry;
   }
+#elif CPU_SCHEDULE && LANES == 1
+  const long share = (lines.count - 1) / get_global_size(0) + 1;
+  FOR_EACH_RUN_BETWEEN(lines, run, get_global_id(0) * share, (get_global_id(0) + 1) * share) {
+    OUTER_LOOP for (long lane = 0; lane < run.length; lane++) {
+      State state = START;
+      OUTER_LOOP for (long n = 0; n < line.length; n++) {
+        state = combine(state, READ(n));
+        WRITE(n, state);
+      }
+    }
+  }
 #else
   // A work-item carries LANES neighbouring lines along together.
   FOR_EACH_TASK(task, (lines.count + LANES - 1) / LANES) {

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from custom_backend.kernels.copy.copy import apart_from, fill_zero
+from custom_backend.kernels.copy.copy import apart_from, copy, fill_zero
 from custom_backend.kernels.core.library import kernel
 from custom_backend.kernels.core.parameters import block
-from custom_backend.kernels.core.walk import in_memory_order
+from custom_backend.kernels.core.walk import GRAIN, in_memory_order
 from custom_backend.kernels.resampling.resample import coordinate, without_axes
 from custom_backend.runtime.variables import joined
-from custom_backend.view import View
+from custom_backend.view import View, scratch_like
 
 _AXIS = block("resampling/pad.cl", "Axis")
 _AXES = block("resampling/pad.cl", "Axes")
@@ -20,6 +20,10 @@ def pad(out: View, source: View, padding: Sequence[int], reflects: bool) -> None
 
 
 def pad_backward(out: View, gradient: View, padding: Sequence[int], reflects: bool) -> None:
+    if gradient.numel >= GRAIN and out.strides[-1] != 1 == gradient.strides[-1]:
+        alike = scratch_like(out, gradient.sizes, gradient.dtype)
+        copy(alike, gradient)
+        gradient = alike
     if gradient.numel:
         _launch("pad_backward", out, gradient, out, padding, reflects)
     else:

@@ -141,7 +141,12 @@ KERNEL pick(Walk walk, global STORAGE(T) *out, global const STORAGE(T) *input,
             global const long *planes, global const long *rows, global const long *columns,
             long plane_stride, long row_stride, long column_stride) {
   FOR_EACH_RUN(walk, run) {
-    VECTOR_LOOP for (long i = 0; i < run.length; i++) {
+#if STEP_CLASS(1) == 1
+    VECTOR_LOOP
+#else
+    UNROLLED_LOOP
+#endif
+    for (long i = 0; i < run.length; i++) {
       out[AT(walk, run, 0, i)] =
           input[AT(walk, run, 1, i) + planes[AT(walk, run, 2, i)] * plane_stride +
                 rows[AT(walk, run, 3, i)] * row_stride + columns[AT(walk, run, 4, i)] * column_stride];

@@ -20,7 +20,7 @@ from custom_backend.runtime.buffer import Argument
 from custom_backend.runtime.device import Device
 from custom_backend.view import Ints, View, scratch, scratch_in_order, scratch_like
 
-_LARGEST_KEPT_TABLE = 1 << 15  # entries
+LARGEST_KEPT_TABLE = 1 << 15  # entries
 _FEW_READS = 1024  # they take about as long as a launch
 _MANY_LINES = 32
 _TRANSPOSED_A_READ = 6  # elements that are transposed in the time of one scalar tap
@@ -213,10 +213,10 @@ def _table(device: Device, axis: Axis, length: int, weight: DType) -> _Table:
 
 def _small_table(device: Device, axis: Axis, length: int, weight: DType) -> _Table | None:
     """None for one that is too large to keep."""
-    if length > _LARGEST_KEPT_TABLE:
+    if length > LARGEST_KEPT_TABLE:
         return None
     found = _taps_of(axis, length)
-    if len(found.sources) > _LARGEST_KEPT_TABLE:
+    if len(found.sources) > LARGEST_KEPT_TABLE:
         return None
     return _upload(device, found, weight, constants.upload)
 

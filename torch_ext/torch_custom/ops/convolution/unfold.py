@@ -9,7 +9,7 @@ from torch import Tensor
 from custom_backend.kernels.copy.copy import apart_from, copy, fill_zero
 from custom_backend.kernels.resampling import taps
 from custom_backend.kernels.resampling.max_pool import Window
-from custom_backend.kernels.resampling.resample import Axis, resample
+from custom_backend.kernels.resampling.resample import LARGEST_KEPT_TABLE, Axis, resample
 from custom_backend.view import scratch
 from torch_custom._device.memory import view_of
 from torch_custom._dispatch.registration import kernel
@@ -19,6 +19,8 @@ from torch_custom.ops.resampling._spatial import check_planes, per_axis, result_
 
 Sizes = Sequence[int]
 _DTYPES = (*FLOATS, *COMPLEX, torch.bool)
+
+_FEW_OVERLAPS = 32  # windows that hold one element
 
 
 def _windows(
@@ -115,6 +117,12 @@ def unfold_backward(grad_in: Tensor, input_sizes: Sizes, dim: int, size: int, st
             f"unfold_backward: Expected a gradient of shape {list(expected)}, got {list(grad_in.shape)}"
         )
     out, grad_in = grad_in.new_empty(shape), grad_in.expand(expected)
+    if count * size > LARGEST_KEPT_TABLE and size <= _FEW_OVERLAPS * step:
+        # Parts of the windows that are a step long do not overlap. Earlier windows are added first, as on the CPU.
+        covered = out.zero_().unfold(dim, size, step)
+        for start in reversed(range(0, size, step)):
+            covered[..., start : start + step].add_(grad_in[..., start : start + step])
+        return out
     windows = grad_in.movedim(-1, dim).flatten(dim, dim + 1) if input_sizes else grad_in
     resample(
         view_of(out), view_of(windows), [Axis(dim, taps.unfolded, (count, *window, shape[dim]))]

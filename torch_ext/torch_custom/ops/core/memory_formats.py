@@ -5,6 +5,7 @@ from torch import Tensor
 
 from custom_backend.runtime.sizes import cache_by_sizes
 from custom_backend.view import Ints, channels_last_strides, contiguous_strides
+from torch_custom._compat.private import onednn_dtypes
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -25,8 +26,8 @@ def has_channels_last_strides(shape: Ints, strides: Ints) -> bool:
 
 
 def convolution_keeps_format(rank: int, dtype: torch.dtype) -> bool:
-    """float32 is the only dtype in which the CPU keeps a volume's channels last on every processor."""
-    return rank < 5 or dtype == torch.float32
+    """The CPU keeps a volume's channels last only in the dtypes that oneDNN has on this processor."""
+    return rank < 5 or dtype in onednn_dtypes()
 
 
 def strides_for(shape: Ints, channels_last: bool) -> Ints:

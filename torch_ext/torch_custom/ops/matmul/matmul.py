@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from custom_backend.dtypes import FLOAT32
 from custom_backend.kernels.copy.copy import apart_from
 from custom_backend.kernels.matmul.epilogue import Epilogue
 from custom_backend.kernels.matmul.matmul import linear, matmul
 from custom_backend.kernels.pointwise.pointwise import Formula, apply
+from custom_backend.kernels.reductions.reduce import ReductionSpec, run_reduction
 from custom_backend.view import View
 from torch_custom._compat import private
 from torch_custom._compat.private import share_storage
@@ -200,6 +202,10 @@ def addmv(
     return out
 
 
+_LONG_DOT = 1 << 16
+_SUM_OF_PRODUCTS = ReductionSpec("sum", FLOAT32, (FLOAT32, FLOAT32), "a * b")
+
+
 @kernel("dot")
 def dot(self: Tensor, tensor: Tensor) -> Tensor:
     if (self.dim(), tensor.dim()) != (1, 1):
@@ -212,7 +218,11 @@ def dot(self: Tensor, tensor: Tensor) -> Tensor:
             "have the same number of elements"
         )
     result = self.new_empty(())
-    _gemm("dot", self[None], tensor[:, None], result.view(1, 1))
+    if len(self) >= _LONG_DOT and self.dtype == tensor.dtype == torch.float32:
+        same_device(self, tensor)
+        run_reduction(_SUM_OF_PRODUCTS, view_of(result), [view_of(self), view_of(tensor)], (0,))
+    else:
+        _gemm("dot", self[None], tensor[:, None], result.view(1, 1))
     return result
 
 

@@ -98,7 +98,7 @@ TABLE = [
             on_vectors=True,
         ),
     ),
-    ("silu_backward.grad_input", _smooth("a * silu_derivative(b)", "a b")),
+    ("silu_backward silu_backward.grad_input", _smooth("a * silu_derivative(b)", "a b")),
     ("mish.out", _smooth("a * mish_gate(a)", "a")),
     ("mish_backward", _smooth("a * mish_derivative(b)", "a b")),
     (

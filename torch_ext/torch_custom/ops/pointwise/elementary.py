@@ -43,12 +43,7 @@ _SHARED_NAMES = (
 )
 TABLE = [
     *((f"{name}.out", function(f"{name}(a)", f"complex_{name}(a)")) for name in _SHARED_NAMES),
-    (
-        "tanh.out",
-        PointwiseSpec(
-            {"float": "tanh_of(a)", "complex": "complex_tanh(a)"}, promotion="float", inputs="a"
-        ),
-    ),
+    ("tanh.out", replace(function("tanh_of(a)", "complex_tanh(a)"), on_vectors=torch.float64)),
     ("sqrt.out", _simple("sqrt(a)", "complex_sqrt(a)")),
     ("exp.out", replace(function("exp_of(a)", "complex_exp(a)"), on_vectors=torch.float64)),
     ("cos.out", function("cosine_of(a)", "complex_cos(a)")),
