@@ -189,6 +189,17 @@ def test_short_runs_of_every_length_are_copied_whole(dtype):
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
 def test_transposed_operands_whose_sides_are_not_whole_tiles(dtype):
-    for shape in ((16, 1031), (67, 259), (3, 79, 81)):
+    for shape in ((16, 1031), (1024, 19), (67, 259), (3, 79, 81)):
         x, y = noise(shape, dtype), noise(shape, dtype, 1).mT.contiguous().mT
-        agree(lambda x, y: (y.contiguous(), x + y, y > x, x.int().copy_(y.abs())), x, y)
+        agree(
+            lambda x, y: (
+                y.contiguous(),
+                x + y,
+                x - y * x,
+                y > x,
+                x.add_(y),
+                x.int().copy_(y.abs()),
+            ),
+            x,
+            y,
+        )

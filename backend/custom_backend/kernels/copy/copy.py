@@ -1,7 +1,7 @@
 """Copies, casts and fills for any layout."""
 
 from custom_backend.dtypes import BITS, INT64, DType
-from custom_backend.kernels.copy.transpose import copy_by_tiles, laid_out_like
+from custom_backend.kernels.copy.transpose import copy_by_tiles
 from custom_backend.kernels.pointwise.pointwise import Call, Formula, Position, apply
 from custom_backend.runtime.buffer import Buffer
 from custom_backend.runtime.variables import Packed
@@ -16,7 +16,7 @@ def copy(target: View, source: View, status: Buffer | None = None) -> None:
     """Broadcast and convert `source` into `target`. Equal dtypes keep every bit."""
     is_plain = status is None and target.dtype is source.dtype
     if not (is_plain and copy_by_tiles(target.bits(), source.bits())):
-        apply(*copy_call(target, laid_out_like(target, source)), status)
+        apply(*copy_call(target, source), status)
 
 
 def copy_call(target: View, source: View) -> Call:

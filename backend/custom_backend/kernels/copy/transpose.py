@@ -1,12 +1,15 @@
 """Launches transpose.cl."""
 
+from collections.abc import Sequence
+
 from custom_backend.kernels.core.library import kernel, longs
 from custom_backend.kernels.core.walk import Dim, Walk, dims_of, merged, work_items
-from custom_backend.view import View, scratch_like
+from custom_backend.view import Constant, View
 
 _MIN_NUMEL = 1 << 14  # fewer stay in cache in any order
 _MIN_SIDE = 16
-_MOST_COPIED_BYTES = 64 << 20
+_UNCACHED_NUMEL = 1 << 19
+_SET_BYTES = 1024
 
 
 def _transposition(target: View, source: View) -> tuple[list[Dim], Dim, Dim] | None:
@@ -25,17 +28,26 @@ def _transposition(target: View, source: View) -> tuple[list[Dim], Dim, Dim] | N
     return dims, along_target, along_source
 
 
-def laid_out_like(target: View, source: View) -> View:
-    """`source`, or a transposed copy of it where a CPU would otherwise gather it element by element."""
-    if (
-        target.strides == source.strides
-        or not target.device.schedule.is_cpu
-        or not _transposition(target, source)
-        or source.numel * source.dtype.size > _MOST_COPIED_BYTES
-    ):
-        return source
-    result = scratch_like(target, target.sizes, source.dtype)
-    return result if copy_by_tiles(result.bits(), source.bits()) else source
+def with_one_transposed(out: View, inputs: Sequence[View | Constant]) -> Sequence[View | Constant]:
+    """For an elementwise kernel. An input that a CPU would read across its memory is first transposed into `out`.
+
+    That pays where the lines that it crosses would not stay in cache, since they are many or share cache sets.
+    """
+    if not out.device.schedule.is_cpu or out.numel < _MIN_NUMEL:
+        return inputs
+    views = [(n, view) for n, view in enumerate(inputs) if isinstance(view, View)]
+    for n, view in views:
+        found = (
+            view.strides != out.strides
+            and view.dtype.size == out.dtype.size
+            and _transposition(out, view)
+        )
+        if not found or any(other.may_overlap(out) for _, other in views):
+            continue
+        if out.numel >= _UNCACHED_NUMEL or not found[1].strides[1] * view.dtype.size % _SET_BYTES:
+            copy_by_tiles(out.bits(), view.bits())
+            return [*inputs[:n], out.typed(view.dtype), *inputs[n + 1 :]]
+    return inputs
 
 
 def copy_by_tiles(target: View, source: View) -> bool:

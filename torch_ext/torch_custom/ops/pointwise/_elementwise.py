@@ -11,7 +11,7 @@ from torch import Tensor
 from custom_backend import dtypes
 from custom_backend.dtypes import DType
 from custom_backend.kernels.copy.copy import apart_from
-from custom_backend.kernels.copy.transpose import laid_out_like
+from custom_backend.kernels.copy.transpose import with_one_transposed
 from custom_backend.kernels.pointwise.pointwise import Call, Formula, apply
 from custom_backend.runtime import devices
 from custom_backend.runtime.variables import number
@@ -118,7 +118,7 @@ def compute(
     name: str, spec: PointwiseSpec, operands: Sequence[Operand], out: Tensor | None
 ) -> Tensor:
     out, call = prepare(name, spec, operands, out)
-    apply(*call)
+    apply(call.formula, call.out, with_one_transposed(call.out, call.inputs))
     return out
 
 
@@ -168,7 +168,7 @@ def prepare(
         elif operand.is_cpu:
             inputs.append(_constant(operand.item(), wanted))
         else:
-            inputs.append(apart_from(target, laid_out_like(target, view_of(operand)), in_step=True))
+            inputs.append(apart_from(target, view_of(operand), in_step=True))
     return out, Call(formula, target, inputs)
 
 
