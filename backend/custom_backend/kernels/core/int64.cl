@@ -2,6 +2,9 @@
 // Intel's CPU runtime turns each cast into a call. There they are spelled out, with the results of x86's instructions.
 #include "core/common.cl"
 
+// Folds the bits that a double could not hold into one. A cast to float that goes through a double then rounds only once.
+INLINE long with_sticky_bit(long x) { return ((ulong)x + (1UL << 53)) >> 54 ? (x | ((x & 0x7ff) + 0x7ff)) & ~0x7ffL : x; }
+
 #if NATIVE_CPU && defined(cl_intel_vec_len_hint)
 // Each half lies in the significand of a constant, so only the last sum rounds.
 INLINE double float64_from_int64(long x) {
@@ -9,11 +12,7 @@ INLINE double float64_from_int64(long x) {
   return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
 }
 
-// Bits that a double could not hold are first folded into a sticky one, so that it rounds only once.
-INLINE float float32_from_int64(long x) {
-  const long folded = (x | ((x & 0x7ff) + 0x7ff)) & ~0x7ffL;
-  return float64_from_int64((ulong)x + (1UL << 53) >> 54 ? folded : x);
-}
+#define float32_from_int64(x) ((float)float64_from_int64(with_sticky_bit(x)))
 
 INLINE long int64_from_float64(double x) {
   const int exponent = (as_ulong(x) >> 52 & 0x7ff) - 1023;
@@ -35,7 +34,7 @@ INLINE long int64_quotient(long a, long b) {
 #define DIVIDES_IN_FLOAT64 1
 #else
 #define float64_from_int64(x) ((double)(x))
-#define float32_from_int64(x) ((float)(x))
+#define float32_from_int64(x) ((float)with_sticky_bit(x))
 #define int64_from_float64(x) ((long)(x))
 #define int64_from_float32(x) ((long)(x))
 #endif
