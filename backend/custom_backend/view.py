@@ -112,7 +112,7 @@ def scratch_in_order(like: View, order: Sequence[int]) -> View:
 def scratch_like(like: View, sizes: Sequence[int], dtype: DType) -> View:
     """Scratch memory whose dimensions lie in the order of `like`'s."""
     order = sorted(range(len(sizes)), key=lambda dim: -like.strides[dim])
-    return scratch(like.device, sizes, dtype).shaped(sizes, strides_in_order(tuple(sizes), order))
+    return scratch_in_order(like._replace(sizes=tuple(sizes), dtype=dtype), order)
 
 
 def broadcast_strides(sizes: Ints, strides: Ints, rank: int) -> Ints:

@@ -37,14 +37,14 @@ def with_one_transposed(out: View, inputs: Sequence[View | Constant]) -> Sequenc
         return inputs
     views = [(n, view) for n, view in enumerate(inputs) if isinstance(view, View)]
     for n, view in views:
-        found = (
-            view.strides != out.strides
-            and view.dtype.size == out.dtype.size
-            and _transposition(out, view)
-        )
+        if view.strides == out.strides or view.dtype.size != out.dtype.size:
+            continue
+        found = _transposition(out, view)
         if not found or any(other.may_overlap(out) for _, other in views):
             continue
-        if out.numel >= _UNCACHED_NUMEL or not found[1].strides[1] * view.dtype.size % _SET_BYTES:
+        _, along_out, _ = found
+        shares_sets = along_out.strides[1] * view.dtype.size % _SET_BYTES == 0
+        if out.numel >= _UNCACHED_NUMEL or shares_sets:
             copy_by_tiles(out.bits(), view.bits())
             return [*inputs[:n], out.typed(view.dtype), *inputs[n + 1 :]]
     return inputs

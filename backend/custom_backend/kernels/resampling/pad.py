@@ -20,7 +20,7 @@ def pad(out: View, source: View, padding: Sequence[int], reflects: bool) -> None
 
 
 def pad_backward(out: View, gradient: View, padding: Sequence[int], reflects: bool) -> None:
-    if gradient.numel >= GRAIN and out.strides[-1] != 1 == gradient.strides[-1]:
+    if gradient.numel >= GRAIN and gradient.strides[-1] == 1 and out.strides[-1] != 1:
         alike = scratch_like(out, gradient.sizes, gradient.dtype)
         copy(alike, gradient)
         gradient = alike

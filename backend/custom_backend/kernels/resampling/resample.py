@@ -176,11 +176,16 @@ def _resample_axis(out: View, source: View, axis: Axis) -> None:
         order = sorted(range(len(out.sizes)), key=lambda d: (d != axis.dim, -out.strides[d]))
         columns, result = (scratch_in_order(view, order) for view in (source, out))
         copy(columns, source)
-        _resample_axis(result, columns, axis)
+        _launch_resample(result, columns, axis.dim, table, fixed_point)
         copy(out, result)
-        return
-    rows = without_axes(source, out.sizes, [axis.dim])
-    walk = in_memory_order(out, rows, coordinate(out, axis.dim))
+    else:
+        _launch_resample(out, source, axis.dim, table, fixed_point)
+
+
+def _launch_resample(out: View, source: View, dim: int, table: _Table, fixed_point: bool) -> None:
+    device = out.device
+    rows = without_axes(source, out.sizes, [dim])
+    walk = in_memory_order(out, rows, coordinate(out, dim))
     program = kernel(
         device,
         "resampling/resample.cl",
@@ -188,7 +193,7 @@ def _resample_axis(out: View, source: View, axis: Axis) -> None:
         T=INT32 if fixed_point else out.dtype.widened,
         INPUT=source.dtype,
         OUT=out.dtype,
-        WEIGHT=weight,
+        WEIGHT=table.factors.dtype,
         FIXED_POINT=fixed_point,
         WEIGHTS_DIVIDE=table.weights_divide,
         **walk.macros,
@@ -201,7 +206,7 @@ def _resample_axis(out: View, source: View, axis: Axis) -> None:
         source.buffer,
         table.positions.buffer,
         table.factors.buffer,
-        *longs(table.taps, length, source.strides[axis.dim]),
+        *longs(table.taps, out.sizes[dim], source.strides[dim]),
     )
 
 
