@@ -173,8 +173,9 @@ def frexp(self: Tensor, *, mantissa: Tensor, exponent: Tensor) -> tuple[Tensor, 
     check_out(exponent, torch.int32, self)
     no_overlap(mantissa, self, in_step=True)
     target = view_of(output(exponent, tuple(self.shape), torch.int32, self.device))
-    source, dtype = apart_from(target, view_of(self)), DTYPES[self.dtype]
     _, to_mantissa = prepare("frexp", _MANTISSA, [self], mantissa)
+    # Only now, since resizing a result may have moved the storage that it shares with `self`.
+    source, dtype = apart_from(target, view_of(self)), DTYPES[self.dtype]
     apply(Formula("exponent_of(a)", (dtype,), dtype, INT32, _MANTISSA.header), target, [source])
     apply(to_mantissa.formula, to_mantissa.out, [apart_from(to_mantissa.out, source, in_step=True)])
     return mantissa, exponent
